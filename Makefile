@@ -1,0 +1,47 @@
+# `make test` and `make demo` each set up what they need in $(VENV), at the versions in requirements.lock.
+
+PYTHON ?= python3
+VENV ?= .venv
+
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint requirements.lock
+CUDA_IF_GPU = $(shell nvidia-smi --list-gpus 2>/dev/null | grep -q '^GPU' && echo $(VENV)/.extra-cuda)
+
+export ORT_DISABLE_TELEMETRY := 1
+export HF_HUB_DISABLE_TELEMETRY := 1
+
+.PHONY: test lint demo lock clean
+.NOTPARALLEL:
+
+# Tests always take the cuda extra: without a GPU, kernels are still compiled and interpreted.
+test: lint
+	$(BIN)/pytest -n auto $(ARGS)
+
+lint: $(VENV)/.extra-test $(VENV)/.extra-cuda
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-logo
+
+# `make demo PHOTO=cat.jpg` classifies a photo of your own.
+demo: $(VENV)/.extra-demo $(CUDA_IF_GPU)
+	$(BIN)/python examples/demo.py $(if $(PHOTO),"$(PHOTO)")
+
+# Needs uv. Keeps the current pins where it can; `make lock ARGS=--upgrade` moves them.
+UV ?= uv
+lock:
+	$(UV) pip compile pyproject.toml --all-extras --group build --universal --python-version 3.11 \
+		--quiet --custom-compile-command "make lock" --output-file requirements.lock $(ARGS)
+
+clean:
+	rm -rf build dist .venv .hypothesis .import_linter_cache .mypy_cache .pytest_cache .ruff_cache
+
+# The build back end is installed here, not in pip's isolated environment, so that it too is locked.
+$(VENV)/.base: requirements.lock pyproject.toml
+	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
+	$(INSTALL) hatchling editables
+	@touch $@
+
+$(VENV)/.extra-%: $(VENV)/.base
+	$(INSTALL) --no-build-isolation --editable ".[$*]"
+	@touch $@
