@@ -1,0 +1,1 @@
+"""Back ends: each offers tactics for a kernel, and turns their source into machine code."""

@@ -1,0 +1,189 @@
+"""What every back end provides, and what a tactic makes of a kernel."""
+
+from __future__ import annotations
+
+import abc
+import functools
+import hashlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import ClassVar
+
+import numpy as np
+
+from tensorkiln.dtypes import Array, DType
+from tensorkiln.ir import sizes
+from tensorkiln.ir.kernels import Kernel, Slot
+from tensorkiln.passes.traits import Traits
+from tensorkiln.plan.schema import Entry, Target
+from tensorkiln.runtime.device import Device
+
+
+def digest(*parts: object) -> str:
+    return hashlib.sha256("\0".join(map(str, parts)).encode()).hexdigest()[:40]
+
+
+@dataclass(frozen=True)
+class Source:
+    """The text of one function, with all that its compiler needs to know."""
+
+    text: str
+    options: tuple[tuple[str, int], ...] = ()
+
+    @functools.cached_property
+    def key(self) -> str:
+        return digest(self.text, self.options)
+
+
+@dataclass(frozen=True)
+class Binary:
+    code: bytes
+    threads: int = 1
+    shared_bytes: int = 0
+
+
+@dataclass(frozen=True)
+class SizeArgument:
+    size: sizes.Size
+    wide: bool
+
+
+@dataclass(frozen=True)
+class Invocation:
+    """One launch. An argument is a slot's number, a size, or None for a null pointer."""
+
+    source: Source
+    grid: sizes.Size
+    arguments: tuple[int | SizeArgument | None, ...]
+
+
+@dataclass(frozen=True)
+class Packing:
+    """How a tactic wants a constant: padded with zeros, seen in the shape `split`, then transposed."""
+
+    padded: tuple[int, ...]
+    split: tuple[int, ...]
+    order: tuple[int, ...]
+    round_to_tf32: bool = False
+
+
+@dataclass(frozen=True)
+class Implementation:
+    invocations: tuple[Invocation, ...]
+    packings: Mapping[int, Packing] = field(default_factory=dict)
+    workspace: tuple[Slot, ...] = ()
+    """Scratch buffers, numbered on from the kernel's slots."""
+
+    @property
+    def workspace_bytes(self) -> int:
+        return sum(slot.most_bytes for slot in self.workspace)
+
+
+def packed(contents: Array, slot: Slot, packing: Packing | None) -> Array:
+    """A constant as its kernel reads it: contiguous, and of the slot's type."""
+    with np.errstate(over="ignore"):
+        array = contents.astype(slot.dtype.numpy, order="K", copy=False).reshape(
+            tuple(map(sizes.low, slot.shape))
+        )
+    if packing is None:
+        return np.ascontiguousarray(array)
+    if packing.padded != array.shape:
+        whole = np.zeros(packing.padded, array.dtype)
+        whole[tuple(map(slice, array.shape))] = array
+        array = whole
+    array = np.ascontiguousarray(array.reshape(packing.split).transpose(packing.order))
+    if packing.round_to_tf32:
+        rounded = ((array.view(np.uint32) + 0x1000) & 0xFFFFE000).view(np.float32)
+        array = np.where(np.isfinite(rounded) & np.isfinite(array), rounded, array)
+    return array
+
+
+class Tactic(abc.ABC):
+    """One way to compute one kernel."""
+
+    family: ClassVar[str]
+
+    @property
+    @abc.abstractmethod
+    def settings(self) -> str:
+        """What sets this tactic apart within its family."""
+
+    @property
+    def id(self) -> str:
+        return f"{self.family}/{self.settings}"
+
+    @property
+    def kin(self) -> str:
+        """Tactics of one kin are so alike that the tuner prefers to time one of each kin first."""
+        return self.id
+
+    @abc.abstractmethod
+    def estimate_us(self) -> float:
+        """The cost model's time at the typical sizes. It only has to rank tactics."""
+
+    @abc.abstractmethod
+    def implement(self) -> Implementation: ...
+
+
+@dataclass(frozen=True)
+class Choices:
+    plain: Tactic
+    """Simple, with no workspace, and always right: the others are checked against it."""
+    others: Sequence[Tactic] = ()
+
+
+@dataclass(frozen=True)
+class Linked:
+    modules: Mapping[str, bytes]
+    entries: Sequence[Entry]
+
+
+class Backend(abc.ABC):
+    """A compiler for one target. It is sent to worker processes, so it must pickle."""
+
+    @property
+    @abc.abstractmethod
+    def target(self) -> Target: ...
+
+    @property
+    @abc.abstractmethod
+    def compiler_id(self) -> str:
+        """Differs whenever the same source could compile differently."""
+
+    @property
+    @abc.abstractmethod
+    def device_id(self) -> str | None:
+        """The kind of device that tactics are timed on; None in a cross-build."""
+
+    @property
+    def overlaps_launches(self) -> bool:
+        """Whether kernels wait for their predecessor themselves, so that they can be started early."""
+        return False
+
+    @property
+    def support_code(self) -> tuple[Source, ...]:
+        """Functions that every engine needs beside its kernels."""
+        return ()
+
+    @property
+    @abc.abstractmethod
+    def candidates_per_level(self) -> int:
+        """How many more tactics a kernel is worth timing with each optimisation level."""
+
+    @abc.abstractmethod
+    def traits(self, float_type: DType, *, tf32: bool) -> Traits: ...
+
+    @abc.abstractmethod
+    def tactics(self, kernel: Kernel) -> Choices: ...
+
+    @abc.abstractmethod
+    def compile(self, source: Source) -> Binary:
+        """Runs in a worker. Raises, or even aborts, if the source can't be made to run on the target."""
+
+    @abc.abstractmethod
+    def link(self, support: Sequence[Binary], kernels: Sequence[Binary]) -> Linked:
+        """The modules that hold the compiled `support_code` and kernels, and an entry for each kernel."""
+
+    @abc.abstractmethod
+    def open_device(self) -> Device:
+        """The device to time on. Runs in a worker."""

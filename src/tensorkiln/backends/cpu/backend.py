@@ -1,0 +1,72 @@
+"""The CPU back end for one instruction set."""
+
+from __future__ import annotations
+
+import functools
+import importlib.metadata
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tensorkiln.backends.base import Backend, Binary, Choices, Linked, Source
+from tensorkiln.backends.cpu import objects
+from tensorkiln.backends.cpu.isa import InstructionSet
+from tensorkiln.backends.cpu.loops import loop_tactics
+from tensorkiln.backends.cpu.products import product_tactics
+from tensorkiln.backends.cpu.scheduler import SCHEDULER
+from tensorkiln.dtypes import DType
+from tensorkiln.ir.kernels import Contraction, Kernel, LoopKernel
+from tensorkiln.passes.traits import Traits
+from tensorkiln.plan.schema import Entry, Target
+from tensorkiln.runtime import cpu
+
+_MODULE = "cpu.bin"
+
+
+@dataclass(frozen=True)
+class CpuBackend(Backend):
+    isa: InstructionSet
+
+    @property
+    def target(self) -> Target:
+        return Target("cpu", self.isa.name, self.isa.features)
+
+    @functools.cached_property
+    def compiler_id(self) -> str:
+        return f"llvmlite {importlib.metadata.version('llvmlite')} for {self.isa.llvm_cpu}"
+
+    @functools.cached_property
+    def device_id(self) -> str | None:
+        return None if cpu.missing_features(self.isa.features) else cpu.processor_name()
+
+    @property
+    def candidates_per_level(self) -> int:
+        return 2
+
+    @property
+    def support_code(self) -> tuple[Source, ...]:
+        return (SCHEDULER,)
+
+    def traits(self, float_type: DType, *, tf32: bool) -> Traits:
+        return Traits(needs_contiguous_columns=True)
+
+    def tactics(self, kernel: Kernel) -> Choices:
+        if isinstance(kernel, Contraction):
+            return product_tactics(kernel, self.isa)
+        assert isinstance(kernel, LoopKernel)
+        return loop_tactics(kernel, self.isa)
+
+    def compile(self, source: Source) -> Binary:
+        return Binary(objects.compile_flat(source.text, self.isa))
+
+    def link(self, support: Sequence[Binary], kernels: Sequence[Binary]) -> Linked:
+        """One blob, which starts with the scheduler."""
+        blob = bytearray(support[0].code)
+        entries: list[Entry] = []
+        for binary in kernels:
+            blob += bytes(-len(blob) % objects.ALIGNMENT)
+            entries.append(Entry(_MODULE, offset=len(blob)))
+            blob += binary.code
+        return Linked({_MODULE: bytes(blob)}, entries)
+
+    def open_device(self) -> cpu.CpuDevice:
+        return cpu.CpuDevice(threads=1)

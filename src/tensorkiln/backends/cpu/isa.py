@@ -1,0 +1,34 @@
+"""The instruction sets that code can be generated for."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class InstructionSet:
+    name: str
+    triple: str
+    llvm_cpu: str
+    lanes: int
+    """How many float32 numbers a vector register holds."""
+    registers: int
+    features: tuple[str, ...]
+    """What the processor must have, by NumPy's names."""
+
+
+_X86 = "x86_64-unknown-linux-gnu"
+_LEVEL_3 = ("AVX2", "FMA3", "F16C")
+
+# The best comes first. Below x86-64-v3, rounding and float16 would need library calls.
+INSTRUCTION_SETS = (
+    InstructionSet(
+        "avx512",
+        _X86,
+        "x86-64-v4",
+        16,
+        32,
+        (*_LEVEL_3, "AVX512F", "AVX512CD", "AVX512BW", "AVX512DQ", "AVX512VL"),
+    ),
+    InstructionSet("avx2", _X86, "x86-64-v3", 8, 16, _LEVEL_3),
+)

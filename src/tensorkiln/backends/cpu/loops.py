@@ -1,0 +1,196 @@
+"""Tactics for maps and reductions, which include pooling and depthwise convolution."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from tensorkiln.backends.base import Choices, Implementation, Tactic
+from tensorkiln.backends.cpu.isa import InstructionSet
+from tensorkiln.backends.cpu.llvm import LlvmPrinter
+from tensorkiln.backends.cpu.sweeps import Step, nest, sweep
+from tensorkiln.backends.printer import Operand
+from tensorkiln.ir import scalars, sizes
+from tensorkiln.ir.graph import binding
+from tensorkiln.ir.kernels import LoopKernel
+from tensorkiln.ir.scalars import Fold, Store, Substitution
+from tensorkiln.ir.sizes import Axis
+
+_MOST_UNROLLED_TERMS = 9
+_VECTORS_A_PIECE = 256
+_CYCLES_A_MICROSECOND = 3000
+
+
+def loop_tactics(kernel: LoopKernel, isa: InstructionSet) -> Choices:
+    kernel = kernel.coalesced()
+    return Choices(AcrossResults(kernel, lanes=1), list(_vector_tactics(kernel, isa)))
+
+
+def _vector_tactics(kernel: LoopKernel, isa: InstructionSet) -> Iterator[Tactic]:
+    if kernel.folds:
+        yield AlongReductions(kernel, isa.lanes)
+    if not kernel.axes:
+        return
+    most = sizes.high(kernel.axes[-1].extent)
+    fitting = [lanes for lanes in (4, 8, 16) if lanes <= isa.lanes and lanes < 2 * most]
+    for lanes in fitting[-1:] if most % isa.lanes == 0 else fitting[-2:]:
+        yield AcrossResults(kernel, lanes)
+        if kernel.folds and not kernel.row and len(kernel.axes) > 1:
+            neighbours = sizes.low(kernel.axes[-2].extent)
+            yield from (AcrossResults(kernel, lanes, count) for count in (4, 7) if count <= neighbours)
+
+
+@dataclass(frozen=True)
+class AcrossResults(Tactic):
+    """A vector holds neighbouring results. Several vectors along the next axis out share their loads."""
+
+    family = "loops"
+    kernel: LoopKernel
+    lanes: int
+    neighbours: int = 1
+
+    @property
+    def settings(self) -> str:
+        return f"across-{self.neighbours}x{self.lanes}"
+
+    def estimate_us(self) -> float:
+        inner = self.kernel.axes[-1] if self.kernel.axes and self.lanes > 1 else None
+        sharing = 0.6 + 0.4 / self.neighbours
+        return sharing * _estimate_us(self.kernel, self.lanes, inner, inner)
+
+    def implement(self) -> Implementation:
+        kernel = self.kernel
+        printer = LlvmPrinter(self.lanes, wide=kernel.needs_wide_indices)
+        *outer, inner = kernel.axes or (Axis("only", 1),)
+        counts = [axis.extent for axis in outer]
+        if self.neighbours > 1:
+            counts[-1] = sizes.ceil_divide(counts[-1], self.neighbours)
+        run = max(_VECTORS_A_PIECE // _work_per_result(kernel), 4)
+        counts.append(
+            sizes.ceil_divide(inner.extent, run * self.lanes)
+            if sizes.high(inner.extent) > run * self.lanes
+            else 1
+        )
+        piece = Axis("piece", sizes.product(counts))
+        *index, part = sizes.split_index(piece, counts)
+        places = [index]
+        if self.neighbours > 1:
+            # The last group moves back to fit, and computes some results a second time.
+            first = sizes.minimum(index[-1] * self.neighbours, outer[-1].extent - self.neighbours)
+            places = [[*index[:-1], first + shift] for shift in range(self.neighbours)]
+        store = dataclasses.replace(
+            kernel.store, value=scalars.unrolled(kernel.store.value, _MOST_UNROLLED_TERMS)
+        )
+
+        def results(step: Step, _: list[Operand]) -> list[Operand]:
+            stores = [
+                Substitution(step.values | binding(outer, place), step.limits).store(store)
+                for place in places
+            ]
+            _compute(printer, stores, kernel.row, vectors=False)
+            return []
+
+        with printer.pieces(piece):
+            sweep(printer, inner, Step({}, {}), [], results, part=None if counts[-1] == 1 else (part, run))
+        return Implementation((printer.finish(piece.extent),))
+
+
+@dataclass(frozen=True)
+class AlongReductions(Tactic):
+    """A vector holds neighbouring terms of one reduction."""
+
+    family = "loops"
+    kernel: LoopKernel
+    lanes: int
+
+    @property
+    def settings(self) -> str:
+        return f"along-{self.lanes}"
+
+    def estimate_us(self) -> float:
+        kernel = self.kernel
+        results = math.prod(sizes.typical(axis.extent) for axis in kernel.axes)
+        combining = 20 * results * len(kernel.folds) / _CYCLES_A_MICROSECOND
+        return combining + _estimate_us(
+            kernel, self.lanes, kernel.folds[0].axes[-1], kernel.row[-1] if kernel.row else None
+        )
+
+    def implement(self) -> Implementation:
+        kernel = self.kernel
+        printer = LlvmPrinter(self.lanes, wide=kernel.needs_wide_indices)
+        extents = [axis.extent for axis in kernel.axes]
+        piece = Axis("piece", sizes.product(extents))
+        with printer.pieces(piece):
+            store = Substitution(binding(kernel.axes, sizes.split_index(piece, extents))).store(kernel.store)
+            _compute(printer, [store], kernel.row, vectors=True)
+        return Implementation((printer.finish(piece.extent),))
+
+
+def _compute(printer: LlvmPrinter, stores: Sequence[Store], row: Sequence[Axis], *, vectors: bool) -> None:
+    """The stores' folds, those over the same axes in one loop where they can be; then the stores along the row."""
+    pending = [node for node in scalars.walk(*(store.value for store in stores)) if isinstance(node, Fold)]
+    while pending:
+        ready = [
+            fold
+            for fold in pending
+            if fold.axes == pending[0].axes and set(scalars.walk(fold.body)).isdisjoint(pending)
+        ]
+        _fold_together(printer, ready, vectors=vectors)
+        pending = [fold for fold in pending if fold not in ready]
+
+    def write(step: Step, _: list[Operand]) -> list[Operand]:
+        for store in stores:
+            printer.run(Substitution(step.values, step.limits).store(store) if row else store)
+        return []
+
+    nest(printer, row, [], write, vectors=vectors)
+
+
+def _fold_together(printer: LlvmPrinter, folds: Sequence[Fold], *, vectors: bool) -> None:
+    identities = [scalars.literal(fold.function.identity(fold.dtype), fold.dtype) for fold in folds]
+
+    def accumulate(step: Step, partial: list[Operand]) -> list[Operand]:
+        here = Substitution(step.values, step.limits)
+        terms = [
+            scalars.choose(step.limits.values(), here.scalar(fold.body), identity)
+            for fold, identity in zip(folds, identities, strict=True)
+        ]
+        return [
+            printer.apply(fold.function, so_far, printer.scalar(term))
+            for fold, so_far, term in zip(folds, partial, terms, strict=True)
+        ]
+
+    starts = [
+        printer.spread(
+            printer.scalar(identity), (printer.lanes,) if vectors or printer.lane in fold.variables else ()
+        )
+        for fold, identity in zip(folds, identities, strict=True)
+    ]
+    for fold, result in zip(
+        folds, nest(printer, folds[0].axes, starts, accumulate, vectors=vectors), strict=True
+    ):
+        printer.bind(fold, printer.combine_lanes(fold.function, result) if vectors else result)
+
+
+def _work_per_result(kernel: LoopKernel) -> int:
+    return max((sizes.typical(fold.length) for fold in kernel.folds), default=1) or 1
+
+
+def _estimate_us(kernel: LoopKernel, lanes: int, in_folds: Axis | None, in_store: Axis | None) -> float:
+    """A cycle for each operation on a vector, and two for each element that is gathered or scattered."""
+
+    def cycles(roots: Sequence[scalars.Scalar], axes: Sequence[Axis], along: Axis | None) -> float:
+        nodes = set(scalars.walk(*roots))
+        nodes -= set(scalars.walk(*(node.body for node in nodes if isinstance(node, Fold))))
+        loads = [node for node in nodes if isinstance(node, scalars.Load)]
+        gathers = sum(
+            along is not None and sizes.stride_along(load.offset, along) not in (0, 1) for load in loads
+        )
+        steps = math.prod(-(-sizes.typical(axis.extent) // (lanes if axis == along else 1)) for axis in axes)
+        return steps * (1 + len(nodes) + 2 * lanes * gathers)
+
+    total = cycles(kernel.expressions, kernel.all_axes, in_store)
+    total += sum(cycles([fold.body], kernel.axes + fold.axes, in_folds) for fold in kernel.folds)
+    return total / _CYCLES_A_MICROSECOND

@@ -1,0 +1,1 @@
+"""The CUDA back end: generated Triton, compiled ahead of time to cubins."""

@@ -1,0 +1,79 @@
+"""The CUDA back end for one generation of GPU."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tensorkiln.backends.base import Backend, Binary, Choices, Linked, Source
+from tensorkiln.backends.cuda import triton_compiler
+from tensorkiln.backends.cuda.gpus import Gpu
+from tensorkiln.backends.cuda.loops import loop_tactics
+from tensorkiln.backends.cuda.products import product_tactics
+from tensorkiln.dtypes import DType
+from tensorkiln.ir.kernels import Contraction, Kernel, LoopKernel
+from tensorkiln.passes.traits import Traits
+from tensorkiln.plan.schema import Entry, Target
+from tensorkiln.runtime.cuda.device import CudaDevice
+from tensorkiln.runtime.cuda.driver import Card
+
+TRITON_VERSION = "3.6.0"
+
+
+@dataclass(frozen=True)
+class CudaBackend(Backend):
+    gpu: Gpu
+    card: Card | None = None
+    """The card to time on; None in a cross-build."""
+
+    @property
+    def target(self) -> Target:
+        return Target("cuda", f"sm_{self.gpu.capability}", driver_version=self.gpu.driver_version)
+
+    @property
+    def compiler_id(self) -> str:
+        return f"triton {TRITON_VERSION} for sm_{self.gpu.capability}"
+
+    @property
+    def device_id(self) -> str | None:
+        return self.card and f"{self.card.name} with {self.card.processors} processors"
+
+    @property
+    def overlaps_launches(self) -> bool:
+        return self.gpu.has_dependent_launch
+
+    @property
+    def candidates_per_level(self) -> int:
+        return 4
+
+    def traits(self, float_type: DType, *, tf32: bool) -> Traits:
+        # Without tensor cores for a half type, it still halves the bytes moved, provided that it converts.
+        usable = float_type if float_type in self.gpu.half_types else DType.FLOAT32
+        return Traits(usable, tf32 and self.gpu.capability >= 80, self.gpu.half_types, load_bytes=16)
+
+    def tactics(self, kernel: Kernel) -> Choices:
+        if isinstance(kernel, Contraction):
+            return product_tactics(kernel, self.gpu)
+        assert isinstance(kernel, LoopKernel)
+        return loop_tactics(kernel, self.gpu)
+
+    def compile(self, source: Source) -> Binary:
+        compiled = triton_compiler.compile_triton(source, self.gpu.capability)
+        if compiled.shared_bytes > self.gpu.shared_bytes:
+            raise RuntimeError(
+                f"it needs {compiled.shared_bytes} bytes of shared memory, of {self.gpu.shared_bytes}"
+            )
+        return Binary(compiled.cubin, compiled.threads, compiled.shared_bytes)
+
+    def link(self, support: Sequence[Binary], kernels: Sequence[Binary]) -> Linked:
+        """A module for each kernel."""
+        names = [f"{self.target.name}-{number}.cubin" for number in range(len(kernels))]
+        entries = [
+            Entry(name, triton_compiler.ENTRY, threads=binary.threads, shared_bytes=binary.shared_bytes)
+            for name, binary in zip(names, kernels, strict=True)
+        ]
+        return Linked({name: binary.code for name, binary in zip(names, kernels, strict=True)}, entries)
+
+    def open_device(self) -> CudaDevice:
+        assert self.card is not None
+        return CudaDevice(self.card)

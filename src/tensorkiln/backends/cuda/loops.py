@@ -1,0 +1,215 @@
+"""Tactics for maps and reductions, which include pooling and depthwise convolution."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from tensorkiln.backends.base import Choices, Implementation, Tactic
+from tensorkiln.backends.cuda.gpus import CYCLES_A_MICROSECOND, Gpu
+from tensorkiln.backends.cuda.triton_printer import TritonPrinter
+from tensorkiln.ir import scalars, sizes
+from tensorkiln.ir.graph import binding
+from tensorkiln.ir.kernels import LoopKernel
+from tensorkiln.ir.scalars import Fold, Store, Substitution
+from tensorkiln.ir.sizes import Axis, Size
+
+_MOST_UNROLLED_TERMS = 16
+_LATENCY_CYCLES = 600
+_RESIDENT_WARPS = 32
+
+
+def power_of_two_from(number: int) -> int:
+    return 1 << max(number - 1, 0).bit_length()
+
+
+def loop_tactics(kernel: LoopKernel, gpu: Gpu) -> Choices:
+    kernel = kernel.coalesced()
+    columns = min(power_of_two_from(sizes.high(kernel.axes[-1].extent)), 128) if kernel.axes else 1
+    plain = Tiles(kernel, gpu, rows=128 // columns if len(kernel.axes) > 1 else 1, columns=columns, warps=4)
+    return Choices(plain, [*_tiles(kernel, gpu), *_rows(kernel, gpu)])
+
+
+def _tiles(kernel: LoopKernel, gpu: Gpu) -> Iterator[Tactic]:
+    if not kernel.axes:
+        return
+    *outer, inner = (sizes.high(axis.extent) for axis in kernel.axes)
+    most_rows, most_columns = power_of_two_from(math.prod(outer)), power_of_two_from(inner)
+    # The widest tile that wastes few lanes, and for a transposing kernel a squarer one.
+    widths = [width for width in (2048, 1024, 512, 256, 128, 64, 32, 16, 8) if width <= most_columns]
+    snug = next(
+        (width for width in widths if sizes.round_up(inner, width) <= 1.15 * inner), min(most_columns, 32)
+    )
+    for elements, warps in ((256, 2), (512, 4), (1024, 4), (2048, 4), (2048, 8)):
+        for columns in dict.fromkeys((min(snug, elements), min(snug, 64))):
+            rows = min(elements // columns, most_rows)
+            if 2 * rows * columns > elements or elements == 256:
+                yield Tiles(kernel, gpu, rows, columns, warps)
+
+
+def _rows(kernel: LoopKernel, gpu: Gpu) -> Iterator[Tactic]:
+    if not kernel.folds:
+        return
+    length = power_of_two_from(max(sizes.high(fold.length) for fold in kernel.folds))
+    most_rows = power_of_two_from(math.prod(sizes.high(axis.extent) for axis in kernel.axes))
+    for elements, warps in ((512, 1), (1024, 2), (1024, 4), (2048, 4), (4096, 4), (4096, 8), (16384, 16)):
+        for least_rows in (1, 8, 32):
+            width = max(min(length, elements // least_rows), 2)
+            rows = min(elements // width, most_rows)
+            if 2 * rows * width > elements or warps == 1:
+                yield Rows(kernel, gpu, rows, width, warps)
+
+
+def _spanning(axes: Sequence[Axis], position: Size) -> Substitution:
+    """Puts `axes` at the row-major `position` among them, masking what lies beyond their end."""
+    extents = [axis.extent for axis in axes]
+    limit = sizes.product(extents) - 1 - position
+    return Substitution(binding(axes, sizes.split_index(position, extents)), dict.fromkeys(axes, limit))
+
+
+def _length(axes: Sequence[Axis]) -> Size:
+    return sizes.product(axis.extent for axis in axes)
+
+
+def _compute(
+    printer: TritonPrinter, store: Store, row: Sequence[Axis], tile: tuple[int, int], across: Size, width: int
+) -> None:
+    """The folds and then the row, `width` terms at a time in the columns `across`; or else one at a time."""
+    for fold in (node for node in scalars.walk(store.value) if isinstance(node, Fold)):
+        identity = scalars.literal(fold.function.identity(fold.dtype), fold.dtype)
+        varies = {axis.name for axis in fold.variables if isinstance(axis, Axis)}
+        shape = (tile[0] if "down" in varies else 1, tile[1] if "across" in varies or width > 1 else 1)
+        total = printer.variable(identity.value, fold.dtype, shape)
+        with printer.loop(sizes.ceil_divide(fold.length, width)) as step:
+            position = step * width + across
+            term = scalars.choose(
+                [fold.length - 1 - position], _spanning(fold.axes, position).scalar(fold.body), identity
+            )
+            printer.accumulate(fold.function, total, printer.scalar(term))
+        printer.bind(fold, printer.combine_columns(fold.function, total) if width > 1 else total)
+    with printer.loop(sizes.ceil_divide(_length(row), width)) as step:
+        printer.run(_spanning(row, step * width + across).store(store) if row else store)
+
+
+@dataclass(frozen=True)
+class Tiles(Tactic):
+    """A block computes a tile of results: columns along the innermost axis, and rows along the others."""
+
+    family = "loops"
+    kernel: LoopKernel
+    gpu: Gpu
+    rows: int
+    columns: int
+    warps: int
+
+    @property
+    def settings(self) -> str:
+        return f"tiles-{self.rows}x{self.columns}-w{self.warps}"
+
+    def _counts(self) -> tuple[Size, Size]:
+        axes = self.kernel.axes
+        return sizes.ceil_divide(_length(axes[:-1]), self.rows), sizes.ceil_divide(
+            _length(axes[-1:]), self.columns
+        )
+
+    def estimate_us(self) -> float:
+        kernel = self.kernel
+        terms = sum(sizes.typical(fold.length) for fold in kernel.folds) + sizes.typical(_length(kernel.row))
+        runs = [
+            (axis, count) for axis, count in zip(kernel.axes[::-1], (self.columns, self.rows), strict=False)
+        ]
+        blocks = sizes.typical(sizes.product(self._counts()))
+        return _estimate_us(
+            kernel, self.gpu, runs, blocks, self.warps, self.rows * self.columns, terms, -(-terms // 8)
+        )
+
+    def implement(self) -> Implementation:
+        kernel = self.kernel
+        printer = TritonPrinter(kernel, self.gpu)
+        grid, (down, across) = printer.block(self._counts())
+        store = dataclasses.replace(
+            kernel.store, value=scalars.unrolled(kernel.store.value, _MOST_UNROLLED_TERMS)
+        )
+        store = _spanning(kernel.axes[:-1], down * self.rows + printer.lanes(self.rows, down=True)).store(
+            store
+        )
+        store = _spanning(
+            kernel.axes[-1:], across * self.columns + printer.lanes(self.columns, down=False)
+        ).store(store)
+        printer.wait_for_inputs()
+        _compute(printer, store, kernel.row, (self.rows, self.columns), 0, 1)
+        return Implementation((printer.finish(grid, warps=self.warps),))
+
+
+@dataclass(frozen=True)
+class Rows(Tactic):
+    """A block computes `rows` reductions, and its threads share out the terms of each."""
+
+    family = "loops"
+    kernel: LoopKernel
+    gpu: Gpu
+    rows: int
+    width: int
+    warps: int
+
+    @property
+    def settings(self) -> str:
+        return f"rows-{self.rows}x{self.width}-w{self.warps}"
+
+    def estimate_us(self) -> float:
+        kernel = self.kernel
+        lengths = [fold.length for fold in kernel.folds] + [_length(kernel.row)] * bool(kernel.row)
+        steps = sum(-(-sizes.typical(length) // self.width) for length in lengths)
+        inner = [
+            (axes[-1], self.width) for axes in (kernel.row, *(fold.axes for fold in kernel.folds)) if axes
+        ]
+        runs = inner + [(axis, self.rows) for axis in kernel.axes[-1:]]
+        blocks = -(-sizes.typical(_length(kernel.axes)) // self.rows)
+        return _estimate_us(
+            kernel, self.gpu, runs, blocks, self.warps, self.rows * self.width, steps + 2, steps + 0.5
+        )
+
+    def implement(self) -> Implementation:
+        kernel = self.kernel
+        printer = TritonPrinter(kernel, self.gpu)
+        grid, (block,) = printer.block([sizes.ceil_divide(_length(kernel.axes), self.rows)])
+        store = _spanning(kernel.axes, block * self.rows + printer.lanes(self.rows, down=True)).store(
+            kernel.store
+        )
+        printer.wait_for_inputs()
+        _compute(
+            printer,
+            store,
+            kernel.row,
+            (self.rows, self.width),
+            printer.lanes(self.width, down=False),
+            self.width,
+        )
+        return Implementation((printer.finish(grid, warps=self.warps),))
+
+
+def _estimate_us(
+    kernel: LoopKernel,
+    gpu: Gpu,
+    runs: Sequence[tuple[Axis, int]],
+    blocks: int,
+    warps: int,
+    elements: int,
+    steps: int,
+    waits: float,
+) -> float:
+    """Memory traffic, issued instructions and exposed latency. `runs` say how far a tile reaches along axes."""
+    traffic = 0.0
+    for load in kernel.loads:
+        reach = max((count for axis, count in runs if sizes.stride_along(load.offset, axis) == 1), default=1)
+        slot = kernel.slots[load.buffer]
+        traffic += slot.typical_bytes * max(32 / (reach * slot.dtype.itemsize), 1)
+    per_thread = max(elements / (32 * warps), 1)
+    per_processor = -(-blocks // gpu.processors)
+    instructions = per_processor * warps * (40 + steps * (10 + per_thread * len(kernel.nodes) / 2)) / 4
+    latency = -(-per_processor * warps // _RESIDENT_WARPS) * (
+        waits * _LATENCY_CYCLES + 8 * steps * per_thread
+    )
+    return math.hypot(traffic / gpu.memory_bytes_a_cycle, instructions, latency) / CYCLES_A_MICROSECOND

@@ -1,0 +1,217 @@
+"""The tactic for convolutions and matrix products: an implicit matrix product, a tile for each block."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from tensorkiln.backends.base import Choices, Implementation, Invocation, Packing, Tactic
+from tensorkiln.backends.cuda.gpus import CYCLES_A_MICROSECOND, Gpu
+from tensorkiln.backends.cuda.loops import Tiles, power_of_two_from
+from tensorkiln.backends.cuda.triton_printer import TritonPrinter
+from tensorkiln.backends.printer import Operand
+from tensorkiln.dtypes import DType
+from tensorkiln.ir import scalars, sizes
+from tensorkiln.ir.functions import Function
+from tensorkiln.ir.kernels import Contraction, LoopKernel, Slot
+from tensorkiln.ir.scalars import Accumulator, Load, Store, Substitution
+from tensorkiln.ir.sizes import Atom, Axis, Size
+
+_FLOAT = DType.FLOAT32
+_SMALLEST_TILE = 16
+
+
+def product_tactics(kernel: Contraction, gpu: Gpu) -> Choices:
+    return Choices(
+        BlockTile(kernel, gpu, rows=32, columns=32, depth=16, warps=4, stages=1), list(_tiles(kernel, gpu))
+    )
+
+
+def _tiles(kernel: Contraction, gpu: Gpu) -> Iterator[Tactic]:
+    batch, m, n, taps, k = kernel.typical_extents
+    tensor_cores = gpu.has_tensor_cores_for(kernel.arithmetic)
+    itemsize = kernel.arithmetic.operands.itemsize
+
+    def spans(extent: int, choices: tuple[int, ...]) -> list[int]:
+        return [span for span in choices if span <= max(power_of_two_from(extent), _SMALLEST_TILE)]
+
+    depths = spans(k, tuple(size // itemsize for size in (32, 64, 128, 256, 512) if size >= 16 * itemsize))
+    depths = [depth for depth in depths if sizes.round_up(k, depth) <= 1.34 * sizes.round_up(k, 16)]
+    for rows, columns in itertools.product(
+        spans(m, (16, 32, 64, 128, 256)), spans(n, (16, 32, 64, 128, 256))
+    ):
+        blocks = batch * -(-m // rows) * -(-n // columns)
+        for warps, depth in itertools.product((4, 8), depths[-3:] if tensor_cores else depths[:2]):
+            sums_a_thread = rows * columns // (32 * warps)
+            if sums_a_thread > (128 if tensor_cores else 64) or (
+                warps == 8 and (rows < 128 or sums_a_thread < 32)
+            ):
+                continue
+            steps = taps * -(-k // depth)
+            splits = [
+                count
+                for count in (2, 3, 4, 6, 8, 9, 16)
+                if steps % count == 0 and count * blocks <= 2 * gpu.processors
+            ]
+            static = isinstance(kernel.tap.extent * kernel.k.extent, int)
+            for split in (1, *splits) if static else (1,):
+                deepest = steps // split + 1
+                for stages in (
+                    dict.fromkeys(min(count, deepest) for count in (2, 3, 4, 6))
+                    if gpu.has_async_copies
+                    else (1,)
+                ):
+                    tactic = BlockTile(kernel, gpu, rows, columns, depth, warps, stages, split)
+                    if tactic.shared_bytes <= gpu.shared_bytes:
+                        yield tactic
+
+
+@dataclass(frozen=True)
+class BlockTile(Tactic):
+    """A block sums `rows` by `columns` results, `depth` terms a step, with loads `stages` - 1 steps ahead.
+
+    Where that makes too few blocks, `split` blocks share each tile's steps. They write their sums to the
+    workspace, and a second launch adds those up, in a fixed order, and runs the epilogue.
+    """
+
+    family = "products"
+    kernel: Contraction
+    gpu: Gpu
+    rows: int
+    columns: int
+    depth: int
+    warps: int
+    stages: int
+    split: int = 1
+
+    @property
+    def settings(self) -> str:
+        split = f"-split{self.split}" if self.split > 1 else ""
+        return f"{self.rows}x{self.columns}x{self.depth}-w{self.warps}-s{self.stages}{split}"
+
+    @property
+    def kin(self) -> str:
+        return f"{self.rows}x{self.columns}-{self.warps}-{self.split > 1}"
+
+    @property
+    def shared_bytes(self) -> int:
+        return (
+            self.stages * (self.rows + self.columns) * self.depth * self.kernel.arithmetic.operands.itemsize
+        )
+
+    def estimate_us(self) -> float:
+        kernel, gpu = self.kernel, self.gpu
+        batch, m, n, taps, k = kernel.typical_extents
+        itemsize, area = kernel.arithmetic.operands.itemsize, self.rows * self.columns
+        steps = taps * -(-k // self.depth) / self.split
+        per_processor = -(-batch * -(-m // self.rows) * -(-n // self.columns) * self.split // gpu.processors)
+        registers = min(2 * area // (32 * self.warps) + 48, 255) * 32 * self.warps
+        resident = max(min(gpu.shared_bytes // self.shared_bytes, 65536 // registers), 1)
+        macs = gpu.macs_a_cycle(kernel.arithmetic) / (
+            2 if gpu.has_warp_group_products and self.rows < 64 else 1
+        )
+        multiplying = area * self.depth / macs
+        loading = (self.rows + self.columns) * self.depth * itemsize / 48
+        finishing = area * len(kernel.loads) * itemsize / 64
+        step = max(multiplying, loading) + 0.2 * min(multiplying, loading)
+        busy = per_processor * (steps * (step + 20) + finishing)
+        alone = 1500 + steps * max(step + 80, 700 / max(self.stages - 1.5, 0.5)) + 2 * finishing
+        memory = kernel.typical_bytes / gpu.memory_bytes_a_cycle
+        cycles = math.hypot(max(busy, -(-per_processor // resident) * alone), 0.3 * busy, memory)
+        adding = 3000 + batch * m * n * self.split * 4 / gpu.memory_bytes_a_cycle if self.split > 1 else 0
+        return (cycles + adding) / CYCLES_A_MICROSECOND
+
+    def implement(self) -> Implementation:
+        kernel = self.kernel
+        packings = {kernel.right.buffer: self._packing()} if kernel.has_weights else {}
+        if self.split == 1:
+            return Implementation((self._product(kernel, Axis("part", 1)),), packings)
+        part = Axis("part", self.split)
+        axes = tuple(axis for axis in (kernel.batch, kernel.m, kernel.n) if axis.extent != 1)
+        workspace = Slot(_FLOAT, (self.split, *(axis.extent for axis in axes)))
+        slots = (*kernel.slots, workspace)
+        partial = Load(_FLOAT, len(kernel.slots), sizes.flatten_index((part, *axes), workspace.shape))
+        summing = dataclasses.replace(
+            kernel, slots=slots, store=Store(partial.buffer, partial.offset, Accumulator(_FLOAT))
+        )
+        total = scalars.Fold(_FLOAT, Function.ADD, (part,), partial)
+        store = Substitution({}, replace=lambda node: total if isinstance(node, Accumulator) else None).store(
+            kernel.store
+        )
+        columns = min(power_of_two_from(sizes.high(axes[-1].extent)), 256) if axes else 1
+        adding = Tiles(
+            LoopKernel(slots, store, axes), self.gpu, 256 // columns if len(axes) > 1 else 1, columns, warps=2
+        )
+        return Implementation(
+            (self._product(summing, part), *adding.implement().invocations), packings, (workspace,)
+        )
+
+    def _packing(self) -> Packing:
+        """[batch, n, tap, k], padded to whole tiles so that no load of weights needs a mask."""
+        batch, _, n, taps, k = self.kernel.typical_extents
+        padded = (batch, sizes.round_up(n, self.columns), taps, sizes.round_up(k, self.depth))
+        return Packing(padded, padded, (0, 1, 2, 3), self.kernel.arithmetic.tf32)
+
+    def _product(self, kernel: Contraction, part_axis: Axis) -> Invocation:
+        printer = TritonPrinter(kernel, self.gpu)
+        tiles = (
+            sizes.ceil_divide(kernel.m.extent, self.rows),
+            sizes.ceil_divide(kernel.n.extent, self.columns),
+        )
+        grid, (batch, part, down, across) = printer.block((kernel.batch.extent, self.split, *tiles))
+        m = down * self.rows + printer.lanes(self.rows, down=True)
+        n = across * self.columns + printer.lanes(self.columns, down=False)
+        values: dict[Atom, Size] = {kernel.batch: batch, part_axis: part, kernel.m: m, kernel.n: n}
+        limits = {kernel.m: kernel.m.extent - 1 - m, kernel.n: kernel.n.extent - 1 - n}
+        store = Substitution(values, limits).store(kernel.store)
+        self._start_epilogue_loads(printer, kernel, store)
+        total = printer.variable(0, _FLOAT, (self.rows, self.columns))
+        runs = sizes.ceil_divide(kernel.k.extent, self.depth)
+        steps = sizes.floor_divide(kernel.tap.extent * runs, self.split)
+        with printer.loop(steps) as step:
+            tap, run = sizes.split_index(part * steps + step, (kernel.tap.extent, runs))
+
+            def operand(load: Load, shape: tuple[int, int], *, k_down: bool) -> Operand:
+                k = run * self.depth + printer.lanes(self.depth, down=k_down)
+                if k_down and kernel.has_weights:
+                    tile = Load(
+                        load.dtype,
+                        load.buffer,
+                        sizes.flatten_index((batch, n, tap, k), self._packing().padded),
+                    )
+                    return printer.spread(printer.load(tile), shape)
+                tile = Substitution(values | {kernel.tap: tap, kernel.k: k}, limits).load(load)
+                conditions = scalars.unproved((*tile.conditions, kernel.k.extent - 1 - k))
+                loaded = printer.spread(printer.load(dataclasses.replace(tile, conditions=conditions)), shape)
+                return _rounded_to_tf32(printer, loaded) if kernel.arithmetic.tf32 else loaded
+
+            left = operand(kernel.left, (self.rows, self.depth), k_down=False)
+            right = operand(kernel.right, (self.depth, self.columns), k_down=True)
+            precision = "tf32" if kernel.arithmetic.tf32 else "ieee"
+            printer.write(f'{total} = tl.dot({left}, {right}, {total}, input_precision="{precision}")')
+        printer.bind(Accumulator(_FLOAT), total)
+        printer.run(store)
+        return printer.finish(grid, warps=self.warps, stages=self.stages)
+
+    def _start_epilogue_loads(self, printer: TritonPrinter, kernel: Contraction, store: Store) -> None:
+        """Where registers allow, the epilogue's loads go before the products, which hides their latency."""
+        loads = [node for node in scalars.walk(store.value) if isinstance(node, Load)]
+        loads = [
+            load for load in loads if not any(isinstance(item, scalars.Lookup) for item in load.variables)
+        ]
+        early = loads if self.rows * self.columns <= 32 * 32 * self.warps else []
+        for load in early:
+            if kernel.slots[load.buffer].constant:
+                printer.scalar(load)
+        printer.wait_for_inputs()
+        for load in early:
+            printer.scalar(load)
+
+
+def _rounded_to_tf32(printer: TritonPrinter, tile: Operand) -> Operand:
+    """Tensor cores drop the low 13 bits. Adding half of their range first keeps deep networks from shrinking."""
+    raised = f"({tile}.to(tl.int32, bitcast=True) + 0x1000).to(tl.float32, bitcast=True)"
+    return printer.emit(f"tl.where({tile} == {tile}, {raised}, {tile})", _FLOAT, tile)

@@ -1,0 +1,94 @@
+"""Compiling generated Triton source for a GPU that need not be present.
+
+Triton's stages are run one by one rather than through `triton.compile`. That skips its disk cache, which ours
+replaces, and lets Turing's plan be made as Ampere's. It ties this module to the pinned Triton release.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import linecache
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tensorkiln.backends.base import Source
+
+ENTRY = "kernel"
+_TURING, _AMPERE = 75, 80
+
+
+@dataclass(frozen=True)
+class Compiled:
+    ptx: str
+    cubin: bytes
+    threads: int
+    shared_bytes: int
+
+
+def define_kernel(text: str, names: dict[str, Any]) -> Any:
+    """Run the source with these globals, in such a way that Triton can read its text back."""
+    file_name = f"<tensorkiln kernel {hash(text):x}>"
+    linecache.cache[file_name] = (len(text), None, text.splitlines(keepends=True), file_name)
+    namespace = {"__name__": __name__, **names}
+    exec(compile(text, file_name, "exec"), namespace)
+    return namespace[ENTRY]
+
+
+def compile_triton(source: Source, capability: int) -> Compiled:
+    import triton  # Only workers pay for loading Triton.
+    from triton._C.libtriton import ir
+    from triton.backends.compiler import GPUTarget, Language
+    from triton.backends.nvidia.compiler import CUDABackend
+    from triton.language.extra import cuda, libdevice
+
+    # Line information would put paths and times into the cubin.
+    triton.knobs.compilation.disable_line_info = True
+    names = {"jit": triton.jit, "tl": triton.language, "libdevice": libdevice}
+    function = define_kernel(
+        source.text, names | {"gdc_wait": cuda.gdc_wait, "gdc_launch_dependents": cuda.gdc_launch_dependents}
+    )
+    signature = dict(function.fn.__annotations__)
+    # Without this promise, loads are neither vectorised nor pipelined.
+    aligned = {
+        (place,): [["tt.divisibility", 16]] for place, kind in enumerate(signature.values()) if kind[0] == "*"
+    }
+    context, metadata = ir.context(), dict[str, Any]()
+
+    def stages_for(architecture: int) -> tuple[Any, Any, dict[str, Any]]:
+        backend = CUDABackend(GPUTarget("cuda", architecture, 32))
+        options = backend.parse_options({**dict(source.options), "sanitize_overflow": False})
+        stages: dict[str, Any] = {}
+        backend.add_stages(stages, options, Language.TRITON)
+        return backend, options, stages
+
+    # Triton gives Turing no tensor cores, but still lowers Ampere's plan, relabelled, to Turing's instructions.
+    relabel = capability == _TURING and "tl.dot" in source.text
+    backend, options, stages = stages_for(_AMPERE if relabel else capability)
+    ir.load_dialects(context)
+    backend.load_dialects(context)
+    module = triton.compiler.ASTSource(function, signature, {}, aligned).make_ir(
+        backend.target,
+        options,
+        backend.get_codegen_implementation(options),
+        backend.get_module_map(),
+        context,
+    )
+    module = stages["ttgir"](stages["ttir"](module, metadata), metadata)
+    if relabel:
+        with tempfile.TemporaryDirectory() as folder:
+            path = Path(folder, "kernel.ttgir")
+            path.write_text(
+                str(module).replace("versionMinor = 0", "versionMinor = 1").replace("cuda:80", "cuda:75")
+            )
+            module = ir.parse_mlir_module(str(path), context)
+        module.context = context
+        _, _, stages = stages_for(capability)
+    ptx = stages["ptx"](stages["llir"](module, metadata), metadata)
+    if metadata["global_scratch_size"] or metadata["profile_scratch_size"]:
+        raise RuntimeError("it needs scratch memory")
+    with contextlib.redirect_stdout(io.StringIO()):
+        cubin = stages["cubin"](ptx, metadata)
+    return Compiled(ptx, cubin, 32 * metadata.get("num_warps", options.num_warps), metadata["shared"])

@@ -1,0 +1,254 @@
+"""Printing a kernel as Triton. Values are single numbers or two-dimensional tiles that broadcast."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Iterator, Sequence
+
+from tensorkiln.backends.base import Invocation, Source
+from tensorkiln.backends.cuda.gpus import Gpu
+from tensorkiln.backends.printer import Operand, Printer, joint_shape
+from tensorkiln.dtypes import DType
+from tensorkiln.ir import scalars, sizes
+from tensorkiln.ir.functions import COMPARISONS, Function
+from tensorkiln.ir.kernels import Kernel
+from tensorkiln.ir.sizes import Axis, Size
+
+_FORMATS = {
+    Function.ADD: "{0} + {1}",
+    Function.SUBTRACT: "{0} - {1}",
+    Function.MULTIPLY: "{0} * {1}",
+    Function.MINIMUM: "tl.minimum({0}, {1})",
+    Function.MAXIMUM: "tl.maximum({0}, {1})",
+    Function.NEGATE: "-{0}",
+    Function.ABSOLUTE: "tl.abs({0})",
+    Function.FLOOR: "tl.floor({0})",
+    Function.CEIL: "tl.ceil({0})",
+    Function.ROUND: "libdevice.rint({0})",
+    Function.SQRT: "tl.sqrt({0})",
+    Function.EXP: "tl.exp({0})",
+    Function.LOG: "tl.log({0})",
+    Function.TANH: "libdevice.tanh({0})",
+    Function.ERF: "tl.erf({0})",
+    Function.EQUAL: "{0} == {1}",
+    Function.LESS: "{0} < {1}",
+    Function.LESS_EQUAL: "{0} <= {1}",
+    Function.AND: "{0} & {1}",
+    Function.OR: "{0} | {1}",
+    Function.XOR: "{0} ^ {1}",
+    Function.WHERE: "tl.where({0}, {1}, {2})",
+    Function.DIVIDE: "tl.where({1} == 0, 0, {0} // tl.where({1} == 0, 1, {1})).to({0}.dtype)",
+}
+_FLOAT_FORMATS = {
+    Function.DIVIDE: "{0} / {1}",
+    Function.MINIMUM: "tl.minimum({0}, {1}, tl.PropagateNan.ALL)",
+    Function.MAXIMUM: "tl.maximum({0}, {1}, tl.PropagateNan.ALL)",
+}
+_CORRECTLY_ROUNDED_FORMATS = {Function.DIVIDE: "tl.div_rn({0}, {1})", Function.SQRT: "tl.sqrt_rn({0})"}
+_INDEX_FORMATS = {
+    "add": "{0} + {1}",
+    "mul": "{0} * {1}",
+    "div": "{0} // {1}",
+    "mod": "{0} % {1}",
+    "min": "tl.minimum({0}, {1})",
+    "max": "tl.maximum({0}, {1})",
+}
+_STEPPED = COMPARISONS | {Function.FLOOR, Function.CEIL, Function.ROUND}
+# Triton passes two scratch pointers after a kernel's own parameters.
+_SCRATCH_ARGUMENTS = (None, None)
+
+
+def type_of(dtype: DType) -> str:
+    return "tl.int1" if dtype is DType.BOOL else f"tl.{dtype.value}"
+
+
+def _signature_type(dtype: DType) -> str:
+    if dtype.is_float:
+        return dtype.value.replace("bfloat", "bf").replace("float", "fp")
+    return f"{'i' if dtype.is_signed else 'u'}{dtype.bits}"
+
+
+class TritonPrinter(Printer):
+    def __init__(self, kernel: Kernel, gpu: Gpu) -> None:
+        super().__init__(DType.INT64 if kernel.needs_wide_indices else DType.INT32)
+        self._gpu = gpu
+        self._parameters: list[str] = []
+        self._helpers: dict[str, str] = {}
+        self._may_approximate = _may_approximate(kernel)
+
+    def finish(self, grid: Size, *, warps: int, stages: int = 1) -> Invocation:
+        body = "".join(f"    {line}\n" for line in self.close_scope())
+        text = "".join(self._helpers.values()) + f"@jit\ndef kernel({', '.join(self._parameters)}):\n{body}"
+        source = Source(text, (("num_warps", warps), ("num_stages", stages)))
+        return Invocation(source, grid, (*self.arguments, *_SCRATCH_ARGUMENTS))
+
+    def emit(
+        self, expression: str, dtype: DType, *operands: Operand, shape: tuple[int, ...] | None = None
+    ) -> Operand:
+        level = max((operand.level for operand in operands), default=0)
+        return self.define(
+            self.fresh_name(), expression, dtype, joint_shape(*operands) if shape is None else shape, level
+        )
+
+    def _declare(self, number: int, dtype: DType, *, pointer: bool) -> Operand:
+        name = f"{'buffer' if pointer else 'size'}{number}"
+        self._parameters.append(f'{name}: "{"*" * pointer}{_signature_type(dtype)}"')
+        return Operand(name, dtype)
+
+    # The shape of a kernel
+
+    def block(self, counts: Sequence[Size]) -> tuple[Size, sizes.Shape]:
+        """The size of the grid, and this block's place among `counts`, of which the last changes fastest."""
+        block = Axis("block", sizes.product(counts))
+        self.bind(block, self.as_index(self.emit("tl.program_id(0)", DType.INT32)))
+        return block.extent, sizes.split_index(block, counts)
+
+    def lanes(self, count: int, *, down: bool) -> Size:
+        """The positions in a tile, down its rows or across its columns."""
+        if count == 1:
+            return 0
+        axis = Axis("down" if down else "across", count)
+        spread, shape = ("[:, None]", (count, 1)) if down else ("[None, :]", (1, count))
+        self.bind(axis, self.as_index(self.emit(f"tl.arange(0, {count}){spread}", DType.INT32, shape=shape)))
+        return axis
+
+    def wait_for_inputs(self) -> None:
+        """From here on the kernel before this one has finished, and the one after may start its own preamble."""
+        if self._gpu.has_dependent_launch:
+            self.write("gdc_wait()", "gdc_launch_dependents()")
+
+    @contextlib.contextmanager
+    def loop(self, count: Size) -> Iterator[Size]:
+        if count == 1:
+            yield 0
+            return
+        name, stop = self.fresh_name("step"), self.size(count)
+        step = Axis(name, count)
+        self.open_scope()
+        self.bind(
+            step,
+            self.as_index(
+                Operand(
+                    name, self.index_type if isinstance(count, sizes.Expr) else DType.INT32, (), self.level
+                )
+            ),
+        )
+        yield step
+        body = self.close_scope()
+        self.write(f"for {name} in range({stop}):", *(f"    {line}" for line in body))
+
+    def variable(self, value: float, dtype: DType, shape: tuple[int, ...]) -> Operand:
+        """A tile that statements may assign to. Compute with it only once it has its last value."""
+        name = self.fresh_name("total")
+        self.write(f"{name} = tl.full({shape}, {_number(value, dtype)}, {type_of(dtype)})")
+        return Operand(name, dtype, shape, self.level)
+
+    def accumulate(self, function: Function, total: Operand, term: Operand) -> None:
+        self.write(f"{total} = {self._format(function, total.dtype).format(total, term)}")
+
+    def combine_columns(self, function: Function, tile: Operand) -> Operand:
+        if function is Function.ADD:
+            expression = f"tl.sum({tile}, 1, keep_dims=True, dtype={type_of(tile.dtype)})"
+        else:
+            name = f"{function.name.lower()}_{tile.dtype}"
+            self._helpers[name] = (
+                f"@jit\ndef {name}(a, b):\n    return {self._format(function, tile.dtype).format('a', 'b')}\n\n"
+            )
+            expression = f"tl.reduce({tile}, 1, {name}, keep_dims=True)"
+        return self.emit(expression, tile.dtype, tile, shape=(tile.shape[0], 1))
+
+    def spread(self, operand: Operand, shape: tuple[int, ...]) -> Operand:
+        if operand.shape == shape:
+            return operand
+        return self.emit(f"tl.broadcast_to({operand}, {shape})", operand.dtype, operand, shape=shape)
+
+    # Arithmetic
+
+    def literal(self, value: float, dtype: DType) -> Operand:
+        return self.emit(f"tl.full((), {_number(value, dtype)}, {type_of(dtype)})", dtype)
+
+    def _format(self, function: Function, dtype: DType) -> str:
+        if dtype is DType.FLOAT32 and not self._may_approximate and function in _CORRECTLY_ROUNDED_FORMATS:
+            return _CORRECTLY_ROUNDED_FORMATS[function]
+        return (
+            _FLOAT_FORMATS[function] if dtype.is_float and function in _FLOAT_FORMATS else _FORMATS[function]
+        )
+
+    def apply(self, function: Function, *operands: Operand) -> Operand:
+        types = [operand.dtype for operand in operands]
+        return self.emit(
+            self._format(function, types[-1]).format(*operands), function.result_type(types), *operands
+        )
+
+    def cast(self, operand: Operand, dtype: DType) -> Operand:
+        if operand.dtype is dtype:
+            return operand
+        if dtype is DType.BOOL:
+            return self.emit(f"{operand} != 0", dtype, operand)
+        converted = self.emit(f"{operand}.to({type_of(dtype)})", dtype, operand)
+        if operand.dtype.is_float and dtype.is_integer:
+            converted = self.apply(
+                Function.WHERE,
+                self.apply(Function.EQUAL, operand, operand),
+                converted,
+                self.literal(0, dtype),
+            )
+            for bound in (dtype.lowest, dtype.highest):
+                limit = self.literal(bound, operand.dtype)
+                beyond = self.apply(
+                    Function.LESS_EQUAL, *((limit, operand) if bound > 0 else (operand, limit))
+                )
+                converted = self.apply(Function.WHERE, beyond, self.literal(bound, dtype), converted)
+        return converted
+
+    def index_operation(self, operation: str, left: Operand, right: Operand) -> Operand:
+        return self.emit(_INDEX_FORMATS[operation].format(left, right), self.index_type, left, right)
+
+    def compare_indices(self, left: Operand, right: Operand, *, less: bool) -> Operand:
+        return self.emit(f"{left} {'<' if less else '>='} {right}", DType.BOOL, left, right)
+
+    # Memory
+
+    def _access(self, access: scalars.Load, *shaping: Operand) -> tuple[Operand, Operand | None]:
+        """The pointers, with the shape that the mask and `shaping` need, and the mask."""
+        pointer = self.buffer(access.buffer, access.dtype)
+        for addend in self.addends(access.offset):
+            pointer = self.emit(f"{pointer} + {addend}", access.dtype, pointer, addend)
+        mask = self.all_hold(access.conditions)
+        return self.spread(pointer, joint_shape(pointer, mask or pointer, *shaping)), mask
+
+    def load(self, load: scalars.Load) -> Operand:
+        pointer, mask = self._access(load)
+        expression = f"tl.load({pointer})" if mask is None else f"tl.load({pointer}, {mask}, other=0)"
+        stored = DType.UINT8 if load.dtype is DType.BOOL else load.dtype
+        return self.cast(self.emit(expression, stored, pointer, mask or pointer), load.dtype)
+
+    def run(self, store: scalars.Store) -> None:
+        value = self.scalar(store.value)
+        if value.dtype is DType.BOOL:
+            value = self.cast(value, DType.UINT8)
+        pointer, mask = self._access(store.address, value)
+        self.write(
+            f"tl.store({pointer}, {value})" if mask is None else f"tl.store({pointer}, {value}, {mask})"
+        )
+
+
+def _number(value: float, dtype: DType) -> str:
+    if not dtype.is_float:
+        return str(int(value))
+    return repr(float(value)) if math.isfinite(value) else f'float("{value}")'
+
+
+def _may_approximate(kernel: Kernel) -> bool:
+    """Whether fast division and square roots, which may be two units off in the last place, can go unseen.
+
+    They can when the result is rounded to half precision, and they feed no step, such as a floor.
+    """
+    stepped = [
+        node
+        for node in kernel.nodes
+        if isinstance(node, scalars.Apply) and (node.function in _STEPPED or not node.dtype.is_float)
+    ]
+    feeding = (node.function for node in scalars.walk(*stepped) if isinstance(node, scalars.Apply))
+    return kernel.store.value.dtype.is_half and _CORRECTLY_ROUNDED_FORMATS.keys().isdisjoint(feeding)

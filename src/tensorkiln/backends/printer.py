@@ -1,0 +1,220 @@
+"""What printing scalar expressions has in common in every language.
+
+Each value is computed once, in the outermost loop where its operands exist. So tactics can ask for whole
+expressions in their innermost loop, and need no optimiser afterwards to move the invariant parts out.
+"""
+
+from __future__ import annotations
+
+import abc
+import functools
+import itertools
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+
+from tensorkiln.backends.base import SizeArgument
+from tensorkiln.dtypes import DType
+from tensorkiln.ir import scalars, sizes
+from tensorkiln.ir.functions import Function
+from tensorkiln.ir.scalars import Scalar
+from tensorkiln.ir.sizes import Size
+
+
+@dataclass(frozen=True)
+class Operand:
+    """A name or literal in the generated code."""
+
+    text: str
+    dtype: DType
+    shape: tuple[int, ...] = ()
+    """Of the vector or tile; empty for a single number."""
+    level: int = 0
+    """How many loops deep it is defined."""
+
+    def __str__(self) -> str:
+        return self.text
+
+
+@dataclass
+class Scope:
+    lines: list[str] = field(default_factory=list)
+    known: dict[Hashable, Operand] = field(default_factory=dict)
+
+
+def joint_shape(*operands: Operand) -> tuple[int, ...]:
+    return tuple(map(max, zip(*(operand.shape for operand in operands if operand.shape), strict=True)))
+
+
+class Printer(abc.ABC):
+    def __init__(self, index_type: DType) -> None:
+        self.index_type = index_type
+        self.arguments: dict[int | SizeArgument, Operand] = {}
+        """What the function needs passed, in order: slots and sizes."""
+        self._scopes = [Scope()]
+        self._numbers = itertools.count()
+
+    @abc.abstractmethod
+    def literal(self, value: float, dtype: DType) -> Operand: ...
+
+    @abc.abstractmethod
+    def apply(self, function: Function, *operands: Operand) -> Operand: ...
+
+    @abc.abstractmethod
+    def cast(self, operand: Operand, dtype: DType) -> Operand: ...
+
+    @abc.abstractmethod
+    def load(self, load: scalars.Load) -> Operand: ...
+
+    @abc.abstractmethod
+    def index_operation(self, operation: str, left: Operand, right: Operand) -> Operand:
+        """One of add, mul, div, mod, min and max on indices; div and mod only see operands that are not negative."""
+
+    @abc.abstractmethod
+    def _declare(self, number: int, dtype: DType, *, pointer: bool) -> Operand:
+        """The function's argument of that number."""
+
+    @property
+    def level(self) -> int:
+        return len(self._scopes) - 1
+
+    def fresh_name(self, prefix: str = "v") -> str:
+        return f"{prefix}{next(self._numbers)}"
+
+    def write(self, *lines: str) -> None:
+        """Add statements at the current place."""
+        self._scopes[-1].lines.extend(lines)
+
+    def define(self, name: str, expression: str, dtype: DType, shape: tuple[int, ...], level: int) -> Operand:
+        """The value of a pure expression, computed at `level` unless it already is."""
+        if (known := self._recall(expression)) is None:
+            known = Operand(name, dtype, shape, level)
+            self._scopes[level].lines.append(f"{name} = {expression}")
+            self._scopes[level].known[expression] = known
+        return known
+
+    def open_scope(self) -> None:
+        self._scopes.append(Scope())
+
+    def close_scope(self) -> list[str]:
+        return self._scopes.pop().lines
+
+    def bind(self, meaning: sizes.Axis | Scalar, operand: Operand) -> None:
+        """Say what an axis, a fold or the accumulator is, for as long as `operand` exists."""
+        self._scopes[operand.level].known[meaning] = operand
+
+    def _recall(self, key: Hashable) -> Operand | None:
+        return next((scope.known[key] for scope in reversed(self._scopes) if key in scope.known), None)
+
+    def buffer(self, slot: int, dtype: DType) -> Operand:
+        if slot not in self.arguments:
+            self.arguments[slot] = self._declare(len(self.arguments), dtype, pointer=True)
+        return self.arguments[slot]
+
+    def scalar(self, node: Scalar) -> Operand:
+        if (known := self._recall(node)) is None:
+            known = self._print_scalar(node)
+            self.bind(node, known)
+        return known
+
+    def _print_scalar(self, node: Scalar) -> Operand:
+        match node:
+            case scalars.Literal():
+                return self.literal(node.value, node.dtype)
+            case scalars.Index() if isinstance(node.size, int):
+                return self.literal(node.size, node.dtype)
+            case scalars.Index():
+                return self.cast(self.size(node.size), node.dtype)
+            case scalars.Within():
+                return self.all_hold(node.conditions) or self.literal(True, DType.BOOL)
+            case scalars.Load():
+                return self.load(node)
+            case scalars.Apply(function=Function.CAST):
+                return self.cast(self.scalar(node.arguments[0]), node.dtype)
+            case scalars.Apply():
+                return self.apply(node.function, *map(self.scalar, node.arguments))
+        raise AssertionError(f"the tactic must compute {type(node).__name__} before it is used")
+
+    def all_hold(self, conditions: Sequence[Size]) -> Operand | None:
+        """Whether no condition is negative; None if there are none."""
+        tests = sorted(map(self._holds, conditions), key=_invariant_first)
+        return functools.reduce(functools.partial(self.apply, Function.AND), tests) if tests else None
+
+    def _holds(self, condition: Size) -> Operand:
+        # With the variables on one side and positive, Triton can tell that whole vectors share a mask.
+        fixed = sizes.from_terms(
+            {part: factor for part, factor in sizes.terms(condition).items() if not _moves(part)}
+        )
+        moving = condition - fixed
+        if all(factor < 0 for factor in sizes.terms(moving).values()):
+            return self.compare_indices(self.size(-moving), self.size(fixed + 1), less=True)
+        return self.compare_indices(self.size(moving), self.size(-fixed), less=False)
+
+    @abc.abstractmethod
+    def compare_indices(self, left: Operand, right: Operand, *, less: bool) -> Operand:
+        """left < right, or else left >= right."""
+
+    def size(self, size: Size) -> Operand:
+        return functools.reduce(functools.partial(self.index_operation, "add"), self.addends(size))
+
+    def addends(self, size: Size) -> list[Operand]:
+        """Operands that add up to `size`: those that change least first, and a constant last."""
+        groups: dict[sizes.Monomial, sizes.Terms] = {}
+        constant = sizes.terms(size).get((), 0)
+        for monomial, factor in sizes.terms(size - constant).items():
+            moving = tuple(atom for atom in monomial if atom.variables)
+            groups.setdefault(moving, {})[tuple(atom for atom in monomial if not atom.variables)] = factor
+        parts = sorted((self._term(moving, fixed) for moving, fixed in groups.items()), key=_invariant_first)
+        return [*parts, self.literal(constant, self.index_type)] if constant or not parts else parts
+
+    def _term(self, moving: sizes.Monomial, fixed: sizes.Terms) -> Operand:
+        # The host computes what is fixed for a run, all but a numeric factor, from which alignment is inferred.
+        factor = sizes.divisor(sizes.from_terms(fixed)) * (1 if next(iter(fixed.values())) > 0 else -1)
+        passed = sizes.from_terms({monomial: whole // factor for monomial, whole in fixed.items()})
+        factors = [] if passed == 1 else [self._size_argument(passed)]
+        if factor != 1:
+            factors.append(self.literal(factor, self.index_type))
+        return functools.reduce(
+            functools.partial(self.index_operation, "mul"), factors + [*map(self._atom, moving)]
+        )
+
+    def _size_argument(self, size: Size) -> Operand:
+        key = SizeArgument(size, self.index_type is DType.INT64)
+        if key not in self.arguments:
+            self.arguments[key] = self._declare(len(self.arguments), self.index_type, pointer=False)
+        return self.arguments[key]
+
+    def _atom(self, atom: sizes.Atom) -> Operand:
+        if (known := self._recall(atom)) is None:
+            known = self._print_atom(atom)
+            self._scopes[known.level].known[atom] = known
+        return known
+
+    def _print_atom(self, atom: sizes.Atom) -> Operand:
+        if isinstance(atom, scalars.Lookup):
+            position = self.cast(self.scalar(atom.position), DType.INT64)
+            last = self.cast(self.size(atom.extent - 1), DType.INT64)
+            inside = self.apply(Function.MINIMUM, position, last)
+            return self.as_index(self.apply(Function.MAXIMUM, inside, self.literal(0, DType.INT64)))
+        assert isinstance(atom, sizes.Binary), f"the tactic has not bound {atom}"
+        if isinstance(atom, sizes.Minimum | sizes.Maximum):
+            return self.index_operation(atom.operation, self.size(atom.left), self.size(atom.right))
+        # Whole periods are added to a numerator that may be negative, which makes truncation round down.
+        periods = -(min(sizes.low(atom.left), 0) // max(sizes.low(atom.right), 1))
+        denominator = self.size(sizes.maximum(atom.right, 1))
+        result = self.index_operation(
+            atom.operation, self.size(atom.left + periods * atom.right), denominator
+        )
+        if periods and isinstance(atom, sizes.Quotient):
+            return self.index_operation("add", result, self.literal(-periods, self.index_type))
+        return result
+
+    def as_index(self, operand: Operand) -> Operand:
+        return self.cast(operand, self.index_type)
+
+
+def _moves(monomial: sizes.Monomial) -> bool:
+    return any(atom.variables for atom in monomial)
+
+
+def _invariant_first(operand: Operand) -> tuple[int, int, tuple[int, ...]]:
+    return operand.level, sum(extent > 1 for extent in operand.shape), operand.shape[::-1]

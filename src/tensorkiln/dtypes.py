@@ -1,0 +1,96 @@
+"""Element types, shared by the compiler and the runtime."""
+
+from __future__ import annotations
+
+import enum
+import functools
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from tensorkiln.errors import InputError
+
+Array: TypeAlias = NDArray[Any]
+
+
+class DType(enum.Enum):
+    """An element type. The values are NumPy's names, and are what engine files hold."""
+
+    BOOL = "bool"
+    INT8 = "int8"
+    INT16 = "int16"
+    INT32 = "int32"
+    INT64 = "int64"
+    UINT8 = "uint8"
+    UINT16 = "uint16"
+    UINT32 = "uint32"
+    UINT64 = "uint64"
+    FLOAT16 = "float16"
+    BFLOAT16 = "bfloat16"
+    FLOAT32 = "float32"
+    FLOAT64 = "float64"
+
+    def __repr__(self) -> str:
+        return self.value
+
+    __str__ = __repr__
+
+    @staticmethod
+    def of(dtype: DTypeLike) -> DType:
+        """The element type for a NumPy one. Raises ValueError if there is none."""
+        return DType(np.dtype(dtype).name)
+
+    @functools.cached_property
+    def numpy(self) -> np.dtype[Any]:
+        if self is not DType.BFLOAT16:
+            return np.dtype(self.value)
+        try:
+            import ml_dtypes  # An engine without bfloat16 inputs or outputs runs on NumPy alone.
+        except ImportError:
+            raise InputError("NumPy arrays of bfloat16 need ml_dtypes. Run: pip install ml_dtypes") from None
+        return np.dtype(ml_dtypes.bfloat16)
+
+    @functools.cached_property
+    def bits(self) -> int:
+        return 8 if self is DType.BOOL else int(self.value.lstrip("abfilnotu"))
+
+    @functools.cached_property
+    def itemsize(self) -> int:
+        return self.bits // 8
+
+    @functools.cached_property
+    def is_float(self) -> bool:
+        return "float" in self.value
+
+    @functools.cached_property
+    def is_integer(self) -> bool:
+        return "int" in self.value
+
+    @functools.cached_property
+    def is_signed(self) -> bool:
+        """Whether this is a signed integer type."""
+        return self.value.startswith("int")
+
+    @property
+    def is_half(self) -> bool:
+        return self in (DType.FLOAT16, DType.BFLOAT16)
+
+    @property
+    def computed_as(self) -> DType:
+        """The type that arithmetic on this one is carried out in."""
+        return DType.FLOAT32 if self.is_half else self
+
+    @property
+    def lowest(self) -> float:
+        """The value that no other is below."""
+        if self.is_float:
+            return -np.inf
+        return -(1 << (self.bits - 1)) if self.is_signed else 0
+
+    @property
+    def highest(self) -> float:
+        """The value that no other is above."""
+        if self.is_float:
+            return np.inf
+        return 1 if self is DType.BOOL else (1 << (self.bits - self.is_signed)) - 1

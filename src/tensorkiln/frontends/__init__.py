@@ -1,0 +1,1 @@
+"""Ways to describe a model. Each makes a Network."""

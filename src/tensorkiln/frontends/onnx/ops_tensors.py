@@ -1,0 +1,310 @@
+"""ONNX's constants, shapes, and the operators that only move elements."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from tensorkiln.dtypes import Array, DType
+from tensorkiln.errors import ModelError
+from tensorkiln.frontends.onnx.registry import choice, lowers
+from tensorkiln.ir import sizes
+from tensorkiln.ir.graph import Value, axes_of
+from tensorkiln.ir.ops import arithmetic as op
+from tensorkiln.ir.ops import core, views
+from tensorkiln.ir.sizes import Size
+
+Integers = Sequence[int]
+
+
+@lowers("Constant")
+def lower_constant(
+    *,
+    value: Array | None = None,
+    sparse_value: Array | None = None,
+    value_float: float | None = None,
+    value_floats: Sequence[float] | None = None,
+    value_int: int | None = None,
+    value_ints: Integers | None = None,
+) -> Value:
+    forms = (value, sparse_value, value_float, value_floats, value_int, value_ints)
+    types = (None, None, DType.FLOAT32, DType.FLOAT32, DType.INT64, DType.INT64)
+    given = [core.constant(form, dtype) for form, dtype in zip(forms, types, strict=True) if form is not None]
+    if len(given) != 1:
+        raise ModelError(f"a constant needs one value, not {len(given)}")
+    return given[0]
+
+
+@lowers("ConstantOfShape")
+def lower_constant_of_shape(shape: Value, *, value: Array | None = None) -> Value:
+    element = core.constant(np.float32(0) if value is None else value)
+    return views.expand(views.reshape(element, ()), _extents(shape))
+
+
+def _extents(shape: Value) -> sizes.Shape:
+    extents = core.known_sizes(shape, "the shape")
+    for extent in extents:
+        core.require_at_least(extent, 0, "a size of {left} is asked for")
+    return extents
+
+
+@lowers("Range")
+def lower_range(start: Value, limit: Value, delta: Value) -> Value:
+    count: Size
+    if start.dtype.is_float:
+        (first,), (last,), (step,) = (
+            core.known_floats(views.reshape(item, ()), "a range") for item in (start, limit, delta)
+        )
+        count = math.ceil((last - first) / step) if step and math.isfinite(last - first) else 0
+    else:
+        (begin,), (end,) = (
+            core.known_sizes(views.reshape(item, ()), "a range's ends") for item in (start, limit)
+        )
+        (step,) = core.known_integers(views.reshape(delta, ()), "a range's step")
+        count = sizes.ceil_divide(end - begin if step > 0 else begin - end, abs(step))
+    if step == 0:
+        raise ModelError("a range's step can't be 0")
+    shape = (sizes.maximum(count, 0),)
+    return op.add(op.multiply(op.cast(core.iota(axes_of(shape)[0], shape), start.dtype), delta), start)
+
+
+@lowers("Shape")
+def lower_shape(data: Value, *, start: int = 0, end: int | None = None) -> Value:
+    return core.size_vector(data.shape[start:end])
+
+
+@lowers("Size")
+def lower_size(data: Value) -> Value:
+    return core.size_scalar(sizes.product(data.shape))
+
+
+@lowers("Dropout")
+def lower_dropout(
+    data: Value,
+    given_ratio: Value | None = None,
+    training: Value | None = None,
+    *,
+    ratio: float = 0.5,
+    seed: int = 0,
+) -> list[Value]:
+    del given_ratio, ratio, seed  # Nothing is dropped outside training.
+    if training is not None and any(core.known_floats(training, "the training mode")):
+        raise ModelError("training mode is not supported; export the model in evaluation mode")
+    return [data, views.expand(core.constant(True), data.shape)]
+
+
+@lowers("Reshape")
+def lower_reshape(data: Value, shape: Value, *, allowzero: int = 0) -> Value:
+    extents = list(core.known_sizes(shape, "the new shape"))
+    for axis, extent in enumerate(extents):
+        copied = data.shape[axis] if axis < data.rank and not allowzero else 0
+        if extent == 0:
+            extents[axis] = copied
+        elif extent not in (-1, copied):
+            core.require_at_least(extent, 0 if copied == 0 else 1, "a size of {left} is asked for")
+    if extents.count(-1) > 1:
+        raise ModelError("the new shape has more than one -1")
+    if -1 in extents:
+        whole, rest = sizes.product(data.shape), sizes.product(extent for extent in extents if extent != -1)
+        exact = sizes.divide_exactly(whole, rest)
+        extents[extents.index(-1)] = sizes.floor_divide(whole, rest) if exact is None else exact
+    return views.reshape(data, extents)
+
+
+@lowers("Flatten")
+def lower_flatten(data: Value, *, axis: int = 1) -> Value:
+    axis = axis if axis == data.rank else core.normalise_axis(axis, data.rank)
+    return views.reshape(data, (sizes.product(data.shape[:axis]), sizes.product(data.shape[axis:])))
+
+
+@lowers("Squeeze")
+def lower_squeeze(data: Value, given_axes: Value | None = None, *, axes: Integers = ()) -> Value:
+    if given_axes is not None:
+        axes = core.known_integers(given_axes, "the axes")
+    if not axes:
+        for extent in data.shape:
+            if isinstance(extent, sizes.Expr):
+                core.require_at_least(
+                    extent, 2, "without axes, a dynamic size must be at least 2, not {left}"
+                )
+        axes = [axis for axis, extent in enumerate(data.shape) if extent == 1]
+    return views.squeeze(data, axes)
+
+
+@lowers("Unsqueeze")
+def lower_unsqueeze_by_attribute(data: Value, *, axes: Integers) -> Value:
+    return views.unsqueeze(data, axes)
+
+
+@lowers("Unsqueeze", since=13)
+def lower_unsqueeze(data: Value, axes: Value) -> Value:
+    return views.unsqueeze(data, core.known_integers(axes, "the axes"))
+
+
+@lowers("Transpose")
+def lower_transpose(data: Value, *, perm: Integers = ()) -> Value:
+    return views.transpose(data, perm or range(data.rank)[::-1])
+
+
+@lowers("Expand")
+def lower_expand(data: Value, shape: Value) -> Value:
+    return views.expand(data, _extents(shape))
+
+
+@lowers("Tile")
+def lower_tile(data: Value, repeats: Value) -> Value:
+    if repeats.shape != (data.rank,):
+        raise ModelError("there must be one repeat count for each dimension")
+    return views.tile(data, _extents(repeats))
+
+
+@lowers("Concat")
+def lower_concat(first: Value, *others: Value, axis: int) -> Value:
+    return views.concat([first, *others], axis)
+
+
+@lowers("Split")
+def lower_split(
+    data: Value,
+    given_split: Value | None = None,
+    *,
+    axis: int = 0,
+    num_outputs: int = 0,
+    split: Integers = (),
+    output_count: int,
+) -> list[Value]:
+    axis = core.normalise_axis(axis, data.rank)
+    whole = data.shape[axis]
+    lengths: Sequence[Size] = split if given_split is None else core.known_sizes(given_split, "the lengths")
+    if not lengths:
+        count = num_outputs or output_count
+        share = sizes.ceil_divide(whole, count)
+        lengths = [*[share] * (count - 1), whole - share * (count - 1)]
+    for length in lengths:
+        core.require_at_least(length, 0, "a part would have length {left}")
+    core.require_equal(sizes.total(lengths), whole, "the parts add up to {left}, not {right}")
+    starts = itertools.accumulate(lengths, initial=0)
+    return [views.narrow(data, axis, start, length) for start, length in zip(starts, lengths, strict=False)]
+
+
+@lowers("Slice")
+def lower_slice_by_attributes(data: Value, *, starts: Integers, ends: Integers, axes: Integers = ()) -> Value:
+    return _slice(data, starts, ends, axes, ())
+
+
+@lowers("Slice", since=10)
+def lower_slice(
+    data: Value, starts: Value, ends: Value, axes: Value | None = None, steps: Value | None = None
+) -> Value:
+    return _slice(
+        data,
+        core.known_sizes(starts, "the starts"),
+        core.known_sizes(ends, "the ends"),
+        () if axes is None else core.known_integers(axes, "the axes"),
+        () if steps is None else core.known_integers(steps, "the steps"),
+    )
+
+
+def _slice(
+    data: Value, starts: Sequence[Size], ends: Sequence[Size], axes: Integers, steps: Integers
+) -> Value:
+    axes, steps = core.normalise_axes(axes or range(len(starts)), data.rank), steps or [1] * len(starts)
+    if not len(starts) == len(ends) == len(axes) == len(steps) or 0 in steps:
+        raise ModelError("starts, ends, axes and steps must be equally long, and no step may be 0")
+    for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
+        extent = data.shape[axis]
+        first, last = _from_end(start, extent), _from_end(end, extent)
+        if step > 0:
+            first, last = sizes.clamp(first, 0, extent), sizes.clamp(last, 0, extent)
+        else:
+            first = sizes.minimum(sizes.maximum(first, 0), extent - 1)
+            last = sizes.clamp(last, -1, extent - 1)
+        count = sizes.maximum(sizes.ceil_divide(last - first if step > 0 else first - last, abs(step)), 0)
+        data = views.narrow(data, axis, first, count, step)
+    return data
+
+
+def _from_end(position: Size, extent: Size) -> Size:
+    """Negative positions count from the end."""
+    return position + extent * sizes.clamp(-position, 0, 1)
+
+
+@lowers("Gather")
+def lower_gather(data: Value, positions: Value, *, axis: int = 0) -> Value:
+    axis = core.normalise_axis(axis, data.rank)
+    extent = data.shape[axis]
+    if not positions.dtype.is_integer:
+        raise ModelError(f"indices must be integers, not {positions.dtype}")
+    if positions.array is not None and positions.array.size:
+        reach = max(int(positions.array.max()) + 1, -int(positions.array.min()))
+        core.require_at_least(extent, reach, "the indices need a size of {right}, but it is {left}")
+        if positions.rank == 0:
+            return views.squeeze(views.narrow(data, axis, _from_end(int(positions.array), extent), 1), [axis])
+    wrapped = op.add(positions, core.size_scalar(extent, positions.dtype))
+    return views.take(data, op.where(op.less(positions, 0), wrapped, positions), axis)
+
+
+@lowers("Pad")
+def lower_pad_by_attributes(
+    data: Value, *, pads: Integers, mode: str = "constant", value: float = 0.0
+) -> Value:
+    return _pad(data, pads, range(data.rank), mode, value)
+
+
+@lowers("Pad", since=11)
+def lower_pad(
+    data: Value, pads: Value, fill: Value | None = None, axes: Value | None = None, *, mode: str = "constant"
+) -> Value:
+    amounts = core.known_sizes(pads, "the pads")
+    chosen = range(data.rank) if axes is None else core.known_integers(axes, "the axes")
+    if fill is None or mode != "constant" or 0 in fill.shape:
+        return _pad(data, amounts, chosen, mode, 0)
+    fill = views.reshape(fill, ())
+    if fill.array is not None:
+        return _pad(data, amounts, chosen, mode, fill.array.item())
+    inside = _pad(views.expand(core.constant(True), data.shape), amounts, chosen, mode, 0)
+    return op.where(inside, _pad(data, amounts, chosen, mode, 0), fill)
+
+
+def _pad(data: Value, amounts: Sequence[Size], axes: Integers, mode: str, fill: float) -> Value:
+    if len(amounts) != 2 * len(axes):
+        raise ModelError(f"{2 * len(axes)} pads are needed, not {len(amounts)}")
+    before: list[Size] = [0] * data.rank
+    after: list[Size] = [0] * data.rank
+    for place, axis in enumerate(core.normalise_axes(axes, data.rank)):
+        before[axis], after[axis] = amounts[place], amounts[place + len(axes)]
+    return views.pad(data, before, after, choice(views.Border, "mode", mode), fill)
+
+
+@lowers("DepthToSpace")
+def lower_depth_to_space(data: Value, *, blocksize: int, mode: str = "DCR") -> Value:
+    batch, channels, height, width = _image_shape(data, blocksize)
+    maps = channels // blocksize**2
+    if mode == "DCR":
+        split, order = (blocksize, blocksize, maps), (0, 3, 4, 1, 5, 2)
+    elif mode == "CRD":
+        split, order = (maps, blocksize, blocksize), (0, 1, 4, 2, 5, 3)
+    else:
+        raise ModelError(f"mode {mode!r} is not one of DCR, CRD")
+    blocks = views.transpose(views.reshape(data, (batch, *split, height, width)), order)
+    return views.reshape(blocks, (batch, maps, height * blocksize, width * blocksize))
+
+
+@lowers("SpaceToDepth")
+def lower_space_to_depth(data: Value, *, blocksize: int, mode: str = "DCR") -> Value:
+    batch, channels, height, width = _image_shape(data, blocksize)
+    if mode not in ("DCR", "CRD"):
+        raise ModelError(f"mode {mode!r} is not one of DCR, CRD")
+    rows, columns = height // blocksize, width // blocksize
+    blocks = views.reshape(data, (batch, channels, rows, blocksize, columns, blocksize))
+    order = (0, 3, 5, 1, 2, 4) if mode == "DCR" else (0, 1, 3, 5, 2, 4)
+    return views.reshape(views.transpose(blocks, order), (batch, channels * blocksize**2, rows, columns))
+
+
+def _image_shape(data: Value, blocksize: int) -> sizes.Shape:
+    if data.rank != 4 or blocksize < 1:
+        raise ModelError("the input must have 4 dimensions, and blocksize be positive")
+    return data.shape

@@ -1,0 +1,205 @@
+"""Each primitive's meaning, in NumPy: the constant folder, and the oracle in tests. Never a back end."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from tensorkiln.dtypes import Array, DType
+from tensorkiln.ir import primitives, sizes
+from tensorkiln.ir.functions import Function
+from tensorkiln.ir.graph import Graph, Value
+from tensorkiln.ir.sizes import Atom, Size
+
+Known = Mapping[Atom, Any]
+
+
+def evaluate_graph(graph: Graph, inputs: Mapping[str, Array]) -> dict[str, Array]:
+    known: dict[Atom, int] = {}
+    for name, value in graph.inputs.items():
+        extents = zip(value.shape, inputs[name].shape, strict=True)
+        known.update({size: extent for size, extent in extents if isinstance(size, sizes.Symbol)})
+    results: dict[Value, Array] = {}
+    for value in graph.values():
+        if isinstance(value.primitive, primitives.Input):
+            results[value] = inputs[value.primitive.name]
+        else:
+            results[value] = evaluate(value, [results[operand] for operand in value.operands], known)
+    return {name: results[value] for name, value in graph.outputs.items()}
+
+
+def evaluate(value: Value, operands: Sequence[Array], known: Known) -> Array:
+    """The contents of `value`, given its operands' and the symbols'."""
+    shape = tuple(int(evaluate_size(size, known)) for size in value.shape)
+    with np.errstate(all="ignore"):
+        result = np.asarray(_compute(value, shape, operands, known)).astype(value.dtype.numpy, copy=False)
+    return result if result.shape == shape else np.broadcast_to(result, shape)
+
+
+def evaluate_size(size: Size, known: Known) -> Any:
+    """The value of `size`, where atoms may stand for arrays."""
+    if isinstance(size, sizes.Binary):
+        left, right = evaluate_size(size.left, known), evaluate_size(size.right, known)
+        with np.errstate(divide="ignore"):
+            return _SIZE_FUNCTIONS[size.operation](left, right)
+    if isinstance(size, Atom):
+        return known[size]
+    return sum(
+        math.prod((evaluate_size(atom, known) for atom in monomial), start=factor)
+        for monomial, factor in sizes.terms(size).items()
+    )
+
+
+def _compute(value: Value, shape: tuple[int, ...], operands: Sequence[Array], known: Known) -> Any:
+    match value.primitive:
+        case primitives.Constant(array):
+            return array
+        case primitives.SizeTensor(elements, denominator):
+            whole = np.array([evaluate_size(element, known) for element in elements], np.int64).reshape(shape)
+            return whole if denominator == 1 else whole / denominator
+        case primitives.Iota(index):
+            return evaluate_size(index, {**known, **_grid(value, shape)})
+        case primitives.Copy():
+            return operands[0]
+        case primitives.Elementwise(Function.CAST):
+            return cast(operands[0], value.dtype)
+        case primitives.Elementwise(function):
+            return _FUNCTIONS[function](*map(_widened, operands))
+        case primitives.Reindex() as reindex:
+            return _reindex(reindex, {**known, **_grid(value, shape)}, shape, operands)
+        case primitives.Concat(axis):
+            return np.concatenate(operands, axis)
+        case primitives.Reduce(function, axes):
+            source, start = _widened(operands[0]), function.identity(value.dtype)
+            return _FUNCTIONS[function].reduce(source, axes, source.dtype, keepdims=True, initial=start)
+        case primitives.MatMul():
+            return np.matmul(*map(_widened, operands))
+        case primitives.Convolution() as convolution:
+            return _convolve(convolution, shape, *map(_widened, operands))
+    raise AssertionError(f"{value.primitive} has no evaluator")
+
+
+def cast(array: Array, dtype: DType) -> Array:
+    """Convert as kernels do: floats beyond an integer type's range saturate, and NaN becomes zero."""
+    source = _widened(array)
+    with np.errstate(all="ignore"):
+        if source.dtype.kind == "f" and dtype.is_integer:
+            inside = np.where(np.isnan(source), 0, source).astype(dtype.numpy)
+            least, most = (np.array(bound, dtype.numpy) for bound in (dtype.lowest, dtype.highest))
+            return np.where(source >= float(most), most, np.where(source <= float(least), least, inside))
+        return source.astype(dtype.numpy, copy=False)
+
+
+def _widened(array: Array) -> Array:
+    return array.astype(DType.of(array.dtype).computed_as.numpy, copy=False)
+
+
+def _grid(value: Value, shape: tuple[int, ...]) -> dict[Atom, Array]:
+    positions = np.indices(shape, np.int64, sparse=True)
+    return {axis: grid for axis, grid in zip(value.axes, positions, strict=True) if isinstance(axis, Atom)}
+
+
+def _reindex(
+    reindex: primitives.Reindex, known: dict[Atom, Any], shape: tuple[int, ...], operands: Sequence[Array]
+) -> Any:
+    source, *looked_up = operands
+    fill = np.array(reindex.fill).astype(source.dtype)
+    if source.size == 0 or 0 in shape:
+        return np.full(shape, fill)
+    for axis, positions in zip(reindex.lookups, looked_up, strict=True):
+        known[axis] = np.clip(positions.astype(np.int64), 0, evaluate_size(axis.extent, known) - 1)
+    if (
+        not reindex.conditions
+        and not looked_up
+        and (view := _strided_view(reindex, known, shape, source)) is not None
+    ):
+        return view
+    index = [
+        np.clip(evaluate_size(position, known), 0, extent - 1)
+        for position, extent in zip(reindex.index, source.shape, strict=True)
+    ]
+    result = source[tuple(index)]
+    for condition in reindex.conditions:
+        result = np.where(evaluate_size(condition, known) >= 0, result, fill)
+    return result
+
+
+def _strided_view(
+    reindex: primitives.Reindex, known: Known, shape: tuple[int, ...], source: Array
+) -> Array | None:
+    """The result without a copy where strides can express it, which keeps folding large weights cheap."""
+    if not source.flags.c_contiguous and sizes.division_count(sizes.total(reindex.index)):
+        source = np.ascontiguousarray(source)
+    steps = zip(reindex.index, source.strides, strict=True)
+    offset = sizes.recombine(sizes.total(position * stride for position, stride in steps))
+    by_name = {axis.name: axis for axis in sizes.variables(offset) if isinstance(axis, sizes.Axis)}
+    axes = [by_name.get(f"i{place}") for place in range(len(shape))]
+    strides = [0 if axis is None else sizes.stride_along(offset, axis) for axis in axes]
+    static = [stride for stride in strides if isinstance(stride, int)]
+    if len(static) != len(shape):
+        return None
+    origin = {atom: 0 if isinstance(atom, sizes.Axis) else extent for atom, extent in known.items()}
+    first = source[(*(slice(int(evaluate_size(position, origin)), None) for position in reindex.index), ...)]
+    return np.lib.stride_tricks.as_strided(
+        first.view(f"u{source.itemsize}"), shape, static, writeable=False
+    ).view(source.dtype)
+
+
+def _convolve(
+    convolution: primitives.Convolution, shape: tuple[int, ...], data: Array, weights: Array
+) -> Array:
+    batch, maps, *space = shape
+    groups = convolution.groups
+    data = data.reshape(batch, groups, weights.shape[1], *data.shape[2:])
+    result = np.zeros((batch, groups, maps // groups, math.prod(space)), data.dtype)
+    for tap in itertools.product(*map(range, weights.shape[2:])):
+        steps = zip(tap, convolution.dilations, convolution.strides, space, strict=True)
+        window = [slice(at * gap, at * gap + stride * count, stride) for at, gap, stride, count in steps]
+        pixels = data[(..., *window)].reshape(*data.shape[:3], result.shape[-1])
+        result += weights[(..., *tap)].reshape(groups, maps // groups, -1) @ pixels
+    return result.reshape(shape)
+
+
+def _divide(left: Array, right: Array) -> Any:
+    if left.dtype.kind == "f":
+        return left / right
+    floored = left // right
+    return floored + ((floored * right != left) & ((left < 0) != (right < 0)) & (right != 0))
+
+
+_SIZE_FUNCTIONS: dict[str, Callable[[Any, Any], Any]] = {
+    "div": np.floor_divide,
+    "mod": np.mod,
+    "min": np.minimum,
+    "max": np.maximum,
+}
+
+_FUNCTIONS: dict[Function, Any] = {
+    Function.ADD: np.add,
+    Function.SUBTRACT: np.subtract,
+    Function.MULTIPLY: np.multiply,
+    Function.DIVIDE: _divide,
+    Function.MINIMUM: np.minimum,
+    Function.MAXIMUM: np.maximum,
+    Function.NEGATE: np.negative,
+    Function.ABSOLUTE: np.abs,
+    Function.FLOOR: np.floor,
+    Function.CEIL: np.ceil,
+    Function.ROUND: np.rint,
+    Function.SQRT: np.sqrt,
+    Function.EXP: np.exp,
+    Function.LOG: np.log,
+    Function.TANH: np.tanh,
+    Function.ERF: np.vectorize(math.erf, otypes=[np.float64]),
+    Function.EQUAL: np.equal,
+    Function.LESS: np.less,
+    Function.LESS_EQUAL: np.less_equal,
+    Function.AND: np.bitwise_and,
+    Function.OR: np.bitwise_or,
+    Function.XOR: np.bitwise_xor,
+    Function.WHERE: np.where,
+}

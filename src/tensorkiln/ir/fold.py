@@ -1,0 +1,184 @@
+"""Computing a value at build time, when its operands are constants or sizes."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from tensorkiln.dtypes import DType
+from tensorkiln.ir import primitives, sizes
+from tensorkiln.ir.evaluate import evaluate
+from tensorkiln.ir.functions import Function
+from tensorkiln.ir.graph import Value
+from tensorkiln.ir.sizes import Shape, Size
+
+# A constant that is much larger than what it is made from is cheaper to compute than to store and read.
+_ALWAYS_FOLDED_ELEMENTS = 1 << 16
+_MOST_GROWTH = 8
+_MOST_SIZE_ELEMENTS = 256
+# Floats join size arithmetic only as multiples of 1/64, where float32 arithmetic on sizes is exact.
+_FLOAT_GRAIN = 64
+_EXACT_IN_FLOAT32 = 1 << 24
+
+_Ratio = tuple[Size, int]
+
+
+def fold(value: Value) -> Value:
+    """A constant or size tensor with the contents of `value` if they can be known now; else `value`."""
+    leaves = (primitives.Constant, primitives.SizeTensor)
+    if isinstance(value.primitive, (primitives.Input, *leaves)) or not _is_static(value):
+        return value
+    if not all(isinstance(operand.primitive, leaves) for operand in value.operands):
+        return value
+    count = math.prod(map(sizes.low, value.shape))
+    arrays = [operand.array for operand in value.operands if operand.array is not None]
+    if len(arrays) < len(value.operands):
+        return (_fold_sizes(value) if count <= _MOST_SIZE_ELEMENTS else None) or value
+    if count > max(_ALWAYS_FOLDED_ELEMENTS, _MOST_GROWTH * sum(array.size for array in arrays)):
+        return value
+    return Value(primitives.Constant(evaluate(value, arrays, {})), (), value.dtype, value.shape)
+
+
+def size_tensor(elements: Sequence[Size], shape: Shape, dtype: DType, denominator: int = 1) -> Value:
+    value = Value(primitives.SizeTensor(tuple(elements), denominator), (), dtype, shape)
+    if all(isinstance(element, int) for element in elements):
+        return dataclasses.replace(value, primitive=primitives.Constant(evaluate(value, (), {})))
+    return value
+
+
+def _is_static(value: Value) -> bool:
+    mentioned = list(value.shape)
+    if isinstance(value.primitive, primitives.Iota):
+        mentioned.append(value.primitive.index)
+    if isinstance(value.primitive, primitives.Reindex):
+        mentioned += [*value.primitive.index, *value.primitive.conditions]
+    return not any(isinstance(atom, sizes.Symbol) for size in mentioned for atom in sizes.atoms(size))
+
+
+def _ratios(value: Value) -> list[_Ratio] | None:
+    if isinstance(value.primitive, primitives.SizeTensor):
+        return [(element, value.primitive.denominator) for element in value.primitive.elements]
+    if value.array is None or value.array.size > _MOST_SIZE_ELEMENTS:
+        return None
+    if not value.dtype.is_float:
+        return [(int(element), 1) for element in value.array.flat]
+    if not all(
+        math.isfinite(element) and float(element * _FLOAT_GRAIN).is_integer() for element in value.array.flat
+    ):
+        return None
+    return [float(element).as_integer_ratio() for element in value.array.flat]
+
+
+def _fold_sizes(value: Value) -> Value | None:
+    operands = [ratios for ratios in map(_ratios, value.operands) if ratios is not None]
+    if len(operands) < len(value.operands) or value.dtype.is_half:
+        return None
+    shape = tuple(map(sizes.low, value.shape))
+    # Moving the elements' numbers around, with the evaluator, tells where each element goes.
+    pool = [ratio for ratios in operands for ratio in ratios]
+    starts = np.cumsum([0, *map(len, operands)])
+    numbers = [
+        np.arange(start, stop).reshape(tuple(map(sizes.low, operand.shape)))
+        for operand, start, stop in zip(value.operands, starts, starts[1:], strict=False)
+    ]
+    results: list[_Ratio | None]
+    match value.primitive:
+        case primitives.Elementwise(function):
+            columns = zip(*(np.broadcast_to(array, shape).flat for array in numbers), strict=True)
+            results = [_apply(function, value.dtype, [pool[number] for number in row]) for row in columns]
+        case primitives.Reduce(function, axes) if pool:
+            last = range(-len(axes), 0)
+            rows = np.moveaxis(numbers[0], axes, last).reshape(math.prod(shape), -1)
+            results = [_reduce(function, value.dtype, [pool[number] for number in row]) for row in rows]
+        case primitives.Concat() | primitives.Reindex(conditions=()) if pool:
+            if isinstance(value.primitive, primitives.Reindex):
+                positions = [operand.array for operand in value.operands[1:] if operand.array is not None]
+                if len(positions) < len(value.operands) - 1:
+                    return None
+                numbers[1:] = positions
+            moved = evaluate(dataclasses.replace(value, dtype=DType.INT64), numbers, {})
+            results = [pool[number] for number in moved.flat]
+        case _:
+            return None
+    return _gather_results(value, results)
+
+
+def _gather_results(value: Value, results: Sequence[_Ratio | None]) -> Value | None:
+    ratios = [ratio for ratio in results if ratio is not None]
+    if len(ratios) < len(results):
+        return None
+    denominator = math.lcm(*(below for _, below in ratios))
+    elements = [above * (denominator // below) for above, below in ratios]
+    if value.dtype.is_float:
+        least, most = -_EXACT_IN_FLOAT32, _EXACT_IN_FLOAT32
+    else:
+        least, most = int(value.dtype.lowest), int(value.dtype.highest)
+    if any(sizes.low(element) < least or sizes.high(element) > most for element in elements):
+        return None
+    return size_tensor(elements, value.shape, value.dtype, denominator)
+
+
+def _reduce(function: Function, dtype: DType, row: Sequence[_Ratio]) -> _Ratio | None:
+    result: _Ratio | None = row[0]
+    for ratio in row[1:]:
+        result = result and _apply(function, dtype, [result, ratio])
+    return result
+
+
+def _apply(function: Function, dtype: DType, operands: Sequence[_Ratio]) -> _Ratio | None:
+    below = math.lcm(*(denominator for _, denominator in operands))
+    above = [numerator * (below // denominator) for numerator, denominator in operands]
+    first, last = above[0], above[-1]
+    match function:
+        case Function.CAST if dtype.is_float:
+            return first, below
+        case Function.CAST if dtype is DType.BOOL:
+            return sizes.minimum(sizes.maximum(first, -first), 1), 1
+        case Function.CAST:
+            return _truncated(first, below)
+        case Function.ADD:
+            return first + last, below
+        case Function.SUBTRACT:
+            return first - last, below
+        case Function.MULTIPLY:
+            return operands[0][0] * operands[1][0], operands[0][1] * operands[1][1]
+        case Function.DIVIDE if dtype.is_integer:
+            return _truncated(first, last)
+        case Function.DIVIDE if isinstance(last, int) and last > 0 and last.bit_count() == 1:
+            return first, last
+        case Function.MINIMUM:
+            return sizes.minimum(first, last), below
+        case Function.MAXIMUM:
+            return sizes.maximum(first, last), below
+        case Function.AND if dtype is DType.BOOL:
+            return sizes.minimum(first, last), 1
+        case Function.OR if dtype is DType.BOOL:
+            return sizes.maximum(first, last), 1
+        case Function.XOR if dtype is DType.BOOL:
+            return first + last - 2 * first * last, 1
+        case Function.NEGATE:
+            return -first, below
+        case Function.ABSOLUTE:
+            return sizes.maximum(first, -first), below
+        case Function.FLOOR:
+            return first // below, 1
+        case Function.CEIL:
+            return sizes.ceil_divide(first, below), 1
+        case Function.LESS:
+            return sizes.clamp(last - first, 0, 1), 1
+        case Function.LESS_EQUAL:
+            return sizes.clamp(last - first + 1, 0, 1), 1
+        case Function.EQUAL:
+            return 1 - sizes.minimum(sizes.maximum(first - last, last - first), 1), 1
+        case Function.WHERE:
+            return last + operands[0][0] * (above[1] - last), below
+    return None
+
+
+def _truncated(numerator: Size, denominator: Size) -> _Ratio | None:
+    if sizes.low(denominator) < 0:
+        return None
+    return sizes.maximum(numerator, 0) // denominator - sizes.maximum(-numerator, 0) // denominator, 1

@@ -1,0 +1,65 @@
+"""The scalar functions that elementwise work and reductions are made of."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Sequence
+
+from tensorkiln.dtypes import DType
+
+
+class Function(enum.Enum):
+    """Operands share one type, except for WHERE's condition. A new member needs a line in each back end."""
+
+    CAST = enum.auto()
+    ADD = enum.auto()
+    SUBTRACT = enum.auto()
+    MULTIPLY = enum.auto()
+    DIVIDE = enum.auto()
+    """Integers round toward zero; an integer divided by zero is zero."""
+    MINIMUM = enum.auto()
+    """NaN if either operand is; so is MAXIMUM."""
+    MAXIMUM = enum.auto()
+    NEGATE = enum.auto()
+    ABSOLUTE = enum.auto()
+    FLOOR = enum.auto()
+    CEIL = enum.auto()
+    ROUND = enum.auto()
+    """Ties go to the even neighbour."""
+    SQRT = enum.auto()
+    EXP = enum.auto()
+    LOG = enum.auto()
+    TANH = enum.auto()
+    ERF = enum.auto()
+    EQUAL = enum.auto()
+    LESS = enum.auto()
+    LESS_EQUAL = enum.auto()
+    AND = enum.auto()
+    """Bitwise on integers; so are OR and XOR."""
+    OR = enum.auto()
+    XOR = enum.auto()
+    WHERE = enum.auto()
+
+    def __repr__(self) -> str:
+        return self.name.lower()
+
+    def result_type(self, operands: Sequence[DType]) -> DType:
+        assert self is not Function.CAST, "a cast names its own type"
+        return DType.BOOL if self in COMPARISONS else operands[-1]
+
+    def identity(self, dtype: DType) -> float:
+        """What a reduction by this function starts from."""
+        match self:
+            case Function.MAXIMUM:
+                return dtype.lowest
+            case Function.MINIMUM:
+                return dtype.highest
+            case Function.ADD | Function.OR:
+                return 0
+            case Function.MULTIPLY | Function.AND:
+                return 1
+        raise AssertionError(f"{self!r} does not reduce")
+
+
+COMPARISONS = frozenset({Function.EQUAL, Function.LESS, Function.LESS_EQUAL})
+TRANSCENDENTAL = frozenset({Function.EXP, Function.LOG, Function.TANH, Function.ERF})

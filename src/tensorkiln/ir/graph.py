@@ -1,0 +1,119 @@
+"""The tensor graph: immutable values, each a primitive applied to other values."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+from tensorkiln.dtypes import Array, DType
+from tensorkiln.ir import sizes
+from tensorkiln.ir.primitives import Constant, Primitive
+from tensorkiln.ir.sizes import Axis, Shape, Size
+
+
+@dataclass(frozen=True, eq=False)
+class Value:
+    """A tensor, and how it is computed. Values are compared by identity."""
+
+    primitive: Primitive
+    operands: tuple[Value, ...]
+    dtype: DType
+    shape: Shape
+    layers: tuple[str, ...] = ()
+    """The names of the model's layers that this value does the work of."""
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def axes(self) -> Shape:
+        return axes_of(self.shape)
+
+    @property
+    def array(self) -> Array | None:
+        """The contents, if this is a constant."""
+        return self.primitive.array if isinstance(self.primitive, Constant) else None
+
+    def with_operands(self, operands: Sequence[Value]) -> Value:
+        if all(new is old for new, old in zip(operands, self.operands, strict=True)):
+            return self
+        return dataclasses.replace(self, operands=tuple(operands))
+
+    def __repr__(self) -> str:
+        return f"{self.dtype}{sizes.show(self.shape)}"
+
+
+def axes_of(shape: Sequence[Size], prefix: str = "i") -> Shape:
+    """The index of an arbitrary element, as primitives spell it: an axis a dimension, or 0 for size 1."""
+    return tuple(0 if extent == 1 else Axis(f"{prefix}{place}", extent) for place, extent in enumerate(shape))
+
+
+def binding(axes: Sequence[Size], index: Sequence[Size]) -> dict[sizes.Atom, Size]:
+    """The substitution that moves `axes` to `index`."""
+    return {axis: position for axis, position in zip(axes, index, strict=True) if isinstance(axis, Axis)}
+
+
+@dataclass(frozen=True)
+class Guard:
+    """A relation between sizes that could not be proved, and so is checked before each run."""
+
+    left: Size
+    relation: str
+    """Either == or >=."""
+    right: Size
+    message: str
+    """The complaint; {left} and {right} stand for the values."""
+    layer: str
+
+
+@dataclass(frozen=True)
+class Graph:
+    inputs: Mapping[str, Value]
+    outputs: Mapping[str, Value]
+    guards: tuple[Guard, ...] = ()
+
+    def values(self) -> list[Value]:
+        """Every value that the outputs need, operands first."""
+        return ordered(self.outputs.values())
+
+    def users(self) -> dict[Value, list[Value]]:
+        """The distinct users of each value, both in the order of `values`."""
+        users: dict[Value, list[Value]] = {value: [] for value in self.values()}
+        for value in users:
+            for operand in dict.fromkeys(value.operands):
+                users[operand].append(value)
+        return users
+
+    def transform(self, change: Callable[[Value, Value], Value]) -> Graph:
+        """Rebuild the graph. `change` gets each value with its new operands, and then as it was."""
+        replaced: dict[Value, Value] = {}
+        for value in self.values():
+            replaced[value] = change(value.with_operands([replaced[old] for old in value.operands]), value)
+        return dataclasses.replace(self, outputs={name: replaced[old] for name, old in self.outputs.items()})
+
+    def __str__(self) -> str:
+        numbers = {value: f"%{number}" for number, value in enumerate(self.values())}
+        lines = [
+            f"{number}: {value} = {value.primitive} {' '.join(numbers[operand] for operand in value.operands)}"
+            for value, number in numbers.items()
+        ]
+        lines += [f"output {name!r} = {numbers[value]}" for name, value in self.outputs.items()]
+        return "\n".join(line.rstrip() for line in lines)
+
+
+def ordered(roots: Iterable[Value], *, stop: Callable[[Value], bool] = lambda _: False) -> list[Value]:
+    """The roots and what they depend on, operands first, leaving out the values that `stop` holds for."""
+    result: list[Value] = []
+    seen: set[Value] = set()
+    stack = [(root, False) for root in reversed(list(roots))]
+    while stack:
+        value, finished = stack.pop()
+        if finished:
+            result.append(value)
+        elif value not in seen and not stop(value):
+            seen.add(value)
+            stack.append((value, True))
+            stack.extend((operand, False) for operand in reversed(value.operands))
+    return result

@@ -1,0 +1,192 @@
+"""Fused kernels: what the passes hand to a back end. They hold no names or data, so equal layers are equal."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from tensorkiln.dtypes import Array, DType
+from tensorkiln.ir import scalars, sizes
+from tensorkiln.ir.graph import binding
+from tensorkiln.ir.primitives import Arithmetic
+from tensorkiln.ir.scalars import Fold, Load, Scalar, Store
+from tensorkiln.ir.sizes import Axis, Shape, Size
+
+# Masked lanes of the last tile run a little past the end, and their indices must not overflow either.
+_LARGEST_NARROW_INDEX = 2**31 - 2**24
+
+
+@dataclass(frozen=True)
+class Slot:
+    """A buffer, as a kernel sees it. Loads and stores name slots by number."""
+
+    dtype: DType
+    shape: Shape
+    """The dimensions in memory order."""
+    constant: bool = False
+
+    @property
+    def most_bytes(self) -> int:
+        return math.prod(map(sizes.high, self.shape)) * self.dtype.itemsize
+
+    @property
+    def typical_bytes(self) -> int:
+        return math.prod(map(sizes.typical, self.shape)) * self.dtype.itemsize
+
+
+@dataclass(frozen=True)
+class Kernel:
+    slots: tuple[Slot, ...]
+    store: Store
+
+    @property
+    def all_axes(self) -> tuple[Axis, ...]:
+        raise NotImplementedError
+
+    @property
+    def expressions(self) -> tuple[Scalar, ...]:
+        return (self.store.value, self.store.address)
+
+    @functools.cached_property
+    def nodes(self) -> list[Scalar]:
+        return list(scalars.walk(*self.expressions))
+
+    @property
+    def loads(self) -> list[Load]:
+        """Every access to memory, the store's included."""
+        return [node for node in self.nodes if isinstance(node, Load)]
+
+    @property
+    def folds(self) -> list[Fold]:
+        """The reductions, each after those that it uses."""
+        return [node for node in self.nodes if isinstance(node, Fold)]
+
+    @functools.cached_property
+    def needs_wide_indices(self) -> bool:
+        """Whether 32 bits may be too few for its index arithmetic."""
+        reach = [math.prod(map(sizes.high, slot.shape)) for slot in self.slots]
+        reach += [sizes.high(axis.extent) for axis in self.all_axes]
+        reach += [sizes.high(fold.length) for fold in self.folds]
+        others = (index for node in self.nodes for index in node.indices[isinstance(node, Load) :])
+        reach += [max(sizes.high(index), -sizes.low(index)) for index in others]
+        return max(reach) > _LARGEST_NARROW_INDEX
+
+    @property
+    def typical_bytes(self) -> int:
+        return sum(slot.typical_bytes for slot in self.slots)
+
+
+@dataclass(frozen=True)
+class LoopKernel(Kernel):
+    """The store, for all values of `axes` and `row`, both in the order of the result's memory.
+
+    A map has no folds. Otherwise the folds depend on `axes` alone, and are shared along the `row`.
+    """
+
+    axes: tuple[Axis, ...]
+    row: tuple[Axis, ...] = ()
+
+    @property
+    def all_axes(self) -> tuple[Axis, ...]:
+        return self.axes + self.row
+
+    def coalesced(self) -> LoopKernel:
+        """The same kernel with its innermost axes joined as far as they run through memory as one."""
+        values: dict[sizes.Atom, Size] = {}
+
+        def join(name: str, axes: tuple[Axis, ...]) -> tuple[Axis, ...]:
+            count = contiguous_tail(axes, self.nodes)
+            if count < 2:
+                return axes
+            whole, recovered = joined(name, axes[-count:])
+            values.update(recovered)
+            return (*axes[:-count], whole)
+
+        axes, row = join("inner", self.axes), join("row", self.row)
+        folded = {fold.axes: join("terms", fold.axes) for fold in self.folds}
+
+        def rebuild_fold(node: Scalar) -> Scalar | None:
+            if not isinstance(node, Fold):
+                return None
+            return Fold(node.dtype, node.function, folded[node.axes], rewriter.scalar(node.body))
+
+        rewriter = scalars.Substitution(values, replace=rebuild_fold)
+        return LoopKernel(self.slots, rewriter.store(self.store), axes, row)
+
+
+@dataclass(frozen=True)
+class Contraction(Kernel):
+    """An anchor: Accumulator[batch, m, n] is the sum over tap and k of left * right, and feeds the store.
+
+    `left` never depends on n nor `right` on m. Along k, `left` has a fixed stride and its conditions don't
+    change. With `has_weights`, `right` reads a constant [batch, n, tap, k], which tactics pack as they like.
+    """
+
+    batch: Axis
+    m: Axis
+    n: Axis
+    tap: Axis
+    k: Axis
+    left: Load
+    right: Load
+    arithmetic: Arithmetic
+    has_weights: bool
+
+    @property
+    def all_axes(self) -> tuple[Axis, ...]:
+        return (self.batch, self.m, self.n, self.tap, self.k)
+
+    @property
+    def expressions(self) -> tuple[Scalar, ...]:
+        return (self.left, self.right, *super().expressions)
+
+    @property
+    def typical_extents(self) -> tuple[int, ...]:
+        """Of batch, m, n, tap and k."""
+        return tuple(sizes.typical(axis.extent) for axis in self.all_axes)
+
+
+@dataclass(frozen=True, eq=False)
+class Buffer:
+    """Memory that kernels share: an input or output by `name`, a constant with `contents`, or an intermediate."""
+
+    slot: Slot
+    name: str | None = None
+    is_output: bool = False
+    contents: Array | None = None
+    """In memory order, but perhaps as a view, and of a wider type than the slot's."""
+
+
+@dataclass(frozen=True)
+class Call:
+    """A kernel with a buffer for each of its slots, and the layers that it does the work of."""
+
+    kernel: Kernel
+    buffers: tuple[Buffer, ...]
+    layers: tuple[str, ...]
+    kind: str
+    result: str
+    """The type and shape of what it stores. Like `kind`, this is only for reports."""
+
+
+def joined(name: str, axes: Sequence[Size]) -> tuple[Axis, dict[sizes.Atom, Size]]:
+    """One axis that runs over all of `axes`, row-major, and the substitution that recovers them from it."""
+    real = [axis for axis in axes if isinstance(axis, Axis)]
+    extents = [axis.extent for axis in real]
+    whole = Axis(name, sizes.product(extents))
+    return whole, binding(real, sizes.split_index(whole, extents))
+
+
+def contiguous_tail(axes: Sequence[Axis], nodes: Iterable[Scalar]) -> int:
+    """How many of the last `axes` can be joined into one without adding a division to any index."""
+    indices = [index for node in nodes for index in node.indices]
+    count = min(len(axes), 1)
+    while count < len(axes):
+        whole, values = joined("joined", axes[-count - 1 :])
+        moved = (sizes.recombine(sizes.substitute(index, values)) for index in indices)
+        if any(sizes.stride_along(index, whole) is None for index in moved):
+            break
+        count += 1
+    return count

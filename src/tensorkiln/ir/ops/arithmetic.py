@@ -1,0 +1,144 @@
+"""Elementwise operations, with broadcasting. A Python number takes the type of the tensor beside it."""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import TypeAlias
+
+from tensorkiln.dtypes import DType
+from tensorkiln.errors import ModelError
+from tensorkiln.ir import primitives
+from tensorkiln.ir.functions import TRANSCENDENTAL, Function
+from tensorkiln.ir.graph import Value
+from tensorkiln.ir.ops import core, views
+
+Operand: TypeAlias = Value | float
+
+_FLOAT_ONLY = TRANSCENDENTAL | {Function.SQRT, Function.FLOOR, Function.CEIL, Function.ROUND}
+_BITWISE = frozenset({Function.AND, Function.OR, Function.XOR})
+_MOST_UNROLLED_POWER = 16
+
+
+def apply(function: Function, *operands: Operand) -> Value:
+    data = operands[1:] if function is Function.WHERE else operands
+    types = list(dict.fromkeys(operand.dtype for operand in data if isinstance(operand, Value)))
+    if len(types) != 1:
+        raise ModelError(f"operands must have one type, but are {' and '.join(map(str, types))}")
+    _check_type(function, types[0])
+    values = [item if isinstance(item, Value) else core.constant(item, types[0]) for item in operands]
+    shape = views.broadcast_shape(*(value.shape for value in values))
+    aligned = [views.align(value, shape) for value in values]
+    return core.make(primitives.Elementwise(function), aligned, function.result_type(types), shape)
+
+
+def _check_type(function: Function, dtype: DType) -> None:
+    if function in _BITWISE:
+        allowed = not dtype.is_float
+    elif function in _FLOAT_ONLY:
+        allowed = dtype.is_float and not (dtype is DType.FLOAT64 and function in TRANSCENDENTAL)
+    else:
+        allowed = dtype is not DType.BOOL or function in (Function.EQUAL, Function.WHERE)
+    if not allowed:
+        raise ModelError(f"{function!r} is not supported for {dtype}")
+
+
+def cast(source: Value, dtype: DType) -> Value:
+    if source.dtype is dtype:
+        return source
+    return core.make(primitives.Elementwise(Function.CAST), [source], dtype, source.shape)
+
+
+def widen(source: Value) -> Value:
+    """A half-precision tensor as float32, for a formula whose constants or steps need the range."""
+    return cast(source, source.dtype.computed_as)
+
+
+add = functools.partial(apply, Function.ADD)
+subtract = functools.partial(apply, Function.SUBTRACT)
+multiply = functools.partial(apply, Function.MULTIPLY)
+divide = functools.partial(apply, Function.DIVIDE)
+minimum = functools.partial(apply, Function.MINIMUM)
+maximum = functools.partial(apply, Function.MAXIMUM)
+negate = functools.partial(apply, Function.NEGATE)
+absolute = functools.partial(apply, Function.ABSOLUTE)
+floor = functools.partial(apply, Function.FLOOR)
+ceil = functools.partial(apply, Function.CEIL)
+round_even = functools.partial(apply, Function.ROUND)
+sqrt = functools.partial(apply, Function.SQRT)
+exp = functools.partial(apply, Function.EXP)
+log = functools.partial(apply, Function.LOG)
+tanh = functools.partial(apply, Function.TANH)
+erf = functools.partial(apply, Function.ERF)
+equal = functools.partial(apply, Function.EQUAL)
+less = functools.partial(apply, Function.LESS)
+less_equal = functools.partial(apply, Function.LESS_EQUAL)
+both = functools.partial(apply, Function.AND)
+either = functools.partial(apply, Function.OR)
+differ = functools.partial(apply, Function.XOR)
+
+
+def where(condition: Value, chosen: Operand, otherwise: Operand) -> Value:
+    if condition.dtype is not DType.BOOL:
+        raise ModelError(f"a condition must be bool, not {condition.dtype}")
+    return apply(Function.WHERE, condition, chosen, otherwise)
+
+
+def invert(condition: Value) -> Value:
+    return differ(condition, True)
+
+
+def clip(source: Value, least: Operand, most: Operand) -> Value:
+    return minimum(maximum(source, least), most)
+
+
+def sigmoid(source: Value) -> Value:
+    return divide(1, add(exp(negate(source)), 1))
+
+
+def expm1(source: Value) -> Value:
+    """exp(x) - 1. Near zero, where that would cancel, it is 2t / (1 - t) with t = tanh(x / 2)."""
+    half = tanh(multiply(source, 0.5))
+    near_zero = divide(multiply(half, 2), subtract(1, half))
+    return where(less(absolute(source), 0.5), near_zero, subtract(exp(source), 1))
+
+
+def log1p(source: Value) -> Value:
+    """log(1 + x), corrected for the rounding of the sum."""
+    rounded = add(source, 1)
+    corrected = multiply(log(rounded), divide(source, subtract(rounded, 1)))
+    return where(equal(rounded, 1), source, corrected)
+
+
+def softplus(source: Value) -> Value:
+    return add(maximum(source, 0), log1p(exp(negate(absolute(source)))))
+
+
+def power(base: Value, exponent: Value) -> Value:
+    """`base` to the power `exponent`, in the type of `base`."""
+    if exponent.array is not None and exponent.array.size == 1:
+        known = float(exponent.array.item())
+        base = views.with_rank(base, max(base.rank, exponent.rank))
+        if known.is_integer() and 0 < known <= _MOST_UNROLLED_POWER:
+            return _whole_power(base, int(known))
+        if base.dtype.is_float and known == 0.5:
+            return sqrt(base)
+    if not base.dtype.is_float:
+        raise ModelError(
+            f"{base.dtype} can only be raised to a constant power from 1 to {_MOST_UNROLLED_POWER}"
+        )
+    wide, exponent = widen(base), cast(exponent, base.dtype.computed_as)
+    size = absolute(wide)
+    magnitude = where(either(equal(exponent, 0), equal(size, 1)), 1, exp(multiply(exponent, log(size))))
+    half = multiply(exponent, 0.5)
+    signed = where(equal(floor(half), half), magnitude, negate(magnitude))
+    of_negative = where(equal(floor(exponent), exponent), signed, math.nan)
+    return cast(where(less(wide, 0), of_negative, magnitude), base.dtype)
+
+
+def _whole_power(base: Value, exponent: int) -> Value:
+    if exponent == 1:
+        return base
+    root = _whole_power(base, exponent // 2)
+    square = multiply(root, root)
+    return multiply(square, base) if exponent % 2 else square

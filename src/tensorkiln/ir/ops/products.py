@@ -1,0 +1,140 @@
+"""Convolutions and matrix products."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from tensorkiln.errors import ModelError
+from tensorkiln.ir import primitives, sizes
+from tensorkiln.ir.graph import Value, axes_of
+from tensorkiln.ir.ops import arithmetic, core, views, windows
+from tensorkiln.ir.ops.windows import Slide
+from tensorkiln.ir.sizes import Size
+
+
+def matmul(left: Value, right: Value) -> Value:
+    """The matrix product, with NumPy's rules for vectors and batches."""
+    if left.rank == 0 or right.rank == 0 or left.dtype != right.dtype:
+        raise ModelError(f"{left} and {right} can't be multiplied as matrices")
+    if left.rank == 1:
+        return views.squeeze(matmul(views.unsqueeze(left, [0]), right), [-min(right.rank, 2)])
+    if right.rank == 1:
+        return views.squeeze(matmul(left, views.unsqueeze(right, [1])), [-1])
+    depth = core.require_equal(left.shape[-1], right.shape[-2], "inner sizes {left} and {right} don't match")
+    batch = views.broadcast_shape(left.shape[:-2], right.shape[:-2])
+    rows, columns = left.shape[-2], right.shape[-1]
+    left = views.align(views.relabel(left, (*left.shape[:-1], depth)), (*batch, rows, depth))
+    right = views.align(views.relabel(right, (*right.shape[:-2], depth, columns)), (*batch, depth, columns))
+    product = primitives.MatMul(primitives.Arithmetic(left.dtype))
+    return core.make(product, [left, right], left.dtype, (*batch, rows, columns))
+
+
+def convolve(data: Value, weights: Value, slides: Sequence[Slide], groups: int = 1) -> Value:
+    """Data [batch, channels, *space] by weights [maps, channels / groups, *taps]."""
+    maps, channels = _check_operands(data, weights, slides, groups)
+    data = _with_channels(data, channels * groups)
+    shape = (data.shape[0], maps, *windows.output_space(data, slides))
+    convolution = primitives.Convolution(
+        primitives.Arithmetic(data.dtype),
+        tuple(slide.stride for slide in slides),
+        tuple(slide.dilation for slide in slides),
+        groups,
+    )
+    return core.make(convolution, [windows.padded(data, slides), weights], data.dtype, shape)
+
+
+def convolve_transposed(data: Value, weights: Value, slides: Sequence[Slide], groups: int = 1) -> Value:
+    """Data [batch, channels, *space] by weights [channels, maps / groups, *taps]; padding crops the result.
+
+    Outputs that are a stride apart use the same taps, so each such phase is an ordinary convolution. The
+    phases are computed side by side, as extra maps of one convolution, and interleaved as they are stored.
+    """
+    channels, group_maps = _check_operands(data, weights, slides, groups)
+    data = _with_channels(data, channels)
+    space: list[Size] = []
+    phase_slides: list[Slide] = []
+    for slide, extent in zip(slides, data.shape[2:], strict=True):
+        size = (extent - 1) * slide.stride + slide.span - slide.before - slide.after
+        core.require_at_least(size, 1, "padding leaves an output size of {left}")
+        taps = -(-slide.span // slide.stride)
+        first, last = slide.before // slide.stride, (slide.before + size - 1) // slide.stride
+        phase_slides.append(Slide(taps, before=taps - 1 - first, after=last + 1 - extent))
+        space.append(size)
+    phased = convolve(data, _phase_weights(weights, slides, phase_slides, groups), phase_slides, groups)
+    return _interleave(phased, slides, (data.shape[0], groups * group_maps, *space), groups)
+
+
+def _phase_weights(
+    weights: Value, slides: Sequence[Slide], phase_slides: Sequence[Slide], groups: int
+) -> Value:
+    """Weights whose maps run over [group, *phases, map], with zeros where a phase has no tap."""
+    channels, group_maps, *_ = core.static(weights.shape, "the weights' shape")
+    strides = [slide.stride for slide in slides]
+    shape = (
+        groups * math.prod(strides) * group_maps,
+        channels // groups,
+        *(slide.taps for slide in phase_slides),
+    )
+    stacked, channel, *taps = axes_of(shape)
+    group, *phases, own_map = sizes.split_index(stacked, (groups, *strides, group_maps))
+    index: list[Size] = [group * (channels // groups) + channel, own_map]
+    conditions: list[Size] = []
+    for slide, phase_slide, phase, tap in zip(slides, phase_slides, phases, taps, strict=True):
+        reach = phase + slide.stride * (phase_slide.taps - 1 - tap)
+        index.append(reach // slide.dilation)
+        conditions += [slide.span - 1 - reach, -(reach % slide.dilation)]
+    return views.reindex(weights, shape, index, conditions=conditions)
+
+
+def _interleave(phased: Value, slides: Sequence[Slide], shape: Sequence[Size], groups: int) -> Value:
+    strides = [slide.stride for slide in slides]
+    shifts = [slide.before % slide.stride for slide in slides]
+    group_maps = shape[1] // groups
+    stacking = (groups, *strides, group_maps)
+
+    batch, channel, *places = axes_of(shape)
+    group, own_map = sizes.split_index(channel, (groups, group_maps))
+    moved = [place + shift for place, shift in zip(places, shifts, strict=True)]
+    phases = [place % stride for place, stride in zip(moved, strides, strict=True)]
+    steps = [place // stride for place, stride in zip(moved, strides, strict=True)]
+    index = [batch, sizes.flatten_index([group, *phases, own_map], stacking), *steps]
+
+    batch, stacked, *steps = phased.axes
+    group, *phases, own_map = sizes.split_index(stacked, stacking)
+    parts = zip(steps, strides, phases, shifts, strict=True)
+    places = [step * stride + phase - shift for step, stride, phase, shift in parts]
+    return views.reindex(
+        phased, shape, index, inverse=[batch, group * group_maps + own_map, *places], crops=True
+    )
+
+
+def add_bias(result: Value, bias: Value | None) -> Value:
+    """Add one number to each channel of [batch, channels, ...]."""
+    return result if bias is None else arithmetic.add(result, per_channel(bias, result))
+
+
+def per_channel(numbers: Value, data: Value) -> Value:
+    """Shape one number a channel so that it broadcasts over [batch, channels, ...]."""
+    if numbers.rank != 1 or data.rank < 2:
+        raise ModelError(f"{numbers} is not one number for each channel of {data}")
+    core.require_equal(numbers.shape[0], data.shape[1], "there are {left} parameters for {right} channels")
+    return views.reshape(numbers, (numbers.shape[0], *[1] * (data.rank - 2)))
+
+
+def _check_operands(data: Value, weights: Value, slides: Sequence[Slide], groups: int) -> tuple[int, int]:
+    if data.rank < 3 or data.rank != weights.rank or data.dtype != weights.dtype:
+        raise ModelError(f"data {data} can't be convolved with weights {weights}")
+    first, second, *taps = core.static(weights.shape, "the weights' shape")
+    if taps != [slide.taps for slide in slides]:
+        raise ModelError(f"the weights' window is {taps}, not {[slide.taps for slide in slides]}")
+    if groups < 1 or first % groups:
+        raise ModelError(f"weights {weights} can't be split into {groups} groups")
+    return first, second
+
+
+def _with_channels(data: Value, channels: int) -> Value:
+    core.require_equal(
+        data.shape[1], channels, "the input has {left} channels, but the weights expect {right}"
+    )
+    return views.relabel(data, views.replaced(data.shape, 1, channels))

@@ -1,0 +1,244 @@
+"""Operations that move elements without changing them. All but concatenation are index arithmetic."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Sequence
+
+from tensorkiln.errors import ModelError
+from tensorkiln.ir import primitives, sizes
+from tensorkiln.ir.graph import Value, axes_of
+from tensorkiln.ir.ops import core
+from tensorkiln.ir.sizes import Axis, Shape, Size
+
+
+class Border(enum.Enum):
+    """What lies beyond a tensor's edge."""
+
+    CONSTANT = "constant"
+    EDGE = "edge"
+    REFLECT = "reflect"
+    WRAP = "wrap"
+
+
+def reindex(
+    source: Value,
+    shape: Sequence[Size],
+    index: Sequence[Size],
+    *,
+    conditions: Sequence[Size] = (),
+    fill: float = 0,
+    inverse: Sequence[Size] | None = None,
+    crops: bool = False,
+) -> Value:
+    """The tensor whose element at `axes_of(shape)` is `source[index]`."""
+    needed = tuple(
+        dict.fromkeys(condition for condition in conditions if not sizes.is_nonnegative(condition))
+    )
+    if tuple(shape) == source.shape and tuple(index) == source.axes and not needed:
+        return source
+    undo = None if inverse is None else tuple(inverse)
+    return core.make(
+        primitives.Reindex(tuple(index), needed, fill if needed else 0, (), undo, crops),
+        [source],
+        source.dtype,
+        shape,
+    )
+
+
+def transpose(source: Value, order: Sequence[int]) -> Value:
+    if sorted(order) != list(range(source.rank)):
+        raise ModelError(f"{list(order)} is not an order of {source.rank} dimensions")
+    shape = [source.shape[axis] for axis in order]
+    axes = axes_of(shape)
+    index = [axes[list(order).index(axis)] for axis in range(source.rank)]
+    return reindex(source, shape, index, inverse=[source.axes[axis] for axis in order])
+
+
+def move_axis(source: Value, axis: int, place: int) -> Value:
+    order = [other for other in range(source.rank) if other != axis % source.rank]
+    order.insert(place % source.rank, axis % source.rank)
+    return transpose(source, order)
+
+
+def reshape(source: Value, shape: Sequence[Size]) -> Value:
+    message = "a reshape can't make {right} elements out of {left}"
+    core.require_equal(sizes.product(source.shape), sizes.product(shape), message)
+    return reindex(source, shape, _regroup(shape, source.shape), inverse=_regroup(source.shape, shape))
+
+
+def _regroup(before: Sequence[Size], after: Sequence[Size]) -> Shape:
+    """The index in shape `after` of the element at `axes_of(before)`.
+
+    Dimensions are matched in the shortest runs with equal products, from both ends, so that those a reshape
+    leaves alone stay free of divisions even when their sizes are dynamic.
+    """
+    axes = axes_of(before)
+    index: list[Size] = [0] * len(after)
+    old = [place for place, extent in enumerate(before) if extent != 1]
+    new = [place for place, extent in enumerate(after) if extent != 1]
+
+    def convert(old_run: Sequence[int], new_run: Sequence[int]) -> None:
+        flat = sizes.flatten_index([axes[place] for place in old_run], [before[place] for place in old_run])
+        for place, position in zip(
+            new_run, sizes.split_index(flat, [after[p] for p in new_run]), strict=True
+        ):
+            index[place] = position
+
+    for _ in range(2):
+        while counts := _equal_prefixes([before[place] for place in old], [after[place] for place in new]):
+            convert(sorted(old[: counts[0]]), sorted(new[: counts[1]]))
+            old, new = old[counts[0] :], new[counts[1] :]
+        old, new = old[::-1], new[::-1]
+    convert(old, new)
+    return tuple(index)
+
+
+def _equal_prefixes(left: Sequence[Size], right: Sequence[Size]) -> tuple[int, int] | None:
+    counts = {sizes.product(right[:count]): count for count in range(len(right), 0, -1)}
+    for count in range(1, len(left) + 1):
+        if other := counts.get(sizes.product(left[:count])):
+            return count, other
+    return None
+
+
+def unsqueeze(source: Value, axes: Sequence[int]) -> Value:
+    shape = list(source.shape)
+    for axis in sorted(core.normalise_axes(axes, source.rank + len(axes))):
+        shape.insert(axis, 1)
+    return reshape(source, shape)
+
+
+def squeeze(source: Value, axes: Sequence[int]) -> Value:
+    dropped = core.normalise_axes(axes, source.rank)
+    for axis in dropped:
+        core.require_equal(
+            source.shape[axis], 1, f"dimension {axis} has size {{left}}, so it can't be squeezed"
+        )
+    source = relabel(source, [1 if axis in dropped else extent for axis, extent in enumerate(source.shape)])
+    return reshape(source, [extent for axis, extent in enumerate(source.shape) if axis not in dropped])
+
+
+def with_rank(source: Value, rank: int) -> Value:
+    """Put dimensions of size 1 in front, as broadcasting does."""
+    return reshape(source, (1,) * (rank - source.rank) + source.shape)
+
+
+def relabel(source: Value, shape: Sequence[Size]) -> Value:
+    """The same tensor under another spelling of its shape, which a guard has made sure of."""
+    index = [0 if old == 1 else axis for old, axis in zip(source.shape, axes_of(shape), strict=True)]
+    return reindex(source, shape, index, inverse=source.axes)
+
+
+def broadcast_shape(*shapes: Sequence[Size]) -> Shape:
+    """The shape that operands broadcast to. Only a size that is always 1 stretches."""
+    rank = max(map(len, shapes))
+    result: list[Size] = [1] * rank
+    for shape in shapes:
+        for axis, extent in enumerate(shape, rank - len(shape)):
+            if result[axis] == 1:
+                result[axis] = extent
+            elif extent != 1:
+                message = f"sizes {{left}} and {{right}} in dimension {axis} don't match"
+                result[axis] = core.require_equal(result[axis], extent, message)
+    return tuple(result)
+
+
+def align(source: Value, shape: Sequence[Size]) -> Value:
+    """Give an operand the rank and spelling of the `broadcast_shape`, keeping its dimensions of size 1."""
+    source = with_rank(source, len(shape))
+    return relabel(
+        source, [1 if own == 1 else extent for own, extent in zip(source.shape, shape, strict=True)]
+    )
+
+
+def expand(source: Value, shape: Sequence[Size]) -> Value:
+    target = broadcast_shape(source.shape, shape)
+    source = align(source, target)
+    return reindex(
+        source,
+        target,
+        [0 if own == 1 else axis for own, axis in zip(source.shape, axes_of(target), strict=True)],
+    )
+
+
+def tile(source: Value, repeats: Sequence[Size]) -> Value:
+    shape = [extent * count for extent, count in zip(source.shape, repeats, strict=True)]
+    return reindex(
+        source, shape, [sizes.remainder(*pair) for pair in zip(axes_of(shape), source.shape, strict=True)]
+    )
+
+
+def narrow(source: Value, axis: int, start: Size, count: Size, step: int = 1) -> Value:
+    """`count` positions along `axis`, which the caller knows to be in range."""
+    shape = replaced(source.shape, axis, count)
+    index = axes_of(shape)
+    return reindex(source, shape, replaced(index, axis, start + step * index[axis]))
+
+
+def pad(
+    source: Value,
+    before: Sequence[Size],
+    after: Sequence[Size],
+    border: Border = Border.CONSTANT,
+    fill: float = 0,
+) -> Value:
+    """Add positions at both ends of each dimension; negative amounts crop."""
+    shape = [sum(amounts) for amounts in zip(source.shape, before, after, strict=True)]
+    index: list[Size] = []
+    conditions: list[Size] = []
+    for axis, extent, start, end in zip(axes_of(shape), source.shape, before, after, strict=True):
+        core.require_at_least(extent + start + end, 0, "padding leaves a size of {left}")
+        position = axis - start
+        if sizes.is_within(position, extent):
+            index.append(position)
+        elif border is Border.CONSTANT:
+            index.append(position)
+            conditions += [position, extent - 1 - position]
+        else:
+            # Cropping comes first, so the border is made from what is left.
+            first = sizes.maximum(-start, 0)
+            kept = extent - first - sizes.maximum(-end, 0)
+            core.require_at_least(kept, 1, f"{border.value} padding needs a dimension that is not empty")
+            index.append(first + _bordered(position - first, kept, border))
+    return reindex(source, shape, index, conditions=conditions, fill=fill)
+
+
+def _bordered(position: Size, extent: Size, border: Border) -> Size:
+    if border is Border.EDGE:
+        return sizes.clamp(position, 0, extent - 1)
+    if border is Border.WRAP:
+        return position % extent
+    period = sizes.maximum(2 * extent - 2, 1)
+    phase = position % period
+    return sizes.minimum(phase, period - phase)
+
+
+def concat(parts: Sequence[Value], axis: int) -> Value:
+    first = parts[0]
+    axis = core.normalise_axis(axis, first.rank)
+    shape = list(first.shape)
+    for part in parts[1:]:
+        if part.dtype != first.dtype or part.rank != first.rank:
+            raise ModelError(f"{first} and {part} can't be concatenated")
+        for other in set(range(first.rank)) - {axis}:
+            message = f"parts have sizes {{left}} and {{right}} in dimension {other}"
+            shape[other] = core.require_equal(shape[other], part.shape[other], message)
+    kept = [part for part in parts if part.shape[axis] != 0] or [first]
+    kept = [relabel(part, replaced(shape, axis, part.shape[axis])) for part in kept]
+    shape[axis] = sizes.total(part.shape[axis] for part in kept)
+    return kept[0] if len(kept) == 1 else core.make(primitives.Concat(axis), kept, first.dtype, shape)
+
+
+def take(source: Value, positions: Value, axis: int) -> Value:
+    """Replace `axis` by the dimensions of `positions`, which are clamped into its range."""
+    shape = (*source.shape[:axis], *positions.shape, *source.shape[axis + 1 :])
+    axes = axes_of(shape)
+    lookup = Axis("lookup0", source.shape[axis])
+    index = (*axes[:axis], lookup, *axes[axis + positions.rank :])
+    spread = reshape(positions, (*[1] * axis, *positions.shape, *[1] * (source.rank - axis - 1)))
+    return core.make(primitives.Reindex(index, lookups=(lookup,)), [source, spread], source.dtype, shape)
+
+
+def replaced(items: Sequence[Size], axis: int, item: Size) -> Shape:
+    return (*items[:axis], item, *items[axis + 1 :])

@@ -1,0 +1,122 @@
+"""The few operations that every layer is lowered to."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from tensorkiln.dtypes import Array, DType
+from tensorkiln.ir.functions import Function
+from tensorkiln.ir.sizes import Axis, Shape, Size
+
+
+class Primitive:
+    """What a value computes from its operands. Its type and shape are on the value."""
+
+
+@dataclass(frozen=True)
+class Input(Primitive):
+    name: str
+
+
+@dataclass(frozen=True, eq=False)
+class Constant(Primitive):
+    array: Array
+
+    def __repr__(self) -> str:
+        return f"Constant({self.array.item()})" if self.array.size == 1 else "Constant()"
+
+
+@dataclass(frozen=True)
+class SizeTensor(Primitive):
+    """A small tensor of sizes, such as a shape; row-major. A float one holds `elements / denominator`."""
+
+    elements: tuple[Size, ...]
+    denominator: int = 1
+
+
+@dataclass(frozen=True)
+class Iota(Primitive):
+    """Each element is `index`, an expression over the value's own axes."""
+
+    index: Size
+
+
+@dataclass(frozen=True)
+class Elementwise(Primitive):
+    """Operands have the result's rank; their dimensions of size 1 broadcast."""
+
+    function: Function
+
+
+@dataclass(frozen=True)
+class Copy(Primitive):
+    """The operand, stored again: in another order, type or place."""
+
+
+@dataclass(frozen=True)
+class Reindex(Primitive):
+    """Every view, pad, window and gather: result[axes] = source[index].
+
+    Operand 0 is the source. Any others are integer tensors that broadcast to the result; operand n's element
+    is `lookups[n - 1]` in `index`, after it is clamped into that axis's range.
+    """
+
+    index: Shape
+    conditions: Shape = ()
+    """Where any of these is negative, the result is `fill`."""
+    fill: float = 0
+    lookups: tuple[Axis, ...] = ()
+    inverse: Shape | None = None
+    """Where each source element goes, over the source's axes, if every result element comes from exactly one
+    and none goes to two places."""
+    crops: bool = False
+    """Whether `inverse` takes some source elements outside the result, which drops them."""
+
+
+@dataclass(frozen=True)
+class Concat(Primitive):
+    axis: int
+
+
+@dataclass(frozen=True)
+class Reduce(Primitive):
+    """The reduced dimensions stay, with size 1."""
+
+    function: Function
+    axes: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Arithmetic:
+    """How an anchor multiplies. Its sums are kept in `operands.computed_as`."""
+
+    operands: DType
+    tf32: bool = False
+
+    def __repr__(self) -> str:
+        short = self.operands.value.replace("bfloat", "bf").replace("float", "fp")
+        return "tf32" if self.tf32 else short
+
+
+@dataclass(frozen=True)
+class Anchor(Primitive):
+    """Work heavy enough to get a kernel of its own, which the elementwise work after it joins."""
+
+    arithmetic: Arithmetic
+
+
+@dataclass(frozen=True)
+class Convolution(Anchor):
+    """Data [batch, channels, *space] by weights [maps, channels / groups, *window], unpadded.
+
+    Padding is a reindex of the data, which becomes part of the kernel's loads.
+    """
+
+    strides: tuple[int, ...]
+    dilations: tuple[int, ...]
+    groups: int
+
+
+@dataclass(frozen=True)
+class MatMul(Anchor):
+    """[*batch, m, k] by [*batch, k, n], of equal rank; batch dimensions of size 1 broadcast."""

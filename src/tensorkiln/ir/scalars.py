@@ -1,0 +1,304 @@
+"""Scalar expressions: what a kernel computes for one element. Each back end prints this one tree."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+
+from tensorkiln.dtypes import DType
+from tensorkiln.ir import sizes
+from tensorkiln.ir.functions import Function
+from tensorkiln.ir.sizes import Atom, Axis, Shape, Size
+
+
+@dataclass(frozen=True, eq=False)
+class Scalar:
+    """Equal expressions compare equal, however they were made. Arithmetic never has a half-precision type."""
+
+    dtype: DType
+
+    @property
+    def operands(self) -> tuple[Scalar, ...]:
+        return ()
+
+    @property
+    def indices(self) -> Shape:
+        """The index expressions in this node itself."""
+        return ()
+
+    def _identity(self) -> str:
+        return ""
+
+    @functools.cached_property
+    def key(self) -> str:
+        parts = (type(self).__name__, self.dtype.value, self._identity(), sizes.fingerprint(*self.indices))
+        text = "|".join((*parts, *(operand.key for operand in self.operands)))
+        return hashlib.blake2b(text.encode(), digest_size=12).hexdigest()
+
+    @functools.cached_property
+    def variables(self) -> frozenset[sizes.Variable]:
+        """The loop variables and lookups that the value depends on."""
+        own = [sizes.variables(index) for index in self.indices]
+        return frozenset().union(*own, *(operand.variables for operand in self.operands))
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Scalar) and self.key == other.key
+
+    def __hash__(self) -> int:
+        return hash(self.key)
+
+
+@dataclass(frozen=True, eq=False)
+class Literal(Scalar):
+    value: float
+
+    def _identity(self) -> str:
+        return repr(self.value)
+
+
+@dataclass(frozen=True, eq=False)
+class Index(Scalar):
+    """An index expression, converted to `dtype`."""
+
+    size: Size
+
+    @property
+    def indices(self) -> Shape:
+        return (self.size,)
+
+
+@dataclass(frozen=True, eq=False)
+class Within(Scalar):
+    """Whether none of the conditions is negative."""
+
+    conditions: Shape
+
+    @property
+    def indices(self) -> Shape:
+        return self.conditions
+
+
+@dataclass(frozen=True, eq=False)
+class Load(Scalar):
+    """An element of a buffer; zero, with no memory touched, where a condition is negative."""
+
+    buffer: int
+    offset: Size
+    conditions: Shape = ()
+
+    @property
+    def indices(self) -> Shape:
+        return (self.offset, *self.conditions)
+
+    def _identity(self) -> str:
+        return str(self.buffer)
+
+
+@dataclass(frozen=True, eq=False)
+class Apply(Scalar):
+    function: Function
+    arguments: tuple[Scalar, ...]
+
+    @property
+    def operands(self) -> tuple[Scalar, ...]:
+        return self.arguments
+
+    def _identity(self) -> str:
+        return self.function.name
+
+
+@dataclass(frozen=True, eq=False)
+class Fold(Scalar):
+    """`body`, combined by `function` over all values of `axes`; the last is the nearest in memory."""
+
+    function: Function
+    axes: tuple[Axis, ...]
+    body: Scalar
+
+    @property
+    def operands(self) -> tuple[Scalar, ...]:
+        return (self.body,)
+
+    def _identity(self) -> str:
+        return self.function.name + sizes.fingerprint(*self.axes)
+
+    @functools.cached_property
+    def variables(self) -> frozenset[sizes.Variable]:
+        own = frozenset(self.axes)
+        return frozenset(variable for variable in self.body.variables if not variable.variables & own)
+
+    @property
+    def length(self) -> Size:
+        return sizes.product(axis.extent for axis in self.axes)
+
+
+@dataclass(frozen=True, eq=False)
+class Accumulator(Scalar):
+    """In an epilogue, the anchor's result."""
+
+
+class Lookup(sizes.Variable):
+    """An integer read from memory and used as an index, clamped into [0, extent) so that it is safe."""
+
+    __slots__ = ("extent", "position")
+
+    def __init__(self, position: Scalar, extent: Size) -> None:
+        key = f"lookup({position.key},{sizes.fingerprint(extent)})"
+        super().__init__(key, 0, max(sizes.high(extent) - 1, 0), frozenset())
+        self.variables = position.variables | {self}
+        self.position = position
+        self.extent = extent
+
+    def substituted(self, values: Mapping[Atom, Size]) -> Size:
+        return Lookup(Substitution(values).scalar(self.position), self.extent)
+
+
+@dataclass(frozen=True)
+class Store:
+    """Write `value`, which has the buffer's type, unless a condition is negative."""
+
+    buffer: int
+    offset: Size
+    value: Scalar
+    conditions: Shape = ()
+
+    @property
+    def address(self) -> Load:
+        return Load(self.value.dtype, self.buffer, self.offset, self.conditions)
+
+
+def literal(value: float, dtype: DType) -> Literal:
+    return Literal(dtype, float(value) if dtype.is_float else int(value))
+
+
+def apply(function: Function, *arguments: Scalar) -> Scalar:
+    return Apply(function.result_type([argument.dtype for argument in arguments]), function, arguments)
+
+
+def cast(scalar: Scalar, dtype: DType) -> Scalar:
+    """Convert. Half-precision types only convert to and from float32; widening one and back is nothing."""
+    if scalar.dtype is dtype:
+        return scalar
+    if dtype.is_half and isinstance(scalar, Apply) and scalar.function is Function.CAST:
+        if scalar.arguments[0].dtype is dtype:
+            return scalar.arguments[0]
+    if (scalar.dtype.is_half or dtype.is_half) and DType.FLOAT32 not in (scalar.dtype, dtype):
+        scalar = cast(scalar, DType.FLOAT32)
+    return Apply(dtype, Function.CAST, (scalar,))
+
+
+def unproved(conditions: Iterable[Size]) -> Shape:
+    """The conditions that may fail, each once."""
+    return tuple(dict.fromkeys(condition for condition in conditions if not sizes.is_nonnegative(condition)))
+
+
+def choose(conditions: Iterable[Size], inside: Scalar, outside: Scalar) -> Scalar:
+    """`inside` where no condition is negative, else `outside`."""
+    needed = unproved(conditions)
+    if not needed:
+        return inside
+    if any(sizes.high(condition) < 0 for condition in needed):
+        return outside
+    loaded = inside.arguments[0] if isinstance(inside, Apply) and inside.function is Function.CAST else inside
+    if (
+        isinstance(loaded, Load)
+        and set(needed) <= set(loaded.conditions)
+        and outside == literal(0, inside.dtype)
+    ):
+        return inside
+    return apply(Function.WHERE, Within(DType.BOOL, needed), inside, outside)
+
+
+def walk(*roots: Scalar) -> Iterator[Scalar]:
+    """Each distinct node once, after its operands and the lookups in its indices."""
+    seen: set[Scalar] = set()
+
+    def visit(node: Scalar) -> Iterator[Scalar]:
+        if node not in seen:
+            seen.add(node)
+            for index in node.indices:
+                for atom in sizes.atoms(index):
+                    if isinstance(atom, Lookup):
+                        yield from visit(atom.position)
+            for operand in node.operands:
+                yield from visit(operand)
+            yield node
+
+    for root in roots:
+        yield from visit(root)
+
+
+class Substitution:
+    """Puts index expressions in the place of axes, throughout scalar expressions.
+
+    `limits` are conditions on axes: one is added to every load and store that depends on its axis. That is
+    how a tile that overhangs the end of an axis is masked. `replace` may swap any node for a finished one.
+    """
+
+    def __init__(
+        self,
+        values: Mapping[Atom, Size],
+        limits: Mapping[Axis, Size] | None = None,
+        replace: Callable[[Scalar], Scalar | None] = lambda _: None,
+    ) -> None:
+        self._axes = frozenset(values)
+        self._values = dict(values)
+        self._limits = limits or {}
+        self._replace = replace
+        self._done: dict[Scalar, Scalar] = {}
+
+    def size(self, size: Size) -> Size:
+        for atom in sizes.atoms(size):
+            if isinstance(atom, Lookup) and atom not in self._values:
+                self._values[atom] = Lookup(self.scalar(atom.position), atom.extent)
+        return sizes.recombine(sizes.substitute(size, self._values))
+
+    def scalar(self, node: Scalar) -> Scalar:
+        if node not in self._done:
+            self._done[node] = self._replace(node) or self._rebuild(node)
+        return self._done[node]
+
+    def load(self, node: Load) -> Load:
+        limits = [limit for axis, limit in self._limits.items() if axis in node.variables]
+        conditions = unproved([*limits, *map(self.size, node.conditions)])
+        return Load(node.dtype, node.buffer, self.size(node.offset), conditions)
+
+    def store(self, store: Store) -> Store:
+        conditions = unproved([*self._limits.values(), *map(self.size, store.conditions)])
+        return Store(store.buffer, self.size(store.offset), self.scalar(store.value), conditions)
+
+    def _rebuild(self, node: Scalar) -> Scalar:
+        match node:
+            case Load():
+                return self.load(node)
+            case Index():
+                return Index(node.dtype, self.size(node.size))
+            case Within():
+                return Within(node.dtype, unproved(map(self.size, node.conditions)))
+            case Apply(function=Function.WHERE, arguments=(Within() as within, inside, outside)):
+                return choose(map(self.size, within.conditions), self.scalar(inside), self.scalar(outside))
+            case Apply():
+                return Apply(node.dtype, node.function, tuple(map(self.scalar, node.arguments)))
+            case Fold() if not node.variables.isdisjoint(self._axes):
+                return Fold(node.dtype, node.function, node.axes, self.scalar(node.body))
+        return node
+
+
+def unrolled(node: Scalar, most_terms: int) -> Scalar:
+    """`node` with the innermost axes of its folds written out, as far as `most_terms` terms a fold allow."""
+
+    def expand(fold: Scalar) -> Scalar | None:
+        if not isinstance(fold, Fold):
+            return None
+        axes, terms = list(fold.axes), [rewriter.scalar(fold.body)]
+        while axes and isinstance(extent := axes[-1].extent, int) and 0 < extent * len(terms) <= most_terms:
+            axis = axes.pop()
+            steps = [Substitution({axis: position}) for position in range(extent)]
+            terms = [step.scalar(term) for step in steps for term in terms]
+        body = functools.reduce(functools.partial(apply, fold.function), terms)
+        return Fold(fold.dtype, fold.function, tuple(axes), body) if axes else body
+
+    rewriter = Substitution({}, replace=expand)
+    return rewriter.scalar(node)

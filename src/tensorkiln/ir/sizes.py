@@ -1,0 +1,566 @@
+"""Integer expressions over bounded variables: tensor sizes, and the index arithmetic inside kernels.
+
+A `Size` is an `int` or an `Expr`. An `Expr` is a polynomial over atoms, kept in one canonical form, so
+equal forms are equal values. Unequal forms prove nothing: ask `is_nonnegative`, and keep the general
+path when it says no. Division rounds down, and dividing by zero gives zero.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import TypeAlias
+
+Size: TypeAlias = "int | Expr"
+Shape: TypeAlias = "tuple[Size, ...]"
+Monomial: TypeAlias = "tuple[Atom, ...]"
+Terms: TypeAlias = "dict[Monomial, int]"
+
+
+class Expr:
+    """An integer that is not known until run time. `low` and `high` bound it, inclusively."""
+
+    __slots__ = ("high", "key", "low", "variables")
+
+    def __init__(self, key: str, low: int, high: int, variables: frozenset[Variable]) -> None:
+        self.key = key
+        self.low = low
+        self.high = high
+        self.variables = variables
+        """The parts that change inside a kernel. Without any, the host can compute the value."""
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Expr) and self.key == other.key
+
+    def __hash__(self) -> int:
+        return hash(self.key)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """Sizes are sent to workers. The key goes first, as a variable is in its own set of variables."""
+        return _with_key, (type(self), self.key), self.__getstate__()
+
+    def __add__(self, other: Size) -> Size:
+        return total((self, other))
+
+    __radd__ = __add__
+
+    def __neg__(self) -> Size:
+        return self * -1
+
+    def __sub__(self, other: Size) -> Size:
+        return total((self, -other))
+
+    def __rsub__(self, other: Size) -> Size:
+        return total((other, -self))
+
+    def __mul__(self, other: Size) -> Size:
+        if isinstance(other, int) and other in (0, 1):
+            return self if other else 0
+        result: Terms = {}
+        for left, left_factor in terms(self).items():
+            for right, right_factor in terms(other).items():
+                monomial = tuple(sorted(left + right, key=_key)) if left and right else left + right
+                result[monomial] = result.get(monomial, 0) + left_factor * right_factor
+        return from_terms(result)
+
+    __rmul__ = __mul__
+
+    def __floordiv__(self, other: Size) -> Size:
+        return floor_divide(self, other)
+
+    def __rfloordiv__(self, other: Size) -> Size:
+        return floor_divide(other, self)
+
+    def __mod__(self, other: Size) -> Size:
+        return remainder(self, other)
+
+    def __rmod__(self, other: Size) -> Size:
+        return remainder(other, self)
+
+
+class Atom(Expr):
+    """An expression that is neither a sum nor a product."""
+
+    __slots__ = ()
+
+
+class Symbol(Atom):
+    """A size that is fixed for one run, such as a dynamic input dimension."""
+
+    __slots__ = ("label", "number", "typical")
+
+    def __init__(self, number: int, label: str, low: int, typical: int, high: int) -> None:
+        # The label comes from the model, so it stays out of the key and thereby out of generated code.
+        super().__init__(f"s{number}<{low},{typical},{high}>", low, high, frozenset())
+        self.number = number
+        self.label = label
+        self.typical = typical
+
+    def __repr__(self) -> str:
+        return self.label
+
+
+class Variable(Atom):
+    """An atom that takes many values in one run of a kernel."""
+
+    __slots__ = ()
+
+    def substituted(self, values: Mapping[Atom, Size]) -> Size:
+        """This variable with `values` put into whatever it is computed from."""
+        return self
+
+
+class Axis(Variable):
+    """A loop variable, from 0 up to but not including `extent`."""
+
+    __slots__ = ("extent", "name")
+
+    def __init__(self, name: str, extent: Size) -> None:
+        super().__init__(f"{name}<{_key(extent)}>", 0, max(high(extent) - 1, 0), frozenset())
+        self.variables = frozenset({self})
+        self.name = name
+        self.extent = extent
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+class Binary(Atom):
+    """An atom computed from two sizes. Make these with the functions below, which simplify."""
+
+    __slots__ = ("left", "right")
+    operation: str
+
+    def __init__(self, left: Size, right: Size, low: int, high: int) -> None:
+        key = f"{self.operation}({_key(left)},{_key(right)})"
+        super().__init__(key, low, high, variables(left) | variables(right))
+        self.left = left
+        self.right = right
+
+    def __repr__(self) -> str:
+        return f"{self.operation}({self.left}, {self.right})"
+
+
+class Quotient(Binary):
+    __slots__ = ()
+    operation = "div"
+
+    def __repr__(self) -> str:
+        return f"({_bracketed(self.left)} // {_bracketed(self.right)})"
+
+
+class Remainder(Binary):
+    __slots__ = ()
+    operation = "mod"
+
+
+class Minimum(Binary):
+    __slots__ = ()
+    operation = "min"
+
+
+class Maximum(Binary):
+    __slots__ = ()
+    operation = "max"
+
+
+class Sum(Expr):
+    """A polynomial over atoms that is not a lone atom."""
+
+    __slots__ = ("terms",)
+
+    def __init__(self, ordered: Terms) -> None:
+        least = most = 0
+        found: frozenset[Variable] = frozenset()
+        for monomial, factor in ordered.items():
+            term_low = term_high = factor
+            for atom in monomial:
+                corners = (
+                    term_low * atom.low,
+                    term_low * atom.high,
+                    term_high * atom.low,
+                    term_high * atom.high,
+                )
+                term_low, term_high = min(corners), max(corners)
+                found |= atom.variables
+            least += term_low
+            most += term_high
+        key = "+".join("*".join((str(factor), *map(_key, monomial))) for monomial, factor in ordered.items())
+        super().__init__(key, least, most, found)
+        self.terms = ordered
+
+    def __repr__(self) -> str:
+        parts = [
+            "*".join([str(factor)] * (factor != 1 or not monomial) + [str(atom) for atom in monomial])
+            for monomial, factor in self.terms.items()
+        ]
+        return " + ".join(parts).replace("+ -1*", "- ").replace("+ -", "- ")
+
+
+def _with_key(kind: type[Expr], key: str) -> Expr:
+    expression = kind.__new__(kind)
+    expression.key = key
+    return expression
+
+
+def _key(size: Size) -> str:
+    return size.key if isinstance(size, Expr) else str(size)
+
+
+def _bracketed(size: Size) -> str:
+    return f"({size})" if isinstance(size, Sum) else str(size)
+
+
+def fingerprint(*sizes: Size) -> str:
+    """Text that differs whenever the sizes do."""
+    return ",".join(map(_key, sizes))
+
+
+def low(size: Size) -> int:
+    return size.low if isinstance(size, Expr) else size
+
+
+def high(size: Size) -> int:
+    return size.high if isinstance(size, Expr) else size
+
+
+def variables(size: Size) -> frozenset[Variable]:
+    return size.variables if isinstance(size, Expr) else frozenset()
+
+
+def terms(size: Size) -> Terms:
+    """The polynomial's terms, highest degree first. Don't change the result."""
+    if isinstance(size, Sum):
+        return size.terms
+    if isinstance(size, Atom):
+        return {(size,): 1}
+    assert isinstance(size, int), f"{size!r} is not a size"
+    return {(): size} if size else {}
+
+
+def from_terms(unordered: Terms) -> Size:
+    kept = [(monomial, factor) for monomial, factor in unordered.items() if factor]
+    if not kept:
+        return 0
+    if len(kept) == 1:
+        monomial, factor = kept[0]
+        if not monomial:
+            return factor
+        if factor == 1 and len(monomial) == 1:
+            return monomial[0]
+    kept.sort(key=lambda term: (-len(term[0]), [atom.key for atom in term[0]]))
+    return Sum(dict(kept))
+
+
+def total(sizes: Iterable[Size]) -> Size:
+    result: Terms = {}
+    for size in sizes:
+        for monomial, factor in terms(size).items():
+            result[monomial] = result.get(monomial, 0) + factor
+    return from_terms(result)
+
+
+def product(sizes: Iterable[Size]) -> Size:
+    result: Size = 1
+    for size in sizes:
+        result = result * size
+    return result
+
+
+def divisor(size: Size) -> int:
+    """A number that always divides `size`; 0 for the size 0."""
+    return math.gcd(*terms(size).values())
+
+
+def atoms(size: Size) -> Iterator[Atom]:
+    """Every atom in `size`, nested ones included."""
+    for monomial in terms(size):
+        for atom in monomial:
+            yield atom
+            if isinstance(atom, Binary):
+                yield from atoms(atom.left)
+                yield from atoms(atom.right)
+
+
+def is_nonnegative(size: Size) -> bool:
+    """Whether `size >= 0` can be proved."""
+    return low(size) >= 0 or (high(size) >= 0 and low(_extreme(size, upward=False)) >= 0)
+
+
+def is_within(index: Size, extent: Size) -> bool:
+    """Whether `0 <= index < extent` can be proved."""
+    return is_nonnegative(index) and is_nonnegative(extent - 1 - index)
+
+
+def _extreme(size: Size, *, upward: bool) -> Size:
+    """A bound on `size` in terms of the axes' extents, which knows what numbers can't: that i < n."""
+    if not variables(size):
+        return size
+    parts: list[Size] = []
+    for monomial, factor in terms(size).items():
+        if all(atom.low >= 0 for atom in monomial) or len(monomial) == 1:
+            parts.append(factor * product(_atom_extreme(atom, upward == (factor > 0)) for atom in monomial))
+        else:
+            term = from_terms({monomial: factor})
+            parts.append(high(term) if upward else low(term))
+    return total(parts)
+
+
+def _atom_extreme(atom: Atom, upward: bool) -> Size:
+    if not atom.variables:
+        return atom
+    if upward and isinstance(atom, Axis):
+        return atom.extent - 1
+    if upward and isinstance(atom, Remainder) and low(atom.right) > 0 and not variables(atom.right):
+        return atom.right - 1
+    if upward and isinstance(atom, Quotient) and low(atom.right) > 0 and not variables(atom.right):
+        return _extreme(atom.left, upward=True) // atom.right
+    if upward and isinstance(atom, Minimum):
+        return next((side for side in (atom.left, atom.right) if not variables(side)), atom.high)
+    return atom.high if upward else atom.low
+
+
+def _long_division(numerator: Size, denominator: Size) -> tuple[Size, Size]:
+    """Some q and r with numerator == q * denominator + r, taking out what the leading term divides."""
+    (leading, leading_factor), *others = terms(denominator).items()
+    quotient: Size = 0
+    rest = numerator
+    while True:
+        found: Terms = {}
+        for monomial, factor in terms(rest).items():
+            cofactor = _without(monomial, leading)
+            if cofactor is not None and (factor % leading_factor == 0 or not monomial):
+                found[cofactor] = factor // leading_factor
+        step = from_terms(found)
+        quotient, rest = quotient + step, rest - step * denominator
+        if step == 0 or not others:
+            break
+    if others and not is_within(rest, denominator):
+        if is_within(rest + denominator, denominator):
+            return quotient - 1, rest + denominator
+        return 0, numerator
+    return quotient, rest
+
+
+def _without(monomial: Monomial, part: Monomial) -> Monomial | None:
+    rest = list(monomial)
+    for atom in part:
+        if atom not in rest:
+            return None
+        rest.remove(atom)
+    return tuple(rest)
+
+
+def _split_small_part(numerator: Size, denominator: Size) -> tuple[int, Size, Size] | None:
+    """Some g > 1 that divides the denominator, with numerator == g * a + b and 0 <= b < g, as (g, a, b)."""
+    whole = divisor(denominator)
+    steps = {math.gcd(whole, factor) for monomial, factor in terms(numerator).items() if monomial}
+    for step in sorted(steps - {1}, reverse=True):
+        large, small = _long_division(numerator, step)
+        if is_within(small, step):
+            return step, large, small
+    return None
+
+
+def _exactly(size: Size, step: int) -> Size:
+    return from_terms({monomial: factor // step for monomial, factor in terms(size).items()})
+
+
+@functools.lru_cache(maxsize=1 << 14)
+def floor_divide(numerator: Size, denominator: Size) -> Size:
+    if denominator == 0 or numerator == 0:
+        return 0
+    if isinstance(numerator, int) and isinstance(denominator, int):
+        return numerator // denominator
+    if high(denominator) < 0:
+        return floor_divide(-numerator, -denominator)
+    if not _may_cancel(numerator, denominator):
+        bound = max(abs(low(numerator)), abs(high(numerator)))
+        natural = low(numerator) >= 0 and low(denominator) >= 0
+        return Quotient(numerator, denominator, 0 if natural else -bound, bound)
+    quotient, rest = _long_division(numerator, denominator)
+    if rest == 0 or is_within(rest, denominator):
+        return quotient
+    if split := _split_small_part(rest, denominator):
+        return quotient + floor_divide(split[1], _exactly(denominator, split[0]))
+    constant = terms(rest).get((), 0)
+    inner = rest - constant
+    if isinstance(inner, Quotient) and low(inner.right) >= 0:
+        return quotient + floor_divide(inner.left + constant * inner.right, inner.right * denominator)
+    if isinstance(rest, Remainder) and low(rest.right) > 0:
+        periods, left_over = _long_division(rest.right, denominator)
+        if left_over == 0:
+            return quotient + remainder(floor_divide(rest.left, denominator), periods)
+    divisors = (max(low(denominator), 1), max(high(denominator), 1))
+    corners = [bound // by for bound in (low(rest), high(rest)) for by in divisors]
+    if min(corners) == max(corners):
+        return quotient + corners[0]
+    return quotient + Quotient(rest, denominator, min(corners), max(corners))
+
+
+def _may_cancel(numerator: Size, denominator: Size) -> bool:
+    """Whether the denominator is positive whenever it matters.
+
+    Index arithmetic divides by sizes, and when a size is zero its kernel has nothing to compute.
+    """
+    return low(denominator) > 0 or (low(denominator) == 0 and bool(variables(numerator)))
+
+
+@functools.lru_cache(maxsize=1 << 14)
+def remainder(numerator: Size, denominator: Size) -> Size:
+    if denominator == 0 or numerator == 0:
+        return 0
+    if isinstance(numerator, int) and isinstance(denominator, int):
+        return numerator % denominator
+    if not _may_cancel(numerator, denominator):
+        return Remainder(numerator, denominator, min(low(denominator) + 1, 0), max(high(denominator) - 1, 0))
+    _, rest = _long_division(numerator, denominator)
+    if rest == 0 or is_within(rest, denominator):
+        return rest
+    if split := _split_small_part(rest, denominator):
+        step, large, small = split
+        return step * remainder(large, _exactly(denominator, step)) + small
+    if (
+        isinstance(rest, Remainder)
+        and low(rest.right) > 0
+        and _long_division(rest.right, denominator)[1] == 0
+    ):
+        return remainder(rest.left, denominator)
+    return Remainder(rest, denominator, 0, max(high(denominator) - 1, 0))
+
+
+def divide_exactly(numerator: Size, denominator: Size) -> Size | None:
+    """The q with q * denominator == numerator, if the forms show one."""
+    if denominator == 0:
+        return None
+    quotient, rest = _long_division(numerator, denominator)
+    return quotient if rest == 0 else None
+
+
+def ceil_divide(numerator: Size, denominator: Size) -> Size:
+    return floor_divide(numerator + denominator - 1, denominator)
+
+
+def round_up(size: int, multiple: int) -> int:
+    return -(-size // multiple) * multiple
+
+
+def minimum(left: Size, right: Size) -> Size:
+    if is_nonnegative(right - left):
+        return left
+    if is_nonnegative(left - right):
+        return right
+    left, right = sorted((left, right), key=_key)
+    return Minimum(left, right, min(low(left), low(right)), min(high(left), high(right)))
+
+
+def maximum(left: Size, right: Size) -> Size:
+    if is_nonnegative(left - right):
+        return left
+    if is_nonnegative(right - left):
+        return right
+    left, right = sorted((left, right), key=_key)
+    return Maximum(left, right, max(low(left), low(right)), max(high(left), high(right)))
+
+
+def clamp(size: Size, least: Size, most: Size) -> Size:
+    return maximum(minimum(size, most), least)
+
+
+_BUILDERS: dict[str, Callable[[Size, Size], Size]] = {
+    "div": floor_divide,
+    "mod": remainder,
+    "min": minimum,
+    "max": maximum,
+}
+
+
+def substitute(size: Size, values: Mapping[Atom, Size]) -> Size:
+    """Replace variables, all at once, and simplify."""
+    if isinstance(size, int) or not any(variable in values for variable in size.variables):
+        return size
+    if isinstance(size, Variable):
+        return values[size] if size in values else size.substituted(values)
+    if isinstance(size, Binary):
+        return _BUILDERS[size.operation](substitute(size.left, values), substitute(size.right, values))
+    return total(
+        product((factor, *(substitute(atom, values) for atom in monomial)))
+        for monomial, factor in terms(size).items()
+    )
+
+
+def typical(size: Size) -> int:
+    """The value of a size at the shapes that the engine is tuned for."""
+    if isinstance(size, Symbol):
+        return size.typical
+    if isinstance(size, Binary):
+        return low(_BUILDERS[size.operation](typical(size.left), typical(size.right)))
+    assert not isinstance(size, Variable), f"{size} varies within a run"
+    return sum(factor * math.prod(map(typical, monomial)) for monomial, factor in terms(size).items())
+
+
+def division_count(size: Size) -> int:
+    """How many divisions a kernel needs to compute `size`."""
+    return len({atom for atom in atoms(size) if isinstance(atom, Quotient | Remainder) and atom.variables})
+
+
+def recombine(size: Size) -> Size:
+    """Undo splits of an index that have been put together again: w * (i // w) + i % w is i."""
+    while count := division_count(size):
+        remainders = [atom for monomial in terms(size) for atom in monomial if isinstance(atom, Remainder)]
+        for atom in remainders:
+            candidate = _without_remainder(size, atom)
+            if division_count(candidate) < count and len(terms(candidate)) < len(terms(size)):
+                size = candidate
+                break
+        else:
+            break
+    return size
+
+
+def _without_remainder(size: Size, target: Remainder) -> Size:
+    replacement = target.left - target.right * (target.left // target.right)
+    return total(
+        product((factor, *(replacement if atom == target else atom for atom in monomial)))
+        for monomial, factor in terms(size).items()
+    )
+
+
+def stride_along(size: Size, axis: Axis) -> Size | None:
+    """The s with size == base + s * axis, where neither depends on `axis`; None if there is none."""
+    stride: Terms = {}
+    for monomial, factor in terms(size).items():
+        moving = [atom for atom in monomial if axis in atom.variables]
+        if moving == [axis]:
+            stride[tuple(atom for atom in monomial if atom != axis)] = factor
+        elif moving:
+            return None
+    return from_terms(stride)
+
+
+def row_major_strides(shape: Sequence[Size]) -> Shape:
+    return tuple(product(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def flatten_index(index: Sequence[Size], shape: Sequence[Size]) -> Size:
+    strides = row_major_strides(shape)
+    return recombine(total(position * stride for position, stride in zip(index, strides, strict=True)))
+
+
+def split_index(flat: Size, shape: Sequence[Size]) -> Shape:
+    """The inverse of `flatten_index`."""
+    index: list[Size] = []
+    outermost = True
+    for extent, stride in zip(shape, row_major_strides(shape), strict=True):
+        if extent == 1:
+            index.append(0)
+        else:
+            position = floor_divide(flat, stride)
+            index.append(position if outermost else remainder(position, extent))
+            outermost = False
+    return tuple(index)
+
+
+def show(shape: Sequence[Size]) -> str:
+    return "[" + ", ".join(map(str, shape)) + "]"

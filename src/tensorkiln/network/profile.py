@@ -1,0 +1,148 @@
+"""The range of input shapes that an engine is built for."""
+
+from __future__ import annotations
+
+import operator
+import shlex
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from tensorkiln.errors import BuildError
+from tensorkiln.ir import sizes
+from tensorkiln.network.network import Network, NetworkInput
+
+ShapeOrRange: TypeAlias = Sequence[int] | Sequence[Sequence[int]]
+
+
+@dataclass(frozen=True)
+class Extent:
+    """The sizes of one dimension: least, the one to tune for, and most."""
+
+    low: int
+    typical: int
+    high: int
+
+
+def input_shapes(network: Network, given: Mapping[str, ShapeOrRange]) -> dict[str, sizes.Shape]:
+    """Each input's shape, with a symbol for every dimension that `given` lets vary.
+
+    Dimensions of different inputs share a symbol when they have the same name and range.
+    """
+    extents = _all_extents(network, given)
+    shared: dict[tuple[str, Extent], sizes.Symbol] = {}
+    shapes: dict[str, sizes.Shape] = {}
+    count = 0
+    for entry in network.inputs:
+        name = entry.tensor.name
+        shape: list[sizes.Size] = []
+        for axis, extent in enumerate(extents[name]):
+            label = entry.dimensions[axis] if entry.dimensions else None
+            symbol = shared.get((label, extent)) if isinstance(label, str) else None
+            if extent.low == extent.high:
+                shape.append(extent.low)
+            elif symbol is not None and symbol not in shape:
+                shape.append(symbol)
+            else:
+                named = isinstance(label, str) and all(label != taken for taken, _ in shared)
+                label = str(label) if named else f"{name}[{axis}]"
+                shared[label, extent] = sizes.Symbol(count, label, extent.low, extent.typical, extent.high)
+                shape.append(shared[label, extent])
+                count += 1
+        shapes[name] = tuple(shape)
+    return shapes
+
+
+def _all_extents(network: Network, given: Mapping[str, ShapeOrRange]) -> dict[str, list[Extent]]:
+    entries = {entry.tensor.name: entry for entry in network.inputs}
+    for name in given:
+        if name not in entries:
+            known = ", ".join(map(repr, entries)) or "none"
+            raise BuildError(
+                f"A shape is given for {name!r}, which is not an input. The model's inputs: {known}."
+            )
+    extents = {name: _given_extents(entries[name], shapes) for name, shapes in given.items()}
+    by_label = {
+        label: extent
+        for name, found in extents.items()
+        for label, extent in zip(entries[name].dimensions or (), found, strict=False)
+        if isinstance(label, str)
+    }
+    missing: list[NetworkInput] = []
+    for name, entry in entries.items():
+        if name not in extents:
+            implied = [
+                Extent(size, size, size) if isinstance(size, int) else by_label.get(size or "")
+                for size in entry.dimensions or ()
+            ]
+            extents[name] = [extent for extent in implied if extent is not None]
+            if entry.dimensions is None or len(extents[name]) < len(implied):
+                missing.append(entry)
+    if missing:
+        raise BuildError(_missing_shapes_message(missing))
+    return extents
+
+
+def _given_extents(entry: NetworkInput, given: Any) -> list[Extent]:
+    name = entry.tensor.name
+    try:
+        nested = len(given) > 0 and hasattr(given[0], "__len__")
+        low, typical, high = (
+            list(map(operator.index, shape)) for shape in (given if nested else [given] * 3)
+        )
+    except (TypeError, ValueError, KeyError):
+        raise BuildError(
+            f"The shape given for input {name!r} is {given!r}. Give one shape, such as (1, 3, 224, 224), or "
+            "three: the smallest, the one to tune for, and the largest."
+        ) from None
+    declared = (None,) * len(low) if entry.dimensions is None else entry.dimensions
+    for shape in (low, typical, high):
+        fits = len(shape) == len(declared) and all(
+            size == wanted for size, wanted in zip(shape, declared, strict=True) if isinstance(wanted, int)
+        )
+        if not fits:
+            raise BuildError(
+                f"The shape {shape} does not fit input {name!r}, which the model declares as "
+                f"{_declared(declared)}. Only named or unknown dimensions can be chosen."
+            )
+    extents = [Extent(*bounds) for bounds in zip(low, typical, high, strict=True)]
+    for axis, extent in enumerate(extents):
+        if not 0 <= extent.low <= extent.typical <= extent.high:
+            raise BuildError(
+                f"Input {name!r} is given sizes {extent.low}, {extent.typical} and {extent.high} on axis {axis}. "
+                "They must not be negative, and go in the order min, opt, max."
+            )
+    return extents
+
+
+def _declared(dimensions: Sequence[int | str | None]) -> str:
+    return "[" + ", ".join("?" if size is None else repr(size).strip("'") for size in dimensions) + "]"
+
+
+def _missing_shapes_message(entries: Sequence[NetworkInput]) -> str:
+    def example(entry: NetworkInput, batch: int) -> tuple[int, ...]:
+        dimensions = (None, 3, None, None) if entry.dimensions is None else entry.dimensions
+        other = 224 if len(dimensions) == 4 else 64
+        return tuple(
+            size if isinstance(size, int) else other if axis else batch
+            for axis, size in enumerate(dimensions)
+        )
+
+    def flags(*batches: int) -> str:
+        values = (
+            entry.tensor.name + "=" + ":".join("x".join(map(str, example(entry, batch))) for batch in batches)
+            for entry in entries
+        )
+        return " ".join(f"--shape {shlex.quote(value)}" for value in values)
+
+    found = " and ".join(
+        f"{entry.tensor.name!r} {'of no declared shape' if entry.dimensions is None else _declared(entry.dimensions)}"
+        for entry in entries
+    )
+    python = {entry.tensor.name: example(entry, 1) for entry in entries}
+    return (
+        f"The model has dynamic dimensions in {found}. Say which sizes to build for, such as:\n"
+        f"  one shape:    {flags(1)}\n"
+        f"  min:opt:max:  {flags(1, 8, 32)}\n"
+        f"  from Python:  shapes={python}"
+    )

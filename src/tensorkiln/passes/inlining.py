@@ -1,0 +1,140 @@
+"""Turning the values of one kernel into a scalar expression for one element."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+from tensorkiln.dtypes import DType
+from tensorkiln.ir import primitives, scalars, sizes
+from tensorkiln.ir.functions import Function
+from tensorkiln.ir.graph import Value, axes_of, binding
+from tensorkiln.ir.kernels import Buffer
+from tensorkiln.ir.ops.views import replaced
+from tensorkiln.ir.scalars import Load, Scalar
+from tensorkiln.ir.sizes import Axis, Shape, Size
+from tensorkiln.passes import orders
+from tensorkiln.passes.placement import Placement
+
+
+class Inliner:
+    """Collects the buffers and layers that one kernel's expressions touch."""
+
+    def __init__(
+        self, root: Value, placements: Mapping[Value, Placement], order_of: Mapping[Value, orders.Order]
+    ) -> None:
+        self._root = root
+        self._placements = placements
+        self._order_of = order_of
+        self._done: dict[tuple[Value, Shape, Shape], Scalar] = {}
+        self.buffers: dict[Buffer, int] = {}
+        self.layers: dict[str, None] = {}
+        self.source_indices: dict[Value, Shape] = {}
+        """For views whose source element is known already: in an epilogue, it is the one being computed."""
+
+    def slot(self, buffer: Buffer) -> int:
+        return self.buffers.setdefault(buffer, len(self.buffers))
+
+    def credit(self, *values: Value) -> None:
+        self.layers.update((layer, None) for value in values for layer in value.layers)
+
+    def load(self, value: Value, index: Sequence[Size], conditions: Sequence[Size]) -> Load:
+        placement = self._placements[value]
+        buffer = placement.buffer
+        return Load(
+            buffer.slot.dtype, self.slot(buffer), placement.offset(index), scalars.unproved(conditions)
+        )
+
+    def element(self, value: Value, index: Shape, conditions: Shape = ()) -> Scalar:
+        """`value[index]`, in the type that it is computed in. It is only needed where `conditions` hold."""
+        key = (value, index, conditions)
+        if key not in self._done:
+            computed = value.dtype.computed_as
+            if value.array is not None and value.array.size == 1:
+                result: Scalar = scalars.literal(value.array.item(), computed)
+            elif 0 in value.shape:
+                result = scalars.literal(0, computed)
+            elif value in self._placements and value is not self._root:
+                result = scalars.cast(self.load(value, index, conditions), computed)
+            else:
+                result = self._compute(value, index, conditions)
+                self.credit(value)
+            self._done[key] = result
+        return self._done[key]
+
+    def _compute(self, value: Value, index: Shape, conditions: Shape) -> Scalar:
+        dtype = value.dtype.computed_as
+        match value.primitive:
+            case primitives.Anchor():
+                return scalars.Accumulator(dtype)
+            case primitives.Copy():
+                return self.element(value.operands[0], index, conditions)
+            case primitives.Iota(position):
+                return scalars.Index(dtype, sizes.substitute(position, binding(value.axes, index)))
+            case primitives.SizeTensor(elements, denominator):
+                return _size_element(elements, denominator, sizes.flatten_index(index, value.shape), dtype)
+            case primitives.Elementwise(function):
+                arguments = [self._broadcast(operand, index, conditions) for operand in value.operands]
+                if function is Function.CAST:
+                    return scalars.cast(scalars.cast(arguments[0], value.dtype), dtype)
+                return scalars.apply(function, *arguments)
+            case primitives.Reindex() as reindex:
+                return self._reindex(value, reindex, index, conditions)
+            case primitives.Concat(axis):
+                return self._select(value.operands, axis, index, conditions)
+            case primitives.Reduce() as reduce:
+                return self._fold(value.operands[0], reduce, index, conditions)
+        raise AssertionError(f"{value.primitive} can't be computed inside a kernel")
+
+    def _broadcast(self, operand: Value, index: Shape, conditions: Shape) -> Scalar:
+        own = tuple(
+            0 if extent == 1 else position for extent, position in zip(operand.shape, index, strict=True)
+        )
+        return self.element(operand, own, conditions)
+
+    def _reindex(self, value: Value, reindex: primitives.Reindex, index: Shape, conditions: Shape) -> Scalar:
+        source, *looked_up = value.operands
+        if value in self.source_indices:
+            return self.element(source, self.source_indices[value])
+        values = binding(value.axes, index)
+        for axis, positions in zip(reindex.lookups, looked_up, strict=True):
+            values[axis] = scalars.Lookup(self._broadcast(positions, index, conditions), axis.extent)
+        own = scalars.unproved(sizes.substitute(condition, values) for condition in reindex.conditions)
+        moved = tuple(sizes.recombine(sizes.substitute(position, values)) for position in reindex.index)
+        inside = self.element(source, moved, scalars.unproved(conditions + own))
+        return scalars.choose(own, inside, scalars.literal(reindex.fill, inside.dtype))
+
+    def _select(self, parts: Sequence[Value], axis: int, index: Shape, conditions: Shape) -> Scalar:
+        first, *others = parts
+        if not others:
+            return self._broadcast(first, index, conditions)
+        beyond = index[axis] - first.shape[axis]
+        inside = self._broadcast(first, index, scalars.unproved((*conditions, -1 - beyond)))
+        rest = self._select(
+            others, axis, replaced(index, axis, beyond), scalars.unproved((*conditions, beyond))
+        )
+        return scalars.choose([-1 - beyond], inside, rest)
+
+    def _fold(self, source: Value, reduce: primitives.Reduce, index: Shape, conditions: Shape) -> Scalar:
+        running = axes_of(source.shape, "r")
+        inner = tuple(
+            running[axis] if axis in reduce.axes else position for axis, position in enumerate(index)
+        )
+        axes = [running[axis] for axis in self._order_of[source] if axis in reduce.axes]
+        body = self.element(source, inner, conditions)
+        return scalars.Fold(
+            body.dtype, reduce.function, tuple(axis for axis in axes if isinstance(axis, Axis)), body
+        )
+
+
+def _size_element(elements: Shape, denominator: int, place: Size, dtype: DType) -> Scalar:
+    """`elements[place]`: the first element, plus each step to the next that lies before `place`."""
+    steps = zip(range(1, len(elements)), elements, elements[1:], strict=False)
+    chosen = sizes.total(
+        (elements[0], *((new - old) * sizes.clamp(place - at + 1, 0, 1) for at, old, new in steps))
+    )
+    element = scalars.Index(dtype, chosen)
+    return (
+        element
+        if denominator == 1
+        else scalars.apply(Function.DIVIDE, element, scalars.literal(denominator, dtype))
+    )

@@ -1,0 +1,204 @@
+"""Choosing each tensor's order and type in memory, and copying where a user needs another."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from tensorkiln.dtypes import DType
+from tensorkiln.ir import primitives, sizes
+from tensorkiln.ir.functions import Function
+from tensorkiln.ir.graph import Graph, Value, binding
+from tensorkiln.ir.sizes import Axis, Shape
+from tensorkiln.passes import orders
+from tensorkiln.passes.orders import Order
+from tensorkiln.passes.traits import Traits
+
+_MOST_TRACED_VIEWS = 16
+_MOST_SELECTED_PARTS = 8
+_LONGEST_NARROW_SUM = 256
+
+
+@dataclass
+class Layout:
+    graph: Graph
+    orders: dict[Value, Order] = field(default_factory=dict)
+    types: dict[Value, DType] = field(default_factory=dict)
+    """The type that each value has in memory, if it comes to be stored."""
+    stored: set[Value] = field(default_factory=set)
+    """The values that must be stored. A concatenation among them is assembled in place from its parts."""
+    operand_views: set[Value] = field(default_factory=set)
+    """The views that anchors read through, which must not be stored."""
+
+
+@dataclass(frozen=True)
+class Traced:
+    """An element of a chain of views, as an element of the tensor under them or else zero."""
+
+    base: Value
+    index: Shape
+    conditions: Shape
+    views: tuple[Value, ...]
+
+
+def trace_views(value: Value, index: Sequence[sizes.Size]) -> Traced:
+    conditions: list[sizes.Size] = []
+    views: list[Value] = []
+    while isinstance(view := value.primitive, primitives.Reindex) and len(views) < _MOST_TRACED_VIEWS:
+        if view.lookups or view.fill != 0:
+            break
+        values = binding(value.axes, index)
+        conditions += [sizes.substitute(condition, values) for condition in view.conditions]
+        index = [sizes.recombine(sizes.substitute(position, values)) for position in view.index]
+        views.append(value)
+        value = value.operands[0]
+    return Traced(value, tuple(index), tuple(conditions), tuple(views))
+
+
+def lay_out(graph: Graph, traits: Traits) -> Layout:
+    planner = _Planner(Layout(graph), traits)
+    graph = graph.transform(planner.visit)
+    outputs = {name: planner.output(value) for name, value in graph.outputs.items()}
+    return dataclasses.replace(planner.layout, graph=dataclasses.replace(graph, outputs=outputs))
+
+
+class _Planner:
+    def __init__(self, layout: Layout, traits: Traits) -> None:
+        self.layout = layout
+        self._traits = traits
+        self._settled: set[Value] = set()
+        """Values whose order and type an anchor relies on."""
+        self._heavy: set[Value] = set()
+        """Values that come from an anchor or a reduction."""
+        self._copies: dict[tuple[Value, Order, DType], Value] = {}
+
+    def visit(self, value: Value, _: Value) -> Value:
+        if isinstance(value.primitive, primitives.Anchor):
+            value = self._with_readable_operands(value, value.primitive.arithmetic.operands)
+        elif isinstance(value.primitive, primitives.Concat) and self._is_worth_assembling(value):
+            value = value.with_operands([self._note(_copy_of(part, value)) for part in value.operands])
+            self.layout.stored.add(value)
+        return self._note(value)
+
+    def output(self, value: Value) -> Value:
+        copy = self._note(_copy_of(value, value))
+        assembled = isinstance(value.primitive, primitives.Concat) and value in self.layout.stored
+        for stored in (copy, value) if assembled and value not in self._settled else (copy,):
+            self._settle(stored, orders.row_major(value.rank), value.dtype)
+        return copy
+
+    def _note(self, value: Value) -> Value:
+        layout = self.layout
+        layout.orders[value] = orders.natural_order(value, layout.orders)
+        layout.types[value] = self._natural_type(value)
+        if isinstance(value.primitive, primitives.Copy):
+            layout.stored.add(value)
+        if isinstance(value.primitive, primitives.Anchor | primitives.Reduce) or self._heavy & set(
+            value.operands
+        ):
+            self._heavy.add(value)
+        if isinstance(value.primitive, primitives.Elementwise):
+            for operand in value.operands:
+                if operand.array is not None and operand not in self._settled:
+                    self._settle(operand, layout.orders[value], operand.dtype)
+        return value
+
+    def _natural_type(self, value: Value) -> DType:
+        """What comes from a half-precision anchor is stored in that precision, unless its range has grown."""
+        primitive = value.primitive
+        if value.dtype is not DType.FLOAT32:
+            return value.dtype
+        if isinstance(primitive, primitives.Anchor):
+            return primitive.arithmetic.operands
+        if isinstance(primitive, primitives.Elementwise):
+            square = primitive.function is Function.MULTIPLY and value.operands[0] is value.operands[1]
+            if square or primitive.function in (Function.EXP, Function.CAST):
+                return value.dtype
+        if isinstance(primitive, primitives.Reduce) and primitive.function in (
+            Function.ADD,
+            Function.MULTIPLY,
+        ):
+            length = sizes.product(value.operands[0].shape[axis] for axis in primitive.axes)
+            if sizes.high(length) > _LONGEST_NARROW_SUM or primitive.function is Function.MULTIPLY:
+                return value.dtype
+        types = [self.layout.types[operand] for operand in value.operands]
+        narrow = [dtype.is_half for dtype in types]
+        # One wide part, such as box coordinates beside scores, keeps a whole concatenation wide.
+        inherits = all(narrow) if isinstance(primitive, primitives.Concat) else any(narrow)
+        return types[narrow.index(True)] if inherits else value.dtype
+
+    def _is_worth_assembling(self, concat: Value) -> bool:
+        """Parts that have kernels anyway write straight into the result. Others are selected where it is read."""
+        return len(concat.operands) > _MOST_SELECTED_PARTS or bool(self._heavy & set(concat.operands))
+
+    def _with_readable_operands(self, anchor: Value, dtype: DType) -> Value:
+        left, right = anchor.operands
+        if isinstance(anchor.primitive, primitives.Convolution):
+            left_depth, right_depth, columns = 1, 1, 0
+        else:
+            left_depth, right_depth, columns = left.rank - 1, right.rank - 2, right.rank - 1
+        left = self._readable(left, [left_depth], dtype)
+        if right.array is None:
+            contiguous = [columns] if self._traits.needs_contiguous_columns else [right_depth, columns]
+            right = self._readable(right, contiguous, dtype)
+        return anchor.with_operands([left, right])
+
+    def _readable(self, operand: Value, contiguous: Sequence[int], dtype: DType) -> Value:
+        """`operand` as views of a stored tensor of `dtype`, contiguous along one of the given dimensions."""
+        order = orders.with_innermost(operand.rank, contiguous[0])
+        if isinstance(operand.primitive, primitives.Copy) and operand not in self._settled:
+            self._settle(operand, order, dtype)
+        if self._read_in_place(operand, contiguous, dtype):
+            return operand
+        view = operand.primitive
+        if (
+            isinstance(view, primitives.Reindex)
+            and view.conditions
+            and operand.operands[0].rank == operand.rank
+        ):
+            # Copying under the padding lets the copy be shared, or be the end of another kernel's epilogue.
+            padded = self._note(
+                operand.with_operands([self._copy(operand.operands[0], order, dtype, operand)])
+            )
+            if self._read_in_place(padded, contiguous, dtype):
+                return padded
+        return self._copy(operand, order, dtype, operand)
+
+    def _read_in_place(self, operand: Value, contiguous: Sequence[int], dtype: DType) -> bool:
+        traced = trace_views(operand, operand.axes)
+        base, layout = traced.base, self.layout
+        fixed = base in self._settled or isinstance(base.primitive, primitives.Input)
+        if fixed and layout.types[base] is not dtype:
+            return False
+        steps = zip(traced.index, orders.strides_of(base.shape, layout.orders[base]), strict=True)
+        offset = sizes.recombine(sizes.total(position * stride for position, stride in steps))
+
+        def is_contiguous(axis: sizes.Size) -> bool:
+            if not isinstance(axis, Axis):
+                return True
+            unmasked = all(axis not in sizes.variables(condition) for condition in traced.conditions)
+            return unmasked and sizes.stride_along(offset, axis) == 1
+
+        if not any(is_contiguous(operand.axes[place]) for place in contiguous):
+            return False
+        self._settle(base, layout.orders[base], dtype)
+        layout.stored.add(base)
+        layout.operand_views.update(traced.views)
+        return True
+
+    def _copy(self, source: Value, order: Order, dtype: DType, reader: Value) -> Value:
+        key = (source, order, dtype)
+        if key not in self._copies:
+            self._copies[key] = self._note(_copy_of(source, reader))
+            self._settle(self._copies[key], order, dtype)
+        return self._copies[key]
+
+    def _settle(self, value: Value, order: Order, dtype: DType) -> None:
+        self.layout.orders[value] = order
+        self.layout.types[value] = dtype
+        self._settled.add(value)
+
+
+def _copy_of(source: Value, reader: Value) -> Value:
+    return Value(primitives.Copy(), (source,), source.dtype, source.shape, reader.layers)

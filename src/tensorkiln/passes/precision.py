@@ -1,0 +1,43 @@
+"""Choosing the type that each anchor multiplies in. Types of stored tensors follow, in the layout pass."""
+
+from __future__ import annotations
+
+import dataclasses
+import logging
+
+import numpy as np
+
+from tensorkiln.dtypes import DType
+from tensorkiln.ir import primitives
+from tensorkiln.ir.graph import Graph, Value
+from tensorkiln.passes.rewriting import Context, rewrite
+from tensorkiln.passes.traits import Traits
+
+log = logging.getLogger(__name__)
+
+_LARGEST_FLOAT16 = 65504.0
+
+
+def choose_arithmetic(graph: Graph, traits: Traits) -> Graph:
+    return rewrite(graph, (set_arithmetic,), traits)
+
+
+def set_arithmetic(value: Value, context: Context) -> Value | None:
+    """Narrow float32 operands as the build asks; widen those that the target can't multiply. Changes rounding."""
+    if not isinstance(value.primitive, primitives.Anchor):
+        return None
+    traits, operands = context.traits, value.dtype
+    if operands is DType.FLOAT32:
+        operands = traits.float_type
+        if operands is DType.FLOAT16 and any(map(_overflows_float16, value.operands)):
+            log.warning("Layer %r stays in FP32, as its weights are too large for FP16.", value.layers[0])
+            operands = DType.FLOAT32
+    elif operands.is_half and operands not in traits.half_types:
+        operands = DType.FLOAT32
+    arithmetic = primitives.Arithmetic(operands, traits.tf32 and operands is DType.FLOAT32)
+    return dataclasses.replace(value, primitive=dataclasses.replace(value.primitive, arithmetic=arithmetic))
+
+
+def _overflows_float16(value: Value) -> bool:
+    array = value.array
+    return array is not None and max(np.max(array, initial=0), -np.min(array, initial=0)) > _LARGEST_FLOAT16

@@ -1,0 +1,43 @@
+"""Rewrite rules: small functions that return a value's replacement, or None to decline."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import TypeAlias
+
+from tensorkiln.ir.graph import Graph, Value
+from tensorkiln.ir.ops import core
+from tensorkiln.passes.traits import Traits
+
+
+@dataclass
+class Context:
+    traits: Traits
+    _shared: set[Value] = field(default_factory=set)
+
+    def is_exclusive(self, value: Value) -> bool:
+        """Whether `value` has one user and is no output, so that replacing that user removes it."""
+        return value not in self._shared
+
+
+Rule: TypeAlias = Callable[[Value, Context], Value | None]
+
+
+def rewrite(graph: Graph, rules: Sequence[Rule], traits: Traits) -> Graph:
+    """Replace each value, operands first, by the result of the first rule that takes it."""
+    users, outputs = graph.users(), set(graph.outputs.values())
+    context = Context(traits)
+
+    def change(value: Value, original: Value) -> Value:
+        with core.building(*value.layers) as origin:
+            result = next(filter(None, (rule(value, context) for rule in rules)), value)
+        assert not origin.guards, f"a rewrite of {value.layers} narrowed the shapes that the model takes"
+        assert (result.dtype, result.shape) == (value.dtype, value.shape), (
+            f"a rewrite changed {value} to {result}"
+        )
+        if len(users[original]) + (original in outputs) > 1:
+            context._shared.add(result)
+        return result
+
+    return graph.transform(change)

@@ -1,0 +1,1 @@
+"""What an engine holds, and its file. The runtime reads these; the compiler writes them."""

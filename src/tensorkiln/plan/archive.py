@@ -1,0 +1,145 @@
+"""The engine file.
+
+It is an uncompressed ZIP64 archive whose members' data start on 256-byte boundaries:
+
+    plan.json       the plan (see `schema`), in UTF-8; its `format_version` is read before anything else
+    kernels/NAME    code modules: cubins, or one position-independent blob for the CPU
+    weights.bin     every constant, packed for its kernel
+
+ZIP's CRC-32 of each member is checked. Nothing depends on the time or the machine that wrote it.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import struct
+import zipfile
+import zlib
+from pathlib import Path
+from typing import BinaryIO
+
+from tensorkiln import files
+from tensorkiln.dtypes import Array
+from tensorkiln.errors import EngineError
+from tensorkiln.plan import codec
+from tensorkiln.plan.memory import aligned_bytes
+from tensorkiln.plan.schema import BUFFER_ALIGNMENT, FORMAT_VERSION, Bundle, Plan
+from tensorkiln.plan.validation import validate
+
+_PLAN, _KERNELS, _WEIGHTS = "plan.json", "kernels/", "weights.bin"
+_LOCAL_HEADER = struct.Struct("<4s22xHH")
+_ZIP64_EXTRA_BYTES = 20
+_PADDING_EXTRA = struct.Struct("<HH")
+_PADDING_ID = 0xD935
+_REBUILD = "Copy it again, or rebuild it with `tensorkiln build`."
+
+
+def check_destination(path: files.PathLike) -> None:
+    """Raise EngineError now if an engine could not be written to `path` later."""
+    try:
+        files.check_writable(path)
+    except OSError as error:
+        raise _unwritable(path, error) from None
+
+
+def write_engine(bundle: Bundle, path: files.PathLike) -> None:
+    members: dict[str, bytes | memoryview] = {
+        _PLAN: json.dumps(codec.encode(bundle.plan), separators=(",", ":")).encode()
+    }
+    members |= {_KERNELS + name: code for name, code in bundle.modules.items()}
+    members[_WEIGHTS] = bundle.weights.data
+    try:
+        with files.replacing(path) as stream, zipfile.ZipFile(stream, "w") as archive:
+            for name, contents in members.items():
+                with archive.open(_aligned_member(name, stream.tell()), "w", force_zip64=True) as member:
+                    member.write(contents)
+    except OSError as error:
+        raise _unwritable(path, error) from None
+
+
+def _unwritable(path: files.PathLike, error: OSError) -> EngineError:
+    return EngineError(
+        f"Can't write the engine to {os.fspath(path)!r}: {files.explain(error)}. Choose another path."
+    )
+
+
+def _aligned_member(name: str, position: int) -> zipfile.ZipInfo:
+    member = zipfile.ZipInfo(name)
+    member.create_system = 3
+    header = _LOCAL_HEADER.size + len(name) + _PADDING_EXTRA.size + _ZIP64_EXTRA_BYTES
+    padding = -(position + header) % BUFFER_ALIGNMENT
+    member.extra = _PADDING_EXTRA.pack(_PADDING_ID, padding) + bytes(padding)
+    return member
+
+
+def read_engine(path: files.PathLike) -> Bundle:
+    subject = repr(os.fspath(path))
+    try:
+        with Path(path).open("rb") as stream:
+            return _read(stream, subject)
+    except OSError as error:
+        raise EngineError(
+            f"Can't read the engine {subject}: {files.explain(error)}. Check the path."
+        ) from None
+
+
+def _read(stream: BinaryIO, subject: str) -> Bundle:
+    start = stream.read(_LOCAL_HEADER.size + len(_PLAN))
+    if not start:
+        raise EngineError(f"{subject} is empty. {_REBUILD}")
+    if not start.startswith(b"PK") or not start.endswith(_PLAN.encode()):
+        hint = (
+            "It may be an ONNX model: build an engine from it"
+            if start[0] == 8
+            else "Build one from an ONNX model"
+        )
+        raise EngineError(f"{subject} is not a tensorkiln engine. {hint} with `tensorkiln build`.")
+    try:
+        size = stream.seek(0, os.SEEK_END)
+        with zipfile.ZipFile(stream) as archive:
+            members = {member.filename: _member_bytes(stream, member, size) for member in archive.infolist()}
+        if _PLAN not in members or _WEIGHTS not in members:
+            raise ValueError("a part is missing")
+        plan = _decode_plan(members[_PLAN].tobytes(), subject)
+        modules = {
+            name.removeprefix(_KERNELS): data.tobytes()
+            for name, data in members.items()
+            if name.startswith(_KERNELS)
+        }
+        bundle = Bundle(plan, modules, members[_WEIGHTS])
+        validate(bundle)
+    except (zipfile.BadZipFile, NotImplementedError, struct.error, OSError):
+        raise EngineError(f"The engine {subject} is cut short or damaged. {_REBUILD}") from None
+    except (ValueError, RecursionError) as error:
+        raise EngineError(f"The engine {subject} is damaged: {error}. {_REBUILD}") from None
+    return bundle
+
+
+def _member_bytes(stream: BinaryIO, member: zipfile.ZipInfo, file_bytes: int) -> Array:
+    """Read a member straight into aligned memory, so that the weights are never copied."""
+    if member.compress_type != zipfile.ZIP_STORED:
+        raise ValueError("it has been compressed")
+    if not 0 <= member.header_offset <= file_bytes - member.file_size:
+        raise zipfile.BadZipFile
+    stream.seek(member.header_offset)
+    _, name_bytes, extra_bytes = _LOCAL_HEADER.unpack(stream.read(_LOCAL_HEADER.size))
+    stream.seek(name_bytes + extra_bytes, os.SEEK_CUR)
+    data = aligned_bytes(member.file_size)
+    count = stream.readinto(data.data)  # type: ignore[attr-defined]
+    if count != data.size or zlib.crc32(data.data) != member.CRC:
+        raise ValueError(f"the checksum of {member.filename!r} is wrong")
+    return data
+
+
+def _decode_plan(text: bytes, subject: str) -> Plan:
+    data = json.loads(text)
+    version = data.get("format_version") if isinstance(data, dict) else None
+    if isinstance(version, int) and version > FORMAT_VERSION:
+        raise EngineError(
+            f"The engine {subject} has format version {version}, but this tensorkiln reads up to {FORMAT_VERSION}. "
+            "Upgrade tensorkiln, or rebuild the engine with this version."
+        )
+    if version != FORMAT_VERSION:
+        raise ValueError("its format version is not valid")
+    return codec.decode(Plan, data)

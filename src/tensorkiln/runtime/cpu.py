@@ -1,0 +1,208 @@
+"""The CPU as a device: it maps an engine's code, and runs it on threads that share out each kernel."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import math
+import mmap
+import os
+import platform
+import queue
+import sys
+import threading
+import time
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from tensorkiln.dtypes import Array, DType
+from tensorkiln.errors import DeviceError, OutOfMemoryError
+from tensorkiln.plan.memory import aligned_bytes
+from tensorkiln.plan.schema import Entry
+from tensorkiln.runtime.device import Device, Dispatch, Function, Memory, Script
+from tensorkiln.runtime.tensors import View, array_at
+
+_SCHEDULER = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p, ctypes.c_void_p)
+_COUNTER_WORDS = 16
+_SHARES_A_THREAD = 8
+# Waking a thread takes about this long, so shorter runs stay on the caller's.
+_WAKING_S = 150e-6
+
+
+def missing_features(features: Sequence[str]) -> list[str]:
+    from numpy._core import _multiarray_umath  # type: ignore[attr-defined,unused-ignore]
+
+    present = _multiarray_umath.__cpu_features__
+    return [feature for feature in features if not present.get(feature)]
+
+
+def processor_name() -> str:
+    with contextlib.suppress(OSError), Path("/proc/cpuinfo").open() as lines:
+        fields = dict(
+            map(str.strip, line.split(":", 1)) for line in iter(lines.readline, "\n") if ":" in line
+        )
+        return f"{fields.get('model name')} (family {fields.get('cpu family')}, model {fields.get('model')})"
+    return platform.processor() or platform.machine()
+
+
+def usable_cores() -> int:
+    """The cores that this process may run on, within a container's quota."""
+    count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    with contextlib.suppress(OSError, ValueError):
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        count = min(count, math.ceil(int(quota) / int(period)))
+    return count
+
+
+class _Code:
+    """A blob, mapped so that it can be run but not written. It starts with the scheduler."""
+
+    def __init__(self, blob: bytes) -> None:
+        if sys.platform != "linux":
+            raise DeviceError(f"CPU engines run on Linux only, not on {platform.system()}.")
+        library = ctypes.CDLL(None, use_errno=True)
+        self._pages = mmap.mmap(-1, len(blob), flags=mmap.MAP_PRIVATE)
+        self._pages.write(blob)
+        self.address = ctypes.addressof(ctypes.c_char.from_buffer(self._pages))
+        if library.mprotect(
+            ctypes.c_void_p(self.address), ctypes.c_size_t(len(blob)), mmap.PROT_READ | mmap.PROT_EXEC
+        ):
+            reason = os.strerror(ctypes.get_errno())
+            raise DeviceError(f"The system does not let this process run generated code ({reason}).")
+        self.schedule = _SCHEDULER(self.address)
+        self.give_way = ctypes.cast(library.sched_yield, ctypes.c_void_p).value
+
+
+class _Helpers:
+    """Threads that join in whatever the callers run. A run never depends on them, only its speed."""
+
+    def __init__(self, count: int) -> None:
+        self._count = count
+        self._process = 0
+        self._jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._starting = threading.Lock()
+
+    def offer(self, job: Callable[[], None]) -> None:
+        if self._process != os.getpid() and self._starting.acquire(blocking=False):
+            self._start()
+            self._starting.release()
+        for _ in range(self._count - self._jobs.qsize()):
+            self._jobs.put(job)
+
+    def _start(self) -> None:
+        """At the first long run, and again in a forked child, which inherits no threads."""
+        self._process, self._jobs = os.getpid(), queue.SimpleQueue()
+        weakref.finalize(self, self._jobs.put, None)
+        with contextlib.suppress(RuntimeError):
+            for _ in range(self._count):
+                threading.Thread(target=_help, args=(self._jobs,), name="tensorkiln", daemon=True).start()
+
+
+def _help(jobs: queue.SimpleQueue[Callable[[], None] | None]) -> None:
+    while job := jobs.get():
+        job()
+        del job
+    jobs.put(None)
+
+
+class _CpuScript(Script):
+    def __init__(self, dispatches: Sequence[Dispatch], threads: int, helpers: _Helpers) -> None:
+        super().__init__(dispatches)
+        shares = threads * _SHARES_A_THREAD if threads > 1 else 1
+        rows = [
+            (
+                dispatch.function.handle,
+                dispatch.grid,
+                -(-dispatch.grid // shares),
+                self.arguments_address(step),
+            )
+            for step, dispatch in enumerate(dispatches)
+        ]
+        self._steps = np.array(rows, np.int64)
+        self._steps_address = self._steps.ctypes.data
+        self._counters_type = ctypes.c_int64 * (_COUNTER_WORDS * len(rows))
+        self._helpers = helpers
+        self._threads = threads
+        self._is_long = threads > 1
+
+    def run(self, stream: int) -> None:
+        if not self.dispatches:
+            return
+        code = self.dispatches[0].function.owner
+        assert isinstance(code, _Code)
+        # The counters are new for each run, as a helper may still come to look at the last run's.
+        counters = self._counters_type()
+
+        def take_part() -> None:
+            code.schedule(self._steps_address, len(self.dispatches), counters, code.give_way)
+
+        started = time.perf_counter()
+        if self._is_long:
+            self._helpers.offer(take_part)
+        take_part()
+        self._is_long = self._threads > 1 and time.perf_counter() - started > _WAKING_S
+
+
+class CpuDevice(Device):
+    def __init__(self, threads: int | None) -> None:
+        self.threads = threads or usable_cores()
+        self.name = f"CPU, {self.threads} thread{'s' * (self.threads > 1)}"
+        self._helpers = _Helpers(self.threads - 1)
+
+    def allocate(self, size_bytes: int) -> Memory:
+        try:
+            return self.hold(aligned_bytes(max(size_bytes, 1)))
+        except (MemoryError, ValueError):
+            raise OutOfMemoryError(
+                f"There is no room for {size_bytes:,} bytes of host memory. Build for smaller shapes."
+            ) from None
+
+    def hold(self, contents: Array) -> Memory:
+        return Memory(contents.ctypes.data, contents.nbytes, contents)
+
+    def new_tensor(self, shape: tuple[int, ...], dtype: DType) -> Array:
+        return np.empty(shape, dtype.numpy)
+
+    def can_use(self, view: View) -> bool:
+        return view.strides_bytes is None and view.address % view.itemsize == 0
+
+    def write(self, address: int, source: View, stream: int) -> None:
+        array = source.host_array()
+        _dense_like(array, address)[...] = array
+
+    def read(self, target: View, address: int, stream: int) -> None:
+        array = target.host_array()
+        array[...] = _dense_like(array, address)
+
+    def copy(self, target: int, source: int, size_bytes: int, stream: int) -> None:
+        ctypes.memmove(target, source, size_bytes)
+
+    def fill(self, address: int, byte: int, size_bytes: int, stream: int) -> None:
+        ctypes.memset(address, byte, size_bytes)
+
+    def load(self, modules: Mapping[str, bytes], entries: Sequence[Entry]) -> list[Function]:
+        codes = {name: _Code(modules[name]) for name in {entry.module for entry in entries}}
+        return [
+            Function(codes[entry.module].address + entry.offset, entry, codes[entry.module])
+            for entry in entries
+        ]
+
+    def script(self, dispatches: Sequence[Dispatch]) -> Script:
+        return _CpuScript(dispatches, self.threads, self._helpers)
+
+    def time_us(self, script: Script, stream: int, count: int, *, cold: bool = False) -> list[float]:
+        times: list[float] = []
+        for _ in range(count):
+            started = time.perf_counter()
+            script.run(stream)
+            times.append((time.perf_counter() - started) * 1e6)
+        return times
+
+
+def _dense_like(array: Array, address: int) -> Array:
+    return array_at(address, array.shape, f"u{array.itemsize}", None, None).view(
+        array.dtype.newbyteorder("=")
+    )

@@ -1,0 +1,164 @@
+"""A GPU as a device."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import importlib.resources
+import math
+from collections.abc import Mapping, Sequence
+from ctypes import byref, c_float, c_void_p
+
+import numpy as np
+
+from tensorkiln.dtypes import Array, DType
+from tensorkiln.errors import InputError
+from tensorkiln.plan.schema import Entry
+from tensorkiln.runtime.cuda.array import DeviceArray
+from tensorkiln.runtime.cuda.driver import Card, driver
+from tensorkiln.runtime.cuda.handles import Handle, primary_context
+from tensorkiln.runtime.cuda.script import NON_BLOCKING, CudaScript
+from tensorkiln.runtime.device import Device, Dispatch, Function, Memory, Script, Stream
+from tensorkiln.runtime.tensors import View, dense_strides
+
+_ALIGNMENT = 16
+_MOST_DYNAMIC_SHARED_BYTES = 8
+_COPY_THREADS = 256
+_COPY_RANK = 16
+
+
+class CudaDevice(Device):
+    def __init__(self, card: Card) -> None:
+        self.card = card
+        self.gpu = card.ordinal
+        self.name = f"cuda:{card.ordinal}, {card.name}"
+        self._api = driver()
+        self._context = primary_context(self._api, card.ordinal)
+
+    def active(self) -> contextlib.AbstractContextManager[None]:
+        return self._context
+
+    def new_stream(self) -> Stream:
+        stream = self._context.create("cuStreamCreate", NON_BLOCKING, destroyer="cuStreamDestroy_v2")
+        return Stream(stream.value, stream)
+
+    def synchronize(self, stream: int) -> None:
+        self._api.call("cuStreamSynchronize", stream)
+
+    def allocate(self, size_bytes: int) -> Memory:
+        handle = self._context.create("cuMemAlloc_v2", max(size_bytes, 1), destroyer="cuMemFree_v2")
+        return Memory(handle.value, size_bytes, handle)
+
+    def hold(self, contents: Array) -> Memory:
+        memory, stream = self.allocate(contents.nbytes), self.new_stream()
+        if contents.nbytes:
+            self._api.call(
+                "cuMemcpyHtoDAsync_v2", memory.address, contents.ctypes.data, contents.nbytes, stream.handle
+            )
+            self.synchronize(stream.handle)
+        return memory
+
+    def new_tensor(self, shape: tuple[int, ...], dtype: DType) -> DeviceArray:
+        return DeviceArray(self, self.allocate(math.prod(shape) * dtype.itemsize), shape, dtype)
+
+    def can_use(self, view: View) -> bool:
+        return view.gpu is not None and view.strides_bytes is None and view.address % _ALIGNMENT == 0
+
+    def write(self, address: int, source: View, stream: int) -> None:
+        if source.gpu is not None:
+            self._copy_on_device(source, address, None, source.address, source.strides_bytes, stream)
+        elif source.bytes:
+            # From pageable memory the driver has taken the data by the time it returns, so a temporary will do.
+            array = source.host_array()
+            dense = np.ascontiguousarray(array, array.dtype.newbyteorder("="))
+            self._api.call("cuMemcpyHtoDAsync_v2", address, dense.ctypes.data, source.bytes, stream)
+
+    def read(self, target: View, address: int, stream: int) -> None:
+        if target.gpu is not None:
+            self._copy_on_device(target, target.address, target.strides_bytes, address, None, stream)
+        elif target.bytes:
+            array = target.host_array()
+            dense = (
+                array
+                if target.strides_bytes is None
+                else np.empty(array.shape, array.dtype.newbyteorder("="))
+            )
+            self._api.call("cuMemcpyDtoHAsync_v2", dense.ctypes.data, address, target.bytes, stream)
+            self.synchronize(stream)
+            if dense is not array:
+                array[...] = dense
+
+    def _copy_on_device(
+        self,
+        like: View,
+        target: int,
+        target_strides: Sequence[int] | None,
+        source: int,
+        source_strides: Sequence[int] | None,
+        stream: int,
+    ) -> None:
+        if target_strides is source_strides or not like.bytes:
+            self.copy(target, source, like.bytes, stream)
+            return
+        if len(like.shape) > _COPY_RANK:
+            raise InputError(f"A GPU tensor of more than {_COPY_RANK} dimensions must be contiguous.")
+        dense, count = dense_strides(like.shape, like.itemsize), math.prod(like.shape)
+        rows = list(zip(like.shape, target_strides or dense, source_strides or dense, strict=True))[::-1]
+        layout = [number for row in rows for number in row] + [0] * 3 * (_COPY_RANK - len(rows))
+        arguments = (target, source, count, like.itemsize, len(rows), *layout)
+        self.script([Dispatch(self._strided_copy, -(-count // _COPY_THREADS), arguments)]).run(stream)
+
+    @functools.cached_property
+    def _strided_copy(self) -> Function:
+        code = importlib.resources.files(__package__).joinpath("strided_copy.ptx").read_bytes()
+        return self.load({"copy": code}, [Entry("copy", "strided_copy", threads=_COPY_THREADS)])[0]
+
+    def copy(self, target: int, source: int, size_bytes: int, stream: int) -> None:
+        if size_bytes:
+            self._api.call("cuMemcpyDtoDAsync_v2", target, source, size_bytes, stream)
+
+    def fill(self, address: int, byte: int, size_bytes: int, stream: int) -> None:
+        if size_bytes:
+            self._api.call("cuMemsetD8Async", address, byte, size_bytes, stream)
+
+    def load(self, modules: Mapping[str, bytes], entries: Sequence[Entry]) -> list[Function]:
+        loaded: dict[str, Handle] = {}
+        functions: list[Function] = []
+        for entry in entries:
+            if entry.module not in loaded:
+                loaded[entry.module] = self._context.create(
+                    "cuModuleLoadData", modules[entry.module], destroyer="cuModuleUnload"
+                )
+            handle = self._api.get(
+                c_void_p, "cuModuleGetFunction", loaded[entry.module].value, entry.symbol.encode()
+            )
+            self._api.call("cuFuncSetAttribute", handle, _MOST_DYNAMIC_SHARED_BYTES, entry.shared_bytes)
+            functions.append(Function(handle, entry, loaded[entry.module]))
+        return functions
+
+    def script(self, dispatches: Sequence[Dispatch]) -> Script:
+        return CudaScript(dispatches, self._context)
+
+    @functools.cached_property
+    def _cache_sweep(self) -> Memory:
+        return self.allocate(2 * self.card.cache_bytes)
+
+    def time_us(self, script: Script, stream: int, count: int, *, cold: bool = False) -> list[float]:
+        events = [
+            self._context.create("cuEventCreate", 0, destroyer="cuEventDestroy_v2") for _ in range(2 * count)
+        ]
+        for _ in range(2):  # The second run records the graph.
+            script.run(stream)
+        for start, stop in zip(events[::2], events[1::2], strict=True):
+            if cold:
+                self.fill(self._cache_sweep.address, 0, self._cache_sweep.bytes, stream)
+            self._api.call("cuEventRecord", start.value, stream)
+            script.run(stream)
+            self._api.call("cuEventRecord", stop.value, stream)
+        self.synchronize(stream)
+        times: list[float] = []
+        for start, stop in zip(events[::2], events[1::2], strict=True):
+            milliseconds = c_float()
+            self._api.call("cuEventElapsedTime", byref(milliseconds), start.value, stop.value)
+            times.append(milliseconds.value * 1000)
+        return times

@@ -1,0 +1,62 @@
+"""The primary context of a GPU, and driver objects that are freed when Python drops them."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import weakref
+from collections.abc import Iterator
+from ctypes import byref, c_int, c_void_p
+from typing import Any
+
+from tensorkiln.errors import DeviceError
+from tensorkiln.runtime.cuda.driver import Driver
+
+RELAXED_CAPTURE = 2
+
+
+class PrimaryContext:
+    """Shared with every other library in the process, so their memory and streams work here.
+
+    As a context manager it makes the GPU current, and puts the caller's choice back afterwards.
+    """
+
+    def __init__(self, api: Driver, ordinal: int) -> None:
+        self.api = api
+        self._handle = api.get(c_void_p, "cuDevicePrimaryCtxRetain", api.get(c_int, "cuDeviceGet", ordinal))
+
+    def __enter__(self) -> None:
+        self.api.call("cuCtxPushCurrent_v2", self._handle)
+
+    def __exit__(self, *_: object) -> None:
+        self.api.call("cuCtxPopCurrent_v2", c_void_p())
+
+    @contextlib.contextmanager
+    def beside_captures(self) -> Iterator[None]:
+        """Allow calls, such as allocating, that would otherwise break a graph capture under way elsewhere."""
+        mode = c_int(RELAXED_CAPTURE)
+        self.api.call("cuThreadExchangeStreamCaptureMode", byref(mode))
+        try:
+            yield
+        finally:
+            self.api.call("cuThreadExchangeStreamCaptureMode", byref(mode))
+
+    def create(self, maker: str, *arguments: Any, destroyer: str) -> Handle:
+        with self.beside_captures():
+            return Handle(self, self.api.get(c_void_p, maker, *arguments), destroyer)
+
+    def destroy(self, destroyer: str, value: int) -> None:
+        # After a fault or a fork the object is gone already, and nobody is left to tell.
+        with contextlib.suppress(DeviceError), self, self.beside_captures():
+            self.api.call(destroyer, value)
+
+
+class Handle:
+    def __init__(self, context: PrimaryContext, value: int, destroyer: str) -> None:
+        self.value = value
+        weakref.finalize(self, context.destroy, destroyer, value).atexit = False
+
+
+@functools.cache
+def primary_context(api: Driver, ordinal: int) -> PrimaryContext:
+    return PrimaryContext(api, ordinal)

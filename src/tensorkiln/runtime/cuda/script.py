@@ -1,0 +1,102 @@
+"""Launching a sequence of kernels: plainly the first time, and from a CUDA graph once it repeats."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Sequence
+from ctypes import byref, c_int, c_size_t, c_void_p
+
+from tensorkiln.errors import DeviceError
+from tensorkiln.runtime.cuda.driver import KernelNodeParameters, LaunchAttribute, LaunchConfig
+from tensorkiln.runtime.cuda.handles import RELAXED_CAPTURE, Handle, PrimaryContext
+from tensorkiln.runtime.device import Dispatch, Script
+
+NON_BLOCKING = 1
+_PROGRAMMATIC_SERIALISATION = 6
+_OVERLAP = ctypes.pointer(LaunchAttribute(_PROGRAMMATIC_SERIALISATION, 0, (1,)))
+_LARGEST_GRID = 2**31 - 1
+
+
+class CudaScript(Script):
+    def __init__(self, dispatches: Sequence[Dispatch], context: PrimaryContext) -> None:
+        super().__init__(dispatches)
+        self._context = context
+        self._configs: list[LaunchConfig] = []
+        self._pointers: list[ctypes.Array[c_void_p]] = []
+        for step, dispatch in enumerate(dispatches):
+            if dispatch.grid > _LARGEST_GRID:
+                raise DeviceError(
+                    f"A kernel needs {dispatch.grid:,} blocks, more than a GPU can launch. Use smaller shapes."
+                )
+            entry, start, count = (
+                dispatch.function.entry,
+                self.arguments_address(step),
+                len(dispatch.arguments),
+            )
+            overlap = dispatch.overlap and step > 0
+            self._configs.append(
+                LaunchConfig(
+                    (dispatch.grid, 1, 1), (entry.threads, 1, 1), entry.shared_bytes, None, _OVERLAP, overlap
+                )
+            )
+            self._pointers.append((c_void_p * count)(*range(start, start + 8 * count, 8)))
+        self._has_run = False
+        self._graph: Handle | None = None
+        self._replay: Handle | None = None
+        self._nodes: list[int] = []
+        self._changed: set[int] = set()
+
+    def set_argument(self, step: int, place: int, value: int) -> None:
+        super().set_argument(step, place, value)
+        self._changed.add(step)
+
+    def run(self, stream: int) -> None:
+        api = self._context.api
+        capturing = c_int()
+        api.call("cuStreamIsCapturing", stream, byref(capturing))
+        if capturing.value or not self._has_run or not self.dispatches:
+            for step in range(len(self.dispatches)):
+                self._launch(step, stream)
+            self._has_run = True
+            return
+        if self._replay is None:
+            self._replay = self._capture()
+        while self._changed:
+            self._patch(self._replay, self._changed.pop())
+        api.call("cuGraphLaunch", self._replay.value, stream)
+
+    def _launch(self, step: int, stream: int) -> None:
+        config = self._configs[step]
+        config.stream = stream
+        self._context.api.call(
+            "cuLaunchKernelEx", config, self.dispatches[step].function.handle, self._pointers[step], None
+        )
+
+    def _capture(self) -> Handle:
+        """Record on a stream of our own, as the caller's may be one that can't capture."""
+        context, api = self._context, self._context.api
+        stream = context.create("cuStreamCreate", NON_BLOCKING, destroyer="cuStreamDestroy_v2")
+        graph, last, count = c_void_p(), ctypes.POINTER(c_void_p)(), c_size_t()
+        self._nodes.clear()
+        api.call("cuStreamBeginCapture_v2", stream.value, RELAXED_CAPTURE)
+        try:
+            for step in range(len(self.dispatches)):
+                self._launch(step, stream.value)
+                api.call(
+                    "cuStreamGetCaptureInfo_v2", stream.value, c_int(), None, None, byref(last), byref(count)
+                )
+                self._nodes.append(last[0])
+        finally:
+            api.call("cuStreamEndCapture", stream.value, byref(graph))
+        # The nodes' handles belong to the graph, so it is kept for patching.
+        self._graph = Handle(context, graph.value or 0, "cuGraphDestroy")
+        self._changed.clear()
+        return context.create("cuGraphInstantiateWithFlags", graph, 0, destroyer="cuGraphExecDestroy")
+
+    def _patch(self, replay: Handle, step: int) -> None:
+        config, function = self._configs[step], self.dispatches[step].function
+        arguments = ctypes.addressof(self._pointers[step])
+        parameters = KernelNodeParameters(
+            function.handle, config.grid, config.block, config.shared_bytes, arguments
+        )
+        self._context.api.call("cuGraphExecKernelNodeSetParams", replay.value, self._nodes[step], parameters)

@@ -1,0 +1,136 @@
+"""What the runtime and the tuner need of a device."""
+
+from __future__ import annotations
+
+import abc
+import contextlib
+import dataclasses
+import itertools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tensorkiln.dtypes import Array, DType
+from tensorkiln.plan.schema import Entry
+from tensorkiln.runtime.tensors import View
+
+
+@dataclass(frozen=True)
+class Memory:
+    """Device memory, which lasts as long as `owner` does."""
+
+    address: int
+    bytes: int
+    owner: object
+
+
+@dataclass(frozen=True)
+class Function:
+    """A loaded entry."""
+
+    handle: int
+    entry: Entry
+    owner: object
+
+
+@dataclass(frozen=True)
+class Dispatch:
+    """A launch with every number known."""
+
+    function: Function
+    grid: int
+    arguments: Sequence[int]
+    overlap: bool = False
+
+
+@dataclass(frozen=True)
+class Stream:
+    """An ordered queue of work. On the CPU, work is done by the time it is queued."""
+
+    handle: int = 0
+    owner: object = None
+
+
+class Script(abc.ABC):
+    """Launches that run in order, many times. Every argument takes eight bytes, of which an int32 is the first."""
+
+    def __init__(self, dispatches: Sequence[Dispatch]) -> None:
+        self.dispatches = dispatches
+        self._starts = list(
+            itertools.accumulate((len(dispatch.arguments) for dispatch in dispatches), initial=0)
+        )
+        self._arguments = np.array(
+            [value for dispatch in dispatches for value in dispatch.arguments], np.int64
+        )
+
+    def arguments_address(self, step: int) -> int:
+        return int(self._arguments.ctypes.data) + 8 * self._starts[step]
+
+    def set_argument(self, step: int, place: int, value: int) -> None:
+        self._arguments[self._starts[step] + place] = value
+
+    def current(self, step: int) -> Dispatch:
+        """A launch, with its arguments as they are now."""
+        arguments = self._arguments[self._starts[step] : self._starts[step + 1]].tolist()
+        return dataclasses.replace(self.dispatches[step], arguments=arguments)
+
+    @abc.abstractmethod
+    def run(self, stream: int) -> None: ...
+
+
+class Device(abc.ABC):
+    """Call the methods inside `with device.active()`. Streams are given by their handles."""
+
+    gpu: int | None = None
+    """The ordinal, if it is a GPU."""
+    name: str
+
+    def active(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
+
+    def new_stream(self) -> Stream:
+        return Stream()
+
+    def synchronize(self, stream: int) -> None:  # noqa: B027
+        """Wait for the stream's work."""
+
+    @abc.abstractmethod
+    def allocate(self, size_bytes: int) -> Memory: ...
+
+    @abc.abstractmethod
+    def hold(self, contents: Array) -> Memory:
+        """Memory with these aligned, contiguous contents, which don't change afterwards."""
+
+    @abc.abstractmethod
+    def new_tensor(self, shape: tuple[int, ...], dtype: DType) -> Any:
+        """An uninitialised tensor on this device, for a caller to keep."""
+
+    @abc.abstractmethod
+    def can_use(self, view: View) -> bool:
+        """Whether kernels can work on the view in place."""
+
+    @abc.abstractmethod
+    def write(self, address: int, source: View, stream: int) -> None:
+        """Copy a view into dense device memory."""
+
+    @abc.abstractmethod
+    def read(self, target: View, address: int, stream: int) -> None:
+        """Copy dense device memory into a view."""
+
+    @abc.abstractmethod
+    def copy(self, target: int, source: int, size_bytes: int, stream: int) -> None: ...
+
+    @abc.abstractmethod
+    def fill(self, address: int, byte: int, size_bytes: int, stream: int) -> None: ...
+
+    @abc.abstractmethod
+    def load(self, modules: Mapping[str, bytes], entries: Sequence[Entry]) -> list[Function]: ...
+
+    @abc.abstractmethod
+    def script(self, dispatches: Sequence[Dispatch]) -> Script: ...
+
+    @abc.abstractmethod
+    def time_us(self, script: Script, stream: int, count: int, *, cold: bool = False) -> list[float]:
+        """How long each of `count` runs takes. With `cold`, a GPU's cache is emptied before each."""

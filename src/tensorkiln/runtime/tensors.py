@@ -1,0 +1,146 @@
+"""A caller's tensor as an address, a shape and strides, whichever library it comes from."""
+
+from __future__ import annotations
+
+import ctypes
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tensorkiln.dtypes import Array, DType
+from tensorkiln.errors import InputError
+
+DLPACK_CPU, DLPACK_CUDA, _DLPACK_PINNED, _DLPACK_MANAGED = 1, 2, 3, 13
+_DLPACK_KINDS = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex"}
+_DLPACK_BOOL = 6
+
+
+class DLTensor(ctypes.Structure):
+    _fields_ = (
+        ("data", ctypes.c_uint64),
+        ("device_type", ctypes.c_int32),
+        ("device_id", ctypes.c_int32),
+        ("ndim", ctypes.c_int32),
+        ("code", ctypes.c_uint8),
+        ("bits", ctypes.c_uint8),
+        ("lanes", ctypes.c_uint16),
+        ("shape", ctypes.POINTER(ctypes.c_int64)),
+        ("strides", ctypes.POINTER(ctypes.c_int64)),
+        ("byte_offset", ctypes.c_uint64),
+    )
+
+
+_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+
+
+def capsule_tensor(capsule: object) -> DLTensor:
+    """The description inside a DLPack capsule. It is valid for as long as the capsule lives."""
+    return DLTensor.from_address(_capsule_pointer(capsule, b"dltensor"))
+
+
+@dataclass(frozen=True)
+class View:
+    address: int
+    type_name: str
+    shape: tuple[int, ...]
+    itemsize: int
+    strides_bytes: tuple[int, ...] | None
+    """None if it is dense and row-major."""
+    gpu: int | None
+    """The ordinal of the GPU that holds it; None for host memory."""
+    owner: object
+    """Whatever keeps the memory alive."""
+    writable: bool = True
+
+    @property
+    def bytes(self) -> int:
+        return math.prod(self.shape) * self.itemsize
+
+    def host_array(self) -> Array:
+        """The same host memory as a NumPy array, of unsigned integers unless it already was one."""
+        if isinstance(self.owner, np.ndarray):
+            return self.owner
+        return array_at(self.address, self.shape, f"u{self.itemsize}", self.strides_bytes, self.owner)
+
+
+class _Interface:
+    def __init__(self, interface: dict[str, Any], owner: object) -> None:
+        self.__array_interface__ = interface
+        self.owner = owner
+
+
+def array_at(
+    address: int, shape: tuple[int, ...], type_code: str, strides_bytes: tuple[int, ...] | None, owner: object
+) -> Array:
+    interface = {
+        "version": 3,
+        "data": (address, False),
+        "shape": shape,
+        "typestr": np.dtype(type_code).str,
+        "strides": strides_bytes,
+    }
+    return np.asarray(_Interface(interface, owner))
+
+
+def dense_strides(shape: tuple[int, ...], itemsize: int) -> tuple[int, ...]:
+    return tuple(itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def view_of(tensor: Any, subject: str, stream: int | None) -> View:
+    """Look at a NumPy array or DLPack tensor in place.
+
+    A GPU tensor's library makes `stream` wait for its pending work; with None, nothing waits.
+    """
+    if isinstance(tensor, np.ndarray | np.generic):
+        array = np.asarray(tensor)
+        dense = array.flags.c_contiguous and array.dtype.isnative and array.flags.aligned
+        strides = None if dense else array.strides
+        return View(
+            array.ctypes.data,
+            array.dtype.name,
+            array.shape,
+            array.itemsize,
+            strides,
+            None,
+            array,
+            array.flags.writeable,
+        )
+    if not hasattr(tensor, "__dlpack__"):
+        raise InputError(
+            f"{subject} is a {type(tensor).__name__}. Give a NumPy array, or a tensor that supports DLPack, "
+            "such as one from PyTorch or CuPy."
+        )
+    try:
+        kind, ordinal = tensor.__dlpack_device__()
+        on_gpu = kind in (DLPACK_CUDA, _DLPACK_MANAGED)
+        if not on_gpu and kind not in (DLPACK_CPU, _DLPACK_PINNED):
+            raise BufferError("it is neither in host memory nor on an NVIDIA GPU")
+        capsule = (
+            tensor.__dlpack__(stream=-1 if stream is None else stream) if on_gpu else tensor.__dlpack__()
+        )
+    except (BufferError, RuntimeError, TypeError, ValueError) as error:
+        raise InputError(f"{subject} can't be shared through DLPack: {error}") from None
+    described = capsule_tensor(capsule)
+    shape, itemsize = tuple(described.shape[: described.ndim]), described.bits // 8
+    name = (
+        DType.BOOL.value
+        if described.code == _DLPACK_BOOL
+        else f"{_DLPACK_KINDS.get(described.code, 'other')}{described.bits}"
+    )
+    steps = (
+        tuple(stride * itemsize for stride in described.strides[: described.ndim])
+        if described.strides
+        else ()
+    )
+    dense = all(
+        step == wanted or extent == 1
+        for step, wanted, extent in zip(steps, dense_strides(shape, itemsize), shape, strict=False)
+    )
+    address = described.data + described.byte_offset
+    return View(
+        address, name, shape, itemsize, None if dense else steps, ordinal if on_gpu else None, capsule
+    )

@@ -1,0 +1,1 @@
+"""Choosing each kernel's tactic: rank, compile, check, time and remember."""

@@ -1,0 +1,232 @@
+"""Checking one tactic against the plain one and timing it. This runs in a worker, on made-up data."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import math
+import statistics
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from tensorkiln.backends.base import Backend, Binary, Implementation, Packing, SizeArgument, packed
+from tensorkiln.dtypes import Array, DType
+from tensorkiln.ir import sizes
+from tensorkiln.ir.evaluate import evaluate_size
+from tensorkiln.ir.kernels import Slot
+from tensorkiln.runtime.device import Device, Dispatch, Memory
+from tensorkiln.runtime.tensors import view_of
+from tensorkiln.tuning import comparison
+from tensorkiln.tuning.cache import Verdict
+
+_GUARD_BYTES = 4096
+_POISON = 0xFF
+"""A NaN in every float type."""
+_PATTERN_LENGTH = 100_003
+_CHECKS = 3
+_TIMING_US = 20_000
+_MOST_WEIGHT_COPIES = 8
+
+
+@dataclass(frozen=True)
+class Runnable:
+    implementation: Implementation
+    binaries: tuple[Binary, ...]
+    """One for each invocation."""
+
+
+@dataclass(frozen=True)
+class Setting:
+    """What all the trials of one kernel share."""
+
+    key: str
+    backend: Backend
+    support: tuple[Binary, ...]
+    slots: tuple[Slot, ...]
+    result: int
+    reference: Runnable
+    comparer: Runnable
+
+
+def run_trial(setting: Setting, candidate: Runnable) -> Verdict:
+    device = _device(setting.backend)
+    with device.active():
+        return _bench(setting).judge(candidate)
+
+
+@functools.cache
+def _device(backend: Backend) -> Device:
+    return backend.open_device()
+
+
+_benches: dict[str, _Bench] = {}
+
+
+def _bench(setting: Setting) -> _Bench:
+    if setting.key not in _benches:
+        _benches.clear()
+        _benches[setting.key] = _Bench(setting, _device(setting.backend))
+    return _benches[setting.key]
+
+
+@functools.lru_cache(maxsize=64)
+def _pattern(dtype: DType, seed: int) -> Array:
+    """Small multiples of a quarter, never zero. Their products and sums are exact in every precision.
+
+    Kernels clamp the indices that they read, so any integers are valid ones.
+    """
+    generator = np.random.default_rng(seed)
+    if dtype.is_float:
+        return (generator.choice([-4, -3, -2, -1, 1, 2, 3, 4], _PATTERN_LENGTH) / 4).astype(dtype.numpy)
+    return generator.integers(0, 2 if dtype is DType.BOOL else 16, _PATTERN_LENGTH).astype(dtype.numpy)
+
+
+class _Bench:
+    def __init__(self, setting: Setting, device: Device) -> None:
+        self._setting = setting
+        self._device = device
+        self._own_stream = device.new_stream()
+        self._stream = self._own_stream.handle
+        self._packed: dict[tuple[int, Packing], Memory] = {}
+        self._buffers = {
+            place: self._filled(place, slot)
+            for place, slot in enumerate(setting.slots)
+            if place != setting.result
+        }
+        slot = setting.slots[setting.result]
+        block_bytes = comparison.CHUNK * comparison.WIDTH * slot.dtype.itemsize
+        self._chunks = -(-(slot.typical_bytes + 2 * _GUARD_BYTES) // block_bytes)
+        self._wanted, self._got = (
+            self._guarded(self._chunks * block_bytes - 2 * _GUARD_BYTES) for _ in range(2)
+        )
+        self._counts = device.allocate(self._chunks * comparison.WIDTH)
+        addresses = [
+            self._got.address - _GUARD_BYTES,
+            self._wanted.address - _GUARD_BYTES,
+            self._counts.address,
+        ]
+        self._compare = device.script(
+            self._dispatches(setting.comparer, [addresses], {comparison.CHUNKS: self._chunks})
+        )
+        memory = self._memory(setting.reference.implementation, self._wanted)
+        device.script(self._dispatches(setting.reference, [[item.address for item in memory]])).run(
+            self._stream
+        )
+        device.synchronize(self._stream)
+
+    def judge(self, candidate: Runnable) -> Verdict:
+        device, implementation = self._device, candidate.implementation
+        memory = self._memory(implementation, self._got)
+        # In a network each kernel finds its weights cold, so each launch that is timed gets a copy of its own.
+        copies = _MOST_WEIGHT_COPIES if device.gpu is not None and self._got.bytes < 16 << 20 else 1
+        versions = [memory] + [
+            [
+                self._duplicate(item) if place in implementation.packings else item
+                for place, item in enumerate(memory)
+            ]
+            for _ in range(copies - 1)
+        ]
+        script = device.script(
+            self._dispatches(candidate, [[item.address for item in version] for version in versions])
+        )
+        times: list[float] = []
+        for _ in range(_CHECKS):
+            for scratch in (self._got, *memory[len(self._setting.slots) :]):
+                self._poison(scratch)
+            times += device.time_us(script, self._stream, 1, cold=True)
+            if wrong := self._count_differences():
+                return Verdict(failure=f"it gave {wrong:,} wrong values")
+        more = min(int(_TIMING_US / max(min(times), 1)) - _CHECKS, 12)
+        times += device.time_us(script, self._stream, more, cold=True) if more > 0 else []
+        # Other work only ever adds to a CPU's time; a GPU's clock wanders both ways.
+        return Verdict(round((min(times) if device.gpu is None else statistics.median(times)) / copies, 3))
+
+    def _count_differences(self) -> int:
+        counts = np.empty(self._counts.bytes, np.uint8)[: self._chunks * comparison.WIDTH]
+        self._compare.run(self._stream)
+        self._device.read(view_of(counts, "", None), self._counts.address, self._stream)
+        return int(counts.sum(dtype=np.int64))
+
+    def _dispatches(
+        self,
+        runnable: Runnable,
+        address_sets: Sequence[Sequence[int]],
+        known: Mapping[sizes.Atom, int] | None = None,
+    ) -> list[Dispatch]:
+        backend = self._setting.backend
+        linked = backend.link(self._setting.support, runnable.binaries)
+        functions = self._device.load(linked.modules, linked.entries)
+
+        def number(size: sizes.Size) -> int:
+            return sizes.typical(size) if known is None else int(evaluate_size(size, known))
+
+        return [
+            Dispatch(
+                function,
+                number(invocation.grid),
+                [
+                    number(item.size)
+                    if isinstance(item, SizeArgument)
+                    else 0
+                    if item is None
+                    else addresses[item]
+                    for item in invocation.arguments
+                ],
+                backend.overlaps_launches,
+            )
+            for addresses in address_sets
+            for function, invocation in zip(functions, runnable.implementation.invocations, strict=True)
+            if number(invocation.grid) > 0
+        ]
+
+    def _memory(self, implementation: Implementation, result: Memory) -> list[Memory]:
+        buffers = self._buffers | {self._setting.result: result}
+        for place, packing in implementation.packings.items():
+            if (place, packing) not in self._packed:
+                slot = self._setting.slots[place]
+                contents = packed(
+                    np.resize(_pattern(slot.dtype, place), math.prod(map(sizes.low, slot.shape))),
+                    slot,
+                    packing,
+                )
+                if len(self._packed) > 2:
+                    self._packed.clear()
+                self._packed[place, packing] = self._guarded(contents.nbytes)
+                self._device.write(
+                    self._packed[place, packing].address, view_of(contents, "", None), self._stream
+                )
+            buffers[place] = self._packed[place, packing]
+        return [buffers[place] for place in sorted(buffers)] + [
+            self._guarded(slot.typical_bytes) for slot in implementation.workspace
+        ]
+
+    def _guarded(self, size_bytes: int) -> Memory:
+        """Poisoned memory with more on both sides, so that stray reads and writes show in the comparison."""
+        whole = self._device.allocate(size_bytes + 2 * _GUARD_BYTES)
+        memory = dataclasses.replace(whole, address=whole.address + _GUARD_BYTES, bytes=size_bytes)
+        self._poison(memory)
+        return memory
+
+    def _poison(self, memory: Memory) -> None:
+        self._device.fill(
+            memory.address - _GUARD_BYTES, _POISON, memory.bytes + 2 * _GUARD_BYTES, self._stream
+        )
+
+    def _duplicate(self, memory: Memory) -> Memory:
+        copy = self._device.allocate(memory.bytes)
+        self._device.copy(copy.address, memory.address, memory.bytes, self._stream)
+        return copy
+
+    def _filled(self, place: int, slot: Slot) -> Memory:
+        memory = self._guarded(slot.typical_bytes)
+        start = _pattern(slot.dtype, place)[: memory.bytes // slot.dtype.itemsize]
+        self._device.write(memory.address, view_of(start, "", None), self._stream)
+        done = start.nbytes
+        while done < memory.bytes:
+            self._device.copy(
+                memory.address + done, memory.address, min(done, memory.bytes - done), self._stream
+            )
+            done *= 2
+        return memory

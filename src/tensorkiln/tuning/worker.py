@@ -1,0 +1,59 @@
+"""A worker process: it runs the calls that arrive on its input, and ends when that closes.
+
+It is started with `python -m`, so the user's script is never imported again.
+"""
+
+from __future__ import annotations
+
+import os
+import pickle
+import queue
+import signal
+import sys
+import threading
+from typing import BinaryIO
+
+from tensorkiln.errors import OutOfMemoryError
+
+
+def main() -> None:
+    # Ctrl-C is the parent's to handle. Whatever compilers print must stay out of the replies.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    replies = os.fdopen(os.dup(sys.stdout.fileno()), "wb")
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
+    if sys.platform != "win32":
+        import resource
+
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    requests: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+    threading.Thread(target=_listen, args=(sys.stdin.buffer, requests), daemon=True).start()
+    while True:
+        try:
+            function, arguments = pickle.loads(requests.get())
+            reply = ("done", function(*arguments))
+        except (OutOfMemoryError, MemoryError) as error:
+            reply = ("no room", str(error))
+        except Exception as error:
+            reply = ("failed", _summary(error))
+        pickle.dump(reply, replies)
+        replies.flush()
+
+
+def _listen(stream: BinaryIO, requests: queue.SimpleQueue[bytes]) -> None:
+    """On a thread of its own, so that the worker dies with its parent even while a kernel hangs."""
+    try:
+        while True:
+            requests.put(pickle.load(stream))
+    finally:
+        os._exit(0)
+
+
+def _summary(error: BaseException) -> str:
+    while error.__cause__ is not None:
+        error = error.__cause__
+    lines = str(error).strip().splitlines()
+    return lines[-1][:300] if lines else type(error).__name__
+
+
+if __name__ == "__main__":
+    main()
