@@ -507,16 +507,21 @@ def division_count(size: Size) -> int:
 
 def recombine(size: Size) -> Size:
     """Undo splits of an index that have been put together again: w * (i // w) + i % w is i."""
-    while count := division_count(size):
-        remainders = [atom for monomial in terms(size) for atom in monomial if isinstance(atom, Remainder)]
-        for atom in remainders:
-            candidate = _without_remainder(size, atom)
-            if division_count(candidate) < count and len(terms(candidate)) < len(terms(size)):
-                size = candidate
-                break
-        else:
+    while (count := _dividing_terms(size)) > 1:
+        remainders = (atom for monomial in terms(size) for atom in monomial if isinstance(atom, Remainder))
+        candidates = (_without_remainder(size, atom) for atom in remainders if atom.variables)
+        better = next((candidate for candidate in candidates if _dividing_terms(candidate) < count), None)
+        if better is None:
             break
+        size = better
     return size
+
+
+def _dividing_terms(size: Size) -> int:
+    return sum(
+        any(isinstance(atom, Quotient | Remainder) and atom.variables for atom in monomial)
+        for monomial in terms(size)
+    )
 
 
 def _without_remainder(size: Size, target: Remainder) -> Size:

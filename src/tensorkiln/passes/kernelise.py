@@ -190,7 +190,7 @@ def _contraction(group: Group, anchor: Value, inliner: Inliner) -> Contraction:
 
 def _operand_load(operand: Value, index: Shape, inliner: Inliner) -> Load:
     traced = trace_views(operand, index)
-    inliner.credit(*reversed(traced.views))
+    inliner.credit(*(view for view in reversed(traced.views) if view.layers != traced.base.layers))
     return inliner.load(traced.base, traced.index, traced.conditions)
 
 

@@ -235,6 +235,8 @@ class _Tuner:
                 )
                 trials.append((contest, candidate))
         for place, result in self.progress.track(self.timer.run(jobs), "Timing tactics", len(jobs)):
+            if isinstance(result, Failure):
+                result = Failure(f"it failed to run: {result.reason}", result.lasting)
             self._record(*trials[place], result)
 
     def _record(self, contest: _Contest, candidate: _Candidate, result: Verdict | Failure) -> None:

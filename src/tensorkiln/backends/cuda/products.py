@@ -22,6 +22,7 @@ from tensorkiln.ir.sizes import Atom, Axis, Size
 
 _FLOAT = DType.FLOAT32
 _SMALLEST_TILE = 16
+_MOST_PREFETCHING_WAVES = 8
 
 
 def product_tactics(kernel: Contraction, gpu: Gpu) -> Choices:
@@ -167,6 +168,7 @@ class BlockTile(Tactic):
         values: dict[Atom, Size] = {kernel.batch: batch, part_axis: part, kernel.m: m, kernel.n: n}
         limits = {kernel.m: kernel.m.extent - 1 - m, kernel.n: kernel.n.extent - 1 - n}
         store = Substitution(values, limits).store(kernel.store)
+        self._prefetch_weights(printer, Axis("block", grid))
         self._start_epilogue_loads(printer, kernel, store)
         total = printer.variable(0, _FLOAT, (self.rows, self.columns))
         runs = sizes.ceil_divide(kernel.k.extent, self.depth)
@@ -195,6 +197,21 @@ class BlockTile(Tactic):
         printer.bind(Accumulator(_FLOAT), total)
         printer.run(store)
         return printer.finish(grid, warps=self.warps, stages=self.stages)
+
+    def _prefetch_weights(self, printer: TritonPrinter, block: Axis) -> None:
+        """While the kernel before still runs, each block fetches a share of the weights from memory."""
+        kernel, blocks = self.kernel, max(sizes.typical(block.extent), 1)
+        if (
+            kernel.has_weights
+            and self.gpu.has_dependent_launch
+            and blocks <= _MOST_PREFETCHING_WAVES * self.gpu.processors
+        ):
+            count = math.prod(self._packing().padded)
+            share = min(sizes.round_up(-(-count // blocks), 128), count)
+            start = sizes.minimum(block * share, count - share) if block.extent != 1 else 0
+            printer.prefetch(
+                Load(kernel.right.dtype, kernel.right.buffer, start), share * kernel.right.dtype.itemsize
+            )
 
     def _start_epilogue_loads(self, printer: TritonPrinter, kernel: Contraction, store: Store) -> None:
         """Where registers allow, the epilogue's loads go before the products, which hides their latency."""

@@ -33,7 +33,7 @@ def define_kernel(text: str, names: dict[str, Any]) -> Any:
     file_name = f"<tensorkiln kernel {hash(text):x}>"
     linecache.cache[file_name] = (len(text), None, text.splitlines(keepends=True), file_name)
     namespace = {"__name__": __name__, **names}
-    exec(compile(text, file_name, "exec"), namespace)
+    exec(compile(text, file_name, "exec", dont_inherit=True), namespace)
     return namespace[ENTRY]
 
 

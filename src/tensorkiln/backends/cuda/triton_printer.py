@@ -118,6 +118,15 @@ class TritonPrinter(Printer):
         if self._gpu.has_dependent_launch:
             self.write("gdc_wait()", "gdc_launch_dependents()")
 
+    def prefetch(self, start: scalars.Load, size_bytes: int) -> None:
+        """Have one thread start to bring a run of memory into the second-level cache. Needs sm_90."""
+        pointer, _ = self._access(start)
+        assembly = (
+            "{ .reg .pred first; mov.u32 $0, %tid.x; setp.eq.u32 first, $0, 0; "
+            f"@first cp.async.bulk.prefetch.L2.global [$1], {size_bytes}; }}"
+        )
+        self.write(f'tl.inline_asm_elementwise("{assembly}", "=&r,l", [{pointer}], tl.int32, False, 1)')
+
     @contextlib.contextmanager
     def loop(self, count: Size) -> Iterator[Size]:
         if count == 1:

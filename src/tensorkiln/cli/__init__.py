@@ -1,0 +1,46 @@
+"""The `tensorkiln` command. It exits with 0, with 1 after one message for a failure, or with 2 for wrong usage."""
+
+from __future__ import annotations
+
+import logging
+import sys
+
+import click
+
+from tensorkiln._version import __version__
+from tensorkiln.cli.bench import bench
+from tensorkiln.cli.build import build
+from tensorkiln.cli.inspect import inspect
+from tensorkiln.cli.run import run
+from tensorkiln.cli.text import printable
+from tensorkiln.errors import Error
+
+
+class _Log(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = "warning: " if record.levelno >= logging.WARNING else ""
+        click.echo(prefix + printable(record.getMessage()), err=True)
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+@click.version_option(__version__, prog_name="tensorkiln")
+def command() -> None:
+    """Compile ONNX models into fast engines for NVIDIA GPUs and CPUs, and run them."""
+
+
+for _subcommand in (build, run, bench, inspect):
+    command.add_command(_subcommand)
+
+
+def main() -> None:
+    log = logging.getLogger("tensorkiln")
+    log.addHandler(_Log())
+    log.setLevel(logging.INFO)
+    try:
+        command(prog_name="tensorkiln")
+    except Error as error:
+        click.echo("error: " + "\n".join(map(printable, str(error).split("\n"))), err=True)
+        sys.exit(1)
+    except MemoryError:
+        click.echo("error: This machine is out of memory. Free some, or use smaller shapes.", err=True)
+        sys.exit(1)

@@ -1,0 +1,75 @@
+"""Reading and writing named arrays as NumPy files."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import tokenize
+import zipfile
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
+
+import numpy as np
+
+from tensorkiln import files
+from tensorkiln.dtypes import Array, DType
+from tensorkiln.errors import Error, InputError
+from tensorkiln.runtime.engine import TensorInfo
+
+_DAMAGE = (ValueError, EOFError, NotImplementedError, zipfile.BadZipFile, zlib.error, tokenize.TokenError)
+
+
+def read_inputs(path: str, inputs: Sequence[TensorInfo]) -> dict[str, Array]:
+    """The arrays of an .npz by name; or the array of an .npy, for an engine with one input."""
+    try:
+        loaded = np.load(path, allow_pickle=False)
+        if isinstance(loaded, np.ndarray):
+            if len(inputs) != 1:
+                raise InputError(
+                    f"{path!r} holds one array, but the engine has {len(inputs)} inputs. Give an .npz."
+                )
+            arrays = {inputs[0].name: loaded}
+        else:
+            with loaded:
+                arrays = dict(loaded)
+    except OSError as error:
+        raise InputError(f"Can't read the inputs {path!r}: {files.explain(error)}. Check the path.") from None
+    except _DAMAGE:
+        raise InputError(
+            f"{path!r} is not a whole .npz or .npy file of numbers. Write it with numpy.savez."
+        ) from None
+    for info in inputs:
+        # NumPy's files can only say of bfloat16 that it is two bytes.
+        if info.dtype == DType.BFLOAT16.value and getattr(arrays.get(info.name), "dtype", None) == "V2":
+            arrays[info.name] = arrays[info.name].view(DType.BFLOAT16.numpy)
+    return arrays
+
+
+@contextlib.contextmanager
+def _reporting(path: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise Error(
+            f"Can't write the outputs to {path!r}: {files.explain(error)}. Choose another path."
+        ) from None
+
+
+def check_destination(path: str) -> None:
+    with _reporting(path):
+        files.check_writable(path)
+
+
+def write_outputs(path: str, outputs: Mapping[str, Array]) -> None:
+    """As `numpy.savez` would, which can't take every name as a keyword."""
+    with _reporting(path), files.replacing(path) as stream, zipfile.ZipFile(stream, "w") as archive:
+        for name, array in outputs.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.save(member, array, allow_pickle=False)
+
+
+def refuse_to_overwrite(output: str, *sources: str | None) -> None:
+    for source in sources:
+        with contextlib.suppress(OSError):
+            if source is not None and os.path.samefile(source, output):  # noqa: PTH121
+                raise Error(f"The output {output!r} is a file that this command reads. Choose another path.")

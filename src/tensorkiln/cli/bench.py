@@ -1,0 +1,122 @@
+"""`tensorkiln bench`."""
+
+from __future__ import annotations
+
+import json
+from typing import Any
+
+import click
+import numpy as np
+
+from tensorkiln.cli import arrays, options
+from tensorkiln.cli.text import echo, echo_table, shape_text
+from tensorkiln.dtypes import Array, DType
+from tensorkiln.plan.schema import Program
+from tensorkiln.runtime import shapes as shape_checks
+from tensorkiln.runtime.engine import load
+from tensorkiln.runtime.timing import Stopwatch
+
+
+@click.command()
+@options.engine_argument
+@click.option(
+    "--shape",
+    "shapes",
+    multiple=True,
+    callback=options.parse_shapes,
+    metavar="NAME=SHAPE",
+    help="The shape of a random input. The default is the one that the engine is tuned for.",
+)
+@click.option(
+    "-i", "--input", "input_path", metavar="FILE", help="Time with the arrays of this .npz or .npy instead."
+)
+@click.option(
+    "--seconds", type=click.FloatRange(0, 86400), default=2.0, show_default=True, help="How long to time for."
+)
+@click.option("--layers", is_flag=True, help="Also time each kernel by itself.")
+@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+@options.device_option
+@options.threads_option
+def bench(
+    *,
+    engine_path: str,
+    shapes: options.Shapes,
+    input_path: str | None,
+    seconds: float,
+    layers: bool,
+    as_json: bool,
+    device: str | None,
+    threads: int | None,
+) -> None:
+    """Time an engine, with its inputs already on the device."""
+    if any(len(given) != 1 for given in shapes.values()) or (shapes and input_path):
+        raise click.UsageError("Give either one --shape for each input, or --input.")
+    engine = load(engine_path, device=device, threads=threads)
+    loaded = engine._load()
+    inputs = (
+        arrays.read_inputs(input_path, engine.inputs)
+        if input_path
+        else _random_inputs(loaded.program, shapes)
+    )
+    stopwatch = Stopwatch(loaded, inputs)
+    times_ms = np.array(stopwatch.runs_us(seconds)) / 1000
+    report: dict[str, Any] = {
+        "device": loaded.device.name,
+        "shapes": {name: list(array.shape) for name, array in inputs.items()},
+        "runs": len(times_ms),
+        "min_ms": float(times_ms.min()),
+        "median_ms": float(np.median(times_ms)),
+        "p99_ms": float(np.percentile(times_ms, 99)),
+    }
+    if layers:
+        timed = zip(engine.inspect()["kernels"], stopwatch.kernels_us(seconds), strict=True)
+        report["kernels"] = [kernel | {"time_us": time_us} for kernel, time_us in timed]
+    if as_json:
+        click.echo(json.dumps(report, indent=2))
+    else:
+        _echo_report(report)
+
+
+def _random_inputs(program: Program, given: options.Shapes) -> dict[str, Array]:
+    """Floats are normal; integers and bools are 0 or 1, which are valid as indices and as masks."""
+    shape_checks.check_names(given, program.inputs, "input", all_needed=False)
+    chosen = tuple(
+        given.get(port.name, [bounds.opt])[0]
+        for port, bounds in zip(program.inputs, program.profile, strict=True)
+    )
+    shape_checks.resolve(program, chosen)
+    generator = np.random.default_rng(0)
+
+    def random(shape: tuple[int, ...], dtype: DType) -> Array:
+        numbers = (
+            generator.standard_normal(shape, np.float32)
+            if dtype.is_float
+            else generator.integers(0, 2, shape)
+        )
+        return np.asarray(numbers).astype(dtype.numpy)
+
+    return {port.name: random(shape, port.dtype) for port, shape in zip(program.inputs, chosen, strict=True)}
+
+
+def _echo_report(report: dict[str, Any]) -> None:
+    if kernels := report.get("kernels"):
+        total_us = sum(kernel["time_us"] for kernel in kernels) or 1
+        rows = [
+            (
+                str(number),
+                f"{kernel['time_us']:.1f}",
+                f"{kernel['time_us'] / total_us:.1%}",
+                kernel["kind"],
+                kernel["tactic"],
+                ", ".join(kernel["layers"]),
+            )
+            for number, kernel in enumerate(kernels)
+        ]
+        echo_table([("#", "us", "share", "kind", "tactic", "layers"), *rows], ">>><<<")
+        echo(f"Each repeated by itself, with a warm cache, the kernels add up to {total_us / 1000:.3f} ms.")
+    echo(f"Device:  {report['device']}")
+    echo("Inputs:  " + ", ".join(f"{name} {shape_text(shape)}" for name, shape in report["shapes"].items()))
+    echo(
+        f"Latency: median {report['median_ms']:.3f} ms, least {report['min_ms']:.3f} ms, "
+        f"99th percentile {report['p99_ms']:.3f} ms, over {report['runs']:,} runs"
+    )

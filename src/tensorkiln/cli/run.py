@@ -1,0 +1,49 @@
+"""`tensorkiln run`."""
+
+from __future__ import annotations
+
+import click
+
+from tensorkiln.cli import arrays, options
+from tensorkiln.cli.text import echo, echo_table, shape_text
+from tensorkiln.runtime.engine import load
+
+
+@click.command()
+@options.engine_argument
+@click.option(
+    "-i",
+    "--input",
+    "input_path",
+    metavar="FILE",
+    help="An .npz with an array for each input; or an .npy, if there is one input.",
+)
+@click.option(
+    "-o", "--output", metavar="FILE", help="The .npz to write. Without it, the outputs are only summarised."
+)
+@options.device_option
+@options.threads_option
+def run(
+    *, engine_path: str, input_path: str | None, output: str | None, device: str | None, threads: int | None
+) -> None:
+    """Run an engine on the arrays in a file."""
+    if output is not None:
+        arrays.check_destination(output)
+        arrays.refuse_to_overwrite(output, engine_path, input_path)
+    engine = load(engine_path, device=device, threads=threads)
+    if input_path is None and engine.inputs:
+        names = ", ".join(repr(info.name) for info in engine.inputs)
+        raise click.UsageError(f"Give --input, with arrays for {names}.")
+    results = engine.run({} if input_path is None else arrays.read_inputs(input_path, engine.inputs))
+    if output is not None:
+        arrays.write_outputs(output, results)
+        echo(f"Wrote {output}")
+    rows = [
+        (
+            name,
+            array.dtype.name + shape_text(array.shape),
+            f"from {float(array.min()):.6g} to {float(array.max()):.6g}" if array.size else "",
+        )
+        for name, array in results.items()
+    ]
+    echo_table(rows, "<<<")

@@ -1,0 +1,81 @@
+import gc
+import os
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+
+import pytest
+
+from tensorkiln.backends.base import Binary
+from tensorkiln.runtime.cuda import driver, handles
+from tensorkiln.tuning.compiling import Compiler
+from tests.support import targets
+from tests.support.fake_driver import FakeDriver
+
+
+def pytest_collection_modifyitems(items):
+    if not targets.has_gpu():
+        for item in items:
+            if item.get_closest_marker("gpu"):
+                item.add_marker(pytest.mark.skip(reason="there is no GPU"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def cache_folder(tmp_path_factory, worker_id):
+    """One cache for the whole run, which parallel workers share, and never the user's own."""
+    base = tmp_path_factory.getbasetemp()
+    folder = (base if worker_id == "master" else base.parent) / "cache"
+    os.environ["TENSORKILN_CACHE_DIR"] = str(folder)
+    return folder
+
+
+@pytest.fixture
+def install_driver(monkeypatch):
+    """A function that puts a fake in the driver's place, or with None takes the driver away."""
+    installed = []
+
+    def forget():
+        gc.collect()
+        driver.driver.cache_clear()
+        handles.primary_context.cache_clear()
+
+    def install(fake):
+        def open_library():
+            if fake is None:
+                raise OSError("no such file")
+            return fake
+
+        forget()
+        monkeypatch.setattr(driver, "open_library", open_library)
+        installed.append(fake)
+        return fake
+
+    yield install
+    forget()
+    for fake in filter(None, installed):
+        assert fake.depth == 0, "a context was left current"
+        if fake.faults:
+            raise fake.faults[0]
+
+
+@pytest.fixture
+def fake_driver(install_driver, monkeypatch):
+    """An sm_90 card that interprets the source of each cubin that is built while it is installed."""
+    fake = install_driver(FakeDriver())
+    look_up = Compiler.__getitem__
+
+    def remember(compiler, source):
+        result = look_up(compiler, source)
+        if isinstance(result, Binary):
+            fake.sources[result.code] = source.text
+        return result
+
+    monkeypatch.setattr(Compiler, "__getitem__", remember)
+    return fake
+
+
+@pytest.fixture(params=targets.EVERYWHERE)
+def target(request):
+    if request.param == "interpreter":
+        request.getfixturevalue("fake_driver")
+    return request.param

@@ -1,0 +1,215 @@
+"""A stand-in for libcuda. Its memory is the host's, and it runs kernels in Triton's interpreter.
+
+Calls pass through real C function pointers of the binding's own signatures.
+"""
+
+import collections
+import ctypes
+import itertools
+import threading
+
+import numpy as np
+
+from tensorkiln.plan.memory import aligned_bytes
+from tensorkiln.runtime.cuda import driver
+from tensorkiln.runtime.tensors import array_at
+
+OUT_OF_MEMORY, INVALID_CONTEXT, ILLEGAL_ADDRESS = 2, 201, 700
+_MESSAGE = ctypes.create_string_buffer(b"made-up failure")
+_NEED_NO_CONTEXT = ("cuInit", "cuDriver", "cuDevice", "cuGetError", "cuCtxPush", "cuThread")
+
+
+class FakeDriver:
+    def __init__(self, capabilities=(90,), version=13000, memory_bytes=1 << 30):
+        self.capabilities = capabilities
+        self.version = version
+        self.memory_bytes = memory_bytes
+        self.sources = {}
+        """The Triton source of each cubin."""
+        self.calls = collections.Counter()
+        self.faults = []
+        self.allocations = {}
+        self.objects = {}
+        self.captures = {}
+        self._numbers = itertools.count(0x1000)
+        self._thread = threading.local()
+        self._lock = threading.RLock()
+        for name, signature in driver.SIGNATURES.items():
+            # A cubin is not a C string.
+            received = [ctypes.c_void_p if kind is ctypes.c_char_p else kind for kind in signature]
+            callback = ctypes.CFUNCTYPE(ctypes.c_int, *received)(self._entry_point(name))
+            setattr(self, name, callback)
+
+    def _entry_point(self, name):
+        behaviour = getattr(self, "_" + name.removeprefix("cu").removesuffix("_v2"))
+
+        def call(*arguments):
+            with self._lock:
+                self.calls[name] += 1
+                if not name.startswith(_NEED_NO_CONTEXT) and not self.depth:
+                    return INVALID_CONTEXT
+                try:
+                    return behaviour(*arguments) or 0
+                except Exception as error:
+                    self.faults.append(error)
+                    return ILLEGAL_ADDRESS
+
+        return call
+
+    @property
+    def depth(self):
+        """How many contexts this thread has pushed."""
+        return getattr(self._thread, "depth", 0)
+
+    def is_mapped(self, first, last):
+        return any(start <= first and last < start + block.size for start, block in self.allocations.items())
+
+    def _new(self, result, thing=None):
+        result[0] = number = next(self._numbers)
+        self.objects[number] = thing
+
+    def _destroy(self, handle):
+        del self.objects[handle]
+
+    _ModuleUnload = _StreamDestroy = _GraphExecDestroy = _GraphDestroy = _EventDestroy = _destroy
+
+    def _nothing(self, *_):
+        pass
+
+    _StreamSynchronize = _FuncSetAttribute = _EventRecord = _ThreadExchangeStreamCaptureMode = _nothing
+
+    def _Init(self, _):
+        return 0 if self.capabilities else 100
+
+    def _DriverGetVersion(self, result):
+        result[0] = self.version
+
+    def _GetErrorString(self, _, result):
+        result[0] = ctypes.addressof(_MESSAGE)
+
+    def _DeviceGetCount(self, result):
+        result[0] = len(self.capabilities)
+
+    def _DeviceGet(self, result, ordinal):
+        result[0] = ordinal
+
+    def _DeviceGetName(self, name, *_):
+        ctypes.memmove(name, b"Fake GPU\0", 9)
+
+    def _DeviceGetAttribute(self, result, attribute, device):
+        major, minor = divmod(self.capabilities[device], 10)
+        result[0] = {75: major, 76: minor, 16: 132, 38: 1024, 97: 227 * 1024}[attribute]
+
+    def _DevicePrimaryCtxRetain(self, result, device):
+        result[0] = 1 + device
+
+    def _CtxPushCurrent(self, _):
+        self._thread.depth = self.depth + 1
+
+    def _CtxPopCurrent(self, _):
+        self._thread.depth -= 1
+
+    def _MemAlloc(self, result, size):
+        if size + sum(block.size for block in self.allocations.values()) > self.memory_bytes:
+            return OUT_OF_MEMORY
+        block = aligned_bytes(size)
+        result[0] = block.ctypes.data
+        self.allocations[block.ctypes.data] = block
+        return 0
+
+    def _MemFree(self, address):
+        del self.allocations[address]
+
+    def _MemcpyHtoDAsync(self, target, source, size, _):
+        assert self.is_mapped(target, target + size - 1)
+        ctypes.memmove(target, source, size)
+
+    _MemcpyDtoDAsync = _MemcpyHtoDAsync
+
+    def _MemcpyDtoHAsync(self, target, source, size, _):
+        assert self.is_mapped(source, source + size - 1)
+        ctypes.memmove(target, source, size)
+
+    def _MemsetD8Async(self, address, byte, size, _):
+        assert self.is_mapped(address, address + size - 1)
+        ctypes.memset(address, byte, size)
+
+    def _ModuleLoadData(self, result, image):
+        if ctypes.string_at(image, 2) == b"//":
+            return self._new(result, _StridedCopy())
+        from tests.support.interpreter import Kernel
+
+        start = ctypes.string_at(image, 64)
+        cubin = next(
+            code for code in self.sources if code[:64] == start and ctypes.string_at(image, len(code)) == code
+        )
+        return self._new(result, Kernel(self.sources[cubin]))
+
+    def _ModuleGetFunction(self, result, module, _):
+        result[0] = module
+
+    def _node(self, function, grid, pointers):
+        kernel = self.objects[function]
+        places = (ctypes.c_void_p * len(kernel.types)).from_address(pointers)
+        kinds = [ctypes.c_int32 if kind == "i32" else ctypes.c_int64 for kind in kernel.types]
+        return (
+            kernel,
+            grid[0],
+            [kind.from_address(place).value for kind, place in zip(kinds, places, strict=True)],
+        )
+
+    def _run(self, kernel, grid, values):
+        kernel.launch(grid, values, self.is_mapped)
+
+    def _LaunchKernelEx(self, config, function, pointers, _):
+        node = self._node(function, config[0].grid, pointers)
+        if config[0].stream in self.captures:
+            self.captures[config[0].stream].append(node)
+        else:
+            self._run(*node)
+
+    def _StreamCreate(self, result, _):
+        self._new(result)
+
+    _EventCreate = _StreamCreate
+
+    def _EventElapsedTime(self, result, *_):
+        result[0] = 1.0
+
+    def _StreamIsCapturing(self, stream, result):
+        result[0] = stream in self.captures
+
+    def _StreamBeginCapture(self, stream, _):
+        self.captures[stream] = []
+
+    def _StreamGetCaptureInfo(self, stream, _status, _number, _graph, nodes, count):
+        self._last_node = (ctypes.c_void_p * 1)(len(self.captures[stream]))
+        nodes[0], count[0] = ctypes.cast(self._last_node, ctypes.POINTER(ctypes.c_void_p)), 1
+
+    def _StreamEndCapture(self, stream, result):
+        self._new(result, self.captures.pop(stream))
+
+    def _GraphInstantiateWithFlags(self, result, graph, _):
+        self._new(result, list(self.objects[graph]))
+
+    def _GraphExecKernelNodeSetParams(self, graph, node, parameters):
+        self.objects[graph][node - 1] = self._node(
+            parameters[0].function, parameters[0].grid, parameters[0].arguments
+        )
+
+    def _GraphLaunch(self, graph, _):
+        for node in self.objects[graph]:
+            self._run(*node)
+
+
+class _StridedCopy:
+    types = ("i64",) * (5 + 48)
+
+    def launch(self, _grid, values, _is_mapped):
+        target, source, _, itemsize, rank, *layout = values
+        shape, target_strides, source_strides = map(
+            tuple, np.reshape(layout, (-1, 3))[:rank][::-1].T.tolist()
+        )
+        array_at(target, shape, f"u{itemsize}", target_strides, None)[...] = array_at(
+            source, shape, f"u{itemsize}", source_strides, None
+        )

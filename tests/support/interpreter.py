@@ -1,0 +1,113 @@
+"""Running generated kernels in Triton's interpreter, with its gaps mended and every access bounds-checked."""
+
+import os
+import types
+from unittest import mock
+
+import ml_dtypes
+import numpy as np
+
+from tensorkiln.backends.cuda.triton_compiler import define_kernel
+
+with mock.patch.dict(os.environ, TRITON_INTERPRET="1"):
+    import triton.language as tl
+    from triton.runtime import interpreter
+
+_builder = interpreter.interpreter_builder
+
+
+def _as_float(handle):
+    return (
+        handle.data.view(ml_dtypes.bfloat16).astype(np.float32)
+        if handle.dtype == tl.bfloat16
+        else handle.data
+    )
+
+
+def _cast(source, target):
+    """The interpreter truncates to bfloat16 instead of rounding."""
+    if target.scalar == tl.bfloat16:
+        data = _as_float(source).astype(ml_dtypes.bfloat16).view(np.uint16)
+    else:
+        data = _as_float(source).astype(interpreter._get_np_dtype(target))
+    return interpreter.TensorHandle(data, target.scalar)
+
+
+def _dot(left, right, total, precision, _):
+    """The interpreter multiplies bfloat16's bits as integers, and knows nothing of TF32."""
+    operands = [_as_float(handle).astype(np.float32) for handle in (left, right)]
+    if precision.name == "TF32":
+        operands = [(operand.view(np.uint32) & 0xFFFFE000).view(np.float32) for operand in operands]
+    return interpreter.TensorHandle(operands[0] @ operands[1] + total.data, total.dtype.scalar)
+
+
+def _elementwise(function):
+    return lambda tile: tl.tensor(
+        interpreter.TensorHandle(function(tile.handle.data), tile.handle.dtype), tile.type
+    )
+
+
+def _checked(access, mask_place, is_mapped):
+    def check(pointers, *others):
+        addresses = pointers.data[np.broadcast_to(others[mask_place].data.astype(bool), pointers.data.shape)]
+        assert not addresses.size or is_mapped(int(addresses.min()), int(addresses.max())), "illegal address"
+        return access(pointers, *others)
+
+    return check
+
+
+def _reduce(tile, axis, combine, keep_dims):
+    """By halves; the interpreter's own takes an element at a time."""
+    assert (axis, keep_dims) == (1, True)
+    while tile.shape[1] > 1:
+        halves = np.split(tile.handle.data, 2, axis=1)
+        kind = tl.block_type(tile.dtype, list(halves[0].shape))
+        tile = combine(*(tl.tensor(interpreter.TensorHandle(half, tile.dtype), kind) for half in halves))
+    return tile
+
+
+def _ignore_prefetch(text):
+    assert "prefetch" in text, "the interpreter can't run assembly"
+
+
+class Kernel:
+    def __init__(self, text):
+        libdevice = types.SimpleNamespace(tanh=_elementwise(np.tanh), rint=_elementwise(np.rint))
+        names = {"jit": lambda function: function, "tl": tl, "libdevice": libdevice}
+        self._function = define_kernel(
+            text, names | dict.fromkeys(("gdc_wait", "gdc_launch_dependents"), lambda: None)
+        )
+        self.types = list(self._function.__annotations__.values())
+
+    def launch(self, grid, values, is_mapped):
+        arguments = []
+        for kind, value in zip(self.types, values, strict=True):
+            dtype = tl.str_to_ty(kind, None)
+            data = np.array([value], np.uint64 if kind[0] == "*" else np.int64).astype(
+                interpreter._get_np_dtype(dtype)
+            )
+            assert kind[0] != "*" or value % 16 == 0, "misaligned buffer"
+            arguments.append(tl.tensor(interpreter.TensorHandle(data, dtype), dtype))
+        mended = {
+            "cast_impl": _cast,
+            "create_dot": _dot,
+            "create_masked_load": _checked(_builder.create_masked_load, 0, is_mapped),
+            "create_masked_store": _checked(_builder.create_masked_store, 1, is_mapped),
+        }
+        scope = interpreter._patch_lang(self._function)
+        scope.set_attr(tl.tensor, "__index__", lambda tensor: int(tensor.handle.data.item()))
+        scope.set_attr(
+            tl, "reduce", lambda tile, axis, combine, keep_dims: _reduce(tile, axis, combine, keep_dims)
+        )
+        scope.set_attr(
+            tl, "sum", lambda tile, axis, keep_dims, dtype: _reduce(tile, axis, lambda a, b: a + b, keep_dims)
+        )
+        scope.set_attr(tl, "inline_asm_elementwise", lambda text, *_, **__: _ignore_prefetch(text))
+        try:
+            with mock.patch.multiple(_builder, **mended), np.errstate(all="ignore"):
+                _builder.set_grid_dim(grid, 1, 1)
+                for block in range(grid):
+                    _builder.set_grid_idx(block, 0, 0)
+                    self._function(*arguments)
+        finally:
+            scope.restore()

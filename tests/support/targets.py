@@ -1,0 +1,129 @@
+"""The places that the shared suite runs: CPUs, Triton's interpreter, a card, and older GPUs' PTX on a card."""
+
+import dataclasses
+import random
+from unittest import mock
+
+import numpy as np
+import pytest
+
+import tensorkiln as tk
+from tensorkiln import builder
+from tensorkiln.backends.base import Binary, Choices
+from tensorkiln.backends.cpu.backend import CpuBackend
+from tensorkiln.backends.cpu.isa import INSTRUCTION_SETS
+from tensorkiln.backends.cuda.backend import CudaBackend
+from tensorkiln.backends.cuda.gpus import GPUS
+from tensorkiln.backends.cuda.triton_compiler import compile_triton
+from tensorkiln.plan.schema import Target
+from tensorkiln.runtime import cpu
+from tensorkiln.runtime.cuda import driver
+from tensorkiln.tuning import tuner
+
+_GUARD = 64
+
+
+def has_gpu():
+    try:
+        return bool(driver.cards())
+    except tk.DeviceError:
+        return False
+
+
+def _cpu(isa):
+    missing = cpu.missing_features(isa.features)
+    return pytest.param(
+        f"cpu:{isa.name}", marks=pytest.mark.skipif(bool(missing), reason=f"the CPU lacks {missing}")
+    )
+
+
+CPUS = [_cpu(isa) for isa in INSTRUCTION_SETS]
+CARD = pytest.param("cuda", marks=pytest.mark.gpu)
+EVERYWHERE = [*CPUS, "interpreter", CARD]
+OLDER_GPUS = [pytest.param(f"ptx:{capability}", marks=pytest.mark.gpu) for capability in (61, 75, 80, 86, 89)]
+
+
+@dataclasses.dataclass(frozen=True)
+class PtxBackend(CudaBackend):
+    """Makes an older GPU's PTX, which the driver compiles for the card that is here."""
+
+    @property
+    def target(self):
+        return Target("cuda", f"sm_{self.card.capability}")
+
+    @property
+    def compiler_id(self):
+        return "the PTX of " + super().compiler_id
+
+    def compile(self, source):
+        compiled = compile_triton(source, self.gpu.capability)
+        assert compiled.shared_bytes <= self.gpu.shared_bytes
+        return Binary(compiled.ptx.encode(), compiled.threads, compiled.shared_bytes)
+
+
+def build_on(target, model, **options):
+    """Builds at level 0 in strict FP32 unless told otherwise. The interpreter needs the `fake_driver` fixture."""
+    options = {"optimization_level": 0, "tf32": False} | options
+    if not target.startswith("ptx:"):
+        return tk.build(model, device="sm_90" if target == "interpreter" else target, **options)
+    backend = PtxBackend(GPUS[int(target[4:])], driver.find_card(0))
+    with mock.patch.object(builder, "select_backend", lambda _: backend):
+        return tk.build(model, **options)
+
+
+def pick_tactics(monkeypatch, pick):
+    """Have `pick` narrow each kernel's list of tactics, which starts with the plain one, to one."""
+
+    def patch(backend):
+        offer = backend.tactics
+
+        def tactics(self, kernel):
+            choices = offer(self, kernel)
+            return Choices(pick([choices.plain, *choices.others]))
+
+        monkeypatch.setattr(backend, "tactics", tactics)
+
+    patch(CpuBackend)
+    patch(CudaBackend)
+
+
+def pick_random_tactics(monkeypatch, seed):
+    generator = random.Random(seed)
+
+    def pick(tactics):
+        # The slowest would take the interpreter minutes.
+        best = min(tactic.estimate_us() for tactic in tactics)
+        return generator.choice(
+            [tactic for tactic in tactics if tactic.estimate_us() <= 5 * tuner._HOPELESS * best]
+        )
+
+    pick_tactics(monkeypatch, pick)
+
+
+def _between_guards(array):
+    whole = np.full(array.nbytes + 2 * _GUARD, 0xFF, np.uint8)
+    inner = whole[_GUARD : _GUARD + array.nbytes].view(array.dtype).reshape(array.shape)
+    inner[...] = array
+    return whole, inner
+
+
+def run_guarded(engine, inputs):
+    """Run with a poisoned arena and poison around every tensor, and check that the poison is still there."""
+    context = engine.context()
+    with context._device.active():
+        context._device.fill(context._arena.address, 0xFF, context._arena.bytes, context._stream.handle)
+    shapes = context.output_shapes({name: array.shape for name, array in inputs.items()})
+    given = {name: _between_guards(array) for name, array in inputs.items()}
+    results = {
+        info.name: _between_guards(np.full(shapes[info.name], 77).astype(info.dtype))
+        for info in engine.outputs
+    }
+    outputs = context.run(
+        *({name: inner for name, (_, inner) in tensors.items()} for tensors in (given, results))
+    )
+    for whole, _ in (*given.values(), *results.values()):
+        assert (whole[:_GUARD] == 0xFF).all()
+        assert (whole[-_GUARD:] == 0xFF).all()
+    for name, array in inputs.items():
+        assert given[name][1].tobytes() == array.tobytes(), "an input was written to"
+    return outputs

@@ -1,0 +1,105 @@
+"""Every case of the catalogue, on every back end, against onnxruntime."""
+
+import logging
+
+import pytest
+
+from tensorkiln.frontends.onnx import import_model, registry
+from tensorkiln.ir.evaluate import evaluate_graph
+from tensorkiln.network.lowering import lower
+from tensorkiln.network.profile import input_shapes
+from tensorkiln.passes import GRAPH_PASSES
+from tensorkiln.passes.traits import Traits
+from tests.suite import convolutions, tensors, windows  # noqa: F401
+from tests.suite.catalogue import CASES
+from tests.support import targets
+from tests.support.onnx_models import assert_matches, reference
+
+HALVES = [name for name, case in CASES.items() if case.halves]
+STRICT = 2e-5
+PRECISIONS = {
+    "fp16": ({"precision": "fp16"}, 1e-2),
+    "bf16": ({"precision": "bf16"}, 8e-2),
+    "tf32": ({"tf32": True}, 1e-2),
+}
+
+
+def check(name, target, tolerance=STRICT, **options):
+    net, model = CASES[name].make()
+    engine = targets.build_on(target, model, shapes=net.profile, **options)
+    right_answers = reference(model)
+    for inputs in net.feeds():
+        assert_matches(targets.run_guarded(engine, inputs), right_answers(inputs), tolerance)
+
+
+@pytest.fixture
+def no_tactic_is_skipped(caplog):
+    caplog.set_level(logging.DEBUG, "tensorkiln")
+    yield
+    skipped = [
+        record.getMessage() for record in caplog.get_records("call") if "skipped" in record.getMessage()
+    ]
+    assert not [message for message in skipped if "shared memory" not in message]
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_graph_is_right_after_lowering_and_each_pass(name):
+    net, model = CASES[name].make()
+    network = import_model(model, None)
+    graphs = {"lowering": lower(network, input_shapes(network, net.profile))}
+    for graph_pass in GRAPH_PASSES:
+        graphs[graph_pass.__name__] = graph_pass([*graphs.values()][-1], Traits(load_bytes=16))
+    for inputs in net.feeds():
+        wanted = reference(model)(inputs)
+        for stage, graph in graphs.items():
+            print("after", stage)
+            assert_matches(evaluate_graph(graph, inputs), wanted, STRICT)
+
+
+@pytest.mark.usefixtures("no_tactic_is_skipped")
+@pytest.mark.parametrize("name", CASES)
+def test_default_tactics(name, target):
+    check(name, target)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_random_tactics(name, target, monkeypatch):
+    targets.pick_random_tactics(monkeypatch, name + target)
+    check(name, target)
+
+
+@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("target", ["cpu"])
+def test_plain_tactics(name, target, monkeypatch):
+    targets.pick_tactics(monkeypatch, lambda tactics: tactics[0])
+    check(name, target)
+
+
+@pytest.mark.usefixtures("no_tactic_is_skipped")
+@pytest.mark.parametrize("name", HALVES)
+@pytest.mark.parametrize("target", ["cpu", targets.CARD])
+def test_tuning_finds_every_tactic_right(name, target):
+    check(name, target, 1e-2 if target == "cuda" else STRICT, optimization_level=2, precision="fp16")
+
+
+@pytest.mark.usefixtures("no_tactic_is_skipped")
+@pytest.mark.parametrize("name", HALVES)
+@pytest.mark.parametrize("precision", PRECISIONS)
+@pytest.mark.parametrize("target", ["interpreter", targets.CARD], indirect=True)
+def test_reduced_precision(name, precision, target):
+    options, tolerance = PRECISIONS[precision]
+    check(name, target, tolerance, **options)
+
+
+@pytest.mark.usefixtures("no_tactic_is_skipped")
+@pytest.mark.parametrize("name", ["residual_block", "u_net", "deep_and_narrow", "products_of_inputs"])
+@pytest.mark.parametrize("precision", ["fp16", "tf32"])
+@pytest.mark.parametrize("target", targets.OLDER_GPUS)
+def test_older_gpus_by_their_ptx(name, precision, target):
+    options, tolerance = PRECISIONS[precision]
+    check(name, target, tolerance, **options)
+
+
+def test_every_operator_has_a_case():
+    used = {node.op_type for case in CASES.values() for node in case.make()[1].graph.node}
+    assert set(registry.op_types()) <= used
