@@ -6,6 +6,7 @@ tensorkiln gets the model's own FP32 NCHW input, and converts it inside the time
 
 import argparse
 import copy
+import itertools
 import statistics
 import tempfile
 import time
@@ -74,15 +75,9 @@ def with_fused_cudnn(network: torch.nn.Module) -> Callable[[torch.Tensor], torch
     def forward(x: torch.Tensor) -> torch.Tensor:
         x = network.maxpool(conv_relu(network.conv1, x))
         for block, shortcut, bias in blocks:
-            skip = (
-                x
-                if shortcut is None
-                else torch.nn.functional.conv2d(x, shortcut.weight, None, shortcut.stride)
-            )
+            skip = x if shortcut is None else torch.nn.functional.conv2d(x, shortcut.weight, None, shortcut.stride)
             inner = conv_relu(block.conv2, conv_relu(block.conv1, x))
-            x = torch.cudnn_convolution_add_relu(
-                inner, block.conv3.weight, skip, 1.0, bias, *geometry(block.conv3)
-            )
+            x = torch.cudnn_convolution_add_relu(inner, block.conv3.weight, skip, 1.0, bias, *geometry(block.conv3))
         return network.fc(x.mean((2, 3)))
 
     return forward
@@ -115,24 +110,20 @@ def median_ms(runners: dict[str, Runner]) -> dict[str, float]:
                 run()
                 event.record()
             torch.cuda.synchronize()
-            times[name] += [start.elapsed_time(stop) for start, stop in zip(events, events[1:], strict=False)]
+            times[name] += [start.elapsed_time(stop) for start, stop in itertools.pairwise(events)]
     return {name: statistics.median(samples) for name, samples in times.items()}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--batches", type=int, nargs="+", default=[1, 8, 128])
-    parser.add_argument(
-        "--no-compile", action="store_true", help="leave out torch.compile, which is slow to start"
-    )
+    parser.add_argument("--no-compile", action="store_true", help="leave out torch.compile, which is slow to start")
     options = parser.parse_args()
     torch.set_grad_enabled(False)
     torch.backends.cudnn.allow_tf32 = False
     network = random_resnet50()
     halved = fuse(copy.deepcopy(network)).half().to(memory_format=torch.channels_last)
-    print(
-        f"{torch.cuda.get_device_name()}, torch {torch.__version__}, cuDNN {torch.backends.cudnn.version()}"
-    )
+    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, cuDNN {torch.backends.cudnn.version()}")
 
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "resnet50.onnx")
@@ -141,15 +132,9 @@ def main() -> None:
         def build(*batches: int) -> tk.Engine:
             started = time.perf_counter()
             engine = tk.build(
-                path,
-                device="cuda",
-                precision="fp16",
-                shapes={"x": [(batch, 3, 224, 224) for batch in batches]},
+                path, device="cuda", precision="fp16", shapes={"x": [(batch, 3, 224, 224) for batch in batches]}
             )
-            print(
-                f"built for batch {':'.join(map(str, batches))} in {time.perf_counter() - started:.1f} s",
-                flush=True,
-            )
+            print(f"built for batch {':'.join(map(str, batches))} in {time.perf_counter() - started:.1f} s", flush=True)
             return engine
 
         engines = {batch: build(batch, batch, batch) for batch in options.batches}
@@ -172,10 +157,8 @@ def main() -> None:
             error = ((result.float() - wanted).norm() / wanted.norm()).item()
             if not error <= TOLERANCE:
                 raise SystemExit(f"{name} is wrong at batch {batch}: its relative error is {error:.1e}")
-            print(
-                f"batch {batch:<4}{name:<20}{times[name]:7.3f} ms{fastest_peer / times[name]:6.2f}x   error {error:.1e}",
-                flush=True,
-            )
+            ratio = fastest_peer / times[name]
+            print(f"batch {batch:<4}{name:<20}{times[name]:7.3f} ms{ratio:6.2f}x   error {error:.1e}", flush=True)
 
 
 if __name__ == "__main__":

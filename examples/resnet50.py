@@ -60,9 +60,7 @@ def _fetch(filename: str) -> Path:
         return Path(hub.hf_hub_download(REPOSITORY, filename))
     except Exception as error:  # The client lets its HTTP library's errors through, and that library varies.
         reason = str(error).strip().partition("\n")[0] or type(error).__name__
-        raise HubUnavailableError(
-            f"Could not fetch {filename} of {REPOSITORY} from the model hub: {reason}"
-        ) from error
+        raise HubUnavailableError(f"Could not fetch {filename} of {REPOSITORY} from the model hub: {reason}") from error
 
 
 def preprocess(image: Image) -> np.ndarray:
@@ -89,9 +87,7 @@ def to_onnx(weights: dict[str, np.ndarray]) -> onnx.ModelProto:
     """
     writer = _GraphWriter(weights)
     value = writer.convolution_layer("resnet.embedder.embedder", INPUT_NAME, stride=2)
-    value = writer.node(
-        "MaxPool", "resnet.embedder.pooler", [value], kernel_shape=[3, 3], strides=[2, 2], pads=[1] * 4
-    )
+    value = writer.node("MaxPool", "resnet.embedder.pooler", [value], kernel_shape=[3, 3], strides=[2, 2], pads=[1] * 4)
     for stage, block_count in enumerate(_BLOCKS_PER_STAGE):
         for block in range(block_count):
             stride = 2 if stage > 0 and block == 0 else 1

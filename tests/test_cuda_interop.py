@@ -20,9 +20,7 @@ def torch():
 @pytest.fixture(scope="module")
 def built():
     net, model = small_network()
-    return tk.build(model, device="cuda", shapes=net.profile, tf32=False, optimization_level=0), reference(
-        model
-    )
+    return tk.build(model, device="cuda", shapes=net.profile, tf32=False, optimization_level=0), reference(model)
 
 
 def check(built, image, result):
@@ -98,9 +96,7 @@ def test_bfloat16_and_bool_tensors(torch):
 
     net = Net()
     x = net.input(40, dtype=ml_dtypes.bfloat16)
-    engine = tk.build(
-        net.model(net.Neg(x), net.Not(net.input(40, dtype=bool))), device="cuda", optimization_level=0
-    )
+    engine = tk.build(net.model(net.Neg(x), net.Not(net.input(40, dtype=bool))), device="cuda", optimization_level=0)
     numbers = torch.randn(40, device="cuda").bfloat16()
     negated, inverted = map(torch.from_dlpack, engine.run({"x0": numbers, "x1": numbers > 0}).values())
     assert torch.equal(negated, -numbers)

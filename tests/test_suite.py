@@ -5,6 +5,7 @@ import logging
 import pytest
 
 from tensorkiln.frontends.onnx import import_model, registry
+from tensorkiln.ir import kernels
 from tensorkiln.ir.evaluate import evaluate_graph
 from tensorkiln.network.lowering import lower
 from tensorkiln.network.profile import input_shapes
@@ -36,9 +37,7 @@ def check(name, target, tolerance=STRICT, **options):
 def no_tactic_is_skipped(caplog):
     caplog.set_level(logging.DEBUG, "tensorkiln")
     yield
-    skipped = [
-        record.getMessage() for record in caplog.get_records("call") if "skipped" in record.getMessage()
-    ]
+    skipped = [record.getMessage() for record in caplog.get_records("call") if "skipped" in record.getMessage()]
     assert not [message for message in skipped if "shared memory" not in message]
 
 
@@ -98,6 +97,12 @@ def test_reduced_precision(name, precision, target):
 def test_older_gpus_by_their_ptx(name, precision, target):
     options, tolerance = PRECISIONS[precision]
     check(name, target, tolerance, **options)
+
+
+@pytest.mark.parametrize("name", ["residual_block", "deconv_2d", "gathers"])
+def test_64_bit_indices(name, target, monkeypatch):
+    monkeypatch.setattr(kernels, "_LARGEST_NARROW_INDEX", 0)
+    check(name, target)
 
 
 def test_every_operator_has_a_case():

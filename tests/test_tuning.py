@@ -92,18 +92,7 @@ def test_the_workspace_limit_rules_out_split_sums(caplog):
 
 
 def build_in_a_process(folder, output):
-    command = [
-        sys.executable,
-        "-m",
-        "tensorkiln",
-        "build",
-        "model.onnx",
-        "-o",
-        output,
-        "--device",
-        "cpu",
-        "--verbose",
-    ]
+    command = [sys.executable, "-m", "tensorkiln", "build", "model.onnx", "-o", output, "--device", "cpu", "--verbose"]
     command += ["--shape", "image=2x3x12x12", "--cache-dir", "cache"]
     return subprocess.Popen(command, cwd=folder, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True)
 
@@ -136,9 +125,7 @@ def test_a_cached_failure_is_not_tried_again(monkeypatch, caplog, tmp_path):
     assert "crashed its worker (Illegal instruction) (cached)" in lines(caplog)[-2]
 
 
-@pytest.mark.parametrize(
-    "damage", [lambda data: b"", lambda data: data[:-3], lambda data: data[:-1] + b"\x55"]
-)
+@pytest.mark.parametrize("damage", [lambda data: b"", lambda data: data[:-3], lambda data: data[:-1] + b"\x55"])
 def test_a_damaged_cache_only_costs_time(damage, tmp_path):
     net, model = one_convolution()
     tk.build(model, device="cpu", cache_dir=tmp_path)
@@ -147,9 +134,7 @@ def test_a_damaged_cache_only_costs_time(damage, tmp_path):
     for path in entries:
         path.write_bytes(damage(path.read_bytes()))
     (inputs,) = net.feeds()
-    assert_matches(
-        tk.build(model, device="cpu", cache_dir=tmp_path).run(inputs), reference(model)(inputs), 1e-5
-    )
+    assert_matches(tk.build(model, device="cpu", cache_dir=tmp_path).run(inputs), reference(model)(inputs), 1e-5)
 
 
 def test_a_cache_that_cannot_be_written_gets_one_warning(tmp_path, caplog):

@@ -68,9 +68,7 @@ def build(
     traits = backend.traits(_PRECISIONS[precision], tf32=tf32)
     notes = []
     if traits.float_type is not _PRECISIONS[precision]:
-        notes.append(
-            f"{backend.target.name} has no {precision.upper()} arithmetic, so this engine computes in FP32."
-        )
+        notes.append(f"{backend.target.name} has no {precision.upper()} arithmetic, so this engine computes in FP32.")
         log.warning("%s", notes[-1])
     calls = compile_graph(graph, traits)
     names: dict[Kernel, str] = {}
@@ -85,9 +83,7 @@ def build(
     flags += [] if workspace is None else ["--workspace", str(workspace)]
     flags += [] if optimization_level == _DEFAULT_LEVEL else ["--optimization-level", str(optimization_level)]
     name = Path(model).name if isinstance(model, str | os.PathLike) else "model.onnx"
-    plan = Plan(
-        FORMAT_VERSION, f"tensorkiln {__version__}", name, precision, tuple(flags), (assembled.program,)
-    )
+    plan = Plan(FORMAT_VERSION, f"tensorkiln {__version__}", name, precision, tuple(flags), (assembled.program,))
     on_card = device.strip().lower() if device.strip().lower().startswith("cuda") else None
     return Engine(Bundle(plan, assembled.modules, assembled.weights), device=on_card)
 
@@ -96,9 +92,7 @@ def _check_options(precision: object, shapes: object, workspace: object, level: 
     if not isinstance(precision, str) or precision not in _PRECISIONS:
         raise BuildError(f"{precision!r} is not a supported precision. Choose {', '.join(_PRECISIONS)}.")
     if shapes is not None and not isinstance(shapes, Mapping):
-        raise BuildError(
-            f"shapes must be a dict by input name, such as {{'x': (1, 3, 224, 224)}}, not {shapes!r}."
-        )
+        raise BuildError(f"shapes must be a dict by input name, such as {{'x': (1, 3, 224, 224)}}, not {shapes!r}.")
     if workspace is not None and (not isinstance(workspace, int) or workspace < 0):
         raise BuildError(f"workspace must be a number of bytes, not {workspace!r}.")
     if not isinstance(level, int) or not 0 <= level <= _HIGHEST_LEVEL:

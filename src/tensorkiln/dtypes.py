@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 import functools
+import importlib
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -43,13 +44,14 @@ class DType(enum.Enum):
 
     @functools.cached_property
     def numpy(self) -> np.dtype[Any]:
-        if self is not DType.BFLOAT16:
-            return np.dtype(self.value)
-        try:
-            import ml_dtypes  # An engine without bfloat16 inputs or outputs runs on NumPy alone.
-        except ImportError:
-            raise InputError("NumPy arrays of bfloat16 need ml_dtypes. Run: pip install ml_dtypes") from None
-        return np.dtype(ml_dtypes.bfloat16)
+        if self is DType.BFLOAT16:
+            try:
+                # This teaches NumPy the name. An engine with no bfloat16 inputs or outputs runs without it.
+                importlib.import_module("ml_dtypes")
+            except ImportError:
+                raise InputError("NumPy arrays of bfloat16 need ml_dtypes. Run: pip install ml_dtypes") from None
+        dtype: np.dtype[Any] = np.dtype(self.value)
+        return dtype
 
     @functools.cached_property
     def bits(self) -> int:

@@ -9,9 +9,7 @@ BATCH = ("batch", 1, 2, 3)
 
 @case(halves=True)
 def residual_block(net):
-    x = net.Relu(
-        net.batch_norm(net.conv(net.input(BATCH, 3, 17, 15), 3, 32, 7, 7, strides=[2, 2], pads=[3] * 4), 32)
-    )
+    x = net.Relu(net.batch_norm(net.conv(net.input(BATCH, 3, 17, 15), 3, 32, 7, 7, strides=[2, 2], pads=[3] * 4), 32))
     x = net.MaxPool(x, kernel_shape=[3, 3], strides=[2, 2], pads=[1] * 4)
     y = net.Relu(net.conv(net.Relu(net.conv(x, 32, 16, 1, 1)), 16, 48, 3, 3, pads=[1] * 4))
     y = net.Relu(net.Add(y, net.conv(x, 32, 48, 1, 1)))
@@ -45,9 +43,7 @@ def deep_and_narrow(net):
 def dense_block(net):
     x = net.conv(net.input(2, 3, 5, 6), 3, 16, 1, 1)
     for channels in (16, 20, 24):
-        x = net.Concat(
-            x, net.conv(net.Relu(net.batch_norm(x, channels)), channels, 4, 3, 3, pads=[1] * 4), axis=1
-        )
+        x = net.Concat(x, net.conv(net.Relu(net.batch_norm(x, channels)), channels, 4, 3, 3, pads=[1] * 4), axis=1)
     return x
 
 
@@ -60,19 +56,13 @@ def conv_1d(net):
 @case(halves=True)
 def conv_3d(net):
     x = net.conv(net.input(2, 2, (3, 4, 5), 5, 6), 2, 16, 3, 2, 3, strides=[1, 2, 1], pads=[1, 0, 2, 0, 1, 1])
-    return [
-        net.conv(x, 16, 5, 2, 2, 2, dilations=[1, 2, 2]),
-        net.conv(x, 16, 16, 3, 3, 3, group=16, pads=[1] * 6),
-    ]
+    return [net.conv(x, 16, 5, 2, 2, 2, dilations=[1, 2, 2]), net.conv(x, 16, 16, 3, 3, 3, group=16, pads=[1] * 6)]
 
 
 @case()
 def conv_paddings(net):
     x = net.input(1, 17, (4, 7, 10), (3, 8, 9))
-    modes = [
-        net.conv(x, 17, 5, 4, 3, strides=[3, 2], auto_pad=mode)
-        for mode in ("SAME_UPPER", "SAME_LOWER", "VALID")
-    ]
+    modes = [net.conv(x, 17, 5, 4, 3, strides=[3, 2], auto_pad=mode) for mode in ("SAME_UPPER", "SAME_LOWER", "VALID")]
     return [*modes, net.conv(x, 17, 3, 1, 1, pads=[2, 0, 0, 3])]
 
 
@@ -80,30 +70,20 @@ def conv_paddings(net):
 def conv_of_explicit_pads(net):
     x = net.conv(net.input(1, 4, 6, 5), 4, 16, 1, 1)
     pads = [0, 0, 1, 2, 0, 0, 2, 1]
-    padded = [net.Pad(x, pads, mode=mode) for mode in ("constant", "reflect", "edge")] + [
-        net.Pad(x, pads, 1.5)
-    ]
-    return [net.conv(item, 16, 8, 3, 3) for item in padded] + [
-        net.conv(net.Pad(x, [0, 2, 0, 0] * 2), 20, 4, 1, 1)
-    ]
+    padded = [net.Pad(x, pads, mode=mode) for mode in ("constant", "reflect", "edge")] + [net.Pad(x, pads, 1.5)]
+    return [net.conv(item, 16, 8, 3, 3) for item in padded] + [net.conv(net.Pad(x, [0, 2, 0, 0] * 2), 20, 4, 1, 1)]
 
 
 @case(halves=True)
 def grouped_conv(net):
     x = net.conv(net.input(BATCH, 32, 6, 5), 32, 48, 3, 3, group=2, pads=[1] * 4)
-    return [
-        net.conv(x, 48, 12, 3, 2, group=12, dilations=[2, 1]),
-        net.conv(x, 48, 96, 3, 3, group=48, strides=[2, 2]),
-    ]
+    return [net.conv(x, 48, 12, 3, 2, group=12, dilations=[2, 1]), net.conv(x, 48, 96, 3, 3, group=48, strides=[2, 2])]
 
 
 @case()
 def depthwise_on_an_input(net):
     x = net.input(2, 5, 9, (7, 18, 21))
-    return [
-        net.conv(x, 5, 5, 3, 3, group=5, dilations=[2, 2], pads=[2] * 4),
-        net.conv(x, 5, 15, 7, 7, group=5),
-    ]
+    return [net.conv(x, 5, 5, 3, 3, group=5, dilations=[2, 2], pads=[2] * 4), net.conv(x, 5, 15, 7, 7, group=5)]
 
 
 @case()
@@ -146,27 +126,19 @@ def deconv_1d(net):
 def deconv_2d(net):
     x = net.input(BATCH, 16, (2, 3, 5), 4)
     padded = net.deconv(x, 16, 16, 3, 3, strides=[2, 2], pads=[1] * 4, output_padding=[1, 1])
-    return [
-        net.Sigmoid(net.deconv(net.Relu(padded), 16, 1, 2, 2, strides=[2, 2])),
-        net.deconv(x, 16, 5, 3, 2),
-    ]
+    return [net.Sigmoid(net.deconv(net.Relu(padded), 16, 1, 2, 2, strides=[2, 2])), net.deconv(x, 16, 5, 3, 2)]
 
 
 @case()
 def deconv_3d(net):
     x = net.input(1, 4, 3, 2, (2, 3, 4))
-    return net.deconv(
-        x, 4, 6, 3, 2, 4, strides=[2, 1, 3], pads=[1, 0, 3, 0, 1, 2], output_padding=[1, 0, 2], group=2
-    )
+    return net.deconv(x, 4, 6, 3, 2, 4, strides=[2, 1, 3], pads=[1, 0, 3, 0, 1, 2], output_padding=[1, 0, 2], group=2)
 
 
 @case()
 def deconv_paddings(net):
     x = net.input(1, 4, 3, 4)
-    modes = [
-        net.deconv(x, 4, 2, 3, 4, strides=[2, 3], auto_pad=mode)
-        for mode in ("SAME_UPPER", "SAME_LOWER", "VALID")
-    ]
+    modes = [net.deconv(x, 4, 2, 3, 4, strides=[2, 3], auto_pad=mode) for mode in ("SAME_UPPER", "SAME_LOWER", "VALID")]
     shaped = [net.deconv(x, 4, 2, 3, 3, strides=[3, 2], output_shape=shape) for shape in ([8, 6], [10, 10])]
     return [*modes, *shaped, net.deconv(x, 4, 4, 4, 4, strides=[2, 2], pads=[1] * 4, group=4)]
 
@@ -174,18 +146,14 @@ def deconv_paddings(net):
 @case()
 def pixel_shuffle(net):
     x = net.input(BATCH, 16, 3, (2, 4, 5))
-    shuffled = [
-        net.DepthToSpace(net.conv(x, 16, 32, 1, 1), blocksize=2, mode=mode) for mode in ("DCR", "CRD")
-    ]
+    shuffled = [net.DepthToSpace(net.conv(x, 16, 32, 1, 1), blocksize=2, mode=mode) for mode in ("DCR", "CRD")]
     return [net.Relu(shuffled[0]), net.conv(net.SpaceToDepth(shuffled[1], blocksize=2), 32, 4, 1, 1)]
 
 
 @case()
 def channel_shuffle_and_split(net):
     x = net.conv(net.input(2, 16, 3, 4), 16, 48, 1, 1)
-    shuffled = net.Reshape(
-        net.Transpose(net.Reshape(x, [2, 2, 24, 3, 4]), perm=[0, 2, 1, 3, 4]), [2, 48, 3, 4]
-    )
+    shuffled = net.Reshape(net.Transpose(net.Reshape(x, [2, 2, 24, 3, 4]), perm=[0, 2, 1, 3, 4]), [2, 48, 3, 4])
     first, second = net.Split(shuffled, [17, 31], axis=1, outputs=2)
     return net.Concat(first, net.conv(second, 31, 9, 3, 3, pads=[1] * 4), axis=1)
 

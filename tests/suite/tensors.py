@@ -11,8 +11,13 @@ LENGTH = ("length", 1, 37, 70)
 @case(opset=20)
 def activations(net):
     x = net.Mul(net.input(3, LENGTH), 3.0)
-    names = "Relu Sigmoid Tanh Softplus Softsign Mish Elu Selu Celu HardSigmoid HardSwish Gelu LeakyRelu ThresholdedRelu"
-    extra = [net.Gelu(x, approximate="tanh"), net.PRelu(x, net.weights(3, 1)), net.Clip(x, None, 1.0)]
+    names = "Relu Sigmoid Tanh Softplus Softsign Mish Elu Selu Celu HardSigmoid HardSwish Gelu LeakyRelu"
+    extra = [
+        net.ThresholdedRelu(x),
+        net.Gelu(x, approximate="tanh"),
+        net.PRelu(x, net.weights(3, 1)),
+        net.Clip(x, None, 1.0),
+    ]
     return [net.Concat(*(getattr(net, name)(x) for name in names.split()), *extra, axis=0)]
 
 
@@ -20,8 +25,7 @@ def activations(net):
 def arithmetic(net):
     x, y = net.input(2, 1, LENGTH), net.input(3, 1)
     unary = [
-        getattr(net, name)(net.Mul(x, y))
-        for name in ("Abs", "Neg", "Floor", "Ceil", "Round", "Exp", "Erf", "Sign")
+        getattr(net, name)(net.Mul(x, y)) for name in ("Abs", "Neg", "Floor", "Ceil", "Round", "Exp", "Erf", "Sign")
     ]
     positive = net.Add(net.Abs(net.Sub(x, y)), 0.1)
     others = [
@@ -37,14 +41,8 @@ def arithmetic(net):
 
 @case()
 def comparisons_and_logic(net):
-    x, y, mask = (
-        net.input(4, LENGTH, dtype=np.int32),
-        net.input(LENGTH, dtype=np.int32),
-        net.input(4, 1, dtype=bool),
-    )
-    tests = [
-        getattr(net, name)(x, y) for name in ("Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual")
-    ]
+    x, y, mask = (net.input(4, LENGTH, dtype=np.int32), net.input(LENGTH, dtype=np.int32), net.input(4, 1, dtype=bool))
+    tests = [getattr(net, name)(x, y) for name in ("Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual")]
     logic = [net.And(tests[1], mask), net.Or(tests[0], mask), net.Not(net.Xor(tests[3], mask))]
     return [net.Concat(*tests, *logic, axis=0), net.Where(mask, x, y), net.IsNaN(net.Sqrt(net.Cast(x, to=1)))]
 
@@ -69,34 +67,17 @@ def casts(net):
     x = net.Mul(net.input(LENGTH), 20.0)
     kinds = (TensorProto.INT8, TensorProto.INT64, TensorProto.FLOAT16, TensorProto.DOUBLE, TensorProto.BOOL)
     through = [
-        net.Cast(net.Cast(x, to=kind), to=TensorProto.FLOAT)
-        for kind in (TensorProto.BFLOAT16, TensorProto.INT16)
+        net.Cast(net.Cast(x, to=kind), to=TensorProto.FLOAT) for kind in (TensorProto.BFLOAT16, TensorProto.INT16)
     ]
     widened = net.CastLike(net.input(5, dtype=np.uint8), x)
-    return [
-        *(net.Cast(x, to=kind) for kind in kinds),
-        *through,
-        widened,
-        net.Cast(net.input(3, dtype=bool), to=6),
-    ]
+    return [*(net.Cast(x, to=kind) for kind in kinds), *through, widened, net.Cast(net.input(3, dtype=bool), to=6)]
 
 
 @case()
 def reductions(net):
     x = net.input(3, (1, 5, 6), LENGTH)
-    axes = {
-        "Sum": [2],
-        "Mean": [0, 2],
-        "Max": [1],
-        "Min": [-1],
-        "Prod": [0],
-        "L1": [1, 2],
-        "L2": [2],
-        "SumSquare": [0],
-    }
-    results = [
-        getattr(net, f"Reduce{name}")(x, along, keepdims=len(name) % 2) for name, along in axes.items()
-    ]
+    axes = {"Sum": [2], "Mean": [0, 2], "Max": [1], "Min": [-1], "Prod": [0], "L1": [1, 2], "L2": [2], "SumSquare": [0]}
+    results = [getattr(net, f"Reduce{name}")(x, along, keepdims=len(name) % 2) for name, along in axes.items()]
     return [*results, net.ReduceMax(x, keepdims=0), net.ReduceSum(x, noop_with_empty_axes=1)]
 
 
@@ -156,10 +137,7 @@ def pads(net):
 def gathers(net):
     x, places = net.input(6, (6, 7, 9), 20), net.input(2, (1, 3, 5), dtype=np.int64)
     constant = [net.Gather(x, -1, axis=1), net.Gather(x, [[3, -20], [0, 0]], axis=2)]
-    return [net.Gather(x, places, axis=axis) for axis in range(3)] + [
-        *constant,
-        net.Gather(net.weights(9, 17), places),
-    ]
+    return [net.Gather(x, places, axis=axis) for axis in range(3)] + [*constant, net.Gather(net.weights(9, 17), places)]
 
 
 @case()
@@ -180,9 +158,7 @@ def shape_arithmetic(net):
     x = net.input((1, 2, 3), 4, LENGTH)
     shape = net.Shape(x)
     length = net.Gather(shape, 2)
-    merged = net.Concat(
-        net.Unsqueeze(net.Mul(net.Gather(shape, 0), 2), [0]), [2], net.Unsqueeze(length, [0]), axis=0
-    )
+    merged = net.Concat(net.Unsqueeze(net.Mul(net.Gather(shape, 0), 2), [0]), [2], net.Unsqueeze(length, [0]), axis=0)
     wanted = net.Concat([-1, 1], net.Unsqueeze(length, [0]), axis=0)
     broadcast = net.Where(net.Equal(wanted, -1), [1, 1, 1], wanted)
     ramp = net.Cast(net.Range(length, 0, -1), to=1)

@@ -28,16 +28,9 @@ def max_pools(net):
 def average_pools(net):
     x = net.input(2, 3, HEIGHT, WIDTH)
     options = {"kernel_shape": [3, 3], "strides": [2, 2], "pads": [1, 0, 1, 1]}
-    pools = [
-        net.AveragePool(x, ceil_mode=up, count_include_pad=pad, **options) for up in (0, 1) for pad in (0, 1)
-    ]
+    pools = [net.AveragePool(x, ceil_mode=up, count_include_pad=pad, **options) for up in (0, 1) for pad in (0, 1)]
     dilated = net.AveragePool(x, kernel_shape=[2, 3], dilations=[2, 2], pads=[1, 2, 1, 2])
-    return [
-        *pools,
-        dilated,
-        net.AveragePool(x, kernel_shape=[2, 4], auto_pad="SAME_UPPER"),
-        net.GlobalAveragePool(x),
-    ]
+    return [*pools, dilated, net.AveragePool(x, kernel_shape=[2, 4], auto_pad="SAME_UPPER"), net.GlobalAveragePool(x)]
 
 
 @case()
@@ -56,9 +49,7 @@ def pools_in_1d_and_3d(net):
 def nearest_resizes(net):
     x = net.input(1, 2, HEIGHT, WIDTH)
     return [
-        net.Resize(
-            x, None, [1.0, 1.0, *scales], coordinate_transformation_mode=coordinates, nearest_mode=rounding
-        )
+        net.Resize(x, None, [1.0, 1.0, *scales], coordinate_transformation_mode=coordinates, nearest_mode=rounding)
         for scales, coordinates, rounding in (
             ((2.0, 3.0), "asymmetric", "floor"),
             ((2.0, 3.0), "asymmetric", "round_prefer_ceil"),
@@ -75,8 +66,7 @@ def linear_resizes(net):
     x = _features(net)
     modes = ("half_pixel", "align_corners", "asymmetric", "half_pixel_symmetric")
     return [
-        net.Resize(x, None, [1.0, 1.0, 1.7, 0.6], mode="linear", coordinate_transformation_mode=mode)
-        for mode in modes
+        net.Resize(x, None, [1.0, 1.0, 1.7, 0.6], mode="linear", coordinate_transformation_mode=mode) for mode in modes
     ]
 
 
@@ -94,17 +84,11 @@ def cubic_and_antialiased_resizes(net):
 @case()
 def resize_options(net):
     x = net.input(1, 2, 6, 8)
-    crop = {
-        "coordinate_transformation_mode": "tf_crop_and_resize",
-        "extrapolation_value": 9.0,
-        "mode": "linear",
-    }
+    crop = {"coordinate_transformation_mode": "tf_crop_and_resize", "extrapolation_value": 9.0, "mode": "linear"}
     return [
         net.Resize(x, [0.0, 0.0, 0.3, -0.2, 1.0, 1.0, 1.2, 0.7], None, [1, 2, 4, 5], **crop),
         net.Resize(x, None, None, [9, 9], axes=[2, 3], keep_aspect_ratio_policy="not_larger"),
-        net.Resize(
-            x, None, None, [1, 2, 1, 1], mode="linear", coordinate_transformation_mode="pytorch_half_pixel"
-        ),
+        net.Resize(x, None, None, [1, 2, 1, 1], mode="linear", coordinate_transformation_mode="pytorch_half_pixel"),
         net.Resize(net.input(1, 1, 3, 3, 4), None, [1.0, 1.0, 2.0, 2.0, 1.5], mode="linear"),
     ]
 

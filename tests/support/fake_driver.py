@@ -140,9 +140,7 @@ class FakeDriver:
         from tests.support.interpreter import Kernel
 
         start = ctypes.string_at(image, 64)
-        cubin = next(
-            code for code in self.sources if code[:64] == start and ctypes.string_at(image, len(code)) == code
-        )
+        cubin = next(code for code in self.sources if code[:64] == start and ctypes.string_at(image, len(code)) == code)
         return self._new(result, Kernel(self.sources[cubin]))
 
     def _ModuleGetFunction(self, result, module, _):
@@ -152,11 +150,7 @@ class FakeDriver:
         kernel = self.objects[function]
         places = (ctypes.c_void_p * len(kernel.types)).from_address(pointers)
         kinds = [ctypes.c_int32 if kind == "i32" else ctypes.c_int64 for kind in kernel.types]
-        return (
-            kernel,
-            grid[0],
-            [kind.from_address(place).value for kind, place in zip(kinds, places, strict=True)],
-        )
+        return (kernel, grid[0], [kind.from_address(place).value for kind, place in zip(kinds, places, strict=True)])
 
     def _run(self, kernel, grid, values):
         kernel.launch(grid, values, self.is_mapped)
@@ -193,9 +187,7 @@ class FakeDriver:
         self._new(result, list(self.objects[graph]))
 
     def _GraphExecKernelNodeSetParams(self, graph, node, parameters):
-        self.objects[graph][node - 1] = self._node(
-            parameters[0].function, parameters[0].grid, parameters[0].arguments
-        )
+        self.objects[graph][node - 1] = self._node(parameters[0].function, parameters[0].grid, parameters[0].arguments)
 
     def _GraphLaunch(self, graph, _):
         for node in self.objects[graph]:
@@ -207,9 +199,7 @@ class _StridedCopy:
 
     def launch(self, _grid, values, _is_mapped):
         target, source, _, itemsize, rank, *layout = values
-        shape, target_strides, source_strides = map(
-            tuple, np.reshape(layout, (-1, 3))[:rank][::-1].T.tolist()
-        )
+        shape, target_strides, source_strides = map(tuple, np.reshape(layout, (-1, 3))[:rank][::-1].T.tolist())
         array_at(target, shape, f"u{itemsize}", target_strides, None)[...] = array_at(
             source, shape, f"u{itemsize}", source_strides, None
         )

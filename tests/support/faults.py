@@ -77,9 +77,7 @@ class _Trap(Source):
 
 def _slightly_off(plain):
     value = plain.kernel.store.value
-    return _with_store(
-        plain, value=scalars.apply(Function.MULTIPLY, value, scalars.literal(1.001, value.dtype))
-    )
+    return _with_store(plain, value=scalars.apply(Function.MULTIPLY, value, scalars.literal(1.001, value.dtype)))
 
 
 def _unlaunchable(plain):
@@ -95,13 +93,9 @@ FAULTS = {
     "too-much-workspace": lambda plain: dataclasses.replace(
         plain.implement(), workspace=(Slot(DType.INT8, (2**20 + 1,)),)
     ),
-    "does-not-compile": lambda plain: _with_source(
-        plain, lambda source: dataclasses.replace(source, text="nonsense(")
-    ),
+    "does-not-compile": lambda plain: _with_source(plain, lambda source: dataclasses.replace(source, text="nonsense(")),
     "compiler-crashes": lambda plain: _with_source(plain, lambda _: _Trap("crash", call=(os.abort, ()))),
-    "compiler-is-killed": lambda plain: _with_source(
-        plain, lambda _: _Trap("kill", call=(signal.raise_signal, (9,)))
-    ),
+    "compiler-is-killed": lambda plain: _with_source(plain, lambda _: _Trap("kill", call=(signal.raise_signal, (9,)))),
     "compiler-hangs": lambda plain: _with_source(plain, lambda _: _Trap("hang", call=(time.sleep, (3600,)))),
     "does-not-launch": _unlaunchable,
     "hangs": lambda plain: _with_text(
@@ -116,9 +110,7 @@ FAULTS = {
         '    tl.inline_asm_elementwise("trap; // $0", "=r", [], tl.int32, False, 1)\n',
     ),
     "illegal-address": lambda plain: _with_text(
-        plain,
-        "  store volatile i32 0, ptr inttoptr (i64 8 to ptr)\n  ret void",
-        "    tl.store({0} + (1 << 45), 0.0)\n",
+        plain, "  store volatile i32 0, ptr inttoptr (i64 8 to ptr)\n  ret void", "    tl.store({0} + (1 << 45), 0.0)\n"
     ),
     "wrong-values": _slightly_off,
     "writes-past-the-end": lambda plain: _with_store(plain, offset=plain.kernel.store.offset + 1),

@@ -17,11 +17,7 @@ _builder = interpreter.interpreter_builder
 
 
 def _as_float(handle):
-    return (
-        handle.data.view(ml_dtypes.bfloat16).astype(np.float32)
-        if handle.dtype == tl.bfloat16
-        else handle.data
-    )
+    return handle.data.view(ml_dtypes.bfloat16).astype(np.float32) if handle.dtype == tl.bfloat16 else handle.data
 
 
 def _cast(source, target):
@@ -42,9 +38,7 @@ def _dot(left, right, total, precision, _):
 
 
 def _elementwise(function):
-    return lambda tile: tl.tensor(
-        interpreter.TensorHandle(function(tile.handle.data), tile.handle.dtype), tile.type
-    )
+    return lambda tile: tl.tensor(interpreter.TensorHandle(function(tile.handle.data), tile.handle.dtype), tile.type)
 
 
 def _checked(access, mask_place, is_mapped):
@@ -74,18 +68,14 @@ class Kernel:
     def __init__(self, text):
         libdevice = types.SimpleNamespace(tanh=_elementwise(np.tanh), rint=_elementwise(np.rint))
         names = {"jit": lambda function: function, "tl": tl, "libdevice": libdevice}
-        self._function = define_kernel(
-            text, names | dict.fromkeys(("gdc_wait", "gdc_launch_dependents"), lambda: None)
-        )
+        self._function = define_kernel(text, names | dict.fromkeys(("gdc_wait", "gdc_launch_dependents"), lambda: None))
         self.types = list(self._function.__annotations__.values())
 
     def launch(self, grid, values, is_mapped):
         arguments = []
         for kind, value in zip(self.types, values, strict=True):
             dtype = tl.str_to_ty(kind, None)
-            data = np.array([value], np.uint64 if kind[0] == "*" else np.int64).astype(
-                interpreter._get_np_dtype(dtype)
-            )
+            data = np.array([value], np.uint64 if kind[0] == "*" else np.int64).astype(interpreter._get_np_dtype(dtype))
             assert kind[0] != "*" or value % 16 == 0, "misaligned buffer"
             arguments.append(tl.tensor(interpreter.TensorHandle(data, dtype), dtype))
         mended = {
@@ -96,9 +86,7 @@ class Kernel:
         }
         scope = interpreter._patch_lang(self._function)
         scope.set_attr(tl.tensor, "__index__", lambda tensor: int(tensor.handle.data.item()))
-        scope.set_attr(
-            tl, "reduce", lambda tile, axis, combine, keep_dims: _reduce(tile, axis, combine, keep_dims)
-        )
+        scope.set_attr(tl, "reduce", _reduce)
         scope.set_attr(
             tl, "sum", lambda tile, axis, keep_dims, dtype: _reduce(tile, axis, lambda a, b: a + b, keep_dims)
         )

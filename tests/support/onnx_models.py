@@ -51,9 +51,7 @@ class Net:
         def add(*inputs, outputs=1, name=None, **attributes):
             name = name or f"{op_type}{len(self.nodes)}"
             results = [f"{name}:{place}" for place in range(outputs)]
-            self.nodes.append(
-                helper.make_node(op_type, list(map(self._name, inputs)), results, name, **attributes)
-            )
+            self.nodes.append(helper.make_node(op_type, list(map(self._name, inputs)), results, name, **attributes))
             return results[0] if outputs == 1 else results
 
         return add
@@ -78,23 +76,16 @@ class Net:
 
     def feeds(self):
         """Random inputs at each distinct one of the min, opt and max shapes."""
-        distinct = dict.fromkeys(
-            tuple(bounds[place] for bounds in self.profile.values()) for place in range(3)
-        )
+        distinct = dict.fromkeys(tuple(bounds[place] for bounds in self.profile.values()) for place in range(3))
         return [
-            {
-                name: self.sample(shape, self.inputs[name][0])
-                for name, shape in zip(self.inputs, shapes, strict=True)
-            }
+            {name: self.sample(shape, self.inputs[name][0]) for name, shape in zip(self.inputs, shapes, strict=True)}
             for shapes in distinct
         ]
 
     def sample(self, shape, dtype=np.float32):
         dtype = np.dtype(dtype)
         if dtype.kind in "biu":
-            return self.rng.integers(-5 * (dtype.kind == "i"), 2 if dtype.kind == "b" else 6, shape).astype(
-                dtype
-            )
+            return self.rng.integers(-5 * (dtype.kind == "i"), 2 if dtype.kind == "b" else 6, shape).astype(dtype)
         return self.rng.standard_normal(shape).astype(dtype)
 
 

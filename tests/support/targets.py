@@ -32,9 +32,7 @@ def has_gpu():
 
 def _cpu(isa):
     missing = cpu.missing_features(isa.features)
-    return pytest.param(
-        f"cpu:{isa.name}", marks=pytest.mark.skipif(bool(missing), reason=f"the CPU lacks {missing}")
-    )
+    return pytest.param(f"cpu:{isa.name}", marks=pytest.mark.skipif(bool(missing), reason=f"the CPU lacks {missing}"))
 
 
 CPUS = [_cpu(isa) for isa in INSTRUCTION_SETS]
@@ -67,7 +65,7 @@ def build_on(target, model, **options):
     if not target.startswith("ptx:"):
         return tk.build(model, device="sm_90" if target == "interpreter" else target, **options)
     backend = PtxBackend(GPUS[int(target[4:])], driver.find_card(0))
-    with mock.patch.object(builder, "select_backend", lambda _: backend):
+    with mock.patch.object(builder, "select_backend", return_value=backend):
         return tk.build(model, **options)
 
 
@@ -93,9 +91,7 @@ def pick_random_tactics(monkeypatch, seed):
     def pick(tactics):
         # The slowest would take the interpreter minutes.
         best = min(tactic.estimate_us() for tactic in tactics)
-        return generator.choice(
-            [tactic for tactic in tactics if tactic.estimate_us() <= 5 * tuner._HOPELESS * best]
-        )
+        return generator.choice([tactic for tactic in tactics if tactic.estimate_us() <= 5 * tuner._HOPELESS * best])
 
     pick_tactics(monkeypatch, pick)
 
@@ -114,13 +110,8 @@ def run_guarded(engine, inputs):
         context._device.fill(context._arena.address, 0xFF, context._arena.bytes, context._stream.handle)
     shapes = context.output_shapes({name: array.shape for name, array in inputs.items()})
     given = {name: _between_guards(array) for name, array in inputs.items()}
-    results = {
-        info.name: _between_guards(np.full(shapes[info.name], 77).astype(info.dtype))
-        for info in engine.outputs
-    }
-    outputs = context.run(
-        *({name: inner for name, (_, inner) in tensors.items()} for tensors in (given, results))
-    )
+    results = {info.name: _between_guards(np.full(shapes[info.name], 77).astype(info.dtype)) for info in engine.outputs}
+    outputs = context.run(*({name: inner for name, (_, inner) in tensors.items()} for tensors in (given, results)))
     for whole, _ in (*given.values(), *results.values()):
         assert (whole[:_GUARD] == 0xFF).all()
         assert (whole[-_GUARD:] == 0xFF).all()

@@ -82,9 +82,7 @@ class Implementation:
 def packed(contents: Array, slot: Slot, packing: Packing | None) -> Array:
     """A constant as its kernel reads it: contiguous, and of the slot's type."""
     with np.errstate(over="ignore"):
-        array = contents.astype(slot.dtype.numpy, order="K", copy=False).reshape(
-            tuple(map(sizes.low, slot.shape))
-        )
+        array = contents.astype(slot.dtype.numpy, order="K", copy=False).reshape(tuple(map(sizes.low, slot.shape)))
     if packing is None:
         return np.ascontiguousarray(array)
     if packing.padded != array.shape:

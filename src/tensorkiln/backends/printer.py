@@ -141,9 +141,7 @@ class Printer(abc.ABC):
 
     def _holds(self, condition: Size) -> Operand:
         # With the variables on one side and positive, Triton can tell that whole vectors share a mask.
-        fixed = sizes.from_terms(
-            {part: factor for part, factor in sizes.terms(condition).items() if not _moves(part)}
-        )
+        fixed = sizes.from_terms({part: factor for part, factor in sizes.terms(condition).items() if not _moves(part)})
         moving = condition - fixed
         if all(factor < 0 for factor in sizes.terms(moving).values()):
             return self.compare_indices(self.size(-moving), self.size(fixed + 1), less=True)
@@ -173,9 +171,7 @@ class Printer(abc.ABC):
         factors = [] if passed == 1 else [self._size_argument(passed)]
         if factor != 1:
             factors.append(self.literal(factor, self.index_type))
-        return functools.reduce(
-            functools.partial(self.index_operation, "mul"), factors + [*map(self._atom, moving)]
-        )
+        return functools.reduce(functools.partial(self.index_operation, "mul"), [*factors, *map(self._atom, moving)])
 
     def _size_argument(self, size: Size) -> Operand:
         key = SizeArgument(size, self.index_type is DType.INT64)
@@ -201,9 +197,7 @@ class Printer(abc.ABC):
         # Whole periods are added to a numerator that may be negative, which makes truncation round down.
         periods = -(min(sizes.low(atom.left), 0) // max(sizes.low(atom.right), 1))
         denominator = self.size(sizes.maximum(atom.right, 1))
-        result = self.index_operation(
-            atom.operation, self.size(atom.left + periods * atom.right), denominator
-        )
+        result = self.index_operation(atom.operation, self.size(atom.left + periods * atom.right), denominator)
         if periods and isinstance(atom, sizes.Quotient):
             return self.index_operation("add", result, self.literal(-periods, self.index_type))
         return result

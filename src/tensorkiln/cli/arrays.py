@@ -25,9 +25,7 @@ def read_inputs(path: str, inputs: Sequence[TensorInfo]) -> dict[str, Array]:
         loaded = np.load(path, allow_pickle=False)
         if isinstance(loaded, np.ndarray):
             if len(inputs) != 1:
-                raise InputError(
-                    f"{path!r} holds one array, but the engine has {len(inputs)} inputs. Give an .npz."
-                )
+                raise InputError(f"{path!r} holds one array, but the engine has {len(inputs)} inputs. Give an .npz.")
             arrays = {inputs[0].name: loaded}
         else:
             with loaded:
@@ -35,9 +33,7 @@ def read_inputs(path: str, inputs: Sequence[TensorInfo]) -> dict[str, Array]:
     except OSError as error:
         raise InputError(f"Can't read the inputs {path!r}: {files.explain(error)}. Check the path.") from None
     except _DAMAGE:
-        raise InputError(
-            f"{path!r} is not a whole .npz or .npy file of numbers. Write it with numpy.savez."
-        ) from None
+        raise InputError(f"{path!r} is not a whole .npz or .npy file of numbers. Write it with numpy.savez.") from None
     for info in inputs:
         # NumPy's files can only say of bfloat16 that it is two bytes.
         if info.dtype == DType.BFLOAT16.value and getattr(arrays.get(info.name), "dtype", None) == "V2":
@@ -50,9 +46,7 @@ def _reporting(path: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise Error(
-            f"Can't write the outputs to {path!r}: {files.explain(error)}. Choose another path."
-        ) from None
+        raise Error(f"Can't write the outputs to {path!r}: {files.explain(error)}. Choose another path.") from None
 
 
 def check_destination(path: str) -> None:

@@ -27,9 +27,7 @@ from tensorkiln.runtime.timing import Stopwatch
     metavar="NAME=SHAPE",
     help="The shape of a random input. The default is the one that the engine is tuned for.",
 )
-@click.option(
-    "-i", "--input", "input_path", metavar="FILE", help="Time with the arrays of this .npz or .npy instead."
-)
+@click.option("-i", "--input", "input_path", metavar="FILE", help="Time with the arrays of this .npz or .npy instead.")
 @click.option(
     "--seconds", type=click.FloatRange(0, 86400), default=2.0, show_default=True, help="How long to time for."
 )
@@ -53,11 +51,7 @@ def bench(
         raise click.UsageError("Give either one --shape for each input, or --input.")
     engine = load(engine_path, device=device, threads=threads)
     loaded = engine._load()
-    inputs = (
-        arrays.read_inputs(input_path, engine.inputs)
-        if input_path
-        else _random_inputs(loaded.program, shapes)
-    )
+    inputs = arrays.read_inputs(input_path, engine.inputs) if input_path else _random_inputs(loaded.program, shapes)
     stopwatch = Stopwatch(loaded, inputs)
     times_ms = np.array(stopwatch.runs_us(seconds)) / 1000
     report: dict[str, Any] = {
@@ -81,18 +75,13 @@ def _random_inputs(program: Program, given: options.Shapes) -> dict[str, Array]:
     """Floats are normal; integers and bools are 0 or 1, which are valid as indices and as masks."""
     shape_checks.check_names(given, program.inputs, "input", all_needed=False)
     chosen = tuple(
-        given.get(port.name, [bounds.opt])[0]
-        for port, bounds in zip(program.inputs, program.profile, strict=True)
+        given.get(port.name, [bounds.opt])[0] for port, bounds in zip(program.inputs, program.profile, strict=True)
     )
     shape_checks.resolve(program, chosen)
     generator = np.random.default_rng(0)
 
     def random(shape: tuple[int, ...], dtype: DType) -> Array:
-        numbers = (
-            generator.standard_normal(shape, np.float32)
-            if dtype.is_float
-            else generator.integers(0, 2, shape)
-        )
+        numbers = generator.standard_normal(shape, np.float32) if dtype.is_float else generator.integers(0, 2, shape)
         return np.asarray(numbers).astype(dtype.numpy)
 
     return {port.name: random(shape, port.dtype) for port, shape in zip(program.inputs, chosen, strict=True)}

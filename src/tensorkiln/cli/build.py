@@ -17,9 +17,7 @@ from tensorkiln.plan.archive import check_destination
 
 @click.command()
 @click.argument("model")
-@click.option(
-    "-o", "--output", metavar="ENGINE", help="The default is the model's name with .engine, in this folder."
-)
+@click.option("-o", "--output", metavar="ENGINE", help="The default is the model's name with .engine, in this folder.")
 @click.option(
     "--device",
     default="auto",
@@ -81,9 +79,7 @@ def build(
 ) -> None:
     """Compile an ONNX model into an engine."""
     started = time.perf_counter()
-    logging.getLogger("tensorkiln").setLevel(
-        logging.DEBUG if verbose else logging.WARNING if quiet else logging.INFO
-    )
+    logging.getLogger("tensorkiln").setLevel(logging.DEBUG if verbose else logging.WARNING if quiet else logging.INFO)
     output = f"{Path(model).stem}.engine" if output is None else output
     check_destination(output)
     refuse_to_overwrite(output, model)

@@ -29,10 +29,7 @@ def inspect(*, engine_path: str, as_json: bool) -> None:
         echo()
         echo(heading.capitalize())
         echo_table(
-            [
-                (item["name"], item["dtype"] + shape_text(item["shape"]), _profile(item))
-                for item in report[heading]
-            ],
+            [(item["name"], item["dtype"] + shape_text(item["shape"]), _profile(item)) for item in report[heading]],
             "<<<",
         )
     echo()

@@ -18,9 +18,7 @@ from tensorkiln.runtime.engine import load
     metavar="FILE",
     help="An .npz with an array for each input; or an .npy, if there is one input.",
 )
-@click.option(
-    "-o", "--output", metavar="FILE", help="The .npz to write. Without it, the outputs are only summarised."
-)
+@click.option("-o", "--output", metavar="FILE", help="The .npz to write. Without it, the outputs are only summarised.")
 @options.device_option
 @options.threads_option
 def run(

@@ -112,11 +112,7 @@ def _reindex(
         return np.full(shape, fill)
     for axis, positions in zip(reindex.lookups, looked_up, strict=True):
         known[axis] = np.clip(positions.astype(np.int64), 0, evaluate_size(axis.extent, known) - 1)
-    if (
-        not reindex.conditions
-        and not looked_up
-        and (view := _strided_view(reindex, known, shape, source)) is not None
-    ):
+    if not reindex.conditions and not looked_up and (view := _strided_view(reindex, known, shape, source)) is not None:
         return view
     index = [
         np.clip(evaluate_size(position, known), 0, extent - 1)
@@ -128,9 +124,7 @@ def _reindex(
     return result
 
 
-def _strided_view(
-    reindex: primitives.Reindex, known: Known, shape: tuple[int, ...], source: Array
-) -> Array | None:
+def _strided_view(reindex: primitives.Reindex, known: Known, shape: tuple[int, ...], source: Array) -> Array | None:
     """The result without a copy where strides can express it, which keeps folding large weights cheap."""
     if not source.flags.c_contiguous and sizes.division_count(sizes.total(reindex.index)):
         source = np.ascontiguousarray(source)
@@ -143,15 +137,14 @@ def _strided_view(
     if len(static) != len(shape):
         return None
     origin = {atom: 0 if isinstance(atom, sizes.Axis) else extent for atom, extent in known.items()}
-    first = source[(*(slice(int(evaluate_size(position, origin)), None) for position in reindex.index), ...)]
-    return np.lib.stride_tricks.as_strided(
-        first.view(f"u{source.itemsize}"), shape, static, writeable=False
-    ).view(source.dtype)
+    corner = tuple(slice(int(evaluate_size(position, origin)), None) for position in reindex.index)
+    first = source[corner] if corner else source
+    return np.lib.stride_tricks.as_strided(first.view(f"u{source.itemsize}"), shape, static, writeable=False).view(
+        source.dtype
+    )
 
 
-def _convolve(
-    convolution: primitives.Convolution, shape: tuple[int, ...], data: Array, weights: Array
-) -> Array:
+def _convolve(convolution: primitives.Convolution, shape: tuple[int, ...], data: Array, weights: Array) -> Array:
     batch, maps, *space = shape
     groups = convolution.groups
     data = data.reshape(batch, groups, weights.shape[1], *data.shape[2:])
@@ -159,8 +152,8 @@ def _convolve(
     for tap in itertools.product(*map(range, weights.shape[2:])):
         steps = zip(tap, convolution.dilations, convolution.strides, space, strict=True)
         window = [slice(at * gap, at * gap + stride * count, stride) for at, gap, stride, count in steps]
-        pixels = data[(..., *window)].reshape(*data.shape[:3], result.shape[-1])
-        result += weights[(..., *tap)].reshape(groups, maps // groups, -1) @ pixels
+        pixels = data[(slice(None),) * 3 + tuple(window)].reshape(*data.shape[:3], result.shape[-1])
+        result += weights[(slice(None),) * 2 + tap].reshape(groups, maps // groups, -1) @ pixels
     return result.reshape(shape)
 
 

@@ -65,9 +65,7 @@ def _ratios(value: Value) -> list[_Ratio] | None:
         return None
     if not value.dtype.is_float:
         return [(int(element), 1) for element in value.array.flat]
-    if not all(
-        math.isfinite(element) and float(element * _FLOAT_GRAIN).is_integer() for element in value.array.flat
-    ):
+    if not all(math.isfinite(element) and float(element * _FLOAT_GRAIN).is_integer() for element in value.array.flat):
         return None
     return [float(element).as_integer_ratio() for element in value.array.flat]
 

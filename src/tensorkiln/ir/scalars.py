@@ -181,12 +181,15 @@ def cast(scalar: Scalar, dtype: DType) -> Scalar:
     """Convert. Half-precision types only convert to and from float32; widening one and back is nothing."""
     if scalar.dtype is dtype:
         return scalar
-    if dtype.is_half and isinstance(scalar, Apply) and scalar.function is Function.CAST:
-        if scalar.arguments[0].dtype is dtype:
-            return scalar.arguments[0]
+    if dtype.is_half and _before_cast(scalar).dtype is dtype:
+        return _before_cast(scalar)
     if (scalar.dtype.is_half or dtype.is_half) and DType.FLOAT32 not in (scalar.dtype, dtype):
         scalar = cast(scalar, DType.FLOAT32)
     return Apply(dtype, Function.CAST, (scalar,))
+
+
+def _before_cast(scalar: Scalar) -> Scalar:
+    return scalar.arguments[0] if isinstance(scalar, Apply) and scalar.function is Function.CAST else scalar
 
 
 def unproved(conditions: Iterable[Size]) -> Shape:
@@ -201,12 +204,8 @@ def choose(conditions: Iterable[Size], inside: Scalar, outside: Scalar) -> Scala
         return inside
     if any(sizes.high(condition) < 0 for condition in needed):
         return outside
-    loaded = inside.arguments[0] if isinstance(inside, Apply) and inside.function is Function.CAST else inside
-    if (
-        isinstance(loaded, Load)
-        and set(needed) <= set(loaded.conditions)
-        and outside == literal(0, inside.dtype)
-    ):
+    loaded = _before_cast(inside)
+    if isinstance(loaded, Load) and set(needed) <= set(loaded.conditions) and outside == literal(0, inside.dtype):
         return inside
     return apply(Function.WHERE, Within(DType.BOOL, needed), inside, outside)
 

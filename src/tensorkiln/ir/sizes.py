@@ -176,12 +176,7 @@ class Sum(Expr):
         for monomial, factor in ordered.items():
             term_low = term_high = factor
             for atom in monomial:
-                corners = (
-                    term_low * atom.low,
-                    term_low * atom.high,
-                    term_high * atom.low,
-                    term_high * atom.high,
-                )
+                corners = (term_low * atom.low, term_low * atom.high, term_high * atom.low, term_high * atom.high)
                 term_low, term_high = min(corners), max(corners)
                 found |= atom.variables
             least += term_low
@@ -421,11 +416,7 @@ def remainder(numerator: Size, denominator: Size) -> Size:
     if split := _split_small_part(rest, denominator):
         step, large, small = split
         return step * remainder(large, _exactly(denominator, step)) + small
-    if (
-        isinstance(rest, Remainder)
-        and low(rest.right) > 0
-        and _long_division(rest.right, denominator)[1] == 0
-    ):
+    if isinstance(rest, Remainder) and low(rest.right) > 0 and _long_division(rest.right, denominator)[1] == 0:
         return remainder(rest.left, denominator)
     return Remainder(rest, denominator, 0, max(high(denominator) - 1, 0))
 
@@ -485,8 +476,7 @@ def substitute(size: Size, values: Mapping[Atom, Size]) -> Size:
     if isinstance(size, Binary):
         return _BUILDERS[size.operation](substitute(size.left, values), substitute(size.right, values))
     return total(
-        product((factor, *(substitute(atom, values) for atom in monomial)))
-        for monomial, factor in terms(size).items()
+        product((factor, *(substitute(atom, values) for atom in monomial))) for monomial, factor in terms(size).items()
     )
 
 
@@ -519,8 +509,7 @@ def recombine(size: Size) -> Size:
 
 def _dividing_terms(size: Size) -> int:
     return sum(
-        any(isinstance(atom, Quotient | Remainder) and atom.variables for atom in monomial)
-        for monomial in terms(size)
+        any(isinstance(atom, Quotient | Remainder) and atom.variables for atom in monomial) for monomial in terms(size)
     )
 
 

@@ -24,9 +24,7 @@ def lower(network: Network, shapes: Mapping[str, Shape]) -> Graph:
     def value_of(tensor: Tensor, reader: str) -> Value:
         if tensor not in values:
             if tensor.weights is None:
-                raise ModelError(
-                    f"The tensor {tensor.name!r}, {reader}, is not produced by anything in the model."
-                )
+                raise ModelError(f"The tensor {tensor.name!r}, {reader}, is not produced by anything in the model.")
             values[tensor] = core.constant(tensor.weights)
         return values[tensor]
 
@@ -35,7 +33,7 @@ def lower(network: Network, shapes: Mapping[str, Shape]) -> Graph:
     read = {tensor for layer in layers for tensor in layer.inputs} | set(network.outputs)
     for layer in layers:
         operands = [
-            tensor and value_of(tensor, f"an input of layer {layer.name!r}") for tensor in layer.inputs
+            value_of(tensor, f"an input of layer {layer.name!r}") if tensor else None for tensor in layer.inputs
         ]
         with core.building(layer.name) as origin:
             try:
@@ -45,12 +43,8 @@ def lower(network: Network, shapes: Mapping[str, Shape]) -> Graph:
                         raise ModelError(f"output {place} ({tensor.name!r}) is not supported")
             except ModelError as error:
                 given = ", ".join(str(operand) for operand in operands if operand is not None)
-                raise ModelError(
-                    f"Layer {layer.name!r} ({layer.operator.name} of {given}): {error}."
-                ) from None
-        values.update(
-            (tensor, result) for tensor, result in zip(layer.outputs, results, strict=False) if tensor
-        )
+                raise ModelError(f"Layer {layer.name!r} ({layer.operator.name} of {given}): {error}.") from None
+        values.update((tensor, result) for tensor, result in zip(layer.outputs, results, strict=False) if tensor)
         for guard in origin.guards:
             guards.setdefault((guard.relation, guard.left - guard.right), guard)
     outputs = {tensor.name: value_of(tensor, "an output") for tensor in network.outputs}

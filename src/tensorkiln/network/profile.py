@@ -58,9 +58,7 @@ def _all_extents(network: Network, given: Mapping[str, ShapeOrRange]) -> dict[st
     for name in given:
         if name not in entries:
             known = ", ".join(map(repr, entries)) or "none"
-            raise BuildError(
-                f"A shape is given for {name!r}, which is not an input. The model's inputs: {known}."
-            )
+            raise BuildError(f"A shape is given for {name!r}, which is not an input. The model's inputs: {known}.")
     extents = {name: _given_extents(entries[name], shapes) for name, shapes in given.items()}
     by_label = {
         label: extent
@@ -87,9 +85,7 @@ def _given_extents(entry: NetworkInput, given: Any) -> list[Extent]:
     name = entry.tensor.name
     try:
         nested = len(given) > 0 and hasattr(given[0], "__len__")
-        low, typical, high = (
-            list(map(operator.index, shape)) for shape in (given if nested else [given] * 3)
-        )
+        low, typical, high = (list(map(operator.index, shape)) for shape in (given if nested else [given] * 3))
     except (TypeError, ValueError, KeyError):
         raise BuildError(
             f"The shape given for input {name!r} is {given!r}. Give one shape, such as (1, 3, 224, 224), or "
@@ -124,8 +120,7 @@ def _missing_shapes_message(entries: Sequence[NetworkInput]) -> str:
         dimensions = (None, 3, None, None) if entry.dimensions is None else entry.dimensions
         other = 224 if len(dimensions) == 4 else 64
         return tuple(
-            size if isinstance(size, int) else other if axis else batch
-            for axis, size in enumerate(dimensions)
+            size if isinstance(size, int) else other if axis else batch for axis, size in enumerate(dimensions)
         )
 
     def flags(*batches: int) -> str:

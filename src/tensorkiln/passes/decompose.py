@@ -21,9 +21,7 @@ def decompose(graph: Graph, traits: Traits) -> Graph:
 
 
 def _lacks_product_kernels(value: Value) -> bool:
-    return value.dtype.computed_as is not DType.FLOAT32 or any(
-        0 in operand.shape for operand in value.operands
-    )
+    return value.dtype.computed_as is not DType.FLOAT32 or any(0 in operand.shape for operand in value.operands)
 
 
 def convolution_as_sum(value: Value, _: Context) -> Value | None:
@@ -58,9 +56,7 @@ def matmul_as_sum(value: Value, _: Context) -> Value | None:
     if not isinstance(value.primitive, primitives.MatMul) or not _lacks_product_kernels(value):
         return None
     left, right = value.operands
-    terms = arithmetic.multiply(
-        views.unsqueeze(left, [-2]), views.unsqueeze(views.move_axis(right, -1, -2), [-3])
-    )
+    terms = arithmetic.multiply(views.unsqueeze(left, [-2]), views.unsqueeze(views.move_axis(right, -1, -2), [-3]))
     return windows.reduce_taps(Function.ADD, terms, 1)
 
 

@@ -59,9 +59,7 @@ class _Fusion:
         for leader in sorted(anchors, key=lambda anchor: -depths[anchor]) + reductions:
             if leader not in self._roots:
                 members = self._epilogue(leader)
-                views = tuple(
-                    member for member in members if isinstance(member.primitive, primitives.Reindex)
-                )
+                views = tuple(member for member in members if isinstance(member.primitive, primitives.Reindex))
                 self.groups[members[-1]] = Group(members[-1], leader, views)
                 self._roots.update(dict.fromkeys(members, members[-1]))
 
@@ -88,10 +86,7 @@ class _Fusion:
             elif isinstance(primitive, primitives.Reduce):
                 if not (in_row and _reduce_alike(value, leader)):
                     break
-            elif (
-                not isinstance(primitive, primitives.Elementwise | primitives.Copy)
-                or value.shape not in shapes
-            ):
+            elif not isinstance(primitive, primitives.Elementwise | primitives.Copy) or value.shape not in shapes:
                 break
             members.append(value)
             if not frontier:
@@ -142,11 +137,7 @@ def _frames_from(user: Value, operand: Value, user_frames: set[Value | None]) ->
         pads = isinstance(primitive, primitives.Concat) or primitive.conditions
         repeats = _count(user) > _count(operand) and not pads
         return {None} if repeats or len(user_frames) > 1 or None in user_frames else {user}
-    return (
-        {None}
-        if isinstance(primitive, primitives.Elementwise) and user.shape != operand.shape
-        else user_frames
-    )
+    return {None} if isinstance(primitive, primitives.Elementwise) and user.shape != operand.shape else user_frames
 
 
 def _count(value: Value) -> int:

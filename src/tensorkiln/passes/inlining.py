@@ -40,9 +40,7 @@ class Inliner:
     def load(self, value: Value, index: Sequence[Size], conditions: Sequence[Size]) -> Load:
         placement = self._placements[value]
         buffer = placement.buffer
-        return Load(
-            buffer.slot.dtype, self.slot(buffer), placement.offset(index), scalars.unproved(conditions)
-        )
+        return Load(buffer.slot.dtype, self.slot(buffer), placement.offset(index), scalars.unproved(conditions))
 
     def element(self, value: Value, index: Shape, conditions: Shape = ()) -> Scalar:
         """`value[index]`, in the type that it is computed in. It is only needed where `conditions` hold."""
@@ -86,9 +84,7 @@ class Inliner:
         raise AssertionError(f"{value.primitive} can't be computed inside a kernel")
 
     def _broadcast(self, operand: Value, index: Shape, conditions: Shape) -> Scalar:
-        own = tuple(
-            0 if extent == 1 else position for extent, position in zip(operand.shape, index, strict=True)
-        )
+        own = tuple(0 if extent == 1 else position for extent, position in zip(operand.shape, index, strict=True))
         return self.element(operand, own, conditions)
 
     def _reindex(self, value: Value, reindex: primitives.Reindex, index: Shape, conditions: Shape) -> Scalar:
@@ -109,32 +105,20 @@ class Inliner:
             return self._broadcast(first, index, conditions)
         beyond = index[axis] - first.shape[axis]
         inside = self._broadcast(first, index, scalars.unproved((*conditions, -1 - beyond)))
-        rest = self._select(
-            others, axis, replaced(index, axis, beyond), scalars.unproved((*conditions, beyond))
-        )
+        rest = self._select(others, axis, replaced(index, axis, beyond), scalars.unproved((*conditions, beyond)))
         return scalars.choose([-1 - beyond], inside, rest)
 
     def _fold(self, source: Value, reduce: primitives.Reduce, index: Shape, conditions: Shape) -> Scalar:
         running = axes_of(source.shape, "r")
-        inner = tuple(
-            running[axis] if axis in reduce.axes else position for axis, position in enumerate(index)
-        )
+        inner = tuple(running[axis] if axis in reduce.axes else position for axis, position in enumerate(index))
         axes = [running[axis] for axis in self._order_of[source] if axis in reduce.axes]
         body = self.element(source, inner, conditions)
-        return scalars.Fold(
-            body.dtype, reduce.function, tuple(axis for axis in axes if isinstance(axis, Axis)), body
-        )
+        return scalars.Fold(body.dtype, reduce.function, tuple(axis for axis in axes if isinstance(axis, Axis)), body)
 
 
 def _size_element(elements: Shape, denominator: int, place: Size, dtype: DType) -> Scalar:
     """`elements[place]`: the first element, plus each step to the next that lies before `place`."""
     steps = zip(range(1, len(elements)), elements, elements[1:], strict=False)
-    chosen = sizes.total(
-        (elements[0], *((new - old) * sizes.clamp(place - at + 1, 0, 1) for at, old, new in steps))
-    )
+    chosen = sizes.total((elements[0], *((new - old) * sizes.clamp(place - at + 1, 0, 1) for at, old, new in steps)))
     element = scalars.Index(dtype, chosen)
-    return (
-        element
-        if denominator == 1
-        else scalars.apply(Function.DIVIDE, element, scalars.literal(denominator, dtype))
-    )
+    return element if denominator == 1 else scalars.apply(Function.DIVIDE, element, scalars.literal(denominator, dtype))

@@ -48,9 +48,7 @@ def _store(group: Group, index: Shape, inliner: Inliner) -> Store:
         assert view.primitive.inverse is not None
         inliner.source_indices[view] = index
         values = binding(view.operands[0].axes, index)
-        index = tuple(
-            sizes.recombine(sizes.substitute(position, values)) for position in view.primitive.inverse
-        )
+        index = tuple(sizes.recombine(sizes.substitute(position, values)) for position in view.primitive.inverse)
         if view.primitive.crops:
             for position, extent in zip(index, view.shape, strict=True):
                 conditions += [position, extent - 1 - position]
@@ -64,7 +62,8 @@ def _loops(group: Group, inliner: Inliner, placement: Placement, layout: Layout)
     looped = group.views[0].operands[0] if group.views else group.root
     index = axes_of(looped.shape, "a")
     store = _store(group, index, inliner)
-    order, reduced = placement.order, ()
+    order = placement.order
+    reduced: tuple[int, ...] = ()
     if group.leader is not None and isinstance(group.leader.primitive, primitives.Reduce):
         order, reduced = layout.orders[group.leader], group.leader.primitive.axes
     axes = [(place, axis) for place in order if isinstance(axis := index[place], Axis)]
@@ -161,30 +160,16 @@ def _contraction(group: Group, anchor: Value, inliner: Inliner) -> Contraction:
     if product.weights is None:
         right = rename.load(_operand_load(anchor.operands[1], product.right_index, inliner))
     else:
-        slot = Slot(
-            primitive.arithmetic.operands, (batch.extent, n.extent, tap.extent, k.extent), constant=True
-        )
+        slot = Slot(primitive.arithmetic.operands, (batch.extent, n.extent, tap.extent, k.extent), constant=True)
         index = [0 if axis.extent == 1 else axis for axis in (batch, n, tap, k)]
         right = Load(
-            slot.dtype,
-            inliner.slot(Buffer(slot, contents=product.weights)),
-            sizes.flatten_index(index, slot.shape),
+            slot.dtype, inliner.slot(Buffer(slot, contents=product.weights)), sizes.flatten_index(index, slot.shape)
         )
     inliner.credit(anchor)
     store = rename.store(_store(group, product.result_index, inliner))
     has_weights = product.weights is not None
     return Contraction(
-        _slots(inliner),
-        store,
-        batch,
-        m,
-        n,
-        tap,
-        k,
-        rename.load(left),
-        right,
-        primitive.arithmetic,
-        has_weights,
+        _slots(inliner), store, batch, m, n, tap, k, rename.load(left), right, primitive.arithmetic, has_weights
     )
 
 

@@ -94,9 +94,7 @@ class _Planner:
         layout.types[value] = self._natural_type(value)
         if isinstance(value.primitive, primitives.Copy):
             layout.stored.add(value)
-        if isinstance(value.primitive, primitives.Anchor | primitives.Reduce) or self._heavy & set(
-            value.operands
-        ):
+        if isinstance(value.primitive, primitives.Anchor | primitives.Reduce) or self._heavy & set(value.operands):
             self._heavy.add(value)
         if isinstance(value.primitive, primitives.Elementwise):
             for operand in value.operands:
@@ -115,10 +113,7 @@ class _Planner:
             square = primitive.function is Function.MULTIPLY and value.operands[0] is value.operands[1]
             if square or primitive.function in (Function.EXP, Function.CAST):
                 return value.dtype
-        if isinstance(primitive, primitives.Reduce) and primitive.function in (
-            Function.ADD,
-            Function.MULTIPLY,
-        ):
+        if isinstance(primitive, primitives.Reduce) and primitive.function in (Function.ADD, Function.MULTIPLY):
             length = sizes.product(value.operands[0].shape[axis] for axis in primitive.axes)
             if sizes.high(length) > _LONGEST_NARROW_SUM or primitive.function is Function.MULTIPLY:
                 return value.dtype
@@ -152,15 +147,9 @@ class _Planner:
         if self._read_in_place(operand, contiguous, dtype):
             return operand
         view = operand.primitive
-        if (
-            isinstance(view, primitives.Reindex)
-            and view.conditions
-            and operand.operands[0].rank == operand.rank
-        ):
+        if isinstance(view, primitives.Reindex) and view.conditions and operand.operands[0].rank == operand.rank:
             # Copying under the padding lets the copy be shared, or be the end of another kernel's epilogue.
-            padded = self._note(
-                operand.with_operands([self._copy(operand.operands[0], order, dtype, operand)])
-            )
+            padded = self._note(operand.with_operands([self._copy(operand.operands[0], order, dtype, operand)]))
             if self._read_in_place(padded, contiguous, dtype):
                 return padded
         return self._copy(operand, order, dtype, operand)

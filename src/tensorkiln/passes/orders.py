@@ -58,9 +58,7 @@ def _order_through(value: Value, reindex: primitives.Reindex, source_order: Orde
     depths: dict[int, int] = {}
     for depth, source_axis in enumerate(source_order):
         moving = sizes.variables(reindex.index[source_axis])
-        looked_up = [
-            item for lookup, item in zip(reindex.lookups, value.operands[1:], strict=True) if lookup in moving
-        ]
+        looked_up = [item for lookup, item in zip(reindex.lookups, value.operands[1:], strict=True) if lookup in moving]
         for place, axis in enumerate(value.axes):
             if axis in moving or any(positions.shape[place] != 1 for positions in looked_up):
                 depths.setdefault(place, depth)

@@ -31,8 +31,7 @@ class Placement:
 def place(layout: Layout, groups: Sequence[Group]) -> tuple[list[Group], dict[Value, Placement]]:
     """The groups that still need a kernel, and the place of every stored value, input and constant."""
     placements = {
-        value: _own_buffer(value, layout, name, is_output=True)
-        for name, value in layout.graph.outputs.items()
+        value: _own_buffer(value, layout, name, is_output=True) for name, value in layout.graph.outputs.items()
     }
     for value in layout.graph.values():
         if isinstance(value.primitive, primitives.Input):
@@ -85,12 +84,8 @@ def _keeps_dimensions(view: Value) -> bool:
     return not any(map(sizes.division_count, view.primitive.index))
 
 
-def _own_buffer(
-    value: Value, layout: Layout, name: str | None = None, *, is_output: bool = False
-) -> Placement:
+def _own_buffer(value: Value, layout: Layout, name: str | None = None, *, is_output: bool = False) -> Placement:
     order = layout.orders[value]
-    slot = Slot(
-        layout.types[value], tuple(value.shape[axis] for axis in order), constant=value.array is not None
-    )
+    slot = Slot(layout.types[value], tuple(value.shape[axis] for axis in order), constant=value.array is not None)
     contents = None if value.array is None else value.array.transpose(order)
     return Placement(Buffer(slot, name, is_output, contents), order, orders.strides_of(value.shape, order))

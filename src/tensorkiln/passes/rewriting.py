@@ -33,9 +33,7 @@ def rewrite(graph: Graph, rules: Sequence[Rule], traits: Traits) -> Graph:
         with core.building(*value.layers) as origin:
             result = next(filter(None, (rule(value, context) for rule in rules)), value)
         assert not origin.guards, f"a rewrite of {value.layers} narrowed the shapes that the model takes"
-        assert (result.dtype, result.shape) == (value.dtype, value.shape), (
-            f"a rewrite changed {value} to {result}"
-        )
+        assert (result.dtype, result.shape) == (value.dtype, value.shape), f"a rewrite changed {value} to {result}"
         if len(users[original]) + (original in outputs) > 1:
             context._shared.add(result)
         return result

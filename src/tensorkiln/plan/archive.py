@@ -59,9 +59,7 @@ def write_engine(bundle: Bundle, path: files.PathLike) -> None:
 
 
 def _unwritable(path: files.PathLike, error: OSError) -> EngineError:
-    return EngineError(
-        f"Can't write the engine to {os.fspath(path)!r}: {files.explain(error)}. Choose another path."
-    )
+    return EngineError(f"Can't write the engine to {os.fspath(path)!r}: {files.explain(error)}. Choose another path.")
 
 
 def _aligned_member(name: str, position: int) -> zipfile.ZipInfo:
@@ -79,9 +77,7 @@ def read_engine(path: files.PathLike) -> Bundle:
         with Path(path).open("rb") as stream:
             return _read(stream, subject)
     except OSError as error:
-        raise EngineError(
-            f"Can't read the engine {subject}: {files.explain(error)}. Check the path."
-        ) from None
+        raise EngineError(f"Can't read the engine {subject}: {files.explain(error)}. Check the path.") from None
 
 
 def _read(stream: BinaryIO, subject: str) -> Bundle:
@@ -89,11 +85,7 @@ def _read(stream: BinaryIO, subject: str) -> Bundle:
     if not start:
         raise EngineError(f"{subject} is empty. {_REBUILD}")
     if not start.startswith(b"PK") or not start.endswith(_PLAN.encode()):
-        hint = (
-            "It may be an ONNX model: build an engine from it"
-            if start[0] == 8
-            else "Build one from an ONNX model"
-        )
+        hint = "It may be an ONNX model: build an engine from it" if start[0] == 8 else "Build one from an ONNX model"
         raise EngineError(f"{subject} is not a tensorkiln engine. {hint} with `tensorkiln build`.")
     try:
         size = stream.seek(0, os.SEEK_END)
@@ -103,9 +95,7 @@ def _read(stream: BinaryIO, subject: str) -> Bundle:
             raise ValueError("a part is missing")
         plan = _decode_plan(members[_PLAN].tobytes(), subject)
         modules = {
-            name.removeprefix(_KERNELS): data.tobytes()
-            for name, data in members.items()
-            if name.startswith(_KERNELS)
+            name.removeprefix(_KERNELS): data.tobytes() for name, data in members.items() if name.startswith(_KERNELS)
         }
         bundle = Bundle(plan, modules, members[_WEIGHTS])
         validate(bundle)

@@ -49,9 +49,7 @@ def plan_arena(blocks: Sequence[Block]) -> tuple[list[int], int]:
     places = range(len(blocks))
     orders = (
         sorted(places, key=lambda place: -blocks[place].bytes),
-        sorted(
-            places, key=lambda place: -blocks[place].bytes * (blocks[place].last - blocks[place].first + 1)
-        ),
+        sorted(places, key=lambda place: -blocks[place].bytes * (blocks[place].last - blocks[place].first + 1)),
         sorted(places, key=lambda place: blocks[place].first),
     )
     floor = peak_live_bytes(blocks)

@@ -23,8 +23,7 @@ def describe(bundle: Bundle) -> dict[str, Any]:
         "precision": plan.precision,
         "notes": list(program.notes),
         "inputs": [
-            tensor(port) | codec.encode(bounds)
-            for port, bounds in zip(program.inputs, program.profile, strict=True)
+            tensor(port) | codec.encode(bounds) for port, bounds in zip(program.inputs, program.profile, strict=True)
         ],
         "outputs": [tensor(port) for port in program.outputs],
         "kernels": codec.encode(program.kernels),

@@ -148,9 +148,7 @@ class Program:
     def dimensions(self, port: Port) -> tuple[int | str, ...]:
         """A port's shape, with labels for the dynamic dimensions."""
         nodes = (self.sizes[size] for size in port.shape)
-        return tuple(
-            node.a if node.op == "const" else label for node, label in zip(nodes, port.labels, strict=True)
-        )
+        return tuple(node.a if node.op == "const" else label for node, label in zip(nodes, port.labels, strict=True))
 
 
 @dataclass(frozen=True)

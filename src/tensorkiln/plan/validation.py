@@ -78,7 +78,5 @@ def _validate_steps(program: Program) -> None:
         for argument in step.arguments:
             if argument.type != "null":
                 _require_in(
-                    [argument.value],
-                    program.regions if argument.type == "buffer" else program.sizes,
-                    "an argument",
+                    [argument.value], program.regions if argument.type == "buffer" else program.sizes, "an argument"
                 )

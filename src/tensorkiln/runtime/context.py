@@ -44,9 +44,7 @@ class Context:
             self._arena = self._device.allocate(self._program.arena_bytes)
             self._stream = self._device.new_stream()
         self._last_stream = self._stream.handle
-        self._specialisations: collections.OrderedDict[shapes.Shapes, Specialisation] = (
-            collections.OrderedDict()
-        )
+        self._specialisations: collections.OrderedDict[shapes.Shapes, Specialisation] = collections.OrderedDict()
         self._staging: dict[int, Memory] = {}
         self._binding: Binding | None = None
         self._lock = threading.Lock()
@@ -95,14 +93,10 @@ class Context:
         """The outputs' shapes for inputs of these shapes. Raises ShapeError if the engine can't take them."""
         program = self._program
         shapes.check_names(input_shapes, program.inputs, "input", all_needed=True)
-        sizes = shapes.resolve(
-            program, tuple(tuple(map(int, input_shapes[port.name])) for port in program.inputs)
-        )
+        sizes = shapes.resolve(program, tuple(tuple(map(int, input_shapes[port.name])) for port in program.inputs))
         return {port.name: tuple(sizes[size] for size in port.shape) for port in program.outputs}
 
-    def _bind(
-        self, inputs: Mapping[str, Any], given: Mapping[str, Any] | None, stream: int | None
-    ) -> Binding:
+    def _bind(self, inputs: Mapping[str, Any], given: Mapping[str, Any] | None, stream: int | None) -> Binding:
         program = self._program
         given = {} if given is None else given
         shapes.check_names(inputs, program.inputs, "input", all_needed=True)
@@ -114,17 +108,13 @@ class Context:
         for port, shape in zip(program.outputs, specialisation.output_shapes, strict=True):
             if port.name not in given:
                 outputs[port.name] = (
-                    self._device.new_tensor(shape, port.dtype)
-                    if on_device
-                    else np.empty(shape, port.dtype.numpy)
+                    self._device.new_tensor(shape, port.dtype) if on_device else np.empty(shape, port.dtype.numpy)
                 )
             views.append(self._view(outputs[port.name], port, "Output", stream))
         if given:
             _check_outputs(views, program.inputs + program.outputs, specialisation.output_shapes)
         addresses = [self._address(port, view) for port, view in enumerate(views)]
-        return Binding(
-            specialisation, views, addresses, {port.name: outputs[port.name] for port in program.outputs}
-        )
+        return Binding(specialisation, views, addresses, {port.name: outputs[port.name] for port in program.outputs})
 
     def _view(self, tensor: Any, port: Port, role: str, stream: int | None) -> View:
         view = view_of(tensor, f"{role} {port.name!r}", stream)
@@ -169,21 +159,15 @@ def _check_outputs(views: Sequence[View], ports: Sequence[Port], wanted: Sequenc
     for place, shape in enumerate(wanted, len(views) - len(wanted)):
         view, name = views[place], ports[place].name
         if view.shape != shape:
-            raise ShapeError(
-                f"Output {name!r} has shape {list(view.shape)}, but these inputs give {list(shape)}."
-            )
+            raise ShapeError(f"Output {name!r} has shape {list(view.shape)}, but these inputs give {list(shape)}.")
         if not view.writable:
             raise InputError(f"Output {name!r} is read-only. Give a tensor that can be written.")
         for other, port in zip(views[:place], ports, strict=False):
             # A strided view is staged, so only two that kernels use in place can disturb each other.
             in_place = view.strides_bytes is None and other.strides_bytes is None
-            overlap = max(view.address, other.address) < min(
-                view.address + view.bytes, other.address + other.bytes
-            )
+            overlap = max(view.address, other.address) < min(view.address + view.bytes, other.address + other.bytes)
             if in_place and overlap and view.gpu == other.gpu:
-                raise InputError(
-                    f"Output {name!r} shares memory with {port.name!r}. Give it memory of its own."
-                )
+                raise InputError(f"Output {name!r} shares memory with {port.name!r}. Give it memory of its own.")
 
 
 def _stream_handle(stream: Any) -> int:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import itertools
 import math
 import mmap
 import os
@@ -41,9 +42,8 @@ def missing_features(features: Sequence[str]) -> list[str]:
 
 def processor_name() -> str:
     with contextlib.suppress(OSError), Path("/proc/cpuinfo").open() as lines:
-        fields = dict(
-            map(str.strip, line.split(":", 1)) for line in iter(lines.readline, "\n") if ":" in line
-        )
+        first_core = (line.partition(":") for line in itertools.takewhile(str.strip, lines))
+        fields = {name.strip(): value.strip() for name, _, value in first_core}
         return f"{fields.get('model name')} (family {fields.get('cpu family')}, model {fields.get('model')})"
     return platform.processor() or platform.machine()
 
@@ -67,9 +67,7 @@ class _Code:
         self._pages = mmap.mmap(-1, len(blob), flags=mmap.MAP_PRIVATE)
         self._pages.write(blob)
         self.address = ctypes.addressof(ctypes.c_char.from_buffer(self._pages))
-        if library.mprotect(
-            ctypes.c_void_p(self.address), ctypes.c_size_t(len(blob)), mmap.PROT_READ | mmap.PROT_EXEC
-        ):
+        if library.mprotect(ctypes.c_void_p(self.address), ctypes.c_size_t(len(blob)), mmap.PROT_READ | mmap.PROT_EXEC):
             reason = os.strerror(ctypes.get_errno())
             raise DeviceError(f"The system does not let this process run generated code ({reason}).")
         self.schedule = _SCHEDULER(self.address)
@@ -113,12 +111,7 @@ class _CpuScript(Script):
         super().__init__(dispatches)
         shares = threads * _SHARES_A_THREAD if threads > 1 else 1
         rows = [
-            (
-                dispatch.function.handle,
-                dispatch.grid,
-                -(-dispatch.grid // shares),
-                self.arguments_address(step),
-            )
+            (dispatch.function.handle, dispatch.grid, -(-dispatch.grid // shares), self.arguments_address(step))
             for step, dispatch in enumerate(dispatches)
         ]
         self._steps = np.array(rows, np.int64)
@@ -185,10 +178,7 @@ class CpuDevice(Device):
 
     def load(self, modules: Mapping[str, bytes], entries: Sequence[Entry]) -> list[Function]:
         codes = {name: _Code(modules[name]) for name in {entry.module for entry in entries}}
-        return [
-            Function(codes[entry.module].address + entry.offset, entry, codes[entry.module])
-            for entry in entries
-        ]
+        return [Function(codes[entry.module].address + entry.offset, entry, codes[entry.module]) for entry in entries]
 
     def script(self, dispatches: Sequence[Dispatch]) -> Script:
         return _CpuScript(dispatches, self.threads, self._helpers)
@@ -203,6 +193,4 @@ class CpuDevice(Device):
 
 
 def _dense_like(array: Array, address: int) -> Array:
-    return array_at(address, array.shape, f"u{array.itemsize}", None, None).view(
-        array.dtype.newbyteorder("=")
-    )
+    return array_at(address, array.shape, f"u{array.itemsize}", None, None).view(array.dtype.newbyteorder("="))

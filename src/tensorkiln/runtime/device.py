@@ -58,12 +58,8 @@ class Script(abc.ABC):
 
     def __init__(self, dispatches: Sequence[Dispatch]) -> None:
         self.dispatches = dispatches
-        self._starts = list(
-            itertools.accumulate((len(dispatch.arguments) for dispatch in dispatches), initial=0)
-        )
-        self._arguments = np.array(
-            [value for dispatch in dispatches for value in dispatch.arguments], np.int64
-        )
+        self._starts = list(itertools.accumulate((len(dispatch.arguments) for dispatch in dispatches), initial=0))
+        self._arguments = np.array([value for dispatch in dispatches for value in dispatch.arguments], np.int64)
 
     def arguments_address(self, step: int) -> int:
         return int(self._arguments.ctypes.data) + 8 * self._starts[step]

@@ -33,12 +33,7 @@ class Engine:
     """A compiled model. Get one from `build` or `load`."""
 
     def __init__(
-        self,
-        bundle: Bundle,
-        *,
-        path: str = "model.engine",
-        device: str | None = None,
-        threads: int | None = None,
+        self, bundle: Bundle, *, path: str = "model.engine", device: str | None = None, threads: int | None = None
     ) -> None:
         if threads is not None and (not isinstance(threads, int) or threads < 1):
             raise DeviceError(f"The number of threads must be at least 1, not {threads!r}.")
@@ -101,7 +96,7 @@ class Engine:
         return TensorInfo(port.name, port.dtype.value, self._program.dimensions(port))
 
     def __repr__(self) -> str:
-        return f"<tensorkiln.Engine for {self.device}, {self._bundle.plan.precision}, {len(self._program.kernels)} kernels>"
+        return f"<tensorkiln.Engine of {self._bundle.plan.model!r} for {self.device} in {self._bundle.plan.precision}>"
 
 
 def load(path: files.PathLike, *, device: str | None = None, threads: int | None = None) -> Engine:

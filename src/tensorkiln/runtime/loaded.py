@@ -43,9 +43,7 @@ class Specialisation:
                         )
                 elif argument.type != "null":
                     values[place] = sizes[argument.value]
-            dispatches.append(
-                Dispatch(loaded.functions[launch.entry], sizes[launch.grid], values, launch.overlap)
-            )
+            dispatches.append(Dispatch(loaded.functions[launch.entry], sizes[launch.grid], values, launch.overlap))
         self.script = loaded.device.script(dispatches)
 
     def point_at(self, addresses: Sequence[int]) -> None:

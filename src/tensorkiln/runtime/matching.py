@@ -24,9 +24,7 @@ def open_device(plan: Plan, program: Program, path: str, wanted: str | None, thr
         raise DeviceError(f"{wanted!r} is not a device to run on. Choose cpu, cuda or cuda:N.")
 
     def refusal(reason: str, device: str) -> DeviceError:
-        command = shlex.join(
-            ["tensorkiln", "build", plan.model, "-o", path, "--device", device, *plan.build_flags]
-        )
+        command = shlex.join(["tensorkiln", "build", plan.model, "-o", path, "--device", device, *plan.build_flags])
         return DeviceError(f"This engine was built for {target.name}. {reason} Rebuild it with:\n  {command}")
 
     if match[0] != "auto" and not match[0].startswith(target.backend):
@@ -46,9 +44,7 @@ def open_device(plan: Plan, program: Program, path: str, wanted: str | None, thr
             driver.require_version(target.driver_version)
             return CudaDevice(card)
     card = cards[0]
-    raise refusal(
-        f"It can't run on cuda:{card.ordinal} ({card.name}, sm_{card.capability}).", f"cuda:{card.ordinal}"
-    )
+    raise refusal(f"It can't run on cuda:{card.ordinal} ({card.name}, sm_{card.capability}).", f"cuda:{card.ordinal}")
 
 
 def _runs_on(target: Target, capability: int) -> bool:

@@ -16,15 +16,11 @@ def check_names(given: object, ports: Sequence[Port], role: str, *, all_needed: 
     names = [port.name for port in ports]
     if not isinstance(given, Mapping):
         example = "{" + ", ".join(f"{name!r}: array" for name in names) + "}"
-        raise InputError(
-            f"The {role}s must be a dict by name, such as {example}, not a {type(given).__name__}."
-        )
+        raise InputError(f"The {role}s must be a dict by name, such as {example}, not a {type(given).__name__}.")
     unknown = [name for name in given if name not in names]
     missing = [name for name in names if name not in given and all_needed]
     if unknown or missing:
-        problem = (
-            f"has no {role} named {unknown[0]!r}" if unknown else f"also needs the {role} {missing[0]!r}"
-        )
+        problem = f"has no {role} named {unknown[0]!r}" if unknown else f"also needs the {role} {missing[0]!r}"
         raise InputError(f"This engine {problem}. Its {role}s: {', '.join(map(repr, names)) or 'none'}.")
 
 
@@ -36,9 +32,7 @@ def check_tensor(view: View, port: Port, role: str, gpu: int | None) -> None:
         )
     if view.gpu is not None and view.gpu != gpu:
         here = "the CPU" if gpu is None else f"cuda:{gpu}"
-        raise InputError(
-            f"{role} {port.name!r} is on cuda:{view.gpu}, but this engine runs on {here}. Move it there."
-        )
+        raise InputError(f"{role} {port.name!r} is on cuda:{view.gpu}, but this engine runs on {here}. Move it there.")
 
 
 def resolve(program: Program, shapes: Shapes) -> list[int]:
@@ -54,7 +48,7 @@ def resolve(program: Program, shapes: Shapes) -> list[int]:
                 accepted = f"only {least}" if least == most else f"{least} to {most}"
                 raise ShapeError(
                     f"Input {port.name!r} has size {size} on axis {axis} of {list(shape)}, but this engine accepts "
-                    f"{accepted}. Resize the input or, if the model allows, rebuild with a --shape that includes {size}."
+                    f"{accepted}. Resize the input or, if the model allows, rebuild with a wider --shape."
                 )
     sizes = evaluate_sizes(program.sizes, shapes)
     for step in program.steps:

@@ -119,9 +119,7 @@ def view_of(tensor: Any, subject: str, stream: int | None) -> View:
         on_gpu = kind in (DLPACK_CUDA, _DLPACK_MANAGED)
         if not on_gpu and kind not in (DLPACK_CPU, _DLPACK_PINNED):
             raise BufferError("it is neither in host memory nor on an NVIDIA GPU")
-        capsule = (
-            tensor.__dlpack__(stream=-1 if stream is None else stream) if on_gpu else tensor.__dlpack__()
-        )
+        capsule = tensor.__dlpack__(stream=-1 if stream is None else stream) if on_gpu else tensor.__dlpack__()
     except (BufferError, RuntimeError, TypeError, ValueError) as error:
         raise InputError(f"{subject} can't be shared through DLPack: {error}") from None
     described = capsule_tensor(capsule)
@@ -131,16 +129,10 @@ def view_of(tensor: Any, subject: str, stream: int | None) -> View:
         if described.code == _DLPACK_BOOL
         else f"{_DLPACK_KINDS.get(described.code, 'other')}{described.bits}"
     )
-    steps = (
-        tuple(stride * itemsize for stride in described.strides[: described.ndim])
-        if described.strides
-        else ()
-    )
+    steps = tuple(stride * itemsize for stride in described.strides[: described.ndim]) if described.strides else ()
     dense = all(
         step == wanted or extent == 1
         for step, wanted, extent in zip(steps, dense_strides(shape, itemsize), shape, strict=False)
     )
     address = described.data + described.byte_offset
-    return View(
-        address, name, shape, itemsize, None if dense else steps, ordinal if on_gpu else None, capsule
-    )
+    return View(address, name, shape, itemsize, None if dense else steps, ordinal if on_gpu else None, capsule)

@@ -17,17 +17,7 @@ from tensorkiln.ir.kernels import Buffer, Call, Contraction, Slot
 from tensorkiln.ir.primitives import Arithmetic
 from tensorkiln.plan import memory
 from tensorkiln.plan.hazards import Access, dependencies
-from tensorkiln.plan.schema import (
-    Argument,
-    Check,
-    KernelNote,
-    Launch,
-    Port,
-    Program,
-    Region,
-    ShapeRange,
-    SizeNode,
-)
+from tensorkiln.plan.schema import Argument, Check, KernelNote, Launch, Port, Program, Region, ShapeRange, SizeNode
 from tensorkiln.tuning.tuner import Choice, Tuned
 
 
@@ -74,19 +64,14 @@ class _SizeTable:
             return self.add(self._dimensions[size])
         if isinstance(size, sizes.Binary):
             return self._combine(size.operation, self.refer(size.left), self.refer(size.right))
-        products = (
-            functools.reduce(
-                functools.partial(self._combine, "mul"),
-                map(self.refer, monomial if factor == 1 and monomial else (factor, *monomial)),
-            )
-            for monomial, factor in sizes.terms(size).items()
-        )
+        products: list[int] = []
+        for monomial, factor in sizes.terms(size).items():
+            factors: sizes.Shape = monomial if factor == 1 and monomial else (factor, *monomial)
+            products.append(functools.reduce(functools.partial(self._combine, "mul"), map(self.refer, factors)))
         return functools.reduce(functools.partial(self._combine, "add"), products)
 
 
-def assemble(
-    graph: Graph, calls: Sequence[Call], tuned: Tuned, backend: Backend, notes: Sequence[str]
-) -> Assembled:
+def assemble(graph: Graph, calls: Sequence[Call], tuned: Tuned, backend: Backend, notes: Sequence[str]) -> Assembled:
     table = _SizeTable(list(graph.inputs.values()))
     pending, packings = _launches(calls, tuned)
     buffers = list(dict.fromkeys(buffer for launch in pending for buffer in launch.used))
@@ -110,24 +95,16 @@ def assemble(
     region_numbers = {
         region: number for number, region in enumerate(dict.fromkeys([*ports.values(), *regions.values()]))
     }
-    entry_numbers = {
-        binary: number for number, binary in enumerate(dict.fromkeys(launch.binary for launch in pending))
-    }
+    entry_numbers = {binary: number for number, binary in enumerate(dict.fromkeys(launch.binary for launch in pending))}
     linked = backend.link(tuned.support, list(entry_numbers))
 
     def argument(launch: _Pending, item: int | SizeArgument | None) -> Argument:
         if isinstance(item, SizeArgument):
             return Argument("int64" if item.wide else "int32", table.refer(item.size))
-        return (
-            Argument("null")
-            if item is None
-            else Argument("buffer", region_numbers[regions[launch.buffers[item]]])
-        )
+        return Argument("null") if item is None else Argument("buffer", region_numbers[regions[launch.buffers[item]]])
 
     checks = _checks(graph, table)
-    accesses = [
-        [Access(regions[buffer], buffer in launch.written) for buffer in launch.used] for launch in pending
-    ]
+    accesses = [[Access(regions[buffer], buffer in launch.written) for buffer in launch.used] for launch in pending]
     launches = [
         Launch(
             entry_numbers[launch.binary],
@@ -208,8 +185,7 @@ def _plan_arena(pending: Sequence[_Pending]) -> tuple[dict[Buffer, Region], int,
     blocks = list(lives.values())
     offsets, arena_bytes = memory.plan_arena(blocks)
     regions = {
-        buffer: Region("arena", offset, lives[buffer].bytes)
-        for buffer, offset in zip(lives, offsets, strict=True)
+        buffer: Region("arena", offset, lives[buffer].bytes) for buffer, offset in zip(lives, offsets, strict=True)
     }
     return regions, arena_bytes, memory.peak_live_bytes(blocks)
 
@@ -220,21 +196,12 @@ def _checks(graph: Graph, table: _SizeTable) -> list[Check]:
     for place, (name, value) in enumerate(graph.inputs.items()):
         for axis, size in enumerate(value.shape):
             if isinstance(size, sizes.Symbol) and first_seen.setdefault(size, name) != name:
-                message = (
-                    f"dimension {size.label!r} is {{left}} in {first_seen[size]!r} but {{right}} in {name!r}"
-                )
-                checks.append(
-                    Check(table.refer(size), "==", table.add(SizeNode("dim", place, axis)), message)
-                )
+                message = f"dimension {size.label!r} is {{left}} in {first_seen[size]!r} but {{right}} in {name!r}"
+                checks.append(Check(table.refer(size), "==", table.add(SizeNode("dim", place, axis)), message))
     for guard in graph.guards:
         message = f"at layer {guard.layer!r}, {guard.message}"
         checks.append(
-            Check(
-                table.refer(guard.left),
-                "==" if guard.relation == "==" else ">=",
-                table.refer(guard.right),
-                message,
-            )
+            Check(table.refer(guard.left), "==" if guard.relation == "==" else ">=", table.refer(guard.right), message)
         )
     return checks
 
@@ -248,6 +215,4 @@ def _note(call: Call, choice: Choice) -> KernelNote:
         types = [load.dtype for load in kernel.loads if load.dtype.is_float] or [kernel.store.value.dtype]
         precision = repr(Arithmetic(min(types, key=lambda dtype: dtype.bits)))
     workspace_bytes = choice.runnable.implementation.workspace_bytes
-    return KernelNote(
-        call.kind, call.layers, choice.tactic, precision, call.result, workspace_bytes, choice.time_us
-    )
+    return KernelNote(call.kind, call.layers, choice.tactic, precision, call.result, workspace_bytes, choice.time_us)

@@ -74,11 +74,7 @@ class Cache:
         try:
             checksum, rest = (self._folder / kind / key).read_bytes().split(b"\n", 1)
             header, payload = rest.split(b"\n", 1)
-            return (
-                (codec.decode(header_type, json.loads(header)), payload)
-                if checksum == _checksum(rest)
-                else None
-            )
+            return (codec.decode(header_type, json.loads(header)), payload) if checksum == _checksum(rest) else None
         except (OSError, ValueError):
             return None
 
@@ -93,7 +89,7 @@ class Cache:
         except OSError as error:
             self._writable = False
             log.warning(
-                "Can't write to the cache %r: %s. The next build won't be quicker; set TENSORKILN_CACHE_DIR to move it.",
+                "Can't write to the cache %r: %s. Builds stay slow until TENSORKILN_CACHE_DIR names another folder.",
                 str(self._folder),
                 files.explain(error),
             )

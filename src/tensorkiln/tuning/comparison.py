@@ -28,12 +28,8 @@ def comparison_kernel(dtype: DType) -> LoopKernel:
     agree = apply(Function.EQUAL, got, wanted)
     if dtype.is_float:
         agree = apply(Function.OR, agree, _nearly_equal(got, wanted, _TOLERANCES[dtype]))
-    differences = apply(
-        Function.WHERE, agree, scalars.literal(0, DType.UINT8), scalars.literal(1, DType.UINT8)
-    )
-    store = scalars.Store(
-        2, chunk * WIDTH + column, scalars.Fold(DType.UINT8, Function.ADD, (row,), differences)
-    )
+    differences = apply(Function.WHERE, agree, scalars.literal(0, DType.UINT8), scalars.literal(1, DType.UINT8))
+    store = scalars.Store(2, chunk * WIDTH + column, scalars.Fold(DType.UINT8, Function.ADD, (row,), differences))
     return LoopKernel((compared, compared, Slot(DType.UINT8, (CHUNKS, WIDTH))), store, (chunk, column))
 
 

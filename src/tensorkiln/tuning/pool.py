@@ -121,11 +121,13 @@ class Pool:
                 worker.stop()
 
     def _settle(self, worker: _Worker, reply: tuple[str, Any] | None, job: Job) -> Any:
-        status, result = reply or ("dead", worker.cause_of_death())
-        if status == "late":
+        status, result = reply or ("dead", None)
+        if status == "dead":
+            result = worker.cause_of_death()
+        elif status == "late":
             result = Failure(f"it did not finish in {job.deadline_s:.0f} s")
         elif status in ("failed", "no room"):
-            result = Failure(result, lasting=status == "failed")
+            result = Failure(str(result), lasting=status == "failed")
         if status in ("late", "dead") or (status != "done" and self._fragile):
             worker.stop()
         else:

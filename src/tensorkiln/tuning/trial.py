@@ -79,7 +79,7 @@ def _pattern(dtype: DType, seed: int) -> Array:
     """
     generator = np.random.default_rng(seed)
     if dtype.is_float:
-        return (generator.choice([-4, -3, -2, -1, 1, 2, 3, 4], _PATTERN_LENGTH) / 4).astype(dtype.numpy)
+        return np.asarray(generator.choice([-4, -3, -2, -1, 1, 2, 3, 4], _PATTERN_LENGTH) / 4, dtype.numpy)
     return generator.integers(0, 2 if dtype is DType.BOOL else 16, _PATTERN_LENGTH).astype(dtype.numpy)
 
 
@@ -91,29 +91,19 @@ class _Bench:
         self._stream = self._own_stream.handle
         self._packed: dict[tuple[int, Packing], Memory] = {}
         self._buffers = {
-            place: self._filled(place, slot)
-            for place, slot in enumerate(setting.slots)
-            if place != setting.result
+            place: self._filled(place, slot) for place, slot in enumerate(setting.slots) if place != setting.result
         }
         slot = setting.slots[setting.result]
         block_bytes = comparison.CHUNK * comparison.WIDTH * slot.dtype.itemsize
         self._chunks = -(-(slot.typical_bytes + 2 * _GUARD_BYTES) // block_bytes)
-        self._wanted, self._got = (
-            self._guarded(self._chunks * block_bytes - 2 * _GUARD_BYTES) for _ in range(2)
-        )
+        self._wanted, self._got = (self._guarded(self._chunks * block_bytes - 2 * _GUARD_BYTES) for _ in range(2))
         self._counts = device.allocate(self._chunks * comparison.WIDTH)
-        addresses = [
-            self._got.address - _GUARD_BYTES,
-            self._wanted.address - _GUARD_BYTES,
-            self._counts.address,
-        ]
+        addresses = [self._got.address - _GUARD_BYTES, self._wanted.address - _GUARD_BYTES, self._counts.address]
         self._compare = device.script(
             self._dispatches(setting.comparer, [addresses], {comparison.CHUNKS: self._chunks})
         )
         memory = self._memory(setting.reference.implementation, self._wanted)
-        device.script(self._dispatches(setting.reference, [[item.address for item in memory]])).run(
-            self._stream
-        )
+        device.script(self._dispatches(setting.reference, [[item.address for item in memory]])).run(self._stream)
         device.synchronize(self._stream)
 
     def judge(self, candidate: Runnable) -> Verdict:
@@ -122,10 +112,7 @@ class _Bench:
         # In a network each kernel finds its weights cold, so each launch that is timed gets a copy of its own.
         copies = _MOST_WEIGHT_COPIES if device.gpu is not None and self._got.bytes < 16 << 20 else 1
         versions = [memory] + [
-            [
-                self._duplicate(item) if place in implementation.packings else item
-                for place, item in enumerate(memory)
-            ]
+            [self._duplicate(item) if place in implementation.packings else item for place, item in enumerate(memory)]
             for _ in range(copies - 1)
         ]
         script = device.script(
@@ -150,10 +137,7 @@ class _Bench:
         return int(counts.sum(dtype=np.int64))
 
     def _dispatches(
-        self,
-        runnable: Runnable,
-        address_sets: Sequence[Sequence[int]],
-        known: Mapping[sizes.Atom, int] | None = None,
+        self, runnable: Runnable, address_sets: Sequence[Sequence[int]], known: Mapping[sizes.Atom, int] | None = None
     ) -> list[Dispatch]:
         backend = self._setting.backend
         linked = backend.link(self._setting.support, runnable.binaries)
@@ -167,11 +151,7 @@ class _Bench:
                 function,
                 number(invocation.grid),
                 [
-                    number(item.size)
-                    if isinstance(item, SizeArgument)
-                    else 0
-                    if item is None
-                    else addresses[item]
+                    number(item.size) if isinstance(item, SizeArgument) else 0 if item is None else addresses[item]
                     for item in invocation.arguments
                 ],
                 backend.overlaps_launches,
@@ -187,16 +167,12 @@ class _Bench:
             if (place, packing) not in self._packed:
                 slot = self._setting.slots[place]
                 contents = packed(
-                    np.resize(_pattern(slot.dtype, place), math.prod(map(sizes.low, slot.shape))),
-                    slot,
-                    packing,
+                    np.resize(_pattern(slot.dtype, place), math.prod(map(sizes.low, slot.shape))), slot, packing
                 )
                 if len(self._packed) > 2:
                     self._packed.clear()
                 self._packed[place, packing] = self._guarded(contents.nbytes)
-                self._device.write(
-                    self._packed[place, packing].address, view_of(contents, "", None), self._stream
-                )
+                self._device.write(self._packed[place, packing].address, view_of(contents, "", None), self._stream)
             buffers[place] = self._packed[place, packing]
         return [buffers[place] for place in sorted(buffers)] + [
             self._guarded(slot.typical_bytes) for slot in implementation.workspace
@@ -210,9 +186,7 @@ class _Bench:
         return memory
 
     def _poison(self, memory: Memory) -> None:
-        self._device.fill(
-            memory.address - _GUARD_BYTES, _POISON, memory.bytes + 2 * _GUARD_BYTES, self._stream
-        )
+        self._device.fill(memory.address - _GUARD_BYTES, _POISON, memory.bytes + 2 * _GUARD_BYTES, self._stream)
 
     def _duplicate(self, memory: Memory) -> Memory:
         copy = self._device.allocate(memory.bytes)
@@ -225,8 +199,6 @@ class _Bench:
         self._device.write(memory.address, view_of(start, "", None), self._stream)
         done = start.nbytes
         while done < memory.bytes:
-            self._device.copy(
-                memory.address + done, memory.address, min(done, memory.bytes - done), self._stream
-            )
+            self._device.copy(memory.address + done, memory.address, min(done, memory.bytes - done), self._stream)
             done *= 2
         return memory

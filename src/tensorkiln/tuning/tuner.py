@@ -65,7 +65,11 @@ class _Candidate:
 
     @property
     def failure(self) -> str | None:
-        return self.verdict and self.verdict.failure
+        return self.verdict.failure if self.verdict else None
+
+    @property
+    def time_us(self) -> float | None:
+        return self.verdict.time_us if self.verdict else None
 
 
 @dataclass(eq=False)
@@ -96,13 +100,7 @@ def tune(
     compilers, timer = Pool(min(usable_cores(), _MOST_WORKERS)), Pool(1, fragile=True)
     with contextlib.closing(compilers), contextlib.closing(timer):
         tuner = _Tuner(
-            backend,
-            cache,
-            Compiler(backend, cache, compilers, progress),
-            timer,
-            progress,
-            level,
-            workspace_bytes,
+            backend, cache, Compiler(backend, cache, compilers, progress), timer, progress, level, workspace_bytes
         )
         return tuner.tune(kernels)
 
@@ -137,11 +135,7 @@ class _Tuner:
             [*self.backend.support_code, *(source for winner in winners for source in winner.sources)]
         )
         choices = {
-            contest.kernel: Choice(
-                winner.tactic.id,
-                self._required(winner, contest.name),
-                winner.verdict and winner.verdict.time_us,
-            )
+            contest.kernel: Choice(winner.tactic.id, self._required(winner, contest.name), winner.time_us)
             for contest, winner in zip(contests, winners, strict=True)
         }
         return Tuned(choices, self._support())
@@ -195,20 +189,13 @@ class _Tuner:
             (
                 invocation.source.key,
                 sizes.typical(invocation.grid),
-                [
-                    sizes.typical(item.size) if isinstance(item, SizeArgument) else item
-                    for item in invocation.arguments
-                ],
+                [sizes.typical(item.size) if isinstance(item, SizeArgument) else item for item in invocation.arguments],
             )
             for invocation in candidate.implementation.invocations
         ]
         buffers = [slot.typical_bytes for slot in contest.kernel.slots]
         return digest(
-            self.backend.device_id,
-            self.backend.compiler_id,
-            launches,
-            buffers,
-            candidate.implementation.packings,
+            self.backend.device_id, self.backend.compiler_id, launches, buffers, candidate.implementation.packings
         )
 
     def _judge(self, entries: Sequence[tuple[_Contest, _Candidate]]) -> None:
@@ -250,26 +237,17 @@ class _Tuner:
 
     def _winner(self, contest: _Contest) -> _Candidate:
         if contest.usable:
-            winner = min(
-                contest.usable, key=lambda candidate: (candidate.verdict and candidate.verdict.time_us) or 0
-            )
+            winner = min(contest.usable, key=lambda candidate: candidate.time_us or 0)
             for candidate in contest.lasting_failures if self.measures else ():
                 self.cache.keep_verdict(self._key(contest, candidate), Verdict(failure=candidate.failure))
         else:
             winner = contest.plain
         for candidate in contest.entered:
-            log.debug(
-                "%s: %s: %s",
-                contest.name,
-                candidate.tactic.id,
-                _outcome(candidate, chosen=candidate is winner),
-            )
+            log.debug("%s: %s: %s", contest.name, candidate.tactic.id, _outcome(candidate, chosen=candidate is winner))
         if winner.failure:
             self._required(winner, contest.name)
             log.warning(
-                "No tactic could be tried for %s, so it uses the plain one untimed: %s",
-                contest.name,
-                winner.failure,
+                "No tactic could be tried for %s, so it uses the plain one untimed: %s", contest.name, winner.failure
             )
         return winner
 
@@ -298,15 +276,15 @@ class _Tuner:
         results = [self.compiler[source] for source in candidate.sources]
         binaries = tuple(result for result in results if isinstance(result, Binary))
         return next(
-            (result for result in results if isinstance(result, Failure)),
-            Runnable(candidate.implementation, binaries),
+            (result for result in results if isinstance(result, Failure)), Runnable(candidate.implementation, binaries)
         )
 
     def _required(self, candidate: _Candidate, name: str) -> Runnable:
         runnable = self._runnable(candidate)
         if isinstance(runnable, Failure):
             raise BuildError(
-                f"No code could be made for {name} on {self.backend.target.name}. Even with the simplest tactic, {runnable.reason}"
+                f"No code could be made for {name} on {self.backend.target.name}. "
+                f"Even with the simplest tactic, {runnable.reason}"
             )
         return runnable
 
@@ -314,17 +292,15 @@ class _Tuner:
         results = [self.compiler[source] for source in self.backend.support_code]
         for result in results:
             if isinstance(result, Failure):
-                raise BuildError(
-                    f"The compiler does not work: for the engine's support code, {result.reason}"
-                )
+                raise BuildError(f"The compiler does not work: for the engine's support code, {result.reason}")
         return tuple(result for result in results if isinstance(result, Binary))
 
 
 def _outcome(candidate: _Candidate, *, chosen: bool) -> str:
     if candidate.failure:
         text = f"skipped, as {candidate.failure}"
-    elif candidate.verdict is None:
+    elif candidate.time_us is None:
         text = f"not timed, estimated {candidate.tactic.estimate_us():.1f} us"
     else:
-        text = f"{candidate.verdict.time_us:.1f} us"
+        text = f"{candidate.time_us:.1f} us"
     return text + " (cached)" * candidate.cached + " (chosen)" * chosen

@@ -23,12 +23,7 @@ _LEVEL_3 = ("AVX2", "FMA3", "F16C")
 # The best comes first. Below x86-64-v3, rounding and float16 would need library calls.
 INSTRUCTION_SETS = (
     InstructionSet(
-        "avx512",
-        _X86,
-        "x86-64-v4",
-        16,
-        32,
-        (*_LEVEL_3, "AVX512F", "AVX512CD", "AVX512BW", "AVX512DQ", "AVX512VL"),
+        "avx512", _X86, "x86-64-v4", 16, 32, (*_LEVEL_3, "AVX512F", "AVX512CD", "AVX512BW", "AVX512DQ", "AVX512VL")
     ),
     InstructionSet("avx2", _X86, "x86-64-v3", 8, 16, _LEVEL_3),
 )

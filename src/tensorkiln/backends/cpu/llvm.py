@@ -130,10 +130,7 @@ class LlvmPrinter(Printer):
         name = self.fresh_name("loop")
         self.open_scope()
         self.bind(axis, Operand(f"%{name}.i", DType.INT64, (), self.level))
-        inside = [
-            Operand(f"%{name}.{place}", item.dtype, item.shape, self.level)
-            for place, item in enumerate(carried)
-        ]
+        inside = [Operand(f"%{name}.{place}", item.dtype, item.shape, self.level) for place, item in enumerate(carried)]
         loop = Loop(list(inside))
         yield loop
         updated = [self.spread(value, first.shape) for value, first in zip(loop.values, carried, strict=True)]
@@ -180,9 +177,7 @@ class LlvmPrinter(Printer):
         if not operand.text.startswith("%"):
             return Operand(f"splat ({typed(operand)})", operand.dtype, shape)
         vector = type_of(operand.dtype, shape)
-        first = self.emit(
-            f"insertelement {vector} poison, {typed(operand)}, i32 0", operand.dtype, shape, operand
-        )
+        first = self.emit(f"insertelement {vector} poison, {typed(operand)}, i32 0", operand.dtype, shape, operand)
         return self.emit(
             f"shufflevector {typed(first)}, {vector} poison, <{shape[0]} x i32> zeroinitializer",
             operand.dtype,
@@ -205,16 +200,13 @@ class LlvmPrinter(Printer):
 
     def _call(self, name: str, returns: str, *arguments: str) -> str:
         types = (
-            argument[: argument.index(">") + 1] if argument[0] == "<" else argument.split()[0]
-            for argument in arguments
+            argument[: argument.index(">") + 1] if argument[0] == "<" else argument.split()[0] for argument in arguments
         )
         self._declarations[f"declare {returns} @llvm.{name}({', '.join(types)})"] = None
         return f"call {returns} @llvm.{name}({', '.join(arguments)})"
 
     def convert(self, name: str, operand: Operand, dtype: DType) -> Operand:
-        return self.emit(
-            f"{name} {typed(operand)} to {type_of(dtype, operand.shape)}", dtype, operand.shape, operand
-        )
+        return self.emit(f"{name} {typed(operand)} to {type_of(dtype, operand.shape)}", dtype, operand.shape, operand)
 
     def apply(self, function: Function, *operands: Operand) -> Operand:
         first, dtype = operands[0], operands[-1].dtype
@@ -222,12 +214,7 @@ class LlvmPrinter(Printer):
             shape = joint_shape(*operands)
             chosen, otherwise = (self.spread(operand, shape) for operand in operands[1:])
             return self.emit(
-                f"select {typed(first)}, {typed(chosen)}, {typed(otherwise)}",
-                dtype,
-                shape,
-                first,
-                chosen,
-                otherwise,
+                f"select {typed(first)}, {typed(chosen)}, {typed(otherwise)}", dtype, shape, first, chosen, otherwise
             )
         if function in COMPARISONS:
             kind = (
@@ -238,11 +225,7 @@ class LlvmPrinter(Printer):
             return self.instruction(kind + _PREDICATES[function], first, operands[1], DType.BOOL)
         if function in TRANSCENDENTAL:
             return transcendental.FUNCTIONS[function](self, first)
-        return (
-            self._apply_float(function, *operands)
-            if dtype.is_float
-            else self._apply_integer(function, *operands)
-        )
+        return self._apply_float(function, *operands) if dtype.is_float else self._apply_integer(function, *operands)
 
     def _apply_float(self, function: Function, first: Operand, second: Operand | None = None) -> Operand:
         if function is Function.NEGATE:
@@ -254,9 +237,7 @@ class LlvmPrinter(Printer):
         # One compare and select is one instruction, and passes on NaN from `first`. A literal is no NaN.
         if not first.text.startswith("%"):
             first, second = second, first
-        beats = self.apply(
-            Function.LESS, *((first, second) if function is Function.MAXIMUM else (second, first))
-        )
+        beats = self.apply(Function.LESS, *((first, second) if function is Function.MAXIMUM else (second, first)))
         result = self.apply(Function.WHERE, beats, second, first)
         if not second.text.startswith(("%", "0x7FF8", "0xFFF8")):
             return result
@@ -278,9 +259,7 @@ class LlvmPrinter(Printer):
         # Dividing by 0 traps, and so may dividing by -1. Multiplying by them gives the right results.
         special = self.apply(Function.EQUAL, second, zero)
         if dtype.is_signed:
-            special = self.apply(
-                Function.OR, special, self.apply(Function.EQUAL, second, self.literal(-1, dtype))
-            )
+            special = self.apply(Function.OR, special, self.apply(Function.EQUAL, second, self.literal(-1, dtype)))
         quotient = self.instruction(f"{sign}div", first, self.apply(Function.WHERE, special, one, second))
         return self.apply(Function.WHERE, special, self.instruction("mul", first, second), quotient)
 
@@ -308,17 +287,12 @@ class LlvmPrinter(Printer):
 
     def _widen_half(self, bits: Operand) -> Operand:
         if bits.dtype is DType.BFLOAT16:
-            shifted = self.instruction(
-                "shl", self.convert("zext", bits, DType.UINT32), self.literal(16, DType.UINT32)
-            )
+            shifted = self.instruction("shl", self.convert("zext", bits, DType.UINT32), self.literal(16, DType.UINT32))
             return self.convert("bitcast", shifted, DType.FLOAT32)
         half = type_of(bits.dtype, bits.shape).replace("i16", "half")
         number = self.emit(f"bitcast {typed(bits)} to {half}", bits.dtype, bits.shape, bits)
         return self.emit(
-            f"fpext {half} {number} to {type_of(DType.FLOAT32, bits.shape)}",
-            DType.FLOAT32,
-            bits.shape,
-            number,
+            f"fpext {half} {number} to {type_of(DType.FLOAT32, bits.shape)}", DType.FLOAT32, bits.shape, number
         )
 
     def _narrow_to_half(self, number: Operand, dtype: DType) -> Operand:
@@ -329,18 +303,14 @@ class LlvmPrinter(Printer):
                 f"bitcast {half} {rounded} to {type_of(dtype, number.shape)}", dtype, number.shape, rounded
             )
         # Rounded to nearest even by hand, as LLVM would call a library.
-        sixteen, one, almost_half, quiet_nan = (
-            self.literal(value, DType.UINT32) for value in (16, 1, 0x7FFF, 0x7FC0)
-        )
+        sixteen, one, almost_half, quiet_nan = (self.literal(value, DType.UINT32) for value in (16, 1, 0x7FFF, 0x7FC0))
         bits = self.convert("bitcast", number, DType.UINT32)
         odd = self.instruction("and", self.instruction("lshr", bits, sixteen), one)
         upper = self.instruction(
             "lshr", self.instruction("add", self.instruction("add", bits, almost_half), odd), sixteen
         )
         return self.convert(
-            "trunc",
-            self.apply(Function.WHERE, self.apply(Function.EQUAL, number, number), upper, quiet_nan),
-            dtype,
+            "trunc", self.apply(Function.WHERE, self.apply(Function.EQUAL, number, number), upper, quiet_nan), dtype
         )
 
     def combine_lanes(self, function: Function, vector: Operand) -> Operand:
@@ -348,17 +318,11 @@ class LlvmPrinter(Printer):
         while vector.shape and vector.shape[0] > 1:
             half = vector.shape[0] // 2
             picks = [", ".join(f"i32 {lane}" for lane in range(start, start + half)) for start in (0, half)]
-            shuffle = (
-                f"shufflevector {typed(vector)}, {type_of(vector.dtype, vector.shape)} poison, <{half} x i32>"
-            )
+            shuffle = f"shufflevector {typed(vector)}, {type_of(vector.dtype, vector.shape)} poison, <{half} x i32>"
             vector = self.apply(
                 function, *(self.emit(f"{shuffle} <{pick}>", vector.dtype, (half,), vector) for pick in picks)
             )
-        return (
-            self.emit(f"extractelement {typed(vector)}, i32 0", vector.dtype, (), vector)
-            if vector.shape
-            else vector
-        )
+        return self.emit(f"extractelement {typed(vector)}, i32 0", vector.dtype, (), vector) if vector.shape else vector
 
     # Indices: single ones have 64 bits, and vectors of them 32 where that is enough.
 
@@ -376,9 +340,7 @@ class LlvmPrinter(Printer):
         return self.instruction({"div": "udiv", "mod": "urem"}.get(operation, operation), left, right)
 
     def compare_indices(self, left: Operand, right: Operand, *, less: bool) -> Operand:
-        return self.instruction(
-            "icmp slt" if less else "icmp sge", *self._as_indices(left, right), DType.BOOL
-        )
+        return self.instruction("icmp slt" if less else "icmp sge", *self._as_indices(left, right), DType.BOOL)
 
     # Memory. A pointer is an operand of the type that it points to.
 
@@ -399,9 +361,7 @@ class LlvmPrinter(Printer):
         if holds is None:
             return pointer
         self._zero_bytes = max(self._zero_bytes, count * pointer.dtype.itemsize, 1)
-        return self.emit(
-            f"select {typed(holds)}, ptr {pointer}, ptr @zeros", pointer.dtype, (), holds, pointer
-        )
+        return self.emit(f"select {typed(holds)}, ptr {pointer}, ptr @zeros", pointer.dtype, (), holds, pointer)
 
     def read(self, pointer: Operand, shape: tuple[int, ...] = ()) -> Operand:
         stored = _in_memory(pointer.dtype)
@@ -434,15 +394,9 @@ class LlvmPrinter(Printer):
     def load(self, load: scalars.Load) -> Operand:
         stride, stored = self._lane_stride(load), _in_memory(load.dtype)
         shape = () if stride == 0 else (self.lanes,)
-        if stride in (0, 1) and not any(
-            self.lane in sizes.variables(condition) for condition in load.conditions
-        ):
-            pointer = self.advanced(
-                self.buffer(load.buffer, load.dtype), load.offset - self.lane * len(shape)
-            )
-            return self.cast(
-                self.read(self.or_zeros(pointer, load.conditions, self.lanes), shape), load.dtype
-            )
+        if stride in (0, 1) and not any(self.lane in sizes.variables(condition) for condition in load.conditions):
+            pointer = self.advanced(self.buffer(load.buffer, load.dtype), load.offset - self.lane * len(shape))
+            return self.cast(self.read(self.or_zeros(pointer, load.conditions, self.lanes), shape), load.dtype)
         kind, pointer, mask = self._masked_access(load)
         name = (
             f"masked.load.{_suffix(stored, shape)}.p0"
@@ -451,12 +405,7 @@ class LlvmPrinter(Printer):
         )
         vector = type_of(stored, shape)
         call = self._call(
-            name,
-            vector,
-            f"{kind} {pointer}",
-            f"i32 {stored.itemsize}",
-            typed(mask),
-            f"{vector} zeroinitializer",
+            name, vector, f"{kind} {pointer}", f"i32 {stored.itemsize}", typed(mask), f"{vector} zeroinitializer"
         )
         return self.cast(self.emit(call, stored, shape, pointer, mask), load.dtype)
 
@@ -465,9 +414,7 @@ class LlvmPrinter(Printer):
         shape = () if stride == 0 else (self.lanes,)
         value = self.spread(self.cast(value, stored), shape)
         if stride == 0 or (stride == 1 and not address.conditions):
-            pointer = self.advanced(
-                self.buffer(address.buffer, address.dtype), address.offset - self.lane * len(shape)
-            )
+            pointer = self.advanced(self.buffer(address.buffer, address.dtype), address.offset - self.lane * len(shape))
             line = f"store {typed(value)}, ptr {pointer}, align {stored.itemsize}"
             if holds := self.all_hold(address.conditions):
                 name = self.fresh_name("store")
@@ -487,9 +434,7 @@ class LlvmPrinter(Printer):
             if stride == 1
             else f"masked.scatter.{_suffix(stored, shape)}.v{self.lanes}p0"
         )
-        self.write(
-            self._call(name, "void", typed(value), f"{kind} {pointer}", f"i32 {stored.itemsize}", typed(mask))
-        )
+        self.write(self._call(name, "void", typed(value), f"{kind} {pointer}", f"i32 {stored.itemsize}", typed(mask)))
 
     def run(self, store: scalars.Store) -> None:
         self.store(store.address, self.scalar(store.value))

@@ -69,9 +69,7 @@ class AcrossResults(Tactic):
             counts[-1] = sizes.ceil_divide(counts[-1], self.neighbours)
         run = max(_VECTORS_A_PIECE // _work_per_result(kernel), 4)
         counts.append(
-            sizes.ceil_divide(inner.extent, run * self.lanes)
-            if sizes.high(inner.extent) > run * self.lanes
-            else 1
+            sizes.ceil_divide(inner.extent, run * self.lanes) if sizes.high(inner.extent) > run * self.lanes else 1
         )
         piece = Axis("piece", sizes.product(counts))
         *index, part = sizes.split_index(piece, counts)
@@ -80,15 +78,10 @@ class AcrossResults(Tactic):
             # The last group moves back to fit, and computes some results a second time.
             first = sizes.minimum(index[-1] * self.neighbours, outer[-1].extent - self.neighbours)
             places = [[*index[:-1], first + shift] for shift in range(self.neighbours)]
-        store = dataclasses.replace(
-            kernel.store, value=scalars.unrolled(kernel.store.value, _MOST_UNROLLED_TERMS)
-        )
+        store = dataclasses.replace(kernel.store, value=scalars.unrolled(kernel.store.value, _MOST_UNROLLED_TERMS))
 
         def results(step: Step, _: list[Operand]) -> list[Operand]:
-            stores = [
-                Substitution(step.values | binding(outer, place), step.limits).store(store)
-                for place in places
-            ]
+            stores = [Substitution(step.values | binding(outer, place), step.limits).store(store) for place in places]
             _compute(printer, stores, kernel.row, vectors=False)
             return []
 
@@ -163,14 +156,10 @@ def _fold_together(printer: LlvmPrinter, folds: Sequence[Fold], *, vectors: bool
         ]
 
     starts = [
-        printer.spread(
-            printer.scalar(identity), (printer.lanes,) if vectors or printer.lane in fold.variables else ()
-        )
+        printer.spread(printer.scalar(identity), (printer.lanes,) if vectors or printer.lane in fold.variables else ())
         for fold, identity in zip(folds, identities, strict=True)
     ]
-    for fold, result in zip(
-        folds, nest(printer, folds[0].axes, starts, accumulate, vectors=vectors), strict=True
-    ):
+    for fold, result in zip(folds, nest(printer, folds[0].axes, starts, accumulate, vectors=vectors), strict=True):
         printer.bind(fold, printer.combine_lanes(fold.function, result) if vectors else result)
 
 
@@ -185,9 +174,7 @@ def _estimate_us(kernel: LoopKernel, lanes: int, in_folds: Axis | None, in_store
         nodes = set(scalars.walk(*roots))
         nodes -= set(scalars.walk(*(node.body for node in nodes if isinstance(node, Fold))))
         loads = [node for node in nodes if isinstance(node, scalars.Load)]
-        gathers = sum(
-            along is not None and sizes.stride_along(load.offset, along) not in (0, 1) for load in loads
-        )
+        gathers = sum(along is not None and sizes.stride_along(load.offset, along) not in (0, 1) for load in loads)
         steps = math.prod(-(-sizes.typical(axis.extent) // (lanes if axis == along else 1)) for axis in axes)
         return steps * (1 + len(nodes) + 2 * lanes * gathers)
 

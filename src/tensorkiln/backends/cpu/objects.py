@@ -42,9 +42,7 @@ def _flatten(elf_bytes: bytes) -> bytes:
     sections: list[Any] = list(ELFFile(io.BytesIO(elf_bytes)).iter_sections())
     flat = bytearray()
     starts: dict[int, int] = {}
-    for number, section in sorted(
-        enumerate(sections), key=lambda item: not item[1]["sh_flags"] & _EXECUTABLE
-    ):
+    for number, section in sorted(enumerate(sections), key=lambda item: not item[1]["sh_flags"] & _EXECUTABLE):
         if section["sh_flags"] & _ALLOCATED and section["sh_size"] and section.name != ".eh_frame":
             if section["sh_flags"] & _WRITABLE or section["sh_addralign"] > ALIGNMENT:
                 raise RuntimeError(f"section {section.name} is writable or too strictly aligned")

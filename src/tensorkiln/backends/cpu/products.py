@@ -24,9 +24,7 @@ _CYCLES_A_MICROSECOND = 3000
 
 
 def product_tactics(kernel: Contraction, isa: InstructionSet) -> Choices:
-    plain = RegisterTile(
-        kernel, isa.lanes, rows=min(4, max(sizes.high(kernel.m.extent), 1)), vectors=1, prefetch=False
-    )
+    plain = RegisterTile(kernel, isa.lanes, rows=min(4, max(sizes.high(kernel.m.extent), 1)), vectors=1, prefetch=False)
     return Choices(plain, list(_tiles(kernel, isa)))
 
 
@@ -39,13 +37,9 @@ def _tiles(kernel: Contraction, isa: InstructionSet) -> Iterator[Tactic]:
         fitting = min((isa.registers - 1) // vectors - 1, 12, most_rows)
         if fitting < 1 or (vectors - 1) * lanes >= most_columns:
             continue
-        least_waste = min(
-            range(fitting, fitting // 2, -1), key=lambda rows: sizes.round_up(typical_rows, rows)
-        )
+        least_waste = min(range(fitting, fitting // 2, -1), key=lambda rows: sizes.round_up(typical_rows, rows))
         for rows in dict.fromkeys((fitting, least_waste)):
-            for weights_outside in (
-                (True, False) if rows < most_rows and vectors * lanes < most_columns else (True,)
-            ):
+            for weights_outside in (True, False) if rows < most_rows and vectors * lanes < most_columns else (True,):
                 yield RegisterTile(kernel, lanes, rows, vectors, weights_outside)
 
 
@@ -89,10 +83,7 @@ class RegisterTile(Tactic):
     def implement(self) -> Implementation:
         kernel = self.kernel
         printer = LlvmPrinter(self.lanes, wide=kernel.needs_wide_indices)
-        tiles, panels = (
-            sizes.ceil_divide(kernel.m.extent, self.rows),
-            sizes.ceil_divide(kernel.n.extent, self.width),
-        )
+        tiles, panels = (sizes.ceil_divide(kernel.m.extent, self.rows), sizes.ceil_divide(kernel.n.extent, self.width))
         counts = (kernel.batch.extent, *((panels, tiles) if self.weights_outside else (tiles, panels)))
         piece = Axis("piece", sizes.product(counts))
         batch, outer, inner = sizes.split_index(piece, counts)
@@ -109,17 +100,13 @@ class RegisterTile(Tactic):
         """[batch, panel, tap, k, column]: the order in which a tile reads."""
         batch, _, n, taps, k = self.kernel.typical_extents
         panels = -(-n // self.width)
-        return Packing(
-            (batch, panels * self.width, taps, k), (batch, panels, self.width, taps, k), (0, 1, 3, 4, 2)
-        )
+        return Packing((batch, panels * self.width, taps, k), (batch, panels, self.width, taps, k), (0, 1, 3, 4, 2))
 
     def _first_row(self, tile: Size) -> Size:
         """The last tile moves back to fit where it can, which keeps its rows evenly spaced."""
         extent = self.kernel.m.extent
         return (
-            sizes.minimum(tile * self.rows, extent - self.rows)
-            if sizes.low(extent) >= self.rows
-            else tile * self.rows
+            sizes.minimum(tile * self.rows, extent - self.rows) if sizes.low(extent) >= self.rows else tile * self.rows
         )
 
     def _sums(self, printer: LlvmPrinter, batch: Size, tile: Size, panel: Size) -> list[Operand]:
@@ -127,18 +114,13 @@ class RegisterTile(Tactic):
         rows = [sizes.minimum(self._first_row(tile) + row, kernel.m.extent - 1) for row in range(self.rows)]
         depth = sizes.high(kernel.k.extent)
         unroll = next(count for count in (4, 3, 2, 1) if sizes.divisor(kernel.k.extent) % count == 0)
-        tap, block = (
-            Axis("tap_number", kernel.tap.extent),
-            Axis("block", sizes.floor_divide(kernel.k.extent, unroll)),
-        )
+        tap, block = (Axis("tap_number", kernel.tap.extent), Axis("block", sizes.floor_divide(kernel.k.extent, unroll)))
         stride = sizes.stride_along(kernel.left.offset, kernel.k)
         assert stride is not None
         zero = printer.spread(printer.literal(0, _FLOAT), (self.lanes,))
         with printer.loop(tap, [zero] * (self.rows * self.vectors)) as over_taps:
             starts = [
-                Substitution({kernel.batch: batch, kernel.m: row, kernel.tap: tap, kernel.k: 0}).load(
-                    kernel.left
-                )
+                Substitution({kernel.batch: batch, kernel.m: row, kernel.tap: tap, kernel.k: 0}).load(kernel.left)
                 for row in rows
             ]
             base = printer.buffer(kernel.left.buffer, _FLOAT)
@@ -158,19 +140,13 @@ class RegisterTile(Tactic):
                     ]
                     for row, (pointer, start) in enumerate(zip(pointers, starts, strict=True)):
                         element = printer.advanced(pointer, k * stride)
-                        data = printer.read(
-                            element if stride == 1 else printer.or_zeros(element, start.conditions, 1)
-                        )
+                        data = printer.read(element if stride == 1 else printer.or_zeros(element, start.conditions, 1))
                         for place, vector in enumerate(weights, row * self.vectors):
-                            over_depth.values[place] = printer.intrinsic(
-                                "fma", data, vector, over_depth.values[place]
-                            )
+                            over_depth.values[place] = printer.intrinsic("fma", data, vector, over_depth.values[place])
             over_taps.values = over_depth.values
         return over_taps.values
 
-    def _weights(
-        self, printer: LlvmPrinter, batch: Size, panel: Size, tap: Size, k: Size, vector: int
-    ) -> Load:
+    def _weights(self, printer: LlvmPrinter, batch: Size, panel: Size, tap: Size, k: Size, vector: int) -> Load:
         kernel = self.kernel
         column = vector * self.lanes + printer.lane
         if kernel.has_weights:
@@ -183,9 +159,7 @@ class RegisterTile(Tactic):
         batches, panels, _, taps, depth = self._packing().split
         return sizes.flatten_index((batch, panel, tap, k, 0), (batches, panels, taps, depth, self.width))
 
-    def _prefetch(
-        self, printer: LlvmPrinter, batch: Size, tile: Size, panel: Size, block: Size, unroll: int
-    ) -> None:
+    def _prefetch(self, printer: LlvmPrinter, batch: Size, tile: Size, panel: Size, block: Size, unroll: int) -> None:
         """Weights come from memory once a run. Each tile asks for its share of the panel after this one."""
         if not (self.prefetch and self.weights_outside and self.kernel.has_weights):
             return
@@ -205,9 +179,7 @@ class RegisterTile(Tactic):
             printer.run(Substitution(step.values, step.limits, replace).store(kernel.store))
             return []
 
-        with printer.loop(
-            row, start=tile * self.rows - first, stop=sizes.minimum(kernel.m.extent - first, self.rows)
-        ):
+        with printer.loop(row, start=tile * self.rows - first, stop=sizes.minimum(kernel.m.extent - first, self.rows)):
             step = Step({kernel.batch: batch, kernel.m: first + row}, {})
             if sizes.divisor(kernel.n.extent) % self.width == 0 and len(kernel.nodes) * self.vectors < 100:
                 for vector in range(self.vectors):

@@ -43,9 +43,7 @@ def sweep(
         if start == stop:
             continue
         vector = Axis(printer.fresh_name("vector"), stop)
-        with printer.loop(
-            vector, carried, start=sizes.maximum(start, first), stop=sizes.minimum(stop, last)
-        ) as loop:
+        with printer.loop(vector, carried, start=sizes.maximum(start, first), stop=sizes.minimum(stop, last)) as loop:
             loop.values = body(step.at(axis, lanes * vector + printer.lane, overhangs=overhangs), loop.values)
         carried = loop.values
     return carried

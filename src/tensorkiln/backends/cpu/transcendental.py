@@ -72,9 +72,7 @@ def log(printer: LlvmPrinter, x: Operand) -> Operand:
     """n ln 2 + 2 atanh((m - 1) / (m + 1)), where x = 2^n * m and m is between sqrt(1/2) and sqrt(2)."""
     op = functools.partial(_apply, printer)
     subnormal = op(Function.LESS, x, 2.0**-126)
-    bits = printer.convert(
-        "bitcast", op(Function.WHERE, subnormal, op(Function.MULTIPLY, x, 2.0**32), x), DType.INT32
-    )
+    bits = printer.convert("bitcast", op(Function.WHERE, subnormal, op(Function.MULTIPLY, x, 2.0**32), x), DType.INT32)
     root_half = int(np.float32(math.sqrt(0.5)).view(np.int32))
     exponent = _integer(printer, "ashr", _integer(printer, "sub", bits, root_half), _MANTISSA_BITS)
     mantissa_bits = printer.instruction("sub", bits, _integer(printer, "shl", exponent, _MANTISSA_BITS))
@@ -88,9 +86,7 @@ def log(printer: LlvmPrinter, x: Operand) -> Operand:
     return op(Function.WHERE, op(Function.LESS, x, 0.0), math.nan, result)
 
 
-def _odd(
-    printer: LlvmPrinter, x: Operand, function: Callable[[float], float], reach: float, far: Operand
-) -> Operand:
+def _odd(printer: LlvmPrinter, x: Operand, function: Callable[[float], float], reach: float, far: Operand) -> Operand:
     """An odd function: a polynomial up to `reach` from zero, and beyond that `far` with the sign of x."""
     op = functools.partial(_apply, printer)
     ratio = _fitted(lambda square: function(math.sqrt(square)) / math.sqrt(square), 0, reach**2, 5)

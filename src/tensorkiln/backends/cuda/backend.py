@@ -36,7 +36,7 @@ class CudaBackend(Backend):
 
     @property
     def device_id(self) -> str | None:
-        return self.card and f"{self.card.name} with {self.card.processors} processors"
+        return f"{self.card.name} with {self.card.processors} processors" if self.card else None
 
     @property
     def overlaps_launches(self) -> bool:
@@ -60,9 +60,7 @@ class CudaBackend(Backend):
     def compile(self, source: Source) -> Binary:
         compiled = triton_compiler.compile_triton(source, self.gpu.capability)
         if compiled.shared_bytes > self.gpu.shared_bytes:
-            raise RuntimeError(
-                f"it needs {compiled.shared_bytes} bytes of shared memory, of {self.gpu.shared_bytes}"
-            )
+            raise RuntimeError(f"it needs {compiled.shared_bytes} bytes of shared memory, of {self.gpu.shared_bytes}")
         return Binary(compiled.cubin, compiled.threads, compiled.shared_bytes)
 
     def link(self, support: Sequence[Binary], kernels: Sequence[Binary]) -> Linked:

@@ -39,9 +39,7 @@ def _tiles(kernel: LoopKernel, gpu: Gpu) -> Iterator[Tactic]:
     most_rows, most_columns = power_of_two_from(math.prod(outer)), power_of_two_from(inner)
     # The widest tile that wastes few lanes, and for a transposing kernel a squarer one.
     widths = [width for width in (2048, 1024, 512, 256, 128, 64, 32, 16, 8) if width <= most_columns]
-    snug = next(
-        (width for width in widths if sizes.round_up(inner, width) <= 1.15 * inner), min(most_columns, 32)
-    )
+    snug = next((width for width in widths if sizes.round_up(inner, width) <= 1.15 * inner), min(most_columns, 32))
     for elements, warps in ((256, 2), (512, 4), (1024, 4), (2048, 4), (2048, 8)):
         for columns in dict.fromkeys((min(snug, elements), min(snug, 64))):
             rows = min(elements // columns, most_rows)
@@ -110,34 +108,24 @@ class Tiles(Tactic):
 
     def _counts(self) -> tuple[Size, Size]:
         axes = self.kernel.axes
-        return sizes.ceil_divide(_length(axes[:-1]), self.rows), sizes.ceil_divide(
-            _length(axes[-1:]), self.columns
-        )
+        return sizes.ceil_divide(_length(axes[:-1]), self.rows), sizes.ceil_divide(_length(axes[-1:]), self.columns)
 
     def estimate_us(self) -> float:
         kernel = self.kernel
         terms = sum(sizes.typical(fold.length) for fold in kernel.folds) + sizes.typical(_length(kernel.row))
-        runs = [
-            (axis, count) for axis, count in zip(kernel.axes[::-1], (self.columns, self.rows), strict=False)
-        ]
+        runs = [(axis, count) for axis, count in zip(kernel.axes[::-1], (self.columns, self.rows), strict=False)]
         blocks = sizes.typical(sizes.product(self._counts()))
-        return _estimate_us(
-            kernel, self.gpu, runs, blocks, self.warps, self.rows * self.columns, terms, -(-terms // 8)
-        )
+        return _estimate_us(kernel, self.gpu, runs, blocks, self.warps, self.rows * self.columns, terms, -(-terms // 8))
 
     def implement(self) -> Implementation:
         kernel = self.kernel
         printer = TritonPrinter(kernel, self.gpu)
         grid, (down, across) = printer.block(self._counts())
-        store = dataclasses.replace(
-            kernel.store, value=scalars.unrolled(kernel.store.value, _MOST_UNROLLED_TERMS)
-        )
-        store = _spanning(kernel.axes[:-1], down * self.rows + printer.lanes(self.rows, down=True)).store(
+        store = dataclasses.replace(kernel.store, value=scalars.unrolled(kernel.store.value, _MOST_UNROLLED_TERMS))
+        store = _spanning(kernel.axes[:-1], down * self.rows + printer.lanes(self.rows, down=True)).store(store)
+        store = _spanning(kernel.axes[-1:], across * self.columns + printer.lanes(self.columns, down=False)).store(
             store
         )
-        store = _spanning(
-            kernel.axes[-1:], across * self.columns + printer.lanes(self.columns, down=False)
-        ).store(store)
         printer.wait_for_inputs()
         _compute(printer, store, kernel.row, (self.rows, self.columns), 0, 1)
         return Implementation((printer.finish(grid, warps=self.warps),))
@@ -162,31 +150,18 @@ class Rows(Tactic):
         kernel = self.kernel
         lengths = [fold.length for fold in kernel.folds] + [_length(kernel.row)] * bool(kernel.row)
         steps = sum(-(-sizes.typical(length) // self.width) for length in lengths)
-        inner = [
-            (axes[-1], self.width) for axes in (kernel.row, *(fold.axes for fold in kernel.folds)) if axes
-        ]
+        inner = [(axes[-1], self.width) for axes in (kernel.row, *(fold.axes for fold in kernel.folds)) if axes]
         runs = inner + [(axis, self.rows) for axis in kernel.axes[-1:]]
         blocks = -(-sizes.typical(_length(kernel.axes)) // self.rows)
-        return _estimate_us(
-            kernel, self.gpu, runs, blocks, self.warps, self.rows * self.width, steps + 2, steps + 0.5
-        )
+        return _estimate_us(kernel, self.gpu, runs, blocks, self.warps, self.rows * self.width, steps + 2, steps + 0.5)
 
     def implement(self) -> Implementation:
         kernel = self.kernel
         printer = TritonPrinter(kernel, self.gpu)
         grid, (block,) = printer.block([sizes.ceil_divide(_length(kernel.axes), self.rows)])
-        store = _spanning(kernel.axes, block * self.rows + printer.lanes(self.rows, down=True)).store(
-            kernel.store
-        )
+        store = _spanning(kernel.axes, block * self.rows + printer.lanes(self.rows, down=True)).store(kernel.store)
         printer.wait_for_inputs()
-        _compute(
-            printer,
-            store,
-            kernel.row,
-            (self.rows, self.width),
-            printer.lanes(self.width, down=False),
-            self.width,
-        )
+        _compute(printer, store, kernel.row, (self.rows, self.width), printer.lanes(self.width, down=False), self.width)
         return Implementation((printer.finish(grid, warps=self.warps),))
 
 
@@ -209,7 +184,5 @@ def _estimate_us(
     per_thread = max(elements / (32 * warps), 1)
     per_processor = -(-blocks // gpu.processors)
     instructions = per_processor * warps * (40 + steps * (10 + per_thread * len(kernel.nodes) / 2)) / 4
-    latency = -(-per_processor * warps // _RESIDENT_WARPS) * (
-        waits * _LATENCY_CYCLES + 8 * steps * per_thread
-    )
+    latency = -(-per_processor * warps // _RESIDENT_WARPS) * (waits * _LATENCY_CYCLES + 8 * steps * per_thread)
     return math.hypot(traffic / gpu.memory_bytes_a_cycle, instructions, latency) / CYCLES_A_MICROSECOND

@@ -26,9 +26,7 @@ _MOST_PREFETCHING_WAVES = 8
 
 
 def product_tactics(kernel: Contraction, gpu: Gpu) -> Choices:
-    return Choices(
-        BlockTile(kernel, gpu, rows=32, columns=32, depth=16, warps=4, stages=1), list(_tiles(kernel, gpu))
-    )
+    return Choices(BlockTile(kernel, gpu, rows=32, columns=32, depth=16, warps=4, stages=1), list(_tiles(kernel, gpu)))
 
 
 def _tiles(kernel: Contraction, gpu: Gpu) -> Iterator[Tactic]:
@@ -41,29 +39,21 @@ def _tiles(kernel: Contraction, gpu: Gpu) -> Iterator[Tactic]:
 
     depths = spans(k, tuple(size // itemsize for size in (32, 64, 128, 256, 512) if size >= 16 * itemsize))
     depths = [depth for depth in depths if sizes.round_up(k, depth) <= 1.34 * sizes.round_up(k, 16)]
-    for rows, columns in itertools.product(
-        spans(m, (16, 32, 64, 128, 256)), spans(n, (16, 32, 64, 128, 256))
-    ):
+    for rows, columns in itertools.product(spans(m, (16, 32, 64, 128, 256)), spans(n, (16, 32, 64, 128, 256))):
         blocks = batch * -(-m // rows) * -(-n // columns)
         for warps, depth in itertools.product((4, 8), depths[-3:] if tensor_cores else depths[:2]):
             sums_a_thread = rows * columns // (32 * warps)
-            if sums_a_thread > (128 if tensor_cores else 64) or (
-                warps == 8 and (rows < 128 or sums_a_thread < 32)
-            ):
+            if sums_a_thread > (128 if tensor_cores else 64) or (warps == 8 and (rows < 128 or sums_a_thread < 32)):
                 continue
             steps = taps * -(-k // depth)
             splits = [
-                count
-                for count in (2, 3, 4, 6, 8, 9, 16)
-                if steps % count == 0 and count * blocks <= 2 * gpu.processors
+                count for count in (2, 3, 4, 6, 8, 9, 16) if steps % count == 0 and count * blocks <= 2 * gpu.processors
             ]
             static = isinstance(kernel.tap.extent * kernel.k.extent, int)
             for split in (1, *splits) if static else (1,):
                 deepest = steps // split + 1
                 for stages in (
-                    dict.fromkeys(min(count, deepest) for count in (2, 3, 4, 6))
-                    if gpu.has_async_copies
-                    else (1,)
+                    dict.fromkeys(min(count, deepest) for count in (2, 3, 4, 6)) if gpu.has_async_copies else (1,)
                 ):
                     tactic = BlockTile(kernel, gpu, rows, columns, depth, warps, stages, split)
                     if tactic.shared_bytes <= gpu.shared_bytes:
@@ -99,9 +89,7 @@ class BlockTile(Tactic):
 
     @property
     def shared_bytes(self) -> int:
-        return (
-            self.stages * (self.rows + self.columns) * self.depth * self.kernel.arithmetic.operands.itemsize
-        )
+        return self.stages * (self.rows + self.columns) * self.depth * self.kernel.arithmetic.operands.itemsize
 
     def estimate_us(self) -> float:
         kernel, gpu = self.kernel, self.gpu
@@ -111,9 +99,7 @@ class BlockTile(Tactic):
         per_processor = -(-batch * -(-m // self.rows) * -(-n // self.columns) * self.split // gpu.processors)
         registers = min(2 * area // (32 * self.warps) + 48, 255) * 32 * self.warps
         resident = max(min(gpu.shared_bytes // self.shared_bytes, 65536 // registers), 1)
-        macs = gpu.macs_a_cycle(kernel.arithmetic) / (
-            2 if gpu.has_warp_group_products and self.rows < 64 else 1
-        )
+        macs = gpu.macs_a_cycle(kernel.arithmetic) / (2 if gpu.has_warp_group_products and self.rows < 64 else 1)
         multiplying = area * self.depth / macs
         loading = (self.rows + self.columns) * self.depth * itemsize / 48
         finishing = area * len(kernel.loads) * itemsize / 64
@@ -146,9 +132,7 @@ class BlockTile(Tactic):
         adding = Tiles(
             LoopKernel(slots, store, axes), self.gpu, 256 // columns if len(axes) > 1 else 1, columns, warps=2
         )
-        return Implementation(
-            (self._product(summing, part), *adding.implement().invocations), packings, (workspace,)
-        )
+        return Implementation((self._product(summing, part), *adding.implement().invocations), packings, (workspace,))
 
     def _packing(self) -> Packing:
         """[batch, n, tap, k], padded to whole tiles so that no load of weights needs a mask."""
@@ -158,10 +142,7 @@ class BlockTile(Tactic):
 
     def _product(self, kernel: Contraction, part_axis: Axis) -> Invocation:
         printer = TritonPrinter(kernel, self.gpu)
-        tiles = (
-            sizes.ceil_divide(kernel.m.extent, self.rows),
-            sizes.ceil_divide(kernel.n.extent, self.columns),
-        )
+        tiles = (sizes.ceil_divide(kernel.m.extent, self.rows), sizes.ceil_divide(kernel.n.extent, self.columns))
         grid, (batch, part, down, across) = printer.block((kernel.batch.extent, self.split, *tiles))
         m = down * self.rows + printer.lanes(self.rows, down=True)
         n = across * self.columns + printer.lanes(self.columns, down=False)
@@ -180,9 +161,7 @@ class BlockTile(Tactic):
                 k = run * self.depth + printer.lanes(self.depth, down=k_down)
                 if k_down and kernel.has_weights:
                     tile = Load(
-                        load.dtype,
-                        load.buffer,
-                        sizes.flatten_index((batch, n, tap, k), self._packing().padded),
+                        load.dtype, load.buffer, sizes.flatten_index((batch, n, tap, k), self._packing().padded)
                     )
                     return printer.spread(printer.load(tile), shape)
                 tile = Substitution(values | {kernel.tap: tap, kernel.k: k}, limits).load(load)
@@ -209,16 +188,12 @@ class BlockTile(Tactic):
             count = math.prod(self._packing().padded)
             share = min(sizes.round_up(-(-count // blocks), 128), count)
             start = sizes.minimum(block * share, count - share) if block.extent != 1 else 0
-            printer.prefetch(
-                Load(kernel.right.dtype, kernel.right.buffer, start), share * kernel.right.dtype.itemsize
-            )
+            printer.prefetch(Load(kernel.right.dtype, kernel.right.buffer, start), share * kernel.right.dtype.itemsize)
 
     def _start_epilogue_loads(self, printer: TritonPrinter, kernel: Contraction, store: Store) -> None:
         """Where registers allow, the epilogue's loads go before the products, which hides their latency."""
         loads = [node for node in scalars.walk(store.value) if isinstance(node, Load)]
-        loads = [
-            load for load in loads if not any(isinstance(item, scalars.Lookup) for item in load.variables)
-        ]
+        loads = [load for load in loads if not any(isinstance(item, scalars.Lookup) for item in load.variables)]
         early = loads if self.rows * self.columns <= 32 * 32 * self.warps else []
         for load in early:
             if kernel.slots[load.buffer].constant:

@@ -52,9 +52,7 @@ def compile_triton(source: Source, capability: int) -> Compiled:
     )
     signature = dict(function.fn.__annotations__)
     # Without this promise, loads are neither vectorised nor pipelined.
-    aligned = {
-        (place,): [["tt.divisibility", 16]] for place, kind in enumerate(signature.values()) if kind[0] == "*"
-    }
+    aligned = {(place,): [["tt.divisibility", 16]] for place, kind in enumerate(signature.values()) if kind[0] == "*"}
     context, metadata = ir.context(), dict[str, Any]()
 
     def stages_for(architecture: int) -> tuple[Any, Any, dict[str, Any]]:
@@ -70,19 +68,13 @@ def compile_triton(source: Source, capability: int) -> Compiled:
     ir.load_dialects(context)
     backend.load_dialects(context)
     module = triton.compiler.ASTSource(function, signature, {}, aligned).make_ir(
-        backend.target,
-        options,
-        backend.get_codegen_implementation(options),
-        backend.get_module_map(),
-        context,
+        backend.target, options, backend.get_codegen_implementation(options), backend.get_module_map(), context
     )
     module = stages["ttgir"](stages["ttir"](module, metadata), metadata)
     if relabel:
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder, "kernel.ttgir")
-            path.write_text(
-                str(module).replace("versionMinor = 0", "versionMinor = 1").replace("cuda:80", "cuda:75")
-            )
+            path.write_text(str(module).replace("versionMinor = 0", "versionMinor = 1").replace("cuda:80", "cuda:75"))
             module = ir.parse_mlir_module(str(path), context)
         module.context = context
         _, _, stages = stages_for(capability)

@@ -83,9 +83,7 @@ class TritonPrinter(Printer):
         source = Source(text, (("num_warps", warps), ("num_stages", stages)))
         return Invocation(source, grid, (*self.arguments, *_SCRATCH_ARGUMENTS))
 
-    def emit(
-        self, expression: str, dtype: DType, *operands: Operand, shape: tuple[int, ...] | None = None
-    ) -> Operand:
+    def emit(self, expression: str, dtype: DType, *operands: Operand, shape: tuple[int, ...] | None = None) -> Operand:
         level = max((operand.level for operand in operands), default=0)
         return self.define(
             self.fresh_name(), expression, dtype, joint_shape(*operands) if shape is None else shape, level
@@ -138,9 +136,7 @@ class TritonPrinter(Printer):
         self.bind(
             step,
             self.as_index(
-                Operand(
-                    name, self.index_type if isinstance(count, sizes.Expr) else DType.INT32, (), self.level
-                )
+                Operand(name, self.index_type if isinstance(count, sizes.Expr) else DType.INT32, (), self.level)
             ),
         )
         yield step
@@ -180,15 +176,11 @@ class TritonPrinter(Printer):
     def _format(self, function: Function, dtype: DType) -> str:
         if dtype is DType.FLOAT32 and not self._may_approximate and function in _CORRECTLY_ROUNDED_FORMATS:
             return _CORRECTLY_ROUNDED_FORMATS[function]
-        return (
-            _FLOAT_FORMATS[function] if dtype.is_float and function in _FLOAT_FORMATS else _FORMATS[function]
-        )
+        return _FLOAT_FORMATS[function] if dtype.is_float and function in _FLOAT_FORMATS else _FORMATS[function]
 
     def apply(self, function: Function, *operands: Operand) -> Operand:
         types = [operand.dtype for operand in operands]
-        return self.emit(
-            self._format(function, types[-1]).format(*operands), function.result_type(types), *operands
-        )
+        return self.emit(self._format(function, types[-1]).format(*operands), function.result_type(types), *operands)
 
     def cast(self, operand: Operand, dtype: DType) -> Operand:
         if operand.dtype is dtype:
@@ -198,16 +190,11 @@ class TritonPrinter(Printer):
         converted = self.emit(f"{operand}.to({type_of(dtype)})", dtype, operand)
         if operand.dtype.is_float and dtype.is_integer:
             converted = self.apply(
-                Function.WHERE,
-                self.apply(Function.EQUAL, operand, operand),
-                converted,
-                self.literal(0, dtype),
+                Function.WHERE, self.apply(Function.EQUAL, operand, operand), converted, self.literal(0, dtype)
             )
             for bound in (dtype.lowest, dtype.highest):
                 limit = self.literal(bound, operand.dtype)
-                beyond = self.apply(
-                    Function.LESS_EQUAL, *((limit, operand) if bound > 0 else (operand, limit))
-                )
+                beyond = self.apply(Function.LESS_EQUAL, *((limit, operand) if bound > 0 else (operand, limit)))
                 converted = self.apply(Function.WHERE, beyond, self.literal(bound, dtype), converted)
         return converted
 
@@ -238,9 +225,7 @@ class TritonPrinter(Printer):
         if value.dtype is DType.BOOL:
             value = self.cast(value, DType.UINT8)
         pointer, mask = self._access(store.address, value)
-        self.write(
-            f"tl.store({pointer}, {value})" if mask is None else f"tl.store({pointer}, {value}, {mask})"
-        )
+        self.write(f"tl.store({pointer}, {value})" if mask is None else f"tl.store({pointer}, {value}, {mask})")
 
 
 def _number(value: float, dtype: DType) -> str:

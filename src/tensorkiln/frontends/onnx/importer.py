@@ -61,9 +61,7 @@ class _Importer:
                 domain = "" if node.domain in _DEFAULT_DOMAINS else f"{node.domain}::"
                 self._problems.setdefault(f"{repr(domain + node.op_type)[1:-1]}: {error}", []).append(name)
         if self._problems:
-            lines = [
-                f"  {problem} ({', '.join(map(repr, names))})" for problem, names in self._problems.items()
-            ]
+            lines = [f"  {problem} ({', '.join(map(repr, names))})" for problem, names in self._problems.items()]
             raise ModelError(
                 "The model can't be built because of these:\n" + "\n".join(lines) + "\n"
                 "Export it without them, or cut the model before them (onnx.utils.extract_model)."
@@ -85,9 +83,7 @@ class _Importer:
             raise ModelError("only tensors are supported, not sequences, maps or optionals")
         tensor_type = declared.type.tensor_type
         dimensions = tuple(map(_dimension, tensor_type.shape.dim)) if tensor_type.HasField("shape") else None
-        return NetworkInput(
-            self._tensor(declared.name), registry.element_type(tensor_type.elem_type), dimensions
-        )
+        return NetworkInput(self._tensor(declared.name), registry.element_type(tensor_type.elem_type), dimensions)
 
     def _layer(self, node: onnx.NodeProto, name: str) -> Layer:
         lowering = registry.find(node.op_type, self._opset) if node.domain in _DEFAULT_DOMAINS else None
@@ -104,7 +100,7 @@ class _Importer:
 
     def _attribute(self, node: onnx.NodeProto, attribute: onnx.AttributeProto) -> Any:
         try:
-            expected = onnx.defs.get_schema(node.op_type, self._opset).attributes.get(attribute.name)
+            expected: Any = onnx.defs.get_schema(node.op_type, self._opset).attributes.get(attribute.name)
         except onnx.defs.SchemaError:
             expected = None
         if expected is not None and int(expected.type) != attribute.type:
@@ -121,34 +117,26 @@ class _Importer:
             values, places = self._array(tensor.values), self._array(tensor.indices)
             dense = np.zeros(tuple(tensor.dims), values.dtype)
             try:
-                dense.put(
-                    places if places.ndim == 1 else np.ravel_multi_index(tuple(places.T), dense.shape), values
-                )
+                dense.put(places if places.ndim == 1 else np.ravel_multi_index(tuple(places.T), dense.shape), values)
             except (ValueError, IndexError, TypeError):
                 raise ModelError("a sparse tensor has positions outside its shape") from None
             return dense
         registry.element_type(tensor.data_type)
         external = external_data_helper.uses_external_data(tensor)
         if external and self._folder is None:
-            raise ModelError(
-                "the data is in a file beside the model, so give the model's path, not its bytes"
-            )
+            raise ModelError("the data is in a file beside the model, so give the model's path, not its bytes")
         try:
             return numpy_helper.to_array(tensor, str(self._folder or ""))
         except (OSError, ValueError, onnx.checker.ValidationError):
             if not external:
                 raise ModelError("the data does not fit the declared shape") from None
             location = {entry.key: entry.value for entry in tensor.external_data}.get("location")
-            raise ModelError(
-                f"the data file {location!r} must be whole, and inside the model's folder"
-            ) from None
+            raise ModelError(f"the data file {location!r} must be whole, and inside the model's folder") from None
 
 
 def _opset(model: onnx.ModelProto) -> int:
     newest = onnx.defs.onnx_opset_version()
-    version = next(
-        (entry.version for entry in model.opset_import if entry.domain in _DEFAULT_DOMAINS), newest
-    )
+    version = next((entry.version for entry in model.opset_import if entry.domain in _DEFAULT_DOMAINS), newest)
     if not registry.OLDEST_OPSET <= version <= newest:
         raise ModelError(
             f"The model uses opset {version}, but opsets {registry.OLDEST_OPSET} to {newest} are supported. "

@@ -99,7 +99,7 @@ def lower_cast_like(data: Value, like: Value, *, saturate: int = 1, round_mode: 
 
 
 @lowers("Clip")
-def lower_clip_by_attributes(data: Value, *, min: float = -math.inf, max: float = math.inf) -> Value:  # noqa: A002
+def lower_clip_by_attributes(data: Value, *, min: float = -math.inf, max: float = math.inf) -> Value:
     return op.clip(data, min, max)
 
 

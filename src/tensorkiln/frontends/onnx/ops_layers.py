@@ -189,9 +189,7 @@ def lower_upsample(
     interpolation = choice(resize.Interpolation, "mode", mode.replace("bilinear", "linear"))
     for stretch in _scale_stretches(data, range(data.rank), factors):
         rounding = resize.Rounding.CEIL if (stretch.scale or 1) < 1 else resize.Rounding.FLOOR
-        data = resize.resize(
-            data, [stretch], resize.Sampling(interpolation, resize.Coordinates.ASYMMETRIC, rounding)
-        )
+        data = resize.resize(data, [stretch], resize.Sampling(interpolation, resize.Coordinates.ASYMMETRIC, rounding))
     return data
 
 
@@ -242,14 +240,10 @@ def _scale_stretches(data: Value, axes: Integers, scales: Sequence[float]) -> li
     if len(scales) != len(axes):
         raise ModelError(f"{len(scales)} scales are given for {len(axes)} dimensions")
     pairs = zip(axes, scales, strict=True)
-    return [
-        resize.Stretch(axis, resize.scaled_extent(data.shape[axis], scale), scale) for axis, scale in pairs
-    ]
+    return [resize.Stretch(axis, resize.scaled_extent(data.shape[axis], scale), scale) for axis, scale in pairs]
 
 
-def _size_stretches(
-    data: Value, axes: Integers, extents: sizes.Shape, policy: AspectPolicy
-) -> list[resize.Stretch]:
+def _size_stretches(data: Value, axes: Integers, extents: sizes.Shape, policy: AspectPolicy) -> list[resize.Stretch]:
     if len(extents) != len(axes):
         raise ModelError(f"{len(extents)} sizes are given for {len(axes)} dimensions")
     for extent in extents:
@@ -260,7 +254,4 @@ def _size_stretches(
     before = core.static([data.shape[axis] for axis in axes], role)
     ratios = [new / max(old, 1) for new, old in zip(core.static(extents, role), before, strict=True)]
     scale = min(ratios) if policy is AspectPolicy.NOT_LARGER else max(ratios)
-    return [
-        resize.Stretch(axis, math.floor(scale * old + 0.5), scale)
-        for axis, old in zip(axes, before, strict=True)
-    ]
+    return [resize.Stretch(axis, math.floor(scale * old + 0.5), scale) for axis, old in zip(axes, before, strict=True)]

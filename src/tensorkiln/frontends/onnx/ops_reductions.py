@@ -91,9 +91,7 @@ def lower_batch_normalization(
     del momentum  # It only updates the statistics in training.
     if training_mode:
         raise ModelError("training mode is not supported; export the model in evaluation mode")
-    scale, shift, mean, variance = (
-        op.cast(item, data.dtype.computed_as) for item in (scale, shift, mean, variance)
-    )
+    scale, shift, mean, variance = (op.cast(item, data.dtype.computed_as) for item in (scale, shift, mean, variance))
     factor = op.divide(scale, op.sqrt(op.add(variance, epsilon)))
     offset = op.subtract(shift, op.multiply(mean, factor))
     factor, offset = (op.cast(item, data.dtype) for item in (factor, offset))
@@ -110,13 +108,7 @@ def lower_instance_normalization(data: Value, scale: Value, shift: Value, *, eps
 
 @lowers("LayerNormalization")
 def lower_layer_normalization(
-    data: Value,
-    scale: Value,
-    shift: Value | None = None,
-    *,
-    axis: int = -1,
-    epsilon: float = 1e-5,
-    stash_type: int = 1,
+    data: Value, scale: Value, shift: Value | None = None, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
 ) -> Value:
     del stash_type  # The statistics are never kept in less than float32.
     axes = range(core.normalise_axis(axis, data.rank), data.rank)
@@ -129,8 +121,6 @@ def lower_lrn(data: Value, *, size: int, alpha: float = 1e-4, beta: float = 0.75
     wide = op.widen(data)
     squares = views.unsqueeze(op.multiply(wide, wide), [1])
     across_channels = windows.Slide(size).padded_by(size - 1, extra_after=True)
-    sums = views.squeeze(
-        windows.sum_pool(squares, [across_channels, *[windows.Slide(1)] * (data.rank - 2)]), [1]
-    )
+    sums = views.squeeze(windows.sum_pool(squares, [across_channels, *[windows.Slide(1)] * (data.rank - 2)]), [1])
     factor = op.exp(op.multiply(op.log(op.add(op.multiply(sums, alpha / size), bias)), -beta))
     return op.cast(op.multiply(wide, factor), data.dtype)

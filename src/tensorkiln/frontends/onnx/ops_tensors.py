@@ -60,9 +60,7 @@ def lower_range(start: Value, limit: Value, delta: Value) -> Value:
         )
         count = math.ceil((last - first) / step) if step and math.isfinite(last - first) else 0
     else:
-        (begin,), (end,) = (
-            core.known_sizes(views.reshape(item, ()), "a range's ends") for item in (start, limit)
-        )
+        (begin,), (end,) = (core.known_sizes(views.reshape(item, ()), "a range's ends") for item in (start, limit))
         (step,) = core.known_integers(views.reshape(delta, ()), "a range's step")
         count = sizes.ceil_divide(end - begin if step > 0 else begin - end, abs(step))
     if step == 0:
@@ -83,12 +81,7 @@ def lower_size(data: Value) -> Value:
 
 @lowers("Dropout")
 def lower_dropout(
-    data: Value,
-    given_ratio: Value | None = None,
-    training: Value | None = None,
-    *,
-    ratio: float = 0.5,
-    seed: int = 0,
+    data: Value, given_ratio: Value | None = None, training: Value | None = None, *, ratio: float = 0.5, seed: int = 0
 ) -> list[Value]:
     del given_ratio, ratio, seed  # Nothing is dropped outside training.
     if training is not None and any(core.known_floats(training, "the training mode")):
@@ -127,9 +120,7 @@ def lower_squeeze(data: Value, given_axes: Value | None = None, *, axes: Integer
     if not axes:
         for extent in data.shape:
             if isinstance(extent, sizes.Expr):
-                core.require_at_least(
-                    extent, 2, "without axes, a dynamic size must be at least 2, not {left}"
-                )
+                core.require_at_least(extent, 2, "without axes, a dynamic size must be at least 2, not {left}")
         axes = [axis for axis, extent in enumerate(data.shape) if extent == 1]
     return views.squeeze(data, axes)
 
@@ -208,9 +199,7 @@ def lower_slice(
     )
 
 
-def _slice(
-    data: Value, starts: Sequence[Size], ends: Sequence[Size], axes: Integers, steps: Integers
-) -> Value:
+def _slice(data: Value, starts: Sequence[Size], ends: Sequence[Size], axes: Integers, steps: Integers) -> Value:
     axes, steps = core.normalise_axes(axes or range(len(starts)), data.rank), steps or [1] * len(starts)
     if not len(starts) == len(ends) == len(axes) == len(steps) or 0 in steps:
         raise ModelError("starts, ends, axes and steps must be equally long, and no step may be 0")
@@ -248,9 +237,7 @@ def lower_gather(data: Value, positions: Value, *, axis: int = 0) -> Value:
 
 
 @lowers("Pad")
-def lower_pad_by_attributes(
-    data: Value, *, pads: Integers, mode: str = "constant", value: float = 0.0
-) -> Value:
+def lower_pad_by_attributes(data: Value, *, pads: Integers, mode: str = "constant", value: float = 0.0) -> Value:
     return _pad(data, pads, range(data.rank), mode, value)
 
 
@@ -282,7 +269,8 @@ def _pad(data: Value, amounts: Sequence[Size], axes: Integers, mode: str, fill: 
 @lowers("DepthToSpace")
 def lower_depth_to_space(data: Value, *, blocksize: int, mode: str = "DCR") -> Value:
     batch, channels, height, width = _image_shape(data, blocksize)
-    maps = channels // blocksize**2
+    maps = sizes.floor_divide(channels, blocksize**2)
+    split: sizes.Shape
     if mode == "DCR":
         split, order = (blocksize, blocksize, maps), (0, 3, 4, 1, 5, 2)
     elif mode == "CRD":

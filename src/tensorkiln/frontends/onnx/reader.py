@@ -18,10 +18,7 @@ _LOOK_ALIKES = (
     (b"version https://git-lfs", "a Git LFS pointer, not the model itself. Run `git lfs pull`"),
     (b"<", "a web page or XML, not an ONNX model. Download the raw file"),
     (b"{", "JSON, not an ONNX model. Give the .onnx file"),
-    (
-        b"PK\x03\x04",
-        "a ZIP archive, such as an engine or a PyTorch checkpoint. Give a model exported to ONNX",
-    ),
+    (b"PK\x03\x04", "a ZIP archive, such as an engine or a PyTorch checkpoint. Give a model exported to ONNX"),
     (b"\x1f\x8b", "compressed with gzip. Unpack it first"),
     (b"\x89HDF", "an HDF5 file, not an ONNX model. Export the model to ONNX"),
 )
@@ -42,9 +39,7 @@ def read_model(source: ModelSource) -> tuple[onnx.ModelProto, Path | None]:
     try:
         contents = path.read_bytes()
     except OSError as error:
-        raise ModelError(
-            f"Can't read the model {str(path)!r}: {files.explain(error)}. Check the path."
-        ) from None
+        raise ModelError(f"Can't read the model {str(path)!r}: {files.explain(error)}. Check the path.") from None
     return _parse(contents, repr(str(path))), path.parent
 
 

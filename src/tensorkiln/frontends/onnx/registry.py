@@ -43,9 +43,7 @@ class Lowering:
         keywords.pop(_OUTPUT_COUNT, None)
         if unknown := [name for name in attributes if name not in keywords]:
             return f"attribute {unknown[0]!r} is not supported"
-        if absent := [
-            name for name, item in keywords.items() if item.default is item.empty and name not in attributes
-        ]:
+        if absent := [name for name, item in keywords.items() if item.default is item.empty and name not in attributes]:
             return f"attribute {absent[0]!r} is missing"
         positional = [item for item in parameters if item.kind is item.POSITIONAL_OR_KEYWORD]
         variadic = any(item.kind is item.VAR_POSITIONAL for item in parameters)

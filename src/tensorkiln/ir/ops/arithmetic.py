@@ -124,9 +124,7 @@ def power(base: Value, exponent: Value) -> Value:
         if base.dtype.is_float and known == 0.5:
             return sqrt(base)
     if not base.dtype.is_float:
-        raise ModelError(
-            f"{base.dtype} can only be raised to a constant power from 1 to {_MOST_UNROLLED_POWER}"
-        )
+        raise ModelError(f"{base.dtype} can only be raised to a constant power from 1 to {_MOST_UNROLLED_POWER}")
     wide, exponent = widen(base), cast(exponent, base.dtype.computed_as)
     size = absolute(wide)
     magnitude = where(either(equal(exponent, 0), equal(size, 1)), 1, exp(multiply(exponent, log(size))))

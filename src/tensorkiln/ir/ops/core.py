@@ -40,9 +40,7 @@ def building(*layers: str) -> Iterator[Origin]:
         _origin.reset(token)
 
 
-def make(
-    primitive: primitives.Primitive, operands: Sequence[Value], dtype: DType, shape: Sequence[Size]
-) -> Value:
+def make(primitive: primitives.Primitive, operands: Sequence[Value], dtype: DType, shape: Sequence[Size]) -> Value:
     """A new value; a constant straight away if it can be."""
     layers = _origin.get(Origin(())).layers
     return fold(Value(primitive, tuple(operands), dtype, tuple(shape), layers))
@@ -74,9 +72,7 @@ def known_sizes(value: Value, role: str) -> Shape:
     if isinstance(value.primitive, primitives.SizeTensor):
         return value.primitive.elements
     if value.array is None:
-        raise ModelError(
-            f"{role} must follow from constants and input shapes, not from the contents of a tensor"
-        )
+        raise ModelError(f"{role} must follow from constants and input shapes, not from the contents of a tensor")
     return tuple(value.array.ravel().tolist())
 
 
@@ -94,9 +90,7 @@ def static(extents: Sequence[Size], role: str) -> tuple[int, ...]:
     """Sizes that have to be numbers, such as those of weights."""
     numbers = tuple(extent for extent in extents if isinstance(extent, int))
     if len(numbers) < len(extents):
-        raise ModelError(
-            f"{role} can't be dynamic, but is {sizes.show(extents)}; give the input one size there"
-        )
+        raise ModelError(f"{role} can't be dynamic, but is {sizes.show(extents)}; give the input one size there")
     return numbers
 
 

@@ -65,17 +65,11 @@ def convolve_transposed(data: Value, weights: Value, slides: Sequence[Slide], gr
     return _interleave(phased, slides, (data.shape[0], groups * group_maps, *space), groups)
 
 
-def _phase_weights(
-    weights: Value, slides: Sequence[Slide], phase_slides: Sequence[Slide], groups: int
-) -> Value:
+def _phase_weights(weights: Value, slides: Sequence[Slide], phase_slides: Sequence[Slide], groups: int) -> Value:
     """Weights whose maps run over [group, *phases, map], with zeros where a phase has no tap."""
     channels, group_maps, *_ = core.static(weights.shape, "the weights' shape")
     strides = [slide.stride for slide in slides]
-    shape = (
-        groups * math.prod(strides) * group_maps,
-        channels // groups,
-        *(slide.taps for slide in phase_slides),
-    )
+    shape = (groups * math.prod(strides) * group_maps, channels // groups, *(slide.taps for slide in phase_slides))
     stacked, channel, *taps = axes_of(shape)
     group, *phases, own_map = sizes.split_index(stacked, (groups, *strides, group_maps))
     index: list[Size] = [group * (channels // groups) + channel, own_map]
@@ -104,9 +98,7 @@ def _interleave(phased: Value, slides: Sequence[Slide], shape: Sequence[Size], g
     group, *phases, own_map = sizes.split_index(stacked, stacking)
     parts = zip(steps, strides, phases, shifts, strict=True)
     places = [step * stride + phase - shift for step, stride, phase, shift in parts]
-    return views.reindex(
-        phased, shape, index, inverse=[batch, group * group_maps + own_map, *places], crops=True
-    )
+    return views.reindex(phased, shape, index, inverse=[batch, group * group_maps + own_map, *places], crops=True)
 
 
 def add_bias(result: Value, bias: Value | None) -> Value:
@@ -134,7 +126,5 @@ def _check_operands(data: Value, weights: Value, slides: Sequence[Slide], groups
 
 
 def _with_channels(data: Value, channels: int) -> Value:
-    core.require_equal(
-        data.shape[1], channels, "the input has {left} channels, but the weights expect {right}"
-    )
+    core.require_equal(data.shape[1], channels, "the input has {left} channels, but the weights expect {right}")
     return views.relabel(data, views.replaced(data.shape, 1, channels))

@@ -13,9 +13,7 @@ from tensorkiln.ir.ops import arithmetic, core
 
 def reduce(function: Function, source: Value, axes: Sequence[int]) -> Value:
     """Combine the elements along `axes`, which stay with size 1."""
-    reduced = tuple(
-        sorted(axis for axis in core.normalise_axes(axes, source.rank) if source.shape[axis] != 1)
-    )
+    reduced = tuple(sorted(axis for axis in core.normalise_axes(axes, source.rank) if source.shape[axis] != 1))
     if not reduced:
         return source
     if source.dtype is DType.BOOL:
@@ -35,9 +33,7 @@ def largest(source: Value, axes: Sequence[int]) -> Value:
 def mean(source: Value, axes: Sequence[int]) -> Value:
     count = sizes.product(source.shape[axis] for axis in core.normalise_axes(axes, source.rank))
     wide = arithmetic.widen(source)
-    return arithmetic.cast(
-        arithmetic.divide(total(wide, axes), core.size_scalar(count, wide.dtype)), source.dtype
-    )
+    return arithmetic.cast(arithmetic.divide(total(wide, axes), core.size_scalar(count, wide.dtype)), source.dtype)
 
 
 def softmax(source: Value, axes: Sequence[int]) -> Value:

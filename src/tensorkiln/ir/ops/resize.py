@@ -79,9 +79,7 @@ def scaled_extent(extent: Size, scale: float) -> Size:
 def resize(source: Value, stretches: list[Stretch], sampling: Sampling) -> Value:
     cropping = sampling.coordinates is Coordinates.TF_CROP_AND_RESIZE
     nearest = sampling.interpolation is Interpolation.NEAREST
-    result = (
-        source if nearest else op.cast(source, source.dtype.computed_as if source.dtype.is_float else _REAL)
-    )
+    result = source if nearest else op.cast(source, source.dtype.computed_as if source.dtype.is_float else _REAL)
     outside: list[Value] = []
     for stretch in stretches:
         before = source.shape[stretch.axis]
@@ -90,15 +88,11 @@ def resize(source: Value, stretches: list[Stretch], sampling: Sampling) -> Value
         if nearest and (factor := _repeat_factor(before, stretch, sampling)):
             shape = views.replaced(result.shape, stretch.axis, stretch.extent)
             index = axes_of(shape)
-            result = views.reindex(
-                result, shape, views.replaced(index, stretch.axis, index[stretch.axis] // factor)
-            )
+            result = views.reindex(result, shape, views.replaced(index, stretch.axis, index[stretch.axis] // factor))
             continue
         position = _source_position(before, stretch, sampling.coordinates)
         if nearest:
-            result = views.take(
-                result, op.cast(_round(position, sampling.rounding), DType.INT32), stretch.axis
-            )
+            result = views.take(result, op.cast(_round(position, sampling.rounding), DType.INT32), stretch.axis)
         else:
             result = _interpolate(result, position, stretch, sampling)
         if cropping:
@@ -146,9 +140,7 @@ def _source_position(before: Size, stretch: Stretch, coordinates: Coordinates) -
         case Coordinates.PYTORCH_HALF_PIXEL:
             return op.where(op.less(1, new), op.subtract(centre, 0.5), 0)
         case Coordinates.HALF_PIXEL_SYMMETRIC:
-            shift = op.multiply(
-                op.multiply(old, 0.5), op.subtract(1, op.divide(new, op.multiply(scale, old)))
-            )
+            shift = op.multiply(op.multiply(old, 0.5), op.subtract(1, op.divide(new, op.multiply(scale, old))))
             return op.subtract(op.add(shift, centre), 0.5)
         case Coordinates.ALIGN_CORNERS:
             return op.divide(op.multiply(place, last), gaps)
@@ -194,9 +186,7 @@ def _interpolate(source: Value, position: Value, stretch: Stretch, sampling: Sam
         summed = reductions.total(op.multiply(views.take(source, places, axis), spread), [axis])
         return views.squeeze(summed, [axis])
     taps = [
-        op.multiply(
-            views.take(source, _row(places, tap), axis), _along(_row(weights, tap), axis, source.rank)
-        )
+        op.multiply(views.take(source, _row(places, tap), axis), _along(_row(weights, tap), axis, source.rank))
         for tap in range(2 * radius)
     ]
     return functools.reduce(op.add, taps)

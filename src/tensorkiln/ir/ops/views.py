@@ -32,17 +32,12 @@ def reindex(
     crops: bool = False,
 ) -> Value:
     """The tensor whose element at `axes_of(shape)` is `source[index]`."""
-    needed = tuple(
-        dict.fromkeys(condition for condition in conditions if not sizes.is_nonnegative(condition))
-    )
+    needed = tuple(dict.fromkeys(condition for condition in conditions if not sizes.is_nonnegative(condition)))
     if tuple(shape) == source.shape and tuple(index) == source.axes and not needed:
         return source
     undo = None if inverse is None else tuple(inverse)
     return core.make(
-        primitives.Reindex(tuple(index), needed, fill if needed else 0, (), undo, crops),
-        [source],
-        source.dtype,
-        shape,
+        primitives.Reindex(tuple(index), needed, fill if needed else 0, (), undo, crops), [source], source.dtype, shape
     )
 
 
@@ -80,9 +75,7 @@ def _regroup(before: Sequence[Size], after: Sequence[Size]) -> Shape:
 
     def convert(old_run: Sequence[int], new_run: Sequence[int]) -> None:
         flat = sizes.flatten_index([axes[place] for place in old_run], [before[place] for place in old_run])
-        for place, position in zip(
-            new_run, sizes.split_index(flat, [after[p] for p in new_run]), strict=True
-        ):
+        for place, position in zip(new_run, sizes.split_index(flat, [after[p] for p in new_run]), strict=True):
             index[place] = position
 
     for _ in range(2):
@@ -112,9 +105,7 @@ def unsqueeze(source: Value, axes: Sequence[int]) -> Value:
 def squeeze(source: Value, axes: Sequence[int]) -> Value:
     dropped = core.normalise_axes(axes, source.rank)
     for axis in dropped:
-        core.require_equal(
-            source.shape[axis], 1, f"dimension {axis} has size {{left}}, so it can't be squeezed"
-        )
+        core.require_equal(source.shape[axis], 1, f"dimension {axis} has size {{left}}, so it can't be squeezed")
     source = relabel(source, [1 if axis in dropped else extent for axis, extent in enumerate(source.shape)])
     return reshape(source, [extent for axis, extent in enumerate(source.shape) if axis not in dropped])
 
@@ -147,26 +138,20 @@ def broadcast_shape(*shapes: Sequence[Size]) -> Shape:
 def align(source: Value, shape: Sequence[Size]) -> Value:
     """Give an operand the rank and spelling of the `broadcast_shape`, keeping its dimensions of size 1."""
     source = with_rank(source, len(shape))
-    return relabel(
-        source, [1 if own == 1 else extent for own, extent in zip(source.shape, shape, strict=True)]
-    )
+    return relabel(source, [1 if own == 1 else extent for own, extent in zip(source.shape, shape, strict=True)])
 
 
 def expand(source: Value, shape: Sequence[Size]) -> Value:
     target = broadcast_shape(source.shape, shape)
     source = align(source, target)
     return reindex(
-        source,
-        target,
-        [0 if own == 1 else axis for own, axis in zip(source.shape, axes_of(target), strict=True)],
+        source, target, [0 if own == 1 else axis for own, axis in zip(source.shape, axes_of(target), strict=True)]
     )
 
 
 def tile(source: Value, repeats: Sequence[Size]) -> Value:
     shape = [extent * count for extent, count in zip(source.shape, repeats, strict=True)]
-    return reindex(
-        source, shape, [sizes.remainder(*pair) for pair in zip(axes_of(shape), source.shape, strict=True)]
-    )
+    return reindex(source, shape, [sizes.remainder(*pair) for pair in zip(axes_of(shape), source.shape, strict=True)])
 
 
 def narrow(source: Value, axis: int, start: Size, count: Size, step: int = 1) -> Value:
@@ -177,11 +162,7 @@ def narrow(source: Value, axis: int, start: Size, count: Size, step: int = 1) ->
 
 
 def pad(
-    source: Value,
-    before: Sequence[Size],
-    after: Sequence[Size],
-    border: Border = Border.CONSTANT,
-    fill: float = 0,
+    source: Value, before: Sequence[Size], after: Sequence[Size], border: Border = Border.CONSTANT, fill: float = 0
 ) -> Value:
     """Add positions at both ends of each dimension; negative amounts crop."""
     shape = [sum(amounts) for amounts in zip(source.shape, before, after, strict=True)]

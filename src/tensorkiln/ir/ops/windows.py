@@ -36,9 +36,7 @@ class Slide:
     def count(self, extent: Size) -> Size:
         """How many whole windows fit."""
         padded = extent + self.before + self.after
-        core.require_at_least(
-            padded, self.span, "a window of {right} does not fit in a padded size of {left}"
-        )
+        core.require_at_least(padded, self.span, "a window of {right} does not fit in a padded size of {left}")
         return (padded - self.span) // self.stride + 1
 
     def padded_by(self, amount: Size, *, extra_after: bool) -> Slide:
@@ -63,9 +61,7 @@ class Slide:
 
 def output_space(data: Value, slides: Sequence[Slide]) -> Shape:
     if data.rank != len(slides) + 2:
-        raise ModelError(
-            f"a {len(slides)}-D window needs an input of {len(slides) + 2} dimensions, not {data}"
-        )
+        raise ModelError(f"a {len(slides)}-D window needs an input of {len(slides) + 2} dimensions, not {data}")
     return tuple(slide.count(extent) for slide, extent in zip(slides, data.shape[2:], strict=True))
 
 

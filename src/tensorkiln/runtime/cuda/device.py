@@ -52,9 +52,7 @@ class CudaDevice(Device):
     def hold(self, contents: Array) -> Memory:
         memory, stream = self.allocate(contents.nbytes), self.new_stream()
         if contents.nbytes:
-            self._api.call(
-                "cuMemcpyHtoDAsync_v2", memory.address, contents.ctypes.data, contents.nbytes, stream.handle
-            )
+            self._api.call("cuMemcpyHtoDAsync_v2", memory.address, contents.ctypes.data, contents.nbytes, stream.handle)
             self.synchronize(stream.handle)
         return memory
 
@@ -78,11 +76,7 @@ class CudaDevice(Device):
             self._copy_on_device(target, target.address, target.strides_bytes, address, None, stream)
         elif target.bytes:
             array = target.host_array()
-            dense = (
-                array
-                if target.strides_bytes is None
-                else np.empty(array.shape, array.dtype.newbyteorder("="))
-            )
+            dense = array if target.strides_bytes is None else np.empty(array.shape, array.dtype.newbyteorder("="))
             self._api.call("cuMemcpyDtoHAsync_v2", dense.ctypes.data, address, target.bytes, stream)
             self.synchronize(stream)
             if dense is not array:
@@ -129,9 +123,7 @@ class CudaDevice(Device):
                 loaded[entry.module] = self._context.create(
                     "cuModuleLoadData", modules[entry.module], destroyer="cuModuleUnload"
                 )
-            handle = self._api.get(
-                c_void_p, "cuModuleGetFunction", loaded[entry.module].value, entry.symbol.encode()
-            )
+            handle = self._api.get(c_void_p, "cuModuleGetFunction", loaded[entry.module].value, entry.symbol.encode())
             self._api.call("cuFuncSetAttribute", handle, _MOST_DYNAMIC_SHARED_BYTES, entry.shared_bytes)
             functions.append(Function(handle, entry, loaded[entry.module]))
         return functions
@@ -144,9 +136,7 @@ class CudaDevice(Device):
         return self.allocate(2 * self.card.cache_bytes)
 
     def time_us(self, script: Script, stream: int, count: int, *, cold: bool = False) -> list[float]:
-        events = [
-            self._context.create("cuEventCreate", 0, destroyer="cuEventDestroy_v2") for _ in range(2 * count)
-        ]
+        events = [self._context.create("cuEventCreate", 0, destroyer="cuEventDestroy_v2") for _ in range(2 * count)]
         for _ in range(2):  # The second run records the graph.
             script.run(stream)
         for start, stop in zip(events[::2], events[1::2], strict=True):

@@ -69,14 +69,7 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {
     "cuStreamIsCapturing": (c_void_p, POINTER(c_int)),
     "cuStreamBeginCapture_v2": (c_void_p, c_int),
     "cuStreamEndCapture": (c_void_p, _OUT),
-    "cuStreamGetCaptureInfo_v2": (
-        c_void_p,
-        POINTER(c_int),
-        c_void_p,
-        c_void_p,
-        POINTER(_OUT),
-        POINTER(c_size_t),
-    ),
+    "cuStreamGetCaptureInfo_v2": (c_void_p, POINTER(c_int), c_void_p, c_void_p, POINTER(_OUT), POINTER(c_size_t)),
     "cuGraphInstantiateWithFlags": (_OUT, c_void_p, c_uint64),
     "cuGraphExecKernelNodeSetParams": (c_void_p, c_void_p, POINTER(KernelNodeParameters)),
     "cuGraphLaunch": (c_void_p, c_void_p),
@@ -124,9 +117,7 @@ class Driver:
 
     def require_version(self, version: int) -> None:
         if self.version < version:
-            release = (
-                f" (release {_DRIVER_RELEASES[version]} or newer)" if version in _DRIVER_RELEASES else ""
-            )
+            release = f" (release {_DRIVER_RELEASES[version]} or newer)" if version in _DRIVER_RELEASES else ""
             raise DeviceError(
                 f"The NVIDIA driver supports CUDA {_spelled(self.version)}, but this needs "
                 f"CUDA {_spelled(version)}{release}. Update the driver."
@@ -148,14 +139,10 @@ class Driver:
         if code == _NO_DEVICE:
             return DeviceError("The NVIDIA driver finds no GPU. Check CUDA_VISIBLE_DEVICES and nvidia-smi.")
         if code == _NOT_INITIALISED and self.process != os.getpid():
-            return DeviceError(
-                "A process can't use the GPU after a fork. Start workers with the spawn method."
-            )
+            return DeviceError("A process can't use the GPU after a fork. Start workers with the spawn method.")
         text = c_char_p()
         self._functions["cuGetErrorString"](code, byref(text))
-        return DeviceError(
-            f"The NVIDIA driver failed in {name}: {(text.value or b'unknown error').decode()} ({code})."
-        )
+        return DeviceError(f"The NVIDIA driver failed in {name}: {(text.value or b'unknown error').decode()} ({code}).")
 
 
 def _spelled(version: int) -> str:

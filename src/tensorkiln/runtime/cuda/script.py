@@ -28,16 +28,10 @@ class CudaScript(Script):
                 raise DeviceError(
                     f"A kernel needs {dispatch.grid:,} blocks, more than a GPU can launch. Use smaller shapes."
                 )
-            entry, start, count = (
-                dispatch.function.entry,
-                self.arguments_address(step),
-                len(dispatch.arguments),
-            )
+            entry, start, count = (dispatch.function.entry, self.arguments_address(step), len(dispatch.arguments))
             overlap = dispatch.overlap and step > 0
             self._configs.append(
-                LaunchConfig(
-                    (dispatch.grid, 1, 1), (entry.threads, 1, 1), entry.shared_bytes, None, _OVERLAP, overlap
-                )
+                LaunchConfig((dispatch.grid, 1, 1), (entry.threads, 1, 1), entry.shared_bytes, None, _OVERLAP, overlap)
             )
             self._pointers.append((c_void_p * count)(*range(start, start + 8 * count, 8)))
         self._has_run = False
@@ -82,9 +76,7 @@ class CudaScript(Script):
         try:
             for step in range(len(self.dispatches)):
                 self._launch(step, stream.value)
-                api.call(
-                    "cuStreamGetCaptureInfo_v2", stream.value, c_int(), None, None, byref(last), byref(count)
-                )
+                api.call("cuStreamGetCaptureInfo_v2", stream.value, c_int(), None, None, byref(last), byref(count))
                 self._nodes.append(last[0])
         finally:
             api.call("cuStreamEndCapture", stream.value, byref(graph))
@@ -96,7 +88,5 @@ class CudaScript(Script):
     def _patch(self, replay: Handle, step: int) -> None:
         config, function = self._configs[step], self.dispatches[step].function
         arguments = ctypes.addressof(self._pointers[step])
-        parameters = KernelNodeParameters(
-            function.handle, config.grid, config.block, config.shared_bytes, arguments
-        )
+        parameters = KernelNodeParameters(function.handle, config.grid, config.block, config.shared_bytes, arguments)
         self._context.api.call("cuGraphExecKernelNodeSetParams", replay.value, self._nodes[step], parameters)

@@ -1,0 +1,154 @@
+"""Models and build options that can't work get one error that names the cause and the way out."""
+
+import numpy as np
+import onnx
+import pytest
+from onnx import TensorProto, helper
+
+import tensorkiln as tk
+from tests.support.onnx_models import Net, assert_matches, reference, small_network
+
+MODEL = small_network()[1]
+BYTES = MODEL.SerializeToString()
+SHAPES = {"image": (1, 3, 12, 12)}
+
+
+def refusal(kind, model, **options):
+    with pytest.raises(kind) as caught:
+        tk.build(model, **{"device": "cpu", "optimization_level": 0} | options)
+    return str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("contents", "cause"),
+    [
+        (None, "no such file"),
+        (b"", "is empty"),
+        (BYTES[: len(BYTES) // 2], "cut short"),
+        (BYTES[:2], "cut short"),
+        (b"hello, world\n", "is not an ONNX model"),
+        (b"version https://git-lfs.github.com/spec/v1\noid sha256:00\n", "git lfs pull"),
+        (b"\xef\xbb\xbf\n<!DOCTYPE html>", "web page"),
+        (b"PK\x03\x04" + bytes(40), "ZIP archive"),
+    ],
+    ids=lambda item: item if isinstance(item, str) else "",
+)
+def test_a_file_that_is_no_model(contents, cause, tmp_path):
+    path = tmp_path / "model.onnx"
+    if contents is not None:
+        path.write_bytes(contents)
+    message = refusal(tk.ModelError, path)
+    assert cause in message
+    assert str(path) in message
+
+
+def test_every_cut_of_a_model_is_refused():
+    for length in [*range(1, len(BYTES), 97), *range(len(BYTES) - 40, len(BYTES))]:
+        assert refusal(tk.ModelError, BYTES[:length], shapes=SHAPES)
+
+
+def test_a_folder_or_an_object_is_no_model(tmp_path):
+    assert "is a directory" in refusal(tk.ModelError, tmp_path)
+    assert "not dict" in refusal(tk.ModelError, {})
+
+
+def test_unsupported_nodes_are_all_listed_by_name():
+    net = Net()
+    x = net.input(3, 3)
+    net.Det(x, name="unused")
+    x = net.Frobnicate(net.Frobnicate(x, name="first"), name="second")
+    x = net.Cast(net.Relu(net.Relu(x, name="odd", colour=1), name="custom", domain="my.ops"), to=1.5, name="typed")
+    message = refusal(tk.ModelError, net.model(net.Conv(x, name="short")))
+    assert message.splitlines()[1:-1] == [
+        "  Frobnicate: the operator is not supported ('first', 'second')",
+        "  Relu: attribute 'colour' is not supported ('odd')",
+        "  my.ops::Relu: the operator is not supported ('custom')",
+        "  Cast: attribute 'to' must be of type INT ('typed')",
+        "  Conv: input 1 is missing ('short')",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("make", "cause"),
+    [
+        (lambda net, x: net.conv(x, 4, 8, 3, 3, name="bad"), "has 3 channels, but the weights expect 4"),
+        (lambda net, x: net.conv(x, 3, 8, 9, 9, name="bad"), "a window of 9 does not fit"),
+        (lambda net, x: net.conv(x, 3, 8, 3, 3, strides=[0, 1], name="bad"), "must be at least 1"),
+        (lambda net, x: net.conv(x, 3, 8, 3, 3, pads=[1], name="bad"), "pads has 1 entries"),
+        (lambda net, x: net.conv(x, 3, 8, 3, 3, auto_pad="SAME", name="bad"), "auto_pad 'SAME' is not one of"),
+        (lambda net, x: net.Add(x, net.weights(7), name="bad"), "sizes 8 and 7 in dimension 3"),
+        (lambda net, x: net.Add(x, 1, name="bad"), "must have one type"),
+        (lambda net, x: net.Reshape(x, [5, -1], name="bad"), "can't make 190 elements out of 192"),
+        (lambda net, x: net.Reshape(x, net.input(2, dtype=np.int64), name="bad"), "not from the contents of a tensor"),
+        (lambda net, x: net.Gather(x, [9], axis=2, name="bad"), "need a size of 10"),
+        (lambda net, x: net.Softmax(x, axis=4, name="bad"), "axis 4 is out of range"),
+    ],
+)
+def test_a_layer_that_does_not_fit_is_named(make, cause):
+    net = Net()
+    message = refusal(tk.ModelError, net.model(make(net, net.input(1, 3, 8, 8))))
+    assert message.startswith("Layer 'bad' (")
+    assert cause in message
+
+
+def test_broken_graphs():
+    def model(*nodes):
+        inputs, outputs = ([helper.make_tensor_value_info(name, TensorProto.FLOAT, [2])] for name in "xy")
+        graph = helper.make_graph(
+            [helper.make_node("Relu", [source], [result]) for source, result in nodes], "g", inputs, outputs
+        )
+        return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 13)])
+
+    assert "'z', an input of layer 'Relu_0', is not produced" in refusal(tk.ModelError, model("zy"))
+    assert "has a cycle" in refusal(tk.ModelError, model("zy", "yz"))
+    assert "two nodes write" in refusal(tk.ModelError, model("xy", "xy"))
+    unsorted = tk.build(model("zy", "xz"), device="cpu", optimization_level=0)
+    assert unsorted.run({"x": np.array([-1, 2], np.float32)})["y"].tolist() == [0, 2]
+
+
+def test_an_old_opset():
+    net = Net(opset=6)
+    assert "opset 6, but opsets 7 to" in refusal(tk.ModelError, net.model(net.Relu(net.input(2))))
+
+
+def test_external_data(tmp_path):
+    net, model = small_network()
+    inputs = net.feeds()[0]
+    wanted = reference(model)(inputs)
+    onnx.save(model, tmp_path / "model.onnx", save_as_external_data=True, location="weights.bin")
+    engine = tk.build(tmp_path / "model.onnx", device="cpu", shapes=SHAPES, optimization_level=0)
+    assert_matches(engine.run(inputs), wanted, 1e-5)
+    assert "give the model's path" in refusal(tk.ModelError, (tmp_path / "model.onnx").read_bytes(), shapes=SHAPES)
+    (tmp_path / "weights.bin").write_bytes(b"short")
+    assert "'weights.bin' must be whole" in refusal(tk.ModelError, tmp_path / "model.onnx", shapes=SHAPES)
+    (tmp_path / "weights.bin").unlink()
+    assert "'weights.bin' must be whole" in refusal(tk.ModelError, tmp_path / "model.onnx", shapes=SHAPES)
+
+
+def test_a_dynamic_dimension_without_a_shape_shows_the_flag():
+    message = refusal(tk.BuildError, MODEL)
+    assert "'image' [batch, 3, 12, 12]" in message
+    assert "--shape image=1x3x12x12\n" in message
+    assert "--shape image=1x3x12x12:8x3x12x12:32x3x12x12" in message
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"shapes": {"picture": (1, 3, 12, 12)}}, "'picture', which is not an input. The model's inputs: 'image'"),
+        ({"shapes": {"image": (1, 4, 12, 12)}}, "declares as [batch, 3, 12, 12]"),
+        ({"shapes": {"image": (3, 12, 12)}}, "declares as [batch, 3, 12, 12]"),
+        ({"shapes": {"image": [(1, 3, 12, 12)] * 2}}, "Give one shape"),
+        ({"shapes": {"image": "1x3x12x12"}}, "Give one shape"),
+        ({"shapes": {"image": (-1, 3, 12, 12)}}, "must not be negative"),
+        ({"shapes": {"image": [(size, 3, 12, 12) for size in (1, 9, 4)]}}, "min, opt, max"),
+        ({"shapes": [(1, 3, 12, 12)]}, "must be a dict"),
+        ({"precision": "fp64"}, "Choose fp32, fp16, bf16"),
+        ({"device": "tpu"}, "'tpu' is not a device"),
+        ({"device": "sm_35"}, "sm_35 is not a supported GPU"),
+        ({"workspace": -1}, "number of bytes"),
+        ({"optimization_level": 6}, "from 0 to 5"),
+    ],
+)
+def test_wrong_options(options, cause):
+    assert cause in refusal(tk.BuildError, MODEL, **{"shapes": SHAPES} | options)

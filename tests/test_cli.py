@@ -1,0 +1,136 @@
+"""The command line, run as a user runs it."""
+
+import json
+import shlex
+import subprocess
+import sys
+
+import numpy as np
+import onnx
+import pytest
+
+from tests.support import targets
+from tests.support.onnx_models import Net, assert_matches, reference, small_network
+
+NET, MODEL = small_network()
+IMAGE = NET.sample((3, 3, 12, 12))
+SHAPE = "--shape image=1x3x12x12:2x3x12x12:4x3x12x12"
+
+
+def tensorkiln(folder, line, code=0):
+    result = subprocess.run(
+        [sys.executable, "-m", "tensorkiln", *shlex.split(line)],
+        cwd=folder,
+        capture_output=True,
+        text=True,
+        check=False,
+    )
+    assert result.returncode == code, result.stderr
+    assert "Traceback" not in result.stderr
+    return result
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("cli")
+    onnx.save(MODEL, folder / "net.onnx")
+    np.savez(folder / "in.npz", image=IMAGE)
+    np.savez(folder / "wrong.npz", picture=IMAGE)
+    np.save(folder / "in.npy", IMAGE)
+    (folder / "text.npz").write_text("not arrays")
+    tensorkiln(folder, f"build net.onnx --device cpu {SHAPE} -q")
+    return folder
+
+
+@pytest.mark.parametrize("device", ["cpu", targets.CARD])
+def test_build_run_and_bench(folder, device):
+    built = tensorkiln(
+        folder, f"build net.onnx -o {device}.engine --device {device} {SHAPE} --no-tf32 --cache-dir {device} -v"
+    )
+    assert built.stdout.startswith(f"Wrote {device}.engine")
+    for stage in ("Fused 7 layers into 5 kernels", "Compiling kernels", "Timing tactics", "us (chosen)"):
+        assert stage in built.stderr
+    for source in ("in.npz", "in.npy"):
+        assert "float32[3, 5]" in tensorkiln(folder, f"run {device}.engine --input {source} --output out.npz").stdout
+        assert_matches(dict(np.load(folder / "out.npz")), reference(MODEL)({"image": IMAGE}), 2e-5)
+    report = json.loads(
+        tensorkiln(folder, f"bench {device}.engine --shape image=4,3,12,12 --layers --json --seconds 0.05").stdout
+    )
+    assert report["shapes"] == {"image": [4, 3, 12, 12]}
+    assert 0 < report["min_ms"] <= report["median_ms"] <= report["p99_ms"]
+    assert [kernel["time_us"] > 0 for kernel in report["kernels"]] == [True] * 5
+    text = tensorkiln(folder, f"bench {device}.engine --input in.npz --layers --seconds 0").stdout
+    assert "stem, stem_relu" in text
+    assert "Latency: median" in text
+
+
+def test_inspect_needs_no_device(folder):
+    tensorkiln(folder, f"build net.onnx -o far.engine --device sm_86 --precision FP16 {SHAPE} --workspace 1.5MiB")
+    text = tensorkiln(folder, "inspect far.engine").stdout
+    assert text.startswith("net.onnx for sm_86 in fp16")
+    assert "image  float32[batch, 3, 12, 12]  min [1, 3, 12, 12], opt [2, 3, 12, 12], max [4, 3, 12, 12]" in text
+    assert any(
+        line.split()[1:3] == ["convolution", "fp16"] and line.endswith("body, skip") for line in text.splitlines()
+    )
+    report = json.loads(tensorkiln(folder, "inspect far.engine --json").stdout)
+    assert report["kernels"][2]["layers"] == ["body", "skip"]
+    assert report["kernels"][2]["tactic"].startswith("products/")
+    assert report["memory"]["arena_bytes"] >= report["memory"]["peak_live_bytes"] > 0
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("build absent.onnx -o earlier", "no such file"),
+        ("build in.npy -o earlier", "is not an ONNX model"),
+        ("build net.onnx -o earlier", "--shape image=1x3x12x12"),
+        ("build net.onnx -o earlier --shape x=1", "not an input"),
+        (f"build net.onnx {SHAPE} -o nowhere/e", "its folder does not exist"),
+        (f"build net.onnx {SHAPE} -o .", "it is a folder"),
+        (f"build net.onnx {SHAPE} -o /proc/e", "Can't write the engine"),
+        (f"build net.onnx {SHAPE} -o ./net.onnx", "a file that this command reads"),
+        ("run net.engine -i wrong.npz -o earlier", "no input named 'picture'"),
+        ("run net.engine -i text.npz -o earlier", "not a whole .npz"),
+        ("run net.engine -i absent.npz -o earlier", "no such file"),
+        ("run net.engine -i in.npz -o nowhere/out.npz", "its folder does not exist"),
+        ("run net.engine -i in.npz --device cuda", "It can't run on cuda"),
+        ("run net.onnx -i in.npz", "not a tensorkiln engine"),
+        ("bench net.engine --shape image=9x3x12x12", "accepts 1 to 4"),
+        ("inspect absent", "no such file"),
+    ],
+)
+def test_a_failure_is_one_message_and_loses_nothing(folder, line, cause):
+    (folder / "earlier").write_text("kept")
+    before = {path.name: path.stat().st_mtime_ns for path in folder.iterdir()}
+    result = tensorkiln(folder, line, code=1)
+    assert result.stderr.startswith("error: ")
+    assert cause in result.stderr
+    assert {path.name: path.stat().st_mtime_ns for path in folder.iterdir()} == before
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "build",
+        "build net.onnx --shape 1x3",
+        "build net.onnx --shape image=1x?",
+        "build net.onnx --workspace lots",
+        "run net.engine",
+        "fly",
+    ],
+)
+def test_wrong_usage(folder, line):
+    assert "Usage:" in tensorkiln(folder, line, code=2).stderr
+
+
+def test_odd_names_stay_text(tmp_path):
+    net, name = Net(), 'a:b="é"\n\x1b[31m'
+    onnx.save(net.model(net.Relu(net.input((1, 2, 3), name=name), name=name)), tmp_path / "m.onnx")
+    np.savez(tmp_path / "in.npz", **{name: np.array([-1, 1], np.float32)})
+    printed = tensorkiln(tmp_path, f"build m.onnx --device cpu -v --shape {shlex.quote(name + '=1:2:3')}").stderr
+    printed += (
+        tensorkiln(tmp_path, "inspect m.engine").stdout
+        + tensorkiln(tmp_path, "run m.engine -i in.npz -o out.npz").stdout
+    )
+    assert "\x1b" not in printed
+    assert np.load(tmp_path / "out.npz")[name + ":0"].tolist() == [0, 1]

@@ -1,0 +1,153 @@
+"""The engine file: its layout, its checks, and the arena and dependencies that it plans."""
+
+import itertools
+import json
+import os
+import struct
+import zipfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import tensorkiln as tk
+from tensorkiln.plan import memory
+from tensorkiln.plan.archive import read_engine
+from tensorkiln.plan.hazards import Access, dependencies
+from tensorkiln.plan.schema import FORMAT_VERSION, Region
+from tests.support import targets
+from tests.support.onnx_models import assert_matches, small_network
+
+NET, MODEL = small_network()
+IMAGE = NET.sample((2, 3, 12, 12))
+SAMPLES = Path(__file__).parent / "data" / "formats"
+
+
+@pytest.fixture(scope="module")
+def engine():
+    return targets.build_on("cpu", MODEL, shapes=NET.profile)
+
+
+@pytest.fixture
+def path(engine, tmp_path):
+    engine.save(tmp_path / "model.engine")
+    return tmp_path / "model.engine"
+
+
+def rewrite_plan(path, change):
+    with zipfile.ZipFile(path) as archive:
+        members = {name: archive.read(name) for name in archive.namelist()}
+    plan = json.loads(members["plan.json"])
+    change(plan)
+    with zipfile.ZipFile(path, "w") as archive:
+        for name, contents in (members | {"plan.json": json.dumps(plan)}).items():
+            archive.writestr(name, contents)
+
+
+def test_it_is_an_uncompressed_zip_with_aligned_members(path):
+    contents = path.read_bytes()
+    with zipfile.ZipFile(path) as archive:
+        assert archive.testzip() is None
+        assert archive.namelist() == ["plan.json", "kernels/cpu.bin", "weights.bin"]
+        for member in archive.infolist():
+            start = member.header_offset + 30 + sum(struct.unpack_from("<HH", contents, member.header_offset + 26))
+            assert (member.compress_type, start % 256) == (zipfile.ZIP_STORED, 0)
+
+
+def test_loading_and_saving_changes_nothing(engine, path):
+    loaded = tk.load(path)
+    loaded.save(path.with_name("copy"))
+    assert path.with_name("copy").read_bytes() == path.read_bytes()
+    assert_matches(loaded.run({"image": IMAGE}), engine.run({"image": IMAGE}), 0)
+
+
+@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
+def test_a_sample_of_each_format_version_still_runs(version):
+    with np.load(SAMPLES / "sample.npz") as sample:
+        outputs = tk.load(SAMPLES / f"version-{version}-avx2.zip").run({"image": sample["image"]})
+        assert_matches(outputs, {"scores:0": sample["scores"]}, 2e-5)
+    assert read_engine(SAMPLES / f"version-{version}-sm_90.zip").plan.programs[0].target.name == "sm_90"
+
+
+def test_a_cut_or_flipped_file_is_refused_or_right(engine, path):
+    whole, wanted = path.read_bytes(), engine.run({"image": IMAGE})
+    for length in range(0, len(whole), 211):
+        path.write_bytes(whole[:length])
+        with pytest.raises(tk.EngineError, match="tensorkiln build"):
+            tk.load(path)
+    refused = 0
+    for place in [*range(0, len(whole), 53), *range(len(whole) - 900, len(whole), 3)]:
+        path.write_bytes(whole[:place] + bytes([whole[place] ^ 1 << place % 8]) + whole[place + 1 :])
+        try:
+            assert_matches(tk.load(path).run({"image": IMAGE}), wanted, 0)
+        except tk.EngineError:
+            refused += 1
+    assert refused > len(whole) // 53 * 0.9
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (lambda plan: plan.update(format_version=FORMAT_VERSION + 1), "Upgrade tensorkiln"),
+        (lambda plan: plan.update(programs=[]), "it has no program"),
+        (lambda plan: plan.update(precision=3), "expected str"),
+        (lambda plan: plan["programs"][0].update(arena_bytes=256), "outside the arena"),
+        (lambda plan: plan["programs"][0]["entries"][0].update(offset=1 << 30), "code that does not exist"),
+        (lambda plan: plan["programs"][0]["steps"][0].update(grid=-1), "a size that does not exist"),
+        (lambda plan: plan["programs"][0]["steps"][0].update(step="jump"), "is damaged"),
+    ],
+)
+def test_a_plan_is_checked_even_when_its_checksum_is_right(change, cause, path):
+    rewrite_plan(path, change)
+    with pytest.raises(tk.EngineError, match=cause):
+        tk.load(path)
+
+
+def test_other_files_are_told_apart(tmp_path):
+    (tmp_path / "model.onnx").write_bytes(MODEL.SerializeToString())
+    with pytest.raises(tk.EngineError, match="It may be an ONNX model"):
+        tk.load(tmp_path / "model.onnx")
+    with pytest.raises(tk.EngineError, match="no such file"):
+        tk.load(tmp_path / "absent")
+
+
+def test_a_failed_save_leaves_the_earlier_file_and_no_other(engine, path, monkeypatch):
+    def full_disk(_):
+        raise OSError(28, "No space left on device")
+
+    path.write_bytes(b"earlier")
+    monkeypatch.setattr(os, "fsync", full_disk)
+    with pytest.raises(tk.EngineError, match="no space left"):
+        engine.save(path)
+    assert [(item.name, item.read_bytes()) for item in path.parent.iterdir()] == [("model.engine", b"earlier")]
+
+
+def test_saving_writes_through_a_link_and_keeps_permissions(engine, path):
+    contents, link = path.read_bytes(), path.with_name("link")
+    path.write_bytes(b"earlier")
+    path.chmod(0o640)
+    link.symlink_to(path)
+    engine.save(link)
+    assert (link.is_symlink(), path.read_bytes(), path.stat().st_mode & 0o777) == (True, contents, 0o640)
+
+
+@settings(derandomize=True, database=None)
+@given(st.lists(st.tuples(st.integers(1, 5000), st.integers(0, 12), st.integers(0, 5)), max_size=25))
+def test_blocks_that_are_alive_together_never_overlap(lives):
+    blocks = [memory.Block(size, first, first + length) for size, first, length in lives]
+    offsets, arena_bytes = memory.plan_arena(blocks)
+    assert arena_bytes >= memory.peak_live_bytes(blocks)
+    assert all(offset + block.bytes <= arena_bytes for block, offset in zip(blocks, offsets, strict=True))
+    for (one, start), (other, other_start) in itertools.combinations(zip(blocks, offsets, strict=True), 2):
+        if one.first <= other.last and other.first <= one.last:
+            assert start + one.bytes <= other_start or other_start + other.bytes <= start
+
+
+def test_steps_wait_for_their_data_and_for_memory_that_is_used_again():
+    def step(reads, writes):
+        return [Access(Region("arena", offset, 256), offset == writes) for offset in (*reads, writes)]
+
+    branches = [step([], 0), step([0], 256), step([0], 512), step([256, 512], 0)]
+    assert dependencies(branches) == [[], [0], [0], [0, 1, 2]]

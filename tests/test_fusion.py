@@ -1,0 +1,137 @@
+"""What ends up in which kernel, and in which precision. The shared suite checks that the values are right."""
+
+import numpy as np
+import pytest
+
+from tensorkiln.dtypes import DType
+from tensorkiln.frontends.onnx import import_model
+from tensorkiln.ir.kernels import Contraction
+from tensorkiln.ir.scalars import Load
+from tensorkiln.network.lowering import lower
+from tensorkiln.network.profile import input_shapes
+from tensorkiln.passes import compile_graph
+from tensorkiln.passes.traits import Traits
+from tests.support.onnx_models import Net
+
+HALF = Traits(DType.FLOAT16, half_types=frozenset({DType.FLOAT16}), load_bytes=16)
+
+
+def calls_of(net, *outputs, traits=HALF):
+    network = import_model(net.model(*outputs), None)
+    return compile_graph(lower(network, input_shapes(network, net.profile)), traits)
+
+
+def op_types(calls):
+    """The ops in each kernel after the first two, which convert the input and make the features."""
+    return [sorted(layer.rstrip("0123456789") for layer in call.layers) for call in calls[2:]]
+
+
+@pytest.fixture
+def net():
+    return Net()
+
+
+@pytest.fixture
+def features(net):
+    return net.conv(net.input((1, 2, 4), 16, 8, 8), 16, 16, 1, 1)
+
+
+def test_batch_norm_residual_and_activation_join_the_convolution(net, features):
+    y = net.batch_norm(net.conv(features, 16, 16, 3, 3, pads=[1] * 4), 16)
+    calls = calls_of(net, net.Relu(net.Add(y, features)))
+    assert op_types(calls) == [["Add", "BatchNormalization", "Conv", "Relu"]]
+    constants = [slot for slot in calls[-1].kernel.slots if slot.constant]
+    assert len(constants) == 2, "the weights and one bias"
+
+
+def test_batch_norm_is_not_folded_into_a_result_that_is_used_elsewhere(net, features):
+    y = net.conv(features, 16, 16, 1, 1)
+    calls = calls_of(net, y, net.batch_norm(y, 16))
+    assert sum(isinstance(call.kernel, Contraction) for call in calls) == 2
+
+
+def test_a_scale_that_varies_across_space_stays_in_the_epilogue(net, features):
+    calls = calls_of(net, net.Mul(net.conv(features, 16, 16, 1, 1), net.weights(8, 8)))
+    assert op_types(calls) == [["Conv", "Mul"]]
+    assert sum(slot.constant for slot in calls[-1].kernel.slots) == 3
+
+
+def test_an_activation_that_uses_its_input_twice_is_fused(net, features):
+    y = net.conv(features, 16, 16, 1, 1)
+    assert op_types(calls_of(net, net.Mul(y, net.Tanh(net.Softplus(y))))) == [["Conv", "Mul", "Softplus", "Tanh"]]
+
+
+def test_producers_write_straight_into_a_concatenation(net, features):
+    pooled = net.MaxPool(features, kernel_shape=[3, 3], pads=[1] * 4)
+    joined = net.Concat(features, net.Relu(net.conv(features, 16, 16, 1, 1)), pooled, axis=1)
+    calls = calls_of(net, net.conv(joined, 48, 8, 1, 1))
+    assert [call.kind for call in calls] == ["map", "convolution", "convolution", "reduce", "convolution"]
+    assert len({call.buffers[call.kernel.store.buffer] for call in calls[1:4]}) == 1
+
+
+def test_a_concatenated_output_needs_no_copy(net, features):
+    calls = calls_of(
+        net, net.Concat(*(net.conv(features, 16, 4, size, size, auto_pad="SAME_UPPER") for size in (1, 3)), axis=1)
+    )
+    assert [call.kind for call in calls[2:]] == ["convolution"] * 2
+
+
+def test_padding_and_slices_become_part_of_a_convolutions_loads(net, features):
+    padded = net.Pad(net.Slice(features, [4], [16], [1]), [0, 0, 0, 0, 0, 0, 1, 1])
+    assert op_types(calls_of(net, net.conv(padded, 12, 8, 1, 1))) == [["Conv", "Pad", "Slice"]]
+
+
+def test_a_transposed_convolution_is_one_kernel(net, features):
+    y = net.Relu(net.batch_norm(net.deconv(features, 16, 8, 4, 4, strides=[2, 2], pads=[1] * 4), 8))
+    assert op_types(calls_of(net, y)) == [["BatchNormalization", "ConvTranspose", "Relu"]]
+
+
+def test_a_depthwise_convolution_takes_its_activation_and_is_no_matrix_product(net, features):
+    calls = calls_of(net, net.Clip(net.conv(features, 16, 16, 3, 3, group=16), 0.0, 6.0))
+    assert op_types(calls) == [["Clip", "Conv"]]
+    assert not isinstance(calls[-1].kernel, Contraction)
+
+
+def test_softmax_and_norms_are_one_kernel_each(net, features):
+    normal = net.InstanceNormalization(features, net.weights(16), net.weights(16))
+    calls = calls_of(net, net.Relu(normal), net.Softmax(features, axis=1))
+    assert op_types(calls) == [["InstanceNormalization", "Relu"], ["Softmax"]]
+
+
+def test_upsampling_is_read_in_place_by_the_sum(net, features):
+    small = net.conv(features, 16, 16, 1, 1, strides=[2, 2])
+    y = net.Add(net.conv(net.conv(features, 16, 16, 1, 1), 16, 16, 1, 1), net.Resize(small, None, [1.0, 1.0, 2.0, 2.0]))
+    assert op_types(calls_of(net, y))[-1] == ["Add", "Conv", "Resize"]
+
+
+def test_work_under_overlapping_windows_is_done_once(net):
+    calls = calls_of(net, net.MaxPool(net.Exp(net.input(1, 2, 8, 8)), kernel_shape=[3, 3]))
+    assert [call.kind for call in calls] == ["map", "reduce"]
+
+
+def test_equal_layers_are_equal_kernels(net, features):
+    for _ in range(4):
+        features = net.Relu(net.conv(features, 16, 16, 3, 3, pads=[1] * 4))
+    calls = calls_of(net, features)
+    assert calls[2].kernel == calls[3].kernel == calls[4].kernel != calls[5].kernel
+
+
+def test_few_channels_make_aligned_runs_without_masks(net):
+    stem = calls_of(net, net.conv(net.input(1, 3, 32, 32), 3, 16, 7, 7, strides=[2, 2], pads=[3] * 4))[-1].kernel
+    assert (stem.tap.extent, stem.k.extent, stem.left.conditions) == (7, 32, ())
+
+
+def test_activations_are_stored_in_half_precision_and_outputs_are_not(net, features):
+    calls = calls_of(net, net.conv(net.Relu(features), 16, 16, 1, 1))
+    assert [call.kernel.store.value.dtype for call in calls] == [DType.FLOAT16, DType.FLOAT16, DType.FLOAT32]
+
+
+def test_a_square_that_could_overflow_is_stored_wide(net, features):
+    calls = calls_of(net, net.ReduceMean(net.Mul(features, features), [2, 3]))
+    assert {load.dtype for load in calls[-1].kernel.loads if isinstance(load, Load)} == {DType.FLOAT32}
+
+
+def test_weights_beyond_the_range_of_fp16_keep_their_layer_in_fp32(net, features, caplog):
+    calls = calls_of(net, net.Conv(features, np.full((4, 16, 1, 1), 1e5, np.float32), name="large"))
+    assert calls[-1].kernel.arithmetic.operands is DType.FLOAT32
+    assert "'large' stays in FP32" in caplog.text

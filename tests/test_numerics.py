@@ -1,0 +1,90 @@
+"""Accuracy and special values of the scalar functions."""
+
+import math
+
+import ml_dtypes
+import numpy as np
+import pytest
+from onnx import TensorProto
+
+from tests.support import targets
+from tests.support.onnx_models import Net
+
+SPECIAL = np.array([0.0, -0.0, np.inf, -np.inf, np.nan, 1.0, -1.0, 3e38, -3e38, 88.7, 88.8, -200.0], np.float32)
+
+
+def run(target, net, outputs, *arrays):
+    engine = targets.build_on(target, net.model(*outputs))
+    return list(engine.run(dict(zip(net.inputs, arrays, strict=True))).values())
+
+
+def test_transcendental_functions_are_accurate_everywhere(target):
+    sizes = np.concatenate([np.geomspace(1e-30, 1e30, 1000), np.linspace(0, 6, 2000), np.linspace(6, 86, 1000)])
+    x = np.concatenate([sizes, -sizes, SPECIAL]).astype(np.float32)
+    net = Net()
+    data = net.input(x.size)
+    functions = {"Exp": np.exp, "Log": np.log, "Tanh": np.tanh, "Erf": np.vectorize(math.erf)}
+    results = run(target, net, [getattr(net, name)(data) for name in functions], x)
+    for (name, function), got in zip(functions.items(), results, strict=True):
+        # A GPU's exp scales its argument first, which costs it a rounding error of that argument's size.
+        tolerance = 1e-5 if name == "Exp" and not target.startswith("cpu") else 4e-7
+        with np.errstate(all="ignore"):
+            wanted = function(x.astype(np.float64)).astype(np.float32)
+        np.testing.assert_allclose(got, wanted, rtol=tolerance, atol=2e-38, err_msg=name)
+
+
+def test_nan_passes_through_activations_and_reductions(target):
+    x = np.tile(np.array([1, -2, np.nan, 3], np.float32), (2, 10))
+    x[0] = np.nan_to_num(x[0])
+    net = Net()
+    data = net.input(*x.shape)
+    outputs = [
+        net.Relu(data),
+        net.Clip(data, -1.0, 1.0),
+        net.Min(net.Neg(data), 0.5),
+        net.Max(2.0, data),
+        net.ReduceMax(data, [1]),
+    ]
+    wanted = [np.maximum(x, 0), np.clip(x, -1, 1), np.minimum(-x, 0.5), np.maximum(x, 2), x.max(1, keepdims=True)]
+    for got, expected in zip(run(target, net, outputs, x), wanted, strict=True):
+        np.testing.assert_array_equal(got, expected)
+
+
+def test_integer_division_truncates_and_never_traps(target):
+    least = np.iinfo(np.int32).min
+    left, right = np.array([7, -7, 7, -7, 5, least], np.int32), np.array([2, 2, -2, -2, 0, -1], np.int32)
+    net = Net()
+    (got,) = run(target, net, [net.Div(net.input(6, dtype=np.int32), net.input(6, dtype=np.int32))], left, right)
+    assert got.tolist() == [3, -3, -3, 3, 0, least]
+
+
+def test_casts_round_to_even_and_saturate(target):
+    x = np.concatenate([SPECIAL, [1 + 2**-8, 1 + 3 * 2**-8, 1 + 2**-11, 1 + 3 * 2**-11, 65520, -2.9]]).astype(
+        np.float32
+    )
+    net = Net()
+    data = net.input(x.size)
+    kinds = (TensorProto.BFLOAT16, TensorProto.FLOAT16, TensorProto.INT8)
+    brain, half, small = run(target, net, [net.Cast(data, to=kind) for kind in kinds], x)
+    with np.errstate(over="ignore"):
+        np.testing.assert_array_equal(brain.astype(np.float32), x.astype(ml_dtypes.bfloat16).astype(np.float32))
+        np.testing.assert_array_equal(half, x.astype(np.float16))
+    np.testing.assert_array_equal(small, np.nan_to_num(x).clip(-128, 127).astype(np.int8))
+
+
+def test_an_index_out_of_range_is_clamped(target):
+    net = Net()
+    gathered = net.Gather(net.input(4), net.input(4, dtype=np.int64))
+    (got,) = run(target, net, [gathered], np.arange(4, dtype=np.float32), np.array([2**40, -(2**40), 4, -1]))
+    assert got.tolist() == [3, 0, 3, 3]
+
+
+@pytest.mark.parametrize("target", ["interpreter", targets.CARD], indirect=True)
+def test_tf32_does_not_shrink_values(target):
+    """Left to truncate, tensor cores would make these sums 0.07% too small."""
+    net = Net()
+    x, weights = (1 + net.rng.random(shape, np.float32) for shape in ((32, 256), (256, 32)))
+    engine = targets.build_on(target, net.model(net.MatMul(net.input(32, 256), weights)), tf32=True)
+    assert engine.inspect()["kernels"][0]["precision"] == "tf32"
+    (got,) = engine.run({"x0": x}).values()
+    assert abs((got / (x.astype(np.float64) @ weights)).mean() - 1) < 3e-5
