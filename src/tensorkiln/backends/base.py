@@ -7,10 +7,12 @@ import functools
 import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import ClassVar
 
 import numpy as np
 
+from tensorkiln._version import __version__
 from tensorkiln.dtypes import Array, DType
 from tensorkiln.ir import sizes
 from tensorkiln.ir.kernels import Kernel, Slot
@@ -21,6 +23,14 @@ from tensorkiln.runtime.device import Device
 
 def digest(*parts: object) -> str:
     return hashlib.sha256("\0".join(map(str, parts)).encode()).hexdigest()[:40]
+
+
+@functools.cache
+def generator_id() -> str:
+    """Differs whenever the code that a tactic makes of a kernel could."""
+    package = Path(__file__).parent.parent
+    paths = sorted(path for folder in ("ir", "backends") for path in (package / folder).rglob("*.py"))
+    return digest(__version__, *(path.read_bytes() for path in paths))
 
 
 @dataclass(frozen=True)

@@ -73,9 +73,20 @@ class Kernel:
         reach += [max(sizes.high(index), -sizes.low(index)) for index in others]
         return max(reach) > _LARGEST_NARROW_INDEX
 
-    @property
+    @functools.cached_property
     def typical_bytes(self) -> int:
         return sum(slot.typical_bytes for slot in self.slots)
+
+    @functools.cached_property
+    def fingerprint(self) -> str:
+        """Text that differs whenever the kernels do, and is the same in every process."""
+        slots = [(slot.dtype, sizes.fingerprint(*slot.shape), slot.constant) for slot in self.slots]
+        return f"{slots}{[node.key for node in self.expressions]}{sizes.fingerprint(*self.all_axes)}{self._form}"
+
+    @property
+    def _form(self) -> object:
+        """What the fingerprint needs beyond the slots, expressions and axes."""
+        raise NotImplementedError
 
 
 @dataclass(frozen=True)
@@ -91,6 +102,10 @@ class LoopKernel(Kernel):
     @property
     def all_axes(self) -> tuple[Axis, ...]:
         return self.axes + self.row
+
+    @property
+    def _form(self) -> object:
+        return len(self.row)
 
     def coalesced(self) -> LoopKernel:
         """The same kernel with its innermost axes joined as far as they run through memory as one."""
@@ -143,6 +158,10 @@ class Contraction(Kernel):
         return (self.left, self.right, *super().expressions)
 
     @property
+    def _form(self) -> object:
+        return self.arithmetic, self.has_weights
+
+    @functools.cached_property
     def typical_extents(self) -> tuple[int, ...]:
         """Of batch, m, n, tap and k."""
         return tuple(sizes.typical(axis.extent) for axis in self.all_axes)

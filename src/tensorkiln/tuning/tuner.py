@@ -13,9 +13,8 @@ import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from tensorkiln.backends.base import Backend, Binary, Implementation, SizeArgument, Source, Tactic, digest
+from tensorkiln.backends.base import Backend, Binary, Implementation, Source, Tactic, digest, generator_id
 from tensorkiln.errors import BuildError
-from tensorkiln.ir import sizes
 from tensorkiln.ir.kernels import Kernel
 from tensorkiln.runtime.cpu import usable_cores
 from tensorkiln.tuning.cache import Cache, Verdict
@@ -162,17 +161,21 @@ class _Tuner:
             tactic = contest.waiting.pop(0)
             candidate = contest.plain if tactic is contest.plain.tactic else _Candidate(tactic)
             contest.entered.append(candidate)
-            if objection := self._objection(candidate):
-                candidate.verdict = Verdict(failure=objection)
-            else:
+            self._admit(contest, candidate)
+            if candidate.cached or not candidate.failure:
                 entered.append(candidate)
         if not entered and contest.plain not in contest.entered:
             contest.entered.append(contest.plain)
+            self._admit(contest, contest.plain)
             entered.append(contest.plain)
-        for candidate in entered if self.measures else ():
-            candidate.verdict = self.cache.verdict(self._key(contest, candidate))
-            candidate.cached = candidate.verdict is not None
         return entered
+
+    def _admit(self, contest: _Contest, candidate: _Candidate) -> None:
+        """Look the tactic up, and object to it if its code shows cause. A known one's code is not made for nothing."""
+        known = self.cache.verdict(self._key(contest, candidate)) if self.measures else None
+        objection = self._objection(candidate) if known is None or self.workspace_bytes is not None else None
+        candidate.verdict = Verdict(failure=objection) if objection else known
+        candidate.cached = known is not None and not objection
 
     def _objection(self, candidate: _Candidate) -> str | None:
         try:
@@ -184,19 +187,9 @@ class _Tuner:
         return None
 
     def _key(self, contest: _Contest, candidate: _Candidate) -> str:
-        """Everything that a verdict depends on: the device, the code, and the sizes that it is tried at."""
-        launches = [
-            (
-                invocation.source.key,
-                sizes.typical(invocation.grid),
-                [sizes.typical(item.size) if isinstance(item, SizeArgument) else item for item in invocation.arguments],
-            )
-            for invocation in candidate.implementation.invocations
-        ]
-        buffers = [slot.typical_bytes for slot in contest.kernel.slots]
-        return digest(
-            self.backend.device_id, self.backend.compiler_id, launches, buffers, candidate.implementation.packings
-        )
+        """Everything that a verdict depends on."""
+        tools = (self.backend.device_id, self.backend.compiler_id, generator_id())
+        return digest(*tools, contest.kernel.fingerprint, candidate.tactic.id)
 
     def _judge(self, entries: Sequence[tuple[_Contest, _Candidate]]) -> None:
         contests = dict.fromkeys(contest for contest, _ in entries) if self.measures else {}

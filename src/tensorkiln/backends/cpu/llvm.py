@@ -7,6 +7,7 @@ up to `end`. Values that depend on the `lane` axis are vectors. Half-precision n
 from __future__ import annotations
 
 import contextlib
+import functools
 import struct
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -55,6 +56,7 @@ class Loop:
     values: list[Operand]
 
 
+@functools.cache
 def type_of(dtype: DType, shape: tuple[int, ...] = ()) -> str:
     element = {DType.FLOAT32: "float", DType.FLOAT64: "double", DType.BOOL: "i1"}.get(dtype, f"i{dtype.bits}")
     return f"<{shape[0]} x {element}>" if shape else element
