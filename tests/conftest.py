@@ -22,11 +22,10 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture(scope="session", autouse=True)
 def cache_folder(tmp_path_factory, worker_id):
-    """One cache for the whole run, which parallel workers share, and never the user's own."""
+    """One cache for the whole run, never the user's own. Set TENSORKILN_TEST_CACHE to keep it between runs."""
     base = tmp_path_factory.getbasetemp()
-    folder = (base if worker_id == "master" else base.parent) / "cache"
-    os.environ["TENSORKILN_CACHE_DIR"] = str(folder)
-    return folder
+    fresh = (base if worker_id == "master" else base.parent) / "cache"
+    os.environ["TENSORKILN_CACHE_DIR"] = os.environ.get("TENSORKILN_TEST_CACHE", str(fresh))
 
 
 @pytest.fixture

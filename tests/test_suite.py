@@ -63,7 +63,7 @@ def test_default_tactics(name, target):
 
 @pytest.mark.parametrize("name", CASES)
 def test_random_tactics(name, target, monkeypatch):
-    targets.pick_random_tactics(monkeypatch, name + target)
+    targets.pick_random_tactics(monkeypatch, name + target.replace("interpreter", "cuda"))
     check(name, target)
 
 

@@ -21,8 +21,9 @@ from tensorkiln.plan.schema import FORMAT_VERSION, Bundle, Plan, Program
 from tensorkiln.runtime.engine import Engine
 from tensorkiln.tuning.assembly import assemble
 from tensorkiln.tuning.cache import Cache, default_folder
+from tensorkiln.tuning.overlap import with_best_overlap
 from tensorkiln.tuning.progress import Progress
-from tensorkiln.tuning.tuner import tune
+from tensorkiln.tuning.tuner import Tuner
 
 log = logging.getLogger(__name__)
 
@@ -76,14 +77,17 @@ def build(
         names.setdefault(call.kernel, f"{call.kind} {call.layers[0]!r}" if call.layers else call.kind)
     stages.say(f"Fused {len(network.layers)} layers into {len(calls)} kernels, {len(names)} of them distinct")
     cache = Cache(default_folder() if cache_dir is None else Path(cache_dir))
-    tuned = tune(names, backend, cache, stages, level=optimization_level, workspace_bytes=workspace)
-    assembled = assemble(graph, calls, tuned, backend, notes)
-    flags = ["--precision", precision, *_shape_flags(assembled.program, shapes or {})]
+    with Tuner(backend, cache, stages, level=optimization_level, workspace_bytes=workspace) as tuner:
+        assembled = assemble(graph, calls, tuner.tune(names), backend, notes)
+        program = assembled.program
+        if tuner.measures and backend.overlaps_launches:
+            program = with_best_overlap(assembled, backend, cache, tuner.timer)
+    flags = ["--precision", precision, *_shape_flags(program, shapes or {})]
     flags += [] if tf32 else ["--no-tf32"]
     flags += [] if workspace is None else ["--workspace", str(workspace)]
     flags += [] if optimization_level == _DEFAULT_LEVEL else ["--optimization-level", str(optimization_level)]
     name = Path(model).name if isinstance(model, str | os.PathLike) else "model.onnx"
-    plan = Plan(FORMAT_VERSION, f"tensorkiln {__version__}", name, precision, tuple(flags), (assembled.program,))
+    plan = Plan(FORMAT_VERSION, f"tensorkiln {__version__}", name, precision, tuple(flags), (program,))
     on_card = device.strip().lower() if device.strip().lower().startswith("cuda") else None
     return Engine(Bundle(plan, assembled.modules, assembled.weights), device=on_card)
 

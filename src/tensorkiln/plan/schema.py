@@ -145,6 +145,10 @@ class Program:
     peak_live_bytes: int
     notes: tuple[str, ...] = ()
 
+    @property
+    def ports(self) -> tuple[Region, ...]:
+        return self.regions[: len(self.inputs) + len(self.outputs)]
+
     def dimensions(self, port: Port) -> tuple[int | str, ...]:
         """A port's shape, with labels for the dynamic dimensions."""
         nodes = (self.sizes[size] for size in port.shape)

@@ -54,7 +54,7 @@ def _validate_memory(program: Program, bundle: Bundle) -> None:
     _require(program.arena_bytes >= 0, "its arena has a negative size")
     ports = [("input", place) for place in range(len(program.inputs))]
     ports += [("output", place) for place in range(len(program.outputs))]
-    listed = [(region.space, region.offset) for region in program.regions[: len(ports)] if region.bytes >= 0]
+    listed = [(region.space, region.offset) for region in program.ports if region.bytes >= 0]
     _require(listed == ports, "its buffers don't match its inputs and outputs")
     limits = {"arena": program.arena_bytes, "weights": bundle.weights.size}
     for region in program.regions[len(ports) :]:

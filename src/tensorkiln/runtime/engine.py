@@ -89,7 +89,7 @@ class Engine:
         with self._lock:
             if self._loaded is None:
                 device = open_device(self._bundle.plan, self._program, *self._opening)
-                self._loaded = LoadedProgram(self._bundle, self._program, device)
+                self._loaded = LoadedProgram.load(self._bundle, self._program, device)
             return self._loaded
 
     def _info(self, port: Port) -> TensorInfo:

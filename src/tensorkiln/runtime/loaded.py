@@ -3,19 +3,26 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from tensorkiln.plan.schema import Bundle, Launch, Program
-from tensorkiln.runtime.device import Device, Dispatch, Memory
+from tensorkiln.runtime.device import Device, Dispatch, Function, Memory
 from tensorkiln.runtime.shapes import Shapes, resolve
 
 
+@dataclass(frozen=True)
 class LoadedProgram:
-    def __init__(self, bundle: Bundle, program: Program, device: Device) -> None:
-        self.program = program
-        self.device = device
+    program: Program
+    device: Device
+    functions: Sequence[Function]
+    weights: Memory
+
+    @staticmethod
+    def load(bundle: Bundle, program: Program, device: Device) -> LoadedProgram:
         with device.active():
-            self.functions = device.load(bundle.modules, program.entries)
-            self.weights = device.hold(bundle.weights)
+            return LoadedProgram(
+                program, device, device.load(bundle.modules, program.entries), device.hold(bundle.weights)
+            )
 
 
 class Specialisation:

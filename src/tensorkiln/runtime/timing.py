@@ -27,8 +27,7 @@ class Stopwatch:
             self._stream = self._device.new_stream()
             self._arena = self._device.allocate(program.arena_bytes)
             self._launches = Specialisation(loaded, tuple(view.shape for view in views), self._arena)
-            regions = program.regions[: len(program.inputs) + len(program.outputs)]
-            self._ports = [self._device.allocate(region.bytes) for region in regions]
+            self._ports = [self._device.allocate(region.bytes) for region in program.ports]
             for view, memory in zip(views, self._ports, strict=False):
                 self._device.write(memory.address, view, self._stream.handle)
             self._launches.point_at([memory.address for memory in self._ports])

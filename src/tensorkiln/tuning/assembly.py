@@ -112,7 +112,6 @@ def assemble(graph: Graph, calls: Sequence[Call], tuned: Tuned, backend: Backend
             tuple(argument(launch, item) for item in launch.invocation.arguments),
             tuple(len(checks) + earlier for earlier in after),
             launch.kernel,
-            backend.overlaps_launches,
         )
         for launch, after in zip(pending, dependencies(accesses), strict=True)
     ]

@@ -51,13 +51,13 @@ class Setting:
 
 
 def run_trial(setting: Setting, candidate: Runnable) -> Verdict:
-    device = _device(setting.backend)
+    device = opened_device(setting.backend)
     with device.active():
         return _bench(setting).judge(candidate)
 
 
 @functools.cache
-def _device(backend: Backend) -> Device:
+def opened_device(backend: Backend) -> Device:
     return backend.open_device()
 
 
@@ -67,7 +67,7 @@ _benches: dict[str, _Bench] = {}
 def _bench(setting: Setting) -> _Bench:
     if setting.key not in _benches:
         _benches.clear()
-        _benches[setting.key] = _Bench(setting, _device(setting.backend))
+        _benches[setting.key] = _Bench(setting, opened_device(setting.backend))
     return _benches[setting.key]
 
 

@@ -32,7 +32,7 @@ _MOST_WORKERS = 32
 _MOST_ROUNDS = 3
 # A tactic is not worth timing when the cost model puts it this far behind its favourite.
 _HOPELESS = 4.0
-_KIN_PENALTY = 1.12
+_KIN_PENALTY = 1.15
 
 
 @dataclass(frozen=True)
@@ -86,40 +86,32 @@ class _Contest:
         return [candidate for candidate in self.entered if not candidate.failure]
 
 
-def tune(
-    kernels: Mapping[Kernel, str],
-    backend: Backend,
-    cache: Cache,
-    progress: Progress,
-    *,
-    level: int,
-    workspace_bytes: int | None,
-) -> Tuned:
-    """Choose for each kernel, which is given with the name to report it by."""
-    compilers, timer = Pool(min(usable_cores(), _MOST_WORKERS)), Pool(1, fragile=True)
-    with contextlib.closing(compilers), contextlib.closing(timer):
-        tuner = _Tuner(
-            backend, cache, Compiler(backend, cache, compilers, progress), timer, progress, level, workspace_bytes
-        )
-        return tuner.tune(kernels)
+class Tuner:
+    """A context manager, which stops its worker processes at the end."""
 
+    def __init__(
+        self, backend: Backend, cache: Cache, progress: Progress, *, level: int, workspace_bytes: int | None
+    ) -> None:
+        self.backend = backend
+        self.cache = cache
+        self.progress = progress
+        self.level = level
+        self.workspace_bytes = workspace_bytes
+        self.measures = level > 0 and backend.device_id is not None
+        self._compilers = Pool(min(usable_cores(), _MOST_WORKERS))
+        self.compiler = Compiler(backend, cache, self._compilers, progress)
+        self.timer = Pool(1, fragile=True)
+        self._comparers: dict[Kernel, _Candidate] = {}
 
-@dataclass
-class _Tuner:
-    backend: Backend
-    cache: Cache
-    compiler: Compiler
-    timer: Pool
-    progress: Progress
-    level: int
-    workspace_bytes: int | None
-    _comparers: dict[Kernel, _Candidate] = field(default_factory=dict)
+    def __enter__(self) -> Tuner:
+        return self
 
-    @property
-    def measures(self) -> bool:
-        return self.level > 0 and self.backend.device_id is not None
+    def __exit__(self, *_: object) -> None:
+        with contextlib.closing(self._compilers):
+            self.timer.close()
 
     def tune(self, kernels: Mapping[Kernel, str]) -> Tuned:
+        """Choose for each kernel, which is given with the name to report it by."""
         contests = [self._contest(kernel, name) for kernel, name in kernels.items()]
         for attempt in range(_MOST_ROUNDS + 1):
             undecided = [contest for contest in contests if not contest.usable]

@@ -105,10 +105,13 @@ class BlockTile(Tactic):
         finishing = area * len(kernel.loads) * itemsize / 64
         step = max(multiplying, loading) + 0.2 * min(multiplying, loading)
         busy = per_processor * (steps * (step + 20) + finishing)
-        alone = 1500 + steps * max(step + 80, 700 / max(self.stages - 1.5, 0.5)) + 2 * finishing
+        # A single step is not pipelined: its loads pass through registers, one operand after the other.
+        alone = (
+            (1500 if steps > 1 else 3500) + steps * max(step + 80, 700 / max(self.stages - 1.5, 0.5)) + 2 * finishing
+        )
         memory = kernel.typical_bytes / gpu.memory_bytes_a_cycle
         cycles = math.hypot(max(busy, -(-per_processor // resident) * alone), 0.3 * busy, memory)
-        adding = 3000 + batch * m * n * self.split * 4 / gpu.memory_bytes_a_cycle if self.split > 1 else 0
+        adding = 4000 + batch * m * n * self.split * 4 / gpu.memory_bytes_a_cycle if self.split > 1 else 0
         return (cycles + adding) / CYCLES_A_MICROSECOND
 
     def implement(self) -> Implementation:
