@@ -53,9 +53,7 @@ def compare(model: Path, engine_path: Path, inputs: dict[str, np.ndarray], threa
     if not error <= TOLERANCE:
         raise SystemExit(f"the outputs differ, by a relative error of {error:.1e}")
     ours, theirs = median_ms(runners).values()
-    print(
-        f"threads {threads}  tensorkiln {ours:.2f} ms  onnxruntime {theirs:.2f} ms  {theirs / ours:.2f}x  error {error:.1e}"
-    )
+    print(f"threads {threads}: {ours:.2f} ms, onnxruntime {theirs:.2f} ms, {theirs / ours:.2f}x, error {error:.1e}")
 
 
 def main() -> None:

@@ -1,6 +1,7 @@
 """Every case of the catalogue, on every back end, against onnxruntime."""
 
 import logging
+from pathlib import Path
 
 import pytest
 
@@ -108,3 +109,8 @@ def test_64_bit_indices(name, target, monkeypatch):
 def test_every_operator_has_a_case():
     used = {node.op_type for case in CASES.values() for node in case.make()[1].graph.node}
     assert set(registry.op_types()) <= used
+
+
+def test_every_operator_is_documented():
+    listed = (Path(__file__).parent.parent / "docs" / "operators.md").read_text().split("\n\n")[2]
+    assert listed.replace(",", "").split() == registry.op_types()
