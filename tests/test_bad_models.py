@@ -81,6 +81,12 @@ def test_unsupported_nodes_are_all_listed_by_name():
         (lambda net, x: net.Reshape(x, [5, -1], name="bad"), "can't make 190 elements out of 192"),
         (lambda net, x: net.Reshape(x, net.input(2, dtype=np.int64), name="bad"), "not from the contents of a tensor"),
         (lambda net, x: net.Gather(x, [9], axis=2, name="bad"), "need a size of 10"),
+        (lambda net, x: net.Split(x, num_outputs=3, axis=1, outputs=2, name="bad")[0], "3 parts, but has 2 outputs"),
+        (
+            lambda net, x: net.Gemm(net.input(1, 2), net.weights(2, 2), net.weights(3, 2), name="bad"),
+            "addend is larger",
+        ),
+        (lambda net, x: net.Range(0.0, 1.0, np.nan, name="bad"), "must be finite"),
         (lambda net, x: net.Softmax(x, axis=4, name="bad"), "axis 4 is out of range"),
     ],
 )
@@ -89,6 +95,24 @@ def test_a_layer_that_does_not_fit_is_named(make, cause):
     message = refusal(tk.ModelError, net.model(make(net, net.input(1, 3, 8, 8))))
     assert message.startswith("Layer 'bad' (")
     assert cause in message
+
+
+def test_layers_that_cannot_be_lowered_are_listed_together():
+    net = Net()
+    pooled, places = net.MaxPool(net.input(1, 1, 4), kernel_shape=[2], outputs=2, name="first")
+    grown = net.Exp(net.Cast(pooled, to=TensorProto.DOUBLE), name="second")
+    message = refusal(tk.ModelError, net.model(net.Neg(grown), places))
+    assert [line.split("'")[1] for line in message.splitlines()] == ["first", "second"]
+
+
+def test_a_name_that_is_not_utf8():
+    assert "not UTF-8" in refusal(tk.ModelError, BYTES.replace(b"stem_relu", b"stem\xffrelu"), shapes=SHAPES)
+
+
+def test_sizes_beyond_64_bits():
+    net = Net()
+    model = net.model(net.Expand(net.input(1), [2**40, 2**40]))
+    assert "too large for 64 bits" in refusal(tk.BuildError, model)
 
 
 def test_broken_graphs():
@@ -146,6 +170,7 @@ def test_a_dynamic_dimension_without_a_shape_shows_the_flag():
         ({"precision": "fp64"}, "Choose fp32, fp16, bf16"),
         ({"device": "tpu"}, "'tpu' is not a device"),
         ({"device": "sm_35"}, "sm_35 is not a supported GPU"),
+        ({"cache_dir": 3}, "must be a path"),
         ({"workspace": -1}, "number of bytes"),
         ({"optimization_level": 6}, "from 0 to 5"),
     ],

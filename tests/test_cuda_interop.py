@@ -115,3 +115,19 @@ def test_threads_share_an_engine(torch, built):
 def test_a_gpu_tensor_is_refused_by_the_wrong_type(torch, built):
     with pytest.raises(tk.InputError, match="is float16, but this engine takes float32"):
         built[0].run({"image": torch.zeros(1, 3, 12, 12, device="cuda").half()})
+
+
+def test_results_and_later_runs_wait_for_an_enqueued_run(torch, built):
+    image, stream = torch.zeros(2, 3, 12, 12, device="cuda"), torch.cuda.Stream()
+    context = built[0].context()
+    result = context.bind({"image": image})["scores:0"]
+    for read in (lambda: torch.from_numpy(result.numpy()), lambda: torch.from_dlpack(result).cpu()) * 2:
+        torch.cuda.synchronize()
+        with torch.cuda.stream(stream):
+            torch.cuda._sleep(50_000_000)
+            image.normal_()
+        context.enqueue(stream)
+        context.enqueue()
+        seen = read()
+        torch.cuda.synchronize()
+        check(built, image, seen)

@@ -135,3 +135,17 @@ def test_weights_beyond_the_range_of_fp16_keep_their_layer_in_fp32(net, features
     calls = calls_of(net, net.Conv(features, np.full((4, 16, 1, 1), 1e5, np.float32), name="large"))
     assert calls[-1].kernel.arithmetic.operands is DType.FLOAT32
     assert "'large' stays in FP32" in caplog.text
+
+
+def test_sizes_stay_simple_through_same_padding(net):
+    x = net.input(1, 16, (1, 300, 1000), 4)
+    for _ in range(9):
+        x = net.conv(x, 16, 16, 4, 1, strides=[2, 1], auto_pad="SAME_UPPER")
+    assert calls_of(net, x)[-1].result == "float32[1, 16, ((x0[2] + 511) // 512), 4]"
+
+
+def test_a_long_chain_of_views_is_cut_before_its_indices_explode(net):
+    x = net.input(6, 10)
+    for shape in [(4, 15), (12, 5), (6, 10)] * 8:
+        x = net.Reshape(net.Transpose(x), shape)
+    assert max(len(load.offset.key) for call in calls_of(net, x) for load in call.kernel.loads) < 10_000

@@ -8,8 +8,9 @@ import pytest
 from onnx import TensorProto
 
 from tests.support import targets
-from tests.support.onnx_models import Net
+from tests.support.onnx_models import Net, assert_matches, reference
 
+GPUS = pytest.mark.parametrize("target", ["interpreter", targets.CARD], indirect=True)
 SPECIAL = np.array([0.0, -0.0, np.inf, -np.inf, np.nan, 1.0, -1.0, 3e38, -3e38, 88.7, 88.8, -200.0], np.float32)
 
 
@@ -79,7 +80,7 @@ def test_an_index_out_of_range_is_clamped(target):
     assert got.tolist() == [3, 0, 3, 3]
 
 
-@pytest.mark.parametrize("target", ["interpreter", targets.CARD], indirect=True)
+@GPUS
 def test_tf32_does_not_shrink_values(target):
     """Left to truncate, tensor cores would make these sums 0.07% too small."""
     net = Net()
@@ -88,3 +89,65 @@ def test_tf32_does_not_shrink_values(target):
     assert engine.inspect()["kernels"][0]["precision"] == "tf32"
     (got,) = engine.run({"x0": x}).values()
     assert abs((got / (x.astype(np.float64) @ weights)).mean() - 1) < 3e-5
+
+
+def run_in_fp16(target, net, outputs, inputs, tolerance):
+    model = net.model(*outputs)
+    assert_matches(targets.build_on(target, model, precision="fp16").run(inputs), reference(model)(inputs), tolerance)
+
+
+@GPUS
+def test_a_value_is_not_rounded_for_its_other_users(target):
+    net = Net()
+    counts = net.Cast(net.input(1, 3, dtype=np.int64), to=TensorProto.FLOAT)
+    product = net.Less(net.MatMul(counts, np.ones((3, 2), np.float32)), 0.0)
+    outputs = [product, net.Cast(counts, to=TensorProto.INT64), net.Add(counts, 0.5)]
+    run_in_fp16(target, net, outputs, {"x0": np.array([[60001, 2049, 4097]])}, 0)
+
+
+@GPUS
+def test_masks_and_offsets_keep_their_range_in_fp16(target):
+    net = Net()
+    x, mask = net.input(2, 4), net.input(2, 4)
+    scores = [net.MatMul(x, np.eye(4, dtype=np.float32) * scale) for scale in (1, 2)]
+    shifted = net.Add(scores[1], np.float32(1e6))
+    outputs = [net.Softmax(net.Add(scores[0], net.Mul(mask, -1e4))), net.Neg(shifted), net.Abs(shifted)]
+    inputs = {"x0": np.ones((2, 4), np.float32), "x1": np.array([[0, 0, 50, 50], [50] * 4], np.float32)}
+    run_in_fp16(target, net, outputs, inputs, 1e-7)
+
+
+@GPUS
+def test_a_tiny_folded_scale_is_not_lost_in_fp16(target):
+    net = Net()
+    scaled = net.Mul(net.Conv(net.input(1, 16, 2, 2), np.ones((4, 16, 1, 1), np.float32)), 1e-9)
+    run_in_fp16(target, net, [scaled], net.feeds()[0], 1e-5)
+
+
+def test_long_sums_keep_their_small_terms(target):
+    side = 64 if target == "interpreter" else 512
+    net = Net()
+    features = net.Conv(net.input(1, 16, side, side), np.eye(16, dtype=np.float32)[..., None, None])
+    (got,) = run(target, net, [net.GlobalAveragePool(features)], np.full((1, 16, side, side), 0.9, np.float32))
+    np.testing.assert_allclose(got, 0.9, rtol=1e-5)
+
+
+def test_batch_norm_of_a_float16_model_does_not_overflow(target):
+    net = Net()
+    statistics = (np.array([value], np.float16) for value in (1, 0, 255, 0))
+    normal = net.BatchNormalization(net.input(1, 1, 2, dtype=np.float16), *statistics)
+    (got,) = run(target, net, [normal], np.array([[[255, 256]]], np.float16))
+    np.testing.assert_allclose(got.ravel(), [0, 1e-5**-0.5], atol=0.2)
+
+
+def test_corners_of_reductions_and_pads(target):
+    net = Net()
+    nothing, large, x = net.input(2, 0, dtype=bool), net.input(4, dtype=np.int32), net.input(1)
+    outputs = [net.ReduceMax(nothing, [1]), net.ReduceMean(large), net.Pad(x, [1, 0], 0.0), net.Pad(x, [1, 0], -0.0)]
+    arrays = np.zeros((2, 0), bool), np.full(4, 2**30, np.int32), np.ones(1, np.float32)
+    any_true, mean, positive, negative = run(target, net, outputs, *arrays)
+    assert (any_true.any(), mean.item(), np.signbit(positive[0]), np.signbit(negative[0])) == (
+        False,
+        2**30,
+        False,
+        True,
+    )

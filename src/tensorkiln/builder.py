@@ -61,7 +61,7 @@ def build(
         BuildError: an option is wrong.
         DeviceError: the device asked for is not there.
     """
-    _check_options(precision, shapes, workspace, optimization_level)
+    _check_options(precision, shapes, workspace, optimization_level, cache_dir)
     stages = Progress(shown=progress)
     network = import_model(*read_model(model))
     graph = lower(network, input_shapes(network, shapes or {}))
@@ -92,7 +92,9 @@ def build(
     return Engine(Bundle(plan, assembled.modules, assembled.weights), device=on_card)
 
 
-def _check_options(precision: object, shapes: object, workspace: object, level: object) -> None:
+def _check_options(precision: object, shapes: object, workspace: object, level: object, cache_dir: object) -> None:
+    if not isinstance(cache_dir, str | os.PathLike | None):
+        raise BuildError(f"cache_dir must be a path, not {cache_dir!r}.")
     if not isinstance(precision, str) or precision not in _PRECISIONS:
         raise BuildError(f"{precision!r} is not a supported precision. Choose {', '.join(_PRECISIONS)}.")
     if shapes is not None and not isinstance(shapes, Mapping):

@@ -78,6 +78,8 @@ class FakeDriver:
 
     _StreamSynchronize = _FuncSetAttribute = _EventRecord = _ThreadExchangeStreamCaptureMode = _nothing
 
+    _EventSynchronize = _StreamWaitEvent = _nothing
+
     def _Init(self, _):
         return 0 if self.capabilities else 100
 

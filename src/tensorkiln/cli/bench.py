@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 from typing import Any
 
 import click
@@ -49,6 +50,8 @@ def bench(
     """Time an engine, with its inputs already on the device."""
     if any(len(given) != 1 for given in shapes.values()) or (shapes and input_path):
         raise click.UsageError("Give either one --shape for each input, or --input.")
+    if math.isnan(seconds):
+        raise click.BadParameter("it must be a number.", param_hint="--seconds")
     engine = load(engine_path, device=device, threads=threads)
     loaded = engine._load()
     inputs = arrays.read_inputs(input_path, engine.inputs) if input_path else _random_inputs(loaded.program, shapes)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import graphlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from tensorkiln.errors import ModelError
 from tensorkiln.ir import primitives
@@ -14,7 +14,7 @@ from tensorkiln.network.network import Layer, Network, Tensor
 
 
 def lower(network: Network, shapes: Mapping[str, Shape]) -> Graph:
-    """The graph for inputs of these shapes. Raises ModelError, naming the layer, where shapes don't fit."""
+    """The graph for inputs of these shapes. Raises ModelError, naming each layer that can't be lowered."""
     values: dict[Tensor, Value] = {
         entry.tensor: Value(primitives.Input(entry.tensor.name), (), entry.dtype, shapes[entry.tensor.name])
         for entry in network.inputs
@@ -31,10 +31,16 @@ def lower(network: Network, shapes: Mapping[str, Shape]) -> Graph:
     guards: dict[object, Guard] = {}
     layers = needed_layers(network)
     read = {tensor for layer in layers for tensor in layer.inputs} | set(network.outputs)
+    problems: list[str] = []
+    unknown: set[Tensor | None] = set()
     for layer in layers:
+        if unknown.intersection(filter(None, layer.inputs)):
+            unknown.update(layer.outputs)
+            continue
         operands = [
             value_of(tensor, f"an input of layer {layer.name!r}") if tensor else None for tensor in layer.inputs
         ]
+        results: Sequence[Value] = ()
         with core.building(layer.name) as origin:
             try:
                 results = layer.operator.lower(layer, operands)
@@ -43,10 +49,13 @@ def lower(network: Network, shapes: Mapping[str, Shape]) -> Graph:
                         raise ModelError(f"output {place} ({tensor.name!r}) is not supported")
             except ModelError as error:
                 given = ", ".join(str(operand) for operand in operands if operand is not None)
-                raise ModelError(f"Layer {layer.name!r} ({layer.operator.name} of {given}): {error}.") from None
+                problems.append(f"Layer {layer.name!r} ({layer.operator.name} of {given}): {error}.")
+                unknown.update(layer.outputs[len(results) :])
         values.update((tensor, result) for tensor, result in zip(layer.outputs, results, strict=False) if tensor)
         for guard in origin.guards:
             guards.setdefault((guard.relation, guard.left - guard.right), guard)
+    if problems:
+        raise ModelError("\n".join(problems))
     outputs = {tensor.name: value_of(tensor, "an output") for tensor in network.outputs}
     return Graph(inputs, outputs, tuple(guards.values()))
 

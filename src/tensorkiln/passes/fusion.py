@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 from tensorkiln.ir import primitives, sizes
 from tensorkiln.ir.graph import Value
-from tensorkiln.passes.layout import Layout
+from tensorkiln.passes.layout import Layout, expression_cost
 
 # Bounds on the length of one kernel's expression, which keep code and compile time small.
 _LONGEST_EPILOGUE = 48
@@ -71,7 +71,7 @@ class _Fusion:
         if in_row:
             shapes.add(leader.operands[0].shape)
         frontier: list[int] = []
-        while members[-1] not in self._layout.stored and len(members) < _LONGEST_EPILOGUE:
+        while members[-1] not in self._layout.stored and sum(map(expression_cost, members)) < _LONGEST_EPILOGUE:
             for user in self.users[members[-1]]:
                 if self._places[user] not in frontier:
                     heapq.heappush(frontier, self._places[user])
@@ -102,7 +102,7 @@ class _Fusion:
             if isinstance(value.primitive, primitives.Input | primitives.Constant):
                 continue
             asked = {frame for user in self.users[value] for frame in _frames_from(user, value, frames[user])}
-            depth = 1 + max((depths[user] for user in self.users[value]), default=0)
+            depth = expression_cost(value) + max((depths[user] for user in self.users[value]), default=0)
             computes = isinstance(value.primitive, primitives.Elementwise) and value not in generated
             too_deep = depth > _DEEPEST_PROLOGUE and value not in self._layout.operand_views
             if value in self._roots:

@@ -13,9 +13,11 @@ from tensorkiln.ir.graph import Graph, Value, binding
 from tensorkiln.ir.sizes import Axis, Shape
 from tensorkiln.passes import orders
 from tensorkiln.passes.orders import Order
+from tensorkiln.passes.precision import overflows_float16
 from tensorkiln.passes.traits import Traits
 
-_MOST_TRACED_VIEWS = 16
+_DIVIDING_VIEW_COST = 6
+_MOST_TRACED_COST = 24
 _MOST_SELECTED_PARTS = 8
 _LONGEST_NARROW_SUM = 256
 
@@ -42,11 +44,19 @@ class Traced:
     views: tuple[Value, ...]
 
 
+def expression_cost(value: Value) -> int:
+    """How much a value adds to a kernel's expression. Each view that divides can multiply the size of an index."""
+    view = value.primitive
+    if isinstance(view, primitives.Reindex) and any(map(sizes.division_count, view.index + (view.inverse or ()))):
+        return _DIVIDING_VIEW_COST
+    return 1
+
+
 def trace_views(value: Value, index: Sequence[sizes.Size]) -> Traced:
     conditions: list[sizes.Size] = []
     views: list[Value] = []
-    while isinstance(view := value.primitive, primitives.Reindex) and len(views) < _MOST_TRACED_VIEWS:
-        if view.lookups or view.fill != 0:
+    while isinstance(view := value.primitive, primitives.Reindex):
+        if view.lookups or view.fill != 0 or sum(map(expression_cost, views)) > _MOST_TRACED_COST:
             break
         values = binding(value.axes, index)
         conditions += [sizes.substitute(condition, values) for condition in view.conditions]
@@ -71,14 +81,19 @@ class _Planner:
         """Values whose order and type an anchor relies on."""
         self._heavy: set[Value] = set()
         """Values that come from an anchor or a reduction."""
+        self._foreign: set[Value] = set()
+        """Values of unknown range, such as masks and coordinates, that no anchor has had a part in."""
         self._copies: dict[tuple[Value, Order, DType], Value] = {}
+        self._for_anchors = _read_by_anchors_alone(layout.graph)
 
-    def visit(self, value: Value, _: Value) -> Value:
+    def visit(self, value: Value, original: Value) -> Value:
         if isinstance(value.primitive, primitives.Anchor):
             value = self._with_readable_operands(value, value.primitive.arithmetic.operands)
         elif isinstance(value.primitive, primitives.Concat) and self._is_worth_assembling(value):
             value = value.with_operands([self._note(_copy_of(part, value)) for part in value.operands])
             self.layout.stored.add(value)
+        if original in self._for_anchors:
+            self._for_anchors.add(value)
         return self._note(value)
 
     def output(self, value: Value) -> Value:
@@ -96,6 +111,8 @@ class _Planner:
             layout.stored.add(value)
         if isinstance(value.primitive, primitives.Anchor | primitives.Reduce) or self._heavy & set(value.operands):
             self._heavy.add(value)
+        elif _is_foreign_source(value) or self._foreign & set(value.operands):
+            self._foreign.add(value)
         if isinstance(value.primitive, primitives.Elementwise):
             for operand in value.operands:
                 if operand.array is not None and operand not in self._settled:
@@ -103,7 +120,7 @@ class _Planner:
         return value
 
     def _natural_type(self, value: Value) -> DType:
-        """What comes from a half-precision anchor is stored in that precision, unless its range has grown."""
+        """What comes from a half-precision anchor is stored in that precision, unless its range may grow."""
         primitive = value.primitive
         if value.dtype is not DType.FLOAT32:
             return value.dtype
@@ -111,7 +128,8 @@ class _Planner:
             return primitive.arithmetic.operands
         if isinstance(primitive, primitives.Elementwise):
             square = primitive.function is Function.MULTIPLY and value.operands[0] is value.operands[1]
-            if square or primitive.function in (Function.EXP, Function.CAST):
+            foreign = any(operand in self._foreign and operand.dtype is value.dtype for operand in value.operands)
+            if square or foreign or primitive.function in (Function.EXP, Function.CAST):
                 return value.dtype
         if isinstance(primitive, primitives.Reduce) and primitive.function in (Function.ADD, Function.MULTIPLY):
             length = sizes.product(value.operands[0].shape[axis] for axis in primitive.axes)
@@ -158,6 +176,8 @@ class _Planner:
         traced = trace_views(operand, operand.axes)
         base, layout = traced.base, self.layout
         fixed = base in self._settled or isinstance(base.primitive, primitives.Input)
+        # Other users must not see a value rounded for an anchor's sake.
+        fixed |= dtype.bits < layout.types[base].bits and base not in self._for_anchors
         if fixed and layout.types[base] is not dtype:
             return False
         steps = zip(traced.index, orders.strides_of(base.shape, layout.orders[base]), strict=True)
@@ -187,6 +207,24 @@ class _Planner:
         self.layout.orders[value] = order
         self.layout.types[value] = dtype
         self._settled.add(value)
+
+
+def _is_foreign_source(value: Value) -> bool:
+    if value.array is not None:
+        return value.dtype.is_float and overflows_float16(value.array)
+    return isinstance(value.primitive, primitives.Input | primitives.Iota | primitives.SizeTensor)
+
+
+def _read_by_anchors_alone(graph: Graph) -> set[Value]:
+    found: set[Value] = set()
+    outputs = set(graph.outputs.values())
+    for value, users in reversed(graph.users().items()):
+        views = (user for user in users if not isinstance(user.primitive, primitives.Anchor))
+        if value not in outputs and all(
+            isinstance(view.primitive, primitives.Reindex) and view in found for view in views
+        ):
+            found.add(value)
+    return found
 
 
 def _copy_of(source: Value, reader: Value) -> Value:

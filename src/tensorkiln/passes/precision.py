@@ -7,7 +7,7 @@ import logging
 
 import numpy as np
 
-from tensorkiln.dtypes import DType
+from tensorkiln.dtypes import Array, DType
 from tensorkiln.ir import primitives
 from tensorkiln.ir.graph import Graph, Value
 from tensorkiln.passes.rewriting import Context, rewrite
@@ -15,7 +15,7 @@ from tensorkiln.passes.traits import Traits
 
 log = logging.getLogger(__name__)
 
-_LARGEST_FLOAT16 = 65504.0
+_LARGEST_FLOAT16, _SMALLEST_NORMAL_FLOAT16 = 65504.0, 2.0**-14
 
 
 def choose_arithmetic(graph: Graph, traits: Traits) -> Graph:
@@ -29,8 +29,8 @@ def set_arithmetic(value: Value, context: Context) -> Value | None:
     traits, operands = context.traits, value.dtype
     if operands is DType.FLOAT32:
         operands = traits.float_type
-        if operands is DType.FLOAT16 and any(map(_overflows_float16, value.operands)):
-            log.warning("Layer %r stays in FP32, as its weights are too large for FP16.", value.layers[0])
+        if operands is DType.FLOAT16 and any(map(_is_lost_in_float16, value.operands)):
+            log.warning("Layer %r stays in FP32, as its weights are outside FP16's range.", value.layers[0])
             operands = DType.FLOAT32
     elif operands.is_half and operands not in traits.half_types:
         operands = DType.FLOAT32
@@ -38,6 +38,14 @@ def set_arithmetic(value: Value, context: Context) -> Value | None:
     return dataclasses.replace(value, primitive=dataclasses.replace(value.primitive, arithmetic=arithmetic))
 
 
-def _overflows_float16(value: Value) -> bool:
+def overflows_float16(array: Array) -> bool:
+    return _magnitude(array) > _LARGEST_FLOAT16
+
+
+def _is_lost_in_float16(value: Value) -> bool:
     array = value.array
-    return array is not None and max(np.max(array, initial=0), -np.min(array, initial=0)) > _LARGEST_FLOAT16
+    return array is not None and (overflows_float16(array) or 0 < _magnitude(array) < _SMALLEST_NORMAL_FLOAT16)
+
+
+def _magnitude(array: Array) -> float:
+    return max(float(np.max(array, initial=0)), -float(np.min(array, initial=0)))

@@ -29,7 +29,9 @@ def share_equal_values(graph: Graph) -> Graph:
     def change(value: Value, _: Value) -> Value:
         small = value.array is not None and value.array.size <= _MOST_COMPARED_ELEMENTS
         identity = value.array.tobytes() if value.array is not None and small else value.primitive
-        return seen.setdefault((identity, value.operands, value.dtype, value.shape), value)
+        # 0.0 equals -0.0, but they are different fills.
+        fill = repr(value.primitive.fill) if isinstance(value.primitive, primitives.Reindex) else None
+        return seen.setdefault((identity, fill, value.operands, value.dtype, value.shape), value)
 
     return graph.transform(change)
 

@@ -43,7 +43,13 @@ def check_destination(path: files.PathLike) -> None:
         raise _unwritable(path, error) from None
 
 
+def _check_is_path(path: object) -> None:
+    if not isinstance(path, str | os.PathLike):
+        raise EngineError(f"An engine file is named by a path, not by a {type(path).__name__}.")
+
+
 def write_engine(bundle: Bundle, path: files.PathLike) -> None:
+    _check_is_path(path)
     members: dict[str, bytes | memoryview] = {
         _PLAN: json.dumps(codec.encode(bundle.plan), separators=(",", ":")).encode()
     }
@@ -72,6 +78,7 @@ def _aligned_member(name: str, position: int) -> zipfile.ZipInfo:
 
 
 def read_engine(path: files.PathLike) -> Bundle:
+    _check_is_path(path)
     subject = repr(os.fspath(path))
     try:
         with Path(path).open("rb") as stream:

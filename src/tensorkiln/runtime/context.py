@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import operator
 import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -10,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from tensorkiln.errors import InputError, ShapeError
+from tensorkiln.errors import InputError, OutOfMemoryError, ShapeError
 from tensorkiln.plan.schema import Port
 from tensorkiln.runtime import shapes
 from tensorkiln.runtime.device import Memory
@@ -43,7 +44,7 @@ class Context:
         with self._device.active():
             self._arena = self._device.allocate(self._program.arena_bytes)
             self._stream = self._device.new_stream()
-        self._last_stream = self._stream.handle
+            self._enqueued = self._device.new_marker()
         self._specialisations: collections.OrderedDict[shapes.Shapes, Specialisation] = collections.OrderedDict()
         self._staging: dict[int, Memory] = {}
         self._binding: Binding | None = None
@@ -64,7 +65,7 @@ class Context:
     def bind(self, inputs: Mapping[str, Any], outputs: Mapping[str, Any] | None = None) -> dict[str, Any]:
         """Set the tensors that `enqueue` uses, and return the outputs, making those that are not given.
 
-        The context keeps the tensors alive. Change their contents freely between runs.
+        The context keeps the tensors alive until the next `bind`. Change their contents freely between runs.
         """
         with self._lock, self._device.active():
             self._binding = None
@@ -81,19 +82,23 @@ class Context:
         with self._lock, self._device.active():
             if self._binding is None:
                 raise InputError("No tensors are bound. Call bind() before enqueue().")
-            self._last_stream = handle
             self._enqueue(self._binding, handle)
+            self._enqueued.place(handle)
 
     def synchronize(self) -> None:
-        """Wait for the stream of the last `enqueue`."""
+        """Wait for the last `enqueue` to finish."""
         with self._device.active():
-            self._device.synchronize(self._last_stream)
+            self._enqueued.wait()
 
     def output_shapes(self, input_shapes: Mapping[str, Sequence[int]]) -> dict[str, tuple[int, ...]]:
         """The outputs' shapes for inputs of these shapes. Raises ShapeError if the engine can't take them."""
         program = self._program
         shapes.check_names(input_shapes, program.inputs, "input", all_needed=True)
-        sizes = shapes.resolve(program, tuple(tuple(map(int, input_shapes[port.name])) for port in program.inputs))
+        try:
+            given = tuple(tuple(map(operator.index, input_shapes[port.name])) for port in program.inputs)
+        except TypeError:
+            raise ShapeError(f"Each shape must be a sequence of whole numbers, unlike in {input_shapes!r}.") from None
+        sizes = shapes.resolve(program, given)
         return {port.name: tuple(sizes[size] for size in port.shape) for port in program.outputs}
 
     def _bind(self, inputs: Mapping[str, Any], given: Mapping[str, Any] | None, stream: int | None) -> Binding:
@@ -107,14 +112,20 @@ class Context:
         outputs = dict(given)
         for port, shape in zip(program.outputs, specialisation.output_shapes, strict=True):
             if port.name not in given:
-                outputs[port.name] = (
-                    self._device.new_tensor(shape, port.dtype) if on_device else np.empty(shape, port.dtype.numpy)
-                )
+                outputs[port.name] = self._new_output(shape, port, on_device=on_device)
             views.append(self._view(outputs[port.name], port, "Output", stream))
         if given:
             _check_outputs(views, program.inputs + program.outputs, specialisation.output_shapes)
         addresses = [self._address(port, view) for port, view in enumerate(views)]
         return Binding(specialisation, views, addresses, {port.name: outputs[port.name] for port in program.outputs})
+
+    def _new_output(self, shape: tuple[int, ...], port: Port, *, on_device: bool) -> Any:
+        if on_device:
+            return self._device.new_tensor(shape, port.dtype, self._enqueued)
+        try:
+            return np.empty(shape, port.dtype.numpy)
+        except (MemoryError, ValueError):
+            raise OutOfMemoryError(f"There is no room for output {port.name!r}, of shape {list(shape)}.") from None
 
     def _view(self, tensor: Any, port: Port, role: str, stream: int | None) -> View:
         view = view_of(tensor, f"{role} {port.name!r}", stream)
@@ -145,6 +156,7 @@ class Context:
             for port, (view, address) in enumerate(zip(binding.views, binding.addresses, strict=True))
             if address != view.address
         ]
+        self._enqueued.hold_back(stream)  # Runs on different streams share the arena.
         for port, view, address in staged:
             if port < count:
                 self._device.write(address, view, stream)

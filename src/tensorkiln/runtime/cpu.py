@@ -23,7 +23,7 @@ from tensorkiln.dtypes import Array, DType
 from tensorkiln.errors import DeviceError, OutOfMemoryError
 from tensorkiln.plan.memory import aligned_bytes
 from tensorkiln.plan.schema import Entry
-from tensorkiln.runtime.device import Device, Dispatch, Function, Memory, Script
+from tensorkiln.runtime.device import Device, Dispatch, Function, Marker, Memory, Script
 from tensorkiln.runtime.tensors import View, array_at
 
 _SCHEDULER = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p, ctypes.c_void_p)
@@ -156,7 +156,7 @@ class CpuDevice(Device):
     def hold(self, contents: Array) -> Memory:
         return Memory(contents.ctypes.data, contents.nbytes, contents)
 
-    def new_tensor(self, shape: tuple[int, ...], dtype: DType) -> Array:
+    def new_tensor(self, shape: tuple[int, ...], dtype: DType, written: Marker) -> Array:
         return np.empty(shape, dtype.numpy)
 
     def can_use(self, view: View) -> bool:

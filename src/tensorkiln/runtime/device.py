@@ -53,6 +53,19 @@ class Stream:
     owner: object = None
 
 
+class Marker:
+    """A point in a stream's work, which others can wait for. Graph captures are left out of this ordering."""
+
+    def place(self, stream: int) -> None:
+        """Move it to the end of what is queued on `stream`."""
+
+    def hold_back(self, stream: int) -> None:
+        """Have the later work on `stream` wait for it."""
+
+    def wait(self) -> None:
+        """Have this thread wait for it."""
+
+
 class Script(abc.ABC):
     """Launches that run in order, many times. Every argument takes eight bytes, of which an int32 is the first."""
 
@@ -89,6 +102,9 @@ class Device(abc.ABC):
     def new_stream(self) -> Stream:
         return Stream()
 
+    def new_marker(self) -> Marker:
+        return Marker()
+
     def synchronize(self, stream: int) -> None:  # noqa: B027
         """Wait for the stream's work."""
 
@@ -100,8 +116,8 @@ class Device(abc.ABC):
         """Memory with these aligned, contiguous contents, which don't change afterwards."""
 
     @abc.abstractmethod
-    def new_tensor(self, shape: tuple[int, ...], dtype: DType) -> Any:
-        """An uninitialised tensor on this device, for a caller to keep."""
+    def new_tensor(self, shape: tuple[int, ...], dtype: DType, written: Marker) -> Any:
+        """An uninitialised tensor on this device, for a caller to keep. Its readers wait for `written`."""
 
     @abc.abstractmethod
     def can_use(self, view: View) -> bool:

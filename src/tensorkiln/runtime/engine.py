@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tensorkiln import files
-from tensorkiln.errors import DeviceError, EngineError
+from tensorkiln.errors import DeviceError
 from tensorkiln.plan import archive
 from tensorkiln.plan.report import describe
 from tensorkiln.plan.schema import Bundle, Port
@@ -105,8 +105,6 @@ def load(path: files.PathLike, *, device: str | None = None, threads: int | None
     `device` picks among GPUs, as "cuda:1"; the default is the first that fits. `threads` limits a CPU engine,
     which otherwise uses every core. Raises EngineError for a bad file and DeviceError for the wrong machine.
     """
-    if not isinstance(path, str | os.PathLike):
-        raise EngineError(f"An engine is loaded from a path, not from {type(path).__name__}.")
     engine = Engine(archive.read_engine(path), path=os.fspath(path), device=device, threads=threads)
     engine._load()
     return engine

@@ -11,6 +11,7 @@ import numpy as np
 
 from tensorkiln.backends.base import Backend, Binary, Invocation, Packing, SizeArgument, packed
 from tensorkiln.dtypes import Array
+from tensorkiln.errors import BuildError
 from tensorkiln.ir import sizes
 from tensorkiln.ir.graph import Graph, Value
 from tensorkiln.ir.kernels import Buffer, Call, Contraction, Slot
@@ -46,6 +47,7 @@ class _Pending:
 class _SizeTable:
     def __init__(self, inputs: Sequence[Value]) -> None:
         self.nodes: dict[SizeNode, int] = {}
+        self._places: dict[sizes.Size, int] = {}
         self._dimensions: dict[sizes.Size, SizeNode] = {}
         for place, value in enumerate(inputs):
             for axis, size in enumerate(value.shape):
@@ -58,6 +60,13 @@ class _SizeTable:
         return self.add(SizeNode(operation, left, right))
 
     def refer(self, size: sizes.Size) -> int:
+        if size not in self._places:
+            self._places[size] = self._add_size(size)
+        return self._places[size]
+
+    def _add_size(self, size: sizes.Size) -> int:
+        if not -(2**63) <= sizes.low(size) <= sizes.high(size) < 2**63:
+            raise BuildError(f"The size {size} can be too large for 64 bits. Build for smaller shapes.")
         if isinstance(size, int):
             return self.add(SizeNode("const", size))
         if isinstance(size, sizes.Symbol):

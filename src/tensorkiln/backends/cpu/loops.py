@@ -144,22 +144,25 @@ def _compute(printer: LlvmPrinter, stores: Sequence[Store], row: Sequence[Axis],
 def _fold_together(printer: LlvmPrinter, folds: Sequence[Fold], *, vectors: bool) -> None:
     identities = [scalars.literal(fold.function.identity(fold.dtype), fold.dtype) for fold in folds]
 
-    def accumulate(step: Step, partial: list[Operand]) -> list[Operand]:
+    def merge(totals: list[Operand], terms: list[Operand]) -> list[Operand]:
+        return [
+            printer.apply(fold.function, total, term) for fold, total, term in zip(folds, totals, terms, strict=True)
+        ]
+
+    def accumulate(step: Step, totals: list[Operand]) -> list[Operand]:
         here = Substitution(step.values, step.limits)
-        terms = [
+        terms = (
             scalars.choose(step.limits.values(), here.scalar(fold.body), identity)
             for fold, identity in zip(folds, identities, strict=True)
-        ]
-        return [
-            printer.apply(fold.function, so_far, printer.scalar(term))
-            for fold, so_far, term in zip(folds, partial, terms, strict=True)
-        ]
+        )
+        return merge(totals, [printer.scalar(term) for term in terms])
 
     starts = [
         printer.spread(printer.scalar(identity), (printer.lanes,) if vectors or printer.lane in fold.variables else ())
         for fold, identity in zip(folds, identities, strict=True)
     ]
-    for fold, result in zip(folds, nest(printer, folds[0].axes, starts, accumulate, vectors=vectors), strict=True):
+    results = nest(printer, folds[0].axes, starts, accumulate, vectors=vectors, merge=merge)
+    for fold, result in zip(folds, results, strict=True):
         printer.bind(fold, printer.combine_lanes(fold.function, result) if vectors else result)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -24,6 +25,9 @@ class Step:
 
 
 Body = Callable[[Step, list[Operand]], list[Operand]]
+Merge = Callable[[list[Operand], list[Operand]], list[Operand]]
+
+_SHORTEST_RUN = 128
 
 
 def sweep(
@@ -50,18 +54,42 @@ def sweep(
 
 
 def nest(
-    printer: LlvmPrinter, axes: Sequence[Axis], carried: list[Operand], body: Body, *, vectors: bool
+    printer: LlvmPrinter,
+    axes: Sequence[Axis],
+    carried: list[Operand],
+    body: Body,
+    *,
+    vectors: bool,
+    merge: Merge | None = None,
 ) -> list[Operand]:
-    """Run `body` for all values of `axes`; with `vectors`, the last goes a vector at a time."""
+    """Run `body` for all values of `axes`; with `vectors`, the last goes a vector at a time.
+
+    With `merge`, a long loop goes in runs that each start from `carried` again, and their results are merged.
+    That keeps a sum from growing so large that its terms are rounded away.
+    """
+    steps = [sizes.ceil_divide(axis.extent, printer.lanes if vectors and axis is axes[-1] else 1) for axis in axes]
+    most = [max(sizes.high(count), 1) for count in steps]
+    run = max(math.isqrt(math.prod(most)), _SHORTEST_RUN)
 
     def descend(depth: int, step: Step, values: list[Operand]) -> list[Operand]:
         if depth == len(axes):
             return body(step, values)
+        if merge is None or not math.prod(most[depth + 1 :]) <= run < math.prod(most[depth:]):
+            return along(depth, step, values, None)
+        length = run // math.prod(most[depth + 1 :])
+        number = Axis(printer.fresh_name("run"), sizes.ceil_divide(steps[depth], length))
+        with printer.loop(number, values) as loop:
+            loop.values = merge(loop.values, along(depth, step, carried, (number, length)))
+        return loop.values
+
+    def along(depth: int, step: Step, values: list[Operand], part: tuple[Size, int] | None) -> list[Operand]:
+        axis = axes[depth]
         if vectors and depth == len(axes) - 1:
-            return sweep(printer, axes[depth], step, values, body)
-        counter = Axis(printer.fresh_name("counter"), axes[depth].extent)
-        with printer.loop(counter, values) as loop:
-            loop.values = descend(depth + 1, step.at(axes[depth], counter), loop.values)
+            return sweep(printer, axis, step, values, body, part=part)
+        start, stop = (0, axis.extent) if part is None else (part[0] * part[1], (part[0] + 1) * part[1])
+        counter = Axis(printer.fresh_name("counter"), axis.extent)
+        with printer.loop(counter, values, start=start, stop=sizes.minimum(stop, axis.extent)) as loop:
+            loop.values = descend(depth + 1, step.at(axis, counter), loop.values)
         return loop.values
 
     return descend(0, Step({}, {}), carried)

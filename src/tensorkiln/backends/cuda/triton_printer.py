@@ -41,6 +41,7 @@ _FORMATS = {
     Function.DIVIDE: "tl.where({1} == 0, 0, {0} // tl.where({1} == 0, 1, {1})).to({0}.dtype)",
 }
 _FLOAT_FORMATS = {
+    Function.NEGATE: "{0} * -1.0",  # Triton's own negation subtracts from zero, which loses the sign of a zero.
     Function.DIVIDE: "{0} / {1}",
     Function.MINIMUM: "tl.minimum({0}, {1}, tl.PropagateNan.ALL)",
     Function.MAXIMUM: "tl.maximum({0}, {1}, tl.PropagateNan.ALL)",
@@ -171,6 +172,8 @@ class TritonPrinter(Printer):
     # Arithmetic
 
     def literal(self, value: float, dtype: DType) -> Operand:
+        if repr(value) == "-0.0":
+            return self.apply(Function.NEGATE, self.literal(0.0, dtype))
         return self.emit(f"tl.full((), {_number(value, dtype)}, {type_of(dtype)})", dtype)
 
     def _format(self, function: Function, dtype: DType) -> str:

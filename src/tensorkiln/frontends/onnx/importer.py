@@ -35,6 +35,11 @@ class _Importer:
         graph = self._graph
         if not graph.output:
             raise ModelError("The model has no outputs, so there is nothing to build.")
+        names = [item.name for item in (*graph.input, *graph.output, *graph.node)]
+        names += [size.dim_param for item in graph.input for size in item.type.tensor_type.shape.dim]
+        names += [text for node in graph.node for text in (node.op_type, node.domain)]
+        if not all(isinstance(name, str) for name in names):
+            raise ModelError("The model is damaged: it has a name that is not UTF-8. Export or download it again.")
         network = Network(outputs=[self._tensor(output.name) for output in graph.output])
         nodes, needed = _needed(graph)
         stored: list[tuple[str, Any]] = [(tensor.name, tensor) for tensor in graph.initializer]

@@ -137,7 +137,12 @@ def lower_gemm(
     left = views.transpose(left, (1, 0)) if transA else left
     right = views.transpose(right, (1, 0)) if transB else right
     result = _scaled(products.matmul(left, right), alpha)
-    return result if addend is None or beta == 0 else op.add(result, _scaled(addend, beta))
+    if addend is None or beta == 0:
+        return result
+    total = op.add(result, _scaled(addend, beta))
+    if total.rank != 2 or any(old == 1 != new for old, new in zip(result.shape, total.shape, strict=True)):
+        raise ModelError(f"the addend is larger than the product, {result}")
+    return total
 
 
 def _scaled(data: Value, factor: float) -> Value:

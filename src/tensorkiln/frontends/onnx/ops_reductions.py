@@ -94,10 +94,9 @@ def lower_batch_normalization(
     scale, shift, mean, variance = (op.cast(item, data.dtype.computed_as) for item in (scale, shift, mean, variance))
     factor = op.divide(scale, op.sqrt(op.add(variance, epsilon)))
     offset = op.subtract(shift, op.multiply(mean, factor))
-    factor, offset = (op.cast(item, data.dtype) for item in (factor, offset))
     if spatial and data.rank > 1:
         factor, offset = products.per_channel(factor, data), products.per_channel(offset, data)
-    return op.add(op.multiply(data, factor), offset)
+    return op.cast(op.add(op.multiply(op.widen(data), factor), offset), data.dtype)
 
 
 @lowers("InstanceNormalization")

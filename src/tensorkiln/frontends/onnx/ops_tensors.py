@@ -58,7 +58,9 @@ def lower_range(start: Value, limit: Value, delta: Value) -> Value:
         (first,), (last,), (step,) = (
             core.known_floats(views.reshape(item, ()), "a range") for item in (start, limit, delta)
         )
-        count = math.ceil((last - first) / step) if step and math.isfinite(last - first) else 0
+        if not math.isfinite(first + last + step):
+            raise ModelError("a range's ends and step must be finite")
+        count = math.ceil((last - first) / step) if step else 0
     else:
         (begin,), (end,) = (core.known_sizes(views.reshape(item, ()), "a range's ends") for item in (start, limit))
         (step,) = core.known_integers(views.reshape(delta, ()), "a range's step")
@@ -174,6 +176,8 @@ def lower_split(
         count = num_outputs or output_count
         share = sizes.ceil_divide(whole, count)
         lengths = [*[share] * (count - 1), whole - share * (count - 1)]
+    if len(lengths) != output_count:
+        raise ModelError(f"it makes {len(lengths)} parts, but has {output_count} outputs")
     for length in lengths:
         core.require_at_least(length, 0, "a part would have length {left}")
     core.require_equal(sizes.total(lengths), whole, "the parts add up to {left}, not {right}")

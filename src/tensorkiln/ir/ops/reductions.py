@@ -17,7 +17,7 @@ def reduce(function: Function, source: Value, axes: Sequence[int]) -> Value:
     if not reduced:
         return source
     if source.dtype is DType.BOOL:
-        return arithmetic.cast(reduce(function, arithmetic.cast(source, DType.INT32), reduced), DType.BOOL)
+        return arithmetic.cast(reduce(function, arithmetic.cast(source, DType.UINT8), reduced), DType.BOOL)
     shape = [1 if axis in reduced else extent for axis, extent in enumerate(source.shape)]
     return core.make(primitives.Reduce(function, reduced), [source], source.dtype, shape)
 
@@ -32,7 +32,8 @@ def largest(source: Value, axes: Sequence[int]) -> Value:
 
 def mean(source: Value, axes: Sequence[int]) -> Value:
     count = sizes.product(source.shape[axis] for axis in core.normalise_axes(axes, source.rank))
-    wide = arithmetic.widen(source)
+    narrow_integers = source.dtype.is_integer and source.dtype.bits < 64
+    wide = arithmetic.cast(source, DType.INT64) if narrow_integers else arithmetic.widen(source)
     return arithmetic.cast(arithmetic.divide(total(wide, axes), core.size_scalar(count, wide.dtype)), source.dtype)
 
 

@@ -131,6 +131,8 @@ def broadcast_shape(*shapes: Sequence[Size]) -> Shape:
                 result[axis] = extent
             elif extent != 1:
                 message = f"sizes {{left}} and {{right}} in dimension {axis} don't match"
+                if any(sizes.low(size) <= 1 and isinstance(size, sizes.Expr) for size in (result[axis], extent)):
+                    message += " (a dynamic size is never broadcast; fix it at 1 in the build if it should be)"
                 result[axis] = core.require_equal(result[axis], extent, message)
     return tuple(result)
 

@@ -16,15 +16,35 @@ from tensorkiln.errors import InputError
 from tensorkiln.plan.schema import Entry
 from tensorkiln.runtime.cuda.array import DeviceArray
 from tensorkiln.runtime.cuda.driver import Card, driver
-from tensorkiln.runtime.cuda.handles import Handle, primary_context
+from tensorkiln.runtime.cuda.handles import Handle, PrimaryContext, primary_context
 from tensorkiln.runtime.cuda.script import NON_BLOCKING, CudaScript
-from tensorkiln.runtime.device import Device, Dispatch, Function, Memory, Script, Stream
+from tensorkiln.runtime.device import Device, Dispatch, Function, Marker, Memory, Script, Stream
 from tensorkiln.runtime.tensors import View, dense_strides
 
 _ALIGNMENT = 16
 _MOST_DYNAMIC_SHARED_BYTES = 8
+_WITHOUT_TIMING = 2
 _COPY_THREADS = 256
 _COPY_RANK = 16
+
+
+class _Event(Marker):
+    def __init__(self, context: PrimaryContext) -> None:
+        self._context = context
+        self._event = context.create("cuEventCreate", _WITHOUT_TIMING, destroyer="cuEventDestroy_v2")
+        self._stream: int | None = None
+
+    def place(self, stream: int) -> None:
+        if not self._context.is_capturing(stream):
+            self._context.api.call("cuEventRecord", self._event.value, stream)
+            self._stream = stream
+
+    def hold_back(self, stream: int) -> None:
+        if self._stream not in (None, stream) and not self._context.is_capturing(stream):
+            self._context.api.call("cuStreamWaitEvent", stream, self._event.value, 0)
+
+    def wait(self) -> None:
+        self._context.api.call("cuEventSynchronize", self._event.value)
 
 
 class CudaDevice(Device):
@@ -42,6 +62,9 @@ class CudaDevice(Device):
         stream = self._context.create("cuStreamCreate", NON_BLOCKING, destroyer="cuStreamDestroy_v2")
         return Stream(stream.value, stream)
 
+    def new_marker(self) -> Marker:
+        return _Event(self._context)
+
     def synchronize(self, stream: int) -> None:
         self._api.call("cuStreamSynchronize", stream)
 
@@ -56,8 +79,8 @@ class CudaDevice(Device):
             self.synchronize(stream.handle)
         return memory
 
-    def new_tensor(self, shape: tuple[int, ...], dtype: DType) -> DeviceArray:
-        return DeviceArray(self, self.allocate(math.prod(shape) * dtype.itemsize), shape, dtype)
+    def new_tensor(self, shape: tuple[int, ...], dtype: DType, written: Marker) -> DeviceArray:
+        return DeviceArray(self, self.allocate(math.prod(shape) * dtype.itemsize), shape, dtype, written)
 
     def can_use(self, view: View) -> bool:
         return view.gpu is not None and view.strides_bytes is None and view.address % _ALIGNMENT == 0

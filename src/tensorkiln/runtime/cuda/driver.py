@@ -78,6 +78,8 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {
     "cuEventCreate": (_OUT, c_uint),
     "cuEventDestroy_v2": (c_void_p,),
     "cuEventRecord": (c_void_p, c_void_p),
+    "cuEventSynchronize": (c_void_p,),
+    "cuStreamWaitEvent": (c_void_p, c_void_p, c_uint),
     "cuEventElapsedTime": (POINTER(c_float), c_void_p, c_void_p),
 }
 

@@ -41,6 +41,11 @@ class PrimaryContext:
         finally:
             self.api.call("cuThreadExchangeStreamCaptureMode", byref(mode))
 
+    def is_capturing(self, stream: int) -> bool:
+        status = c_int()
+        self.api.call("cuStreamIsCapturing", stream, byref(status))
+        return bool(status.value)
+
     def create(self, maker: str, *arguments: Any, destroyer: str) -> Handle:
         with self.beside_captures():
             return Handle(self, self.api.get(c_void_p, maker, *arguments), destroyer)

@@ -45,10 +45,7 @@ class CudaScript(Script):
         self._changed.add(step)
 
     def run(self, stream: int) -> None:
-        api = self._context.api
-        capturing = c_int()
-        api.call("cuStreamIsCapturing", stream, byref(capturing))
-        if capturing.value or not self._has_run or not self.dispatches:
+        if not self._has_run or not self.dispatches or self._context.is_capturing(stream):
             for step in range(len(self.dispatches)):
                 self._launch(step, stream)
             self._has_run = True
@@ -57,7 +54,7 @@ class CudaScript(Script):
             self._replay = self._capture()
         while self._changed:
             self._patch(self._replay, self._changed.pop())
-        api.call("cuGraphLaunch", self._replay.value, stream)
+        self._context.api.call("cuGraphLaunch", self._replay.value, stream)
 
     def _launch(self, step: int, stream: int) -> None:
         config = self._configs[step]
