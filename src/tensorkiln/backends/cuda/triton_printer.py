@@ -134,12 +134,10 @@ class TritonPrinter(Printer):
         name, stop = self.fresh_name("step"), self.size(count)
         step = Axis(name, count)
         self.open_scope()
-        self.bind(
-            step,
-            self.as_index(
-                Operand(name, self.index_type if isinstance(count, sizes.Expr) else DType.INT32, (), self.level)
-            ),
-        )
+        counter = Operand(name, self.index_type, (), self.level)
+        if self.index_type is DType.INT64:
+            counter = self.emit(f"tl.cast({name}, tl.int64)", DType.INT64, counter)
+        self.bind(step, counter)
         yield step
         body = self.close_scope()
         self.write(f"for {name} in range({stop}):", *(f"    {line}" for line in body))
