@@ -38,8 +38,12 @@ def folder(tmp_path_factory):
     np.savez(folder / "wrong.npz", picture=IMAGE)
     np.save(folder / "in.npy", IMAGE)
     (folder / "text.npz").write_text("not arrays")
-    tensorkiln(folder, f"build net.onnx --device cpu {SHAPE} -q")
     return folder
+
+
+@pytest.fixture(scope="module")
+def cpu_engine(folder):
+    tensorkiln(folder, f"build net.onnx --device cpu {SHAPE} -q")
 
 
 @pytest.mark.parametrize("device", ["cpu", targets.CARD])
@@ -99,6 +103,7 @@ def test_inspect_needs_no_device(folder):
         ("inspect absent", "no such file"),
     ],
 )
+@pytest.mark.usefixtures("cpu_engine")
 def test_a_failure_is_one_message_and_loses_nothing(folder, line, cause):
     (folder / "earlier").write_text("kept")
     before = {path.name: path.stat().st_mtime_ns for path in folder.iterdir()}
@@ -119,6 +124,7 @@ def test_a_failure_is_one_message_and_loses_nothing(folder, line, cause):
         "fly",
     ],
 )
+@pytest.mark.usefixtures("cpu_engine")
 def test_wrong_usage(folder, line):
     assert "Usage:" in tensorkiln(folder, line, code=2).stderr
 
