@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
-import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -127,8 +126,8 @@ class _Bench:
                 return Verdict(failure=f"it gave {wrong:,} wrong values")
         more = min(int(_TIMING_US / max(min(times), 1)) - _CHECKS, 12)
         times += device.time_us(script, self._stream, more, cold=True) if more > 0 else []
-        # Other work only ever adds to a CPU's time; a GPU's clock wanders both ways.
-        return Verdict(round((min(times) if device.gpu is None else statistics.median(times)) / copies, 3))
+        # Other work only ever adds to a CPU's time. So do a GPU's late launches, but its clock wanders both ways.
+        return Verdict(round(sorted(times)[0 if device.gpu is None else len(times) // 4] / copies, 3))
 
     def _count_differences(self) -> int:
         counts = np.empty(self._counts.bytes, np.uint8)[: self._chunks * comparison.WIDTH]

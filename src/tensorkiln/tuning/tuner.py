@@ -32,7 +32,7 @@ _MOST_WORKERS = 32
 _MOST_ROUNDS = 3
 # A tactic is not worth timing when the cost model puts it this far behind its favourite.
 _HOPELESS = 4.0
-_KIN_PENALTY = 1.15
+_KIN_PENALTY = 1.1
 
 
 @dataclass(frozen=True)

@@ -92,27 +92,34 @@ class BlockTile(Tactic):
         return self.stages * (self.rows + self.columns) * self.depth * self.kernel.arithmetic.operands.itemsize
 
     def estimate_us(self) -> float:
+        """The largest of three times, softly: waves of blocks, busy processors, and memory.
+
+        The constants are in cycles; most were fitted to about a thousand timings of FP16 convolutions on an H100.
+        """
         kernel, gpu = self.kernel, self.gpu
         batch, m, n, taps, k = kernel.typical_extents
         itemsize, area = kernel.arithmetic.operands.itemsize, self.rows * self.columns
         steps = taps * -(-k // self.depth) / self.split
-        per_processor = -(-batch * -(-m // self.rows) * -(-n // self.columns) * self.split // gpu.processors)
+        blocks = batch * -(-m // self.rows) * -(-n // self.columns) * self.split
+        per_processor = -(-blocks // gpu.processors)
         registers = min(2 * area // (32 * self.warps) + 48, 255) * 32 * self.warps
         resident = max(min(gpu.shared_bytes // self.shared_bytes, 65536 // registers), 1)
-        macs = gpu.macs_a_cycle(kernel.arithmetic) / (2 if gpu.has_warp_group_products and self.rows < 64 else 1)
-        multiplying = area * self.depth / macs
-        loading = (self.rows + self.columns) * self.depth * itemsize / 48
-        finishing = area * len(kernel.loads) * itemsize / 64
-        step = max(multiplying, loading) + 0.2 * min(multiplying, loading)
-        busy = per_processor * (steps * (step + 20) + finishing)
-        # A single step is not pipelined: its loads pass through registers, one operand after the other.
-        alone = (
-            (1500 if steps > 1 else 3500) + steps * max(step + 80, 700 / max(self.stages - 1.5, 0.5)) + 2 * finishing
+
+        macs = gpu.macs_a_cycle(kernel.arithmetic) / (3 if gpu.has_warp_group_products and self.rows < 64 else 1)
+        multiplying, loading = area * self.depth / macs, (self.rows + self.columns) * self.depth * itemsize / 56
+        step = max(multiplying, loading) + 0.5 * min(multiplying, loading) + 115
+        # With fewer than three stages, a block waits for each step's loads.
+        paced_step = step + 850 if self.stages < 3 else max(step + 25, 320 / (self.stages - 2))
+        epilogue = area * (len(kernel.loads) - 2) * itemsize / 108
+        times = (
+            -(-per_processor // resident) * (steps * paced_step + 3 * epilogue / self.warps + 100),
+            per_processor * (steps * step + epilogue),
+            # Memory idles while a lone block multiplies.
+            kernel.typical_bytes / gpu.memory_bytes_a_cycle * (1 + 0.4 / resident),
         )
-        memory = kernel.typical_bytes / gpu.memory_bytes_a_cycle
-        cycles = math.hypot(max(busy, -(-per_processor // resident) * alone), 0.3 * busy, memory)
-        adding = 4000 + batch * m * n * self.split * 4 / gpu.memory_bytes_a_cycle if self.split > 1 else 0
-        return (cycles + adding) / CYCLES_A_MICROSECOND
+        adding = 2600 + batch * m * n * self.split * 4 / gpu.memory_bytes_a_cycle if self.split > 1 else 0
+        cycles: float = sum(time**5 for time in times) ** 0.2
+        return (2800 + cycles + adding) / CYCLES_A_MICROSECOND
 
     def implement(self) -> Implementation:
         kernel = self.kernel
