@@ -11,6 +11,7 @@ import pytest
 
 import tensorkiln as tk
 from tensorkiln.runtime import context as context_module
+from tensorkiln.runtime import tensors
 from tests.support import targets
 from tests.support.onnx_models import Net, assert_matches, reference, small_network
 
@@ -93,6 +94,17 @@ class Foreign:
 
     def __init__(self, array):
         self.__dlpack__, self.__dlpack_device__ = array.__dlpack__, array.__dlpack_device__
+
+
+def test_a_negative_stride_may_come_as_an_unsigned_quotient():
+    class Unsigned(Foreign):
+        def __init__(self, array):
+            super().__init__(array)
+            capsule = array.__dlpack__()
+            tensors.capsule_tensor(capsule).strides[0] = (array.strides[0] % 2**64) // array.itemsize
+            self.__dlpack__ = lambda: capsule
+
+    assert tensors.view_of(Unsigned(IMAGE[::-1]), "", None).strides_bytes == IMAGE[::-1].strides
 
 
 @everywhere

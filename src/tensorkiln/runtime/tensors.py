@@ -129,7 +129,9 @@ def view_of(tensor: Any, subject: str, stream: int | None) -> View:
         if described.code == _DLPACK_BOOL
         else f"{_DLPACK_KINDS.get(described.code, 'other')}{described.bits}"
     )
-    steps = tuple(stride * itemsize for stride in described.strides[: described.ndim]) if described.strides else ()
+    strides = described.strides[: described.ndim] if described.strides else ()
+    # CuPy works out a negative stride as unsigned, so it is only right once the product has wrapped around.
+    steps = tuple(ctypes.c_int64(stride * itemsize).value for stride in strides)
     dense = all(
         step == wanted or extent == 1
         for step, wanted, extent in zip(steps, dense_strides(shape, itemsize), shape, strict=False)
