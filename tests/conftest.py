@@ -8,7 +8,9 @@ import pytest
 
 from tensorkiln.backends.base import Binary
 from tensorkiln.runtime.cuda import driver, handles
+from tensorkiln.tuning import tuner
 from tensorkiln.tuning.compiling import Compiler
+from tensorkiln.tuning.pool import Pool
 from tests.support import targets
 from tests.support.fake_driver import FakeDriver
 
@@ -26,6 +28,18 @@ def cache_folder(tmp_path_factory, worker_id):
     base = tmp_path_factory.getbasetemp()
     fresh = (base if worker_id == "master" else base.parent) / "cache"
     os.environ["TENSORKILN_CACHE_DIR"] = os.environ.get("TENSORKILN_TEST_CACHE", str(fresh))
+
+
+@pytest.fixture(scope="session")
+def compiler_pool():
+    pool = targets.LastingPool(2)
+    yield pool
+    Pool.close(pool)
+
+
+@pytest.fixture
+def lasting_compilers(compiler_pool, monkeypatch):
+    monkeypatch.setattr(tuner, "Pool", compiler_pool.stand_in)
 
 
 @pytest.fixture

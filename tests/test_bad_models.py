@@ -132,7 +132,14 @@ def test_broken_graphs():
 
 def test_an_old_opset():
     net = Net(opset=6)
-    assert "opset 6, but opsets 7 to" in refusal(tk.ModelError, net.model(net.Relu(net.input(2))))
+    message = refusal(tk.ModelError, net.model(net.Relu(net.Add(net.input(2), net.input(2)))))
+    assert "Add: it changed by opset 7" in message
+    assert "Relu" not in message
+
+
+def test_an_opset_from_the_future():
+    net = Net(opset=999)
+    assert "opset 999, but opsets 7 to" in refusal(tk.ModelError, net.model(net.Relu(net.input(2))))
 
 
 def test_external_data(tmp_path):

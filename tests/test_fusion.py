@@ -18,7 +18,7 @@ HALF = Traits(DType.FLOAT16, half_types=frozenset({DType.FLOAT16}), load_bytes=1
 
 def calls_of(net, *outputs, traits=HALF):
     network = import_model(net.model(*outputs), None)
-    return compile_graph(lower(network, input_shapes(network, net.profile)), traits)
+    return compile_graph(lower(network, input_shapes(network, net.profile)), traits).calls
 
 
 def op_types(calls):

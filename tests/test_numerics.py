@@ -10,6 +10,8 @@ from onnx import TensorProto
 from tests.support import targets
 from tests.support.onnx_models import Net, assert_matches, reference
 
+pytestmark = pytest.mark.usefixtures("lasting_compilers")
+
 GPUS = pytest.mark.parametrize("target", ["interpreter", targets.CARD], indirect=True)
 SPECIAL = np.array([0.0, -0.0, np.inf, -np.inf, np.nan, 1.0, -1.0, 3e38, -3e38, 88.7, 88.8, -200.0], np.float32)
 

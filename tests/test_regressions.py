@@ -8,6 +8,8 @@ import pytest
 
 from tests.support import targets
 
+pytestmark = pytest.mark.usefixtures("lasting_compilers")
+
 FOLDERS = sorted(path.parent for path in (Path(__file__).parent / "data" / "cases").glob("*/case.json"))
 
 

@@ -188,7 +188,7 @@ def test_a_context_remembers_a_bounded_number_of_shapes(monkeypatch, cpu_engine)
     for batch in (1, 2, 3, 4, 1):
         image = NET.sample((batch, 3, 12, 12))
         check(context.run({"image": image}), image)
-    assert len(context._specialisations) == 2
+    assert len(context._executions) == 2
 
 
 @pytest.mark.parametrize(

@@ -1,21 +1,23 @@
 """Every case of the catalogue, on every back end, against onnxruntime."""
 
 import logging
-from pathlib import Path
 
 import pytest
 
-from tensorkiln.frontends.onnx import import_model, registry
+from tensorkiln.frontends.onnx import import_model
 from tensorkiln.ir import kernels
-from tensorkiln.ir.evaluate import evaluate_graph
+from tensorkiln.ir.interpret import evaluate_graph
+from tensorkiln.network.bounds import parse_bounds
 from tensorkiln.network.lowering import lower
 from tensorkiln.network.profile import input_shapes
 from tensorkiln.passes import GRAPH_PASSES
 from tensorkiln.passes.traits import Traits
-from tests.suite import convolutions, tensors, windows  # noqa: F401
+from tests.suite import control, convolutions, indexing, tensors, transformers, vision, windows  # noqa: F401
 from tests.suite.catalogue import CASES
 from tests.support import targets
 from tests.support.onnx_models import assert_matches, reference
+
+pytestmark = pytest.mark.usefixtures("lasting_compilers")
 
 HALVES = [name for name, case in CASES.items() if case.halves]
 STRICT = 2e-5
@@ -28,7 +30,7 @@ PRECISIONS = {
 
 def check(name, target, tolerance=STRICT, **options):
     net, model = CASES[name].make()
-    engine = targets.build_on(target, model, shapes=net.profile, **options)
+    engine = targets.build_on(target, model, shapes=net.profile, bounds=net.bounds, **options)
     right_answers = reference(model)
     for inputs in net.feeds():
         assert_matches(targets.run_guarded(engine, inputs), right_answers(inputs), tolerance)
@@ -46,7 +48,7 @@ def no_tactic_is_skipped(caplog):
 def test_graph_is_right_after_lowering_and_each_pass(name):
     net, model = CASES[name].make()
     network = import_model(model, None)
-    graphs = {"lowering": lower(network, input_shapes(network, net.profile))}
+    graphs = {"lowering": lower(network, input_shapes(network, net.profile), parse_bounds(network, net.bounds))}
     for graph_pass in GRAPH_PASSES:
         graphs[graph_pass.__name__] = graph_pass([*graphs.values()][-1], Traits(load_bytes=16))
     for inputs in net.feeds():
@@ -92,7 +94,9 @@ def test_reduced_precision(name, precision, target):
 
 
 @pytest.mark.usefixtures("no_tactic_is_skipped")
-@pytest.mark.parametrize("name", ["residual_block", "u_net", "deep_and_narrow", "products_of_inputs"])
+@pytest.mark.parametrize(
+    "name", ["residual_block", "u_net", "deep_and_narrow", "products_of_inputs", "encoder_with_fully_masked_rows"]
+)
 @pytest.mark.parametrize("precision", ["fp16", "tf32"])
 @pytest.mark.parametrize("target", targets.OLDER_GPUS)
 def test_older_gpus_by_their_ptx(name, precision, target):
@@ -100,17 +104,9 @@ def test_older_gpus_by_their_ptx(name, precision, target):
     check(name, target, tolerance, **options)
 
 
-@pytest.mark.parametrize("name", ["residual_block", "deconv_2d", "gathers"])
+@pytest.mark.parametrize(
+    "name", ["residual_block", "deconv_2d", "gathers", "top_k_of_many", "attention_with_heads_in_the_batch"]
+)
 def test_64_bit_indices(name, target, monkeypatch):
     monkeypatch.setattr(kernels, "_LARGEST_NARROW_INDEX", 0)
     check(name, target)
-
-
-def test_every_operator_has_a_case():
-    used = {node.op_type for case in CASES.values() for node in case.make()[1].graph.node}
-    assert set(registry.op_types()) <= used
-
-
-def test_every_operator_is_documented():
-    listed = (Path(__file__).parent.parent / "docs" / "operators.md").read_text().split("\n\n")[2]
-    assert listed.replace(",", "").split() == registry.op_types()

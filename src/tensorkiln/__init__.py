@@ -1,8 +1,10 @@
 """tensorkiln turns a trained network into a fused, tuned engine for an NVIDIA GPU or the CPU.
 
-The names in `__all__` are the public interface; every submodule is private.
+The names in `__all__` are the public interface; so are those of `tensorkiln.ops` and `tensorkiln.backend`.
+Every other submodule is private.
 """
 
+import importlib
 from typing import TYPE_CHECKING, Any
 
 from tensorkiln._version import __version__
@@ -14,14 +16,18 @@ from tensorkiln.errors import (
     InputError,
     ModelError,
     OutOfMemoryError,
+    PluginError,
     ShapeError,
 )
 from tensorkiln.runtime.context import Context
 from tensorkiln.runtime.cuda.array import DeviceArray
 from tensorkiln.runtime.engine import Engine, TensorInfo, load
+from tensorkiln.runtime.plugins import register_plugin
 
 if TYPE_CHECKING:
     from tensorkiln.builder import build
+    from tensorkiln.ops import register_op
+    from tensorkiln.verification import Finding, Verification, verify
 
 __all__ = [
     "BuildError",
@@ -31,30 +37,40 @@ __all__ = [
     "Engine",
     "EngineError",
     "Error",
+    "Finding",
     "InputError",
     "ModelError",
     "OutOfMemoryError",
+    "PluginError",
     "ShapeError",
     "TensorInfo",
+    "Verification",
     "__version__",
     "build",
     "load",
+    "register_op",
+    "register_plugin",
+    "verify",
 ]
+
+_LAZY = {"build": "builder", "register_op": "ops"} | dict.fromkeys(
+    ("Finding", "Verification", "verify"), "verification"
+)
 
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
         """Load the compiler on first use, so that running an engine needs only NumPy."""
-        if name != "build":
+        if name not in _LAZY and name not in ("ops", "backend"):
             raise AttributeError(f"module 'tensorkiln' has no attribute {name!r}")
         try:
-            from tensorkiln.builder import build
+            module = importlib.import_module(f"tensorkiln.{_LAZY.get(name, name)}")
         except ModuleNotFoundError as error:
             raise BuildError(
                 f"Building needs the package {error.name}, which is not installed. "
                 "Install tensorkiln with its dependencies."
             ) from None
-        return build
+        return getattr(module, name) if name in _LAZY else module
 
     def __dir__() -> list[str]:
         return __all__

@@ -31,3 +31,7 @@ class InputError(Error):
 
 class ShapeError(InputError):
     """A tensor given to an engine has a shape that the engine can't take."""
+
+
+class PluginError(Error):
+    """A custom operator is missing, is registered wrongly, or failed."""

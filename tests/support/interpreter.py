@@ -1,5 +1,6 @@
 """Running generated kernels in Triton's interpreter, with its gaps mended and every access bounds-checked."""
 
+import functools
 import os
 import types
 from unittest import mock
@@ -38,7 +39,13 @@ def _dot(left, right, total, precision, _):
 
 
 def _elementwise(function):
-    return lambda tile: tl.tensor(interpreter.TensorHandle(function(tile.handle.data), tile.handle.dtype), tile.type)
+    def apply(*tiles):
+        largest = max(tiles, key=lambda tile: tile.handle.data.size)
+        data = function(*(tile.handle.data for tile in tiles))
+        kind = tl.block_type(largest.dtype, list(data.shape)) if largest.type.is_block() else largest.type
+        return tl.tensor(interpreter.TensorHandle(data, largest.handle.dtype), kind)
+
+    return apply
 
 
 def _checked(access, mask_place, is_mapped):
@@ -66,7 +73,12 @@ def _ignore_prefetch(text):
 
 class Kernel:
     def __init__(self, text):
-        libdevice = types.SimpleNamespace(tanh=_elementwise(np.tanh), rint=_elementwise(np.rint))
+        libdevice = types.SimpleNamespace(
+            tanh=_elementwise(np.tanh),
+            rint=_elementwise(np.rint),
+            atan=_elementwise(np.arctan),
+            fmod=_elementwise(np.fmod),
+        )
         names = {"jit": lambda function: function, "tl": tl, "libdevice": libdevice}
         self._function = define_kernel(text, names | dict.fromkeys(("gdc_wait", "gdc_launch_dependents"), lambda: None))
         self.types = list(self._function.__annotations__.values())
@@ -78,10 +90,14 @@ class Kernel:
             data = np.array([value], np.uint64 if kind[0] == "*" else np.int64).astype(interpreter._get_np_dtype(dtype))
             assert kind[0] != "*" or value % 16 == 0, "misaligned buffer"
             arguments.append(tl.tensor(interpreter.TensorHandle(data, dtype), dtype))
+        atomic = _builder.create_atomic_rmw
         mended = {
             "cast_impl": _cast,
             "create_dot": _dot,
             "create_masked_load": _checked(_builder.create_masked_load, 0, is_mapped),
+            "create_atomic_rmw": lambda operation, pointers, value, mask, *rest: _checked(
+                functools.partial(atomic, operation), 1, is_mapped
+            )(pointers, value, mask, *rest),
             "create_masked_store": _checked(_builder.create_masked_store, 1, is_mapped),
         }
         scope = interpreter._patch_lang(self._function)

@@ -1,9 +1,14 @@
 """Writing small ONNX models in a few lines, and asking onnxruntime for the right answers."""
 
+import itertools
+
 import numpy as np
 import onnx
 import onnxruntime
 from onnx import helper, numpy_helper
+from onnx.reference import ReferenceEvaluator
+
+_NEWEST_ONNXRUNTIME_OPSET = 25
 
 
 class Net:
@@ -16,16 +21,44 @@ class Net:
         self.profile = {}
         self.nodes = []
         self.initializers = []
+        self.bounds = {}
+        self._samplers = {}
+        self._numbers = itertools.count()
+        self._runs = 1
 
-    def input(self, *shape, dtype=np.float32, name=None):
-        """A dimension may be (min, opt, max), or (name, min, opt, max)."""
+    def input(self, *shape, dtype=np.float32, name=None, sample=None):
+        """A dimension may be (min, opt, max), or (name, min, opt, max). `sample` makes contents for a shape."""
         name = name or f"x{len(self.inputs)}"
+        if sample is not None:
+            self._samplers[name] = lambda shape, dtype: np.asarray(sample(shape)).astype(dtype).reshape(shape)
         labels = [size if isinstance(size, int) else size[0] if len(size) == 4 else None for size in shape]
         self.inputs[name] = (np.dtype(dtype), labels)
         self.profile[name] = [
             tuple(size if isinstance(size, int) else size[place] for size in shape) for place in (-3, -2, -1)
         ]
         return name
+
+    def integers(self, low, high, *shape, dtype=np.int64):
+        """An input of numbers from `low` up to but not including `high`."""
+        return self.input(*shape, dtype=dtype, sample=lambda shape: self.rng.integers(low, high, shape))
+
+    def in_turn(self, *contents, dtype=np.int64):
+        """An input that has each of these in turn. There is a run for each."""
+        self._runs = max(self._runs, len(contents))
+        turns = itertools.cycle(contents)
+        return self.input(*np.shape(contents[0]), dtype=dtype, sample=lambda _: next(turns))
+
+    def body(self, function, *types):
+        """A subgraph, with the nodes that `function` adds and an input of each type. A type is a dtype or (dtype, rank)."""
+        outer, self.nodes = self.nodes, []
+        inputs = []
+        for dtype, rank in (kind if isinstance(kind, tuple) else (kind, None) for kind in types):
+            element = helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
+            shape = None if rank is None else [None] * rank
+            inputs.append(helper.make_tensor_value_info(f"p{next(self._numbers)}", element, shape))
+        results = [self.Identity(result) for result in function(*(item.name for item in inputs))]
+        nodes, self.nodes = self.nodes, outer
+        return helper.make_graph(nodes, "body", inputs, list(map(helper.make_empty_tensor_value_info, results)))
 
     def weights(self, *shape, dtype=np.float32):
         """Random, and scaled so that a layer keeps its input's magnitude."""
@@ -49,7 +82,8 @@ class Net:
             raise AttributeError(op_type)
 
         def add(*inputs, outputs=1, name=None, **attributes):
-            name = name or f"{op_type}{len(self.nodes)}"
+            number = next(self._numbers)
+            name = name or f"{op_type}{number}"
             results = [f"{name}:{place}" for place in range(outputs)]
             self.nodes.append(helper.make_node(op_type, list(map(self._name, inputs)), results, name, **attributes))
             return results[0] if outputs == 1 else results
@@ -77,9 +111,13 @@ class Net:
     def feeds(self):
         """Random inputs at each distinct one of the min, opt and max shapes."""
         distinct = dict.fromkeys(tuple(bounds[place] for bounds in self.profile.values()) for place in range(3))
+        runs = itertools.islice(itertools.cycle(distinct), max(len(distinct), self._runs))
         return [
-            {name: self.sample(shape, self.inputs[name][0]) for name, shape in zip(self.inputs, shapes, strict=True)}
-            for shapes in distinct
+            {
+                name: self._samplers.get(name, self.sample)(shape, self.inputs[name][0])
+                for name, shape in zip(self.inputs, shapes, strict=True)
+            }
+            for shapes in runs
         ]
 
     def sample(self, shape, dtype=np.float32):
@@ -90,7 +128,12 @@ class Net:
 
 
 def reference(model):
-    """A function from inputs to onnxruntime's outputs, by name."""
+    """A function from inputs to the right outputs, by name: onnxruntime's, or for a newer opset ONNX's own."""
+    if isinstance(model, onnx.ModelProto) and model.opset_import[0].version > _NEWEST_ONNXRUNTIME_OPSET:
+        evaluator = ReferenceEvaluator(model)
+        return lambda inputs: dict(
+            zip(evaluator.output_names, map(np.asarray, evaluator.run(None, inputs)), strict=True)
+        )
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
     options.log_severity_level = 3

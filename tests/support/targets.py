@@ -19,6 +19,7 @@ from tensorkiln.plan.schema import Target
 from tensorkiln.runtime import cpu
 from tensorkiln.runtime.cuda import driver
 from tensorkiln.tuning import tuner
+from tensorkiln.tuning.pool import Pool
 
 _GUARD = 64
 
@@ -106,11 +107,17 @@ def _between_guards(array):
 def run_guarded(engine, inputs):
     """Run with a poisoned arena and poison around every tensor, and check that the poison is still there."""
     context = engine.context()
+    arena = context._workspace.arena
     with context._device.active():
-        context._device.fill(context._arena.address, 0xFF, context._arena.bytes, context._stream.handle)
-    shapes = context.output_shapes({name: array.shape for name, array in inputs.items()})
+        context._device.fill(arena.address, 0xFF, arena.bytes, context._stream.handle)
+    sizes = {item["name"]: inputs[item["name"]] for item in engine.inspect()["inputs"] if item["values"]}
+    shapes = context.output_shapes({name: array.shape for name, array in inputs.items()}, sizes)
     given = {name: _between_guards(array) for name, array in inputs.items()}
-    results = {info.name: _between_guards(np.full(shapes[info.name], 77).astype(info.dtype)) for info in engine.outputs}
+    results = {
+        info.name: _between_guards(np.full(shapes[info.name], 77).astype(info.dtype))
+        for info in engine.outputs
+        if -1 not in shapes[info.name]
+    }
     outputs = context.run(*({name: inner for name, (_, inner) in tensors.items()} for tensors in (given, results)))
     for whole, _ in (*given.values(), *results.values()):
         assert (whole[:_GUARD] == 0xFF).all()
@@ -118,3 +125,14 @@ def run_guarded(engine, inputs):
     for name, array in inputs.items():
         assert given[name][1].tobytes() == array.tobytes(), "an input was written to"
     return outputs
+
+
+class LastingPool(Pool):
+    """Compilers that outlive a build, as starting them takes longer than most tests' kernels do."""
+
+    def close(self):
+        if self._busy:
+            super().close()
+
+    def stand_in(self, size, *, fragile=False):
+        return Pool(size, fragile=True) if fragile else self

@@ -7,9 +7,11 @@ expressions in their innermost loop, and need no optimiser afterwards to move th
 from __future__ import annotations
 
 import abc
+import contextlib
+import dataclasses
 import functools
 import itertools
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from tensorkiln.backends.base import SizeArgument
@@ -52,6 +54,7 @@ class Printer(abc.ABC):
         """What the function needs passed, in order: slots and sizes."""
         self._scopes = [Scope()]
         self._numbers = itertools.count()
+        self._changing: dict[int, int] = {}
 
     @abc.abstractmethod
     def literal(self, value: float, dtype: DType) -> Operand: ...
@@ -61,6 +64,9 @@ class Printer(abc.ABC):
 
     @abc.abstractmethod
     def cast(self, operand: Operand, dtype: DType) -> Operand: ...
+
+    @abc.abstractmethod
+    def bitcast(self, operand: Operand, dtype: DType) -> Operand: ...
 
     @abc.abstractmethod
     def load(self, load: scalars.Load) -> Operand: ...
@@ -108,7 +114,14 @@ class Printer(abc.ABC):
     def buffer(self, slot: int, dtype: DType) -> Operand:
         if slot not in self.arguments:
             self.arguments[slot] = self._declare(len(self.arguments), dtype, pointer=True)
-        return self.arguments[slot]
+        return dataclasses.replace(self.arguments[slot], level=self._changing.get(slot, 0))
+
+    @contextlib.contextmanager
+    def changing(self, slot: int) -> Iterator[None]:
+        """Keep the loads from a buffer inside the loop that is open now, as it stores there too."""
+        self._changing[slot] = self.level
+        yield
+        del self._changing[slot]
 
     def scalar(self, node: Scalar) -> Operand:
         if (known := self._recall(node)) is None:
@@ -130,6 +143,8 @@ class Printer(abc.ABC):
                 return self.load(node)
             case scalars.Apply(function=Function.CAST):
                 return self.cast(self.scalar(node.arguments[0]), node.dtype)
+            case scalars.Apply(function=Function.BITCAST):
+                return self.bitcast(self.scalar(node.arguments[0]), node.dtype)
             case scalars.Apply():
                 return self.apply(node.function, *map(self.scalar, node.arguments))
         raise AssertionError(f"the tactic must compute {type(node).__name__} before it is used")
@@ -187,10 +202,11 @@ class Printer(abc.ABC):
 
     def _print_atom(self, atom: sizes.Atom) -> Operand:
         if isinstance(atom, scalars.Lookup):
-            position = self.cast(self.scalar(atom.position), DType.INT64)
-            last = self.cast(self.size(atom.extent - 1), DType.INT64)
+            is_narrow = max(atom.position.dtype.highest, atom.high) <= DType.INT32.highest
+            dtype = DType.INT32 if is_narrow else DType.INT64
+            position, last = self.cast(self.scalar(atom.position), dtype), self.cast(self.size(atom.extent - 1), dtype)
             inside = self.apply(Function.MINIMUM, position, last)
-            return self.as_index(self.apply(Function.MAXIMUM, inside, self.literal(0, DType.INT64)))
+            return self.as_index(self.apply(Function.MAXIMUM, inside, self.literal(0, dtype)))
         assert isinstance(atom, sizes.Binary), f"the tactic has not bound {atom}"
         if isinstance(atom, sizes.Minimum | sizes.Maximum):
             return self.index_operation(atom.operation, self.size(atom.left), self.size(atom.right))

@@ -13,6 +13,7 @@ from tensorkiln.cli.build import build
 from tensorkiln.cli.inspect import inspect
 from tensorkiln.cli.run import run
 from tensorkiln.cli.text import printable
+from tensorkiln.cli.verify import verify
 from tensorkiln.errors import Error
 
 
@@ -28,7 +29,7 @@ def command() -> None:
     """Compile ONNX models into fast engines for NVIDIA GPUs and CPUs, and run them."""
 
 
-for _subcommand in (build, run, bench, inspect):
+for _subcommand in (build, run, bench, inspect, verify):
     command.add_command(_subcommand)
 
 

@@ -11,11 +11,9 @@ import numpy as np
 
 from tensorkiln.cli import arrays, options
 from tensorkiln.cli.text import echo, echo_table, shape_text
-from tensorkiln.dtypes import Array, DType
-from tensorkiln.plan.schema import Program
-from tensorkiln.runtime import shapes as shape_checks
 from tensorkiln.runtime.engine import load
-from tensorkiln.runtime.timing import Stopwatch
+from tensorkiln.runtime.probe import Probe
+from tensorkiln.runtime.samples import random_inputs
 
 
 @click.command()
@@ -24,7 +22,7 @@ from tensorkiln.runtime.timing import Stopwatch
     "--shape",
     "shapes",
     multiple=True,
-    callback=options.parse_shapes,
+    callback=options.parse_profiles,
     metavar="NAME=SHAPE",
     help="The shape of a random input. The default is the one that the engine is tuned for.",
 )
@@ -36,10 +34,11 @@ from tensorkiln.runtime.timing import Stopwatch
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 @options.device_option
 @options.threads_option
+@options.plugins_option
 def bench(
     *,
     engine_path: str,
-    shapes: options.Shapes,
+    shapes: list[dict[str, Any]],
     input_path: str | None,
     seconds: float,
     layers: bool,
@@ -48,15 +47,15 @@ def bench(
     threads: int | None,
 ) -> None:
     """Time an engine, with its inputs already on the device."""
-    if any(len(given) != 1 for given in shapes.values()) or (shapes and input_path):
+    if len(shapes) > 1 or any(isinstance(given, list) for given in shapes[0].values()) or (shapes[0] and input_path):
         raise click.UsageError("Give either one --shape for each input, or --input.")
     if math.isnan(seconds):
         raise click.BadParameter("it must be a number.", param_hint="--seconds")
     engine = load(engine_path, device=device, threads=threads)
     loaded = engine._load()
-    inputs = arrays.read_inputs(input_path, engine.inputs) if input_path else _random_inputs(loaded.program, shapes)
-    stopwatch = Stopwatch(loaded, inputs)
-    times_ms = np.array(stopwatch.runs_us(seconds)) / 1000
+    inputs = arrays.read_inputs(input_path, engine.inputs) if input_path else random_inputs(loaded.programs, shapes[0])
+    probe = Probe(loaded, inputs)
+    times_ms = np.array(probe.runs_us(seconds)) / 1000
     report: dict[str, Any] = {
         "device": loaded.device.name,
         "shapes": {name: list(array.shape) for name, array in inputs.items()},
@@ -66,28 +65,13 @@ def bench(
         "p99_ms": float(np.percentile(times_ms, 99)),
     }
     if layers:
-        timed = zip(engine.inspect()["kernels"], stopwatch.kernels_us(seconds), strict=True)
+        own = [kernel for kernel in engine.inspect()["kernels"] if kernel["profile"] == probe.execution.number]
+        timed = zip(own, probe.kernels_us(seconds), strict=True)
         report["kernels"] = [kernel | {"time_us": time_us} for kernel, time_us in timed]
     if as_json:
         click.echo(json.dumps(report, indent=2))
     else:
         _echo_report(report)
-
-
-def _random_inputs(program: Program, given: options.Shapes) -> dict[str, Array]:
-    """Floats are normal; integers and bools are 0 or 1, which are valid as indices and as masks."""
-    shape_checks.check_names(given, program.inputs, "input", all_needed=False)
-    chosen = tuple(
-        given.get(port.name, [bounds.opt])[0] for port, bounds in zip(program.inputs, program.profile, strict=True)
-    )
-    shape_checks.resolve(program, chosen)
-    generator = np.random.default_rng(0)
-
-    def random(shape: tuple[int, ...], dtype: DType) -> Array:
-        numbers = generator.standard_normal(shape, np.float32) if dtype.is_float else generator.integers(0, 2, shape)
-        return np.asarray(numbers).astype(dtype.numpy)
-
-    return {port.name: random(shape, port.dtype) for port, shape in zip(program.inputs, chosen, strict=True)}
 
 
 def _echo_report(report: dict[str, Any]) -> None:

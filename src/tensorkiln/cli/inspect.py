@@ -32,8 +32,22 @@ def inspect(*, engine_path: str, as_json: bool) -> None:
             [(item["name"], item["dtype"] + shape_text(item["shape"]), _profile(item)) for item in report[heading]],
             "<<<",
         )
+    profiles = sorted({kernel["profile"] for kernel in report["kernels"]})
+    for profile in profiles:
+        echo()
+        echo(f"Kernels of profile {profile}" if len(profiles) > 1 else "Kernels")
+        _echo_kernels([kernel for kernel in report["kernels"] if kernel["profile"] == profile])
+    if report["plugins"]:
+        echo()
+        echo("Needs the plugins " + ", ".join(report["plugins"]))
+    memory = {name.removesuffix("_bytes"): size_text(size) for name, size in report["memory"].items()}
     echo()
-    echo("Kernels")
+    echo("Memory")
+    arena = ("arena", memory["arena"], f"for each context; live tensors peak at {memory['peak_live']}")
+    echo_table([("weights", memory["weights"], ""), ("code", memory["code"], ""), arena], "<><")
+
+
+def _echo_kernels(kernels: list[dict[str, Any]]) -> None:
     rows = [
         (
             str(number),
@@ -44,17 +58,18 @@ def inspect(*, engine_path: str, as_json: bool) -> None:
             kernel["result"],
             ", ".join(kernel["layers"]),
         )
-        for number, kernel in enumerate(report["kernels"])
+        for number, kernel in enumerate(kernels)
     ]
     echo_table([("#", "kind", "precision", "tactic", "tuned us", "result", "layers"), *rows], "><<<><<")
-    memory = {name.removesuffix("_bytes"): size_text(size) for name, size in report["memory"].items()}
-    echo()
-    echo("Memory")
-    arena = ("arena", memory["arena"], f"for each context; live tensors peak at {memory['peak_live']}")
-    echo_table([("weights", memory["weights"], ""), ("code", memory["code"], ""), arena], "<><")
 
 
 def _profile(item: dict[str, Any]) -> str:
-    if item.get("min") == item.get("max"):
-        return ""
-    return ", ".join(f"{bound} {shape_text(item[bound])}" for bound in ("min", "opt", "max"))
+    def spelled(own: dict[str, Any]) -> str:
+        if own["min"] == own["max"]:
+            return shape_text(own["min"])
+        return ", ".join(f"{bound} {shape_text(own[bound])}" for bound in ("min", "opt", "max"))
+
+    if item.get("values"):
+        return "holds " + spelled(item["values"])
+    is_fixed = all(isinstance(size, int) for size in item["shape"])
+    return "" if is_fixed else "; ".join(map(spelled, item.get("profiles", ())))

@@ -3,11 +3,18 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+import runpy
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
 
 import click
 
-Shapes = dict[str, list[tuple[int, ...]]]
+from tensorkiln.errors import Error, PluginError
+
+Command = TypeVar("Command", bound=Callable[..., None])
+
+_PRECISIONS = ("fp32", "fp16", "bf16")
 
 _UNITS = {"": 1, "k": 1 << 10, "m": 1 << 20, "g": 1 << 30}
 
@@ -20,21 +27,54 @@ threads_option = click.option(
 )
 
 
-def parse_shapes(_context: click.Context, _option: click.Parameter, flags: Sequence[str]) -> Shapes:
-    """NAME=1x3x224x224, or three such shapes joined by colons. Names may hold any character."""
-    shapes: Shapes = {}
+def _parse_rows(flag: str, number: str, example: str) -> tuple[str, list[tuple[int, ...]]]:
+    """NAME=1x3x224x224, or three such rows joined by colons. Names may hold any character."""
+    name, _, text = flag.rpartition("=")
+    parts = [re.split(r"\s*[xX,]\s*", part.strip(" []()")) for part in text.split(":")]
+    if not name or len(parts) not in (1, 3) or not all(re.fullmatch(number, size) for part in parts for size in part):
+        raise click.BadParameter(f"{flag!r} should be like {example} for min:opt:max.")
+    return name, [tuple(map(int, part)) for part in parts]
+
+
+def parse_profiles(_context: click.Context, _option: click.Parameter, flags: Sequence[str]) -> list[dict[str, Any]]:
+    """An input's second shape is for the second profile, and so on. One that is given once is for them all."""
+    given: dict[str, list[Any]] = {}
     for flag in flags:
-        name, _, text = flag.rpartition("=")
-        parts = [re.split(r"\s*[xX,]\s*", part.strip(" []()")) for part in text.split(":")]
-        numeric = all(re.fullmatch(r"[0-9]{1,18}", size) for part in parts for size in part)
-        if not name or len(parts) not in (1, 3) or not numeric:
-            raise click.BadParameter(
-                f"{flag!r} should be like x=1x3x224x224, or x=1x3x224x224:8x3x224x224:32x3x224x224 for min:opt:max."
-            )
-        if name in shapes:
-            raise click.BadParameter(f"input {name!r} is given twice.")
-        shapes[name] = [tuple(map(int, part)) for part in parts]
-    return shapes
+        name, rows = _parse_rows(flag, r"[0-9]{1,18}", "x=1x3x224x224, or x=1x3x224x224:8x3x224x224:32x3x224x224")
+        given.setdefault(name, []).append(rows[0] if len(rows) == 1 else rows)
+    count = max(map(len, given.values()), default=1)
+    for name, own in given.items():
+        if len(own) not in (1, count):
+            raise click.BadParameter(f"input {name!r} is given {len(own)} times, but there are {count} profiles.")
+    return [{name: own[number % len(own)] for name, own in given.items()} for number in range(count)]
+
+
+def _parse_bounds(_context: click.Context, _option: click.Parameter, flags: Sequence[str]) -> dict[str, Any]:
+    parsed = (_parse_rows(flag, r"-?[0-9]{1,18}", "length=1000, size=480x640, or length=1:100:1000") for flag in flags)
+    return {name: rows[0] if len(rows) == 1 else rows for name, rows in parsed}
+
+
+def _parse_layer_precisions(_context: click.Context, _option: click.Parameter, flags: Sequence[str]) -> dict[str, str]:
+    chosen: dict[str, str] = {}
+    for flag in flags:
+        pattern, _, precision = flag.rpartition("=")
+        if not pattern or precision.lower() not in _PRECISIONS:
+            raise click.BadParameter(f"{flag!r} should be like '*norm*=fp32', with one of {', '.join(_PRECISIONS)}.")
+        chosen.pop(pattern, None)
+        chosen[pattern] = precision.lower()
+    return chosen
+
+
+def _run_plugins(_context: click.Context, _option: click.Parameter, paths: Sequence[str]) -> None:
+    for path in paths:
+        if not Path(path).is_file():
+            raise PluginError(f"Can't read the plugins {path!r}: there is no such file. Check the path.")
+        try:
+            runpy.run_path(path, run_name=Path(path).stem)
+        except Error:
+            raise
+        except Exception as error:
+            raise PluginError(f"Running the plugins {path!r} raised {error!r}.") from error
 
 
 def parse_bytes(_context: click.Context, _option: click.Parameter, text: str | None) -> int | None:
@@ -44,3 +84,83 @@ def parse_bytes(_context: click.Context, _option: click.Parameter, text: str | N
     if match is None:
         raise click.BadParameter(f"{text!r} should be a number of bytes, like 0, 65536, 16M or 1.5GiB.")
     return int(float(match[1]) * _UNITS[match[2] or ""])
+
+
+plugins_option = click.option(
+    "--plugins",
+    multiple=True,
+    callback=_run_plugins,
+    expose_value=False,
+    metavar="FILE.py",
+    help="Run this file first, to register custom operators.",
+)
+
+_BUILD_OPTIONS = (
+    click.option(
+        "--device",
+        default="auto",
+        show_default=True,
+        help="auto, cpu, cuda or cuda:N; for another machine, sm_NN, cpu:avx2 or cpu:avx512.",
+    ),
+    click.option(
+        "--precision",
+        type=click.Choice(_PRECISIONS, case_sensitive=False),
+        default="fp32",
+        show_default=True,
+        help="Inputs and outputs keep the model's types.",
+    ),
+    click.option(
+        "--shape",
+        "shapes",
+        multiple=True,
+        callback=parse_profiles,
+        metavar="NAME=SHAPE",
+        help="For a dynamic input: x=1x3x224x224, or three shapes as min:opt:max. "
+        "Repeat for each input, and again for each profile.",
+    ),
+    click.option(
+        "--bound",
+        "bounds",
+        multiple=True,
+        callback=_parse_bounds,
+        metavar="NAME=MAX",
+        help="The most that a tensor holds whose contents decide a size, or a loop's most iterations.",
+    ),
+    click.option(
+        "--layer-precision",
+        "layer_precisions",
+        multiple=True,
+        callback=_parse_layer_precisions,
+        metavar="GLOB=PRECISION",
+        help="An exception to --precision, for the layers whose names match.",
+    ),
+    click.option(
+        "--tf32/--no-tf32", default=True, help="Whether FP32 products on a GPU may use TF32. They may by default."
+    ),
+    click.option(
+        "--workspace",
+        callback=parse_bytes,
+        metavar="BYTES",
+        help="The most scratch memory for one kernel, such as 16M. The default is no limit.",
+    ),
+    click.option(
+        "-O",
+        "--optimization-level",
+        type=click.IntRange(0, 5),
+        default=3,
+        show_default=True,
+        help="0 times nothing; 5 times the most tactics.",
+    ),
+    click.option(
+        "--cache-dir",
+        metavar="FOLDER",
+        help="For code and timings. The default is $TENSORKILN_CACHE_DIR or ~/.cache/tensorkiln.",
+    ),
+)
+
+
+def build_options(command: Command) -> Command:
+    """The flags for the keywords of `tensorkiln.build`, under the same names."""
+    for option in reversed(_BUILD_OPTIONS):
+        command = option(command)
+    return command

@@ -21,6 +21,7 @@ from tensorkiln.runtime.engine import load
 @click.option("-o", "--output", metavar="FILE", help="The .npz to write. Without it, the outputs are only summarised.")
 @options.device_option
 @options.threads_option
+@options.plugins_option
 def run(
     *, engine_path: str, input_path: str | None, output: str | None, device: str | None, threads: int | None
 ) -> None:

@@ -12,24 +12,10 @@ import numpy as np
 from tensorkiln.dtypes import Array, DType
 from tensorkiln.ir import primitives, sizes
 from tensorkiln.ir.functions import Function
-from tensorkiln.ir.graph import Graph, Value
+from tensorkiln.ir.graph import Value
 from tensorkiln.ir.sizes import Atom, Size
 
 Known = Mapping[Atom, Any]
-
-
-def evaluate_graph(graph: Graph, inputs: Mapping[str, Array]) -> dict[str, Array]:
-    known: dict[Atom, int] = {}
-    for name, value in graph.inputs.items():
-        extents = zip(value.shape, inputs[name].shape, strict=True)
-        known.update({size: extent for size, extent in extents if isinstance(size, sizes.Symbol)})
-    results: dict[Value, Array] = {}
-    for value in graph.values():
-        if isinstance(value.primitive, primitives.Input):
-            results[value] = inputs[value.primitive.name]
-        else:
-            results[value] = evaluate(value, [results[operand] for operand in value.operands], known)
-    return {name: results[value] for name, value in graph.outputs.items()}
 
 
 def evaluate(value: Value, operands: Sequence[Array], known: Known) -> Array:
@@ -67,6 +53,8 @@ def _compute(value: Value, shape: tuple[int, ...], operands: Sequence[Array], kn
             return operands[0]
         case primitives.Elementwise(Function.CAST):
             return cast(operands[0], value.dtype)
+        case primitives.Elementwise(Function.BITCAST):
+            return operands[0].view(value.dtype.numpy)
         case primitives.Elementwise(function):
             return _FUNCTIONS[function](*map(_widened, operands))
         case primitives.Reindex() as reindex:
@@ -76,8 +64,16 @@ def _compute(value: Value, shape: tuple[int, ...], operands: Sequence[Array], kn
         case primitives.Reduce(function, axes):
             source, start = _widened(operands[0]), function.identity(value.dtype)
             return _FUNCTIONS[function].reduce(source, axes, source.dtype, keepdims=True, initial=start)
-        case primitives.MatMul():
+        case primitives.Search():
+            return _search(shape, *operands)
+        case primitives.Scatter() as scatter:
+            return _scatter(scatter, {**known, **_grid(value.operands[0], operands[0].shape)}, shape, operands)
+        case primitives.Suppress(rounds):
+            return _suppress(evaluate_size(rounds, known), *operands)
+        case primitives.MatMul() | primitives.Scores():
             return np.matmul(*map(_widened, operands))
+        case primitives.Attention() as attention:
+            return _attend(attention, *map(_widened, operands))
         case primitives.Convolution() as convolution:
             return _convolve(convolution, shape, *map(_widened, operands))
     raise AssertionError(f"{value.primitive} has no evaluator")
@@ -110,8 +106,7 @@ def _reindex(
     fill = np.array(reindex.fill).astype(source.dtype)
     if source.size == 0 or 0 in shape:
         return np.full(shape, fill)
-    for axis, positions in zip(reindex.lookups, looked_up, strict=True):
-        known[axis] = np.clip(positions.astype(np.int64), 0, evaluate_size(axis.extent, known) - 1)
+    _look_up(reindex.lookups, looked_up, known)
     if not reindex.conditions and not looked_up and (view := _strided_view(reindex, known, shape, source)) is not None:
         return view
     index = [
@@ -122,6 +117,50 @@ def _reindex(
     for condition in reindex.conditions:
         result = np.where(evaluate_size(condition, known) >= 0, result, fill)
     return result
+
+
+def _look_up(lookups: Sequence[sizes.Axis], operands: Sequence[Array], known: dict[Atom, Any]) -> None:
+    for axis, positions in zip(lookups, operands, strict=False):
+        known[axis] = np.clip(positions.astype(np.int64), 0, evaluate_size(axis.extent, known) - 1)
+
+
+def _scatter(
+    scatter: primitives.Scatter, known: dict[Atom, Any], shape: tuple[int, ...], operands: Sequence[Array]
+) -> Array:
+    updates, *others = operands
+    result = np.array(others[-1]) if len(others) > len(scatter.lookups) else np.zeros(shape, updates.dtype)
+    _look_up(scatter.lookups, others, known)
+    wanted = np.full(updates.shape, result.size > 0)
+    for condition in scatter.conditions:
+        wanted &= evaluate_size(condition, known) >= 0
+    offsets = np.broadcast_to(evaluate_size(sizes.flatten_index(scatter.index, shape), known), updates.shape)[wanted]
+    if scatter.function is None:
+        result.put(offsets, updates[wanted])
+        return result
+    flat = result.ravel()
+    _FUNCTIONS[scatter.function].at(flat, offsets, updates[wanted])
+    return flat.reshape(shape)
+
+
+def _search(shape: tuple[int, ...], table: Array, keys: Array) -> Array:
+    rows, keys = np.broadcast_to(table, (*shape, table.shape[-1])), np.broadcast_to(keys, shape)
+    return np.array([np.searchsorted(rows[place], keys[place]) for place in np.ndindex(shape)]).reshape(shape)
+
+
+def _suppress(rounds: int, clashes: Array, start: Array) -> Array:
+    states, kind = np.array(start), primitives.Suppress
+    for row, _ in itertools.product(range(len(states)), range(rounds)):
+        waiting = states[row] == kind.WAITING
+        if waiting.any():
+            states[row, waiting & clashes[row, waiting.argmax()]] = kind.DROPPED
+            states[row, waiting.argmax()] = kind.KEPT
+    return states
+
+
+def _attend(attention: primitives.Attention, scores: Array, values: Array) -> Any:
+    exponentials = np.exp(scores - scores.max(-1, keepdims=True))
+    weights = exponentials / exponentials.sum(-1, keepdims=True)
+    return (np.nan_to_num(weights) if attention.zeroes_undefined_rows else weights) @ values
 
 
 def _strided_view(reindex: primitives.Reindex, known: Known, shape: tuple[int, ...], source: Array) -> Array | None:
@@ -176,6 +215,7 @@ _FUNCTIONS: dict[Function, Any] = {
     Function.SUBTRACT: np.subtract,
     Function.MULTIPLY: np.multiply,
     Function.DIVIDE: _divide,
+    Function.REMAINDER: np.fmod,
     Function.MINIMUM: np.minimum,
     Function.MAXIMUM: np.maximum,
     Function.NEGATE: np.negative,
@@ -188,11 +228,16 @@ _FUNCTIONS: dict[Function, Any] = {
     Function.LOG: np.log,
     Function.TANH: np.tanh,
     Function.ERF: np.vectorize(math.erf, otypes=[np.float64]),
+    Function.SIN: np.sin,
+    Function.COS: np.cos,
+    Function.ATAN: np.arctan,
     Function.EQUAL: np.equal,
     Function.LESS: np.less,
     Function.LESS_EQUAL: np.less_equal,
     Function.AND: np.bitwise_and,
     Function.OR: np.bitwise_or,
     Function.XOR: np.bitwise_xor,
+    Function.SHIFT_LEFT: np.left_shift,
+    Function.SHIFT_RIGHT: np.right_shift,
     Function.WHERE: np.where,
 }

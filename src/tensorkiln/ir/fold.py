@@ -29,7 +29,7 @@ _Ratio = tuple[Size, int]
 def fold(value: Value) -> Value:
     """A constant or size tensor with the contents of `value` if they can be known now; else `value`."""
     leaves = (primitives.Constant, primitives.SizeTensor)
-    if isinstance(value.primitive, (primitives.Input, *leaves)) or not _is_static(value):
+    if isinstance(value.primitive, (primitives.Input, primitives.State, *leaves)) or not _is_static(value):
         return value
     if not all(isinstance(operand.primitive, leaves) for operand in value.operands):
         return value
@@ -53,9 +53,11 @@ def _is_static(value: Value) -> bool:
     mentioned = list(value.shape)
     if isinstance(value.primitive, primitives.Iota):
         mentioned.append(value.primitive.index)
-    if isinstance(value.primitive, primitives.Reindex):
+    if isinstance(value.primitive, primitives.Reindex | primitives.Scatter):
         mentioned += [*value.primitive.index, *value.primitive.conditions]
-    return not any(isinstance(atom, sizes.Symbol) for size in mentioned for atom in sizes.atoms(size))
+    if isinstance(value.primitive, primitives.Suppress):
+        mentioned.append(value.primitive.rounds)
+    return not sizes.symbols(*mentioned)
 
 
 def _ratios(value: Value) -> list[_Ratio] | None:

@@ -12,11 +12,14 @@ class Function(enum.Enum):
     """Operands share one type, except for WHERE's condition. A new member needs a line in each back end."""
 
     CAST = enum.auto()
+    BITCAST = enum.auto()
     ADD = enum.auto()
     SUBTRACT = enum.auto()
     MULTIPLY = enum.auto()
     DIVIDE = enum.auto()
     """Integers round toward zero; an integer divided by zero is zero."""
+    REMAINDER = enum.auto()
+    """Of floats only. Exact, with the sign of the first operand."""
     MINIMUM = enum.auto()
     """NaN if either operand is; so is MAXIMUM."""
     MAXIMUM = enum.auto()
@@ -31,6 +34,9 @@ class Function(enum.Enum):
     LOG = enum.auto()
     TANH = enum.auto()
     ERF = enum.auto()
+    SIN = enum.auto()
+    COS = enum.auto()
+    ATAN = enum.auto()
     EQUAL = enum.auto()
     LESS = enum.auto()
     LESS_EQUAL = enum.auto()
@@ -38,13 +44,16 @@ class Function(enum.Enum):
     """Bitwise on integers; so are OR and XOR."""
     OR = enum.auto()
     XOR = enum.auto()
+    SHIFT_LEFT = enum.auto()
+    """By fewer places than the type has bits; so is SHIFT_RIGHT, which keeps the sign."""
+    SHIFT_RIGHT = enum.auto()
     WHERE = enum.auto()
 
     def __repr__(self) -> str:
         return self.name.lower()
 
     def result_type(self, operands: Sequence[DType]) -> DType:
-        assert self is not Function.CAST, "a cast names its own type"
+        assert self not in (Function.CAST, Function.BITCAST), "a cast names its own type"
         return DType.BOOL if self in COMPARISONS else operands[-1]
 
     def identity(self, dtype: DType) -> float:
@@ -62,4 +71,6 @@ class Function(enum.Enum):
 
 
 COMPARISONS = frozenset({Function.EQUAL, Function.LESS, Function.LESS_EQUAL})
-TRANSCENDENTAL = frozenset({Function.EXP, Function.LOG, Function.TANH, Function.ERF})
+TRANSCENDENTAL = frozenset(
+    {Function.EXP, Function.LOG, Function.TANH, Function.ERF, Function.SIN, Function.COS, Function.ATAN}
+)

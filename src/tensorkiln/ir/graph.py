@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from tensorkiln.dtypes import Array, DType
 from tensorkiln.ir import sizes
 from tensorkiln.ir.primitives import Constant, Primitive
 from tensorkiln.ir.sizes import Axis, Shape, Size
+
+next_serial = itertools.count().__next__
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,6 +25,8 @@ class Value:
     shape: Shape
     layers: tuple[str, ...] = ()
     """The names of the model's layers that this value does the work of."""
+    serial: int = field(init=False, default_factory=next_serial)
+    """Later values have higher ones, which tells a body's own values from those that it captures."""
 
     @property
     def rank(self) -> int:
@@ -67,16 +72,25 @@ class Guard:
     """The complaint; {left} and {right} stand for the values."""
     layer: str
 
+    @property
+    def holds_typically(self) -> bool:
+        excess = sizes.typical(self.left - self.right)
+        return excess == 0 if self.relation == "==" else excess >= 0
+
 
 @dataclass(frozen=True)
 class Graph:
     inputs: Mapping[str, Value]
     outputs: Mapping[str, Value]
     guards: tuple[Guard, ...] = ()
+    effects: tuple[Value, ...] = ()
+    """The values that give unknown sizes theirs. They run in this order, each before anything uses its sizes."""
+    names: Mapping[Value, str] = field(default_factory=dict)
+    """The model's names for its tensors."""
 
     def values(self) -> list[Value]:
-        """Every value that the outputs need, operands first."""
-        return ordered(self.outputs.values())
+        """Every value that the effects and outputs need, in an order that they can be computed in."""
+        return ordered([*self.effects, *self.outputs.values()])
 
     def users(self) -> dict[Value, list[Value]]:
         """The distinct users of each value, both in the order of `values`."""
@@ -91,7 +105,12 @@ class Graph:
         replaced: dict[Value, Value] = {}
         for value in self.values():
             replaced[value] = change(value.with_operands([replaced[old] for old in value.operands]), value)
-        return dataclasses.replace(self, outputs={name: replaced[old] for name, old in self.outputs.items()})
+        return dataclasses.replace(
+            self,
+            outputs={name: replaced[old] for name, old in self.outputs.items()},
+            effects=tuple(replaced[old] for old in self.effects),
+            names={replaced[old]: name for old, name in self.names.items() if old in replaced},
+        )
 
     def __str__(self) -> str:
         numbers = {value: f"%{number}" for number, value in enumerate(self.values())}
@@ -101,6 +120,16 @@ class Graph:
         ]
         lines += [f"output {name!r} = {numbers[value]}" for name, value in self.outputs.items()]
         return "\n".join(line.rstrip() for line in lines)
+
+
+@dataclass(frozen=True)
+class ModelGraph(Graph):
+    """The graph of a whole model, rather than of a branch or a loop's body."""
+
+    input_sizes: Mapping[str, tuple[sizes.Symbol, ...]] = field(default_factory=dict)
+    """For each input whose contents are sizes, a symbol an element."""
+    wide_layers: frozenset[str] = frozenset()
+    """The layers whose formulas need all of float32's precision."""
 
 
 def ordered(roots: Iterable[Value], *, stop: Callable[[Value], bool] = lambda _: False) -> list[Value]:

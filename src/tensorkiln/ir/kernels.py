@@ -7,7 +7,7 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from tensorkiln.dtypes import Array, DType
+from tensorkiln.dtypes import DType
 from tensorkiln.ir import scalars, sizes
 from tensorkiln.ir.graph import binding
 from tensorkiln.ir.primitives import Arithmetic
@@ -29,11 +29,11 @@ class Slot:
 
     @property
     def most_bytes(self) -> int:
-        return math.prod(map(sizes.high, self.shape)) * self.dtype.itemsize
+        return math.prod(max(sizes.high(size), 0) for size in self.shape) * self.dtype.itemsize
 
     @property
     def typical_bytes(self) -> int:
-        return math.prod(map(sizes.typical, self.shape)) * self.dtype.itemsize
+        return math.prod(max(sizes.typical(size), 0) for size in self.shape) * self.dtype.itemsize
 
 
 @dataclass(frozen=True)
@@ -74,6 +74,11 @@ class Kernel:
         return max(reach) > _LARGEST_NARROW_INDEX
 
     @functools.cached_property
+    def typical_extents(self) -> tuple[int, ...]:
+        """Of `all_axes`, for cost models."""
+        return tuple(max(sizes.typical(axis.extent), 1) for axis in self.all_axes)
+
+    @functools.cached_property
     def typical_bytes(self) -> int:
         return sum(slot.typical_bytes for slot in self.slots)
 
@@ -94,18 +99,22 @@ class LoopKernel(Kernel):
     """The store, for all values of `axes` and `row`, both in the order of the result's memory.
 
     A map has no folds. Otherwise the folds depend on `axes` alone, and are shared along the `row`.
+
+    With `steps`, it works in place: for each value of `axes`, all of that is done once a step, in order, and the
+    store's value may read what earlier steps stored.
     """
 
     axes: tuple[Axis, ...]
     row: tuple[Axis, ...] = ()
+    steps: tuple[Axis, ...] = ()
 
     @property
     def all_axes(self) -> tuple[Axis, ...]:
-        return self.axes + self.row
+        return self.axes + self.steps + self.row
 
     @property
     def _form(self) -> object:
-        return len(self.row)
+        return len(self.row), len(self.steps)
 
     def coalesced(self) -> LoopKernel:
         """The same kernel with its innermost axes joined as far as they run through memory as one."""
@@ -128,7 +137,7 @@ class LoopKernel(Kernel):
             return Fold(node.dtype, node.function, folded[node.axes], rewriter.scalar(node.body))
 
         rewriter = scalars.Substitution(values, replace=rebuild_fold)
-        return LoopKernel(self.slots, rewriter.store(self.store), axes, row)
+        return LoopKernel(self.slots, rewriter.store(self.store), axes, row, self.steps)
 
 
 @dataclass(frozen=True)
@@ -161,33 +170,38 @@ class Contraction(Kernel):
     def _form(self) -> object:
         return self.arithmetic, self.has_weights
 
-    @functools.cached_property
-    def typical_extents(self) -> tuple[int, ...]:
-        """Of batch, m, n, tap and k."""
-        return tuple(sizes.typical(axis.extent) for axis in self.all_axes)
-
-
-@dataclass(frozen=True, eq=False)
-class Buffer:
-    """Memory that kernels share: an input or output by `name`, a constant with `contents`, or an intermediate."""
-
-    slot: Slot
-    name: str | None = None
-    is_output: bool = False
-    contents: Array | None = None
-    """In memory order, but perhaps as a view, and of a wider type than the slot's."""
-
 
 @dataclass(frozen=True)
-class Call:
-    """A kernel with a buffer for each of its slots, and the layers that it does the work of."""
+class AttentionKernel(Kernel):
+    """Accumulator[batch, m, n] is the mean over `key` of `values`, weighted by the softmax of `score`.
 
-    kernel: Kernel
-    buffers: tuple[Buffer, ...]
-    layers: tuple[str, ...]
-    kind: str
-    result: str
-    """The type and shape of what it stores. Like `kind`, this is only for reports."""
+    The score is an expression in Dot[batch, m, key], the sum over `depth` of queries * keys. It is never stored.
+    The extents of `depth` and `n` are static.
+    """
+
+    batch: Axis
+    m: Axis
+    key: Axis
+    depth: Axis
+    n: Axis
+    queries: Load
+    keys: Load
+    values: Load
+    score: Scalar
+    arithmetic: Arithmetic
+    zeroes_undefined_rows: bool
+
+    @property
+    def all_axes(self) -> tuple[Axis, ...]:
+        return (self.batch, self.m, self.key, self.depth, self.n)
+
+    @property
+    def expressions(self) -> tuple[Scalar, ...]:
+        return (self.queries, self.keys, self.values, self.score, *super().expressions)
+
+    @property
+    def _form(self) -> object:
+        return self.arithmetic, self.zeroes_undefined_rows
 
 
 def joined(name: str, axes: Sequence[Size]) -> tuple[Axis, dict[sizes.Atom, Size]]:

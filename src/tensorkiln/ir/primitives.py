@@ -18,6 +18,23 @@ class Input(Primitive):
     name: str
 
 
+@dataclass(frozen=True)
+class Parameter(Input):
+    """An input of a branch or of a loop's body."""
+
+
+@dataclass(frozen=True)
+class State(Primitive):
+    """Two uint64s that random numbers are made from: a count that no two runs share, and a random key."""
+
+
+@dataclass(frozen=True)
+class Bundle(Primitive):
+    """A sequence of its operands, or an optional that is absent. It only exists while a model is lowered."""
+
+    is_absent: bool = False
+
+
 @dataclass(frozen=True, eq=False)
 class Constant(Primitive):
     array: Array
@@ -87,6 +104,43 @@ class Reduce(Primitive):
 
 
 @dataclass(frozen=True)
+class Search(Primitive):
+    """For each element of operand 1, how many are less in a sorted row: operand 0 has one more dimension, its last."""
+
+
+@dataclass(frozen=True)
+class Update(Primitive):
+    """Work that changes a copy of its last operand in place."""
+
+
+@dataclass(frozen=True)
+class Scatter(Update):
+    """result[index] = operand 0, over that operand's axes, where no condition is negative.
+
+    Operands 1 and on give the `lookups`, as for a reindex. If every element gets written, no target follows them.
+    """
+
+    index: Shape
+    conditions: Shape
+    lookups: tuple[Axis, ...]
+    function: Function | None = None
+    """Combines what is there with the new element, instead of replacing it."""
+    colliding: tuple[int, ...] = ()
+    """With a function, the dimensions of operand 0 along which two elements may go to one place."""
+
+
+@dataclass(frozen=True)
+class Suppress(Update):
+    """Rounds of greedy selection, over the states [rows, count].
+
+    In each round, a row's first WAITING element i is KEPT, and drops every j where operand 0 holds at [row, i, j].
+    """
+
+    rounds: Size
+    DROPPED, WAITING, KEPT = range(3)
+
+
+@dataclass(frozen=True)
 class Arithmetic:
     """How an anchor multiplies. Its sums are kept in `operands.computed_as`."""
 
@@ -120,3 +174,18 @@ class Convolution(Anchor):
 @dataclass(frozen=True)
 class MatMul(Anchor):
     """[*batch, m, k] by [*batch, k, n], of equal rank; batch dimensions of size 1 broadcast."""
+
+
+@dataclass(frozen=True)
+class Scores(Primitive):
+    """A matrix product of queries and keys that exists only inside an attention kernel."""
+
+    arithmetic: Arithmetic
+
+
+@dataclass(frozen=True)
+class Attention(Anchor):
+    """The softmax of operand 0 along its rows, by operand 1. Operand 0 is elementwise work on one `Scores`."""
+
+    zeroes_undefined_rows: bool
+    """Whether a row whose softmax is NaN, as when all of it is masked, gives zeros."""

@@ -139,6 +139,11 @@ class Accumulator(Scalar):
     """In an epilogue, the anchor's result."""
 
 
+@dataclass(frozen=True, eq=False)
+class Dot(Scalar):
+    """In attention's score, the product of a query and a key."""
+
+
 class Lookup(sizes.Variable):
     """An integer read from memory and used as an index, clamped into [0, extent) so that it is safe."""
 
@@ -285,8 +290,19 @@ class Substitution:
         return node
 
 
-def unrolled(node: Scalar, most_terms: int) -> Scalar:
-    """`node` with the innermost axes of its folds written out, as far as `most_terms` terms a fold allow."""
+def replacing(kind: type[Scalar], replacement: Scalar) -> Callable[[Scalar], Scalar | None]:
+    """For a Substitution that swaps every node of a kind."""
+    return lambda node: replacement if isinstance(node, kind) else None
+
+
+def folds_of(*stores: Store) -> list[Fold]:
+    """Each after those that it uses."""
+    roots = (root for store in stores for root in (store.value, store.address))
+    return [node for node in walk(*roots) if isinstance(node, Fold)]
+
+
+def unrolled(store: Store, most_terms: int) -> Store:
+    """`store` with the innermost axes of its folds written out, as far as `most_terms` terms a fold allow."""
 
     def expand(fold: Scalar) -> Scalar | None:
         if not isinstance(fold, Fold):
@@ -300,4 +316,4 @@ def unrolled(node: Scalar, most_terms: int) -> Scalar:
         return Fold(fold.dtype, fold.function, tuple(axes), body) if axes else body
 
     rewriter = Substitution({}, replace=expand)
-    return rewriter.scalar(node)
+    return rewriter.store(store)

@@ -101,6 +101,12 @@ class Symbol(Atom):
         return self.label
 
 
+class Unknown(Symbol):
+    """A size that is found during a run: read from a tensor, or set by a loop or a branch."""
+
+    __slots__ = ()
+
+
 class Variable(Atom):
     """An atom that takes many values in one run of a kernel."""
 
@@ -276,6 +282,14 @@ def atoms(size: Size) -> Iterator[Atom]:
             if isinstance(atom, Binary):
                 yield from atoms(atom.left)
                 yield from atoms(atom.right)
+
+
+def symbols(*given: Size) -> set[Symbol]:
+    return {atom for size in given for atom in atoms(size) if isinstance(atom, Symbol)}
+
+
+def unknowns(*given: Size) -> set[Symbol]:
+    return {symbol for symbol in symbols(*given) if isinstance(symbol, Unknown)}
 
 
 def is_nonnegative(size: Size) -> bool:

@@ -2,62 +2,163 @@
 
 from __future__ import annotations
 
+import dataclasses
+import functools
 import graphlib
+import itertools
+import shlex
 from collections.abc import Mapping, Sequence
 
 from tensorkiln.errors import ModelError
-from tensorkiln.ir import primitives
-from tensorkiln.ir.graph import Graph, Guard, Value
-from tensorkiln.ir.ops import core
+from tensorkiln.ir import primitives, sizes
+from tensorkiln.ir.fold import size_tensor
+from tensorkiln.ir.graph import ModelGraph, Value, ordered
+from tensorkiln.ir.ops import core, flow, reading
 from tensorkiln.ir.sizes import Shape
+from tensorkiln.network.bounds import Bound
 from tensorkiln.network.network import Layer, Network, Tensor
 
 
-def lower(network: Network, shapes: Mapping[str, Shape]) -> Graph:
+class LoweringError(ModelError):
+    """`deciding_inputs` are those whose contents a build would have to know, to get past the problems."""
+
+    def __init__(self, message: str, deciding_inputs: frozenset[str] = frozenset()) -> None:
+        super().__init__(message)
+        self.deciding_inputs = deciding_inputs
+
+
+def lower(network: Network, shapes: Mapping[str, Shape], bounds: Mapping[str, Bound] | None = None) -> ModelGraph:
     """The graph for inputs of these shapes. Raises ModelError, naming each layer that can't be lowered."""
-    values: dict[Tensor, Value] = {
-        entry.tensor: Value(primitives.Input(entry.tensor.name), (), entry.dtype, shapes[entry.tensor.name])
-        for entry in network.inputs
-    }
-    inputs = {tensor.name: value for tensor, value in values.items()}
+    bounds = bounds or {}
+    taken = [symbol.number for shape in shapes.values() for symbol in sizes.symbols(*shape)]
+    iterations = {name: max(bound.high) for name, bound in bounds.items()}
+    scope = core.Scope(itertools.count(max(taken, default=-1) + 1), iterations)
+    lowering = _Lowering(bounds)
+    inputs: dict[str, Value] = {}
+    input_sizes: dict[str, tuple[sizes.Symbol, ...]] = {}
+    values: dict[Tensor, Value] = {}
+    for entry in network.inputs:
+        name = entry.tensor.name
+        value = inputs[name] = values[entry.tensor] = Value(primitives.Input(name), (), entry.dtype, shapes[name])
+        lowering.names[value] = name
+        if name in bounds:
+            limits = enumerate(bounds[name].limits(name, value))
+            symbols = [sizes.Symbol(next(scope.numbers), f"{name}({place})", *limit) for place, limit in limits]
+            input_sizes[name] = tuple(symbols)
+            elements = [symbol.low if symbol.low == symbol.high else symbol for symbol in symbols]
+            values[entry.tensor] = size_tensor(elements, value.shape, value.dtype)
+    with core.within(scope):
+        try:
+            results = lowering.run(network, values)
+        except ModelError as error:
+            raise LoweringError(str(error), frozenset(lowering.deciding_inputs)) from None
+    outputs = {tensor.name: value for tensor, value in zip(network.outputs, results, strict=True)}
+    for name, value in outputs.items():
+        if isinstance(value.primitive, primitives.Bundle):
+            raise ModelError(f"The output {name!r} is a sequence or an optional, but only tensors can be outputs.")
+    guards, effects = tuple(scope.guards.values()), tuple(scope.effects)
+    return ModelGraph(inputs, outputs, guards, effects, lowering.names, input_sizes, frozenset(scope.wide_layers))
 
-    def value_of(tensor: Tensor, reader: str) -> Value:
-        if tensor not in values:
-            if tensor.weights is None:
-                raise ModelError(f"The tensor {tensor.name!r}, {reader}, is not produced by anything in the model.")
-            values[tensor] = core.constant(tensor.weights)
-        return values[tensor]
 
-    guards: dict[object, Guard] = {}
-    layers = needed_layers(network)
-    read = {tensor for layer in layers for tensor in layer.inputs} | set(network.outputs)
-    problems: list[str] = []
-    unknown: set[Tensor | None] = set()
-    for layer in layers:
-        if unknown.intersection(filter(None, layer.inputs)):
-            unknown.update(layer.outputs)
-            continue
+def inline(network: Network, *arguments: Value) -> list[Value]:
+    """Lower a network as a part of the layer that is being lowered."""
+    return _Lowering({}, is_inline=True).call(network, {}, *arguments)
+
+
+class _Lowering:
+    def __init__(self, bounds: Mapping[str, Bound], *, is_inline: bool = False) -> None:
+        self._bounds = bounds
+        self._is_inline = is_inline
+        self.names: dict[Value, str] = {}
+        self.deciding_inputs: set[str] = set()
+
+    def call(self, body: Network, outer: Mapping[Tensor, Value], *arguments: Value) -> list[Value]:
+        if len(arguments) != len(body.parameters):
+            raise ModelError(f"its body takes {len(body.parameters)} inputs, but is given {len(arguments)}")
+        return self.run(body, {**outer, **dict(zip(body.parameters, arguments, strict=True))})
+
+    def run(self, network: Network, values: dict[Tensor, Value]) -> list[Value]:
+        layers = needed_layers(network)
+        read = set(network.reads)
+        problems: list[ModelError] = []
+        unknown: set[Tensor | None] = set()
+        for layer in layers:
+            if not unknown.intersection(layer.reads):
+                try:
+                    self._lower(layer, values, read)
+                except ModelError as error:
+                    if self._is_inline:
+                        raise
+                    problems.append(error)
+            unknown.update(tensor for tensor in layer.outputs if tensor not in values)
+        if problems:
+            mismatched = all(isinstance(problem, core.MismatchError) for problem in problems)
+            raise (core.MismatchError if mismatched else ModelError)("\n".join(map(str, problems)))
+        return [_value_of(tensor, values, "an output") for tensor in network.outputs]
+
+    def _lower(self, layer: Layer, values: dict[Tensor, Value], read: set[Tensor]) -> None:
         operands = [
-            value_of(tensor, f"an input of layer {layer.name!r}") if tensor else None for tensor in layer.inputs
+            _value_of(tensor, values, f"an input of layer {layer.name!r}") if tensor else None
+            for tensor in layer.inputs
         ]
-        results: Sequence[Value] = ()
-        with core.building(layer.name) as origin:
-            try:
-                results = layer.operator.lower(layer, operands)
-                for place, tensor in enumerate(layer.outputs[len(results) :], len(results)):
-                    if tensor is not None and tensor in read:
-                        raise ModelError(f"output {place} ({tensor.name!r}) is not supported")
-            except ModelError as error:
-                given = ", ".join(str(operand) for operand in operands if operand is not None)
-                problems.append(f"Layer {layer.name!r} ({layer.operator.name} of {given}): {error}.")
-                unknown.update(layer.outputs[len(results) :])
-        values.update((tensor, result) for tensor, result in zip(layer.outputs, results, strict=False) if tensor)
-        for guard in origin.guards:
-            guards.setdefault((guard.relation, guard.left - guard.right), guard)
-    if problems:
-        raise ModelError("\n".join(problems))
-    outputs = {tensor.name: value_of(tensor, "an output") for tensor in network.outputs}
-    return Graph(inputs, outputs, tuple(guards.values()))
+        attributes = {
+            name: functools.partial(self.call, item, values) if isinstance(item, Network) else item
+            for name, item in layer.attributes.items()
+        }
+        try:
+            with core.building(core.layer_name() if self._is_inline else layer.name):
+                results = layer.operator.lower(dataclasses.replace(layer, attributes=attributes), operands)
+                for tensor, result in zip(layer.outputs, results, strict=False):
+                    if tensor is not None:
+                        values[tensor] = self._bounded(tensor.name, result)
+                        self.names.setdefault(result, tensor.name)
+            for place, tensor in enumerate(layer.outputs[len(results) :], len(results)):
+                if tensor is not None and tensor in read:
+                    raise ModelError(f"output {place} ({tensor.name!r}) is not supported")
+        except ModelError as error:
+            if self._is_inline:
+                raise
+            given = ", ".join(str(operand) for operand in operands if operand is not None)
+            complaint = str(error).removesuffix(".") + self._advice(error, layer, operands)
+            kind = core.MismatchError if isinstance(error, core.MismatchError) else ModelError
+            raise kind(f"Layer {layer.name!r} ({layer.operator.name} of {given}): {complaint}.") from None
+
+    def _bounded(self, name: str, value: Value) -> Value:
+        if name not in self._bounds or isinstance(value.primitive, primitives.Constant | primitives.SizeTensor):
+            return value
+        return reading.read(value, self._bounds[name].limits(name, value), name, "Rebuild with a wider --bound.")
+
+    def _advice(self, error: ModelError, layer: Layer, operands: Sequence[Value | None]) -> str:
+        if isinstance(error, flow.EndlessLoopError):
+            self.deciding_inputs.update(map(self.names.__getitem__, _inputs_of(ordered(filter(None, operands[:1])))))
+            return f". Say how many there can be: {_bound_flag(layer.name)}"
+        if not isinstance(error, core.NotKnownError):
+            return ""
+        sources = ordered([error.value])
+        inputs = _inputs_of(sources)
+        self.deciding_inputs.update(self.names[value] for value in inputs)
+        if not inputs or any(reading.element_count(value) is None for value in inputs):
+            named = (value for value in reversed(sources) if value in self.names and value.operands)
+            inputs = [value for value in named if reading.element_count(value) is not None][:1]
+        if not error.boundable or not inputs:
+            return ""
+        return ". Say how large it can be: " + " and ".join(_bound_flag(self.names[value]) for value in inputs)
+
+
+def _inputs_of(values: Sequence[Value]) -> list[Value]:
+    return [value for value in values if type(value.primitive) is primitives.Input]
+
+
+def _bound_flag(name: str) -> str:
+    return f"--bound {shlex.quote(name + '=1000')} (from Python, bounds={ {name: 1000} })"
+
+
+def _value_of(tensor: Tensor, values: dict[Tensor, Value], reader: str) -> Value:
+    if tensor not in values:
+        if tensor.weights is None:
+            raise ModelError(f"The tensor {tensor.name!r}, {reader}, is not produced by anything in the model.")
+        values[tensor] = core.constant(tensor.weights)
+    return values[tensor]
 
 
 def needed_layers(network: Network) -> list[Layer]:
@@ -68,7 +169,7 @@ def needed_layers(network: Network) -> list[Layer]:
     while pending:
         layer = pending.pop()
         if layer not in sources:
-            sources[layer] = [producers[tensor] for tensor in layer.inputs if tensor in producers]
+            sources[layer] = [producers[tensor] for tensor in layer.reads if tensor in producers]
             pending += sources[layer]
     places = {layer: place for place, layer in enumerate(network.layers) if layer in sources}
     if all(places[source] < place for layer, place in places.items() for source in sources[layer]):

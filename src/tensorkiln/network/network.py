@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeAlias
 
 from tensorkiln.dtypes import Array, DType
 from tensorkiln.ir.graph import Value
@@ -41,6 +41,16 @@ class Layer:
     """None stands for an optional input that is left out; the same goes for outputs."""
     outputs: list[Tensor | None]
     attributes: dict[str, Any] = field(default_factory=dict)
+    """One that is a Network, such as a loop's body, reaches the operator as a `Body`."""
+
+    @property
+    def bodies(self) -> list[Network]:
+        return [item for item in self.attributes.values() if isinstance(item, Network)]
+
+    @property
+    def reads(self) -> list[Tensor]:
+        """Its inputs, and the tensors that its bodies use."""
+        return [*filter(None, self.inputs), *(tensor for body in self.bodies for tensor in body.reads)]
 
 
 @dataclass(eq=False)
@@ -48,3 +58,20 @@ class Network:
     inputs: list[NetworkInput] = field(default_factory=list)
     layers: list[Layer] = field(default_factory=list)
     outputs: list[Tensor] = field(default_factory=list)
+    parameters: list[Tensor] = field(default_factory=list)
+    """What a body has in the place of inputs. It may also read the tensors of the networks around it."""
+
+    @property
+    def reads(self) -> list[Tensor]:
+        return [*self.outputs, *(tensor for layer in self.layers for tensor in layer.reads)]
+
+    def all_layers(self) -> Iterator[Layer]:
+        """Those in bodies too."""
+        for layer in self.layers:
+            yield layer
+            for body in layer.bodies:
+                yield from body.all_layers()
+
+
+Body: TypeAlias = Callable[..., list[Value]]
+"""Lowers a network in place, from its parameters' values to its outputs'."""

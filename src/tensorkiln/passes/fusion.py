@@ -11,8 +11,8 @@ import math
 from dataclasses import dataclass
 
 from tensorkiln.ir import primitives, sizes
-from tensorkiln.ir.graph import Value
-from tensorkiln.passes.layout import Layout, expression_cost
+from tensorkiln.ir.graph import Value, ordered
+from tensorkiln.passes.layout import Layout, expression_cost, has_target
 
 # Bounds on the length of one kernel's expression, which keep code and compile time small.
 _LONGEST_EPILOGUE = 48
@@ -56,12 +56,22 @@ class _Fusion:
         # Where two anchors meet, as at a residual sum, the one at the end of the longer path takes the sum.
         anchors = [value for value in self._values if isinstance(value.primitive, primitives.Anchor)]
         reductions = [value for value in self._values if isinstance(value.primitive, primitives.Reduce)]
+        for attention in (anchor for anchor in anchors if isinstance(anchor.primitive, primitives.Attention)):
+            self._roots.update(dict.fromkeys(self._score_values(attention), attention))
         for leader in sorted(anchors, key=lambda anchor: -depths[anchor]) + reductions:
             if leader not in self._roots:
                 members = self._epilogue(leader)
                 views = tuple(member for member in members if isinstance(member.primitive, primitives.Reindex))
                 self.groups[members[-1]] = Group(members[-1], leader, views)
                 self._roots.update(dict.fromkeys(members, members[-1]))
+
+    def _score_values(self, attention: Value) -> list[Value]:
+        """From its scores to its operand. Nothing else uses them."""
+        members: dict[Value, None] = {}
+        for value in ordered(attention.operands[:1], stop=lambda value: isinstance(value.primitive, primitives.Anchor)):
+            if isinstance(value.primitive, primitives.Scores) or not members.keys().isdisjoint(value.operands):
+                members[value] = None
+        return list(members)
 
     def _epilogue(self, leader: Value) -> list[Value]:
         """The longest run of values from `leader` on of which only the last is used elsewhere."""
@@ -86,6 +96,9 @@ class _Fusion:
             elif isinstance(primitive, primitives.Reduce):
                 if not (in_row and _reduce_alike(value, leader)):
                     break
+            elif isinstance(primitive, primitives.Scatter):
+                if not in_row or primitive.function or value.operands[0].shape != leader.shape or has_target(value):
+                    break
             elif not isinstance(primitive, primitives.Elementwise | primitives.Copy) or value.shape not in shapes:
                 break
             members.append(value)
@@ -99,11 +112,13 @@ class _Fusion:
         frames: dict[Value, set[Value | None]] = {}
         depths: dict[Value, int] = {}
         for value in reversed(self._values):
-            if isinstance(value.primitive, primitives.Input | primitives.Constant):
+            if isinstance(value.primitive, primitives.Input | primitives.Constant | primitives.State):
                 continue
             asked = {frame for user in self.users[value] for frame in _frames_from(user, value, frames[user])}
             depth = expression_cost(value) + max((depths[user] for user in self.users[value]), default=0)
-            computes = isinstance(value.primitive, primitives.Elementwise) and value not in generated
+            computes = (
+                isinstance(value.primitive, primitives.Elementwise | primitives.Search) and value not in generated
+            )
             too_deep = depth > _DEEPEST_PROLOGUE and value not in self._layout.operand_views
             if value in self._roots:
                 asked, depth = {self._roots[value]}, 0
@@ -132,12 +147,16 @@ def _reduce_alike(one: Value, other: Value) -> bool:
 
 
 def _frames_from(user: Value, operand: Value, user_frames: set[Value | None]) -> set[Value | None]:
-    primitive = user.primitive
-    if isinstance(primitive, primitives.Reindex | primitives.Concat):
+    primitive, is_first = user.primitive, operand is user.operands[0]
+    if isinstance(primitive, primitives.Concat) or (isinstance(primitive, primitives.Reindex) and is_first):
         pads = isinstance(primitive, primitives.Concat) or primitive.conditions
         repeats = _count(user) > _count(operand) and not pads
         return {None} if repeats or len(user_frames) > 1 or None in user_frames else {user}
-    return {None} if isinstance(primitive, primitives.Elementwise) and user.shape != operand.shape else user_frames
+    if isinstance(primitive, primitives.Elementwise | primitives.Reindex | primitives.Search):
+        return user_frames if user.shape == operand.shape else {None}
+    if isinstance(primitive, primitives.Scatter):
+        return user_frames if user.operands[0].shape == operand.shape else {None}
+    return user_frames
 
 
 def _count(value: Value) -> int:

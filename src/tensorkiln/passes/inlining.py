@@ -8,10 +8,10 @@ from tensorkiln.dtypes import DType
 from tensorkiln.ir import primitives, scalars, sizes
 from tensorkiln.ir.functions import Function
 from tensorkiln.ir.graph import Value, axes_of, binding
-from tensorkiln.ir.kernels import Buffer
-from tensorkiln.ir.ops.views import replaced
+from tensorkiln.ir.ops.views import broadcast_index, replaced
 from tensorkiln.ir.scalars import Load, Scalar
 from tensorkiln.ir.sizes import Axis, Shape, Size
+from tensorkiln.ir.steps import Buffer
 from tensorkiln.passes import orders
 from tensorkiln.passes.placement import Placement
 
@@ -30,6 +30,8 @@ class Inliner:
         self.layers: dict[str, None] = {}
         self.source_indices: dict[Value, Shape] = {}
         """For views whose source element is known already: in an epilogue, it is the one being computed."""
+        self.scores: tuple[Value, Shape] | None = None
+        """In attention, the product of queries and keys, and the element of it that has been asked for."""
 
     def slot(self, buffer: Buffer) -> int:
         return self.buffers.setdefault(buffer, len(self.buffers))
@@ -64,6 +66,11 @@ class Inliner:
         match value.primitive:
             case primitives.Anchor():
                 return scalars.Accumulator(dtype)
+            case primitives.Scores():
+                self.scores = value, index
+                return scalars.Dot(dtype)
+            case primitives.Search():
+                return self._search(*value.operands, index=index, conditions=conditions)
             case primitives.Copy():
                 return self.element(value.operands[0], index, conditions)
             case primitives.Iota(position):
@@ -71,9 +78,12 @@ class Inliner:
             case primitives.SizeTensor(elements, denominator):
                 return _size_element(elements, denominator, sizes.flatten_index(index, value.shape), dtype)
             case primitives.Elementwise(function):
-                arguments = [self._broadcast(operand, index, conditions) for operand in value.operands]
+                arguments = [self.broadcast(operand, index, conditions) for operand in value.operands]
                 if function is Function.CAST:
                     return scalars.cast(scalars.cast(arguments[0], value.dtype), dtype)
+                if function is Function.BITCAST:
+                    bits = scalars.cast(arguments[0], value.operands[0].dtype)
+                    return scalars.cast(scalars.Apply(value.dtype, function, (bits,)), dtype)
                 return scalars.apply(function, *arguments)
             case primitives.Reindex() as reindex:
                 return self._reindex(value, reindex, index, conditions)
@@ -83,9 +93,22 @@ class Inliner:
                 return self._fold(value.operands[0], reduce, index, conditions)
         raise AssertionError(f"{value.primitive} can't be computed inside a kernel")
 
-    def _broadcast(self, operand: Value, index: Shape, conditions: Shape) -> Scalar:
-        own = tuple(0 if extent == 1 else position for extent, position in zip(operand.shape, index, strict=True))
-        return self.element(operand, own, conditions)
+    def broadcast(self, operand: Value, index: Shape, conditions: Shape = ()) -> Scalar:
+        return self.element(operand, broadcast_index(operand.shape, index), conditions)
+
+    def _search(self, *operands: Value, index: Shape, conditions: Shape) -> Scalar:
+        """A binary search with no branches: the count is tried with each power of two added, from the largest down."""
+        table, keys = operands
+        length, key = table.shape[-1], self.broadcast(keys, index, conditions)
+        count: Scalar = scalars.literal(0, DType.INT32)
+        for power in reversed(range(sizes.high(length).bit_length())):
+            last = scalars.apply(Function.ADD, count, scalars.literal((1 << power) - 1, DType.INT32))
+            probed = self.broadcast(table, (*index, scalars.Lookup(last, length)), (*conditions, length - 1))
+            inside = scalars.apply(Function.LESS, last, scalars.Index(DType.INT32, length))
+            passed = scalars.apply(Function.AND, inside, scalars.apply(Function.LESS, probed, key))
+            more = scalars.apply(Function.ADD, last, scalars.literal(1, DType.INT32))
+            count = scalars.apply(Function.WHERE, passed, more, count)
+        return count
 
     def _reindex(self, value: Value, reindex: primitives.Reindex, index: Shape, conditions: Shape) -> Scalar:
         source, *looked_up = value.operands
@@ -93,7 +116,7 @@ class Inliner:
             return self.element(source, self.source_indices[value])
         values = binding(value.axes, index)
         for axis, positions in zip(reindex.lookups, looked_up, strict=True):
-            values[axis] = scalars.Lookup(self._broadcast(positions, index, conditions), axis.extent)
+            values[axis] = scalars.Lookup(self.broadcast(positions, index, conditions), axis.extent)
         own = scalars.unproved(sizes.substitute(condition, values) for condition in reindex.conditions)
         moved = tuple(sizes.recombine(sizes.substitute(position, values)) for position in reindex.index)
         inside = self.element(source, moved, scalars.unproved(conditions + own))
@@ -102,9 +125,9 @@ class Inliner:
     def _select(self, parts: Sequence[Value], axis: int, index: Shape, conditions: Shape) -> Scalar:
         first, *others = parts
         if not others:
-            return self._broadcast(first, index, conditions)
+            return self.broadcast(first, index, conditions)
         beyond = index[axis] - first.shape[axis]
-        inside = self._broadcast(first, index, scalars.unproved((*conditions, -1 - beyond)))
+        inside = self.broadcast(first, index, scalars.unproved((*conditions, -1 - beyond)))
         rest = self._select(others, axis, replaced(index, axis, beyond), scalars.unproved((*conditions, beyond)))
         return scalars.choose([-1 - beyond], inside, rest)
 

@@ -9,31 +9,44 @@ import numpy as np
 
 from tensorkiln.dtypes import Array
 from tensorkiln.ir import primitives, scalars, sizes
-from tensorkiln.ir.graph import Value, axes_of, binding
-from tensorkiln.ir.kernels import Buffer, Call, Contraction, Kernel, LoopKernel, Slot, contiguous_tail, joined
+from tensorkiln.ir.functions import Function
+from tensorkiln.ir.graph import ModelGraph, Value, axes_of, binding
+from tensorkiln.ir.kernels import AttentionKernel, Contraction, Kernel, LoopKernel, Slot, contiguous_tail, joined
+from tensorkiln.ir.ops.views import broadcast_index
 from tensorkiln.ir.scalars import Load, Store, Substitution
 from tensorkiln.ir.sizes import Atom, Axis, Shape, Size
+from tensorkiln.ir.steps import Buffer, Call, Landing
 from tensorkiln.passes.fusion import Group
 from tensorkiln.passes.inlining import Inliner
 from tensorkiln.passes.layout import Layout, trace_views
 from tensorkiln.passes.placement import Placement
 
 
-def kernelise(groups: Sequence[Group], placements: Mapping[Value, Placement], layout: Layout) -> list[Call]:
-    calls: list[Call] = []
-    for group in groups:
-        inliner = Inliner(group.root, placements, layout.orders)
-        if group.leader is not None and isinstance(group.leader.primitive, primitives.Anchor):
-            kernel: Kernel = _contraction(group, group.leader, inliner)
-        else:
-            kernel = _loops(group, inliner, placements[group.root], layout)
-        result = f"{kernel.store.value.dtype}{sizes.show(group.root.shape)}"
-        calls.append(Call(kernel, tuple(inliner.buffers), tuple(inliner.layers), _kind(group), result))
-    return calls
-
-
-def _kind(group: Group) -> str:
-    return "map" if group.leader is None else type(group.leader.primitive).__name__.lower()
+def kernelise(group: Group, placements: Mapping[Value, Placement], layout: Layout) -> Call:
+    root, leader = group.root, group.leader
+    inliner, placement = Inliner(root, placements, layout.orders), placements[root]
+    kernel: Kernel
+    if isinstance(root.primitive, primitives.Scatter):
+        kernel, leader = _scatter(root, root.primitive, inliner, layout), root
+    elif isinstance(root.primitive, primitives.Suppress):
+        kernel, leader = _suppression(root, root.primitive, inliner), root
+    elif leader is None or not isinstance(leader.primitive, primitives.Anchor):
+        kernel = _loops(group, inliner, placement, layout)
+    elif isinstance(leader.primitive, primitives.Attention):
+        kernel = _attention(group, leader, leader.primitive, inliner)
+    else:
+        kernel = _contraction(group, leader, inliner)
+    names = layout.graph.names if isinstance(layout.graph, ModelGraph) else {}
+    name = names.get(root) or (names.get(root.operands[0]) if isinstance(root.primitive, primitives.Copy) else None)
+    return Call(
+        kernel,
+        tuple(inliner.buffers),
+        tuple(inliner.layers),
+        kind="map" if leader is None else type(leader.primitive).__name__.lower(),
+        result=f"{kernel.store.value.dtype}{sizes.show(root.shape)}",
+        landing=None if name is None else Landing(name, root.shape, placement.strides, placement.start),
+        is_timeable=not isinstance(root.primitive, primitives.Update),
+    )
 
 
 def _slots(inliner: Inliner) -> tuple[Slot, ...]:
@@ -69,6 +82,90 @@ def _loops(group: Group, inliner: Inliner, placement: Placement, layout: Layout)
     axes = [(place, axis) for place in order if isinstance(axis := index[place], Axis)]
     outer = tuple(axis for place, axis in axes if place not in reduced)
     return LoopKernel(_slots(inliner), store, outer, tuple(axis for place, axis in axes if place in reduced))
+
+
+def _scatter(root: Value, scatter: primitives.Scatter, inliner: Inliner, layout: Layout) -> LoopKernel:
+    updates, *others = root.operands
+    index = axes_of(updates.shape, "a")
+    values = binding(updates.axes, index)
+    for axis, positions in zip(scatter.lookups, others, strict=False):
+        values[axis] = scalars.Lookup(inliner.broadcast(positions, index), axis.extent)
+    place, conditions = (
+        [sizes.substitute(size, values) for size in own] for own in (scatter.index, scatter.conditions)
+    )
+    value, address = inliner.element(updates, index), inliner.load(root, place, conditions)
+    if scatter.function is not None:
+        value = scalars.apply(scatter.function, scalars.cast(address, value.dtype), value)
+    inliner.credit(root)
+    store = Store(address.buffer, address.offset, scalars.cast(value, address.dtype), address.conditions)
+    axes = [(at, own) for at in layout.orders[updates] if isinstance(own := index[at], Axis)]
+    apart, steps = (tuple(axis for at, axis in axes if (at in scatter.colliding) == which) for which in (False, True))
+    return LoopKernel(_slots(inliner), store, apart, steps=steps)
+
+
+def _suppression(root: Value, suppress: primitives.Suppress, inliner: Inliner) -> LoopKernel:
+    rows, count = root.shape
+    row, own, other = Axis("a0", rows), Axis("a1", count), Axis("r1", count)
+
+    def number(value: Size) -> scalars.Scalar:
+        return scalars.Index(root.dtype, value)
+
+    def where(left: scalars.Scalar, right: Size, *options: scalars.Scalar) -> scalars.Scalar:
+        return scalars.apply(Function.WHERE, scalars.apply(Function.EQUAL, left, number(right)), *options)
+
+    waiting = where(inliner.load(root, (row, other), ()), suppress.WAITING, number(other), number(count))
+    first = scalars.Fold(root.dtype, Function.MINIMUM, (other,), waiting)
+    clashes = inliner.broadcast(root.operands[0], (row, scalars.Lookup(first, count), own))
+    spared = scalars.apply(Function.WHERE, clashes, number(suppress.DROPPED), number(suppress.WAITING))
+    state = inliner.load(root, (row, own), ())
+    value = where(state, suppress.WAITING, where(first, own, number(suppress.KEPT), spared), state)
+    inliner.credit(root)
+    store = Store(state.buffer, state.offset, value)
+    return LoopKernel(_slots(inliner), store, (row,), (own,), (Axis("round", suppress.rounds),))
+
+
+def _joined_roles(**roles: Sequence[Size]) -> tuple[list[Axis], Substitution]:
+    """An axis for each role, which runs over all of its parts, and the substitution that puts those in their place."""
+    axes: list[Axis] = []
+    values: dict[Atom, Size] = {}
+    for name, parts in roles.items():
+        axis, recovered = joined(name, parts)
+        axes.append(axis)
+        values |= recovered
+    return axes, Substitution(values)
+
+
+def _attention(group: Group, anchor: Value, attention: primitives.Attention, inliner: Inliner) -> AttentionKernel:
+    scores, values = anchor.operands
+    index = axes_of(anchor.shape, "p")
+    *outer, row, column = index
+    (key,) = axes_of(scores.shape[-1:], "q")
+    score = inliner.broadcast(scores, (*outer, row, key))
+    assert inliner.scores is not None
+    product, (*inner, _, _) = inliner.scores
+    queries, keys = product.operands
+    (depth,) = axes_of(queries.shape[-1:], "d")
+    loads = [
+        _operand_load(operand, broadcast_index(operand.shape, own), inliner)
+        for operand, own in (
+            (queries, (*inner, row, depth)),
+            (keys, (*inner, depth, key)),
+            (values, (*outer, key, column)),
+        )
+    ]
+    axes, rename = _joined_roles(batch=outer, m=[row], key=[key], depth=[depth], n=[column])
+    inliner.credit(anchor)
+    store = rename.store(_store(group, index, inliner))
+    (batch, m, keyed, deep, n), (query_load, key_load, value_load) = axes, map(rename.load, loads)
+    return AttentionKernel(
+        _slots(inliner),
+        store,
+        *(batch, m, keyed, deep, n),
+        *(query_load, key_load, value_load),
+        rename.scalar(score),
+        attention.arithmetic,
+        attention.zeroes_undefined_rows,
+    )
 
 
 @dataclass(frozen=True)
@@ -142,21 +239,9 @@ def _contraction(group: Group, anchor: Value, inliner: Inliner) -> Contraction:
     left = _operand_load(anchor.operands[0], product.left_index, inliner)
     depth = [axis for axis in product.depth if isinstance(axis, Axis)]
     split = len(depth) - _run_length(depth, left)
-    roles = {
-        "batch": product.batch,
-        "m": product.rows,
-        "n": [product.columns],
-        "tap": depth[:split],
-        "k": depth[split:],
-    }
-    axes: list[Axis] = []
-    values: dict[Atom, Size] = {}
-    for name, parts in roles.items():
-        axis, recovered = joined(name, parts)
-        axes.append(axis)
-        values |= recovered
-    batch, m, n, tap, k = axes
-    rename = Substitution(values)
+    (batch, m, n, tap, k), rename = _joined_roles(
+        batch=product.batch, m=product.rows, n=[product.columns], tap=depth[:split], k=depth[split:]
+    )
     if product.weights is None:
         right = rename.load(_operand_load(anchor.operands[1], product.right_index, inliner))
     else:

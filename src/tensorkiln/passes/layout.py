@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from tensorkiln.dtypes import DType
-from tensorkiln.ir import primitives, sizes
+from tensorkiln.ir import control, primitives, sizes
 from tensorkiln.ir.functions import Function
 from tensorkiln.ir.graph import Graph, Value, binding
 from tensorkiln.ir.sizes import Axis, Shape
@@ -17,7 +17,8 @@ from tensorkiln.passes.precision import overflows_float16
 from tensorkiln.passes.traits import Traits
 
 _DIVIDING_VIEW_COST = 6
-_MOST_TRACED_COST = 24
+_SEARCH_COST = 12
+_MOST_TRACED_COST = 32
 _MOST_SELECTED_PARTS = 8
 _LONGEST_NARROW_SUM = 256
 
@@ -32,6 +33,8 @@ class Layout:
     """The values that must be stored. A concatenation among them is assembled in place from its parts."""
     operand_views: set[Value] = field(default_factory=set)
     """The views that anchors read through, which must not be stored."""
+    overwritten: set[Value] = field(default_factory=set)
+    """The copies that their user changes in place."""
 
 
 @dataclass(frozen=True)
@@ -49,7 +52,7 @@ def expression_cost(value: Value) -> int:
     view = value.primitive
     if isinstance(view, primitives.Reindex) and any(map(sizes.division_count, view.index + (view.inverse or ()))):
         return _DIVIDING_VIEW_COST
-    return 1
+    return _SEARCH_COST if isinstance(view, primitives.Search) else 1
 
 
 def trace_views(value: Value, index: Sequence[sizes.Size]) -> Traced:
@@ -70,7 +73,8 @@ def lay_out(graph: Graph, traits: Traits) -> Layout:
     planner = _Planner(Layout(graph), traits)
     graph = graph.transform(planner.visit)
     outputs = {name: planner.output(value) for name, value in graph.outputs.items()}
-    return dataclasses.replace(planner.layout, graph=dataclasses.replace(graph, outputs=outputs))
+    names = {**graph.names, **{value: name for name, value in outputs.items()}}
+    return dataclasses.replace(planner.layout, graph=dataclasses.replace(graph, outputs=outputs, names=names))
 
 
 class _Planner:
@@ -87,8 +91,10 @@ class _Planner:
         self._for_anchors = _read_by_anchors_alone(layout.graph)
 
     def visit(self, value: Value, original: Value) -> Value:
-        if isinstance(value.primitive, primitives.Anchor):
+        if isinstance(value.primitive, primitives.Anchor | primitives.Scores):
             value = self._with_readable_operands(value, value.primitive.arithmetic.operands)
+        elif isinstance(value.primitive, control.Control | control.Result | primitives.Update):
+            return self._with_dense_operands(value)
         elif isinstance(value.primitive, primitives.Concat) and self._is_worth_assembling(value):
             value = value.with_operands([self._note(_copy_of(part, value)) for part in value.operands])
             self.layout.stored.add(value)
@@ -103,13 +109,36 @@ class _Planner:
             self._settle(stored, orders.row_major(value.rank), value.dtype)
         return copy
 
+    def _with_dense_operands(self, value: Value) -> Value:
+        operands, primitive = list(value.operands), value.primitive
+        if isinstance(primitive, control.Control):
+            carried = primitive.carried if isinstance(primitive, control.Loop) else 0
+            operands = [self._dense(item, value, overwritten=place < carried) for place, item in enumerate(operands)]
+        elif isinstance(primitive, primitives.Update) and has_target(value):
+            operands[-1] = self._dense(operands[-1], value, overwritten=True)
+        value = self._note(value.with_operands(operands))
+        self._settle(value, orders.row_major(value.rank), value.dtype)
+        self.layout.stored.add(value)
+        return value
+
+    def _dense(self, source: Value, reader: Value, *, overwritten: bool) -> Value:
+        if isinstance(source.primitive, primitives.Input | control.Result) and not overwritten:
+            return source
+        copy = self._note(_copy_of(source, reader))
+        self._settle(copy, orders.row_major(copy.rank), copy.dtype)
+        if overwritten:
+            self.layout.overwritten.add(copy)
+        return copy
+
     def _note(self, value: Value) -> Value:
         layout = self.layout
         layout.orders[value] = orders.natural_order(value, layout.orders)
         layout.types[value] = self._natural_type(value)
         if isinstance(value.primitive, primitives.Copy):
             layout.stored.add(value)
-        if isinstance(value.primitive, primitives.Anchor | primitives.Reduce) or self._heavy & set(value.operands):
+        if isinstance(value.primitive, control.Result):
+            self._foreign.add(value)
+        elif isinstance(value.primitive, primitives.Anchor | primitives.Reduce) or self._heavy & set(value.operands):
             self._heavy.add(value)
         elif _is_foreign_source(value) or self._foreign & set(value.operands):
             self._foreign.add(value)
@@ -122,14 +151,14 @@ class _Planner:
     def _natural_type(self, value: Value) -> DType:
         """What comes from a half-precision anchor is stored in that precision, unless its range may grow."""
         primitive = value.primitive
-        if value.dtype is not DType.FLOAT32:
+        if value.dtype is not DType.FLOAT32 or self._traits.chosen_type(value.layers) is DType.FLOAT32:
             return value.dtype
         if isinstance(primitive, primitives.Anchor):
             return primitive.arithmetic.operands
         if isinstance(primitive, primitives.Elementwise):
             square = primitive.function is Function.MULTIPLY and value.operands[0] is value.operands[1]
             foreign = any(operand in self._foreign and operand.dtype is value.dtype for operand in value.operands)
-            if square or foreign or primitive.function in (Function.EXP, Function.CAST):
+            if square or foreign or primitive.function in (Function.EXP, Function.CAST, Function.BITCAST):
                 return value.dtype
         if isinstance(primitive, primitives.Reduce) and primitive.function in (Function.ADD, Function.MULTIPLY):
             length = sizes.product(value.operands[0].shape[axis] for axis in primitive.axes)
@@ -147,6 +176,11 @@ class _Planner:
 
     def _with_readable_operands(self, anchor: Value, dtype: DType) -> Value:
         left, right = anchor.operands
+        if isinstance(anchor.primitive, primitives.Scores):
+            left = self._readable(left, [left.rank - 1], dtype)
+            return anchor.with_operands([left, self._readable(right, [right.rank - 2, right.rank - 1], dtype)])
+        if isinstance(anchor.primitive, primitives.Attention):
+            return anchor.with_operands([left, self._readable(right, [right.rank - 1], dtype)])
         if isinstance(anchor.primitive, primitives.Convolution):
             left_depth, right_depth, columns = 1, 1, 0
         else:
@@ -209,6 +243,12 @@ class _Planner:
         self._settled.add(value)
 
 
+def has_target(update: Value) -> bool:
+    """Whether its last operand is what it changes; a scatter that writes every element has none."""
+    scatter = update.primitive
+    return not isinstance(scatter, primitives.Scatter) or len(update.operands) > 1 + len(scatter.lookups)
+
+
 def _is_foreign_source(value: Value) -> bool:
     if value.array is not None:
         return value.dtype.is_float and overflows_float16(value.array)
@@ -219,7 +259,7 @@ def _read_by_anchors_alone(graph: Graph) -> set[Value]:
     found: set[Value] = set()
     outputs = set(graph.outputs.values())
     for value, users in reversed(graph.users().items()):
-        views = (user for user in users if not isinstance(user.primitive, primitives.Anchor))
+        views = (user for user in users if not isinstance(user.primitive, primitives.Anchor | primitives.Scores))
         if value not in outputs and all(
             isinstance(view.primitive, primitives.Reindex) and view in found for view in views
         ):

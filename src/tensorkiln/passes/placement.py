@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from tensorkiln.ir import primitives, sizes
+from tensorkiln.ir import control, primitives, sizes
 from tensorkiln.ir.graph import Value
-from tensorkiln.ir.kernels import Buffer, Slot
+from tensorkiln.ir.kernels import Slot
+from tensorkiln.ir.steps import STATE, Buffer
 from tensorkiln.passes import orders
 from tensorkiln.passes.fusion import Group
-from tensorkiln.passes.layout import Layout
+from tensorkiln.passes.layout import Layout, has_target
 
 
 @dataclass(frozen=True)
@@ -28,24 +29,57 @@ class Placement:
         return sizes.recombine(sizes.total((self.start, *(position * stride for position, stride in steps))))
 
 
-def place(layout: Layout, groups: Sequence[Group]) -> tuple[list[Group], dict[Value, Placement]]:
-    """The groups that still need a kernel, and the place of every stored value, input and constant."""
-    placements = {
-        value: _own_buffer(value, layout, name, is_output=True) for name, value in layout.graph.outputs.items()
-    }
-    for value in layout.graph.values():
-        if isinstance(value.primitive, primitives.Input):
-            placements[value] = _own_buffer(value, layout, value.primitive.name)
+@dataclass(frozen=True)
+class Stack:
+    """An output of a loop's body is one slice of a buffer with `length` of them."""
+
+    counter: sizes.Size
+    length: sizes.Size
+
+
+@dataclass(frozen=True)
+class Placed:
+    groups: list[Group]
+    """Those that still need a step."""
+    placements: dict[Value, Placement]
+    """Of every stored value, input and constant."""
+    results: dict[Value, list[Buffer]]
+    """Of each control."""
+
+
+def place(layout: Layout, groups: Sequence[Group], stacks: Mapping[str, Stack]) -> Placed:
+    graph, users = layout.graph, layout.graph.users()
+    placements = {value: _dense(Buffer(Slot(value.dtype, value.shape)), value) for value in graph.inputs.values()}
+    for name, value in graph.outputs.items():
+        shape = (stacks[name].length, *value.shape) if name in stacks else value.shape
+        start = stacks[name].counter * sizes.product(value.shape) if name in stacks else 0
+        placements[value] = _dense(Buffer(Slot(value.dtype, shape)), value, start)
+    results: dict[Value, list[Buffer]] = {}
+    for value in users:
+        if isinstance(value.primitive, control.Control):
+            results[value] = [Buffer(Slot(*result)) for result in value.primitive.results]
+            carried = value.operands[: value.primitive.carried] if isinstance(value.primitive, control.Loop) else ()
+            placements |= {copy: _dense(buffer, copy) for copy, buffer in zip(carried, results[value], strict=False)}
+        elif isinstance(value.primitive, control.Result):
+            placements[value] = _dense(results[value.operands[0]][value.primitive.place], value)
+        elif isinstance(value.primitive, primitives.State):
+            placements[value] = _dense(STATE, value)
         elif value.array is not None:
             placements[value] = _own_buffer(value, layout)
     roots = {group.root for group in groups}
-    kernels: list[Group] = []
+    kept: list[Group] = []
+    changing: set[Buffer] = set()
+    """Those that are changed in place, and so can't hold a value that has other users."""
     # Users come first, so that a place is known before the values that could be written straight into it.
     for group in reversed(groups):
         root = group.root
         if root not in placements:
             placements[root] = _own_buffer(root, layout)
         placement = placements[root]
+        if root in layout.overwritten:
+            changing.add(placement.buffer)
+        if isinstance(root.primitive, primitives.Update) and has_target(root):
+            placements[root.operands[-1]] = placement
         if isinstance(root.primitive, primitives.Concat) and all(map(_is_copy, root.operands)):
             start = placement.start
             for part in root.operands:
@@ -54,12 +88,13 @@ def place(layout: Layout, groups: Sequence[Group]) -> tuple[list[Group], dict[Va
         elif (
             _is_copy(root)
             and (source := root.operands[0]) in roots
+            and (placement.buffer not in changing or len(users[source]) == 1)
             and _can_move(source, placement, layout, placements)
         ):
             placements[source] = placement
-        elif 0 not in root.shape:
-            kernels.append(group)
-    return kernels[::-1], placements
+        elif 0 not in root.shape and not isinstance(root.primitive, control.Result):
+            kept.append(group)
+    return Placed(kept[::-1], placements, results)
 
 
 def _is_copy(value: Value) -> bool:
@@ -69,6 +104,10 @@ def _is_copy(value: Value) -> bool:
 def _can_move(source: Value, target: Placement, layout: Layout, placements: dict[Value, Placement]) -> bool:
     """Whether `source` can be stored at `target` in the first place, with its readers none the worse."""
     if source in placements or layout.types[source] is not target.buffer.slot.dtype:
+        return False
+    # A size that is read from data may not be known yet when the source is computed.
+    late = sizes.unknowns(target.start, *target.strides) - sizes.unknowns(*source.shape)
+    if late and any(late.intersection(control.of(effect).defines) for effect in layout.graph.effects):
         return False
     order = orders.significant(layout.orders[source], source.shape)
     if order != orders.significant(target.order, source.shape):
@@ -84,8 +123,12 @@ def _keeps_dimensions(view: Value) -> bool:
     return not any(map(sizes.division_count, view.primitive.index))
 
 
-def _own_buffer(value: Value, layout: Layout, name: str | None = None, *, is_output: bool = False) -> Placement:
+def _dense(buffer: Buffer, value: Value, start: sizes.Size = 0) -> Placement:
+    return Placement(buffer, orders.row_major(value.rank), sizes.row_major_strides(value.shape), start)
+
+
+def _own_buffer(value: Value, layout: Layout) -> Placement:
     order = layout.orders[value]
     slot = Slot(layout.types[value], tuple(value.shape[axis] for axis in order), constant=value.array is not None)
     contents = None if value.array is None else value.array.transpose(order)
-    return Placement(Buffer(slot, name, is_output, contents), order, orders.strides_of(value.shape, order))
+    return Placement(Buffer(slot, contents), order, orders.strides_of(value.shape, order))

@@ -27,14 +27,17 @@ def set_arithmetic(value: Value, context: Context) -> Value | None:
     if not isinstance(value.primitive, primitives.Anchor):
         return None
     traits, operands = context.traits, value.dtype
-    if operands is DType.FLOAT32:
-        operands = traits.float_type
+    chosen = traits.chosen_type(value.layers)
+    if chosen is DType.FLOAT32:
+        operands = operands.computed_as
+    elif operands is DType.FLOAT32:
+        operands = chosen if chosen in traits.half_types else traits.float_type
         if operands is DType.FLOAT16 and any(map(_is_lost_in_float16, value.operands)):
             log.warning("Layer %r stays in FP32, as its weights are outside FP16's range.", value.layers[0])
             operands = DType.FLOAT32
     elif operands.is_half and operands not in traits.half_types:
         operands = DType.FLOAT32
-    arithmetic = primitives.Arithmetic(operands, traits.tf32 and operands is DType.FLOAT32)
+    arithmetic = primitives.Arithmetic(operands, traits.tf32 and operands is DType.FLOAT32 and chosen is not operands)
     return dataclasses.replace(value, primitive=dataclasses.replace(value.primitive, arithmetic=arithmetic))
 
 

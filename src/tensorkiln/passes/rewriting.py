@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import TypeAlias
@@ -14,11 +15,15 @@ from tensorkiln.passes.traits import Traits
 @dataclass
 class Context:
     traits: Traits
-    _shared: set[Value] = field(default_factory=set)
+    _uses: collections.Counter[Value] = field(default_factory=collections.Counter)
+
+    def uses(self, value: Value) -> int:
+        """At most how many users and outputs have `value`."""
+        return self._uses[value] or 1
 
     def is_exclusive(self, value: Value) -> bool:
         """Whether `value` has one user and is no output, so that replacing that user removes it."""
-        return value not in self._shared
+        return self.uses(value) == 1
 
 
 Rule: TypeAlias = Callable[[Value, Context], Value | None]
@@ -30,12 +35,13 @@ def rewrite(graph: Graph, rules: Sequence[Rule], traits: Traits) -> Graph:
     context = Context(traits)
 
     def change(value: Value, original: Value) -> Value:
-        with core.building(*value.layers) as origin:
+        with core.building(*value.layers):
             result = next(filter(None, (rule(value, context) for rule in rules)), value)
-        assert not origin.guards, f"a rewrite of {value.layers} narrowed the shapes that the model takes"
+        assert not scope.guards, f"a rewrite of {value.layers} narrowed the shapes that the model takes"
         assert (result.dtype, result.shape) == (value.dtype, value.shape), f"a rewrite changed {value} to {result}"
-        if len(users[original]) + (original in outputs) > 1:
-            context._shared.add(result)
+        # Where a value gives way to its own operand, its users take its place among that one's.
+        context._uses[result] += len(users[original]) + (original in outputs) - (result in value.operands)
         return result
 
-    return graph.transform(change)
+    with core.within(core.Scope()) as scope:
+        return graph.transform(change)

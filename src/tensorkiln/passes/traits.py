@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 from tensorkiln.dtypes import DType
 
@@ -18,3 +19,10 @@ class Traits:
     """The alignment that an anchor's loads need in order to be fast."""
     needs_contiguous_columns: bool = False
     """Whether an anchor's right operand must be contiguous along n; otherwise k will do too."""
+    layer_types: Mapping[str, DType] = field(default_factory=dict)
+    """What takes the place of `float_type` in some layers. With float32, it also rules out TF32."""
+
+    def chosen_type(self, layers: tuple[str, ...]) -> DType | None:
+        """The widest that any of the layers is given."""
+        chosen = (self.layer_types[layer] for layer in layers if layer in self.layer_types)
+        return max(chosen, key=lambda dtype: dtype.bits, default=None)

@@ -33,7 +33,7 @@ def dependencies(steps: Sequence[Sequence[Access]]) -> list[list[int]]:
     result: list[list[int]] = []
     visible: list[tuple[int, Access]] = []
     for step, accesses in enumerate(steps):
-        changing = [access for access in accesses if access.region.space in ("arena", "output")]
+        changing = [access for access in accesses if access.region.space in ("arena", "output", "state")]
         result.append(sorted({earlier for earlier, old in visible if any(new.conflicts_with(old) for new in changing)}))
         visible = [(earlier, old) for earlier, old in visible if not any(new.hides(old) for new in changing)]
         visible += [(step, access) for access in changing]

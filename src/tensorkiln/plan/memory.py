@@ -26,6 +26,14 @@ class Block:
     last: int
 
 
+def through_loops(block: Block, loops: Sequence[tuple[int, int]]) -> Block:
+    """What is needed both inside a loop and outside it is needed in all of it. Inner loops come first."""
+    for start, end in loops:
+        if block.first < start <= block.last or block.first <= end < block.last:
+            block = Block(block.bytes, min(block.first, start), max(block.last, end))
+    return block
+
+
 def aligned(size_bytes: int) -> int:
     return -(-size_bytes // BUFFER_ALIGNMENT) * BUFFER_ALIGNMENT
 

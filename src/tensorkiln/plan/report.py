@@ -5,16 +5,20 @@ from __future__ import annotations
 from typing import Any
 
 from tensorkiln.plan import codec
-from tensorkiln.plan.schema import Bundle, Port
+from tensorkiln.plan.schema import Bundle, Plugin
 
 
 def describe(bundle: Bundle) -> dict[str, Any]:
     plan = bundle.plan
     program = plan.programs[0]
 
-    def tensor(port: Port) -> dict[str, Any]:
-        return {"name": port.name, "dtype": port.dtype.value, "shape": list(program.dimensions(port))}
-
+    tensors: list[dict[str, Any]] = [
+        {"name": port.name, "dtype": port.dtype.value, "shape": list(plan.dimensions(place))}
+        for place, port in enumerate(program.inputs + program.outputs)
+    ]
+    for place, values in enumerate(program.value_profile):
+        profiles = [codec.encode(each.profile[place]) for each in plan.programs]
+        tensors[place] |= profiles[0] | {"profiles": profiles, "values": codec.encode(values) if values.max else None}
     return {
         "format_version": plan.format_version,
         "producer": plan.producer,
@@ -22,15 +26,18 @@ def describe(bundle: Bundle) -> dict[str, Any]:
         "device": program.target.name,
         "precision": plan.precision,
         "notes": list(program.notes),
-        "inputs": [
-            tensor(port) | codec.encode(bounds) for port, bounds in zip(program.inputs, program.profile, strict=True)
+        "inputs": tensors[: len(program.inputs)],
+        "outputs": tensors[len(program.inputs) :],
+        "kernels": [
+            codec.encode(kernel) | {"tensor": kernel.tensor and kernel.tensor.name, "profile": number}
+            for number, each in enumerate(plan.programs)
+            for kernel in each.kernels
         ],
-        "outputs": [tensor(port) for port in program.outputs],
-        "kernels": codec.encode(program.kernels),
+        "plugins": sorted({step.name for each in plan.programs for step in each.steps if isinstance(step, Plugin)}),
         "memory": {
             "weights_bytes": bundle.weights.size,
             "code_bytes": sum(map(len, bundle.modules.values())),
-            "arena_bytes": program.arena_bytes,
-            "peak_live_bytes": program.peak_live_bytes,
+            "arena_bytes": max(each.arena_bytes for each in plan.programs),
+            "peak_live_bytes": max(each.peak_live_bytes for each in plan.programs),
         },
     }

@@ -10,6 +10,7 @@ from tensorkiln.dtypes import Array, DType
 
 FORMAT_VERSION = 1
 BUFFER_ALIGNMENT = 256
+STATE_BYTES = 16
 
 SizeRef: TypeAlias = int
 """A place in the program's table of sizes."""
@@ -17,9 +18,9 @@ SizeRef: TypeAlias = int
 
 @dataclass(frozen=True)
 class SizeNode:
-    """A constant `a`; dimension `b` of input `a`; or an operation on the earlier nodes `a` and `b`."""
+    """A constant `a`; dimension or element `b` of input `a`; a variable; or an operation on earlier nodes."""
 
-    op: Literal["const", "dim", "add", "mul", "div", "mod", "min", "max"]
+    op: Literal["const", "dim", "value", "variable", "add", "mul", "div", "mod", "min", "max"]
     a: int
     b: int = 0
 
@@ -46,7 +47,7 @@ class ShapeRange:
 class Region:
     """Memory that steps read and write. In the spaces input and output, `offset` numbers the port."""
 
-    space: Literal["input", "output", "arena", "weights"]
+    space: Literal["input", "output", "arena", "weights", "state"]
     offset: int
     bytes: int
 
@@ -96,7 +97,68 @@ class Launch:
     step: Literal["launch"] = "launch"
 
 
-Step: TypeAlias = Check | Launch
+@dataclass(frozen=True)
+class Read:
+    """Wait, and set variables to the int64s in a region. One outside its range fails the run, with the message."""
+
+    region: int
+    variables: tuple[SizeRef, ...]
+    least: tuple[int, ...]
+    most: tuple[int, ...]
+    message: str
+    step: Literal["read"] = "read"
+
+
+@dataclass(frozen=True)
+class Assign:
+    """Set variables to sizes, all at once."""
+
+    variables: tuple[SizeRef, ...]
+    values: tuple[SizeRef, ...]
+    step: Literal["assign"] = "assign"
+
+
+@dataclass(frozen=True)
+class Jump:
+    """Go on at step `to`, unless the size is positive."""
+
+    to: int
+    unless: SizeRef
+    step: Literal["jump"] = "jump"
+
+
+@dataclass(frozen=True)
+class Operand:
+    """A dense, row-major tensor at the start of a region."""
+
+    region: int
+    dtype: DType
+    shape: tuple[SizeRef, ...]
+
+
+@dataclass(frozen=True)
+class Plugin:
+    """Wait, and call the function that is registered under `name`, with `attributes`, a JSON object."""
+
+    name: str
+    attributes: str
+    inputs: tuple[Operand, ...]
+    outputs: tuple[Operand, ...]
+    layer: str
+    step: Literal["plugin"] = "plugin"
+
+
+Step: TypeAlias = Launch | Check | Read | Assign | Jump | Plugin
+
+
+@dataclass(frozen=True)
+class TensorNote:
+    """Which of the model's tensors a kernel writes, and where in the region. Strides and `start` count elements."""
+
+    name: str
+    stored: Operand
+    strides: tuple[SizeRef, ...]
+    start: SizeRef
 
 
 @dataclass(frozen=True)
@@ -110,6 +172,7 @@ class KernelNote:
     result: str
     workspace_bytes: int
     time_us: float | None
+    tensor: TensorNote | None
 
 
 @dataclass(frozen=True)
@@ -133,6 +196,8 @@ class Program:
 
     target: Target
     profile: tuple[ShapeRange, ...]
+    value_profile: tuple[ShapeRange, ...]
+    """For each input, the range of its elements if they are sizes, and else nothing."""
     inputs: tuple[Port, ...]
     outputs: tuple[Port, ...]
     sizes: tuple[SizeNode, ...]
@@ -149,11 +214,6 @@ class Program:
     def ports(self) -> tuple[Region, ...]:
         return self.regions[: len(self.inputs) + len(self.outputs)]
 
-    def dimensions(self, port: Port) -> tuple[int | str, ...]:
-        """A port's shape, with labels for the dynamic dimensions."""
-        nodes = (self.sizes[size] for size in port.shape)
-        return tuple(node.a if node.op == "const" else label for node, label in zip(nodes, port.labels, strict=True))
-
 
 @dataclass(frozen=True)
 class Plan:
@@ -164,6 +224,19 @@ class Plan:
     build_flags: tuple[str, ...]
     """The command line flags that build this engine again, apart from the device and the output."""
     programs: tuple[Program, ...]
+    """One for each profile."""
+
+    def dimensions(self, place: int) -> tuple[int | str, ...]:
+        """The shape of a port, numbered inputs first, with labels for the dynamic dimensions."""
+        options: list[list[int | str]] = []
+        for program in self.programs:
+            port = (program.inputs + program.outputs)[place]
+            pairs = zip((program.sizes[size] for size in port.shape), port.labels, strict=True)
+            options.append([node.a if node.op == "const" else label for node, label in pairs])
+        return tuple(
+            column[0] if len(set(column)) == 1 else next((item for item in column if isinstance(item, str)), "?")
+            for column in zip(*options, strict=True)
+        )
 
 
 @dataclass(frozen=True)

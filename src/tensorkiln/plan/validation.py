@@ -2,19 +2,41 @@
 
 from __future__ import annotations
 
+import json
+import math
 from collections.abc import Iterable, Sized
 
-from tensorkiln.plan.schema import BUFFER_ALIGNMENT, Bundle, Check, Program
-from tensorkiln.plan.sizes import evaluate_sizes
+from tensorkiln.plan.schema import (
+    BUFFER_ALIGNMENT,
+    STATE_BYTES,
+    Assign,
+    Bundle,
+    Check,
+    Jump,
+    Launch,
+    Operand,
+    Plugin,
+    Program,
+    Read,
+    Step,
+)
+from tensorkiln.plan.sizes import SizeTable
 
 
 def validate(bundle: Bundle) -> None:
     """Raises ValueError, with a phrase for what is wrong."""
     _require(bool(bundle.plan.programs), "it has no program")
     for program in bundle.plan.programs:
+        first = bundle.plan.programs[0]
+        _require(_interface(program) == _interface(first), "its programs differ in their target, inputs or outputs")
         _validate_sizes(program)
         _validate_memory(program, bundle)
         _validate_steps(program)
+
+
+def _interface(program: Program) -> object:
+    ports = [[(port.name, port.dtype, len(port.shape)) for port in side] for side in (program.inputs, program.outputs)]
+    return program.target, ports, [bool(bounds.max) for bounds in program.value_profile]
 
 
 def _require(condition: bool, complaint: str) -> None:
@@ -27,25 +49,31 @@ def _require_in(places: Iterable[int], items: Sized, what: str) -> None:
 
 
 def _validate_sizes(program: Program) -> None:
-    _require(len(program.profile) == len(program.inputs), "its profile does not match its inputs")
-    for port, bounds in zip(program.inputs, program.profile, strict=True):
+    counts = {len(program.inputs), len(program.profile), len(program.value_profile)}
+    _require(len(counts) == 1, "its profile does not match its inputs")
+    for port, bounds, contents in zip(program.inputs, program.profile, program.value_profile, strict=True):
         ranks = {len(port.shape), len(bounds.min), len(bounds.opt), len(bounds.max)}
-        _require(len(ranks) == 1, "its profile does not match its inputs")
-        ordered = all(
-            0 <= low <= opt <= high for low, opt, high in zip(bounds.min, bounds.opt, bounds.max, strict=True)
-        )
+        lengths = {len(contents.min), len(contents.opt), len(contents.max)}
+        holds_sizes = port.dtype.is_integer and bounds.min == bounds.max and lengths == {math.prod(bounds.max)}
+        _require(len(ranks) == 1 and (lengths == {0} or holds_sizes), "its profile does not match its inputs")
+        triples = (triple for own in (bounds, contents) for triple in zip(own.min, own.opt, own.max, strict=True))
+        ordered = all(low <= opt <= high for low, opt, high in triples) and min(bounds.min, default=0) >= 0
         _require(ordered, "its profile is out of order")
     for place, node in enumerate(program.sizes):
-        if node.op == "dim":
+        if node.op in ("dim", "value"):
             _require_in([node.a], program.inputs, "an input")
-            _require_in([node.b], program.inputs[node.a].shape, "a dimension")
-        elif node.op != "const":
+            _require_in(
+                [node.b], (program.profile if node.op == "dim" else program.value_profile)[node.a].max, "a dimension"
+            )
+        elif node.op not in ("const", "variable"):
             _require_in([node.a, node.b], range(place), "a size")
     for port in program.inputs + program.outputs:
         _require_in(port.shape, program.sizes, "a size")
         _require(len(port.labels) == len(port.shape), "a tensor's labels don't match its shape")
     try:
-        evaluate_sizes(program.sizes, [bounds.max for bounds in program.profile])
+        SizeTable(program.sizes).evaluate(
+            *([bounds.max for bounds in own] for own in (program.profile, program.value_profile))
+        )
     except OverflowError as error:
         raise ValueError(str(error)) from None
 
@@ -56,7 +84,7 @@ def _validate_memory(program: Program, bundle: Bundle) -> None:
     ports += [("output", place) for place in range(len(program.outputs))]
     listed = [(region.space, region.offset) for region in program.ports if region.bytes >= 0]
     _require(listed == ports, "its buffers don't match its inputs and outputs")
-    limits = {"arena": program.arena_bytes, "weights": bundle.weights.size}
+    limits = {"arena": program.arena_bytes, "weights": bundle.weights.size, "state": STATE_BYTES}
     for region in program.regions[len(ports) :]:
         inside = 0 <= region.offset <= region.offset + region.bytes <= limits.get(region.space, -1)
         _require(inside and region.offset % BUFFER_ALIGNMENT == 0, f"a buffer is outside the {region.space}")
@@ -68,15 +96,46 @@ def _validate_memory(program: Program, bundle: Bundle) -> None:
 
 def _validate_steps(program: Program) -> None:
     for place, step in enumerate(program.steps):
-        if isinstance(step, Check):
-            _require_in([step.left, step.right], program.sizes, "a size")
-            continue
-        _require_in([step.entry], program.entries, "an entry")
-        _require_in([step.grid], program.sizes, "a size")
-        _require_in([step.kernel], program.kernels, "a kernel")
-        _require_in(step.after, range(place), "an earlier step")
-        for argument in step.arguments:
-            if argument.type != "null":
-                _require_in(
-                    [argument.value], program.regions if argument.type == "buffer" else program.sizes, "an argument"
-                )
+        _require_in(_validate_step(program, step, place), program.sizes, "a size")
+    for tensor in filter(None, (kernel.tensor for kernel in program.kernels)):
+        _require_in(
+            [*_validate_operand(program, tensor.stored), *tensor.strides, tensor.start], program.sizes, "a size"
+        )
+
+
+def _validate_step(program: Program, step: Step, place: int) -> list[int]:
+    """Returns the sizes that it refers to."""
+    match step:
+        case Check():
+            return [step.left, step.right]
+        case Jump():
+            _require_in([step.to], range(len(program.steps) + 1), "a step")
+            return [step.unless]
+        case Assign():
+            _validate_variables(program, step.variables, step.values)
+            return list(step.values)
+        case Read():
+            _validate_variables(program, step.variables, step.least, step.most)
+            _require_in([step.region], program.regions, "a buffer")
+            _require(program.regions[step.region].bytes >= 8 * len(step.variables), "it reads past a buffer's end")
+            return []
+        case Plugin():
+            _require(isinstance(json.loads(step.attributes), dict), "a plugin's attributes are not an object")
+            return [size for operand in step.inputs + step.outputs for size in _validate_operand(program, operand)]
+        case Launch():
+            _require_in([step.entry], program.entries, "an entry")
+            _require_in([step.kernel], program.kernels, "a kernel")
+            _require_in(step.after, range(place), "an earlier step")
+            _require_in((item.value for item in step.arguments if item.type == "buffer"), program.regions, "a buffer")
+            return [step.grid, *(item.value for item in step.arguments if item.type not in ("buffer", "null"))]
+
+
+def _validate_variables(program: Program, variables: tuple[int, ...], *columns: Sized) -> None:
+    _require_in(variables, program.sizes, "a size")
+    settable = all(program.sizes[variable].op == "variable" for variable in variables)
+    _require(settable and all(len(column) == len(variables) for column in columns), "it sets what is not a variable")
+
+
+def _validate_operand(program: Program, operand: Operand) -> tuple[int, ...]:
+    _require_in([operand.region], program.regions, "a buffer")
+    return operand.shape

@@ -15,7 +15,8 @@ from tensorkiln.errors import InputError, OutOfMemoryError, ShapeError
 from tensorkiln.plan.schema import Port
 from tensorkiln.runtime import shapes
 from tensorkiln.runtime.device import Memory
-from tensorkiln.runtime.loaded import LoadedProgram, Specialisation
+from tensorkiln.runtime.execution import Execution
+from tensorkiln.runtime.loaded import LoadedEngine
 from tensorkiln.runtime.tensors import View, view_of
 
 _MOST_SHAPES = 64
@@ -23,12 +24,13 @@ _MOST_SHAPES = 64
 
 @dataclass(frozen=True)
 class Binding:
-    specialisation: Specialisation
-    views: Sequence[View]
-    """Inputs, then outputs."""
+    execution: Execution
+    views: Mapping[int, View]
+    """By port, inputs first. An output whose shape only a run finds has none."""
     addresses: Sequence[int]
-    """Where the kernels find each: in the view itself, or in a staging buffer."""
+    """Where the kernels find each port: in its view itself, or in a staging buffer."""
     outputs: dict[str, Any]
+    on_device: bool
 
 
 class Context:
@@ -37,15 +39,15 @@ class Context:
     A context serves one run at a time; use one for each thread or stream that should run side by side.
     """
 
-    def __init__(self, loaded: LoadedProgram) -> None:
+    def __init__(self, loaded: LoadedEngine) -> None:
         self._loaded = loaded
-        self._program = loaded.program
+        self._program = loaded.programs[0]
         self._device = loaded.device
         with self._device.active():
-            self._arena = self._device.allocate(self._program.arena_bytes)
-            self._stream = self._device.new_stream()
+            self._workspace = loaded.new_workspace()
             self._enqueued = self._device.new_marker()
-        self._specialisations: collections.OrderedDict[shapes.Shapes, Specialisation] = collections.OrderedDict()
+        self._stream = self._workspace.stream
+        self._executions: collections.OrderedDict[object, Execution] = collections.OrderedDict()
         self._staging: dict[int, Memory] = {}
         self._binding: Binding | None = None
         self._lock = threading.Lock()
@@ -53,71 +55,104 @@ class Context:
     def run(self, inputs: Mapping[str, Any], outputs: Mapping[str, Any] | None = None) -> dict[str, Any]:
         """Run once, wait, and return the outputs by name. Those in `outputs` are written in place.
 
-        Raises InputError or ShapeError for tensors that don't fit, before anything is written.
+        Raises InputError or ShapeError for tensors that don't fit, before anything is written unless it takes data
+        to show it.
         """
         stream = self._stream.handle
         with self._lock, self._device.active():
             binding = self._bind(inputs, outputs, stream)
-            self._enqueue(binding, stream)
-            self._device.synchronize(stream)
-        return binding.outputs
+            try:
+                return self._enqueue(binding, stream)
+            finally:
+                self._device.synchronize(stream)
 
     def bind(self, inputs: Mapping[str, Any], outputs: Mapping[str, Any] | None = None) -> dict[str, Any]:
         """Set the tensors that `enqueue` uses, and return the outputs, making those that are not given.
 
-        The context keeps the tensors alive until the next `bind`. Change their contents freely between runs.
+        The context keeps the tensors alive until the next `bind`. Change their contents freely between runs,
+        except for an input that holds sizes, which is read now. An output whose shape depends on data is left out.
         """
         with self._lock, self._device.active():
             self._binding = None
             self._binding = self._bind(inputs, outputs, None)
             return dict(self._binding.outputs)
 
-    def enqueue(self, stream: Any = None) -> None:
-        """Start a run on the bound tensors, in order with the other work on `stream`.
+    def enqueue(self, stream: Any = None) -> dict[str, Any]:
+        """Start a run on the bound tensors, in order with the other work on `stream`, and return its outputs.
 
         `stream` is a CUDA stream handle or a PyTorch or CuPy stream; the default is the context's own. With
-        all tensors on the GPU this neither waits nor allocates, so it can be captured in a CUDA graph.
+        all tensors on the GPU this neither waits nor allocates, so it can be captured in a CUDA graph; unless the
+        engine has sizes or branches that depend on data, or plugins.
         """
         handle = self._stream.handle if stream is None else _stream_handle(stream)
         with self._lock, self._device.active():
             if self._binding is None:
                 raise InputError("No tensors are bound. Call bind() before enqueue().")
-            self._enqueue(self._binding, handle)
-            self._enqueued.place(handle)
+            try:
+                return self._enqueue(self._binding, handle)
+            finally:
+                self._enqueued.place(handle)
 
     def synchronize(self) -> None:
         """Wait for the last `enqueue` to finish."""
         with self._device.active():
             self._enqueued.wait()
 
-    def output_shapes(self, input_shapes: Mapping[str, Sequence[int]]) -> dict[str, tuple[int, ...]]:
-        """The outputs' shapes for inputs of these shapes. Raises ShapeError if the engine can't take them."""
-        program = self._program
+    def output_shapes(
+        self, input_shapes: Mapping[str, Sequence[int]], values: Mapping[str, Sequence[int]] | None = None
+    ) -> dict[str, tuple[int, ...]]:
+        """The outputs' shapes for inputs of these shapes, with -1 for a size that depends on data.
+
+        `values` has the elements of the inputs that hold sizes. Raises ShapeError if the engine can't take them.
+        """
+        program, values = self._program, {} if values is None else values
         shapes.check_names(input_shapes, program.inputs, "input", all_needed=True)
+        shapes.check_names(values, program.inputs, "input", all_needed=False)
         try:
             given = tuple(tuple(map(operator.index, input_shapes[port.name])) for port in program.inputs)
+            contents = tuple(tuple(map(operator.index, np.ravel(values.get(port.name, ())))) for port in program.inputs)
         except TypeError:
             raise ShapeError(f"Each shape must be a sequence of whole numbers, unlike in {input_shapes!r}.") from None
-        sizes = shapes.resolve(program, given)
-        return {port.name: tuple(sizes[size] for size in port.shape) for port in program.outputs}
+        with self._lock, self._device.active():
+            found = self._execution(given, contents).output_shapes
+        return {port.name: shape for port, shape in zip(program.outputs, found, strict=True)}
 
     def _bind(self, inputs: Mapping[str, Any], given: Mapping[str, Any] | None, stream: int | None) -> Binding:
         program = self._program
         given = {} if given is None else given
         shapes.check_names(inputs, program.inputs, "input", all_needed=True)
         shapes.check_names(given, program.outputs, "output", all_needed=False)
-        views = [self._view(inputs[port.name], port, "Input", stream) for port in program.inputs]
-        specialisation = self._specialise(tuple(view.shape for view in views))
-        on_device = any(view.gpu is not None for view in views)
-        outputs = dict(given)
-        for port, shape in zip(program.outputs, specialisation.output_shapes, strict=True):
-            if port.name not in given:
-                outputs[port.name] = self._new_output(shape, port, on_device=on_device)
-            views.append(self._view(outputs[port.name], port, "Output", stream))
-        if given:
-            _check_outputs(views, program.inputs + program.outputs, specialisation.output_shapes)
-        addresses = [self._address(port, view) for port, view in enumerate(views)]
-        return Binding(specialisation, views, addresses, {port.name: outputs[port.name] for port in program.outputs})
+        views = {at: self._view(inputs[port.name], port, "Input", stream) for at, port in enumerate(program.inputs)}
+        contents = tuple(
+            self._contents(inputs[port.name], port) if bounds.max else ()
+            for port, bounds in zip(program.inputs, program.value_profile, strict=True)
+        )
+        execution = self._execution(tuple(view.shape for view in views.values()), contents)
+        on_device = any(view.gpu is not None for view in views.values())
+        outputs: dict[str, Any] = {}
+        for at, (port, shape) in enumerate(
+            zip(program.outputs, execution.output_shapes, strict=True), len(program.inputs)
+        ):
+            if -1 not in shape:
+                tensor = given[port.name] if port.name in given else self._new_output(shape, port, on_device=on_device)
+                outputs[port.name], views[at] = tensor, self._view(tensor, port, "Output", stream)
+                if port.name in given:
+                    _check_output(at, views, program.inputs + program.outputs, shape)
+            elif port.name in given:
+                raise ShapeError(
+                    f"The shape of output {port.name!r} depends on data. Leave it out, and take the result."
+                )
+        addresses = [self._address(port, views.get(port)) for port in range(len(program.ports))]
+        return Binding(execution, views, addresses, outputs, on_device)
+
+    def _contents(self, tensor: Any, port: Port) -> tuple[int, ...]:
+        view = view_of(tensor, f"Input {port.name!r}", self._stream.handle)
+        if view.gpu is None:
+            return tuple(view.host_array().astype(port.dtype.numpy).ravel().tolist())
+        array, memory = np.empty(view.shape, port.dtype.numpy), self._device.allocate(view.bytes)
+        self._device.write(memory.address, view, self._stream.handle)
+        self._device.read(view_of(array, "", None), memory.address, self._stream.handle)
+        return tuple(array.ravel().tolist())
 
     def _new_output(self, shape: tuple[int, ...], port: Port, *, on_device: bool) -> Any:
         if on_device:
@@ -132,54 +167,58 @@ class Context:
         shapes.check_tensor(view, port, role, self._device.gpu)
         return view
 
-    def _specialise(self, input_shapes: shapes.Shapes) -> Specialisation:
-        known = self._specialisations
-        if input_shapes not in known:
-            known[input_shapes] = Specialisation(self._loaded, input_shapes, self._arena)
+    def _execution(self, input_shapes: shapes.Shapes, contents: shapes.Shapes) -> Execution:
+        known, key = self._executions, (input_shapes, contents)
+        if key not in known:
+            known[key] = Execution(self._loaded, self._workspace, input_shapes, contents)
             if len(known) > _MOST_SHAPES:
                 known.popitem(last=False)
-        known.move_to_end(input_shapes)
-        return known[input_shapes]
+        known.move_to_end(key)
+        return known[key]
 
-    def _address(self, port: int, view: View) -> int:
-        if view.bytes and self._device.can_use(view):
+    def _address(self, port: int, view: View | None) -> int:
+        if view is not None and view.bytes and self._device.can_use(view):
             return view.address
         if port not in self._staging:
             # Sized for the largest shapes, so that it never moves under a binding or a captured graph.
-            self._staging[port] = self._device.allocate(self._program.regions[port].bytes)
+            self._staging[port] = self._device.allocate(self._loaded.port_bytes[port])
         return self._staging[port].address
 
-    def _enqueue(self, binding: Binding, stream: int) -> None:
-        count = len(self._program.inputs)
-        staged = [
-            (port, view, address)
-            for port, (view, address) in enumerate(zip(binding.views, binding.addresses, strict=True))
-            if address != view.address
-        ]
+    def _enqueue(self, binding: Binding, stream: int) -> dict[str, Any]:
+        execution, addresses, count = binding.execution, binding.addresses, len(self._program.inputs)
+        staged = [(port, view) for port, view in binding.views.items() if addresses[port] != view.address]
         self._enqueued.hold_back(stream)  # Runs on different streams share the arena.
-        for port, view, address in staged:
+        for port, view in staged:
             if port < count:
-                self._device.write(address, view, stream)
-        binding.specialisation.point_at(binding.addresses)
-        binding.specialisation.script.run(stream)
-        for port, view, address in staged:
+                self._device.write(addresses[port], view, stream)
+        execution.addresses = addresses
+        execution.run(stream)
+        for port, view in staged:
             if port >= count:
-                self._device.read(view, address, stream)
+                self._device.read(view, addresses[port], stream)
+        outputs: dict[str, Any] = {}
+        for place, output in enumerate(self._program.outputs):
+            if output.name in binding.outputs:
+                outputs[output.name] = binding.outputs[output.name]
+            else:
+                shape = execution.last_output_shape(place)
+                outputs[output.name] = self._new_output(shape, output, on_device=binding.on_device)
+                self._device.read(view_of(outputs[output.name], "", None), addresses[count + place], stream)
+        return outputs
 
 
-def _check_outputs(views: Sequence[View], ports: Sequence[Port], wanted: Sequence[tuple[int, ...]]) -> None:
-    for place, shape in enumerate(wanted, len(views) - len(wanted)):
-        view, name = views[place], ports[place].name
-        if view.shape != shape:
-            raise ShapeError(f"Output {name!r} has shape {list(view.shape)}, but these inputs give {list(shape)}.")
-        if not view.writable:
-            raise InputError(f"Output {name!r} is read-only. Give a tensor that can be written.")
-        for other, port in zip(views[:place], ports, strict=False):
-            # A strided view is staged, so only two that kernels use in place can disturb each other.
-            in_place = view.strides_bytes is None and other.strides_bytes is None
-            overlap = max(view.address, other.address) < min(view.address + view.bytes, other.address + other.bytes)
-            if in_place and overlap and view.gpu == other.gpu:
-                raise InputError(f"Output {name!r} shares memory with {port.name!r}. Give it memory of its own.")
+def _check_output(place: int, views: Mapping[int, View], ports: Sequence[Port], shape: tuple[int, ...]) -> None:
+    view, name = views[place], ports[place].name
+    if view.shape != shape:
+        raise ShapeError(f"Output {name!r} has shape {list(view.shape)}, but these inputs give {list(shape)}.")
+    if not view.writable:
+        raise InputError(f"Output {name!r} is read-only. Give a tensor that can be written.")
+    for port, other in views.items():
+        # A strided view is staged, so only two that kernels use in place can disturb each other.
+        in_place = view.strides_bytes is None and other.strides_bytes is None
+        overlap = max(view.address, other.address) < min(view.address + view.bytes, other.address + other.bytes)
+        if port != place and in_place and overlap and view.gpu == other.gpu:
+            raise InputError(f"Output {name!r} shares memory with {ports[port].name!r}. Give it memory of its own.")
 
 
 def _stream_handle(stream: Any) -> int:

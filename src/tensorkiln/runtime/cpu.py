@@ -23,7 +23,7 @@ from tensorkiln.dtypes import Array, DType
 from tensorkiln.errors import DeviceError, OutOfMemoryError
 from tensorkiln.plan.memory import aligned_bytes
 from tensorkiln.plan.schema import Entry
-from tensorkiln.runtime.device import Device, Dispatch, Function, Marker, Memory, Script
+from tensorkiln.runtime.device import Device, Dispatch, Function, Marker, Memory, Script, Work
 from tensorkiln.runtime.tensors import View, array_at
 
 _SCHEDULER = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p, ctypes.c_void_p)
@@ -183,11 +183,11 @@ class CpuDevice(Device):
     def script(self, dispatches: Sequence[Dispatch]) -> Script:
         return _CpuScript(dispatches, self.threads, self._helpers)
 
-    def time_us(self, script: Script, stream: int, count: int, *, cold: bool = False) -> list[float]:
+    def time_us(self, work: Work, stream: int, count: int, *, cold: bool = False) -> list[float]:
         times: list[float] = []
         for _ in range(count):
             started = time.perf_counter()
-            script.run(stream)
+            work.run(stream)
             times.append((time.perf_counter() - started) * 1e6)
         return times
 

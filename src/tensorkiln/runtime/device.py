@@ -8,7 +8,7 @@ import dataclasses
 import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -66,6 +66,10 @@ class Marker:
         """Have this thread wait for it."""
 
 
+class Work(Protocol):
+    def run(self, stream: int) -> None: ...
+
+
 class Script(abc.ABC):
     """Launches that run in order, many times. Every argument takes eight bytes, of which an int32 is the first."""
 
@@ -104,6 +108,10 @@ class Device(abc.ABC):
 
     def new_marker(self) -> Marker:
         return Marker()
+
+    def is_capturing(self, stream: int) -> bool:
+        """Whether the stream's work is being recorded in a graph, rather than run."""
+        return False
 
     def synchronize(self, stream: int) -> None:  # noqa: B027
         """Wait for the stream's work."""
@@ -144,5 +152,5 @@ class Device(abc.ABC):
     def script(self, dispatches: Sequence[Dispatch]) -> Script: ...
 
     @abc.abstractmethod
-    def time_us(self, script: Script, stream: int, count: int, *, cold: bool = False) -> list[float]:
+    def time_us(self, work: Work, stream: int, count: int, *, cold: bool = False) -> list[float]:
         """How long each of `count` runs takes. With `cold`, a GPU's cache is emptied before each."""

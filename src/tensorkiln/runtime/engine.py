@@ -12,9 +12,9 @@ from tensorkiln import files
 from tensorkiln.errors import DeviceError
 from tensorkiln.plan import archive
 from tensorkiln.plan.report import describe
-from tensorkiln.plan.schema import Bundle, Port
+from tensorkiln.plan.schema import Bundle
 from tensorkiln.runtime.context import Context
-from tensorkiln.runtime.loaded import LoadedProgram
+from tensorkiln.runtime.loaded import LoadedEngine
 from tensorkiln.runtime.matching import open_device
 
 
@@ -40,7 +40,7 @@ class Engine:
         self._bundle = bundle
         self._program = bundle.plan.programs[0]
         self._opening = (path, device, threads)
-        self._loaded: LoadedProgram | None = None
+        self._loaded: LoadedEngine | None = None
         self._idle: list[Context] = []
         self._lock = threading.Lock()
 
@@ -51,11 +51,11 @@ class Engine:
 
     @property
     def inputs(self) -> tuple[TensorInfo, ...]:
-        return tuple(map(self._info, self._program.inputs))
+        return self._tensors()[: len(self._program.inputs)]
 
     @property
     def outputs(self) -> tuple[TensorInfo, ...]:
-        return tuple(map(self._info, self._program.outputs))
+        return self._tensors()[len(self._program.inputs) :]
 
     def run(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         """The outputs by name, for NumPy arrays or DLPack tensors by name. Any number of threads may call it.
@@ -84,16 +84,21 @@ class Engine:
         """The inputs, outputs, kernels and memory, as `tensorkiln inspect --json` prints them."""
         return describe(self._bundle)
 
-    def _load(self) -> LoadedProgram:
+    def _load(self) -> LoadedEngine:
         """A built engine only takes the device when it is first run, as it may be meant for another machine."""
         with self._lock:
             if self._loaded is None:
-                device = open_device(self._bundle.plan, self._program, *self._opening)
-                self._loaded = LoadedProgram.load(self._bundle, self._program, device)
+                bundle = self._bundle
+                device = open_device(bundle.plan, *self._opening)
+                with device.active():
+                    self._loaded = LoadedEngine(
+                        bundle.plan.programs, bundle.modules, device.hold(bundle.weights), device
+                    )
             return self._loaded
 
-    def _info(self, port: Port) -> TensorInfo:
-        return TensorInfo(port.name, port.dtype.value, self._program.dimensions(port))
+    def _tensors(self) -> tuple[TensorInfo, ...]:
+        ports = enumerate(self._program.inputs + self._program.outputs)
+        return tuple(TensorInfo(port.name, port.dtype.value, self._bundle.plan.dimensions(at)) for at, port in ports)
 
     def __repr__(self) -> str:
         return f"<tensorkiln.Engine of {self._bundle.plan.model!r} for {self.device} in {self._bundle.plan.precision}>"

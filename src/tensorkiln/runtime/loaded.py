@@ -1,61 +1,56 @@
-"""A program on its device: code and weights that all contexts share, and its launches for given shapes."""
+"""An engine on its device: the code and weights that all contexts share, and the memory that each has to itself."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import itertools
+import os
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from tensorkiln.plan.schema import Bundle, Launch, Program
-from tensorkiln.runtime.device import Device, Dispatch, Function, Memory
-from tensorkiln.runtime.shapes import Shapes, resolve
+import numpy as np
+
+from tensorkiln.plan.schema import STATE_BYTES, Entry, Plugin, Program
+from tensorkiln.plan.sizes import SizeTable
+from tensorkiln.runtime import plugins
+from tensorkiln.runtime.device import Device, Function, Memory, Stream
+from tensorkiln.runtime.tensors import view_of
 
 
 @dataclass(frozen=True)
-class LoadedProgram:
-    program: Program
-    device: Device
-    functions: Sequence[Function]
-    weights: Memory
+class Workspace:
+    """What one run at a time works in."""
 
-    @staticmethod
-    def load(bundle: Bundle, program: Program, device: Device) -> LoadedProgram:
-        with device.active():
-            return LoadedProgram(
-                program, device, device.load(bundle.modules, program.entries), device.hold(bundle.weights)
-            )
+    stream: Stream
+    arena: Memory
+    state: Memory
 
 
-class Specialisation:
-    """The launches for one set of input shapes and one arena. Ports are numbered inputs first."""
+class LoadedEngine:
+    """Call its constructor and methods inside `with device.active()`."""
 
-    def __init__(self, loaded: LoadedProgram, shapes: Shapes, arena: Memory) -> None:
-        program = loaded.program
-        sizes = resolve(program, shapes)
-        self.output_shapes = [tuple(sizes[size] for size in port.shape) for port in program.outputs]
-        self.launches = [step for step in program.steps if isinstance(step, Launch) and sizes[step.grid] > 0]
-        self._addresses = [0] * (len(program.inputs) + len(program.outputs))
-        self._uses: list[list[tuple[int, int]]] = [[] for _ in self._addresses]
-        bases = {"arena": arena.address, "weights": loaded.weights.address}
-        dispatches: list[Dispatch] = []
-        for step, launch in enumerate(self.launches):
-            values = [0] * len(launch.arguments)
-            for place, argument in enumerate(launch.arguments):
-                if argument.type == "buffer":
-                    region = program.regions[argument.value]
-                    if region.space in bases:
-                        values[place] = bases[region.space] + region.offset
-                    else:
-                        self._uses[region.offset + len(program.inputs) * (region.space == "output")].append(
-                            (step, place)
-                        )
-                elif argument.type != "null":
-                    values[place] = sizes[argument.value]
-            dispatches.append(Dispatch(loaded.functions[launch.entry], sizes[launch.grid], values, launch.overlap))
-        self.script = loaded.device.script(dispatches)
+    def __init__(
+        self, programs: Sequence[Program], modules: Mapping[str, bytes], weights: Memory, device: Device
+    ) -> None:
+        self.programs = programs
+        self.device = device
+        self.weights = weights
+        self.tables = [SizeTable(program.sizes) for program in programs]
+        steps = (step for program in programs for step in program.steps)
+        self.plugins = {step.name: plugins.find(step) for step in steps if isinstance(step, Plugin)}
+        entries = list(dict.fromkeys(entry for program in programs for entry in program.entries))
+        loaded: dict[Entry, Function] = dict(zip(entries, device.load(modules, entries), strict=True))
+        self.functions = [[loaded[entry] for entry in program.entries] for program in programs]
+        self.port_bytes = [
+            max(region.bytes for region in own) for own in zip(*(item.ports for item in programs), strict=True)
+        ]
+        self._workspaces = itertools.count()
 
-    def point_at(self, addresses: Sequence[int]) -> None:
-        for port, address in enumerate(addresses):
-            if address != self._addresses[port]:
-                self._addresses[port] = address
-                for step, place in self._uses[port]:
-                    self.script.set_argument(step, place, address)
+    def new_workspace(self) -> Workspace:
+        device = self.device
+        arena = device.allocate(max(program.arena_bytes for program in self.programs))
+        workspace = Workspace(device.new_stream(), arena, device.allocate(STATE_BYTES))
+        # Each counts its runs from a different start, so that no two draw the same random numbers.
+        state = np.array([next(self._workspaces) << 40, int.from_bytes(os.urandom(8))], np.uint64)
+        device.write(workspace.state.address, view_of(state, "", None), workspace.stream.handle)
+        device.synchronize(workspace.stream.handle)
+        return workspace

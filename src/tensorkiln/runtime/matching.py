@@ -6,7 +6,7 @@ import re
 import shlex
 
 from tensorkiln.errors import DeviceError
-from tensorkiln.plan.schema import Plan, Program, Target
+from tensorkiln.plan.schema import Plan, Target
 from tensorkiln.runtime import cpu
 from tensorkiln.runtime.cuda import driver
 from tensorkiln.runtime.cuda.device import CudaDevice
@@ -16,9 +16,9 @@ from tensorkiln.runtime.device import Device
 _FIRST_EXACT_CAPABILITY = 90
 
 
-def open_device(plan: Plan, program: Program, path: str, wanted: str | None, threads: int | None) -> Device:
+def open_device(plan: Plan, path: str, wanted: str | None, threads: int | None) -> Device:
     """`wanted` is cpu, cuda, cuda:N, or None for the first device that fits."""
-    target = program.target
+    target = plan.programs[0].target
     match = re.fullmatch(r"auto|cpu|cuda(?::(\d{1,4}))?", wanted or "auto")
     if match is None:
         raise DeviceError(f"{wanted!r} is not a device to run on. Choose cpu, cuda or cuda:N.")
@@ -38,7 +38,7 @@ def open_device(plan: Plan, program: Program, path: str, wanted: str | None, thr
     except DeviceError as error:
         raise refusal(str(error), "cpu") from None
     cards = [driver.find_card(int(match[1]))] if match[1] else driver.cards()
-    shared_bytes = max((entry.shared_bytes for entry in program.entries), default=0)
+    shared_bytes = max((entry.shared_bytes for program in plan.programs for entry in program.entries), default=0)
     for card in cards:
         if _runs_on(target, card.capability) and shared_bytes <= card.shared_bytes:
             driver.require_version(target.driver_version)

@@ -1,12 +1,12 @@
-"""Checking a run's tensors against a program, and working out its sizes."""
+"""Checking a run's tensors against a program, and choosing the program for them."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 
 from tensorkiln.errors import InputError, ShapeError
-from tensorkiln.plan.schema import Check, Port, Program
-from tensorkiln.plan.sizes import evaluate_sizes
+from tensorkiln.plan.schema import Check, Port, Program, Read
 from tensorkiln.runtime.tensors import View
 
 Shapes = tuple[tuple[int, ...], ...]
@@ -35,8 +35,25 @@ def check_tensor(view: View, port: Port, role: str, gpu: int | None) -> None:
         raise InputError(f"{role} {port.name!r} is on cuda:{view.gpu}, but this engine runs on {here}. Move it there.")
 
 
-def resolve(program: Program, shapes: Shapes) -> list[int]:
-    """The program's sizes for inputs of these shapes. Raises ShapeError if it can't take them."""
+def best_program(programs: Sequence[Program], shapes: Shapes) -> int:
+    """Of the programs that take these shapes, the one that is tuned for the nearest. Raises ShapeError if none does."""
+    objections = [_objection(program, shapes) for program in programs]
+    if all(objections):
+        if len(programs) == 1:
+            raise ShapeError(
+                f"{objections[0]}. Resize the input or, if the model allows, rebuild with a wider --shape."
+            )
+        listed = "".join(f"\n  Profile {number}: {objection}." for number, objection in enumerate(objections))
+        raise ShapeError(f"No profile takes these inputs. Resize them, or rebuild with a wider --shape.{listed}")
+
+    def distance(number: int) -> float:
+        pairs = zip(programs[number].profile, shapes, strict=True)
+        return sum(abs(math.log((math.prod(shape) + 1) / (math.prod(bounds.opt) + 1))) for bounds, shape in pairs)
+
+    return min((number for number, objection in enumerate(objections) if not objection), key=distance)
+
+
+def _objection(program: Program, shapes: Shapes) -> str | None:
     for port, bounds, shape in zip(program.inputs, program.profile, shapes, strict=True):
         if len(shape) != len(bounds.min):
             raise ShapeError(
@@ -45,21 +62,44 @@ def resolve(program: Program, shapes: Shapes) -> list[int]:
             )
         for axis, (size, least, most) in enumerate(zip(shape, bounds.min, bounds.max, strict=True)):
             if not least <= size <= most:
-                accepted = f"only {least}" if least == most else f"{least} to {most}"
-                raise ShapeError(
+                return (
                     f"Input {port.name!r} has size {size} on axis {axis} of {list(shape)}, but this engine accepts "
-                    f"{accepted}. Resize the input or, if the model allows, rebuild with a wider --shape."
+                    + _range_text(least, most)
                 )
-    sizes = evaluate_sizes(program.sizes, shapes)
-    for step in program.steps:
-        if isinstance(step, Check):
-            left, right = sizes[step.left], sizes[step.right]
-            if left != right if step.relation == "==" else left < right:
-                given = ", ".join(
-                    f"{port.name!r} {list(shape)}" for port, shape in zip(program.inputs, shapes, strict=True)
-                )
-                complaint = step.message.replace("{left}", str(left)).replace("{right}", str(right))
+    return None
+
+
+def _range_text(least: int, most: int) -> str:
+    return f"only {least}" if least == most else f"{least} to {most}"
+
+
+def check_contents(program: Program, contents: Shapes) -> None:
+    """For the inputs whose elements are sizes."""
+    for port, bounds, numbers in zip(program.inputs, program.value_profile, contents, strict=True):
+        if len(numbers) != len(bounds.max):
+            raise ShapeError(f"Input {port.name!r} holds {len(bounds.max)} sizes, but {len(numbers)} are given for it.")
+        for number, least, most in zip(numbers, bounds.min, bounds.max, strict=True):
+            if not least <= number <= most:
                 raise ShapeError(
-                    f"The model can't take {given}: {complaint}. Pad or resize the input to a shape that it can."
+                    f"Input {port.name!r} holds {number}, but this engine accepts {_range_text(least, most)} there. "
+                    "Change it, or rebuild with a wider --bound."
                 )
-    return sizes
+
+
+def _refusal(program: Program, shapes: Shapes, complaint: str) -> ShapeError:
+    given = ", ".join(f"{port.name!r} {list(shape)}" for port, shape in zip(program.inputs, shapes, strict=True))
+    return ShapeError(f"The model can't take {given}: {complaint}")
+
+
+def enforce(check: Check, sizes: Sequence[int], program: Program, shapes: Shapes) -> None:
+    left, right = sizes[check.left], sizes[check.right]
+    if left != right if check.relation == "==" else left < right:
+        complaint = check.message.replace("{left}", str(left)).replace("{right}", str(right))
+        raise _refusal(program, shapes, f"{complaint}. Pad or resize the input to a shape that it can.")
+
+
+def check_read(read: Read, numbers: Sequence[int], program: Program, shapes: Shapes) -> None:
+    for number, least, most in zip(numbers, read.least, read.most, strict=True):
+        if not least <= number <= most:
+            complaint = read.message.replace("{found}", str(number)).replace("{range}", _range_text(least, most))
+            raise _refusal(program, shapes, complaint)

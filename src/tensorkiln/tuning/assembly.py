@@ -1,226 +1,231 @@
-"""From tuned kernels to a program: the table of sizes, the weights, the arena and the steps."""
+"""From routines and their tuned kernels to programs: the weights, the arena and the steps."""
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Mapping, Sequence
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
-import numpy as np
-
-from tensorkiln.backends.base import Backend, Binary, Invocation, Packing, SizeArgument, packed
+from tensorkiln.backends.base import Backend, Binary, Invocation, Packing, SizeArgument
 from tensorkiln.dtypes import Array
-from tensorkiln.errors import BuildError
-from tensorkiln.ir import sizes
-from tensorkiln.ir.graph import Graph, Value
-from tensorkiln.ir.kernels import Buffer, Call, Contraction, Slot
+from tensorkiln.ir import sizes, steps
+from tensorkiln.ir.graph import Guard, ModelGraph
+from tensorkiln.ir.kernels import AttentionKernel, Contraction
 from tensorkiln.ir.primitives import Arithmetic
-from tensorkiln.plan import memory
+from tensorkiln.ir.steps import Buffer, Call, Routine
+from tensorkiln.plan import memory, schema
 from tensorkiln.plan.hazards import Access, dependencies
-from tensorkiln.plan.schema import Argument, Check, KernelNote, Launch, Port, Program, Region, ShapeRange, SizeNode
-from tensorkiln.tuning.tuner import Choice, Tuned
+from tensorkiln.plan.schema import Argument, Entry, Program, Region, ShapeRange, SizeNode
+from tensorkiln.tuning.size_table import SizeTableWriter
+from tensorkiln.tuning.tuner import Tuned
+from tensorkiln.tuning.weights import Weights
 
 
 @dataclass(frozen=True)
 class Assembled:
-    program: Program
+    programs: tuple[Program, ...]
     modules: Mapping[str, bytes]
     weights: Array
 
 
+def assemble(
+    profiles: Sequence[tuple[ModelGraph, Routine]], tuned: Tuned, backend: Backend, notes: Sequence[str]
+) -> Assembled:
+    binaries = list(dict.fromkeys(binary for choice in tuned.choices.values() for binary in choice.runnable.binaries))
+    linked, weights = backend.link(tuned.support, binaries), Weights()
+    entries = dict(zip(binaries, linked.entries, strict=True))
+    programs = tuple(
+        _Assembly(*profile, tuned, entries, weights).program(backend.target, notes) for profile in profiles
+    )
+    return Assembled(programs, linked.modules, weights.packed())
+
+
 @dataclass(frozen=True)
-class _Pending:
+class _Launch:
     """A launch whose buffers have no addresses yet."""
 
     kernel: int
     invocation: Invocation
     binary: Binary
-    buffers: Sequence[Buffer]
+    slots: Sequence[Buffer]
     written: Sequence[Buffer]
 
     @property
-    def used(self) -> list[Buffer]:
-        return [self.buffers[item] for item in self.invocation.arguments if isinstance(item, int)]
+    def buffers(self) -> list[Buffer]:
+        return [self.slots[item] for item in self.invocation.arguments if isinstance(item, int)]
 
 
-class _SizeTable:
-    def __init__(self, inputs: Sequence[Value]) -> None:
-        self.nodes: dict[SizeNode, int] = {}
-        self._places: dict[sizes.Size, int] = {}
-        self._dimensions: dict[sizes.Size, SizeNode] = {}
-        for place, value in enumerate(inputs):
-            for axis, size in enumerate(value.shape):
-                self._dimensions.setdefault(size, SizeNode("dim", place, axis))
+class _Assembly:
+    def __init__(
+        self, graph: ModelGraph, routine: Routine, tuned: Tuned, entries: Mapping[Binary, Entry], weights: Weights
+    ) -> None:
+        self._graph, self._routine, self._tuned, self._all_entries = graph, routine, tuned, entries
+        self._table = SizeTableWriter(graph)
+        self._entries: dict[Entry, int] = {}
+        self._packings: dict[Buffer, Packing] = {}
+        self._checks = list(self._input_checks())
+        self._steps: list[_Launch | steps.Step] = []
+        self._labels: dict[steps.Label, int] = {}
+        self._spell_out()
+        self._regions: dict[Buffer, Region] = {}
+        for space, buffers in (("input", routine.inputs), ("output", routine.outputs)):
+            for place, buffer in enumerate(buffers.values()):
+                self._regions[buffer] = Region(space, place, buffer.slot.most_bytes)  # type: ignore[arg-type]
+        for buffer in dict.fromkeys(buffer for step in self._steps for buffer in _used(step)):
+            if buffer is steps.STATE:
+                self._regions[buffer] = Region("state", 0, schema.STATE_BYTES)
+            elif buffer.contents is not None:
+                self._regions[buffer] = weights.region(buffer, self._packings.get(buffer))
+        self._arena_bytes, self._peak_live_bytes = self._plan_arena()
+        self._numbers = {region: number for number, region in enumerate(dict.fromkeys(self._regions.values()))}
 
-    def add(self, node: SizeNode) -> int:
-        return self.nodes.setdefault(node, len(self.nodes))
+    def _spell_out(self) -> None:
+        """Turn calls into their launches, and labels into places."""
+        numbers = itertools.count()
+        for step in self._routine.steps:
+            if isinstance(step, Call):
+                runnable, number = self._tuned.choices[step.kernel].runnable, next(numbers)
+                implementation = runnable.implementation
+                workspace = [Buffer(slot) for slot in implementation.workspace]
+                self._packings |= {step.buffers[slot]: packing for slot, packing in implementation.packings.items()}
+                self._steps += [
+                    _Launch(number, invocation, binary, [*step.buffers, *workspace], [step.written, *workspace])
+                    for invocation, binary in zip(implementation.invocations, runnable.binaries, strict=True)
+                ]
+            elif isinstance(step, steps.Label):
+                self._labels[step] = len(self._steps)
+            elif not isinstance(step, steps.AssignSizes) or step.symbols:
+                self._steps.append(step)
 
-    def _combine(self, operation: Any, left: int, right: int) -> int:
-        return self.add(SizeNode(operation, left, right))
+    def _plan_arena(self) -> tuple[int, int]:
+        lives: dict[Buffer, memory.Block] = {}
+        loops: list[tuple[int, int]] = []
+        for place, step in enumerate(self._steps):
+            for buffer in _used(step):
+                if buffer not in self._regions:
+                    first = lives[buffer].first if buffer in lives else place
+                    lives[buffer] = memory.Block(max(buffer.slot.most_bytes, 1), first, place)
+            if isinstance(step, steps.JumpTo) and self._labels[step.label] <= place:
+                loops.append((self._labels[step.label], place))
+        blocks = [memory.through_loops(block, loops) for block in lives.values()]
+        offsets, arena_bytes = memory.plan_arena(blocks)
+        for buffer, offset, block in zip(lives, offsets, blocks, strict=True):
+            self._regions[buffer] = Region("arena", offset, block.bytes)
+        return arena_bytes, memory.peak_live_bytes(blocks)
 
-    def refer(self, size: sizes.Size) -> int:
-        if size not in self._places:
-            self._places[size] = self._add_size(size)
-        return self._places[size]
-
-    def _add_size(self, size: sizes.Size) -> int:
-        if not -(2**63) <= sizes.low(size) <= sizes.high(size) < 2**63:
-            raise BuildError(f"The size {size} can be too large for 64 bits. Build for smaller shapes.")
-        if isinstance(size, int):
-            return self.add(SizeNode("const", size))
-        if isinstance(size, sizes.Symbol):
-            return self.add(self._dimensions[size])
-        if isinstance(size, sizes.Binary):
-            return self._combine(size.operation, self.refer(size.left), self.refer(size.right))
-        products: list[int] = []
-        for monomial, factor in sizes.terms(size).items():
-            factors: sizes.Shape = monomial if factor == 1 and monomial else (factor, *monomial)
-            products.append(functools.reduce(functools.partial(self._combine, "mul"), map(self.refer, factors)))
-        return functools.reduce(functools.partial(self._combine, "add"), products)
-
-
-def assemble(graph: Graph, calls: Sequence[Call], tuned: Tuned, backend: Backend, notes: Sequence[str]) -> Assembled:
-    table = _SizeTable(list(graph.inputs.values()))
-    pending, packings = _launches(calls, tuned)
-    buffers = list(dict.fromkeys(buffer for launch in pending for buffer in launch.used))
-    constants, weights = _pack_weights(
-        {buffer: packings.get(buffer) for buffer in buffers if buffer.contents is not None}
-    )
-    intermediates, arena_bytes, peak_live_bytes = _plan_arena(pending)
-    ports = {
-        (False, name): Region("input", place, Slot(value.dtype, value.shape).most_bytes)
-        for place, (name, value) in enumerate(graph.inputs.items())
-    }
-    ports |= {
-        (True, name): Region("output", place, Slot(value.dtype, value.shape).most_bytes)
-        for place, (name, value) in enumerate(graph.outputs.items())
-    }
-    regions = (
-        constants
-        | intermediates
-        | {buffer: ports[buffer.is_output, buffer.name] for buffer in buffers if buffer.name is not None}
-    )
-    region_numbers = {
-        region: number for number, region in enumerate(dict.fromkeys([*ports.values(), *regions.values()]))
-    }
-    entry_numbers = {binary: number for number, binary in enumerate(dict.fromkeys(launch.binary for launch in pending))}
-    linked = backend.link(tuned.support, list(entry_numbers))
-
-    def argument(launch: _Pending, item: int | SizeArgument | None) -> Argument:
-        if isinstance(item, SizeArgument):
-            return Argument("int64" if item.wide else "int32", table.refer(item.size))
-        return Argument("null") if item is None else Argument("buffer", region_numbers[regions[launch.buffers[item]]])
-
-    checks = _checks(graph, table)
-    accesses = [[Access(regions[buffer], buffer in launch.written) for buffer in launch.used] for launch in pending]
-    launches = [
-        Launch(
-            entry_numbers[launch.binary],
-            table.refer(launch.invocation.grid),
-            tuple(argument(launch, item) for item in launch.invocation.arguments),
-            tuple(len(checks) + earlier for earlier in after),
-            launch.kernel,
+    def program(self, target: schema.Target, notes: Sequence[str]) -> Program:
+        graph, table = self._graph, self._table
+        own_steps = [self._step(step, after) for step, after in zip(self._steps, self._dependencies(), strict=True)]
+        inputs, outputs = (
+            tuple(
+                schema.Port(name, value.dtype, table.refer_to_all(value.shape), tuple(map(str, value.shape)))
+                for name, value in values.items()
+            )
+            for values in (graph.inputs, graph.outputs)
         )
-        for launch, after in zip(pending, dependencies(accesses), strict=True)
-    ]
-    inputs, outputs = (
-        tuple(
-            Port(name, value.dtype, tuple(map(table.refer, value.shape)), tuple(map(str, value.shape)))
-            for name, value in values.items()
+        kernels = tuple(map(self._note, self._routine.calls))
+        return Program(
+            target=target,
+            profile=tuple(_range(value.shape) for value in graph.inputs.values()),
+            value_profile=tuple(_range(graph.input_sizes.get(name, ())) for name in graph.inputs),
+            inputs=inputs,
+            outputs=outputs,
+            sizes=tuple(table.nodes),
+            regions=tuple(self._numbers),
+            entries=tuple(self._entries),
+            steps=(*self._checks, *own_steps),
+            kernels=kernels,
+            arena_bytes=self._arena_bytes,
+            peak_live_bytes=self._peak_live_bytes,
+            notes=tuple(notes),
         )
-        for values in (graph.inputs, graph.outputs)
-    )
-    program = Program(
-        target=backend.target,
-        profile=tuple(
-            ShapeRange(*(tuple(map(bound, value.shape)) for bound in (sizes.low, sizes.typical, sizes.high)))
-            for value in graph.inputs.values()
-        ),
-        inputs=inputs,
-        outputs=outputs,
-        sizes=tuple(table.nodes),
-        regions=tuple(region_numbers),
-        entries=tuple(linked.entries),
-        steps=(*checks, *launches),
-        kernels=tuple(_note(call, tuned.choices[call.kernel]) for call in calls),
-        arena_bytes=arena_bytes,
-        peak_live_bytes=peak_live_bytes,
-        notes=tuple(notes),
-    )
-    return Assembled(program, linked.modules, weights)
 
+    def _region(self, buffer: Buffer) -> int:
+        return self._numbers[self._regions[buffer]]
 
-def _launches(calls: Sequence[Call], tuned: Tuned) -> tuple[list[_Pending], dict[Buffer, Packing]]:
-    pending: list[_Pending] = []
-    packings: dict[Buffer, Packing] = {}
-    for number, call in enumerate(calls):
-        runnable = tuned.choices[call.kernel].runnable
-        implementation = runnable.implementation
-        workspace = [Buffer(slot) for slot in implementation.workspace]
-        packings |= {call.buffers[slot]: packing for slot, packing in implementation.packings.items()}
-        written = [call.buffers[call.kernel.store.buffer], *workspace]
-        for invocation, binary in zip(implementation.invocations, runnable.binaries, strict=True):
-            pending.append(_Pending(number, invocation, binary, [*call.buffers, *workspace], written))
-    return pending, packings
+    def _dependencies(self) -> Iterator[tuple[int, ...]]:
+        """Within each run of steps that no jump enters or leaves, and in which the host does not wait."""
+        ends = (at + 1 for at, step in enumerate(self._steps) if not isinstance(step, _Launch | Guard))
+        for start, stop in itertools.pairwise(sorted({0, *ends, *self._labels.values(), len(self._steps)})):
+            accesses = [
+                [Access(self._regions[buffer], buffer in step.written) for buffer in step.buffers]
+                if isinstance(step, _Launch)
+                else []
+                for step in self._steps[start:stop]
+            ]
+            yield from (tuple(len(self._checks) + start + earlier for earlier in own) for own in dependencies(accesses))
 
-
-def _pack_weights(constants: Mapping[Buffer, Packing | None]) -> tuple[dict[Buffer, Region], Array]:
-    """In the order of first use, which is the order that they are streamed in."""
-    regions: dict[Buffer, Region] = {}
-    end = 0
-    for buffer, packing in constants.items():
-        slot = buffer.slot if packing is None else Slot(buffer.slot.dtype, packing.padded)
-        regions[buffer] = Region("weights", end, slot.most_bytes)
-        end += memory.aligned(slot.most_bytes)
-    weights = memory.aligned_bytes(end)
-    weights.fill(0)
-    for buffer, region in regions.items():
-        assert buffer.contents is not None
-        contents = packed(buffer.contents, buffer.slot, constants[buffer])
-        weights[region.offset : region.offset + region.bytes] = contents.reshape(-1).view(np.uint8)
-    return regions, weights
-
-
-def _plan_arena(pending: Sequence[_Pending]) -> tuple[dict[Buffer, Region], int, int]:
-    lives: dict[Buffer, memory.Block] = {}
-    for step, launch in enumerate(pending):
-        for buffer in launch.used:
-            if buffer.name is None and buffer.contents is None:
-                lives[buffer] = memory.Block(
-                    max(buffer.slot.most_bytes, 1), lives[buffer].first if buffer in lives else step, step
+    def _step(self, step: _Launch | steps.Step, after: tuple[int, ...]) -> schema.Step:
+        refer, refer_to_all = self._table.refer, self._table.refer_to_all
+        match step:
+            case _Launch():
+                entry = self._entries.setdefault(self._all_entries[step.binary], len(self._entries))
+                arguments = tuple(self._argument(step, item) for item in step.invocation.arguments)
+                return schema.Launch(entry, refer(step.invocation.grid), arguments, after, step.kernel)
+            case Guard():
+                message = f"at layer {step.layer!r}, {step.message}"
+                return schema.Check(
+                    refer(step.left), "==" if step.relation == "==" else ">=", refer(step.right), message
                 )
-    blocks = list(lives.values())
-    offsets, arena_bytes = memory.plan_arena(blocks)
-    regions = {
-        buffer: Region("arena", offset, lives[buffer].bytes) for buffer, offset in zip(lives, offsets, strict=True)
-    }
-    return regions, arena_bytes, memory.peak_live_bytes(blocks)
+            case steps.AssignSizes():
+                return schema.Assign(refer_to_all(step.symbols), refer_to_all(step.values))
+            case steps.JumpTo():
+                return schema.Jump(len(self._checks) + self._labels[step.label], refer(step.unless))
+            case steps.ReadSizes():
+                limits = _range(step.symbols)
+                name = step.symbols[0].label.removesuffix("[0]")
+                message = (
+                    f"{name!r} gives the size {{found}}, where this engine accepts {{range}}. {step.advice}".strip()
+                )
+                return schema.Read(
+                    self._region(step.buffers[0]), refer_to_all(step.symbols), limits.min, limits.max, message
+                )
+            case steps.CallPlugin():
+                operands = tuple(
+                    schema.Operand(self._region(buffer), dtype, refer_to_all(shape))
+                    for buffer, (dtype, shape) in zip(step.buffers, step.tensors, strict=True)
+                )
+                count = step.input_count
+                return schema.Plugin(step.name, step.attributes, operands[:count], operands[count:], step.layer)
+        raise AssertionError(f"{step} is not spelled out")
 
+    def _argument(self, launch: _Launch, item: int | SizeArgument | None) -> Argument:
+        if isinstance(item, SizeArgument):
+            return Argument("int64" if item.wide else "int32", self._table.refer(item.size))
+        return Argument("null") if item is None else Argument("buffer", self._region(launch.slots[item]))
 
-def _checks(graph: Graph, table: _SizeTable) -> list[Check]:
-    checks: list[Check] = []
-    first_seen: dict[sizes.Size, str] = {}
-    for place, (name, value) in enumerate(graph.inputs.items()):
-        for axis, size in enumerate(value.shape):
-            if isinstance(size, sizes.Symbol) and first_seen.setdefault(size, name) != name:
-                message = f"dimension {size.label!r} is {{left}} in {first_seen[size]!r} but {{right}} in {name!r}"
-                checks.append(Check(table.refer(size), "==", table.add(SizeNode("dim", place, axis)), message))
-    for guard in graph.guards:
-        message = f"at layer {guard.layer!r}, {guard.message}"
-        checks.append(
-            Check(table.refer(guard.left), "==" if guard.relation == "==" else ">=", table.refer(guard.right), message)
+    def _input_checks(self) -> Iterator[schema.Check]:
+        first_seen: dict[sizes.Size, str] = {}
+        for place, (name, value) in enumerate(self._graph.inputs.items()):
+            for axis, size in enumerate(value.shape):
+                if isinstance(size, sizes.Symbol) and first_seen.setdefault(size, name) != name:
+                    message = f"dimension {size.label!r} is {{left}} in {first_seen[size]!r} but {{right}} in {name!r}"
+                    own = self._table.add(SizeNode("dim", place, axis))
+                    yield schema.Check(self._table.refer(size), "==", own, message)
+
+    def _note(self, call: Call) -> schema.KernelNote:
+        kernel, choice, refer_to_all = call.kernel, self._tuned.choices[call.kernel], self._table.refer_to_all
+        if isinstance(kernel, Contraction | AttentionKernel):
+            precision = repr(kernel.arithmetic)
+        else:
+            # The narrowest floats that it reads or writes; it computes with at least 32 bits.
+            types = [load.dtype for load in kernel.loads if load.dtype.is_float] or [kernel.store.value.dtype]
+            precision = repr(Arithmetic(min(types, key=lambda dtype: dtype.bits)))
+        tensor = None
+        if (landing := call.landing) is not None:
+            stored = schema.Operand(self._region(call.written), kernel.store.value.dtype, refer_to_all(landing.shape))
+            tensor = schema.TensorNote(
+                landing.tensor, stored, refer_to_all(landing.strides), self._table.refer(landing.start)
+            )
+        workspace_bytes = choice.runnable.implementation.workspace_bytes
+        return schema.KernelNote(
+            call.kind, call.layers, choice.tactic, precision, call.result, workspace_bytes, choice.time_us, tensor
         )
-    return checks
 
 
-def _note(call: Call, choice: Choice) -> KernelNote:
-    kernel = call.kernel
-    if isinstance(kernel, Contraction):
-        precision = repr(kernel.arithmetic)
-    else:
-        # The narrowest floats that it reads or writes; it computes with at least 32 bits.
-        types = [load.dtype for load in kernel.loads if load.dtype.is_float] or [kernel.store.value.dtype]
-        precision = repr(Arithmetic(min(types, key=lambda dtype: dtype.bits)))
-    workspace_bytes = choice.runnable.implementation.workspace_bytes
-    return KernelNote(call.kind, call.layers, choice.tactic, precision, call.result, workspace_bytes, choice.time_us)
+def _used(step: _Launch | steps.Step) -> Sequence[Buffer]:
+    return step.buffers if isinstance(step, _Launch) else steps.buffers_of(step)
+
+
+def _range(given: sizes.Shape) -> ShapeRange:
+    return ShapeRange(*(tuple(map(bound, given)) for bound in (sizes.low, sizes.typical, sizes.high)))

@@ -7,7 +7,7 @@ import functools
 from tensorkiln.dtypes import DType
 from tensorkiln.ir import scalars, sizes
 from tensorkiln.ir.functions import Function
-from tensorkiln.ir.kernels import LoopKernel, Slot
+from tensorkiln.ir.kernels import AttentionKernel, Kernel, LoopKernel, Slot
 from tensorkiln.ir.scalars import Load, Scalar, apply
 
 CHUNK = 64
@@ -19,15 +19,25 @@ WIDTH = 128
 _TOLERANCES = {DType.BFLOAT16: 2.0**-6, DType.FLOAT16: 2.0**-9, DType.FLOAT32: 1e-4, DType.FLOAT64: 1e-10}
 
 
+def comparison_for(kernel: Kernel) -> LoopKernel:
+    dtype = kernel.store.value.dtype
+    tolerance = _TOLERANCES.get(dtype, 0)
+    if isinstance(kernel, AttentionKernel):
+        # Its weights are rounded for the second product, and how depends on the blocks that a tactic takes.
+        rounded = DType.FLOAT16 if kernel.arithmetic.tf32 else kernel.arithmetic.operands
+        tolerance = 8 * max(tolerance, _TOLERANCES[rounded])
+    return _comparison(dtype, tolerance)
+
+
 @functools.cache
-def comparison_kernel(dtype: DType) -> LoopKernel:
+def _comparison(dtype: DType, tolerance: float) -> LoopKernel:
     chunk, row, column = sizes.Axis("chunk", CHUNKS), sizes.Axis("term", CHUNK), sizes.Axis("column", WIDTH)
     compared = Slot(dtype, (CHUNKS, CHUNK, WIDTH))
     offset = sizes.flatten_index((chunk, row, column), compared.shape)
     got, wanted = (scalars.cast(Load(dtype, slot, offset), dtype.computed_as) for slot in (0, 1))
     agree = apply(Function.EQUAL, got, wanted)
     if dtype.is_float:
-        agree = apply(Function.OR, agree, _nearly_equal(got, wanted, _TOLERANCES[dtype]))
+        agree = apply(Function.OR, agree, _nearly_equal(got, wanted, tolerance))
     differences = apply(Function.WHERE, agree, scalars.literal(0, DType.UINT8), scalars.literal(1, DType.UINT8))
     store = scalars.Store(2, chunk * WIDTH + column, scalars.Fold(DType.UINT8, Function.ADD, (row,), differences))
     return LoopKernel((compared, compared, Slot(DType.UINT8, (CHUNKS, WIDTH))), store, (chunk, column))

@@ -12,8 +12,9 @@ import statistics
 from collections.abc import Mapping
 
 from tensorkiln.backends.base import Backend, digest
-from tensorkiln.plan.schema import Launch, Program
-from tensorkiln.runtime.loaded import LoadedProgram, Specialisation
+from tensorkiln.plan.schema import Launch, Plugin, Program, Read
+from tensorkiln.runtime.execution import Execution
+from tensorkiln.runtime.loaded import LoadedEngine
 from tensorkiln.tuning.assembly import Assembled
 from tensorkiln.tuning.cache import Cache, Verdict
 from tensorkiln.tuning.pool import Failure, Job, Pool
@@ -27,8 +28,10 @@ _FILLER = 0x1D
 """Makes a small number in every float type."""
 
 
-def with_best_overlap(assembled: Assembled, backend: Backend, cache: Cache, timer: Pool) -> Program:
-    variants = [_with_overlap(assembled.program, overlap=overlap) for overlap in (False, True)]
+def with_best_overlap(program: Program, assembled: Assembled, backend: Backend, cache: Cache, timer: Pool) -> Program:
+    if any(isinstance(step, Read | Plugin) for step in program.steps):
+        return program  # Made-up data would not take the path that real data takes.
+    variants = [_with_overlap(program, overlap=overlap) for overlap in (False, True)]
     keys = [digest(backend.device_id, *assembled.modules.values(), variant) for variant in variants]
     times = [verdict.time_us for verdict in map(cache.verdict, keys) if verdict and verdict.time_us is not None]
     if len(times) < len(variants):
@@ -54,18 +57,17 @@ def _time_programs(
     """In a worker, on made-up data. The programs differ in their steps alone, and take turns."""
     device, first = opened_device(backend), programs[0]
     with device.active():
-        stream = device.new_stream()
-        sizes = [weights_bytes, first.arena_bytes, *(region.bytes for region in first.ports)]
-        weights, arena, *ports = buffers = [device.allocate(size) for size in sizes]
-        for buffer in buffers:
-            device.fill(buffer.address, _FILLER, buffer.bytes, stream.handle)
-        functions, shapes = device.load(modules, first.entries), tuple(bounds.opt for bounds in first.profile)
-        scripts = [
-            Specialisation(LoadedProgram(program, device, functions, weights), shapes, arena) for program in programs
-        ]
+        weights, *ports = map(device.allocate, [weights_bytes, *(region.bytes for region in first.ports)])
+        engines = [LoadedEngine([program], modules, weights, device) for program in programs]
+        workspace = engines[0].new_workspace()
+        stream = workspace.stream.handle
+        for buffer in (weights, workspace.arena, *ports):
+            device.fill(buffer.address, _FILLER, buffer.bytes, stream)
+        shapes, contents = (tuple(bounds.opt for bounds in own) for own in (first.profile, first.value_profile))
+        executions = [Execution(engine, workspace, shapes, contents) for engine in engines]
         times: list[list[float]] = [[] for _ in programs]
         for _ in range(_ROUNDS):
-            for launches, samples in zip(scripts, times, strict=True):
-                launches.point_at([port.address for port in ports])
-                samples += device.time_us(launches.script, stream.handle, _RUNS_A_ROUND)
+            for execution, samples in zip(executions, times, strict=True):
+                execution.addresses = [port.address for port in ports]
+                samples += device.time_us(execution, stream, _RUNS_A_ROUND)
     return [round(statistics.median(samples), 3) for samples in times]

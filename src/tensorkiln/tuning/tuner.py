@@ -16,9 +16,10 @@ from dataclasses import dataclass, field
 from tensorkiln.backends.base import Backend, Binary, Implementation, Source, Tactic, digest, generator_id
 from tensorkiln.errors import BuildError
 from tensorkiln.ir.kernels import Kernel
+from tensorkiln.ir.steps import Call
 from tensorkiln.runtime.cpu import usable_cores
 from tensorkiln.tuning.cache import Cache, Verdict
-from tensorkiln.tuning.comparison import comparison_kernel
+from tensorkiln.tuning.comparison import comparison_for
 from tensorkiln.tuning.compiling import Compiler
 from tensorkiln.tuning.pool import Failure, Job, Pool
 from tensorkiln.tuning.progress import Progress
@@ -75,6 +76,7 @@ class _Candidate:
 class _Contest:
     kernel: Kernel
     name: str
+    is_timed: bool
     plain: _Candidate
     waiting: list[Tactic]
     """Not tried yet, the most promising first."""
@@ -110,9 +112,12 @@ class Tuner:
         with contextlib.closing(self._compilers):
             self.timer.close()
 
-    def tune(self, kernels: Mapping[Kernel, str]) -> Tuned:
-        """Choose for each kernel, which is given with the name to report it by."""
-        contests = [self._contest(kernel, name) for kernel, name in kernels.items()]
+    def tune(self, calls: Sequence[Call]) -> Tuned:
+        """Choose for each distinct kernel."""
+        firsts: dict[Kernel, Call] = {}
+        for call in calls:
+            firsts.setdefault(call.kernel, call)
+        contests = list(map(self._contest, firsts.values()))
         for attempt in range(_MOST_ROUNDS + 1):
             undecided = [contest for contest in contests if not contest.usable]
             entries = [
@@ -131,8 +136,8 @@ class Tuner:
         }
         return Tuned(choices, self._support())
 
-    def _contest(self, kernel: Kernel, name: str) -> _Contest:
-        choices = self.backend.tactics(kernel)
+    def _contest(self, call: Call) -> _Contest:
+        choices = self.backend.tactics(call.kernel)
         distinct = {tactic.id: tactic for tactic in (*choices.others, choices.plain)}.values()
         seen: dict[str, int] = {}
         scores: list[tuple[float, Tactic]] = []
@@ -143,11 +148,12 @@ class Tuner:
             scores.append((estimate * _KIN_PENALTY ** seen[tactic.kin], tactic))
         scores.sort(key=lambda pair: pair[0])
         hopeful = [tactic for score, tactic in scores if score <= _HOPELESS * scores[0][0]]
-        return _Contest(kernel, name, _Candidate(choices.plain), hopeful)
+        name = f"{call.kind} {call.layers[0]!r}" if call.layers else call.kind
+        return _Contest(call.kernel, name, self.measures and call.is_timeable, _Candidate(choices.plain), hopeful)
 
     def _enter(self, contest: _Contest, *, last: bool) -> list[_Candidate]:
         """Bring in the next few tactics, with what is already known of them; or, failing those, the plain one."""
-        wanted = self.level * self.backend.candidates_per_level if self.measures else 1
+        wanted = self.level * self.backend.candidates_per_level if contest.is_timed else 1
         entered: list[_Candidate] = []
         while contest.waiting and len(entered) < wanted and not last:
             tactic = contest.waiting.pop(0)
@@ -164,7 +170,7 @@ class Tuner:
 
     def _admit(self, contest: _Contest, candidate: _Candidate) -> None:
         """Look the tactic up, and object to it if its code shows cause. A known one's code is not made for nothing."""
-        known = self.cache.verdict(self._key(contest, candidate)) if self.measures else None
+        known = self.cache.verdict(self._key(contest, candidate)) if contest.is_timed else None
         objection = self._objection(candidate) if known is None or self.workspace_bytes is not None else None
         candidate.verdict = Verdict(failure=objection) if objection else known
         candidate.cached = known is not None and not objection
@@ -184,7 +190,7 @@ class Tuner:
         return digest(*tools, contest.kernel.fingerprint, candidate.tactic.id)
 
     def _judge(self, entries: Sequence[tuple[_Contest, _Candidate]]) -> None:
-        contests = dict.fromkeys(contest for contest, _ in entries) if self.measures else {}
+        contests = dict.fromkeys(contest for contest, _ in entries if contest.is_timed)
         helpers = [helper for contest in contests for helper in (contest.plain, self._comparer(contest))]
         needed = (*(candidate for _, candidate in entries), *helpers)
         self.compiler.compile(
@@ -196,7 +202,7 @@ class Tuner:
             runnable = self._runnable(candidate)
             if isinstance(runnable, Failure):
                 self._record(contest, candidate, runnable)
-            elif self.measures:
+            elif contest.is_timed:
                 estimate_s = (contest.plain.tactic.estimate_us() + candidate.tactic.estimate_us()) / 1e6
                 jobs.append(
                     Job(
@@ -223,7 +229,7 @@ class Tuner:
     def _winner(self, contest: _Contest) -> _Candidate:
         if contest.usable:
             winner = min(contest.usable, key=lambda candidate: candidate.time_us or 0)
-            for candidate in contest.lasting_failures if self.measures else ():
+            for candidate in contest.lasting_failures if contest.is_timed else ():
                 self.cache.keep_verdict(self._key(contest, candidate), Verdict(failure=candidate.failure))
         else:
             winner = contest.plain
@@ -237,7 +243,7 @@ class Tuner:
         return winner
 
     def _comparer(self, contest: _Contest) -> _Candidate:
-        kernel = comparison_kernel(contest.kernel.store.value.dtype)
+        kernel = comparison_for(contest.kernel)
         if kernel not in self._comparers:
             self._comparers[kernel] = _Candidate(self.backend.tactics(kernel).plain)
         return self._comparers[kernel]

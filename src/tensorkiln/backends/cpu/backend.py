@@ -9,12 +9,13 @@ from dataclasses import dataclass
 
 from tensorkiln.backends.base import Backend, Binary, Choices, Linked, Source
 from tensorkiln.backends.cpu import objects
+from tensorkiln.backends.cpu.attention import attention_tactics
 from tensorkiln.backends.cpu.isa import InstructionSet
 from tensorkiln.backends.cpu.loops import loop_tactics
 from tensorkiln.backends.cpu.products import product_tactics
 from tensorkiln.backends.cpu.scheduler import SCHEDULER
 from tensorkiln.dtypes import DType
-from tensorkiln.ir.kernels import Contraction, Kernel, LoopKernel
+from tensorkiln.ir.kernels import AttentionKernel, Contraction, Kernel, LoopKernel
 from tensorkiln.passes.traits import Traits
 from tensorkiln.plan.schema import Entry, Target
 from tensorkiln.runtime import cpu
@@ -52,6 +53,8 @@ class CpuBackend(Backend):
     def tactics(self, kernel: Kernel) -> Choices:
         if isinstance(kernel, Contraction):
             return product_tactics(kernel, self.isa)
+        if isinstance(kernel, AttentionKernel):
+            return attention_tactics(kernel, self.isa)
         assert isinstance(kernel, LoopKernel)
         return loop_tactics(kernel, self.isa)
 

@@ -19,7 +19,7 @@ from tensorkiln.backends.cpu import transcendental
 from tensorkiln.backends.printer import Operand, Printer, joint_shape
 from tensorkiln.dtypes import DType
 from tensorkiln.ir import scalars, sizes
-from tensorkiln.ir.functions import COMPARISONS, TRANSCENDENTAL, Function
+from tensorkiln.ir.functions import COMPARISONS, Function
 from tensorkiln.ir.sizes import Axis, Size
 
 # Windows promises no red zone, and needs large frames probed; so the same code serves every system.
@@ -38,6 +38,7 @@ _INTEGER_INSTRUCTIONS = {
     Function.AND: "and",
     Function.OR: "or",
     Function.XOR: "xor",
+    Function.SHIFT_LEFT: "shl",
 }
 _INTRINSICS = {
     Function.ABSOLUTE: "fabs",
@@ -225,8 +226,8 @@ class LlvmPrinter(Printer):
                 else "icmp " + ("" if function is Function.EQUAL else "s" if dtype.is_signed else "u")
             )
             return self.instruction(kind + _PREDICATES[function], first, operands[1], DType.BOOL)
-        if function in TRANSCENDENTAL:
-            return transcendental.FUNCTIONS[function](self, first)
+        if function in transcendental.FUNCTIONS:
+            return transcendental.apply(self, function, *operands)
         return self._apply_float(function, *operands) if dtype.is_float else self._apply_integer(function, *operands)
 
     def _apply_float(self, function: Function, first: Operand, second: Operand | None = None) -> Operand:
@@ -255,6 +256,8 @@ class LlvmPrinter(Printer):
             return self.intrinsic("smax", first, negated) if dtype.is_signed else first
         if function in _INTEGER_INSTRUCTIONS:
             return self.instruction(_INTEGER_INSTRUCTIONS[function], first, second)
+        if function is Function.SHIFT_RIGHT:
+            return self.instruction("ashr" if dtype.is_signed else "lshr", first, second)
         sign = "s" if dtype.is_signed else "u"
         if function is not Function.DIVIDE:
             return self.intrinsic(sign + ("max" if function is Function.MAXIMUM else "min"), first, second)
@@ -286,6 +289,9 @@ class LlvmPrinter(Printer):
         if dtype.bits < source.bits:
             return self.convert("trunc", operand, dtype)
         return Operand(operand.text, dtype, operand.shape, operand.level)
+
+    def bitcast(self, operand: Operand, dtype: DType) -> Operand:
+        return self.convert("bitcast", operand, dtype)
 
     def _widen_half(self, bits: Operand) -> Operand:
         if bits.dtype is DType.BFLOAT16:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import dataclasses
+import contextlib
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -37,7 +37,7 @@ def _vector_tactics(kernel: LoopKernel, isa: InstructionSet) -> Iterator[Tactic]
     fitting = [lanes for lanes in (4, 8, 16) if lanes <= isa.lanes and lanes < 2 * most]
     for lanes in fitting[-1:] if most % isa.lanes == 0 else fitting[-2:]:
         yield AcrossResults(kernel, lanes)
-        if kernel.folds and not kernel.row and len(kernel.axes) > 1:
+        if kernel.folds and not kernel.row and len(kernel.axes) > 1 and not kernel.steps:
             neighbours = sizes.low(kernel.axes[-2].extent)
             yield from (AcrossResults(kernel, lanes, count) for count in (4, 7) if count <= neighbours)
 
@@ -78,11 +78,11 @@ class AcrossResults(Tactic):
             # The last group moves back to fit, and computes some results a second time.
             first = sizes.minimum(index[-1] * self.neighbours, outer[-1].extent - self.neighbours)
             places = [[*index[:-1], first + shift] for shift in range(self.neighbours)]
-        store = dataclasses.replace(kernel.store, value=scalars.unrolled(kernel.store.value, _MOST_UNROLLED_TERMS))
+        store = scalars.unrolled(kernel.store, _MOST_UNROLLED_TERMS)
 
         def results(step: Step, _: list[Operand]) -> list[Operand]:
-            stores = [Substitution(step.values | binding(outer, place), step.limits).store(store) for place in places]
-            _compute(printer, stores, kernel.row, vectors=False)
+            spots = [Step(step.values | binding(outer, place), step.limits) for place in places]
+            _in_steps(printer, kernel, store, spots, vectors=False)
             return []
 
         with printer.pieces(piece):
@@ -116,14 +116,26 @@ class AlongReductions(Tactic):
         extents = [axis.extent for axis in kernel.axes]
         piece = Axis("piece", sizes.product(extents))
         with printer.pieces(piece):
-            store = Substitution(binding(kernel.axes, sizes.split_index(piece, extents))).store(kernel.store)
-            _compute(printer, [store], kernel.row, vectors=True)
+            spot = Step(binding(kernel.axes, sizes.split_index(piece, extents)), {})
+            _in_steps(printer, kernel, kernel.store, [spot], vectors=True)
         return Implementation((printer.finish(piece.extent),))
+
+
+def _in_steps(printer: LlvmPrinter, kernel: LoopKernel, store: Store, spots: Sequence[Step], *, vectors: bool) -> None:
+    """The store at each of these values of the kernel's axes."""
+
+    def once(step: Step, _: list[Operand]) -> list[Operand]:
+        stores = [Substitution(spot.values | step.values, spot.limits).store(store) for spot in spots]
+        with printer.changing(store.buffer) if kernel.steps else contextlib.nullcontext():
+            _compute(printer, stores, kernel.row, vectors=vectors)
+        return []
+
+    nest(printer, kernel.steps, [], once, vectors=False)
 
 
 def _compute(printer: LlvmPrinter, stores: Sequence[Store], row: Sequence[Axis], *, vectors: bool) -> None:
     """The stores' folds, those over the same axes in one loop where they can be; then the stores along the row."""
-    pending = [node for node in scalars.walk(*(store.value for store in stores)) if isinstance(node, Fold)]
+    pending = scalars.folds_of(*stores)
     while pending:
         ready = [
             fold

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -175,7 +174,7 @@ class RegisterTile(Tactic):
 
         def finish(step: Step, _: list[Operand]) -> list[Operand]:
             total = Load(_FLOAT, spilled, row * self.width + step.values[kernel.n] - panel * self.width)
-            replace = functools.partial(_replace_accumulator, total)
+            replace = scalars.replacing(scalars.Accumulator, total)
             printer.run(Substitution(step.values, step.limits, replace).store(kernel.store))
             return []
 
@@ -186,7 +185,3 @@ class RegisterTile(Tactic):
                     finish(step.at(kernel.n, panel * self.width + vector * self.lanes + printer.lane), [])
             else:
                 sweep(printer, kernel.n, step, [], finish, part=(panel, self.vectors))
-
-
-def _replace_accumulator(total: Load, node: scalars.Scalar) -> Load | None:
-    return total if isinstance(node, scalars.Accumulator) else None

@@ -7,11 +7,12 @@ from dataclasses import dataclass
 
 from tensorkiln.backends.base import Backend, Binary, Choices, Linked, Source
 from tensorkiln.backends.cuda import triton_compiler
+from tensorkiln.backends.cuda.attention import attention_tactics
 from tensorkiln.backends.cuda.gpus import Gpu
 from tensorkiln.backends.cuda.loops import loop_tactics
 from tensorkiln.backends.cuda.products import product_tactics
 from tensorkiln.dtypes import DType
-from tensorkiln.ir.kernels import Contraction, Kernel, LoopKernel
+from tensorkiln.ir.kernels import AttentionKernel, Contraction, Kernel, LoopKernel
 from tensorkiln.passes.traits import Traits
 from tensorkiln.plan.schema import Entry, Target
 from tensorkiln.runtime.cuda.device import CudaDevice
@@ -54,6 +55,8 @@ class CudaBackend(Backend):
     def tactics(self, kernel: Kernel) -> Choices:
         if isinstance(kernel, Contraction):
             return product_tactics(kernel, self.gpu)
+        if isinstance(kernel, AttentionKernel):
+            return attention_tactics(kernel, self.gpu)
         assert isinstance(kernel, LoopKernel)
         return loop_tactics(kernel, self.gpu)
 

@@ -11,9 +11,10 @@ from tensorkiln.backends.base import Choices, Implementation, Tactic
 from tensorkiln.backends.cuda.gpus import CYCLES_A_MICROSECOND, Gpu
 from tensorkiln.backends.cuda.triton_printer import TritonPrinter
 from tensorkiln.ir import scalars, sizes
+from tensorkiln.ir.functions import Function
 from tensorkiln.ir.graph import binding
 from tensorkiln.ir.kernels import LoopKernel
-from tensorkiln.ir.scalars import Fold, Store, Substitution
+from tensorkiln.ir.scalars import Store, Substitution
 from tensorkiln.ir.sizes import Axis, Size
 
 _MOST_UNROLLED_TERMS = 16
@@ -26,13 +27,31 @@ def power_of_two_from(number: int) -> int:
 
 
 def loop_tactics(kernel: LoopKernel, gpu: Gpu) -> Choices:
+    kernel, atomic = _without_steps(kernel)
     kernel = kernel.coalesced()
     columns = min(power_of_two_from(sizes.high(kernel.axes[-1].extent)), 128) if kernel.axes else 1
-    plain = Tiles(kernel, gpu, rows=128 // columns if len(kernel.axes) > 1 else 1, columns=columns, warps=4)
-    return Choices(plain, [*_tiles(kernel, gpu), *_rows(kernel, gpu)])
+    plain = Tiles(
+        kernel, gpu, rows=128 // columns if len(kernel.axes) > 1 else 1, columns=columns, warps=4, atomic=atomic
+    )
+    if kernel.steps and kernel.folds:
+        return Choices(
+            Rows(kernel, gpu, rows=1, width=128, warps=4), [item for item in _rows(kernel, gpu) if item.rows == 1]
+        )
+    return Choices(plain, [*_tiles(kernel, gpu, atomic), *_rows(kernel, gpu)])
 
 
-def _tiles(kernel: LoopKernel, gpu: Gpu) -> Iterator[Tactic]:
+def _without_steps(kernel: LoopKernel) -> tuple[LoopKernel, Function | None]:
+    """Where the hardware can combine each term with what is stored, the steps need no order."""
+    store, value = kernel.store, kernel.store.value
+    if kernel.steps and isinstance(value, scalars.Apply) and value.arguments[0] == store.address:
+        integer = value.dtype.is_integer and value.function in (Function.MINIMUM, Function.MAXIMUM)
+        if value.dtype.bits >= 32 and (integer or value.function is Function.ADD):
+            term = dataclasses.replace(store, value=value.arguments[1])
+            return LoopKernel(kernel.slots, term, kernel.steps + kernel.axes), value.function
+    return kernel, None
+
+
+def _tiles(kernel: LoopKernel, gpu: Gpu, atomic: Function | None) -> Iterator[Tactic]:
     if not kernel.axes:
         return
     *outer, inner = (sizes.high(axis.extent) for axis in kernel.axes)
@@ -44,10 +63,10 @@ def _tiles(kernel: LoopKernel, gpu: Gpu) -> Iterator[Tactic]:
         for columns in dict.fromkeys((min(snug, elements), min(snug, 64))):
             rows = min(elements // columns, most_rows)
             if 2 * rows * columns > elements or elements == 256:
-                yield Tiles(kernel, gpu, rows, columns, warps)
+                yield Tiles(kernel, gpu, rows, columns, warps, atomic)
 
 
-def _rows(kernel: LoopKernel, gpu: Gpu) -> Iterator[Tactic]:
+def _rows(kernel: LoopKernel, gpu: Gpu) -> Iterator[Rows]:
     if not kernel.folds:
         return
     length = power_of_two_from(max(sizes.high(fold.length) for fold in kernel.folds))
@@ -71,11 +90,22 @@ def _length(axes: Sequence[Axis]) -> Size:
     return sizes.product(axis.extent for axis in axes)
 
 
+def _in_steps(
+    printer: TritonPrinter, kernel: LoopKernel, store: Store, tile: tuple[int, int], across: Size, width: int
+) -> None:
+    if not kernel.steps:
+        _compute(printer, store, kernel.row, tile, across, width)
+        return
+    with printer.loop(_length(kernel.steps)) as step, printer.changing(store.buffer):
+        _compute(printer, _spanning(kernel.steps, step).store(store), kernel.row, tile, across, width)
+        printer.write("tl.debug_barrier()")
+
+
 def _compute(
     printer: TritonPrinter, store: Store, row: Sequence[Axis], tile: tuple[int, int], across: Size, width: int
 ) -> None:
     """The folds and then the row, `width` terms at a time in the columns `across`; or else one at a time."""
-    for fold in (node for node in scalars.walk(store.value) if isinstance(node, Fold)):
+    for fold in scalars.folds_of(store):
         identity = scalars.literal(fold.function.identity(fold.dtype), fold.dtype)
         varies = {axis.name for axis in fold.variables if isinstance(axis, Axis)}
         shape = (tile[0] if "down" in varies else 1, tile[1] if "across" in varies or width > 1 else 1)
@@ -101,6 +131,7 @@ class Tiles(Tactic):
     rows: int
     columns: int
     warps: int
+    atomic: Function | None = None
 
     @property
     def settings(self) -> str:
@@ -121,13 +152,16 @@ class Tiles(Tactic):
         kernel = self.kernel
         printer = TritonPrinter(kernel, self.gpu)
         grid, (down, across) = printer.block(self._counts())
-        store = dataclasses.replace(kernel.store, value=scalars.unrolled(kernel.store.value, _MOST_UNROLLED_TERMS))
+        store = scalars.unrolled(kernel.store, _MOST_UNROLLED_TERMS)
         store = _spanning(kernel.axes[:-1], down * self.rows + printer.lanes(self.rows, down=True)).store(store)
         store = _spanning(kernel.axes[-1:], across * self.columns + printer.lanes(self.columns, down=False)).store(
             store
         )
         printer.wait_for_inputs()
-        _compute(printer, store, kernel.row, (self.rows, self.columns), 0, 1)
+        if self.atomic is None:
+            _in_steps(printer, kernel, store, (self.rows, self.columns), 0, 1)
+        else:
+            printer.run_atomically(self.atomic, store)
         return Implementation((printer.finish(grid, warps=self.warps),))
 
 
@@ -161,7 +195,7 @@ class Rows(Tactic):
         grid, (block,) = printer.block([sizes.ceil_divide(_length(kernel.axes), self.rows)])
         store = _spanning(kernel.axes, block * self.rows + printer.lanes(self.rows, down=True)).store(kernel.store)
         printer.wait_for_inputs()
-        _compute(printer, store, kernel.row, (self.rows, self.width), printer.lanes(self.width, down=False), self.width)
+        _in_steps(printer, kernel, store, (self.rows, self.width), printer.lanes(self.width, down=False), self.width)
         return Implementation((printer.finish(grid, warps=self.warps),))
 
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from tensorkiln.backends.base import Choices, Implementation, Invocation, Packing, Tactic
 from tensorkiln.backends.cuda.gpus import CYCLES_A_MICROSECOND, Gpu
 from tensorkiln.backends.cuda.loops import Tiles, power_of_two_from
-from tensorkiln.backends.cuda.triton_printer import TritonPrinter
+from tensorkiln.backends.cuda.triton_printer import TritonPrinter, dot
 from tensorkiln.backends.printer import Operand
 from tensorkiln.dtypes import DType
 from tensorkiln.ir import scalars, sizes
@@ -135,9 +135,7 @@ class BlockTile(Tactic):
             kernel, slots=slots, store=Store(partial.buffer, partial.offset, Accumulator(_FLOAT))
         )
         total = scalars.Fold(_FLOAT, Function.ADD, (part,), partial)
-        store = Substitution({}, replace=lambda node: total if isinstance(node, Accumulator) else None).store(
-            kernel.store
-        )
+        store = Substitution({}, replace=scalars.replacing(Accumulator, total)).store(kernel.store)
         columns = min(power_of_two_from(sizes.high(axes[-1].extent)), 256) if axes else 1
         adding = Tiles(
             LoopKernel(slots, store, axes), self.gpu, 256 // columns if len(axes) > 1 else 1, columns, warps=2
@@ -177,12 +175,11 @@ class BlockTile(Tactic):
                 tile = Substitution(values | {kernel.tap: tap, kernel.k: k}, limits).load(load)
                 conditions = scalars.unproved((*tile.conditions, kernel.k.extent - 1 - k))
                 loaded = printer.spread(printer.load(dataclasses.replace(tile, conditions=conditions)), shape)
-                return _rounded_to_tf32(printer, loaded) if kernel.arithmetic.tf32 else loaded
+                return printer.rounded_for(kernel.arithmetic, loaded)
 
             left = operand(kernel.left, (self.rows, self.depth), k_down=False)
             right = operand(kernel.right, (self.depth, self.columns), k_down=True)
-            precision = "tf32" if kernel.arithmetic.tf32 else "ieee"
-            printer.write(f'{total} = tl.dot({left}, {right}, {total}, input_precision="{precision}")')
+            printer.write(f"{total} = {dot(kernel.arithmetic, left, right, total)}")
         printer.bind(Accumulator(_FLOAT), total)
         printer.run(store)
         return printer.finish(grid, warps=self.warps, stages=self.stages)
@@ -211,9 +208,3 @@ class BlockTile(Tactic):
         printer.wait_for_inputs()
         for load in early:
             printer.scalar(load)
-
-
-def _rounded_to_tf32(printer: TritonPrinter, tile: Operand) -> Operand:
-    """Tensor cores drop the low 13 bits. Adding half of their range first keeps deep networks from shrinking."""
-    raised = f"({tile}.to(tl.int32, bitcast=True) + 0x1000).to(tl.float32, bitcast=True)"
-    return printer.emit(f"tl.where({tile} == {tile}, {raised}, {tile})", _FLOAT, tile)

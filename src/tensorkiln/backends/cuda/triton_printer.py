@@ -13,6 +13,7 @@ from tensorkiln.dtypes import DType
 from tensorkiln.ir import scalars, sizes
 from tensorkiln.ir.functions import COMPARISONS, Function
 from tensorkiln.ir.kernels import Kernel
+from tensorkiln.ir.primitives import Arithmetic
 from tensorkiln.ir.sizes import Axis, Size
 
 _FORMATS = {
@@ -31,6 +32,12 @@ _FORMATS = {
     Function.LOG: "tl.log({0})",
     Function.TANH: "libdevice.tanh({0})",
     Function.ERF: "tl.erf({0})",
+    Function.SIN: "tl.sin({0})",
+    Function.COS: "tl.cos({0})",
+    Function.ATAN: "libdevice.atan({0})",
+    Function.REMAINDER: "libdevice.fmod({0}, {1})",
+    Function.SHIFT_LEFT: "{0} << {1}",
+    Function.SHIFT_RIGHT: "{0} >> {1}",
     Function.EQUAL: "{0} == {1}",
     Function.LESS: "{0} < {1}",
     Function.LESS_EQUAL: "{0} <= {1}",
@@ -62,6 +69,11 @@ _SCRATCH_ARGUMENTS = (None, None)
 
 def type_of(dtype: DType) -> str:
     return "tl.int1" if dtype is DType.BOOL else f"tl.{dtype.value}"
+
+
+def dot(arithmetic: Arithmetic, *operands: Operand) -> str:
+    """The product of two tiles, added to a third if there is one."""
+    return f'tl.dot({", ".join(map(str, operands))}, input_precision="{"tf32" if arithmetic.tf32 else "ieee"}")'
 
 
 def _signature_type(dtype: DType) -> str:
@@ -148,6 +160,12 @@ class TritonPrinter(Printer):
         self.write(f"{name} = tl.full({shape}, {_number(value, dtype)}, {type_of(dtype)})")
         return Operand(name, dtype, shape, self.level)
 
+    def current(self, variable: Operand) -> Operand:
+        """A variable's value at this place, to compute with before it changes."""
+        name = self.fresh_name("now")
+        self.write(f"{name} = {variable}")
+        return Operand(name, variable.dtype, variable.shape, self.level)
+
     def accumulate(self, function: Function, total: Operand, term: Operand) -> None:
         self.write(f"{total} = {self._format(function, total.dtype).format(total, term)}")
 
@@ -199,6 +217,16 @@ class TritonPrinter(Printer):
                 converted = self.apply(Function.WHERE, beyond, self.literal(bound, dtype), converted)
         return converted
 
+    def bitcast(self, operand: Operand, dtype: DType) -> Operand:
+        return self.emit(f"{operand}.to({type_of(dtype)}, bitcast=True)", dtype, operand)
+
+    def rounded_for(self, arithmetic: Arithmetic, tile: Operand) -> Operand:
+        """Tensor cores drop TF32's low 13 bits. Adding half of their range first keeps deep networks from shrinking."""
+        if not arithmetic.tf32:
+            return self.cast(tile, arithmetic.operands)
+        raised = f"({tile}.to(tl.int32, bitcast=True) + 0x1000).to(tl.float32, bitcast=True)"
+        return self.emit(f"tl.where({tile} == {tile}, {raised}, {tile})", tile.dtype, tile)
+
     def index_operation(self, operation: str, left: Operand, right: Operand) -> Operand:
         return self.emit(_INDEX_FORMATS[operation].format(left, right), self.index_type, left, right)
 
@@ -220,6 +248,12 @@ class TritonPrinter(Printer):
         expression = f"tl.load({pointer})" if mask is None else f"tl.load({pointer}, {mask}, other=0)"
         stored = DType.UINT8 if load.dtype is DType.BOOL else load.dtype
         return self.cast(self.emit(expression, stored, pointer, mask or pointer), load.dtype)
+
+    def run_atomically(self, function: Function, store: scalars.Store) -> None:
+        """Combine the store's value with what is there, in no fixed order."""
+        value = self.scalar(store.value)
+        pointer, mask = self._access(store.address, value)
+        self.write(f'tl.atomic_{function.name[:3].lower()}({pointer}, {value}, {mask}, sem="relaxed")')
 
     def run(self, store: scalars.Store) -> None:
         value = self.scalar(store.value)

@@ -1,15 +1,40 @@
 """The ONNX front end. Importing the `ops_` modules registers their operators."""
 
-from tensorkiln.frontends.onnx import ops_elementwise, ops_layers, ops_reductions, ops_tensors
+from tensorkiln.frontends.onnx import (
+    ops_control,
+    ops_elementwise,
+    ops_indexing,
+    ops_pools,
+    ops_products,
+    ops_quantised,
+    ops_random,
+    ops_recurrent,
+    ops_reductions,
+    ops_resize,
+    ops_sequences,
+    ops_signal,
+    ops_tensors,
+    ops_vision,
+)
 from tensorkiln.frontends.onnx.importer import import_model
 from tensorkiln.frontends.onnx.reader import ModelSource, read_model
 
 __all__ = [
     "ModelSource",
     "import_model",
+    "ops_control",
     "ops_elementwise",
-    "ops_layers",
+    "ops_indexing",
+    "ops_pools",
+    "ops_products",
+    "ops_quantised",
+    "ops_random",
+    "ops_recurrent",
     "ops_reductions",
+    "ops_resize",
+    "ops_sequences",
+    "ops_signal",
     "ops_tensors",
+    "ops_vision",
     "read_model",
 ]

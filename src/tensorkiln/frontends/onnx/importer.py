@@ -2,79 +2,151 @@
 
 from __future__ import annotations
 
+import collections
+import dataclasses
+import functools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import onnx
-from onnx import external_data_helper, numpy_helper
 
-from tensorkiln.dtypes import Array
 from tensorkiln.errors import ModelError
-from tensorkiln.frontends.onnx import registry
+from tensorkiln.frontends.onnx import composites, custom, registry
+from tensorkiln.frontends.onnx.tensors import read_array
+from tensorkiln.ir.graph import Value
+from tensorkiln.network.lowering import inline
 from tensorkiln.network.network import Layer, Network, NetworkInput, Operator, Tensor
+from tensorkiln.runtime.plugins import full_name
 
-_DEFAULT_DOMAINS = ("", "ai.onnx")
+_DEEPEST_CALL = 64
 
 
-def import_model(model: onnx.ModelProto, folder: Path | None) -> Network:
-    """The model's network. `folder` is where its external data is, if it came from a file."""
-    return _Importer(model, folder).network()
+def import_model(model: onnx.ModelProto, path: Path | None) -> Network:
+    """The model's network. `path` is its file, if it came from one."""
+    graph = model.graph
+    if not graph.output:
+        raise ModelError("The model has no outputs, so there is nothing to build.")
+    names = [item.name for item in (*graph.input, *graph.output, *graph.node)]
+    names += [size.dim_param for item in graph.input for size in item.type.tensor_type.shape.dim]
+    names += [text for node in graph.node for text in (node.op_type, node.domain)]
+    if not all(isinstance(name, str) for name in names):
+        raise ModelError("The model is damaged: it has a name that is not UTF-8. Export or download it again.")
+    importer = _Importer(model.functions, path, takes_custom=True)
+    network = importer.graph(graph, _Frame(_model_opsets(model)), is_body=False)
+    if importer.problems:
+        lines = [f"  {problem} ({', '.join(map(repr, names))})" for problem, names in importer.problems.items()]
+        raise ModelError(
+            "The model can't be built because of these:\n" + "\n".join(lines) + "\n"
+            "Export it without them, cut the model before them (onnx.utils.extract_model), or register your own "
+            "operator (tensorkiln.register_op)."
+        )
+    return network
+
+
+@dataclass(frozen=True)
+class _Frame:
+    """What the nodes of one graph, or of one call of a function, are read in."""
+
+    opsets: Mapping[str, int]
+    tensors: collections.ChainMap[str, Tensor | None] = field(default_factory=collections.ChainMap)
+    """None stands for a function's input that the call leaves out."""
+    attributes: Mapping[str, onnx.AttributeProto] = field(default_factory=dict)
+    prefix: str = ""
+    calls: tuple[tuple[str, str, str], ...] = ()
+
+    def tensor(self, name: str) -> Tensor | None:
+        return self.tensors.setdefault(name, Tensor(self.prefix + name)) if name else None
+
+    def output(self, name: str) -> Tensor:
+        return self.tensor(name) or Tensor(name)
 
 
 class _Importer:
-    def __init__(self, model: onnx.ModelProto, folder: Path | None) -> None:
-        self._graph = model.graph
-        self._folder = folder
-        self._opset = _opset(model)
-        self._tensors: dict[str, Tensor] = {}
+    def __init__(self, functions: Iterable[onnx.FunctionProto], path: Path | None, *, takes_custom: bool) -> None:
+        self._takes_custom = takes_custom
+        self._functions = {(item.domain, item.name, item.overload): item for item in functions}
+        self._path = path
         self._layer_names: set[str] = set()
-        self._problems: dict[str, list[str]] = {}
+        self.problems: dict[str, list[str]] = {}
 
-    def network(self) -> Network:
-        graph = self._graph
-        if not graph.output:
-            raise ModelError("The model has no outputs, so there is nothing to build.")
-        names = [item.name for item in (*graph.input, *graph.output, *graph.node)]
-        names += [size.dim_param for item in graph.input for size in item.type.tensor_type.shape.dim]
-        names += [text for node in graph.node for text in (node.op_type, node.domain)]
-        if not all(isinstance(name, str) for name in names):
-            raise ModelError("The model is damaged: it has a name that is not UTF-8. Export or download it again.")
-        network = Network(outputs=[self._tensor(output.name) for output in graph.output])
-        nodes, needed = _needed(graph)
-        stored: list[tuple[str, Any]] = [(tensor.name, tensor) for tensor in graph.initializer]
-        stored += [(tensor.values.name, tensor) for tensor in graph.sparse_initializer]
-        for name, tensor in stored:
-            if name in needed:
-                try:
-                    self._tensor(name).weights = self._array(tensor)
-                except ModelError as error:
-                    self._problems.setdefault(f"Weights: {error}", []).append(name)
-        # Before IR version 4, every initializer is also listed as an input.
-        initialised = {name for name, _ in stored}
-        for declared in graph.input:
-            if declared.name not in initialised:
-                try:
-                    network.inputs.append(self._input(declared))
-                except ModelError as error:
-                    self._problems.setdefault(f"Input: {error}", []).append(declared.name)
-        for place, node in nodes:
-            name = self._unique_name(node.name or f"{node.op_type}_{place}")
+    def graph(self, graph: onnx.GraphProto, outer: _Frame, *, is_body: bool) -> Network:
+        stored: dict[str, Any] = {tensor.name: tensor for tensor in graph.initializer}
+        stored |= {tensor.values.name: tensor for tensor in graph.sparse_initializer}
+        own = [*stored, *(item.name for item in graph.input), *(name for node in graph.node for name in node.output)]
+        frame = dataclasses.replace(
+            outer, tensors=outer.tensors.new_child({name: Tensor(outer.prefix + name) for name in own})
+        )
+        network = Network(outputs=[frame.output(output.name) for output in graph.output])
+        nodes, needed = _needed(graph.node, [output.name for output in graph.output])
+        for name in filter(needed.__contains__, stored):
             try:
-                network.layers.append(self._layer(node, name))
+                frame.output(name).weights = read_array(stored[name], self._path)
             except ModelError as error:
-                domain = "" if node.domain in _DEFAULT_DOMAINS else f"{node.domain}::"
-                self._problems.setdefault(f"{repr(domain + node.op_type)[1:-1]}: {error}", []).append(name)
-        if self._problems:
-            lines = [f"  {problem} ({', '.join(map(repr, names))})" for problem, names in self._problems.items()]
-            raise ModelError(
-                "The model can't be built because of these:\n" + "\n".join(lines) + "\n"
-                "Export it without them, or cut the model before them (onnx.utils.extract_model)."
-            )
+                self.problems.setdefault(f"Weights: {error}", []).append(name)
+        # Before IR version 4, every initializer is also listed as an input.
+        for declared in (item for item in graph.input if item.name not in stored):
+            try:
+                if is_body:
+                    network.parameters.append(frame.output(declared.name))
+                else:
+                    network.inputs.append(_input(declared, frame.output(declared.name)))
+            except ModelError as error:
+                self.problems.setdefault(f"Input: {error}", []).append(declared.name)
+        network.layers = list(self._layers(nodes, frame))
         return network
 
-    def _tensor(self, name: str) -> Tensor:
-        return self._tensors.setdefault(name, Tensor(name))
+    def _layers(self, nodes: Iterable[tuple[int, onnx.NodeProto]], frame: _Frame) -> Iterator[Layer]:
+        for place, node in nodes:
+            name = self._unique_name(frame.prefix + (node.name or f"{node.op_type}_{place}"))
+            domain = registry.domain_name(node.domain)
+            try:
+                node = _with_attributes(node, frame.attributes)
+                inputs, outputs = ([frame.tensor(item) for item in items] for items in (node.input, node.output))
+                while inputs and inputs[-1] is None:
+                    inputs.pop()
+                function = self._functions.get((node.domain, node.op_type, node.overload))
+                lowering = custom.find(domain, node.op_type) if self._takes_custom else None
+                lowering = lowering or registry.find(domain, node.op_type, frame.opsets.get(domain, 1))
+                if lowering is not None:
+                    yield self._layer(Layer(name, Operator(node.op_type, lowering), inputs, outputs), node, frame)
+                elif function is not None:
+                    yield from self.call(function, node, inputs, outputs, dataclasses.replace(frame, prefix=name + "/"))
+                else:
+                    composite = composites.find(
+                        node, frame.opsets.get(domain, 1), [item is not None for item in inputs]
+                    )
+                    operator = Operator(node.op_type, functools.partial(_lower_composite, composite, frame.opsets))
+                    yield Layer(name, operator, inputs, outputs)
+            except ModelError as error:
+                kind = repr(full_name(domain, node.op_type))[1:-1]
+                self.problems.setdefault(f"{kind}: {error}", []).append(name)
+
+    def call(
+        self,
+        function: onnx.FunctionProto,
+        node: onnx.NodeProto,
+        inputs: Sequence[Tensor | None],
+        outputs: Sequence[Tensor | None],
+        caller: _Frame,
+    ) -> Iterator[Layer]:
+        """The function's nodes, as layers between the call's own tensors."""
+        key = (function.domain, function.name, function.overload)
+        if key in caller.calls or len(caller.calls) >= _DEEPEST_CALL:
+            raise ModelError(f"functions call themselves, or are nested more than {_DEEPEST_CALL} deep")
+        if len(inputs) > len(function.input) or len(outputs) > len(function.output):
+            raise ModelError("it has more inputs or outputs than its function")
+        wanted = {name: tensor for name, tensor in zip(function.output, outputs, strict=False) if tensor is not None}
+        given = dict.fromkeys(function.input) | dict(zip(function.input, inputs, strict=False))
+        frame = _Frame(
+            {**caller.opsets, **_opsets(function.opset_import)},
+            collections.ChainMap({**wanted, **given}),
+            {attribute.name: attribute for attribute in (*function.attribute_proto, *node.attribute)},
+            caller.prefix,
+            (*caller.calls, key),
+        )
+        return self._layers(_needed(function.node, wanted)[0], frame)
 
     def _unique_name(self, wanted: str) -> str:
         name = wanted
@@ -83,71 +155,91 @@ class _Importer:
         self._layer_names.add(name)
         return name
 
-    def _input(self, declared: onnx.ValueInfoProto) -> NetworkInput:
-        if not declared.type.HasField("tensor_type"):
-            raise ModelError("only tensors are supported, not sequences, maps or optionals")
-        tensor_type = declared.type.tensor_type
-        dimensions = tuple(map(_dimension, tensor_type.shape.dim)) if tensor_type.HasField("shape") else None
-        return NetworkInput(self._tensor(declared.name), registry.element_type(tensor_type.elem_type), dimensions)
-
-    def _layer(self, node: onnx.NodeProto, name: str) -> Layer:
-        lowering = registry.find(node.op_type, self._opset) if node.domain in _DEFAULT_DOMAINS else None
-        if lowering is None:
-            raise ModelError("the operator is not supported")
-        inputs = [self._tensor(tensor) if tensor else None for tensor in node.input]
-        while inputs and inputs[-1] is None:
-            inputs.pop()
-        attributes = {attribute.name: self._attribute(node, attribute) for attribute in node.attribute}
-        if objection := lowering.objection(inputs, attributes):
+    def _layer(self, layer: Layer, node: onnx.NodeProto, frame: _Frame) -> Layer:
+        domain = registry.domain_name(node.domain)
+        schema = composites.schema_of(node, frame.opsets.get(domain, 1))
+        is_old = schema is not None and not domain and frame.opsets[""] < registry.OLDEST_OPSET
+        if is_old and schema.since_version != composites.schema_of(node, registry.OLDEST_OPSET).since_version:
+            raise ModelError(
+                f"it changed by opset {registry.OLDEST_OPSET}; convert the model with onnx.version_converter"
+            )
+        for attribute in node.attribute:
+            composites.check_attribute(schema, attribute)
+            layer.attributes[attribute.name] = self._attribute(onnx.helper.get_attribute_value(attribute), frame)
+        assert isinstance(layer.operator.lower, registry.Lowering)
+        if objection := layer.operator.lower.objection(layer.inputs, layer.attributes):
             raise ModelError(objection)
-        outputs = [self._tensor(tensor) if tensor else None for tensor in node.output]
-        return Layer(name, Operator(node.op_type, lowering), inputs, outputs, attributes)
+        return layer
 
-    def _attribute(self, node: onnx.NodeProto, attribute: onnx.AttributeProto) -> Any:
-        try:
-            expected: Any = onnx.defs.get_schema(node.op_type, self._opset).attributes.get(attribute.name)
-        except onnx.defs.SchemaError:
-            expected = None
-        if expected is not None and int(expected.type) != attribute.type:
-            raise ModelError(f"attribute {attribute.name!r} must be of type {expected.type.name}")
-        value = onnx.helper.get_attribute_value(attribute)
+    def _attribute(self, value: Any, frame: _Frame) -> Any:
         if isinstance(value, onnx.TensorProto | onnx.SparseTensorProto):
-            return self._array(value)
+            return read_array(value, self._path)
+        if isinstance(value, onnx.GraphProto):
+            return self.graph(value, frame, is_body=True)
         if isinstance(value, list):
-            return tuple(item.decode(errors="replace") if isinstance(item, bytes) else item for item in value)
+            return tuple(self._attribute(item, frame) for item in value)
         return value.decode(errors="replace") if isinstance(value, bytes) else value
 
-    def _array(self, tensor: onnx.TensorProto | onnx.SparseTensorProto) -> Array:
-        if isinstance(tensor, onnx.SparseTensorProto):
-            values, places = self._array(tensor.values), self._array(tensor.indices)
-            dense = np.zeros(tuple(tensor.dims), values.dtype)
-            try:
-                dense.put(places if places.ndim == 1 else np.ravel_multi_index(tuple(places.T), dense.shape), values)
-            except (ValueError, IndexError, TypeError):
-                raise ModelError("a sparse tensor has positions outside its shape") from None
-            return dense
-        registry.element_type(tensor.data_type)
-        external = external_data_helper.uses_external_data(tensor)
-        if external and self._folder is None:
-            raise ModelError("the data is in a file beside the model, so give the model's path, not its bytes")
-        try:
-            return numpy_helper.to_array(tensor, str(self._folder or ""))
-        except (OSError, ValueError, onnx.checker.ValidationError):
-            if not external:
-                raise ModelError("the data does not fit the declared shape") from None
-            location = {entry.key: entry.value for entry in tensor.external_data}.get("location")
-            raise ModelError(f"the data file {location!r} must be whole, and inside the model's folder") from None
+
+def _lower_composite(
+    composite: composites.Composite, opsets: Mapping[str, int], layer: Layer, operands: Sequence[Value | None]
+) -> list[Value]:
+    """By the function that ONNX defines the operator as, which may depend on the operands' types."""
+    inputs = [Tensor("") if operand else None for operand in operands]
+    outputs = [tensor and Tensor("") for tensor in layer.outputs]
+    importer = _Importer((), None, takes_custom=False)
+    layers = list(importer.call(composite.function(operands), composite.node, inputs, outputs, _Frame(opsets)))
+    if importer.problems:
+        raise ModelError(f"its definition uses what is not supported ({'; '.join(importer.problems)})")
+    body = Network(layers=layers, outputs=list(filter(None, outputs)), parameters=list(filter(None, inputs)))
+    results = inline(body, *filter(None, operands))
+    return [results[body.outputs.index(tensor) if tensor else 0] for tensor in outputs]
 
 
-def _opset(model: onnx.ModelProto) -> int:
+def lower_node(node: onnx.NodeProto, opset: int, operands: Sequence[Value]) -> list[Value]:
+    """One of ONNX's own nodes, as a part of the layer that is being lowered. It has an operand for each named input."""
+    declared = [onnx.helper.make_empty_tensor_value_info(name) for name in (*filter(None, node.input), *node.output)]
+    graph = onnx.helper.make_graph([node], "node", declared[: len(operands)], declared[len(operands) :])
+    importer = _Importer((), None, takes_custom=False)
+    body = importer.graph(graph, _Frame({"": opset}), is_body=True)
+    if importer.problems:
+        raise ModelError("; ".join(importer.problems))
+    return inline(body, *operands)
+
+
+def _with_attributes(node: onnx.NodeProto, given: Mapping[str, onnx.AttributeProto]) -> onnx.NodeProto:
+    """The node with the calling node's attributes in the place of its references to them."""
+    if not any(attribute.ref_attr_name for attribute in node.attribute):
+        return node
+    result = onnx.helper.make_node(node.op_type, node.input, node.output, domain=node.domain, overload=node.overload)
+    for attribute in node.attribute:
+        if source := given.get(attribute.ref_attr_name) if attribute.ref_attr_name else attribute:
+            result.attribute.append(source)
+            result.attribute[-1].name = attribute.name
+    return result
+
+
+def _input(declared: onnx.ValueInfoProto, tensor: Tensor) -> NetworkInput:
+    if not declared.type.HasField("tensor_type"):
+        raise ModelError("only tensors are supported, not sequences, maps or optionals")
+    tensor_type = declared.type.tensor_type
+    dimensions = tuple(map(_dimension, tensor_type.shape.dim)) if tensor_type.HasField("shape") else None
+    return NetworkInput(tensor, registry.element_type(tensor_type.elem_type), dimensions)
+
+
+def _opsets(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
+    return {registry.domain_name(entry.domain): entry.version for entry in imports}
+
+
+def _model_opsets(model: onnx.ModelProto) -> dict[str, int]:
     newest = onnx.defs.onnx_opset_version()
-    version = next((entry.version for entry in model.opset_import if entry.domain in _DEFAULT_DOMAINS), newest)
-    if not registry.OLDEST_OPSET <= version <= newest:
+    opsets = {"": newest} | _opsets(model.opset_import)
+    if not 1 <= opsets[""] <= newest:
         raise ModelError(
-            f"The model uses opset {version}, but opsets {registry.OLDEST_OPSET} to {newest} are supported. "
+            f"The model uses opset {opsets['']}, but opsets {registry.OLDEST_OPSET} to {newest} are supported. "
             "Export it again with one of those, or convert it with onnx.version_converter."
         )
-    return int(version)
+    return opsets
 
 
 def _dimension(dimension: onnx.TensorShapeProto.Dimension) -> int | str | None:
@@ -157,20 +249,29 @@ def _dimension(dimension: onnx.TensorShapeProto.Dimension) -> int | str | None:
     return None if dimension.dim_param in ("", "?") else dimension.dim_param
 
 
-def _needed(graph: onnx.GraphProto) -> tuple[list[tuple[int, onnx.NodeProto]], set[str]]:
+def _needed(
+    nodes: Sequence[onnx.NodeProto], outputs: Iterable[str]
+) -> tuple[list[tuple[int, onnx.NodeProto]], set[str]]:
     """The nodes that the outputs depend on, with their places, and the tensors that those read."""
     producers: dict[str, int] = {}
-    for place, node in enumerate(graph.node):
+    for place, node in enumerate(nodes):
         for name in filter(None, node.output):
             if producers.setdefault(name, place) != place:
                 raise ModelError(f"The model is not valid: two nodes write the tensor {name!r}.")
     places: set[int] = set()
     needed: set[str] = set()
-    pending = [output.name for output in graph.output]
+    pending = list(outputs)
     while pending:
         name = pending.pop()
         needed.add(name)
         if name in producers and producers[name] not in places:
             places.add(producers[name])
-            pending += graph.node[producers[name]].input
-    return [(place, graph.node[place]) for place in sorted(places)], needed
+            pending += _reads(nodes[producers[name]])
+    return [(place, nodes[place]) for place in sorted(places)], needed
+
+
+def _reads(node: onnx.NodeProto) -> Iterator[str]:
+    yield from node.input
+    for graph in (attribute.g for attribute in node.attribute if attribute.HasField("g")):
+        yield from (output.name for output in graph.output)
+        yield from (name for inner in graph.node for name in _reads(inner))

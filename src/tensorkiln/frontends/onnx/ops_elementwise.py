@@ -11,30 +11,83 @@ from tensorkiln.frontends.onnx.registry import element_type, lowers
 from tensorkiln.ir.graph import Value
 from tensorkiln.ir.ops import arithmetic as op
 
+
+def _widely(function: Callable[[Value], Value]) -> Callable[[Value], Value]:
+    return lambda data: op.cast(function(op.widen(data)), data.dtype)
+
+
+def _asinh(data: Value) -> Value:
+    size = op.absolute(data)
+    excess = op.divide(size, op.add(op.sqrt(op.add(op.divide(1, op.multiply(size, size)), 1)), op.divide(1, size)))
+    huge = op.add(op.log(size), math.log(2))
+    return op.with_sign_of(op.where(op.less(size, 1e9), op.log1p(op.add(size, excess)), huge), data)
+
+
+def _acosh(data: Value) -> Value:
+    above = op.subtract(data, 1)
+    near = op.log1p(op.add(above, op.multiply(op.sqrt(above), op.sqrt(op.add(data, 1)))))
+    return op.where(op.less(1e9, data), op.add(op.log(data), math.log(2)), near)
+
+
+def _atanh(data: Value) -> Value:
+    return op.multiply(op.subtract(op.log1p(data), op.log1p(op.negate(data))), 0.5)
+
+
+def _cosh(data: Value) -> Value:
+    """By the square of exp(x / 2), which does not overflow before the result does."""
+    root = op.exp(op.multiply(op.absolute(data), 0.5))
+    half = op.multiply(op.multiply(root, 0.5), root)
+    return op.add(half, op.divide(0.25, half))
+
+
+def _asin(data: Value) -> Value:
+    return op.atan(op.divide(data, op.sqrt(op.multiply(op.subtract(1, data), op.add(data, 1)))))
+
+
+def _acos(data: Value) -> Value:
+    return op.multiply(op.atan(op.sqrt(op.divide(op.subtract(1, data), op.add(data, 1)))), 2)
+
+
 _UNARY: dict[str, Callable[[Value], Value]] = {
     "Abs": op.absolute,
+    "Acos": _widely(_acos),
+    "Acosh": _widely(_acosh),
+    "Asin": _widely(_asin),
+    "Asinh": _widely(_asinh),
+    "Atan": op.atan,
+    "Atanh": _widely(_atanh),
+    "BitwiseNot": op.invert,
     "Ceil": op.ceil,
+    "Cos": op.cos,
+    "Cosh": _widely(_cosh),
     "Erf": op.erf,
     "Exp": op.exp,
     "Floor": op.floor,
-    "Identity": lambda data: data,
-    "IsNaN": lambda data: op.invert(op.equal(data, data)),
+    "Expm1": _widely(op.expm1),
+    "IsNaN": op.is_nan,
     "Log": op.log,
+    "Log1p": op.log1p,
     "Neg": op.negate,
     "Not": op.invert,
     "Reciprocal": lambda data: op.divide(1, data),
     "Relu": lambda data: op.maximum(data, 0),
     "Round": op.round_even,
     "Sigmoid": op.sigmoid,
+    "Sin": op.sin,
+    "Sinh": _widely(lambda data: op.multiply(op.tanh(data), _cosh(data))),
     "Softplus": op.softplus,
     "Softsign": lambda data: op.divide(data, op.add(op.absolute(data), 1)),
     "Mish": lambda data: op.multiply(data, op.tanh(op.softplus(data))),
     "Sqrt": op.sqrt,
+    "Tan": _widely(lambda data: op.divide(op.sin(data), op.cos(data))),
     "Tanh": op.tanh,
 }
 _BINARY: dict[str, Callable[[Value, Value], Value]] = {
     "Add": op.add,
     "And": op.both,
+    "BitwiseAnd": op.both,
+    "BitwiseOr": op.either,
+    "BitwiseXor": op.differ,
     "Div": op.divide,
     "Equal": op.equal,
     "Greater": lambda left, right: op.less(right, left),
@@ -79,6 +132,32 @@ for _op_type, _binary in _VARIADIC.items():
 @lowers("Mean")
 def lower_mean(first: Value, *others: Value) -> Value:
     return op.divide(functools.reduce(op.add, others, first), 1 + len(others))
+
+
+@lowers("Mod")
+def lower_mod(left: Value, right: Value, *, fmod: int = 0) -> Value:
+    return op.remainder(left, right) if fmod else op.modulo(left, right)
+
+
+@lowers("BitShift")
+def lower_bit_shift(data: Value, places: Value, *, direction: str) -> Value:
+    if direction not in ("LEFT", "RIGHT"):
+        raise ModelError(f"direction {direction!r} is not one of LEFT, RIGHT")
+    fits = op.both(op.less_equal(0, places), op.less(places, data.dtype.bits))
+    shift = op.shift_left if direction == "LEFT" else op.shift_right
+    shifted = shift(data, op.where(fits, places, data.dtype.bits - 1))
+    return shifted if direction == "RIGHT" and data.dtype.is_signed else op.where(fits, shifted, 0)
+
+
+@lowers("BitCast")
+def lower_bit_cast(data: Value, *, to: int) -> Value:
+    return op.bitcast(data, element_type(to))
+
+
+@lowers("IsInf")
+def lower_is_inf(data: Value, *, detect_negative: int = 1, detect_positive: int = 1) -> Value:
+    negative = op.equal(data, -math.inf if detect_negative else math.nan)
+    return op.either(negative, op.equal(data, math.inf if detect_positive else math.nan))
 
 
 @lowers("Where")

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 
+from tensorkiln.dtypes import DType
 from tensorkiln.errors import ModelError
-from tensorkiln.frontends.onnx.registry import lowers
+from tensorkiln.frontends.onnx.registry import element_type, lowers
+from tensorkiln.ir import sizes
 from tensorkiln.ir.functions import Function
 from tensorkiln.ir.graph import Value
 from tensorkiln.ir.ops import arithmetic as op
@@ -19,9 +22,32 @@ def _sum_of_squares(data: Value, axes: Sequence[int]) -> Value:
     return reductions.total(op.multiply(data, data), axes)
 
 
+def _log_sum_exp(data: Value, axes: Sequence[int]) -> Value:
+    largest = reductions.largest(data, axes)
+    shift = op.where(op.less(op.absolute(largest), math.inf), largest, 0)
+    return op.add(op.log(reductions.total(op.exp(op.subtract(data, shift)), axes)), shift)
+
+
+def _in_floats(reducer: Reducer) -> Reducer:
+    def reduce(data: Value, axes: Sequence[int]) -> Value:
+        real = op.widen(data) if data.dtype.is_float else op.cast(data, DType.FLOAT64)
+        return op.cast(reducer(real, axes), data.dtype)
+
+    return reduce
+
+
+def _hardmax(data: Value, axes: Sequence[int]) -> Value:
+    first, *others = core.normalise_axes(axes, data.rank)
+    shape = (*data.shape[:first], sizes.product(data.shape[first:])) if others else data.shape
+    best = reductions.place_of(Function.MAXIMUM, views.reshape(data, shape), first)
+    return views.reshape(op.cast(op.equal(core.positions(shape, first), best), data.dtype), data.shape)
+
+
 _REDUCERS: dict[str, Reducer] = {
     "ReduceL1": lambda data, axes: reductions.total(op.absolute(data), axes),
-    "ReduceL2": lambda data, axes: op.cast(op.sqrt(_sum_of_squares(op.widen(data), axes)), data.dtype),
+    "ReduceL2": _in_floats(lambda data, axes: op.sqrt(_sum_of_squares(data, axes))),
+    "ReduceLogSum": _in_floats(lambda data, axes: op.log(reductions.total(data, axes))),
+    "ReduceLogSumExp": _in_floats(_log_sum_exp),
     "ReduceMax": reductions.largest,
     "ReduceMean": reductions.mean,
     "ReduceMin": functools.partial(reductions.reduce, Function.MINIMUM),
@@ -59,10 +85,46 @@ def _register_softmax(op_type: str, normalise: Reducer) -> None:
         return normalise(data, [axis])
 
 
+def _register_arg(op_type: str, function: Function) -> None:
+    @lowers(op_type)
+    def lower(data: Value, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> Value:
+        axis = core.normalise_axis(axis, data.rank)
+        core.require_at_least(data.shape[axis], 1, "it can't choose among no elements")
+        place = reductions.place_of(function, data, axis, last=bool(select_last_index))
+        return place if keepdims else views.squeeze(place, [axis])
+
+
+def _register_scan(op_type: str, function: Function) -> None:
+    @lowers(op_type)
+    def lower(data: Value, given_axis: Value, *, exclusive: int = 0, reverse: int = 0) -> Value:
+        core.keep_precision()
+        axis = core.normalise_axis(core.known_integer(given_axis, "the axis"), data.rank)
+        wide = op.widen(views.flip(data, axis) if reverse else data)
+        result = op.cast(reductions.scan(function, wide, axis, exclusive=bool(exclusive)), data.dtype)
+        return views.flip(result, axis) if reverse else result
+
+
 for _op_type, _reducer in _REDUCERS.items():
     _register_reducer(_op_type, _reducer)
 _register_softmax("Softmax", reductions.softmax)
 _register_softmax("LogSoftmax", reductions.log_softmax)
+_register_softmax("Hardmax", _hardmax)
+_register_arg("ArgMax", Function.MAXIMUM)
+_register_arg("ArgMin", Function.MINIMUM)
+_register_scan("CumSum", Function.ADD)
+_register_scan("CumProd", Function.MULTIPLY)
+
+
+@lowers("GlobalLpPool")
+def lower_global_lp_pool(data: Value, *, p: int = 2) -> Value:
+    return reductions.norm(data, range(2, data.rank), p)
+
+
+@lowers("LpNormalization")
+def lower_lp_normalization(data: Value, *, axis: int = -1, p: int = 2) -> Value:
+    wide = op.widen(data)
+    norm = reductions.norm(wide, [axis], p)
+    return op.cast(op.where(op.equal(norm, 0), 0, op.divide(wide, norm)), data.dtype)
 
 
 @lowers("GlobalAveragePool")
@@ -87,32 +149,44 @@ def lower_batch_normalization(
     momentum: float = 0.9,
     spatial: int = 1,
     training_mode: int = 0,
-) -> Value:
-    del momentum  # It only updates the statistics in training.
-    if training_mode:
-        raise ModelError("training mode is not supported; export the model in evaluation mode")
+    output_count: int,
+) -> list[Value]:
+    if output_count > 1 and not training_mode:
+        raise ModelError("before opset 14, training mode is not supported; export the model in evaluation mode")
+    stored = (mean, variance)
     scale, shift, mean, variance = (op.cast(item, data.dtype.computed_as) for item in (scale, shift, mean, variance))
+    if training_mode:
+        axes = [0, *range(2, data.rank)]
+        centre = reductions.mean(op.widen(data), axes)
+        centred = op.subtract(op.widen(data), centre)
+        mean, variance = views.flatten(centre), views.flatten(reductions.mean(op.multiply(centred, centred), axes))
+    running = [
+        op.add(op.multiply(old, momentum), op.cast(op.multiply(new, 1 - momentum), old.dtype))
+        for old, new in zip(stored, (mean, variance), strict=True)
+        if training_mode
+    ]
     factor = op.divide(scale, op.sqrt(op.add(variance, epsilon)))
     offset = op.subtract(shift, op.multiply(mean, factor))
     if spatial and data.rank > 1:
         factor, offset = products.per_channel(factor, data), products.per_channel(offset, data)
-    return op.cast(op.add(op.multiply(op.widen(data), factor), offset), data.dtype)
+    return [op.cast(op.add(op.multiply(op.widen(data), factor), offset), data.dtype), *running]
 
 
 @lowers("InstanceNormalization")
 def lower_instance_normalization(data: Value, scale: Value, shift: Value, *, epsilon: float = 1e-5) -> Value:
-    standard = reductions.standardise(data, range(2, data.rank), epsilon)
+    standard, *_ = reductions.standardise(data, range(2, data.rank), epsilon)
     return products.add_bias(op.multiply(standard, products.per_channel(scale, data)), shift)
 
 
 @lowers("LayerNormalization")
 def lower_layer_normalization(
     data: Value, scale: Value, shift: Value | None = None, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
-) -> Value:
-    del stash_type  # The statistics are never kept in less than float32.
+) -> list[Value]:
     axes = range(core.normalise_axis(axis, data.rank), data.rank)
-    scaled = op.multiply(reductions.standardise(data, axes, epsilon), scale)
-    return scaled if shift is None else op.add(scaled, shift)
+    standard, *statistics = reductions.standardise(data, axes, epsilon)
+    scaled = op.multiply(standard, scale)
+    stashed = (op.cast(item, element_type(stash_type)) for item in statistics)
+    return [scaled if shift is None else op.add(scaled, shift), *stashed]
 
 
 @lowers("LRN")

@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 import itertools
-import math
 from collections.abc import Sequence
 
 import numpy as np
 
 from tensorkiln.dtypes import Array, DType
 from tensorkiln.errors import ModelError
-from tensorkiln.frontends.onnx.registry import choice, lowers
+from tensorkiln.frontends.onnx.registry import choice, element_type, lowers
 from tensorkiln.ir import sizes
-from tensorkiln.ir.graph import Value, axes_of
+from tensorkiln.ir.graph import Value
 from tensorkiln.ir.ops import arithmetic as op
-from tensorkiln.ir.ops import core, views
+from tensorkiln.ir.ops import core, reading, views
 from tensorkiln.ir.sizes import Size
 
 Integers = Sequence[int]
@@ -41,34 +40,47 @@ def lower_constant(
 @lowers("ConstantOfShape")
 def lower_constant_of_shape(shape: Value, *, value: Array | None = None) -> Value:
     element = core.constant(np.float32(0) if value is None else value)
-    return views.expand(views.reshape(element, ()), _extents(shape))
-
-
-def _extents(shape: Value) -> sizes.Shape:
-    extents = core.known_sizes(shape, "the shape")
-    for extent in extents:
-        core.require_at_least(extent, 0, "a size of {left} is asked for")
-    return extents
+    return views.expand(views.reshape(element, ()), reading.extents(shape))
 
 
 @lowers("Range")
-def lower_range(start: Value, limit: Value, delta: Value) -> Value:
-    count: Size
-    if start.dtype.is_float:
-        (first,), (last,), (step,) = (
-            core.known_floats(views.reshape(item, ()), "a range") for item in (start, limit, delta)
-        )
-        if not math.isfinite(first + last + step):
-            raise ModelError("a range's ends and step must be finite")
-        count = math.ceil((last - first) / step) if step else 0
-    else:
-        (begin,), (end,) = (core.known_sizes(views.reshape(item, ()), "a range's ends") for item in (start, limit))
-        (step,) = core.known_integers(views.reshape(delta, ()), "a range's step")
-        count = sizes.ceil_divide(end - begin if step > 0 else begin - end, abs(step))
-    if step == 0:
+def lower_range(start: Value, limit: Value, delta: Value, *, stash_type: int = 1) -> Value:
+    del stash_type  # It is never computed in less than float32.
+    core.keep_precision()
+    dtype = start.dtype
+    start, limit, delta = (op.widen(views.reshape(item, ())) for item in (start, limit, delta))
+    if delta.array is not None and delta.array == 0:
         raise ModelError("a range's step can't be 0")
-    shape = (sizes.maximum(count, 0),)
-    return op.add(op.multiply(op.cast(core.iota(axes_of(shape)[0], shape), start.dtype), delta), start)
+    if dtype.is_float:
+        ends = [item if item.array is None else op.cast(item, DType.FLOAT64) for item in (start, limit, delta)]
+        first, last, step = ends if all(item.array is not None for item in ends) else (start, limit, delta)
+        steps = op.ceil(op.divide(op.subtract(last, first), step))
+        if steps.array is not None and not np.isfinite(steps.array):
+            raise ModelError("a range's ends and step must be finite")
+        count = reading.one_size(op.maximum(op.cast(steps, DType.INT64), 0), "a range's length")
+    else:
+        begin, end, stride = (reading.one_size(item, "a range") for item in (start, limit, delta))
+        count = sizes.maximum(-sizes.floor_divide(begin - end, stride), 0)
+        if isinstance(stride, int):
+            count = sizes.maximum(sizes.ceil_divide(end - begin if stride > 0 else begin - end, abs(stride)), 0)
+    return op.cast(op.add(op.multiply(op.cast(core.positions((count,), 0), start.dtype), delta), start), dtype)
+
+
+@lowers("EyeLike")
+def lower_eye_like(like: Value, *, dtype: int | None = None, k: int = 0) -> Value:
+    if like.rank != 2:
+        raise ModelError("the input must be a matrix")
+    diagonal = op.equal(op.add(core.positions(like.shape, 0), k), core.positions(like.shape, 1))
+    return op.cast(diagonal, like.dtype if dtype is None else element_type(dtype))
+
+
+@lowers("Trilu")
+def lower_trilu(data: Value, shift: Value | None = None, *, upper: int = 1) -> Value:
+    if data.rank < 2:
+        raise ModelError("the input must be matrices")
+    above = op.subtract(core.positions(data.shape, -1), core.positions(data.shape, -2))
+    edge = 0 if shift is None else views.reshape(shift, ())
+    return op.where(op.less_equal(edge, above) if upper else op.less_equal(above, edge), data, 0)
 
 
 @lowers("Shape")
@@ -85,15 +97,16 @@ def lower_size(data: Value) -> Value:
 def lower_dropout(
     data: Value, given_ratio: Value | None = None, training: Value | None = None, *, ratio: float = 0.5, seed: int = 0
 ) -> list[Value]:
-    del given_ratio, ratio, seed  # Nothing is dropped outside training.
-    if training is not None and any(core.known_floats(training, "the training mode")):
+    del ratio, seed  # Nothing is dropped outside training.
+    is_training = training is not None and any(core.known_floats(training, "the training mode"))
+    if is_training and (given_ratio is None or any(core.known_floats(given_ratio, "in training mode, the ratio"))):
         raise ModelError("training mode is not supported; export the model in evaluation mode")
     return [data, views.expand(core.constant(True), data.shape)]
 
 
 @lowers("Reshape")
 def lower_reshape(data: Value, shape: Value, *, allowzero: int = 0) -> Value:
-    extents = list(core.known_sizes(shape, "the new shape"))
+    extents = list(reading.known_sizes(shape, "the new shape"))
     for axis, extent in enumerate(extents):
         copied = data.shape[axis] if axis < data.rank and not allowzero else 0
         if extent == 0:
@@ -144,14 +157,14 @@ def lower_transpose(data: Value, *, perm: Integers = ()) -> Value:
 
 @lowers("Expand")
 def lower_expand(data: Value, shape: Value) -> Value:
-    return views.expand(data, _extents(shape))
+    return views.expand(data, reading.extents(shape))
 
 
 @lowers("Tile")
 def lower_tile(data: Value, repeats: Value) -> Value:
     if repeats.shape != (data.rank,):
         raise ModelError("there must be one repeat count for each dimension")
-    return views.tile(data, _extents(repeats))
+    return views.tile(data, reading.extents(repeats, "the repeats"))
 
 
 @lowers("Concat")
@@ -171,7 +184,7 @@ def lower_split(
 ) -> list[Value]:
     axis = core.normalise_axis(axis, data.rank)
     whole = data.shape[axis]
-    lengths: Sequence[Size] = split if given_split is None else core.known_sizes(given_split, "the lengths")
+    lengths: Sequence[Size] = split if given_split is None else reading.known_sizes(given_split, "the lengths")
     if not lengths:
         count = num_outputs or output_count
         share = sizes.ceil_divide(whole, count)
@@ -194,13 +207,19 @@ def lower_slice_by_attributes(data: Value, *, starts: Integers, ends: Integers, 
 def lower_slice(
     data: Value, starts: Value, ends: Value, axes: Value | None = None, steps: Value | None = None
 ) -> Value:
-    return _slice(
-        data,
-        core.known_sizes(starts, "the starts"),
-        core.known_sizes(ends, "the ends"),
-        () if axes is None else core.known_integers(axes, "the axes"),
-        () if steps is None else core.known_integers(steps, "the steps"),
-    )
+    (count,) = core.static(views.flatten(starts).shape, "the number of starts")
+    chosen = range(count) if axes is None else core.known_integers(axes, "the axes")
+    strides = [1] * count if steps is None else core.known_integers(steps, "the steps")
+    extents = [data.shape[axis] for axis in core.normalise_axes(chosen, data.rank)]
+
+    def ends_of(given: Value, role: str, *, far: bool) -> sizes.Shape:
+        limits = [
+            (-sizes.high(extent) - 1, sizes.typical(extent) * (far == (stride > 0)), sizes.high(extent))
+            for extent, stride in zip(extents, strides, strict=False)
+        ]
+        return reading.clamped_sizes(given, role, limits)
+
+    return _slice(data, ends_of(starts, "the starts", far=False), ends_of(ends, "the ends", far=True), chosen, strides)
 
 
 def _slice(data: Value, starts: Sequence[Size], ends: Sequence[Size], axes: Integers, steps: Integers) -> Value:
@@ -209,35 +228,15 @@ def _slice(data: Value, starts: Sequence[Size], ends: Sequence[Size], axes: Inte
         raise ModelError("starts, ends, axes and steps must be equally long, and no step may be 0")
     for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
         extent = data.shape[axis]
-        first, last = _from_end(start, extent), _from_end(end, extent)
+        first, last = views.from_end(start, extent), views.from_end(end, extent)
         if step > 0:
             first, last = sizes.clamp(first, 0, extent), sizes.clamp(last, 0, extent)
         else:
             first = sizes.minimum(sizes.maximum(first, 0), extent - 1)
             last = sizes.clamp(last, -1, extent - 1)
         count = sizes.maximum(sizes.ceil_divide(last - first if step > 0 else first - last, abs(step)), 0)
-        data = views.narrow(data, axis, first, count, step)
+        data = views.narrow(data, axis, first, sizes.minimum(count, sizes.high(extent)), step)
     return data
-
-
-def _from_end(position: Size, extent: Size) -> Size:
-    """Negative positions count from the end."""
-    return position + extent * sizes.clamp(-position, 0, 1)
-
-
-@lowers("Gather")
-def lower_gather(data: Value, positions: Value, *, axis: int = 0) -> Value:
-    axis = core.normalise_axis(axis, data.rank)
-    extent = data.shape[axis]
-    if not positions.dtype.is_integer:
-        raise ModelError(f"indices must be integers, not {positions.dtype}")
-    if positions.array is not None and positions.array.size:
-        reach = max(int(positions.array.max()) + 1, -int(positions.array.min()))
-        core.require_at_least(extent, reach, "the indices need a size of {right}, but it is {left}")
-        if positions.rank == 0:
-            return views.squeeze(views.narrow(data, axis, _from_end(int(positions.array), extent), 1), [axis])
-    wrapped = op.add(positions, core.size_scalar(extent, positions.dtype))
-    return views.take(data, op.where(op.less(positions, 0), wrapped, positions), axis)
 
 
 @lowers("Pad")
@@ -249,7 +248,7 @@ def lower_pad_by_attributes(data: Value, *, pads: Integers, mode: str = "constan
 def lower_pad(
     data: Value, pads: Value, fill: Value | None = None, axes: Value | None = None, *, mode: str = "constant"
 ) -> Value:
-    amounts = core.known_sizes(pads, "the pads")
+    amounts = reading.known_sizes(pads, "the pads")
     chosen = range(data.rank) if axes is None else core.known_integers(axes, "the axes")
     if fill is None or mode != "constant" or 0 in fill.shape:
         return _pad(data, amounts, chosen, mode, 0)

@@ -26,7 +26,7 @@ _IR_VERSION_TAG = b"\x08"
 
 
 def read_model(source: ModelSource) -> tuple[onnx.ModelProto, Path | None]:
-    """The model, and the folder that its external data would be in."""
+    """The model, and its path if it has one."""
     if isinstance(source, onnx.ModelProto):
         if not source.HasField("graph"):
             raise ModelError("The ModelProto has no graph.")
@@ -40,7 +40,7 @@ def read_model(source: ModelSource) -> tuple[onnx.ModelProto, Path | None]:
         contents = path.read_bytes()
     except OSError as error:
         raise ModelError(f"Can't read the model {str(path)!r}: {files.explain(error)}. Check the path.") from None
-    return _parse(contents, repr(str(path))), path.parent
+    return _parse(contents, repr(str(path))), path
 
 
 def _parse(contents: bytes, subject: str) -> onnx.ModelProto:

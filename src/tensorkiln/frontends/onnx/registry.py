@@ -17,12 +17,14 @@ import onnx
 from tensorkiln.dtypes import DType
 from tensorkiln.errors import ModelError
 from tensorkiln.ir.graph import Value
+from tensorkiln.ir.primitives import Bundle
 from tensorkiln.network.network import Layer
 
 Lowerer = TypeVar("Lowerer", bound=Callable[..., Value | Sequence[Value]])
 Choice = TypeVar("Choice", bound=enum.Enum)
 
 OLDEST_OPSET = 7
+ANY_DOMAIN = "*"
 _OUTPUT_COUNT = "output_count"
 
 
@@ -30,8 +32,11 @@ _OUTPUT_COUNT = "output_count"
 class Lowering:
     function: Callable[..., Value | Sequence[Value]]
     signature: inspect.Signature
+    takes_sequences: bool = False
 
     def __call__(self, layer: Layer, inputs: Sequence[Value | None]) -> Sequence[Value]:
+        if not self.takes_sequences and any(item and isinstance(item.primitive, Bundle) for item in inputs):
+            raise ModelError("it takes tensors, not a sequence or an optional")
         extras = {_OUTPUT_COUNT: len(layer.outputs)} if _OUTPUT_COUNT in self.signature.parameters else {}
         results = self.function(*inputs, **layer.attributes, **extras)
         return [results] if isinstance(results, Value) else results
@@ -41,44 +46,53 @@ class Lowering:
         parameters = list(self.signature.parameters.values())
         keywords = {item.name: item for item in parameters if item.kind is item.KEYWORD_ONLY}
         keywords.pop(_OUTPUT_COUNT, None)
-        if unknown := [name for name in attributes if name not in keywords]:
+        takes_any = any(item.kind is item.VAR_KEYWORD for item in parameters)
+        if unknown := [name for name in attributes if name not in keywords and not takes_any]:
             return f"attribute {unknown[0]!r} is not supported"
         if absent := [name for name, item in keywords.items() if item.default is item.empty and name not in attributes]:
             return f"attribute {absent[0]!r} is missing"
         positional = [item for item in parameters if item.kind is item.POSITIONAL_OR_KEYWORD]
-        variadic = any(item.kind is item.VAR_POSITIONAL for item in parameters)
+        variadic = [item for item in parameters if item.kind is item.VAR_POSITIONAL]
         if len(inputs) > len(positional) and not variadic:
             return f"it has {len(inputs)} inputs, but takes at most {len(positional)}"
         for place in range(max(len(inputs), len(positional))):
             optional = place < len(positional) and (
-                positional[place].default is None or "None" in positional[place].annotation
+                positional[place].default is None or "None" in str(positional[place].annotation)
             )
+            if place >= len(positional) and any("None" in str(item.annotation) for item in variadic):
+                continue
             if not optional and (place >= len(inputs) or inputs[place] is None):
                 return f"input {place} is missing"
         return None
 
 
-_lowerings: dict[str, dict[int, Lowering]] = {}
+_lowerings: dict[tuple[str, str], dict[int, Lowering]] = {}
 
 
-def lowers(op_type: str, since: int = 1) -> Callable[[Lowerer], Lowerer]:
+def lowers(op_type: str, since: int = 1, *, domain: str = "", sequences: bool = False) -> Callable[[Lowerer], Lowerer]:
     """Register the lowering of `op_type` from opset `since` until a later registration takes over."""
 
     def register(function: Lowerer) -> Lowerer:
-        _lowerings.setdefault(op_type, {})[since] = Lowering(function, inspect.signature(function))
+        lowering = Lowering(function, inspect.signature(function), sequences)
+        _lowerings.setdefault((domain, op_type), {})[since] = lowering
         return function
 
     return register
 
 
-def find(op_type: str, opset: int) -> Lowering | None:
-    versions = _lowerings.get(op_type, {})
+def domain_name(domain: str) -> str:
+    return "" if domain == "ai.onnx" else domain
+
+
+def find(domain: str, op_type: str, opset: int) -> Lowering | None:
+    versions = _lowerings.get((domain, op_type)) or _lowerings.get((ANY_DOMAIN, op_type), {})
     usable = [since for since in versions if since <= opset]
     return versions[max(usable)] if usable else None
 
 
 def op_types() -> list[str]:
-    return sorted(_lowerings)
+    """The operators that have a lowering of our own, rather than ONNX's definition as a function."""
+    return sorted(op_type for _, op_type in _lowerings)
 
 
 def element_type(code: int) -> DType:

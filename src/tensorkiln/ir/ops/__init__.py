@@ -2,7 +2,3 @@
 
 They raise ModelError for operands that don't fit, with a phrase that the caller prefixes with the layer.
 """
-
-from tensorkiln.ir.ops import arithmetic, core, products, reductions, resize, views, windows
-
-__all__ = ["arithmetic", "core", "products", "reductions", "resize", "views", "windows"]

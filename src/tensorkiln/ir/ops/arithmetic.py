@@ -8,15 +8,15 @@ from typing import TypeAlias
 
 from tensorkiln.dtypes import DType
 from tensorkiln.errors import ModelError
-from tensorkiln.ir import primitives
+from tensorkiln.ir import primitives, sizes
 from tensorkiln.ir.functions import TRANSCENDENTAL, Function
 from tensorkiln.ir.graph import Value
 from tensorkiln.ir.ops import core, views
 
 Operand: TypeAlias = Value | float
 
-_FLOAT_ONLY = TRANSCENDENTAL | {Function.SQRT, Function.FLOOR, Function.CEIL, Function.ROUND}
-_BITWISE = frozenset({Function.AND, Function.OR, Function.XOR})
+_FLOAT_ONLY = TRANSCENDENTAL | {Function.SQRT, Function.FLOOR, Function.CEIL, Function.ROUND, Function.REMAINDER}
+_BITWISE = frozenset({Function.AND, Function.OR, Function.XOR, Function.SHIFT_LEFT, Function.SHIFT_RIGHT})
 _MOST_UNROLLED_POWER = 16
 
 
@@ -36,7 +36,7 @@ def _check_type(function: Function, dtype: DType) -> None:
     if function in _BITWISE:
         allowed = not dtype.is_float
     elif function in _FLOAT_ONLY:
-        allowed = dtype.is_float and not (dtype is DType.FLOAT64 and function in TRANSCENDENTAL)
+        allowed = dtype.is_float
     else:
         allowed = dtype is not DType.BOOL or function in (Function.EQUAL, Function.WHERE)
     if not allowed:
@@ -47,6 +47,18 @@ def cast(source: Value, dtype: DType) -> Value:
     if source.dtype is dtype:
         return source
     return core.make(primitives.Elementwise(Function.CAST), [source], dtype, source.shape)
+
+
+def bitcast(source: Value, dtype: DType) -> Value:
+    if source.dtype.bits != dtype.bits:
+        raise ModelError(f"the bits of {source.dtype} can't be read as {dtype}")
+    if DType.BOOL in (source.dtype, dtype) or not (source.dtype.is_float or dtype.is_float):
+        return cast(source, dtype)
+    return core.make(primitives.Elementwise(Function.BITCAST), [source], dtype, source.shape)
+
+
+def size_like(size: sizes.Size, like: Value) -> Value:
+    return core.size_scalar(size, like.dtype)
 
 
 def widen(source: Value) -> Value:
@@ -70,12 +82,17 @@ exp = functools.partial(apply, Function.EXP)
 log = functools.partial(apply, Function.LOG)
 tanh = functools.partial(apply, Function.TANH)
 erf = functools.partial(apply, Function.ERF)
+sin = functools.partial(apply, Function.SIN)
+cos = functools.partial(apply, Function.COS)
+atan = functools.partial(apply, Function.ATAN)
 equal = functools.partial(apply, Function.EQUAL)
 less = functools.partial(apply, Function.LESS)
 less_equal = functools.partial(apply, Function.LESS_EQUAL)
 both = functools.partial(apply, Function.AND)
 either = functools.partial(apply, Function.OR)
 differ = functools.partial(apply, Function.XOR)
+shift_left = functools.partial(apply, Function.SHIFT_LEFT)
+shift_right = functools.partial(apply, Function.SHIFT_RIGHT)
 
 
 def where(condition: Value, chosen: Operand, otherwise: Operand) -> Value:
@@ -84,8 +101,37 @@ def where(condition: Value, chosen: Operand, otherwise: Operand) -> Value:
     return apply(Function.WHERE, condition, chosen, otherwise)
 
 
-def invert(condition: Value) -> Value:
-    return differ(condition, True)
+def invert(source: Value) -> Value:
+    """Every bit flipped."""
+    return differ(source, -1 if source.dtype.is_signed else source.dtype.highest)
+
+
+def is_nan(source: Value) -> Value:
+    return invert(equal(source, source))
+
+
+def is_negative(source: Value) -> Value:
+    """For a float, whether its sign bit is set."""
+    return either(less(source, 0), less(divide(1, source), 0)) if source.dtype.is_float else less(source, 0)
+
+
+def with_sign_of(magnitude: Value, source: Value) -> Value:
+    return where(is_negative(source), negate(magnitude), magnitude)
+
+
+def remainder(left: Value, right: Value) -> Value:
+    """With the sign of `left`."""
+    if left.dtype.is_float:
+        return apply(Function.REMAINDER, left, right)
+    return where(equal(right, 0), 0, subtract(left, multiply(divide(left, right), right)))
+
+
+def modulo(left: Value, right: Value) -> Value:
+    """With the sign of `right`."""
+    rest = remainder(left, right)
+    moved = where(differ(less(rest, 0), less(right, 0)), add(rest, right), rest)
+    zero = with_sign_of(absolute(rest), right) if left.dtype.is_float else 0
+    return where(equal(rest, 0), zero, moved)
 
 
 def clip(source: Value, least: Operand, most: Operand) -> Value:
@@ -99,15 +145,16 @@ def sigmoid(source: Value) -> Value:
 def expm1(source: Value) -> Value:
     """exp(x) - 1. Near zero, where that would cancel, it is 2t / (1 - t) with t = tanh(x / 2)."""
     half = tanh(multiply(source, 0.5))
-    near_zero = divide(multiply(half, 2), subtract(1, half))
+    near_zero = where(less(absolute(source), 1e-18), source, divide(multiply(half, 2), subtract(1, half)))
     return where(less(absolute(source), 0.5), near_zero, subtract(exp(source), 1))
 
 
 def log1p(source: Value) -> Value:
     """log(1 + x), corrected for the rounding of the sum."""
-    rounded = add(source, 1)
-    corrected = multiply(log(rounded), divide(source, subtract(rounded, 1)))
-    return where(equal(rounded, 1), source, corrected)
+    wide = widen(source)
+    rounded = add(wide, 1)
+    corrected = multiply(log(rounded), divide(wide, subtract(rounded, 1)))
+    return cast(where(either(equal(rounded, 1), equal(rounded, math.inf)), wide, corrected), source.dtype)
 
 
 def softplus(source: Value) -> Value:
@@ -124,7 +171,10 @@ def power(base: Value, exponent: Value) -> Value:
         if base.dtype.is_float and known == 0.5:
             return sqrt(base)
     if not base.dtype.is_float:
-        raise ModelError(f"{base.dtype} can only be raised to a constant power from 1 to {_MOST_UNROLLED_POWER}")
+        if exponent.dtype.is_float:
+            # The nudge keeps a power that is exactly whole from being truncated to one less.
+            return cast(multiply(power(cast(base, DType.FLOAT64), exponent), 1 + 2.0**-46), base.dtype)
+        return _integer_power(base, cast(exponent, DType.INT64))
     wide, exponent = widen(base), cast(exponent, base.dtype.computed_as)
     size = absolute(wide)
     magnitude = where(either(equal(exponent, 0), equal(size, 1)), 1, exp(multiply(exponent, log(size))))
@@ -132,6 +182,17 @@ def power(base: Value, exponent: Value) -> Value:
     signed = where(equal(floor(half), half), magnitude, negate(magnitude))
     of_negative = where(equal(floor(exponent), exponent), signed, math.nan)
     return cast(where(less(wide, 0), of_negative, magnitude), base.dtype)
+
+
+def _integer_power(base: Value, exponent: Value) -> Value:
+    """By squaring. From the 64th power on, only 0, 1 and -1 don't overflow, and for them only the parity counts."""
+    size = absolute(exponent)
+    size = where(less(size, 64), size, add(both(size, 1), 62))
+    result, square = where(equal(both(size, 1), 0), 1, base), base
+    for bit in (2, 4, 8, 16, 32):
+        square = multiply(square, square)
+        result = where(equal(both(size, bit), 0), result, multiply(result, square))
+    return where(both(less(exponent, 0), invert(equal(absolute(base), 1))), 0, result)
 
 
 def _whole_power(base: Value, exponent: int) -> Value:

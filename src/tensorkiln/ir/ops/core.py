@@ -1,49 +1,108 @@
-"""Making values: leaves, the layer that they belong to, and guards on their sizes."""
+"""Making values: leaves, the layer and the graph that they belong to, and guards on their sizes."""
 
 from __future__ import annotations
 
 import contextlib
 import contextvars
-from collections.abc import Iterator, Sequence
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from tensorkiln.dtypes import DType
+from tensorkiln.dtypes import Array, DType
 from tensorkiln.errors import ModelError
-from tensorkiln.ir import primitives, sizes
+from tensorkiln.ir import control, primitives, sizes
 from tensorkiln.ir.fold import fold, size_tensor
-from tensorkiln.ir.graph import Guard, Value
+from tensorkiln.ir.graph import Guard, Value, axes_of
 from tensorkiln.ir.sizes import Shape, Size
+
+T = TypeVar("T")
+
+
+class MismatchError(ModelError):
+    """Sizes don't fit together."""
+
+
+class NotKnownError(ModelError):
+    """The contents of `value` decide a size, and the build would have to know them or, if `boundable`, a bound."""
+
+    def __init__(self, message: str, value: Value, *, boundable: bool = False) -> None:
+        super().__init__(message)
+        self.value = value
+        self.boundable = boundable
 
 
 @dataclass
-class Origin:
-    """The layers that new values are made for, and the guards that they turn out to need."""
+class Scope:
+    """What lowering gathers for one graph: the model's own, a branch or a loop's body."""
 
-    layers: tuple[str, ...]
-    guards: list[Guard] = field(default_factory=list)
+    numbers: Iterator[int] = field(default_factory=itertools.count)
+    """For new symbols."""
+    most_iterations: Mapping[str, int] = field(default_factory=dict)
+    """By the name of a loop's layer."""
+    wide_layers: set[str] = field(default_factory=set)
+    """The layers whose formulas need all of float32's precision."""
+    counters: Shape = ()
+    """Of the loops around it."""
+    may_be_skipped: bool = False
+    guards: dict[object, Guard] = field(default_factory=dict)
+    effects: list[Value] = field(default_factory=list)
+    reads: dict[Value, Value] = field(default_factory=dict)
+    """For each tensor that has been read, the sizes that it holds."""
 
 
-_origin: contextvars.ContextVar[Origin] = contextvars.ContextVar("origin")
+_layers: contextvars.ContextVar[tuple[str, ...]] = contextvars.ContextVar("layers", default=())
+_scope: contextvars.ContextVar[Scope] = contextvars.ContextVar("scope")
+scope = _scope.get
 
 
 @contextlib.contextmanager
-def building(*layers: str) -> Iterator[Origin]:
-    """Attribute the values made inside the block to `layers`."""
-    origin = Origin(layers)
-    token = _origin.set(origin)
+def _setting(variable: contextvars.ContextVar[T], value: T) -> Iterator[T]:
+    token = variable.set(value)
     try:
-        yield origin
+        yield value
     finally:
-        _origin.reset(token)
+        variable.reset(token)
+
+
+def building(*layers: str) -> contextlib.AbstractContextManager[object]:
+    """Attribute the values made inside the block to `layers`."""
+    return _setting(_layers, layers)
+
+
+def within(inner: Scope) -> contextlib.AbstractContextManager[Scope]:
+    return _setting(_scope, inner)
+
+
+def layer_name() -> str:
+    return next(iter(_layers.get()), "")
+
+
+def keep_precision() -> None:
+    """Exempt the layer that is being lowered from half precision and TF32."""
+    scope().wide_layers.add(layer_name())
 
 
 def make(primitive: primitives.Primitive, operands: Sequence[Value], dtype: DType, shape: Sequence[Size]) -> Value:
     """A new value; a constant straight away if it can be."""
-    layers = _origin.get(Origin(())).layers
-    return fold(Value(primitive, tuple(operands), dtype, tuple(shape), layers))
+    return fold(Value(primitive, tuple(operands), dtype, tuple(shape), _layers.get()))
+
+
+def perform(primitive: control.Control, operands: Sequence[Value]) -> list[Value]:
+    """The results of a step of the runtime's."""
+    effect = Value(primitive, tuple(operands), DType.BOOL, (), _layers.get())
+    scope().effects.append(effect)
+    return [
+        Value(control.Result(place), (effect,), dtype, shape, effect.layers)
+        for place, (dtype, shape) in enumerate(primitive.results)
+    ]
+
+
+def unknown(label: str, low: int, typical: int, high: int) -> sizes.Symbol:
+    return sizes.Unknown(next(scope().numbers), label, low, min(max(typical, low), high), high)
 
 
 def constant(contents: ArrayLike, dtype: DType | None = None) -> Value:
@@ -65,25 +124,33 @@ def iota(index: Size, shape: Shape) -> Value:
     return make(primitives.Iota(index), (), DType.INT64, shape)
 
 
-def known_sizes(value: Value, role: str) -> Shape:
-    """The elements of an integer tensor that follows from constants and input shapes alone."""
-    if not value.dtype.is_integer:
-        raise ModelError(f"{role} must be integers, not {value.dtype}")
-    if isinstance(value.primitive, primitives.SizeTensor):
-        return value.primitive.elements
-    if value.array is None:
-        raise ModelError(f"{role} must follow from constants and input shapes, not from the contents of a tensor")
-    return tuple(value.array.ravel().tolist())
+def positions(shape: Sequence[Size], axis: int) -> Value:
+    """0, 1, 2 and so on along one dimension of `shape`, and of size 1 in the others."""
+    own = tuple(extent if place == axis % len(shape) else 1 for place, extent in enumerate(shape))
+    return iota(axes_of(own)[axis], own)
 
 
 def known_integers(value: Value, role: str) -> tuple[int, ...]:
-    return static(known_sizes(value, role), role)
+    if not value.dtype.is_integer:
+        raise ModelError(f"{role} must be integers, not {value.dtype}")
+    return tuple(known_array(value, role).ravel().tolist())
+
+
+def known_integer(value: Value, role: str) -> int:
+    numbers = known_integers(value, role)
+    if len(numbers) != 1:
+        raise ModelError(f"{role} must be one number, not {len(numbers)}")
+    return numbers[0]
 
 
 def known_floats(value: Value, role: str) -> tuple[float, ...]:
+    return tuple(float(element) for element in known_array(value, role).flat)
+
+
+def known_array(value: Value, role: str) -> Array:
     if value.array is None:
-        raise ModelError(f"{role} must be constant")
-    return tuple(float(element) for element in value.array.flat)
+        raise NotKnownError(f"{role} must be constant", value)
+    return value.array
 
 
 def static(extents: Sequence[Size], role: str) -> tuple[int, ...]:
@@ -110,20 +177,23 @@ def normalise_axes(axes: Sequence[int], rank: int) -> tuple[int, ...]:
 def require_equal(left: Size, right: Size, message: str) -> Size:
     """Make sure of `left == right`, now or before each run. Returns the simpler of the two."""
     if left != right:
-        _guard(left, "==", right, message, holds=sizes.typical(left) == sizes.typical(right))
+        _guard(left, "==", right, message)
     return min(left, right, key=lambda size: (isinstance(size, sizes.Expr), sizes.high(size)))
 
 
 def require_at_least(left: Size, right: Size, message: str) -> None:
     """Make sure of `left >= right`, now or before each run."""
     if not sizes.is_nonnegative(left - right):
-        _guard(left, ">=", right, message, holds=sizes.typical(left) >= sizes.typical(right))
+        _guard(left, ">=", right, message)
 
 
-def _guard(left: Size, relation: str, right: Size, message: str, *, holds: bool) -> None:
-    if not holds:
-        complaint = message.format(left=sizes.typical(left), right=sizes.typical(right))
-        dynamic = isinstance(left - right, sizes.Expr)
-        raise ModelError(complaint + (" at the profile's middle (opt) shape" if dynamic else ""))
-    origin = _origin.get()
-    origin.guards.append(Guard(left, relation, right, message, origin.layers[0]))
+def _guard(left: Size, relation: str, right: Size, message: str) -> None:
+    guard, excess = Guard(left, relation, right, message, layer_name()), left - right
+    if not guard.holds_typically:
+        possible = sizes.high(excess) >= 0 and (relation == ">=" or sizes.low(excess) <= 0)
+        if not (possible and (scope().may_be_skipped or sizes.unknowns(excess))):
+            complaint = message.replace("{left}", str(sizes.typical(left))).replace(
+                "{right}", str(sizes.typical(right))
+            )
+            raise MismatchError(complaint + " at the profile's middle (opt) shape" * isinstance(excess, sizes.Expr))
+    scope().guards.setdefault((relation, excess), guard)

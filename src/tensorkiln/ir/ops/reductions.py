@@ -5,10 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from tensorkiln.dtypes import DType
+from tensorkiln.errors import ModelError
 from tensorkiln.ir import primitives, sizes
 from tensorkiln.ir.functions import Function
 from tensorkiln.ir.graph import Value
-from tensorkiln.ir.ops import arithmetic, core
+from tensorkiln.ir.ops import arithmetic, core, views
+
+_SCAN_BLOCK = 16
 
 
 def reduce(function: Function, source: Value, axes: Sequence[int]) -> Value:
@@ -37,6 +40,14 @@ def mean(source: Value, axes: Sequence[int]) -> Value:
     return arithmetic.cast(arithmetic.divide(total(wide, axes), core.size_scalar(count, wide.dtype)), source.dtype)
 
 
+def norm(source: Value, axes: Sequence[int], order: int) -> Value:
+    if order < 1:
+        raise ModelError(f"a norm's order must be at least 1, not {order}")
+    wide = arithmetic.widen(source)
+    sums = total(arithmetic.power(arithmetic.absolute(wide), core.constant(order)), axes)
+    return arithmetic.cast(arithmetic.power(sums, core.constant(1 / order)), source.dtype)
+
+
 def softmax(source: Value, axes: Sequence[int]) -> Value:
     exponentials = arithmetic.exp(arithmetic.subtract(source, largest(source, axes)))
     return arithmetic.divide(exponentials, total(exponentials, axes))
@@ -47,10 +58,50 @@ def log_softmax(source: Value, axes: Sequence[int]) -> Value:
     return arithmetic.subtract(shifted, arithmetic.log(total(arithmetic.exp(shifted), axes)))
 
 
-def standardise(source: Value, axes: Sequence[int], epsilon: float) -> Value:
-    """Zero mean and unit variance along `axes`."""
+def standardise(source: Value, axes: Sequence[int], epsilon: float) -> tuple[Value, Value, Value]:
+    """`source` with zero mean and unit variance along `axes`; the mean; and one over the standard deviation."""
     wide = arithmetic.widen(source)
-    centred = arithmetic.subtract(wide, mean(wide, axes))
+    centre = mean(wide, axes)
+    centred = arithmetic.subtract(wide, centre)
     variance = mean(arithmetic.multiply(centred, centred), axes)
     scale = arithmetic.divide(1, arithmetic.sqrt(arithmetic.add(variance, epsilon)))
-    return arithmetic.cast(arithmetic.multiply(centred, scale), source.dtype)
+    return arithmetic.cast(arithmetic.multiply(centred, scale), source.dtype), centre, scale
+
+
+def place_of(function: Function, source: Value, axis: int, *, last: bool = False) -> Value:
+    """Where the maximum or minimum is along `axis`, which stays with size 1. A NaN beats any number."""
+    hit = arithmetic.equal(source, reduce(function, source, [axis]))
+    if source.dtype.is_float:
+        hit = arithmetic.either(hit, arithmetic.is_nan(source))
+    places = core.positions(source.shape, core.normalise_axis(axis, source.rank))
+    if sizes.high(source.shape[axis]) < 2**31:
+        places = arithmetic.cast(places, DType.INT32)
+    missed = 0 if last else arithmetic.size_like(source.shape[axis] - 1, places)
+    found = reduce(Function.MAXIMUM if last else Function.MINIMUM, arithmetic.where(hit, places, missed), [axis])
+    return arithmetic.cast(found, DType.INT64)
+
+
+def scan(function: Function, source: Value, axis: int, *, exclusive: bool = False) -> Value:
+    """Each element combined with those before it along `axis`; if `exclusive`, only those before it.
+
+    Each block of a row is scanned by a masked reduction, and so in turn are the blocks' totals.
+    """
+    axis = core.normalise_axis(axis, source.rank)
+    identity = function.identity(source.dtype)
+    rows = views.move_axis(source, axis, -1)
+    *outer, length = rows.shape
+    is_short = sizes.high(length) <= 4 * _SCAN_BLOCK
+    if not is_short:
+        count = sizes.ceil_divide(length, _SCAN_BLOCK)
+        rows = views.reshape(views.resized(rows, -1, count * _SCAN_BLOCK, identity), (*outer, count, _SCAN_BLOCK))
+    square = (rows.shape[-1],) * 2
+    precedes = arithmetic.less if exclusive else arithmetic.less_equal
+    counted = precedes(*(arithmetic.cast(core.positions(square, side), DType.INT32) for side in (0, 1)))
+    result = views.squeeze(
+        reduce(function, arithmetic.where(counted, views.unsqueeze(rows, [-1]), identity), [-2]), [-2]
+    )
+    if not is_short:
+        earlier = scan(function, reduce(function, rows, [-1]), -2, exclusive=True)
+        blocks = arithmetic.apply(function, result, earlier)
+        result = views.narrow(views.reshape(blocks, (*outer, count * _SCAN_BLOCK)), -1, 0, length)
+    return views.move_axis(result, -1, axis)

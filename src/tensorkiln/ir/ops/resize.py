@@ -186,7 +186,10 @@ def _interpolate(source: Value, position: Value, stretch: Stretch, sampling: Sam
         summed = reductions.total(op.multiply(views.take(source, places, axis), spread), [axis])
         return views.squeeze(summed, [axis])
     taps = [
-        op.multiply(views.take(source, _row(places, tap), axis), _along(_row(weights, tap), axis, source.rank))
+        op.multiply(
+            views.take(source, views.select(places, 0, tap), axis),
+            _along(views.select(weights, 0, tap), axis, source.rank),
+        )
         for tap in range(2 * radius)
     ]
     return functools.reduce(op.add, taps)
@@ -195,6 +198,11 @@ def _interpolate(source: Value, position: Value, stretch: Stretch, sampling: Sam
 def _filter(distance: Value, sampling: Sampling) -> Value:
     if sampling.interpolation is Interpolation.LINEAR:
         return op.maximum(op.subtract(1, distance), 0)
+    return cubic(distance, sampling.cubic_coefficient)
+
+
+def cubic(distance: Value, a: float) -> Value:
+    """Keys' cubic convolution filter."""
 
     def polynomial(*coefficients: float) -> Value:
         result = op.multiply(distance, coefficients[0])
@@ -202,13 +210,8 @@ def _filter(distance: Value, sampling: Sampling) -> Value:
             result = op.multiply(op.add(result, coefficient), distance)
         return op.add(result, coefficients[-1])
 
-    a = sampling.cubic_coefficient
     far = op.where(op.less(distance, 2), polynomial(a, -5 * a, 8 * a, -4 * a), 0)
     return op.where(op.less_equal(distance, 1), polynomial(a + 2, -a - 3, 0, 1), far)
-
-
-def _row(table: Value, row: int) -> Value:
-    return views.squeeze(views.narrow(table, 0, row, 1), [0])
 
 
 def _along(vector: Value, axis: int, rank: int) -> Value:

@@ -137,6 +137,11 @@ def broadcast_shape(*shapes: Sequence[Size]) -> Shape:
     return tuple(result)
 
 
+def broadcast_index(shape: Sequence[Size], index: Sequence[Size]) -> Shape:
+    """The element of an operand of this shape that a result's element at `index` is made from."""
+    return tuple(0 if extent == 1 else position for extent, position in zip(shape, index, strict=True))
+
+
 def align(source: Value, shape: Sequence[Size]) -> Value:
     """Give an operand the rank and spelling of the `broadcast_shape`, keeping its dimensions of size 1."""
     source = with_rank(source, len(shape))
@@ -158,7 +163,7 @@ def tile(source: Value, repeats: Sequence[Size]) -> Value:
 
 def narrow(source: Value, axis: int, start: Size, count: Size, step: int = 1) -> Value:
     """`count` positions along `axis`, which the caller knows to be in range."""
-    shape = replaced(source.shape, axis, count)
+    shape = replaced(source.shape, core.normalise_axis(axis, source.rank), count)
     index = axes_of(shape)
     return reindex(source, shape, replaced(index, axis, start + step * index[axis]))
 
@@ -213,15 +218,83 @@ def concat(parts: Sequence[Value], axis: int) -> Value:
     return kept[0] if len(kept) == 1 else core.make(primitives.Concat(axis), kept, first.dtype, shape)
 
 
+def broadcast_to(source: Value, shape: Sequence[Size]) -> Value:
+    """Like `expand`, but the result has exactly this shape."""
+    result = expand(source, shape)
+    if result.rank != len(shape) or any(want == 1 != got for want, got in zip(shape, result.shape, strict=True)):
+        raise ModelError(f"{source} does not broadcast to {sizes.show(shape)}")
+    return relabel(result, shape)
+
+
+def from_end(position: Size, extent: Size) -> Size:
+    """Negative positions count from the end."""
+    return position + extent * sizes.clamp(-position, 0, 1)
+
+
+def select(source: Value, axis: int, position: Size) -> Value:
+    """One position along `axis`, which goes."""
+    return squeeze(narrow(source, axis, position, 1), [axis])
+
+
+def flip(source: Value, axis: int) -> Value:
+    axis %= source.rank
+    index = replaced(source.axes, axis, source.shape[axis] - 1 - source.axes[axis])
+    return reindex(source, source.shape, index, inverse=index)
+
+
+def flatten(source: Value) -> Value:
+    return reshape(source, (sizes.product(source.shape),))
+
+
+def stack(parts: Sequence[Value], axis: int) -> Value:
+    return concat([unsqueeze(part, [axis]) for part in parts], axis)
+
+
+def resized(source: Value, axis: int, extent: Size, fill: float = 0) -> Value:
+    """Cut or padded at the end of `axis`."""
+    shape = replaced(source.shape, axis, extent)
+    index = axes_of(shape)
+    return reindex(source, shape, index, conditions=[source.shape[axis] - 1 - index[axis]], fill=fill)
+
+
 def take(source: Value, positions: Value, axis: int) -> Value:
     """Replace `axis` by the dimensions of `positions`, which are clamped into its range."""
     shape = (*source.shape[:axis], *positions.shape, *source.shape[axis + 1 :])
     axes = axes_of(shape)
-    lookup = Axis("lookup0", source.shape[axis])
-    index = (*axes[:axis], lookup, *axes[axis + positions.rank :])
     spread = reshape(positions, (*[1] * axis, *positions.shape, *[1] * (source.rank - axis - 1)))
-    return core.make(primitives.Reindex(index, lookups=(lookup,)), [source, spread], source.dtype, shape)
+    return gather(source, shape, (*axes[:axis], spread, *axes[axis + positions.rank :]))
+
+
+def take_along(source: Value, positions: Value, axis: int) -> Value:
+    """For each element of `positions`, the element of `source` at the same place but along `axis`."""
+    axes, axis = positions.axes, axis % source.rank
+    index = [0 if extent == 1 else position for extent, position in zip(source.shape, axes, strict=True)]
+    return gather(source, positions.shape, (*index[:axis], positions, *index[axis + 1 :]))
+
+
+def gather(source: Value, shape: Sequence[Size], index: Sequence[Size | Value]) -> Value:
+    """A reindex where some positions are integer tensors, which broadcast to `shape` and are clamped into range."""
+    plain, lookups = with_lookups(index, source.shape, shape)
+    primitive = primitives.Reindex(plain, lookups=tuple(lookups))
+    return core.make(primitive, [source, *lookups.values()], source.dtype, shape)
+
+
+def with_lookups(
+    index: Sequence[Size | Value], indexed: Sequence[Size], shape: Sequence[Size]
+) -> tuple[Shape, dict[Axis, Value]]:
+    """`index` with an axis in the place of each tensor, and those tensors aligned to `shape`."""
+    plain: list[Size] = []
+    lookups: dict[Axis, Value] = {}
+    for position, extent in zip(index, indexed, strict=True):
+        if isinstance(position, Value):
+            if not position.dtype.is_integer:
+                raise ModelError(f"indices must be integers, not {position.dtype}")
+            axis = Axis(f"lookup{len(lookups)}", extent)
+            lookups[axis], position = align(position, shape), axis
+        plain.append(position)
+    return tuple(plain), lookups
 
 
 def replaced(items: Sequence[Size], axis: int, item: Size) -> Shape:
+    axis %= len(items)
     return (*items[:axis], item, *items[axis + 1 :])

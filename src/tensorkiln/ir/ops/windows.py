@@ -7,6 +7,7 @@ import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from tensorkiln.dtypes import DType
 from tensorkiln.errors import ModelError
 from tensorkiln.ir import sizes
 from tensorkiln.ir.functions import Function
@@ -112,3 +113,27 @@ def average_pool(data: Value, slides: Sequence[Slide], counted: Sequence[tuple[S
         counts.append(core.iota(count, shape) if sizes.variables(count) else core.size_scalar(count))
     divisor = arithmetic.cast(functools.reduce(arithmetic.multiply, counts), wide.dtype)
     return arithmetic.cast(arithmetic.divide(sums, divisor), data.dtype)
+
+
+def max_pool_places(data: Value, pooled: Value, slides: Sequence[Slide]) -> Value:
+    """Where each window's first maximum is, as a position in the flattened data."""
+    last = int(DType.INT64.highest)
+    places = windows(core.iota(sizes.flatten_index(data.axes, data.shape), data.shape), slides, last)
+    largest = views.reshape(pooled, (*pooled.shape, *[1] * len(slides)))
+    elements = windows(data, slides)
+    hit = arithmetic.either(arithmetic.equal(elements, largest), arithmetic.is_nan(elements))
+    return reduce_taps(Function.MINIMUM, arithmetic.where(hit, places, last), len(slides))
+
+
+def overlap_sum(blocks: Value, slides: Sequence[Slide], shape: Shape) -> Value:
+    """Windows [batch, channels, *taps, *space] put back where they came from, and summed where they overlap."""
+    whole = (*shape, *(slide.taps for slide in slides))
+    axes = axes_of(whole)
+    taps = axes[len(shape) :]
+    index: list[Size] = [*axes[:2], *taps]
+    conditions: list[Size] = []
+    for slide, place, tap, count in zip(slides, axes[2:], taps, blocks.shape[len(shape) :], strict=False):
+        start = place + slide.before - tap * slide.dilation
+        index.append(start // slide.stride)
+        conditions += [start, count - 1 - index[-1], -(start % slide.stride)]
+    return reduce_taps(Function.ADD, views.reindex(blocks, whole, index, conditions=conditions), len(slides))

@@ -18,7 +18,7 @@ from tensorkiln.runtime.cuda.array import DeviceArray
 from tensorkiln.runtime.cuda.driver import Card, driver
 from tensorkiln.runtime.cuda.handles import Handle, PrimaryContext, primary_context
 from tensorkiln.runtime.cuda.script import NON_BLOCKING, CudaScript
-from tensorkiln.runtime.device import Device, Dispatch, Function, Marker, Memory, Script, Stream
+from tensorkiln.runtime.device import Device, Dispatch, Function, Marker, Memory, Script, Stream, Work
 from tensorkiln.runtime.tensors import View, dense_strides
 
 _ALIGNMENT = 16
@@ -64,6 +64,9 @@ class CudaDevice(Device):
 
     def new_marker(self) -> Marker:
         return _Event(self._context)
+
+    def is_capturing(self, stream: int) -> bool:
+        return self._context.is_capturing(stream)
 
     def synchronize(self, stream: int) -> None:
         self._api.call("cuStreamSynchronize", stream)
@@ -158,15 +161,15 @@ class CudaDevice(Device):
     def _cache_sweep(self) -> Memory:
         return self.allocate(2 * self.card.cache_bytes)
 
-    def time_us(self, script: Script, stream: int, count: int, *, cold: bool = False) -> list[float]:
+    def time_us(self, work: Work, stream: int, count: int, *, cold: bool = False) -> list[float]:
         events = [self._context.create("cuEventCreate", 0, destroyer="cuEventDestroy_v2") for _ in range(2 * count)]
         for _ in range(2):  # The second run records the graph.
-            script.run(stream)
+            work.run(stream)
         for start, stop in zip(events[::2], events[1::2], strict=True):
             if cold:
                 self.fill(self._cache_sweep.address, 0, self._cache_sweep.bytes, stream)
             self._api.call("cuEventRecord", start.value, stream)
-            script.run(stream)
+            work.run(stream)
             self._api.call("cuEventRecord", stop.value, stream)
         self.synchronize(stream)
         times: list[float] = []

@@ -1,0 +1,51 @@
+"""`tensorkiln verify`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import click
+from click.core import ParameterSource
+
+import tensorkiln
+from tensorkiln.cli import arrays, options
+from tensorkiln.cli.text import echo
+from tensorkiln.runtime.engine import TensorInfo, load
+
+
+@click.command()
+@click.argument("model")
+@click.option("--engine", "engine_path", metavar="ENGINE", help="The default is to build one, with the flags below.")
+@click.option("-i", "--input", "input_path", metavar="FILE", help="An .npz or .npy. The default is random inputs.")
+@click.option(
+    "--tolerance",
+    type=click.FloatRange(min=0),
+    help="The most relative L2 error of an output. The default is 1e-4; with FP16 or TF32 1e-2; with BF16 8e-2.",
+)
+@options.build_options
+@options.plugins_option
+def verify(
+    *, model: str, engine_path: str | None, input_path: str | None, tolerance: float | None, **keywords: Any
+) -> None:
+    """Compare an engine with onnxruntime or onnx.reference, and name the first layer that goes wrong."""
+    context = click.get_current_context()
+    engine = None
+    if engine_path is None:
+        keywords |= {"progress": True, "shapes": keywords["shapes"] if keywords["shapes"][0] else None}
+    else:
+        for option in context.command.params:
+            is_given = context.get_parameter_source(option.name or "") is ParameterSource.COMMANDLINE
+            if is_given and option.name in keywords and option.name != "device":
+                raise click.UsageError(f"{option.opts[-1]} is for a new build, so it can't go with --engine.")
+        engine, keywords = load(engine_path, device=keywords["device"]), {}
+    inputs = arrays.read_inputs(input_path, engine.inputs if engine else _inputs_of(model)) if input_path else None
+    verification = tensorkiln.verify(model, engine, inputs, tolerance=tolerance, **keywords)
+    for line in str(verification).splitlines():
+        echo(line)
+    context.exit(0 if verification.passed else 1)
+
+
+def _inputs_of(model: str) -> list[TensorInfo]:
+    from tensorkiln.frontends.onnx import import_model, read_model  # Other commands run without the compiler.
+
+    return [TensorInfo(entry.tensor.name, entry.dtype.value, ()) for entry in import_model(*read_model(model)).inputs]

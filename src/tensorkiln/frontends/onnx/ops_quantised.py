@@ -1,0 +1,138 @@
+"""ONNX's quantisation, and its convolutions and products of integers."""
+
+from __future__ import annotations
+
+from tensorkiln.dtypes import DType
+from tensorkiln.frontends.onnx.geometry import Integers
+from tensorkiln.frontends.onnx.ops_products import lower_conv
+from tensorkiln.frontends.onnx.registry import element_type, lowers
+from tensorkiln.ir.graph import Value
+from tensorkiln.ir.ops import arithmetic as op
+from tensorkiln.ir.ops import products, quantising, views
+
+
+@lowers("QuantizeLinear")
+def lower_quantize_linear(
+    data: Value,
+    scale: Value,
+    zero: Value | None = None,
+    *,
+    axis: int = 1,
+    block_size: int = 0,
+    output_dtype: int = 0,
+    precision: int = 0,
+    saturate: int = 1,
+) -> Value:
+    del saturate  # It only applies to 8-bit floats, which `element_type` refuses.
+    dtype = zero.dtype if zero else element_type(output_dtype) if output_dtype else DType.UINT8
+    dividing = element_type(precision) if precision else scale.dtype if scale.dtype.is_float else DType.FLOAT32
+    divisor = op.cast(quantising.spread(scale, data, axis, block_size), dividing)
+    steps = op.cast(op.divide(op.widen(op.cast(data, dividing)), op.widen(divisor)), dividing)
+    return quantising.rounded(steps, zero and quantising.spread(zero, data, axis, block_size), dtype)
+
+
+@lowers("DequantizeLinear")
+def lower_dequantize_linear(
+    data: Value, scale: Value, zero: Value | None = None, *, axis: int = 1, block_size: int = 0, output_dtype: int = 0
+) -> Value:
+    factor, offset = (
+        quantising.spread(scale, data, axis, block_size),
+        zero and quantising.spread(zero, data, axis, block_size),
+    )
+    return quantising.dequantise(data, factor, offset, element_type(output_dtype) if output_dtype else scale.dtype)
+
+
+def _by_rows(parameter: Value) -> Value:
+    """A vector has a number for each row of the left operand."""
+    return views.unsqueeze(parameter, [1]) if parameter.rank == 1 and parameter.shape != (1,) else parameter
+
+
+@lowers("MatMulInteger")
+def lower_matmul_integer(
+    left: Value, right: Value, left_zero: Value | None = None, right_zero: Value | None = None
+) -> Value:
+    return products.matmul(
+        quantising.centred(left, left_zero and _by_rows(left_zero)), quantising.centred(right, right_zero)
+    )
+
+
+@lowers("ConvInteger")
+def lower_conv_integer(
+    data: Value,
+    weights: Value,
+    data_zero: Value | None = None,
+    weights_zero: Value | None = None,
+    *,
+    auto_pad: str = "NOTSET",
+    dilations: Integers = (),
+    group: int = 1,
+    kernel_shape: Integers = (),
+    pads: Integers = (),
+    strides: Integers = (),
+) -> Value:
+    return lower_conv(
+        quantising.centred(data, data_zero and quantising.spread(data_zero, data, 1)),
+        quantising.centred(weights, weights_zero and quantising.spread(weights_zero, weights, 0)),
+        auto_pad=auto_pad,
+        dilations=dilations,
+        group=group,
+        kernel_shape=kernel_shape,
+        pads=pads,
+        strides=strides,
+    )
+
+
+def _requantised(sums: Value, scales: tuple[Value, Value, Value], zero: Value) -> Value:
+    one, other, result = (op.cast(scale, DType.FLOAT32) for scale in scales)
+    steps = op.multiply(op.cast(sums, DType.FLOAT32), op.divide(op.multiply(one, other), result))
+    return quantising.rounded(steps, zero, zero.dtype)
+
+
+@lowers("QLinearMatMul")
+def lower_qlinear_matmul(
+    left: Value,
+    left_scale: Value,
+    left_zero: Value,
+    right: Value,
+    right_scale: Value,
+    right_zero: Value,
+    scale: Value,
+    zero: Value,
+) -> Value:
+    sums = lower_matmul_integer(left, right, left_zero, right_zero)
+    return _requantised(sums, (_by_rows(left_scale), right_scale, _by_rows(scale)), _by_rows(zero))
+
+
+@lowers("QLinearConv")
+def lower_qlinear_conv(
+    data: Value,
+    data_scale: Value,
+    data_zero: Value,
+    weights: Value,
+    weights_scale: Value,
+    weights_zero: Value,
+    scale: Value,
+    zero: Value,
+    bias: Value | None = None,
+    *,
+    auto_pad: str = "NOTSET",
+    dilations: Integers = (),
+    group: int = 1,
+    kernel_shape: Integers = (),
+    pads: Integers = (),
+    strides: Integers = (),
+) -> Value:
+    sums = lower_conv_integer(
+        data,
+        weights,
+        data_zero,
+        weights_zero,
+        auto_pad=auto_pad,
+        dilations=dilations,
+        group=group,
+        kernel_shape=kernel_shape,
+        pads=pads,
+        strides=strides,
+    )
+    scales = (views.reshape(data_scale, ()), quantising.spread(weights_scale, sums, 1), views.reshape(scale, ()))
+    return _requantised(products.add_bias(sums, bias), scales, views.reshape(zero, ()))

@@ -1,0 +1,99 @@
+"""ONNX's resizing."""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+import math
+from collections.abc import Sequence
+
+from tensorkiln.errors import ModelError
+from tensorkiln.frontends.onnx.registry import choice, lowers
+from tensorkiln.ir import sizes
+from tensorkiln.ir.graph import Value
+from tensorkiln.ir.ops import core, reading, resize
+
+Integers = Sequence[int]
+
+
+class AspectPolicy(enum.Enum):
+    STRETCH = "stretch"
+    NOT_LARGER = "not_larger"
+    NOT_SMALLER = "not_smaller"
+
+
+@lowers("Upsample")
+@lowers("Resize", since=10)
+def lower_upsample(
+    data: Value, given_scales: Value | None = None, *, mode: str = "nearest", scales: Sequence[float] = ()
+) -> Value:
+    factors = scales if given_scales is None else core.known_floats(given_scales, "the scales")
+    interpolation = choice(resize.Interpolation, "mode", mode.replace("bilinear", "linear"))
+    for stretch in _scale_stretches(data, range(data.rank), factors):
+        rounding = resize.Rounding.CEIL if (stretch.scale or 1) < 1 else resize.Rounding.FLOOR
+        data = resize.resize(data, [stretch], resize.Sampling(interpolation, resize.Coordinates.ASYMMETRIC, rounding))
+    return data
+
+
+@lowers("Resize", since=11)
+def lower_resize(
+    data: Value,
+    roi: Value | None = None,
+    scales: Value | None = None,
+    extents: Value | None = None,
+    *,
+    antialias: int = 0,
+    axes: Integers = (),
+    coordinate_transformation_mode: str = "half_pixel",
+    cubic_coeff_a: float = -0.75,
+    exclude_outside: int = 0,
+    extrapolation_value: float = 0.0,
+    keep_aspect_ratio_policy: str = "stretch",
+    mode: str = "nearest",
+    nearest_mode: str = "round_prefer_floor",
+) -> Value:
+    sampling = resize.Sampling(
+        choice(resize.Interpolation, "mode", mode),
+        choice(resize.Coordinates, "coordinate_transformation_mode", coordinate_transformation_mode),
+        choice(resize.Rounding, "nearest_mode", nearest_mode),
+        cubic_coeff_a,
+        bool(exclude_outside),
+        bool(antialias),
+        extrapolation_value,
+    )
+    chosen = core.normalise_axes(axes or range(data.rank), data.rank)
+    if extents is not None and extents.shape != (0,):
+        policy = choice(AspectPolicy, "keep_aspect_ratio_policy", keep_aspect_ratio_policy)
+        stretches = _size_stretches(data, chosen, reading.known_sizes(extents, "the sizes"), policy)
+    elif scales is not None:
+        stretches = _scale_stretches(data, chosen, core.known_floats(scales, "the scales"))
+    else:
+        raise ModelError("either scales or sizes must be given")
+    if sampling.coordinates is resize.Coordinates.TF_CROP_AND_RESIZE and roi is not None:
+        corners = core.known_floats(roi, "the region of interest")
+        if len(corners) != 2 * len(chosen):
+            raise ModelError(f"the region of interest needs {2 * len(chosen)} numbers, not {len(corners)}")
+        regions = zip(stretches, corners, corners[len(chosen) :], strict=False)
+        stretches = [dataclasses.replace(stretch, region=(start, end)) for stretch, start, end in regions]
+    return resize.resize(data, stretches, sampling)
+
+
+def _scale_stretches(data: Value, axes: Integers, scales: Sequence[float]) -> list[resize.Stretch]:
+    if len(scales) != len(axes):
+        raise ModelError(f"{len(scales)} scales are given for {len(axes)} dimensions")
+    pairs = zip(axes, scales, strict=True)
+    return [resize.Stretch(axis, resize.scaled_extent(data.shape[axis], scale), scale) for axis, scale in pairs]
+
+
+def _size_stretches(data: Value, axes: Integers, extents: sizes.Shape, policy: AspectPolicy) -> list[resize.Stretch]:
+    if len(extents) != len(axes):
+        raise ModelError(f"{len(extents)} sizes are given for {len(axes)} dimensions")
+    for extent in extents:
+        core.require_at_least(extent, 0, "a size of {left} is asked for")
+    if policy is AspectPolicy.STRETCH:
+        return [resize.Stretch(axis, extent) for axis, extent in zip(axes, extents, strict=True)]
+    role = "with keep_aspect_ratio_policy, a resized shape"
+    before = core.static([data.shape[axis] for axis in axes], role)
+    ratios = [new / max(old, 1) for new, old in zip(core.static(extents, role), before, strict=True)]
+    scale = min(ratios) if policy is AspectPolicy.NOT_LARGER else max(ratios)
+    return [resize.Stretch(axis, math.floor(scale * old + 0.5), scale) for axis, old in zip(axes, before, strict=True)]

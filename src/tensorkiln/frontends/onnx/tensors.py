@@ -1,0 +1,51 @@
+"""The contents of ONNX's tensors: dense, sparse, or in a file beside the model."""
+
+from __future__ import annotations
+
+import math
+from pathlib import Path
+
+import numpy as np
+import onnx
+from onnx import external_data_helper, numpy_helper
+
+from tensorkiln.dtypes import Array, DType
+from tensorkiln.errors import ModelError
+from tensorkiln.frontends.onnx.registry import element_type
+
+
+def read_array(tensor: onnx.TensorProto | onnx.SparseTensorProto, model_path: Path | None) -> Array:
+    if isinstance(tensor, onnx.SparseTensorProto):
+        values, places = read_array(tensor.values, model_path), read_array(tensor.indices, model_path)
+        try:
+            dense = np.zeros(tuple(tensor.dims), values.dtype)
+            dense.put(places if places.ndim == 1 else np.ravel_multi_index(tuple(places.T), dense.shape), values)
+        except (ValueError, IndexError, TypeError):
+            raise ModelError("a sparse tensor has positions outside its shape") from None
+        return dense
+    dtype = element_type(tensor.data_type)
+    if external_data_helper.uses_external_data(tensor):
+        if model_path is None:
+            raise ModelError("the data is in a file beside the model, so give the model's path, not its bytes")
+        return _read_external(tensor, dtype, model_path)
+    try:
+        return numpy_helper.to_array(tensor)
+    except ValueError:
+        raise ModelError("the data does not fit the declared shape") from None
+
+
+def _read_external(tensor: onnx.TensorProto, dtype: DType, model_path: Path) -> Array:
+    """Straight into an array, as protobuf holds at most 2 GB."""
+    entries = {entry.key: entry.value for entry in tensor.external_data}
+    location, count = entries.get("location", ""), math.prod(tensor.dims)
+    try:
+        path, offset = (model_path.parent / location).resolve(), int(entries.get("offset", 0))
+        # In a model hub's cache, the model and its data are both links into one other folder.
+        inside = any(map(path.is_relative_to, (model_path.parent.resolve(), model_path.resolve().parent)))
+        size_bytes = count * dtype.itemsize
+        whole = int(entries.get("length", size_bytes)) == size_bytes and min(offset, *tensor.dims, 0) == 0
+        if inside and whole and path.is_file() and offset + size_bytes <= path.stat().st_size:
+            return np.fromfile(path, dtype.numpy, count, offset=offset).reshape(tuple(tensor.dims))
+    except (OSError, ValueError, TypeError, RuntimeError):
+        pass
+    raise ModelError(f"the data file {location!r} must be whole, and inside the model's folder")

@@ -1,0 +1,134 @@
+"""Non-maximum suppression. A set of boxes is a list of four tensors: two least coordinates, then two greatest."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from tensorkiln.dtypes import DType
+from tensorkiln.ir import primitives, sizes
+from tensorkiln.ir.functions import Function
+from tensorkiln.ir.graph import Value
+from tensorkiln.ir.ops import arithmetic as op
+from tensorkiln.ir.ops import core, flow, indexing, reading, reductions, sorting, views
+from tensorkiln.ir.primitives import Suppress
+from tensorkiln.ir.sizes import Size
+
+_ROUNDS_AT_A_TIME = 128
+_MOST_CANDIDATES = 4096
+
+
+def coordinates(boxes: Value) -> list[Value]:
+    """The four numbers in the last dimension."""
+    core.require_equal(boxes.shape[-1], 4, "a box has {left} numbers, not 4")
+    return [op.widen(views.select(boxes, -1, place)) for place in range(4)]
+
+
+def corners(numbers: Sequence[Value], *, centred: bool) -> list[Value]:
+    """From two opposite corners, or from a centre and a size."""
+    pairs = list(zip(numbers[:2], numbers[2:], strict=True))
+    if centred:
+        halves = [(centre, op.multiply(size, 0.5)) for centre, size in pairs]
+        return [op.subtract(*pair) for pair in halves] + [op.add(*pair) for pair in halves]
+    return [op.minimum(*pair) for pair in pairs] + [op.maximum(*pair) for pair in pairs]
+
+
+def _overlaps(boxes: Sequence[Value]) -> Value:
+    """The intersection over the union of each pair in a row, as [rows, count, count]."""
+    one, other = ([views.unsqueeze(side, [axis]) for side in boxes] for axis in (2, 1))
+
+    def area(box: Sequence[Value]) -> Value:
+        return op.multiply(*(op.maximum(op.subtract(box[side + 2], box[side]), 0) for side in range(2)))
+
+    shared = area([*map(op.maximum, one[:2], other[:2]), *map(op.minimum, one[2:], other[2:])])
+    own = area(boxes)
+    union = op.subtract(op.add(views.unsqueeze(own, [2]), views.unsqueeze(own, [1])), shared)
+    return op.where(op.less(0, shared), op.divide(shared, union), 0)
+
+
+def _kept(waiting: Value, clashes: Callable[[], Value], rounds: Size, *, may_stop_early: bool) -> Value:
+    """Which candidates greedy selection keeps in that many rounds. Stopping early makes the host wait."""
+
+    def suppress(states: Value, count: Size) -> Value:
+        return core.make(primitives.Suppress(count), [clashes(), states], states.dtype, states.shape)
+
+    def step(number: Size, carried: list[Value]) -> flow.Iteration:
+        after = suppress(carried[0], sizes.minimum(rounds - number * _ROUNDS_AT_A_TIME, _ROUNDS_AT_A_TIME))
+        return flow.Iteration(
+            [after], proceed=reading.flag(reductions.largest(op.equal(after, Suppress.WAITING), [0, 1]))
+        )
+
+    states = op.cast(waiting, DType.INT32)
+    if may_stop_early and sizes.high(rounds) > _ROUNDS_AT_A_TIME:
+        (states,) = flow.loop(sizes.ceil_divide(rounds, _ROUNDS_AT_A_TIME), [states], step)
+    else:
+        states = suppress(states, rounds)
+    return op.equal(states, Suppress.KEPT)
+
+
+def select_by_class(
+    boxes: Sequence[Value], scores: Value, most: Size, overlap: Value, least_score: Value | None
+) -> Value:
+    """Rows of image, class and box, for boxes [images, count] and scores [images, classes, count].
+
+    At most `most` are kept of a class. Those over `least_score` take part, and clash above `overlap`.
+    """
+    core.keep_precision()
+    images, classes, count = scores.shape
+    scores = views.reshape(op.widen(scores), (images * classes, count))
+    passing = op.equal(scores, scores) if least_score is None else op.less(least_score, scores)
+    places, counts = indexing.true_places(passing)
+    waiting = op.less(op.cast(core.positions(places.shape, 1), counts.dtype), counts)
+    candidates = op.where(waiting, views.take_along(scores, places, 1), -math.inf)
+    width = places.shape[1]
+    places = views.take_along(places, sorting.sorted_places(candidates, 1, width, descending=True), 1)
+    image = sizes.floor_divide(places.axes[0], classes)
+    ranked = [views.gather(side, places.shape, (image, places)) for side in boxes]
+    rounds = sizes.clamp(most, 0, width)
+    kept = _kept(waiting, lambda: op.less(overlap, _overlaps(ranked)), rounds, may_stop_early=True)
+    chosen = indexing.flat_true_places(kept, sizes.high(images * classes * rounds))
+    columns = [*indexing.unravel(chosen, (images, classes, width))[:2], views.take(views.flatten(places), chosen, 0)]
+    return op.cast(views.stack(columns, 1), DType.INT64)
+
+
+@dataclass(frozen=True)
+class Detections:
+    """The best boxes of each image, padded with zeros."""
+
+    count: Value
+    boxes: Value
+    scores: Value
+    classes: Value
+
+
+def detect(
+    boxes: Sequence[Value], scores: Value, passing: Value, most: int, overlap: float, *, across_classes: bool
+) -> Detections:
+    """For boxes [images, count, classes or 1] and scores [images, count, classes]. They clash from `overlap` on.
+
+    Only each image's best few thousand scores take part, so no size depends on data and the host never waits.
+    """
+    core.keep_precision()
+    images, count, classes = scores.shape
+    flat = views.reshape(op.where(passing, scores, -math.inf), (images, count * classes))
+    width = sizes.minimum(count * classes, max(_MOST_CANDIDATES, most))
+    places = op.cast(sorting.sorted_places(flat, 1, width, descending=True), DType.INT32)
+    box, label = indexing.unravel(places, (count, classes))
+    ranked = [views.gather(side, places.shape, (places.axes[0], box, label)) for side in boxes]
+    best = views.take_along(flat, places, 1)
+
+    def clashes() -> Value:
+        close = op.less_equal(overlap, _overlaps(ranked))
+        alike = op.equal(views.unsqueeze(label, [2]), views.unsqueeze(label, [1]))
+        return close if across_classes else op.both(close, alike)
+
+    kept = op.cast(_kept(op.less(-math.inf, best), clashes, most, may_stop_early=False), DType.INT32)
+    found = reductions.total(kept, [1])
+    slots = op.cast(core.positions((images, most), 1), DType.INT32)
+    chosen = indexing.search(views.unsqueeze(reductions.scan(Function.ADD, kept, 1), [1]), op.add(slots, 1))
+
+    def picked(source: Value) -> Value:
+        return op.where(op.less(slots, found), views.take_along(source, chosen, 1), 0)
+
+    return Detections(found, views.stack([picked(side) for side in ranked], 2), picked(best), picked(label))

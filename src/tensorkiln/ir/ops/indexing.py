@@ -1,0 +1,98 @@
+"""Operations whose positions come from data: scatters, searches, and keeping the elements that pass a test."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from tensorkiln.dtypes import DType
+from tensorkiln.errors import ModelError
+from tensorkiln.ir import primitives, sizes
+from tensorkiln.ir.functions import Function
+from tensorkiln.ir.graph import Value
+from tensorkiln.ir.ops import arithmetic as op
+from tensorkiln.ir.ops import core, reading, reductions, views
+from tensorkiln.ir.ranges import value_range
+from tensorkiln.ir.sizes import Size
+
+
+def from_end(positions: Value, extent: Size) -> Value:
+    """Negative positions count from the end."""
+    if not positions.dtype.is_integer:
+        raise ModelError(f"indices must be integers, not {positions.dtype}")
+    if positions.array is not None and positions.array.size:
+        reach = max(int(positions.array.max()) + 1, -int(positions.array.min()))
+        core.require_at_least(extent, reach, "the indices need a size of {right}, but it is {left}")
+    if value_range(positions)[0] >= 0:
+        return positions
+    if sizes.high(extent) > positions.dtype.highest:
+        positions = op.cast(positions, DType.INT64)
+    return op.where(op.less(positions, 0), op.add(positions, op.size_like(extent, positions)), positions)
+
+
+def scatter(
+    target: Value,
+    index: Sequence[Size | Value],
+    updates: Value,
+    function: Function | None = None,
+    colliding: Sequence[int] = (),
+) -> Value:
+    """`target` with `updates` put at `index`, which is over the updates' axes, as for `views.gather`.
+
+    With a function they are combined with what is there, and may collide along the dimensions `colliding`.
+    """
+    if updates.dtype != target.dtype:
+        raise ModelError(f"updates of {updates.dtype} can't go into {target.dtype}")
+    if 0 in updates.shape or 0 in target.shape:
+        return target
+    if function is not None and target.dtype is DType.BOOL:
+        function = Function.OR if function in (Function.ADD, Function.MAXIMUM) else Function.AND
+    plain, lookups = views.with_lookups(index, target.shape, updates.shape)
+    primitive = primitives.Scatter(plain, (), tuple(lookups), function, tuple(colliding) if function else ())
+    return core.make(primitive, [updates, *lookups.values(), target], target.dtype, target.shape)
+
+
+def permute(source: Value, places: Value, length: Size) -> Value:
+    """Rows of `length` in which each element of `source` is at its place; together they must fill every one.
+
+    `source` has the rows' dimensions, and then any others. An element whose place is `length` or more is dropped.
+    """
+    shape = (source.shape[0], length)
+    (row, place), lookups = views.with_lookups((source.axes[0], places), (shape[0], length + 1), source.shape)
+    primitive = primitives.Scatter((row, place), (length - 1 - place,), tuple(lookups))
+    return core.make(primitive, [source, *lookups.values()], source.dtype, shape)
+
+
+def search(table: Value, keys: Value) -> Value:
+    """For each key, how many elements are less in a sorted row. The table's last dimension is that row."""
+    shape = views.broadcast_shape(table.shape[:-1], keys.shape)
+    operands = [views.align(table, (*shape, table.shape[-1])), views.align(keys, shape)]
+    return core.make(primitives.Search(), operands, DType.INT32, shape)
+
+
+def true_places(mask: Value, most: Size | None = None) -> tuple[Value, Value]:
+    """Where each row of [rows, length] is true, in order, and how many such places it has.
+
+    The result is as wide as the most that any row has, which the caller may know to be at most `most`. Beyond its
+    count, a row holds `length`.
+    """
+    rows, length = mask.shape
+    ones = op.cast(mask, DType.INT32)
+    counts = reductions.total(ones, [1])
+    width = reading.count(views.reshape(reductions.largest(counts, [0]), ()), length if most is None else most)
+    ordinals = op.cast(op.add(core.positions((rows, width), 1), 1), DType.INT32)
+    return search(views.unsqueeze(reductions.scan(Function.ADD, ones, 1), [1]), ordinals), counts
+
+
+def flat_true_places(mask: Value, most: Size | None = None) -> Value:
+    """Where the mask is true, as positions in its flattened form."""
+    return views.flatten(true_places(views.unsqueeze(views.flatten(mask), [0]), most)[0])
+
+
+def unravel(flat: Value, shape: Sequence[Size]) -> list[Value]:
+    """For positions in a flattened tensor, their position along each of its dimensions."""
+    index: list[Value] = []
+    for extent in reversed(shape):
+        rest = op.divide(flat, op.size_like(extent, flat))
+        index.append(op.subtract(flat, op.multiply(rest, op.size_like(extent, flat))))
+        flat = rest
+    return index[::-1]

@@ -1,0 +1,125 @@
+"""Sizes from the contents of tensors. Unless they follow from shapes, the host reads them during the run."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+
+from tensorkiln.dtypes import DType
+from tensorkiln.errors import ModelError
+from tensorkiln.ir import control, primitives, sizes
+from tensorkiln.ir.fold import fold, size_tensor
+from tensorkiln.ir.graph import Value
+from tensorkiln.ir.ops import arithmetic, core, views
+from tensorkiln.ir.ranges import value_range
+from tensorkiln.ir.sizes import Shape, Size
+
+MOST_READ_ELEMENTS = 64
+_LARGEST_SIZE = 2**30
+
+Extent = tuple[int, int, int]
+"""The least, the typical and the most."""
+
+
+def known_sizes(value: Value, role: str) -> Shape:
+    """The elements of an integer tensor. Raises NotKnownError if they depend on data and have no bound."""
+    _check_integers(value, role)
+    return _elements(_resolved(value, role))
+
+
+def extents(shape: Value, role: str = "the shape") -> Shape:
+    """Known sizes that can't be negative."""
+    found = known_sizes(shape, role)
+    for extent in found:
+        core.require_at_least(extent, 0, "a size of {left} is asked for")
+    return found
+
+
+def one_size(value: Value, role: str) -> Size:
+    return known_sizes(views.reshape(value, ()), role)[0]
+
+
+def clamped_sizes(value: Value, role: str, limits: Sequence[Extent]) -> Shape:
+    """The elements, where any beyond its limits would have the same effect as the limit. They need no bound."""
+    _check_integers(value, role)
+    value = core.scope().reads.get(value, value)
+    if _is_known(value):
+        return _elements(value)
+    flat = views.reshape(arithmetic.cast(value, DType.INT64), (len(limits),))
+    if isinstance(value.primitive, primitives.Concat) and all(part.rank == 1 for part in value.operands):
+        starts = itertools.accumulate((sizes.low(part.shape[0]) for part in value.operands), initial=0)
+        spans = zip(value.operands, itertools.pairwise(starts), strict=True)
+        return tuple(size for part, (start, stop) in spans for size in clamped_sizes(part, role, limits[start:stop]))
+    least, most = (core.constant([limit[end] for limit in limits], DType.INT64) for end in (0, 2))
+    return _elements(read(arithmetic.clip(flat, least, most), limits, core.layer_name()))
+
+
+def most_of(value: Value) -> int:
+    """The most that an element of an integer tensor can be."""
+    return int(value_range(value)[1])
+
+
+def count(value: Value, most: Size) -> Size:
+    """A number from 0 to `most` that has been computed, such as how many elements pass a test."""
+    (found,) = clamped_sizes(value, "a count", [(0, sizes.typical(most), sizes.high(most))])
+    return found
+
+
+def flag(value: Value) -> Size:
+    """A condition as 0 or 1."""
+    if value.dtype is not DType.BOOL:
+        raise ModelError(f"a condition must be bool, not {value.dtype}")
+    return count(views.reshape(arithmetic.cast(value, DType.INT64), ()), 1)
+
+
+def read(value: Value, limits: Sequence[Extent], label: str, advice: str = "") -> Value:
+    """`value` as a tensor of sizes. A run in which an element is outside its limits fails, with the advice."""
+    labels = [label] if len(limits) == 1 else [f"{label}[{place}]" for place in range(len(limits))]
+    symbols = tuple(core.unknown(name, *limit) for name, limit in zip(labels, limits, strict=True))
+    core.perform(control.Read((), symbols, advice), [arithmetic.cast(value, DType.INT64)])
+    elements = [symbol.low if symbol.low == symbol.high else symbol for symbol in symbols]
+    core.scope().reads[value] = size_tensor(elements, value.shape, value.dtype)
+    return core.scope().reads[value]
+
+
+def element_count(value: Value) -> int | None:
+    """How many sizes a tensor holds, if it is an integer one that is small enough to hold sizes."""
+    total = sizes.product(value.shape)
+    return total if value.dtype.is_integer and isinstance(total, int) and total <= MOST_READ_ELEMENTS else None
+
+
+def _check_integers(value: Value, role: str) -> None:
+    if not value.dtype.is_integer:
+        raise ModelError(f"{role} must be integers, not {value.dtype}")
+
+
+def _is_known(value: Value) -> bool:
+    return isinstance(value.primitive, primitives.Constant | primitives.SizeTensor) or 0 in value.shape
+
+
+def _elements(value: Value) -> Shape:
+    if isinstance(value.primitive, primitives.SizeTensor):
+        return value.primitive.elements
+    return () if value.array is None else tuple(value.array.ravel().tolist())
+
+
+def _resolved(value: Value, role: str) -> Value:
+    value = core.scope().reads.get(value, value)
+    if _is_known(value):
+        return value
+    total = element_count(value)
+    if total is None:
+        raise core.NotKnownError(f"{role} must be at most {MOST_READ_ELEMENTS} numbers, and always as many", value)
+    # Only the parts of a shape that come from data are read, so the others keep their meaning.
+    moves = isinstance(value.primitive, primitives.Concat | primitives.Reindex)
+    if moves and all(element_count(operand) is not None for operand in value.operands):
+        folded = fold(value.with_operands([_resolved(operand, role) for operand in value.operands]))
+        if _is_known(folded):
+            return folded
+    least, most = value_range(value)
+    if not abs(most) <= _LARGEST_SIZE:
+        raise core.NotKnownError(f"{role} depends on data, and nothing bounds it", value, boundable=True)
+    high = math.ceil(most)
+    low = math.floor(least) if least >= -_LARGEST_SIZE else min(0, high)
+    return read(value, [(low, high, high)] * total, core.layer_name())

@@ -1,0 +1,107 @@
+"""Recurrent layers: a cell, stepped through time in a loop."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from tensorkiln.ir import sizes
+from tensorkiln.ir.graph import Value
+from tensorkiln.ir.ops import arithmetic as op
+from tensorkiln.ir.ops import core, flow, products, views
+from tensorkiln.ir.sizes import Size
+
+Activation: TypeAlias = Callable[[Value], Value]
+Cell: TypeAlias = Callable[[Value, Sequence[Value]], Sequence[Value]]
+"""From one step's projected input and the states, to the next states. The first of those is the output."""
+
+
+@dataclass(frozen=True)
+class Weights:
+    """Of one direction. The matrices multiply from the right, and their columns run over the gates."""
+
+    input: Value
+    state: Value
+    input_bias: Value
+    state_bias: Value
+
+
+def gates(joined: Value, count: int) -> list[Value]:
+    width = sizes.floor_divide(joined.shape[-1], count)
+    return [views.narrow(joined, -1, place * width, width) for place in range(count)]
+
+
+def _both_parts(projected: Value, hidden: Value, weights: Weights) -> Value:
+    return op.add(op.add(products.matmul(hidden, weights.state), weights.state_bias), projected)
+
+
+def simple_cell(weights: Weights, activations: Sequence[Activation]) -> Cell:
+    return lambda projected, states: [activations[0](_both_parts(projected, states[0], weights))]
+
+
+def gated_cell(weights: Weights, activations: Sequence[Activation], *, resets_after_product: bool) -> Cell:
+    """A GRU, with its gates in the order update, reset, candidate."""
+    gate, squash = activations
+    width = weights.state.shape[0]
+    shared = 3 * width if resets_after_product else 2 * width
+    matrix, bias = (views.narrow(item, -1, 0, shared) for item in (weights.state, weights.state_bias))
+    last_matrix, last_bias = (gates(item, 3)[2] for item in (weights.state, weights.state_bias))
+
+    def step(projected: Value, states: Sequence[Value]) -> list[Value]:
+        (hidden,), given = states, gates(projected, 3)
+        own = gates(op.add(products.matmul(hidden, matrix), bias), 3 if resets_after_product else 2)
+        update, reset = (gate(op.add(given[place], own[place])) for place in range(2))
+        if resets_after_product:
+            remembered = op.multiply(reset, own[2])
+        else:
+            remembered = op.add(products.matmul(op.multiply(reset, hidden), last_matrix), last_bias)
+        candidate = squash(op.add(given[2], remembered))
+        return [op.add(op.multiply(op.subtract(1, update), candidate), op.multiply(update, hidden))]
+
+    return step
+
+
+def memory_cell(weights: Weights, activations: Sequence[Activation], peepholes: Value | None, *, coupled: bool) -> Cell:
+    """An LSTM, with its gates in the order input, output, forget, candidate. If `coupled`, forget is 1 - input."""
+    gate, squash, emit = activations
+
+    def step(projected: Value, states: Sequence[Value]) -> list[Value]:
+        hidden, memory = states
+        sums = gates(_both_parts(projected, hidden, weights), 4)
+
+        def opened(place: int, seen: Value) -> Value:
+            if peepholes is None:
+                return gate(sums[place])
+            return gate(op.add(sums[place], op.multiply(gates(peepholes, 3)[place], seen)))
+
+        admit = opened(0, memory)
+        retain = op.subtract(1, admit) if coupled else opened(2, memory)
+        memory = op.add(op.multiply(retain, memory), op.multiply(admit, squash(sums[3])))
+        return [op.multiply(opened(1, memory), emit(memory)), memory]
+
+    return step
+
+
+def unroll(
+    cell: Cell, weights: Weights, inputs: Value, initial: Sequence[Value], lengths: Value | None, *, backward: bool
+) -> list[Value]:
+    """For inputs [time, batch, features]: the last states, and then every step's output.
+
+    Beyond its length, a sequence keeps its states and gives zeros.
+    """
+    projected = op.add(products.matmul(inputs, weights.input), weights.input_bias)
+    count = inputs.shape[0]
+
+    def step(number: Size, states: list[Value]) -> flow.Iteration:
+        time = count - 1 - number if backward else number
+        following = cell(views.select(projected, 0, time), states)
+        if lengths is None:
+            return flow.Iteration(following, following[:1])
+        running = op.less(core.size_scalar(time, lengths.dtype), views.unsqueeze(lengths, [1]))
+        kept = [op.where(running, new, old) for new, old in zip(following, states, strict=True)]
+        return flow.Iteration(kept, [op.where(running, kept[0], 0)])
+
+    *last, outputs = flow.loop(count, initial, step)
+    outputs = views.relabel(outputs, (count, *outputs.shape[1:]))
+    return [*last, views.flip(outputs, 0) if backward else outputs]

@@ -1,0 +1,122 @@
+"""A graph as a list of steps over buffers, which have no addresses yet. Branches and loops are jumps."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from tensorkiln.dtypes import Array, DType
+from tensorkiln.ir.graph import Guard
+from tensorkiln.ir.kernels import Kernel, Slot
+from tensorkiln.ir.sizes import Shape, Size, Symbol
+
+
+@dataclass(frozen=True, eq=False)
+class Buffer:
+    """Memory that steps share: an input, an output, an intermediate, or a constant with `contents`."""
+
+    slot: Slot
+    contents: Array | None = None
+    """In memory order, but perhaps as a view, and of a wider type than the slot's."""
+
+
+STATE = Buffer(Slot(DType.UINT64, (2,)))
+"""Holds `primitives.State`, and lasts from run to run."""
+
+
+@dataclass(frozen=True)
+class Landing:
+    """Where in its buffer a kernel's result is, in elements, and which of the model's tensors that is."""
+
+    tensor: str
+    shape: Shape
+    strides: Shape
+    start: Size
+
+
+@dataclass(frozen=True)
+class Call:
+    """A kernel with a buffer for each of its slots, and the layers that it does the work of."""
+
+    kernel: Kernel
+    buffers: tuple[Buffer, ...]
+    layers: tuple[str, ...]
+    kind: str
+    result: str
+    """The type and shape of what it stores. Like `kind` and `landing`, this is only for reports."""
+    landing: Landing | None = None
+    is_timeable: bool = True
+    """Whether made-up data at the typical sizes give it one right result."""
+
+    @property
+    def written(self) -> Buffer:
+        return self.buffers[self.kernel.store.buffer]
+
+
+@dataclass(frozen=True)
+class ReadSizes:
+    """From one buffer of int64s."""
+
+    buffers: tuple[Buffer, ...]
+    symbols: tuple[Symbol, ...]
+    advice: str
+
+
+@dataclass(frozen=True)
+class CallPlugin:
+    buffers: tuple[Buffer, ...]
+    """Its inputs and then its outputs, each of the type and shape in `tensors`."""
+    tensors: tuple[tuple[DType, Shape], ...]
+    input_count: int
+    name: str
+    attributes: str
+    layer: str
+
+
+@dataclass(frozen=True)
+class AssignSizes:
+    """All at once."""
+
+    symbols: tuple[Symbol, ...]
+    values: Shape
+
+
+@dataclass(frozen=True, eq=False)
+class Label:
+    pass
+
+
+@dataclass(frozen=True)
+class JumpTo:
+    label: Label
+    unless: Size = 0
+    """No jump is made if this is positive."""
+
+
+Step: TypeAlias = Call | ReadSizes | CallPlugin | Guard | AssignSizes | Label | JumpTo
+
+
+def buffers_of(step: Step) -> tuple[Buffer, ...]:
+    return step.buffers if isinstance(step, Call | ReadSizes | CallPlugin) else ()
+
+
+def rebound(steps: Sequence[Step], replacements: Mapping[Buffer, Buffer]) -> list[Step]:
+    return [
+        dataclasses.replace(step, buffers=tuple(replacements.get(buffer, buffer) for buffer in step.buffers))
+        if isinstance(step, Call | ReadSizes | CallPlugin)
+        else step
+        for step in steps
+    ]
+
+
+@dataclass(frozen=True)
+class Routine:
+    steps: Sequence[Step]
+    inputs: Mapping[str, Buffer]
+    outputs: Mapping[str, Buffer]
+
+    @property
+    def calls(self) -> list[Call]:
+        return [step for step in self.steps if isinstance(step, Call)]

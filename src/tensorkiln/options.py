@@ -1,0 +1,92 @@
+"""A build's options, checked, and spelled as the flags that give the same build."""
+
+from __future__ import annotations
+
+import fnmatch
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from tensorkiln import files
+from tensorkiln.dtypes import DType
+from tensorkiln.errors import BuildError
+from tensorkiln.network.bounds import Bound, BoundOrRange
+from tensorkiln.network.network import Network
+from tensorkiln.network.profile import ShapeOrRange
+from tensorkiln.plan.schema import Program
+
+Profile: TypeAlias = Mapping[str, ShapeOrRange]
+
+PRECISIONS = {"fp32": DType.FLOAT32, "fp16": DType.FLOAT16, "bf16": DType.BFLOAT16}
+DEFAULT_LEVEL, _HIGHEST_LEVEL = 3, 5
+
+
+@dataclass(frozen=True)
+class Options:
+    """As `build` documents them. Raises BuildError for one of the wrong kind."""
+
+    precision: str
+    layer_precisions: Mapping[str, str] | None
+    shapes: Profile | Sequence[Profile] | None
+    bounds: Mapping[str, BoundOrRange] | None
+    tf32: bool
+    workspace: int | None
+    level: int
+    cache_dir: files.PathLike | None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.cache_dir, str | os.PathLike | None):
+            raise BuildError(f"cache_dir must be a path, not {self.cache_dir!r}.")
+        for name, example in (("layer_precisions", {"*norm*": "fp32"}), ("bounds", {"length": 1000})):
+            given = getattr(self, name)
+            if given is not None and not (isinstance(given, Mapping) and all(isinstance(key, str) for key in given)):
+                raise BuildError(f"{name} must be a dict by name, such as {example}, not {given!r}.")
+        for precision in (self.precision, *(self.layer_precisions or {}).values()):
+            if not isinstance(precision, str) or precision not in PRECISIONS:
+                raise BuildError(f"{precision!r} is not a supported precision. Choose {', '.join(PRECISIONS)}.")
+        if not self.profiles or not all(isinstance(profile, Mapping) for profile in self.profiles):
+            raise BuildError(
+                "shapes must be a dict by input name, such as {'x': (1, 3, 224, 224)}, or a list of such dicts, "
+                f"not {self.shapes!r}."
+            )
+        if self.workspace is not None and (not isinstance(self.workspace, int) or self.workspace < 0):
+            raise BuildError(f"workspace must be a number of bytes, not {self.workspace!r}.")
+        if not isinstance(self.level, int) or not 0 <= self.level <= _HIGHEST_LEVEL:
+            raise BuildError(f"optimization_level must be from 0 to {_HIGHEST_LEVEL}, not {self.level!r}.")
+
+    @property
+    def profiles(self) -> Sequence[Profile]:
+        return self.shapes if isinstance(self.shapes, Sequence) else [{} if self.shapes is None else self.shapes]
+
+    def layer_types(self, network: Network) -> dict[str, DType]:
+        """A pattern is a layer's name or a glob. Where several match, the last counts."""
+        names = [layer.name for layer in network.all_layers()]
+        types: dict[str, DType] = {}
+        for pattern, precision in (self.layer_precisions or {}).items():
+            matched = [name for name in names if name == pattern or fnmatch.fnmatchcase(name, pattern)]
+            if not matched:
+                raise BuildError(f"A precision is given for {pattern!r}, which matches no layer. `inspect` lists them.")
+            types |= dict.fromkeys(matched, PRECISIONS[precision])
+        return types
+
+    def flags(self, programs: Sequence[Program], bounds: Mapping[str, Bound]) -> tuple[str, ...]:
+        flags = ["--precision", self.precision]
+        named = {name for profile in self.profiles for name in profile}
+        for program in programs:
+            for port, own in zip(program.inputs, program.profile, strict=True):
+                if port.name in named and own.opt:
+                    shapes = [own.opt] if own.min == own.max else [own.min, own.opt, own.max]
+                    flags += ["--shape", _spelled(port.name, shapes)]
+        for name, bound in bounds.items():
+            flags += ["--bound", _spelled(name, [bound.low, bound.typical, bound.high])]
+        for pattern, precision in (self.layer_precisions or {}).items():
+            flags += ["--layer-precision", f"{pattern}={precision}"]
+        flags += [] if self.tf32 else ["--no-tf32"]
+        flags += [] if self.workspace is None else ["--workspace", str(self.workspace)]
+        flags += [] if self.level == DEFAULT_LEVEL else ["--optimization-level", str(self.level)]
+        return tuple(flags)
+
+
+def _spelled(name: str, rows: Sequence[Sequence[int]]) -> str:
+    return name + "=" + ":".join("x".join(map(str, row)) for row in rows)

@@ -1,0 +1,169 @@
+"""Following a program's steps for given input shapes.
+
+The host takes the checks, assignments and jumps itself, as far ahead as it can, and collects the launches that it
+passes into a segment, which the device runs with no more help. Only reading a size or calling a plugin ends one.
+So a program without those is one segment, with its counted loops written out.
+"""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from tensorkiln.errors import InputError
+from tensorkiln.plan.schema import Assign, Check, Jump, Launch, Plugin, Read, Region
+from tensorkiln.runtime import shapes as checks
+from tensorkiln.runtime.device import Dispatch, Script
+from tensorkiln.runtime.loaded import LoadedEngine, Workspace
+from tensorkiln.runtime.shapes import Shapes
+from tensorkiln.runtime.tensors import view_of
+
+_LONGEST_SEGMENT = 4096
+"""In steps."""
+_MOST_SEGMENTS = 128
+
+
+@dataclass
+class Segment:
+    script: Script
+    launches: list[Launch]
+    sizes: list[int]
+    """As they are at its end."""
+    end: int
+    """The first step that it has not taken."""
+    uses: dict[int, list[tuple[int, int]]]
+    """For each port, the launches and arguments that point at it."""
+    addresses: dict[int, int] = field(default_factory=dict)
+
+    def point_at(self, addresses: Sequence[int]) -> None:
+        for port, uses in self.uses.items():
+            if addresses[port] != self.addresses.get(port):
+                self.addresses[port] = addresses[port]
+                for launch, place in uses:
+                    self.script.set_argument(launch, place, addresses[port])
+
+
+class Execution:
+    """For one set of input shapes, and one workspace. Ports are numbered inputs first.
+
+    `contents` has the elements of each input that holds sizes. Raises ShapeError if the engine can't take them.
+    """
+
+    def __init__(self, loaded: LoadedEngine, workspace: Workspace, shapes: Shapes, contents: Shapes) -> None:
+        self.number = checks.best_program(loaded.programs, shapes)
+        program = self.program = loaded.programs[self.number]
+        checks.check_contents(program, contents)
+        self._loaded, self._shapes, self._table = loaded, shapes, loaded.tables[self.number]
+        self._bases = {
+            "arena": workspace.arena.address,
+            "weights": loaded.weights.address,
+            "state": workspace.state.address,
+        }
+        self._later: collections.OrderedDict[tuple[int, ...], Segment] = collections.OrderedDict()
+        self._first = self._segment(0, self._table.evaluate(shapes, contents))
+        self._last = self._first
+        self.addresses: Sequence[int] = ()
+        """Where the ports are. Set this before a run."""
+        is_whole = self._first.end == len(program.steps)
+        late = set() if is_whole else {*self._table.variables, *self._table.following(self._table.variables)}
+        self.output_shapes = [
+            tuple(-1 if size in late else self._first.sizes[size] for size in port.shape) for port in program.outputs
+        ]
+        """With -1 for a size that only a run finds."""
+
+    def last_output_shape(self, place: int) -> tuple[int, ...]:
+        return tuple(self._last.sizes[size] for size in self.program.outputs[place].shape)
+
+    def run(self, stream: int) -> None:
+        for segment in self.segments(stream):
+            segment.script.run(stream)
+
+    def segments(self, stream: int) -> Iterator[Segment]:
+        """The segments of one run, each of which the caller must have queued before it asks for the next."""
+        segment, steps = self._first, self.program.steps
+        while True:
+            segment.point_at(self.addresses)
+            yield segment
+            if segment.end == len(steps):
+                self._last = segment
+                return
+            segment = self._after(segment, stream)
+
+    def address(self, region: Region) -> int:
+        port = self._port(region)
+        return self._bases[region.space] + region.offset if port is None else self.addresses[port]
+
+    def _port(self, region: Region) -> int | None:
+        return (
+            None
+            if region.space in self._bases
+            else region.offset + len(self.program.inputs) * (region.space == "output")
+        )
+
+    def _after(self, segment: Segment, stream: int) -> Segment:
+        program, device = self.program, self._loaded.device
+        step, start = program.steps[segment.end], segment.end
+        found: dict[int, int] = {}
+        if isinstance(step, Read | Plugin):
+            if device.is_capturing(stream):
+                raise InputError(
+                    "This engine has the host read sizes or call plugins as it runs, so it can't be captured in a "
+                    "CUDA graph. Enqueue it outside the capture."
+                )
+            start += 1
+        if isinstance(step, Read):
+            numbers = np.empty(len(step.variables), np.int64)
+            device.read(view_of(numbers, "", None), self.address(program.regions[step.region]), stream)
+            checks.check_read(step, numbers.tolist(), program, self._shapes)
+            found = dict(zip(step.variables, numbers.tolist(), strict=True))
+        elif isinstance(step, Plugin):
+            places = [self.address(program.regions[operand.region]) for operand in step.inputs + step.outputs]
+            self._loaded.plugins[step.name].call(step, places, segment.sizes, device, stream)
+        key = (start, *(found.get(variable, segment.sizes[variable]) for variable in self._table.variables))
+        if key not in self._later:
+            sizes = list(segment.sizes)
+            self._table.assign(sizes, tuple(found), list(found.values()))
+            self._later[key] = self._segment(start, sizes)
+            if len(self._later) > _MOST_SEGMENTS:
+                self._later.popitem(last=False)
+        self._later.move_to_end(key)
+        return self._later[key]
+
+    def _segment(self, place: int, sizes: list[int]) -> Segment:
+        program, functions = self.program, self._loaded.functions[self.number]
+        launches: list[Launch] = []
+        dispatches: list[Dispatch] = []
+        uses: dict[int, list[tuple[int, int]]] = {}
+        for _ in range(len(program.steps) + _LONGEST_SEGMENT):
+            if place == len(program.steps) or isinstance(step := program.steps[place], Read | Plugin):
+                break
+            place += 1
+            if isinstance(step, Check):
+                checks.enforce(step, sizes, program, self._shapes)
+            elif isinstance(step, Assign):
+                self._table.assign(sizes, step.variables, [sizes[value] for value in step.values])
+            elif isinstance(step, Jump):
+                place = place if sizes[step.unless] > 0 else step.to
+            elif sizes[step.grid] > 0:
+                arguments = self._arguments(step, sizes, uses, len(launches))
+                launches.append(step)
+                dispatches.append(Dispatch(functions[step.entry], sizes[step.grid], arguments, step.overlap))
+        return Segment(self._loaded.device.script(dispatches), launches, sizes, place, uses)
+
+    def _arguments(
+        self, launch: Launch, sizes: Sequence[int], uses: dict[int, list[tuple[int, int]]], number: int
+    ) -> list[int]:
+        values = [0] * len(launch.arguments)
+        for place, argument in enumerate(launch.arguments):
+            if argument.type == "buffer":
+                region = self.program.regions[argument.value]
+                if (port := self._port(region)) is None:
+                    values[place] = self._bases[region.space] + region.offset
+                else:
+                    uses.setdefault(port, []).append((number, place))
+            elif argument.type != "null":
+                values[place] = sizes[argument.value]
+        return values

@@ -1,0 +1,89 @@
+"""Running an engine with its inputs already on the device, to time it or to look at each kernel's result."""
+
+from __future__ import annotations
+
+import statistics
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+
+from tensorkiln.dtypes import Array
+from tensorkiln.plan.schema import KernelNote, TensorNote
+from tensorkiln.runtime import shapes
+from tensorkiln.runtime.device import Dispatch, Work
+from tensorkiln.runtime.execution import Execution
+from tensorkiln.runtime.loaded import LoadedEngine
+from tensorkiln.runtime.tensors import view_of
+
+_BATCH_OF_RUNS = 256
+_REPEATED_LAUNCHES = 8
+
+
+class Probe:
+    def __init__(self, loaded: LoadedEngine, inputs: Mapping[str, Array]) -> None:
+        program, self._device = loaded.programs[0], loaded.device
+        shapes.check_names(inputs, program.inputs, "input", all_needed=True)
+        views = [view_of(inputs[port.name], f"Input {port.name!r}", None) for port in program.inputs]
+        for view, port in zip(views, program.inputs, strict=True):
+            shapes.check_tensor(view, port, "Input", self._device.gpu)
+        pairs = zip(program.inputs, program.value_profile, strict=True)
+        contents = tuple(tuple(np.ravel(inputs[port.name]).tolist()) if bounds.max else () for port, bounds in pairs)
+        with self._device.active():
+            self._workspace = loaded.new_workspace()
+            self._stream = self._workspace.stream.handle
+            self.execution = Execution(loaded, self._workspace, tuple(view.shape for view in views), contents)
+            self._ports = [self._device.allocate(region.bytes) for region in self.execution.program.ports]
+            for view, memory in zip(views, self._ports, strict=False):
+                self._device.write(memory.address, view, self._stream)
+            self.execution.addresses = [memory.address for memory in self._ports]
+
+    def runs_us(self, seconds: float) -> list[float]:
+        """The time of each run, for about `seconds` after a warm-up."""
+        self._repeat(self.execution, seconds / 10)
+        return self._repeat(self.execution, seconds)
+
+    def kernels_us(self, seconds: float) -> list[float]:
+        """The median time of each kernel's launches, repeated alone, and so with their data in the cache."""
+        launches: list[list[Dispatch]] = [[] for _ in self.execution.program.kernels]
+        with self._device.active():
+            for segment in self.execution.segments(self._stream):
+                segment.script.run(self._stream)
+                for step, launch in enumerate(segment.launches):
+                    launches[launch.kernel].append(segment.script.current(step))
+        # On a GPU, one launch is too short to time by itself.
+        copies = 1 if self._device.gpu is None else _REPEATED_LAUNCHES
+        scripts = (self._device.script(own * copies) for own in launches)
+        return [statistics.median(self._repeat(script, seconds / len(launches))) / copies for script in scripts]
+
+    def results(self) -> Iterator[tuple[KernelNote, Array | None]]:
+        """Each kernel of one run in turn, with the model's tensor that it wrote, if it wrote one."""
+        kernels, device = self.execution.program.kernels, self._device
+        with device.active():
+            for segment in self.execution.segments(self._stream):
+                for step, launch in enumerate(segment.launches):
+                    device.script([segment.script.current(step)]).run(self._stream)
+                    following = [item.kernel for item in segment.launches[step + 1 : step + 2]]
+                    if following != [launch.kernel]:
+                        note = kernels[launch.kernel]
+                        yield note, None if note.tensor is None else self._read(note.tensor, segment.sizes)
+
+    def _read(self, tensor: TensorNote, sizes: list[int]) -> Array:
+        dtype = tensor.stored.dtype
+        shape, strides = ([sizes[size] for size in own] for own in (tensor.stored.shape, tensor.strides))
+        count = 1 + sum((extent - 1) * stride for extent, stride in zip(shape, strides, strict=True))
+        flat = np.empty(count if all(shape) else 0, f"u{dtype.itemsize}")
+        start = self.execution.address(self.execution.program.regions[tensor.stored.region])
+        self._device.read(view_of(flat, "", None), start + sizes[tensor.start] * dtype.itemsize, self._stream)
+        return np.lib.stride_tricks.as_strided(flat, shape, [step * dtype.itemsize for step in strides]).view(
+            dtype.numpy
+        )
+
+    def _repeat(self, work: Work, seconds: float) -> list[float]:
+        with self._device.active():
+            times = self._device.time_us(work, self._stream, 3)
+            # Each run costs the host some microseconds too, which bounds the count for the tiniest scripts.
+            remaining = int(seconds * 1e6 / max(statistics.median(times), 20)) - len(times)
+            while remaining > 0:
+                times += self._device.time_us(work, self._stream, min(remaining, _BATCH_OF_RUNS))
+                remaining -= _BATCH_OF_RUNS
+        return times

@@ -1,0 +1,105 @@
+"""Checking an engine against its model, and finding where it first goes wrong."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tensorkiln.builder import build
+from tensorkiln.errors import BuildError, EngineError, InputError
+from tensorkiln.frontends.onnx import ModelSource, import_model, read_model
+from tensorkiln.runtime.engine import Engine
+from tensorkiln.runtime.samples import random_inputs
+from tensorkiln.verification.diagnosis import Finding, diagnose, relative_error
+from tensorkiln.verification.reference import run_reference
+
+__all__ = ["Finding", "Verification", "verify"]
+
+_TOLERANCES = {"tf32": 1e-2, "fp16": 1e-2, "bf16": 8e-2}
+_STRICT_TOLERANCE = 1e-4
+
+
+@dataclass(frozen=True)
+class Verification:
+    """What `verify` found. Its text is the report that the command prints."""
+
+    reference: str
+    """What the engine was compared with."""
+    tolerance: float
+    errors: Mapping[str, float]
+    """Each output's relative L2 error. It is infinite for another shape, integer, NaN or infinity."""
+    finding: Finding | None
+    """Where things first go wrong. An overflow or a NaN is reported even if the outputs match."""
+
+    @property
+    def passed(self) -> bool:
+        return all(error <= self.tolerance for error in self.errors.values())
+
+    def __str__(self) -> str:
+        lines = [f"Compared with {self.reference}, to a relative error of {self.tolerance:g}:"]
+        lines += [
+            f"  {name!r}: {error:.1e}{'' if error <= self.tolerance else ', WRONG'}"
+            for name, error in self.errors.items()
+        ]
+        lines.append("The engine matches." if self.passed else "The engine does not match.")
+        return "\n".join(lines + ([] if self.finding is None else [str(self.finding)]))
+
+
+def verify(
+    model: ModelSource,
+    engine: Engine | None = None,
+    inputs: Mapping[str, Any] | None = None,
+    *,
+    tolerance: float | None = None,
+    **options: Any,
+) -> Verification:
+    """Compare an engine with onnxruntime if that is installed and takes the model, or else with `onnx.reference`.
+
+    Args:
+        engine: the default is to build one, with `options` as for `build`, and by default for the inputs' shapes.
+        inputs: NumPy arrays by name. The default is random ones, of the shapes that the engine is tuned for.
+        tolerance: the most relative L2 error of an output. The default is 1e-4, or 1e-2 if the engine uses FP16 or
+            TF32, or 8e-2 if it uses BF16.
+
+    Raises:
+        ModelError: the model can't be read or built, or no reference can run it.
+        EngineError: the engine is not of this model.
+    """
+    if tolerance is not None and not (isinstance(tolerance, int | float) and tolerance >= 0):
+        raise InputError(f"The tolerance must be a number that is not negative, not {tolerance!r}.")
+    if inputs is not None and not (
+        isinstance(inputs, Mapping) and all(isinstance(item, np.ndarray | np.generic) for item in inputs.values())
+    ):
+        raise InputError("The inputs to verify with must be a dict of NumPy arrays by name.")
+    proto, path = read_model(model)
+    network = import_model(proto, path)
+    if engine is None:
+        if inputs is not None and not options.get("shapes"):
+            options["shapes"] = {name: array.shape for name, array in inputs.items()}
+        engine = build(model, **options)
+    elif not isinstance(engine, Engine):
+        raise EngineError(f"The engine must come from `build` or `load`, not be a {type(engine).__name__}.")
+    elif options:
+        raise BuildError(f"The option {next(iter(options))!r} is for a new build, so it can't go with an engine.")
+    own = {info.name for info in engine.inputs + engine.outputs}
+    if differing := own ^ {tensor.name for tensor in (*(entry.tensor for entry in network.inputs), *network.outputs)}:
+        raise EngineError(f"The engine is not of this model: only one of them has {min(differing)!r}. Rebuild it.")
+    loaded = engine._load()
+    arrays = (
+        random_inputs(loaded.programs, {})
+        if inputs is None
+        else {name: np.asarray(item) for name, item in inputs.items()}
+    )
+    got = engine.run(arrays)
+    kernels = [kernel for program in loaded.programs for kernel in program.kernels]
+    if tolerance is None:
+        tolerance = max((_TOLERANCES.get(kernel.precision, 0) for kernel in kernels), default=0) or _STRICT_TOLERANCE
+    reference, wanted = run_reference(proto, path, arrays, {kernel.tensor.name for kernel in kernels if kernel.tensor})
+    errors = {name: relative_error(array, wanted[name]) for name, array in got.items()}
+    passed = all(error <= tolerance for error in errors.values())
+    return Verification(
+        reference, tolerance, errors, diagnose(loaded, network, arrays, wanted, None if passed else tolerance)
+    )

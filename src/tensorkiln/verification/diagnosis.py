@@ -1,0 +1,138 @@
+"""Finding the first kernel whose result is wrong, by running the engine itself one kernel at a time."""
+
+from __future__ import annotations
+
+import math
+import shlex
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from tensorkiln.dtypes import Array, DType
+from tensorkiln.network.network import Network
+from tensorkiln.plan.schema import KernelNote
+from tensorkiln.runtime.loaded import LoadedEngine
+from tensorkiln.runtime.probe import Probe
+
+_LARGEST_FLOAT16 = 65504.0
+_REDUCED = ("tf32", "fp16", "bf16")
+
+
+@dataclass(frozen=True)
+class Finding:
+    """The first of the model's tensors that an engine stores wrongly."""
+
+    cause: Literal["overflow", "nan", "mismatch"]
+    layers: tuple[str, ...]
+    """Those that were fused to make it, in the model's order."""
+    tensor: str
+    detail: str
+    layer_precisions: Mapping[str, str]
+    """What to add to the build's, to keep the trouble in FP32. It is empty if precision is not the cause."""
+
+    def __str__(self) -> str:
+        first, *others = self.layers or ["?"]
+        fused = f" (fused with {', '.join(map(repr, others))})" if others else ""
+        text = f"The first layer that goes wrong is {first!r}{fused}: tensor {self.tensor!r} {self.detail}."
+        flags = " ".join(f"--layer-precision {shlex.quote(f'{name}=fp32')}" for name in self.layer_precisions)
+        return f"{text}\nTo keep it in FP32, build with:\n  {flags}" if flags else text
+
+
+def relative_error(got: Array, wanted: Array) -> float:
+    if got.shape != wanted.shape:
+        return math.inf
+    if not DType.of(got.dtype).is_float:
+        return 0 if np.array_equal(got, wanted) else math.inf
+    ours, theirs = got.astype(np.float64), wanted.astype(np.float64)
+    finite = np.isfinite(theirs)
+    if not np.isfinite(ours[finite]).all() or not np.array_equal(ours[~finite], theirs[~finite], equal_nan=True):
+        return math.inf
+    return float(np.linalg.norm(ours[finite] - theirs[finite]) / max(float(np.linalg.norm(theirs[finite])), 1e-30))
+
+
+def diagnose(
+    loaded: LoadedEngine,
+    network: Network,
+    inputs: Mapping[str, Array],
+    wanted: Mapping[str, Array],
+    tolerance: float | None,
+) -> Finding | None:
+    """Without a tolerance, it only looks for overflow and NaN."""
+    probe = Probe(loaded, inputs)
+    program = probe.execution.program
+    suspects: list[KernelNote] = []
+    earlier: list[KernelNote] = []
+    for kernel, got in probe.results():
+        suspects.append(kernel)
+        if kernel.tensor is None or got is None or kernel.tensor.name not in wanted:
+            continue
+        name, right = kernel.tensor.name, wanted[kernel.tensor.name]
+        if (largest := _overflow(kernel, right)) is not None:
+            lifted = _in_order(network, _overflowing(network, program.kernels, wanted))
+            detail = f"reaches {largest:.3g}, which overflows FP16"
+            return Finding("overflow", _in_order(network, suspects), name, detail, dict.fromkeys(lifted, "fp32"))
+        error, has_nan = relative_error(got, right), DType.of(got.dtype).is_float and bool(np.isnan(got).any())
+        if has_nan and error < math.inf:
+            return Finding(
+                "nan",
+                _in_order(network, suspects),
+                name,
+                "has NaNs in the reference too, so they come from the model or its inputs",
+                {},
+            )
+        if has_nan or (tolerance is not None and error > tolerance):
+            detail = "has NaNs" if has_nan else f"is off by {error:.1e}" if error < math.inf else "differs"
+            # A kernel may only be magnifying the rounding of those that feed it.
+            involved = suspects + _sources(network, suspects, earlier)
+            lifted = _in_order(network, involved) if any(item.precision in _REDUCED for item in involved) else ()
+            if any(region.space == "state" for region in program.regions):
+                detail += "; the model draws random numbers, which differ from the reference's"
+            return Finding(
+                "nan" if has_nan else "mismatch",
+                _in_order(network, suspects),
+                name,
+                detail,
+                dict.fromkeys(lifted, "fp32"),
+            )
+        earlier, suspects = earlier + suspects, []
+    return None
+
+
+def _largest(array: Array) -> float:
+    sizes = np.abs(array.astype(np.float64))
+    return float(sizes[np.isfinite(sizes)].max(initial=0))
+
+
+def _overflow(kernel: KernelNote, right: Array) -> float | None:
+    is_narrow = kernel.tensor is not None and kernel.tensor.stored.dtype is DType.FLOAT16
+    return largest if is_narrow and (largest := _largest(right)) > _LARGEST_FLOAT16 else None
+
+
+def _overflowing(network: Network, kernels: Sequence[KernelNote], wanted: Mapping[str, Array]) -> list[KernelNote]:
+    """The kernels that write a tensor beyond FP16's range in FP16, and those that read one."""
+    names = {
+        kernel.tensor.name
+        for kernel in kernels
+        if kernel.tensor and kernel.tensor.name in wanted and _overflow(kernel, wanted[kernel.tensor.name])
+    }
+    touching = {
+        layer.name
+        for layer in network.layers
+        if any(tensor and tensor.name in names for tensor in layer.inputs + layer.outputs)
+    }
+    return [kernel for kernel in kernels if touching.intersection(kernel.layers)]
+
+
+def _sources(network: Network, readers: Sequence[KernelNote], kernels: Sequence[KernelNote]) -> list[KernelNote]:
+    """Those of `kernels` that have reduced precision, and make what the readers read."""
+    names = {name for reader in readers for name in reader.layers}
+    read = {tensor for layer in network.layers if layer.name in names for tensor in layer.reads}
+    writers = {layer.name for layer in network.layers if read.intersection(layer.outputs)}
+    return [kernel for kernel in kernels if kernel.precision in _REDUCED and writers.intersection(kernel.layers)]
+
+
+def _in_order(network: Network, kernels: Iterable[KernelNote]) -> tuple[str, ...]:
+    names = {name for kernel in kernels for name in kernel.layers}
+    return tuple(layer.name for layer in network.all_layers() if layer.name in names)
