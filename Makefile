@@ -10,7 +10,7 @@ CUDA_IF_GPU = $(shell nvidia-smi --list-gpus 2>/dev/null | grep -q '^GPU' && ech
 export ORT_DISABLE_TELEMETRY := 1
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: test lint demo lock clean
+.PHONY: test lint conformance demo lock clean
 .NOTPARALLEL:
 
 # Tests always take the cuda extra: without a GPU, kernels are still compiled and interpreted.
@@ -22,6 +22,10 @@ lint: $(VENV)/.extra-test $(VENV)/.extra-cuda
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
+
+# All of ONNX's node cases; it rewrites the table in docs/operators.md. `make conformance ARGS="--device CUDA"` uses a GPU.
+conformance: $(VENV)/.extra-test $(VENV)/.extra-cuda
+	$(BIN)/python -m tests.conformance --docs docs/operators.md $(ARGS)
 
 # `make demo PHOTO=cat.jpg` classifies a photo of your own.
 demo: $(VENV)/.extra-demo $(CUDA_IF_GPU)

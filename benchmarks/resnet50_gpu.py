@@ -6,10 +6,7 @@ tensorkiln gets the model's own FP32 NCHW input, and converts it inside the time
 
 import argparse
 import copy
-import itertools
-import statistics
 import tempfile
-import time
 import warnings
 from collections.abc import Callable
 from pathlib import Path
@@ -19,12 +16,7 @@ import torchvision
 from torch.fx.experimental.optimization import fuse
 
 import tensorkiln as tk
-
-TOLERANCE = 1e-2
-ROUNDS, RUNS_A_ROUND = 7, 30
-
-Runner = tuple[Callable[[], object], torch.Tensor]
-"""Something that queues one inference on the current stream, and the tensor that it fills."""
+from gpu_timing import bound, build, compare, in_cuda_graph
 
 
 def random_resnet50() -> torch.nn.Module:
@@ -83,37 +75,6 @@ def with_fused_cudnn(network: torch.nn.Module) -> Callable[[torch.Tensor], torch
     return forward
 
 
-def in_cuda_graph(function: Callable[[torch.Tensor], torch.Tensor], images: torch.Tensor) -> Runner:
-    x = images.half().contiguous(memory_format=torch.channels_last)
-    for _ in range(3):
-        function(x)
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        result = function(x)
-    return (lambda keep=(x, function): graph.replay()), result
-
-
-def bound(engine: tk.Engine, images: torch.Tensor) -> Runner:
-    context, stream = engine.context(), torch.cuda.current_stream()
-    result = torch.empty(len(images), 1000, device="cuda")
-    context.bind({"x": images}, {"y": result})
-    return (lambda: context.enqueue(stream)), result
-
-
-def median_ms(runners: dict[str, Runner]) -> dict[str, float]:
-    """The contestants take turns, so that all see the same clocks and temperature."""
-    times: dict[str, list[float]] = {name: [] for name in runners}
-    for _ in range(ROUNDS):
-        for name, (run, _result) in runners.items():
-            events = [torch.cuda.Event(enable_timing=True) for _ in range(RUNS_A_ROUND + 1)]
-            for event in events:
-                run()
-                event.record()
-            torch.cuda.synchronize()
-            times[name] += [start.elapsed_time(stop) for start, stop in itertools.pairwise(events)]
-    return {name: statistics.median(samples) for name, samples in times.items()}
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--batches", type=int, nargs="+", default=[1, 8, 128])
@@ -129,36 +90,25 @@ def main() -> None:
         path = Path(folder, "resnet50.onnx")
         export(network, path)
 
-        def build(*batches: int) -> tk.Engine:
-            started = time.perf_counter()
-            engine = tk.build(
-                path, device="cuda", precision="fp16", shapes={"x": [(batch, 3, 224, 224) for batch in batches]}
-            )
-            print(f"built for batch {':'.join(map(str, batches))} in {time.perf_counter() - started:.1f} s", flush=True)
-            return engine
+        def build_for(*batches: int) -> tk.Engine:
+            shapes = {"x": [(batch, 3, 224, 224) for batch in batches]}
+            return build(path, shapes, "batch " + ":".join(map(str, batches)))
 
-        engines = {batch: build(batch, batch, batch) for batch in options.batches}
-        dynamic = build(1, 8, 128)
+        engines = {batch: build_for(batch, batch, batch) for batch in options.batches}
+        dynamic = build_for(1, 8, 128)
 
     for batch, engine in engines.items():
         images = torch.randn(batch, 3, 224, 224, device="cuda")
         torch.backends.cudnn.benchmark = False
         wanted = network(images)
         torch.backends.cudnn.benchmark = True
-        peers = {"cuDNN fused": in_cuda_graph(with_fused_cudnn(halved), images)}
+        halves = images.half().contiguous(memory_format=torch.channels_last)
+        peers = {"cuDNN fused": in_cuda_graph(with_fused_cudnn(halved), halves)}
         if not options.no_compile:
-            peers["torch.compile"] = in_cuda_graph(
-                torch.compile(halved, dynamic=False, options={"freezing": True}), images
-            )
-        runners = {"tensorkiln": bound(engine, images), "tensorkiln 1:8:128": bound(dynamic, images), **peers}
-        times = median_ms(runners)
-        fastest_peer = min(times[name] for name in peers)
-        for name, (_, result) in runners.items():
-            error = ((result.float() - wanted).norm() / wanted.norm()).item()
-            if not error <= TOLERANCE:
-                raise SystemExit(f"{name} is wrong at batch {batch}: its relative error is {error:.1e}")
-            ratio = fastest_peer / times[name]
-            print(f"batch {batch:<4}{name:<20}{times[name]:7.3f} ms{ratio:6.2f}x   error {error:.1e}", flush=True)
+            compiled = torch.compile(halved, dynamic=False, options={"freezing": True})
+            peers["torch.compile"] = in_cuda_graph(compiled, halves)
+        ours = {"tensorkiln": bound(engine, {"x": images}), "tensorkiln 1:8:128": bound(dynamic, {"x": images})}
+        compare(f"batch {batch}", ours, peers, wanted)
 
 
 if __name__ == "__main__":

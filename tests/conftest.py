@@ -12,6 +12,7 @@ from tensorkiln.tuning import tuner
 from tensorkiln.tuning.compiling import Compiler
 from tensorkiln.tuning.pool import Pool
 from tests.support import targets
+from tests.support.compilers import LastingPool
 from tests.support.fake_driver import FakeDriver
 
 
@@ -32,7 +33,7 @@ def cache_folder(tmp_path_factory, worker_id):
 
 @pytest.fixture(scope="session")
 def compiler_pool():
-    pool = targets.LastingPool(2)
+    pool = LastingPool(2)
     yield pool
     Pool.close(pool)
 

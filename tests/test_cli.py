@@ -4,6 +4,7 @@ import json
 import shlex
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -140,3 +141,34 @@ def test_odd_names_stay_text(tmp_path):
     )
     assert "\x1b" not in printed
     assert np.load(tmp_path / "out.npz")[name + ":0"].tolist() == [0, 1]
+
+
+def test_verify(folder, cpu_engine):
+    assert "The engine matches." in tensorkiln(folder, "verify net.onnx --input in.npy --device cpu -O0").stdout
+    text = tensorkiln(folder, "verify net.onnx --engine net.engine --tolerance 1e-12", code=1).stdout
+    assert "WRONG" in text
+    assert "The first layer that goes wrong is 'stem'" in text
+    assert "is for a new build" in tensorkiln(folder, "verify net.onnx --engine net.engine --precision fp16", 2).stderr
+
+
+def test_profiles_bounds_layer_precisions_and_plugins(folder):
+    net = Net()
+    filtered = net.MedianFilter(net.input(1, (3, 4, 9)), domain="com.example", width=3)
+    onnx.save(net.model(net.Tile(filtered, net.input(2, dtype=np.int64), name="tile")), folder / "custom.onnx")
+    np.savez(folder / "custom.npz", x0=np.array([[1, 9, 2, 3]], np.float32), x1=np.array([2, 1]))
+    plugins = f"--plugins {Path(__file__).parents[1] / 'examples' / 'custom_plugin.py'}"
+    flags = "--shape x0=1x4 --shape x0=1x3:1x8:1x9 --bound x1=1x1:2x2:3x3 --layer-precision 't*=fp32'"
+    tensorkiln(folder, f"build custom.onnx --device cpu -O0 {flags} {plugins}")
+    text = tensorkiln(folder, "inspect custom.engine").stdout
+    for part in (
+        "[1, 4]; min [1, 3], opt [1, 8]",
+        "holds min [1, 1]",
+        "Kernels of profile 1",
+        "plugins com.example::Median",
+    ):
+        assert part in text
+    assert "needs the plugin" in tensorkiln(folder, "run custom.engine -i custom.npz", code=1).stderr
+    assert "float32[2, 2]  from 2 to 3" in tensorkiln(folder, f"run custom.engine -i custom.npz {plugins}").stdout
+    assert "Latency" in tensorkiln(folder, f"bench custom.engine --shape x0=1x7 --layers --seconds 0 {plugins}").stdout
+    assert flags in tensorkiln(folder, "run custom.engine --device cuda", code=1).stderr
+    assert "no such file" in tensorkiln(folder, "run custom.engine --plugins absent.py", code=1).stderr

@@ -131,3 +131,29 @@ def test_results_and_later_runs_wait_for_an_enqueued_run(torch, built):
         seen = read()
         torch.cuda.synchronize()
         check(built, image, seen)
+
+
+def test_sizes_from_data_and_from_inputs_on_the_gpu(torch):
+    net = Net()
+    x, count = net.input(5), net.input(1, dtype=np.int64)
+    engine = tk.build(
+        net.model(net.NonZero(x), net.Tile(x, count)), device="cuda", bounds={count: 3}, optimization_level=0
+    )
+    numbers = torch.tensor([0.0, 2, 0, 3, 4], device="cuda")
+    places, tiled = map(torch.from_dlpack, engine.run({x: numbers, count: torch.tensor([2], device="cuda")}).values())
+    assert places.is_cuda
+    assert (places.tolist(), tiled.tolist()) == ([[1, 3, 4]], numbers.tolist() * 2)
+
+
+def test_random_numbers_change_in_a_captured_graph(torch):
+    net = Net()
+    engine = tk.build(net.model(net.RandomUniformLike(net.input(64), seed=1.0)), device="cuda", optimization_level=0)
+    context, graph = engine.context(), torch.cuda.CUDAGraph()
+    (result,) = map(torch.from_dlpack, context.bind({"x0": torch.zeros(64, device="cuda")}).values())
+    with torch.cuda.graph(graph):
+        context.enqueue(torch.cuda.current_stream())
+    draws = set()
+    for _ in range(3):
+        graph.replay()
+        draws.add(tuple(result.tolist()))
+    assert len(draws) == 3

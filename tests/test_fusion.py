@@ -11,6 +11,8 @@ from tensorkiln.network.lowering import lower
 from tensorkiln.network.profile import input_shapes
 from tensorkiln.passes import compile_graph
 from tensorkiln.passes.traits import Traits
+from tests.suite import transformers
+from tests.suite.catalogue import CASES
 from tests.support.onnx_models import Net
 
 HALF = Traits(DType.FLOAT16, half_types=frozenset({DType.FLOAT16}), load_bytes=16)
@@ -149,3 +151,59 @@ def test_a_long_chain_of_views_is_cut_before_its_indices_explode(net):
     for shape in [(4, 15), (12, 5), (6, 10)] * 8:
         x = net.Reshape(net.Transpose(x), shape)
     assert max(len(load.offset.key) for call in calls_of(net, x) for load in call.kernel.loads) < 10_000
+
+
+def kinds(calls):
+    return [call.kind for call in calls]
+
+
+@pytest.mark.parametrize(("encoder", "opset"), [(transformers.old_encoder, 11), (transformers.new_encoder, 19)])
+def test_an_encoder_layer_is_seven_kernels(encoder, opset):
+    nets = [Net(opset) for _ in range(2)]
+    short, long = (calls_of(net, encoder(net, layers)) for net, layers in zip(nets, (2, 4), strict=True))
+    layer = ["matmul", "attention", "matmul", "reduce", "matmul", "matmul", "reduce"]
+    assert (kinds(long)[-14:], len(long) - len(short)) == (layer * 2, 14)
+    assert len({call.kernel for call in long}) <= len({call.kernel for call in short}) + 1, "equal layers share code"
+    assert not any(
+        slot.shape.count(slot.shape[-1]) > 1 for call in long for slot in call.kernel.slots if not slot.constant
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "count"),
+    [
+        ("grouped_causal_attention_with_a_cache", 1),
+        ("attention_with_heads_in_the_batch", 1),
+        ("fully_masked_rows_are_nan_if_the_model_says_so", 2),
+        ("attention_of_one_query_over_learned_keys", 2),
+    ],
+)
+def test_attention_is_recognised(name, count):
+    net = Net(CASES[name].opset)
+    outputs = CASES[name].function(net)
+    assert kinds(calls_of(net, *([outputs] if isinstance(outputs, str) else outputs))).count("attention") == count
+
+
+def test_near_misses_of_attention(net):
+    scores, values = net.MatMul(net.input(8, 8), net.input(8, 8)), net.input(8, 8)
+    weights = net.Softmax(scores)
+    assert "attention" in kinds(calls_of(net, net.MatMul(weights, values)))
+    for outputs in (
+        [net.MatMul(weights, values), weights],
+        [net.MatMul(net.Softmax(scores, axis=0), values)],
+        [net.MatMul(net.Transpose(weights), values)],
+        [net.MatMul(net.Softmax(net.Add(scores, net.Transpose(scores))), values)],
+        [net.MatMul(net.Where(net.input(8, 8, dtype=bool), 0.0, weights), values)],
+    ):
+        assert "attention" not in kinds(calls_of(net, *outputs))
+
+
+def test_products_with_epilogues_of_their_own_are_not_joined(net):
+    x = net.input(4, 16)
+    gate, up = (net.MatMul(x, net.weights(16, 32)) for _ in range(2))
+    assert kinds(calls_of(net, net.Mul(net.Sigmoid(gate), up))).count("matmul") == 2
+
+
+def test_a_loop_changes_its_state_in_place(net):
+    lstm = net.LSTM(net.input((2, 3, 4), 1, 8), net.weights(1, 32, 8), net.weights(1, 32, 8), hidden_size=8)
+    assert kinds(calls_of(net, lstm, traits=Traits())).count("map") <= 6

@@ -1,5 +1,6 @@
 """Accuracy and special values of the scalar functions."""
 
+import dataclasses
 import math
 
 import ml_dtypes
@@ -7,6 +8,7 @@ import numpy as np
 import pytest
 from onnx import TensorProto
 
+from tensorkiln.backends.cuda import gpus
 from tests.support import targets
 from tests.support.onnx_models import Net, assert_matches, reference
 
@@ -153,3 +155,87 @@ def test_corners_of_reductions_and_pads(target):
         False,
         True,
     )
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_every_function_in_both_widths(dtype, target):
+    sizes = np.concatenate([np.geomspace(1e-12, 1e6, 400), np.linspace(0, 6, 400), 1 - np.geomspace(1e-7, 0.1, 50)])
+    x = np.concatenate([sizes, -sizes, [np.inf, -np.inf, np.nan]]).astype(dtype)
+    functions = {name: getattr(np, name.lower()) for name in ("Sin", "Cos", "Tan", "Sinh", "Cosh", "Expm1", "Log1p")}
+    functions |= {"A" + name: getattr(np, "arc" + name) for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh")}
+    functions |= {"Exp": np.exp, "Log": np.log, "Tanh": np.tanh, "Erf": np.vectorize(math.erf)}
+    net = Net(29)
+    data = net.input(x.size, dtype=dtype)
+    for (name, function), got in zip(
+        functions.items(), run(target, net, [getattr(net, name)(data) for name in functions], x), strict=True
+    ):
+        with np.errstate(all="ignore"):
+            wanted = function(x.astype(np.float64)).astype(dtype)
+        grows = name in ("Exp", "Expm1", "Sinh", "Cosh") and not target.startswith("cpu")
+        tolerance = 2e-14 if dtype is np.float64 else 1e-5 if grows else 1e-6
+        np.testing.assert_allclose(got, wanted, tolerance, 2 * np.finfo(dtype).smallest_normal, err_msg=name)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64, np.int64, np.uint64, np.int8])
+def test_remainders_are_exact(dtype, target):
+    net = Net(28)
+    left, right = net.rng.integers(0, 256, (2, 200 * np.dtype(dtype).itemsize), np.uint8).view(dtype)
+    if left.dtype.kind == "f":
+        left, right = (
+            np.where(np.abs(side) < np.finfo(dtype).smallest_normal * 2**53, 1, side) for side in (left, right)
+        )
+    else:
+        right = right >> net.rng.integers(0, 8 * left.itemsize, 200).astype(dtype)
+    operands = net.input(200, dtype=dtype), net.input(200, dtype=dtype)
+    truncated, floored = run(target, net, [net.Mod(*operands, fmod=1), net.Mod(*operands)], left, right)
+    with np.errstate(all="ignore"):
+        np.testing.assert_array_equal(truncated, np.fmod(left, right), strict=True)
+        np.testing.assert_array_equal(floored, np.mod(left, right), strict=True)
+
+
+def test_powers_of_integers_are_exact(target):
+    bases, exponents = np.array([3, -3, 2, -1, -1, 1, 7, 0, 10]), np.array([39, 5, 62, 1001, -4, -9, -1, 0, 15])
+    net = Net()
+    operands = net.input(9, dtype=np.int64), net.input(9, dtype=np.int64)
+    (got,) = run(target, net, [net.Pow(*operands)], bases, exponents)
+    assert got.tolist() == [3**39, -243, 2**62, -1, 1, 1, 0, 1, 10**15]
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64, np.float16, np.uint64, np.uint32, np.int8])
+def test_sorting_orders_special_values(dtype, target):
+    if np.dtype(dtype).kind == "f":
+        x = np.array([0, np.nan, -np.inf, -0.0, 1, np.inf, -np.nan, -1, 0], dtype)
+    else:
+        limits = np.iinfo(dtype)
+        x = np.array([1, limits.max, limits.min, 0, limits.max // 2 + 1, limits.max, 2, limits.max - 1, 1], dtype)
+    net = Net()
+    (places,) = run(target, net, net.TopK(net.input(9, dtype=dtype), [9], largest=0, outputs=2)[1:], x)
+    assert places.tolist() == np.argsort(x, kind="stable").tolist()
+
+
+@GPUS
+def test_gelu_in_fp16_is_as_good_as_its_rounding(target):
+    x = np.concatenate([np.linspace(-7, 7, 4000), [0, 6e4, -6e4, np.inf, np.nan]]).astype(np.float16)
+    net = Net(20)
+    (got,) = run(target, net, [net.Gelu(net.input(x.size, dtype=np.float16))], x)
+    wide = x.astype(np.float64)
+    np.testing.assert_allclose(got, wide * np.vectorize(math.erfc)(-wide / 2**0.5) / 2, 2**-11 + 1e-5, 2e-6)
+
+
+@GPUS
+def test_products_by_resident_blocks(target, monkeypatch):
+    """On a GPU of two processors, so that small products have enough tiles."""
+    monkeypatch.setitem(gpus.GPUS, 90, dataclasses.replace(gpus.GPUS[90], processors=2))
+    targets.pick_tactics(
+        monkeypatch, lambda tactics: next((item for item in tactics if "resident" in item.id), tactics[0])
+    )
+    net = Net()
+    rows = ("rows", 1, 300, 390)
+    wide = net.MatMul(net.input(rows, 136), net.weights(136, 264) / 3)
+    model = net.model(
+        net.Add(net.MatMul(net.Slice(wide, [8], [208], [1]), net.weights(200, 260) / 3), net.input(rows, 260))
+    )
+    engine = targets.build_on(target, model, precision="fp16", shapes=net.profile)
+    assert sum("resident" in kernel["tactic"] for kernel in engine.inspect()["kernels"]) == 2
+    for inputs in net.feeds():
+        assert_matches(targets.run_guarded(engine, inputs), reference(model)(inputs), 5e-3)

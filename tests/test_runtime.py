@@ -37,16 +37,21 @@ def check(outputs, image):
 
 
 def test_the_public_surface():
-    errors = "BuildError DeviceError EngineError Error InputError ModelError OutOfMemoryError ShapeError"
+    errors = "BuildError DeviceError EngineError Error InputError ModelError OutOfMemoryError PluginError ShapeError"
     assert set(tk.__all__) == {
         *errors.split(),
         "Context",
         "DeviceArray",
         "Engine",
+        "Finding",
         "TensorInfo",
+        "Verification",
         "__version__",
         "build",
         "load",
+        "register_op",
+        "register_plugin",
+        "verify",
     }
     assert all(issubclass(getattr(tk, name), tk.Error) for name in errors.split())
     members = {kind: {name for name in dir(kind) if name[0] != "_"} for kind in (tk.Engine, tk.Context, tk.DeviceArray)}

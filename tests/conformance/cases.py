@@ -11,6 +11,8 @@ from onnx.reference import ReferenceEvaluator
 
 import tensorkiln as tk
 from tensorkiln import backend
+from tensorkiln.tuning import tuner
+from tests.support.compilers import LastingPool
 
 NUMPY_TYPES = {
     getattr(TensorProto, name)
@@ -28,7 +30,7 @@ RANDOM_OPS = {"Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "R
 class Outcome(enum.Enum):
     PASSED = "passed"
     REFUSED = "refused"
-    MORE_EXACT = "more exact than the case"
+    ROUNDED_APART = "right, but rounded apart from the case"
     WRONG = "wrong"
     CRASHED = "crashed"
 
@@ -65,11 +67,18 @@ def is_plain(case):
     )
 
 
+def _unexpanded(name):
+    return all_cases().get(name.split("_expanded")[0], all_cases()[name])
+
+
 def operator_of(name):
     """The one that a case is about; an expanded case is about the same one as the case that it expands."""
-    cases = all_cases()
-    graph = cases.get(name.split("_expanded")[0], cases[name]).model.graph
+    graph = _unexpanded(name).model.graph
     return ([node.op_type for node in graph.node if node.op_type != "Constant"] or ["Constant"])[-1]
+
+
+def start_worker():
+    tuner.Pool = LastingPool(1).stand_in
 
 
 def judge(case, device="CPU", **options):
@@ -84,9 +93,9 @@ def judge(case, device="CPU", **options):
     if not (complaint := _complaint(case, results, [wanted for _, wanted in case.data_sets])):
         return Outcome.PASSED, ""
     with contextlib.suppress(Exception):
-        exact = [_in_float64(case.model, *data_set) for data_set in case.data_sets]
+        exact = [_in_float64(_unexpanded(case.name).model, *data_set) for data_set in case.data_sets]
         if not _complaint(case, results, exact):
-            return Outcome.MORE_EXACT, "it matches ONNX's reference in float64, which the expected values don't"
+            return Outcome.ROUNDED_APART, "it matches ONNX's reference in float64"
     return Outcome.WRONG, complaint
 
 
@@ -95,7 +104,7 @@ def _array(item):
 
 
 def _in_float64(model, inputs, wanted):
-    arrays = [array.astype(np.float64) if array.dtype == np.float32 else array for array in map(_array, inputs)]
+    arrays = [array.astype(np.float64) if array.dtype.kind == "f" else array for array in map(_array, inputs)]
     results = ReferenceEvaluator(model).run(
         None, {item.name: array for item, array in zip(model.graph.input, arrays, strict=True)}
     )

@@ -49,7 +49,7 @@ class Net:
         return self.input(*np.shape(contents[0]), dtype=dtype, sample=lambda _: next(turns))
 
     def body(self, function, *types):
-        """A subgraph, with the nodes that `function` adds and an input of each type. A type is a dtype or (dtype, rank)."""
+        """A subgraph of the nodes that `function` adds, with an input for each dtype or (dtype, rank)."""
         outer, self.nodes = self.nodes, []
         inputs = []
         for dtype, rank in (kind if isinstance(kind, tuple) else (kind, None) for kind in types):

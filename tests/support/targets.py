@@ -19,7 +19,6 @@ from tensorkiln.plan.schema import Target
 from tensorkiln.runtime import cpu
 from tensorkiln.runtime.cuda import driver
 from tensorkiln.tuning import tuner
-from tensorkiln.tuning.pool import Pool
 
 _GUARD = 64
 
@@ -125,14 +124,3 @@ def run_guarded(engine, inputs):
     for name, array in inputs.items():
         assert given[name][1].tobytes() == array.tobytes(), "an input was written to"
     return outputs
-
-
-class LastingPool(Pool):
-    """Compilers that outlive a build, as starting them takes longer than most tests' kernels do."""
-
-    def close(self):
-        if self._busy:
-            super().close()
-
-    def stand_in(self, size, *, fragile=False):
-        return Pool(size, fragile=True) if fragile else self

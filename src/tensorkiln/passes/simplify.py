@@ -71,7 +71,7 @@ def drop_identity(value: Value, _: Context) -> Value | None:
         return None
     for source, other in (value.operands, value.operands[::-1]):
         array = _before_broadcast(other).array
-        if array is not None and array.size <= _MOST_COMPARED_ELEMENTS and (array == identity).all():
+        if array is not None and array.flat[:1].tolist() == [identity] and (array == identity).all():
             return views.expand(source, value.shape)
     return None
 

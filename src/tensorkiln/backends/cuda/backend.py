@@ -11,6 +11,7 @@ from tensorkiln.backends.cuda.attention import attention_tactics
 from tensorkiln.backends.cuda.gpus import Gpu
 from tensorkiln.backends.cuda.loops import loop_tactics
 from tensorkiln.backends.cuda.products import product_tactics
+from tensorkiln.backends.cuda.resident import resident_tactics
 from tensorkiln.dtypes import DType
 from tensorkiln.ir.kernels import AttentionKernel, Contraction, Kernel, LoopKernel
 from tensorkiln.passes.traits import Traits
@@ -54,7 +55,8 @@ class CudaBackend(Backend):
 
     def tactics(self, kernel: Kernel) -> Choices:
         if isinstance(kernel, Contraction):
-            return product_tactics(kernel, self.gpu)
+            tiles = product_tactics(kernel, self.gpu)
+            return Choices(tiles.plain, [*tiles.others, *resident_tactics(kernel, self.gpu)])
         if isinstance(kernel, AttentionKernel):
             return attention_tactics(kernel, self.gpu)
         assert isinstance(kernel, LoopKernel)

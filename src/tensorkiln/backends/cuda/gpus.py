@@ -33,6 +33,10 @@ class Gpu:
         return self.capability == 90
 
     @property
+    def has_tensor_maps(self) -> bool:
+        return self.capability >= 90
+
+    @property
     def half_types(self) -> frozenset[DType]:
         return frozenset({DType.FLOAT16, DType.BFLOAT16} if self.capability >= 80 else {DType.FLOAT16})
 

@@ -71,7 +71,7 @@ def _rows(kernel: LoopKernel, gpu: Gpu) -> Iterator[Rows]:
         return
     length = power_of_two_from(max(sizes.high(fold.length) for fold in kernel.folds))
     most_rows = power_of_two_from(math.prod(sizes.high(axis.extent) for axis in kernel.axes))
-    for elements, warps in ((512, 1), (1024, 2), (1024, 4), (2048, 4), (4096, 4), (4096, 8), (16384, 16)):
+    for elements, warps in ((512, 1), (1024, 1), (1024, 2), (1024, 4), (2048, 4), (4096, 4), (4096, 8), (16384, 16)):
         for least_rows in (1, 8, 32):
             width = max(min(length, elements // least_rows), 2)
             rows = min(elements // width, most_rows)
@@ -187,7 +187,10 @@ class Rows(Tactic):
         inner = [(axes[-1], self.width) for axes in (kernel.row, *(fold.axes for fold in kernel.folds)) if axes]
         runs = inner + [(axis, self.rows) for axis in kernel.axes[-1:]]
         blocks = -(-sizes.typical(_length(kernel.axes)) // self.rows)
-        return _estimate_us(kernel, self.gpu, runs, blocks, self.warps, self.rows * self.width, steps + 2, steps + 0.5)
+        # A row that fits in the tile is loaded once for all the passes; a longer one is loaded again, from a cache.
+        rereading = 1 + 0.2 * (len(lengths) - 1) * (steps > len(lengths))
+        elements = self.rows * self.width
+        return rereading * _estimate_us(kernel, self.gpu, runs, blocks, self.warps, elements, steps + 2, steps + 0.5)
 
     def implement(self) -> Implementation:
         kernel = self.kernel

@@ -17,6 +17,8 @@ from typing import Any
 from tensorkiln.backends.base import Source
 
 ENTRY = "kernel"
+SCRATCH_OPTION = "scratch_bytes"
+"""Among a source's options, how much scratch memory each block is given."""
 _TURING, _AMPERE = 75, 80
 
 
@@ -53,11 +55,13 @@ def compile_triton(source: Source, capability: int) -> Compiled:
     signature = dict(function.fn.__annotations__)
     # Without this promise, loads are neither vectorised nor pipelined.
     aligned = {(place,): [["tt.divisibility", 16]] for place, kind in enumerate(signature.values()) if kind[0] == "*"}
+    settings = dict(source.options)
+    scratch_bytes = settings.pop(SCRATCH_OPTION, 0)
     context, metadata = ir.context(), dict[str, Any]()
 
     def stages_for(architecture: int) -> tuple[Any, Any, dict[str, Any]]:
         backend = CUDABackend(GPUTarget("cuda", architecture, 32))
-        options = backend.parse_options({**dict(source.options), "sanitize_overflow": False})
+        options = backend.parse_options({**settings, "sanitize_overflow": False})
         stages: dict[str, Any] = {}
         backend.add_stages(stages, options, Language.TRITON)
         return backend, options, stages
@@ -79,8 +83,8 @@ def compile_triton(source: Source, capability: int) -> Compiled:
         module.context = context
         _, _, stages = stages_for(capability)
     ptx = stages["ptx"](stages["llir"](module, metadata), metadata)
-    if metadata["global_scratch_size"] or metadata["profile_scratch_size"]:
-        raise RuntimeError("it needs scratch memory")
+    if metadata["global_scratch_size"] > scratch_bytes or metadata["profile_scratch_size"]:
+        raise RuntimeError("it needs more scratch memory than it is given")
     with contextlib.redirect_stdout(io.StringIO()):
         cubin = stages["cubin"](ptx, metadata)
     return Compiled(ptx, cubin, 32 * metadata.get("num_warps", options.num_warps), metadata["shared"])

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 from collections.abc import Iterator, Sequence
 
 from tensorkiln.backends.base import Invocation, Source
 from tensorkiln.backends.cuda.gpus import Gpu
+from tensorkiln.backends.cuda.triton_compiler import SCRATCH_OPTION
 from tensorkiln.backends.printer import Operand, Printer, joint_shape
 from tensorkiln.dtypes import DType
 from tensorkiln.ir import scalars, sizes
@@ -63,8 +65,10 @@ _INDEX_FORMATS = {
     "max": "tl.maximum({0}, {1})",
 }
 _STEPPED = COMPARISONS | {Function.FLOOR, Function.CEIL, Function.ROUND}
-# Triton passes two scratch pointers after a kernel's own parameters.
-_SCRATCH_ARGUMENTS = (None, None)
+SCRATCH_BYTES = 256
+"""For each block: room for two tensor maps."""
+# log2(erfc(x)) / x for x >= 0, highest power first. The fit keeps erfc within 6e-7 everywhere.
+_LOG_ERFC_SLOPE = (-0.00294437978, 0.0295907936, -0.148666436, -0.918509063, -1.62788903)
 
 
 def type_of(dtype: DType) -> str:
@@ -90,11 +94,13 @@ class TritonPrinter(Printer):
         self._helpers: dict[str, str] = {}
         self._may_approximate = _may_approximate(kernel)
 
-    def finish(self, grid: Size, *, warps: int, stages: int = 1) -> Invocation:
+    def finish(self, grid: Size, *, warps: int, stages: int = 1, scratch: int | None = None) -> Invocation:
+        """Triton passes two scratch pointers after a kernel's own parameters. `scratch` is a slot for the first."""
         body = "".join(f"    {line}\n" for line in self.close_scope())
         text = "".join(self._helpers.values()) + f"@jit\ndef kernel({', '.join(self._parameters)}):\n{body}"
-        source = Source(text, (("num_warps", warps), ("num_stages", stages)))
-        return Invocation(source, grid, (*self.arguments, *_SCRATCH_ARGUMENTS))
+        options = (("num_warps", warps), ("num_stages", stages))
+        source = Source(text, options if scratch is None else (*options, (SCRATCH_OPTION, SCRATCH_BYTES)))
+        return Invocation(source, grid, (*self.arguments, scratch, None))
 
     def emit(self, expression: str, dtype: DType, *operands: Operand, shape: tuple[int, ...] | None = None) -> Operand:
         level = max((operand.level for operand in operands), default=0)
@@ -147,12 +153,31 @@ class TritonPrinter(Printer):
         step = Axis(name, count)
         self.open_scope()
         counter = Operand(name, self.index_type, (), self.level)
-        if self.index_type is DType.INT64:
-            counter = self.emit(f"tl.cast({name}, tl.int64)", DType.INT64, counter)
-        self.bind(step, counter)
+        self.bind(step, self.emit(f"tl.cast({name}, {type_of(self.index_type)})", self.index_type, counter))
         yield step
         body = self.close_scope()
         self.write(f"for {name} in range({stop}):", *(f"    {line}" for line in body))
+
+    @contextlib.contextmanager
+    def shared_loop(self, count: Size, blocks: int) -> Iterator[Size]:
+        """Each of that many blocks takes its turns of the loop. One turn's loads start during the turn before."""
+        name, stop = self.fresh_name("turn"), self.size(count)
+        turn = Axis(name, count)
+        self.open_scope()
+        self.bind(turn, Operand(name, self.index_type, (), self.level))
+        yield turn
+        body = self.close_scope()
+        self.write(
+            f"for {name} in tl.range(tl.program_id(0), {stop}, {blocks}, flatten=True):",
+            *(f"    {line}" for line in body),
+        )
+
+    def tensor_map(self, start: scalars.Load, shape: tuple[Size, int], stride: int, tile: tuple[int, int]) -> str:
+        """The name of a descriptor that tiles of a matrix are copied through. Beyond the matrix they hold zeros."""
+        name, (pointer, _) = self.fresh_name("matrix"), self._access(start)
+        extents = f"[{self.size(shape[0])}, {shape[1]}]"
+        self.write(f"{name} = tl.make_tensor_descriptor({pointer}, {extents}, [{stride}, 1], {list(tile)})")
+        return name
 
     def variable(self, value: float, dtype: DType, shape: tuple[int, ...]) -> Operand:
         """A tile that statements may assign to. Compute with it only once it has its last value."""
@@ -196,6 +221,27 @@ class TritonPrinter(Printer):
         if dtype is DType.FLOAT32 and not self._may_approximate and function in _CORRECTLY_ROUNDED_FORMATS:
             return _CORRECTLY_ROUNDED_FORMATS[function]
         return _FLOAT_FORMATS[function] if dtype.is_float and function in _FLOAT_FORMATS else _FORMATS[function]
+
+    def _print_scalar(self, node: scalars.Scalar) -> Operand:
+        match node:
+            case scalars.Apply(function=Function.DIVIDE, arguments=(x, scalars.Literal(value=by))) if (
+                self._may_approximate and node.dtype is DType.FLOAT32 and 1e-30 < abs(by) < 1e30
+            ):
+                return self.apply(Function.MULTIPLY, self.scalar(x), self.literal(1 / by, node.dtype))
+            case scalars.Apply(
+                function=Function.ADD,
+                arguments=(scalars.Apply(function=Function.ERF, arguments=(x,)), scalars.Literal(value=1))
+                | (scalars.Literal(value=1), scalars.Apply(function=Function.ERF, arguments=(x,))),
+            ) if self._may_approximate and node.dtype is DType.FLOAT32:
+                return self._one_plus_erf(self.scalar(x))
+        return super()._print_scalar(node)
+
+    def _one_plus_erf(self, x: Operand) -> Operand:
+        """As GELU needs it, in a third of the instructions that erf takes."""
+        size = self.apply(Function.ABSOLUTE, x)
+        slope = functools.reduce(lambda total, term: f"({total}) * {size} + {term}", map(str, _LOG_ERFC_SLOPE))
+        tail = self.emit(f"tl.exp2(({slope}) * {size})", x.dtype, size)
+        return self.emit(f"tl.where({x} < 0, {tail}, 2.0 - {tail})", x.dtype, tail)
 
     def apply(self, function: Function, *operands: Operand) -> Operand:
         types = [operand.dtype for operand in operands]
@@ -270,7 +316,7 @@ def _number(value: float, dtype: DType) -> str:
 
 
 def _may_approximate(kernel: Kernel) -> bool:
-    """Whether fast division and square roots, which may be two units off in the last place, can go unseen.
+    """Whether fast division, square roots and erf, which may be off in their last few places, can go unseen.
 
     They can when the result is rounded to half precision, and they feed no step, such as a floor.
     """
@@ -280,4 +326,4 @@ def _may_approximate(kernel: Kernel) -> bool:
         if isinstance(node, scalars.Apply) and (node.function in _STEPPED or not node.dtype.is_float)
     ]
     feeding = (node.function for node in scalars.walk(*stepped) if isinstance(node, scalars.Apply))
-    return kernel.store.value.dtype.is_half and _CORRECTLY_ROUNDED_FORMATS.keys().isdisjoint(feeding)
+    return kernel.store.value.dtype.is_half and {*_CORRECTLY_ROUNDED_FORMATS, Function.ERF}.isdisjoint(feeding)

@@ -1,0 +1,93 @@
+"""`verify` passes a right engine, and for a wrong one names the first layer and the way out."""
+
+import sys
+
+import numpy as np
+import onnx
+import pytest
+
+import tensorkiln as tk
+from tests.support import targets
+from tests.support.onnx_models import Net, small_network
+
+pytestmark = pytest.mark.usefixtures("lasting_compilers")
+on_gpus = pytest.mark.parametrize("target", ["interpreter", targets.CARD], indirect=True)
+NET, MODEL = small_network()
+
+
+def layers(scale=1.0, fault=0.0):
+    net = Net()
+    x = net.Tanh(net.MatMul(net.input(4, 16), net.weights(16, 16), name="first"))
+    x = net.Relu(net.MatMul(x, (net.weights(16, 16) + fault) * scale, name="second"), name="second_relu")
+    x = net.MatMul(net.Reshape(x, [4, 1, 16]), net.weights(16, 16) / np.float32(scale) ** 0.5, name="third")
+    return net.model(net.MatMul(net.Softsign(x), net.weights(16, 16), name="fourth"))
+
+
+def test_a_right_engine_passes_with_either_reference(monkeypatch):
+    result = tk.verify(MODEL, inputs={"image": NET.sample((3, 3, 12, 12))}, device="cpu", optimization_level=0)
+    assert (result.passed, result.finding, result.tolerance) == (True, None, 1e-4)
+    assert 0 < result.errors["scores:0"] < 1e-5
+    assert str(result).startswith("Compared with onnxruntime")
+    monkeypatch.setitem(sys.modules, "onnxruntime", None)
+    result = tk.verify(MODEL, targets.build_on("cpu", MODEL, shapes=NET.profile))
+    assert result.passed
+    assert result.reference.startswith("onnx.reference")
+
+
+def test_the_first_wrong_layer_is_named():
+    result = tk.verify(layers(), targets.build_on("cpu", layers(fault=0.01)))
+    assert not result.passed
+    finding = result.finding
+    assert (finding.cause, finding.layers[:2], finding.layer_precisions) == ("mismatch", ("second", "second_relu"), {})
+    assert "The first layer that goes wrong is 'second'" in str(result)
+
+
+@on_gpus
+def test_an_overflow_is_named_with_the_flags_that_cure_it(target):
+    model = layers(scale=5e4)
+    result = tk.verify(model, targets.build_on(target, model, precision="fp16"))
+    assert (result.passed, result.finding.cause, result.finding.layers[0]) == (False, "overflow", "second")
+    assert "overflows FP16.\nTo keep it in FP32, build with:\n  --layer-precision second=fp32" in str(result)
+    cured = targets.build_on(target, model, precision="fp16", layer_precisions=result.finding.layer_precisions)
+    products = [kernel["precision"] for kernel in cured.inspect()["kernels"] if kernel["kind"] == "matmul"]
+    assert products == ["fp16", "fp32", "fp32", "fp16"]
+    assert (tk.verify(model, cured).passed, tk.verify(model, cured).finding) == (True, None)
+
+
+@on_gpus
+def test_cancellation_in_fp16_is_cured_by_the_layers_that_feed_it(target):
+    net = Net()
+    x, weights = net.input(4, 16), net.weights(16, 16)
+    near = [net.Tanh(net.MatMul(x, weights * np.float32(scale))) for scale in (1, 1.001)]
+    model = net.model(net.MatMul(net.Sub(*near), net.weights(16, 16)))
+    result = tk.verify(model, targets.build_on(target, model, precision="fp16"))
+    assert (result.passed, result.finding.cause) == (False, "mismatch")
+    cured = targets.build_on(target, model, precision="fp16", layer_precisions=result.finding.layer_precisions)
+    assert tk.verify(model, cured).passed
+
+
+def test_a_nan_that_the_model_makes_is_told_from_ours():
+    net = Net()
+    result = tk.verify(net.model(net.Log(net.input(50), name="logarithm")), device="cpu", optimization_level=0)
+    assert (result.passed, result.finding.cause, result.finding.layers) == (True, "nan", ("logarithm",))
+    assert "in the reference too" in str(result)
+
+
+def test_external_data_and_data_dependent_sizes(tmp_path):
+    net = Net()
+    model = net.model(net.NonZero(net.Relu(net.MatMul(net.input(2, 40), net.weights(40, 40)))))
+    onnx.save(model, tmp_path / "model.onnx", save_as_external_data=True)
+    result = tk.verify(tmp_path / "model.onnx", device="cpu", optimization_level=0)
+    assert (result.passed, result.reference[:11]) == (True, "onnxruntime")
+
+
+def test_wrong_arguments():
+    engine = targets.build_on("cpu", layers())
+    with pytest.raises(tk.EngineError, match="not of this model"):
+        tk.verify(MODEL, engine)
+    with pytest.raises(tk.BuildError, match="'precision' is for a new build"):
+        tk.verify(layers(), engine, precision="fp16")
+    with pytest.raises(tk.InputError, match="dict of NumPy arrays"):
+        tk.verify(layers(), engine, [1])
+    with pytest.raises(tk.BuildError, match=r"'fifth\*', which matches no layer"):
+        tk.build(layers(), layer_precisions={"fifth*": "fp32"})
