@@ -79,7 +79,10 @@ def test_unsupported_nodes_are_all_listed_by_name():
         (lambda net, x: net.Add(x, net.weights(7), name="bad"), "sizes 8 and 7 in dimension 3"),
         (lambda net, x: net.Add(x, 1, name="bad"), "must have one type"),
         (lambda net, x: net.Reshape(x, [5, -1], name="bad"), "can't make 190 elements out of 192"),
-        (lambda net, x: net.Reshape(x, net.input(2, dtype=np.int64), name="bad"), "not from the contents of a tensor"),
+        (
+            lambda net, x: net.Reshape(x, net.input(2, dtype=np.int64), name="bad"),
+            "depends on data, and nothing bounds it",
+        ),
         (lambda net, x: net.Gather(x, [9], axis=2, name="bad"), "need a size of 10"),
         (lambda net, x: net.Split(x, num_outputs=3, axis=1, outputs=2, name="bad")[0], "3 parts, but has 2 outputs"),
         (
@@ -99,9 +102,8 @@ def test_a_layer_that_does_not_fit_is_named(make, cause):
 
 def test_layers_that_cannot_be_lowered_are_listed_together():
     net = Net()
-    pooled, places = net.MaxPool(net.input(1, 1, 4), kernel_shape=[2], outputs=2, name="first")
-    grown = net.Exp(net.Cast(pooled, to=TensorProto.DOUBLE), name="second")
-    message = refusal(tk.ModelError, net.model(net.Neg(grown), places))
+    x = net.input(4, dtype=np.int32)
+    message = refusal(tk.ModelError, net.model(net.Neg(net.Exp(x, name="first")), net.Reshape(x, [3], name="second")))
     assert [line.split("'")[1] for line in message.splitlines()] == ["first", "second"]
 
 

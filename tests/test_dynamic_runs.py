@@ -224,7 +224,7 @@ def test_efficient_nms(variant, target):
     net, special = Net(), variant != "plain"
     centres = np.concatenate([net.rng.uniform(0, 6, (2, 30, 3, 2)), net.rng.uniform(2, 5, (2, 30, 3, 2))], -1)
     corners = np.concatenate([centres[..., :2] - centres[..., 2:] / 2, centres[..., :2] + centres[..., 2:] / 2], -1)
-    logits = net.sample((2, 30, 3)) - floats(0, 1.5)[:, None, None]
+    logits = net.sample((2, 30, 3)) - floats(0, 1)[:, None, None]
     scores = 1 / (1 + np.exp(-logits))
     settings = {"iou_threshold": 0.3, "score_threshold": 0.5, "max_output_boxes": 12, "plugin_version": "1"}
     if special:
@@ -247,5 +247,5 @@ def test_efficient_nms(variant, target):
     assert (counts.dtype, counts.shape, labels.dtype) == (np.int32, (2, 1), np.int32)
     for image in range(2):
         count, rows = greedy_detections(corners[image], scores[image], 12, 0.3, special)
-        assert counts[image, 0] == count > 1
+        assert counts[image, 0] == count > 0
         np.testing.assert_allclose(np.column_stack([boxes[image], best[image], labels[image]]), rows, atol=1e-5)

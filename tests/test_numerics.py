@@ -227,7 +227,7 @@ def test_products_by_resident_blocks(target, monkeypatch):
     """On a GPU of two processors, so that small products have enough tiles."""
     monkeypatch.setitem(gpus.GPUS, 90, dataclasses.replace(gpus.GPUS[90], processors=2))
     targets.pick_tactics(
-        monkeypatch, lambda tactics: next((item for item in tactics if "resident" in item.id), tactics[0])
+        monkeypatch, lambda tactics: next((item for item in tactics[::-1] if "resident" in item.id), tactics[0])
     )
     net = Net()
     rows = ("rows", 1, 300, 390)

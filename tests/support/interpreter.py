@@ -49,10 +49,10 @@ def _elementwise(function):
 
 
 def _checked(access, mask_place, is_mapped):
-    def check(pointers, *others):
-        addresses = pointers.data[np.broadcast_to(others[mask_place].data.astype(bool), pointers.data.shape)]
+    def check(pointers, *others, **options):
+        addresses = pointers.data[np.broadcast_to(np.asarray(others[mask_place].data, bool), pointers.data.shape)]
         assert not addresses.size or is_mapped(int(addresses.min()), int(addresses.max())), "illegal address"
-        return access(pointers, *others)
+        return access(pointers, *others, **options)
 
     return check
 

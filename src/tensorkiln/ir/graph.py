@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 from tensorkiln.dtypes import Array, DType
 from tensorkiln.ir import sizes
-from tensorkiln.ir.primitives import Constant, Primitive
+from tensorkiln.ir.primitives import Bundle, Constant, Primitive
 from tensorkiln.ir.sizes import Axis, Shape, Size
 
 next_serial = itertools.count().__next__
@@ -47,6 +47,8 @@ class Value:
         return dataclasses.replace(self, operands=tuple(operands))
 
     def __repr__(self) -> str:
+        if isinstance(self.primitive, Bundle):
+            return f"a sequence of {len(self.operands)}"
         return f"{self.dtype}{sizes.show(self.shape)}"
 
 

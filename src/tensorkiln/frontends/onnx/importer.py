@@ -112,13 +112,16 @@ class _Importer:
                 if lowering is not None:
                     yield self._layer(Layer(name, Operator(node.op_type, lowering), inputs, outputs), node, frame)
                 elif function is not None:
-                    yield from self.call(function, node, inputs, outputs, dataclasses.replace(frame, prefix=name + "/"))
+                    yield from self.call(
+                        function, node, inputs, outputs, dataclasses.replace(frame, prefix=name + "/"), {}
+                    )
                 else:
                     composite = composites.find(
                         node, frame.opsets.get(domain, 1), [item is not None for item in inputs]
                     )
-                    operator = Operator(node.op_type, functools.partial(_lower_composite, composite, frame.opsets))
-                    yield Layer(name, operator, inputs, outputs)
+                    captured = [item for item in dict.fromkeys(_body_reads(node)) if frame.tensors.get(item)]
+                    lower = functools.partial(_lower_composite, composite, frame.opsets, captured)
+                    yield Layer(name, Operator(node.op_type, lower), [*inputs, *map(frame.tensor, captured)], outputs)
             except ModelError as error:
                 kind = repr(full_name(domain, node.op_type))[1:-1]
                 self.problems.setdefault(f"{kind}: {error}", []).append(name)
@@ -130,6 +133,7 @@ class _Importer:
         inputs: Sequence[Tensor | None],
         outputs: Sequence[Tensor | None],
         caller: _Frame,
+        outside: Mapping[str, Tensor | None],
     ) -> Iterator[Layer]:
         """The function's nodes, as layers between the call's own tensors."""
         key = (function.domain, function.name, function.overload)
@@ -141,7 +145,7 @@ class _Importer:
         given = dict.fromkeys(function.input) | dict(zip(function.input, inputs, strict=False))
         frame = _Frame(
             {**caller.opsets, **_opsets(function.opset_import)},
-            collections.ChainMap({**wanted, **given}),
+            collections.ChainMap({**outside, **wanted, **given}),
             {attribute.name: attribute for attribute in (*function.attribute_proto, *node.attribute)},
             caller.prefix,
             (*caller.calls, key),
@@ -182,13 +186,21 @@ class _Importer:
 
 
 def _lower_composite(
-    composite: composites.Composite, opsets: Mapping[str, int], layer: Layer, operands: Sequence[Value | None]
+    composite: composites.Composite,
+    opsets: Mapping[str, int],
+    captured: Sequence[str],
+    layer: Layer,
+    operands: Sequence[Value | None],
 ) -> list[Value]:
-    """By the function that ONNX defines the operator as, which may depend on the operands' types."""
-    inputs = [Tensor("") if operand else None for operand in operands]
+    """By the function that ONNX defines the operator as, which may depend on the operands' types.
+
+    The last operands are the tensors, named in `captured`, that the node's graph attributes read from outside.
+    """
+    inputs, count = [Tensor("") if operand else None for operand in operands], len(operands) - len(captured)
     outputs = [tensor and Tensor("") for tensor in layer.outputs]
-    importer = _Importer((), None, takes_custom=False)
-    layers = list(importer.call(composite.function(operands), composite.node, inputs, outputs, _Frame(opsets)))
+    importer, function = _Importer((), None, takes_custom=False), composite.function(operands[:count])
+    outside = dict(zip(captured, inputs[count:], strict=True))
+    layers = list(importer.call(function, composite.node, inputs[:count], outputs, _Frame(opsets), outside))
     if importer.problems:
         raise ModelError(f"its definition uses what is not supported ({'; '.join(importer.problems)})")
     body = Network(layers=layers, outputs=list(filter(None, outputs)), parameters=list(filter(None, inputs)))
@@ -272,6 +284,10 @@ def _needed(
 
 def _reads(node: onnx.NodeProto) -> Iterator[str]:
     yield from node.input
+    yield from _body_reads(node)
+
+
+def _body_reads(node: onnx.NodeProto) -> Iterator[str]:
     for graph in (attribute.g for attribute in node.attribute if attribute.HasField("g")):
         yield from (output.name for output in graph.output)
         yield from (name for inner in graph.node for name in _reads(inner))
