@@ -23,9 +23,9 @@ lint: $(VENV)/.extra-test $(VENV)/.extra-cuda
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
 
-# All of ONNX's node cases; it rewrites the table in docs/operators.md. `make conformance ARGS="--device CUDA"` uses a GPU.
+# All of ONNX's node cases. It rewrites the table in docs/operators.md, unless given ARGS, such as "--device CUDA".
 conformance: $(VENV)/.extra-test $(VENV)/.extra-cuda
-	$(BIN)/python -m tests.conformance --docs docs/operators.md $(ARGS)
+	$(BIN)/python -m tests.conformance $(or $(ARGS),--docs docs/operators.md)
 
 # `make demo PHOTO=cat.jpg` classifies a photo of your own.
 demo: $(VENV)/.extra-demo $(CUDA_IF_GPU)

@@ -1,4 +1,4 @@
-"""BERT-base at 128 tokens and ViT-B/16 in FP16 on a GPU, against torch.compile in a CUDA graph.
+"""BERT-base at 128 tokens and ViT-B/16 in FP16 on a GPU, against torch and torch.compile, each in a CUDA graph.
 
 Needs torch and transformers. The weights are random. BERT's peer runs without a mask, which lets it use its
 fastest attention; tensorkiln runs the exported model as it is, with a mask of ones, and FP32 inputs and outputs.
@@ -72,9 +72,15 @@ def export(model: Model, path: Path) -> FirstOutput:
     return network
 
 
-def compiled_peer(model: Model, halved: torch.nn.Module, first: torch.Tensor) -> Runner:
-    function = torch.compile(lambda x: model.peer(halved, x), dynamic=False, options={"freezing": True})
-    return in_cuda_graph(function, first.half() if first.is_floating_point() else first)
+def peers(model: Model, halved: torch.nn.Module, first: torch.Tensor) -> dict[str, Runner]:
+    """Freezing the weights lets torch.compile join and fold them, but does not always make it faster."""
+    given = first.half() if first.is_floating_point() else first
+    functions = {
+        "torch": lambda x: model.peer(halved, x),
+        "torch.compile": torch.compile(lambda x: model.peer(halved, x), dynamic=False),
+        "frozen": torch.compile(lambda x: model.peer(halved, x), dynamic=False, options={"freezing": True}),
+    }
+    return {name: in_cuda_graph(function, given) for name, function in functions.items()}
 
 
 def main() -> None:
@@ -93,10 +99,8 @@ def main() -> None:
             for batch in model.batches:
                 inputs, title = model.inputs(batch), f"{name}, batch {batch}"
                 engine = build(path, {key: tuple(tensor.shape) for key, tensor in inputs.items()}, title)
-                peer = compiled_peer(model, halved, next(iter(inputs.values())))
-                compare(
-                    title, {"tensorkiln": bound(engine, inputs)}, {"torch.compile": peer}, network(*inputs.values())
-                )
+                others = peers(model, halved, next(iter(inputs.values())))
+                compare(title, {"tensorkiln": bound(engine, inputs)}, others, network(*inputs.values()))
 
 
 if __name__ == "__main__":

@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 from onnx import TensorProto
 
-from tensorkiln.backends.cuda import gpus
+from tensorkiln.backends.cuda import resident
+from tensorkiln.ir.kernels import Contraction
 from tests.support import targets
 from tests.support.onnx_models import Net, assert_matches, reference
 
@@ -219,23 +220,26 @@ def test_gelu_in_fp16_is_as_good_as_its_rounding(target):
     net = Net(20)
     (got,) = run(target, net, [net.Gelu(net.input(x.size, dtype=np.float16))], x)
     wide = x.astype(np.float64)
-    np.testing.assert_allclose(got, wide * np.vectorize(math.erfc)(-wide / 2**0.5) / 2, 2**-11 + 1e-5, 2e-6)
+    np.testing.assert_allclose(got, wide * np.vectorize(math.erfc)(-wide / 2**0.5) / 2, 2**-11 + 1e-4, 4e-8)
 
 
 @GPUS
-def test_products_by_resident_blocks(target, monkeypatch):
-    """On a GPU of two processors, so that small products have enough tiles."""
-    monkeypatch.setitem(gpus.GPUS, 90, dataclasses.replace(gpus.GPUS[90], processors=2))
-    targets.pick_tactics(
-        monkeypatch, lambda tactics: next((item for item in tactics[::-1] if "resident" in item.id), tactics[0])
-    )
-    net = Net()
-    rows = ("rows", 1, 300, 390)
+@pytest.mark.parametrize("mapped", range(3))
+def test_products_by_resident_blocks(mapped, target, monkeypatch):
+    """Three blocks share out the tiles, with none, one or two of the epilogue's accesses through tensor maps."""
+
+    def pick(tactics):
+        kernel, gpu = tactics[0].kernel, tactics[0].gpu
+        if not isinstance(kernel, Contraction):
+            return tactics[0]
+        assert list(resident.resident_tactics(kernel, dataclasses.replace(gpu, processors=1)))
+        return resident.ResidentTile(kernel, gpu, 64, 128, 64, 4, 3, blocks=3, mapped=mapped)
+
+    targets.pick_tactics(monkeypatch, pick)
+    net, rows = Net(), ("rows", 1, 130, 200)
     wide = net.MatMul(net.input(rows, 136), net.weights(136, 264) / 3)
-    model = net.model(
-        net.Add(net.MatMul(net.Slice(wide, [8], [208], [1]), net.weights(200, 260) / 3), net.input(rows, 260))
-    )
+    product = net.MatMul(net.Slice(wide, [8], [208], [1]), net.weights(200, 140) / 3)
+    model = net.model(net.Add(product, net.input(rows, 140)))
     engine = targets.build_on(target, model, precision="fp16", shapes=net.profile)
-    assert sum("resident" in kernel["tactic"] for kernel in engine.inspect()["kernels"]) == 2
     for inputs in net.feeds():
         assert_matches(targets.run_guarded(engine, inputs), reference(model)(inputs), 5e-3)

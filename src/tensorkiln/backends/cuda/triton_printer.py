@@ -65,10 +65,11 @@ _INDEX_FORMATS = {
     "max": "tl.maximum({0}, {1})",
 }
 _STEPPED = COMPARISONS | {Function.FLOOR, Function.CEIL, Function.ROUND}
-SCRATCH_BYTES = 256
-"""For each block: room for two tensor maps."""
-# log2(erfc(x)) / x for x >= 0, highest power first. The fit keeps erfc within 6e-7 everywhere.
-_LOG_ERFC_SLOPE = (-0.00294437978, 0.0295907936, -0.148666436, -0.918509063, -1.62788903)
+SCRATCH_BYTES = 512
+"""For each block: room for four tensor maps."""
+# log2(erfc(x)) / x, highest power first. The fit keeps erfc within 8e-7, and up to x = 3 within 3e-5 of its own size.
+_LOG_ERFC_SLOPE = (0.000256772958, -0.00423464402, 0.0318720411, -0.150382731, -0.917986553, -1.62793595)
+_ERFC_VANISHES = 9.0
 
 
 def type_of(dtype: DType) -> str:
@@ -172,10 +173,10 @@ class TritonPrinter(Printer):
             *(f"    {line}" for line in body),
         )
 
-    def tensor_map(self, start: scalars.Load, shape: tuple[Size, int], stride: int, tile: tuple[int, int]) -> str:
-        """The name of a descriptor that tiles of a matrix are copied through. Beyond the matrix they hold zeros."""
+    def tensor_map(self, start: scalars.Load, shape: tuple[Size, Size], stride: int, tile: tuple[int, int]) -> str:
+        """A descriptor that tiles of a matrix are copied through. Beyond it, they load zeros and store nothing."""
         name, (pointer, _) = self.fresh_name("matrix"), self._access(start)
-        extents = f"[{self.size(shape[0])}, {shape[1]}]"
+        extents = f"[{self.size(shape[0])}, {self.size(shape[1])}]"
         self.write(f"{name} = tl.make_tensor_descriptor({pointer}, {extents}, [{stride}, 1], {list(tile)})")
         return name
 
@@ -237,8 +238,8 @@ class TritonPrinter(Printer):
         return super()._print_scalar(node)
 
     def _one_plus_erf(self, x: Operand) -> Operand:
-        """As GELU needs it, in a third of the instructions that erf takes."""
-        size = self.apply(Function.ABSOLUTE, x)
+        """As GELU needs it, in under half of the instructions that erf takes."""
+        size = self.apply(Function.MINIMUM, self.apply(Function.ABSOLUTE, x), self.literal(_ERFC_VANISHES, x.dtype))
         slope = functools.reduce(lambda total, term: f"({total}) * {size} + {term}", map(str, _LOG_ERFC_SLOPE))
         tail = self.emit(f"tl.exp2(({slope}) * {size})", x.dtype, size)
         return self.emit(f"tl.where({x} < 0, {tail}, 2.0 - {tail})", x.dtype, tail)
