@@ -86,6 +86,7 @@ def test_a_formula_is_fused_and_not_needed_to_run(target, tmp_path):
         (lambda x: x if x.sum(0) else -x, "Python can't branch on it; use ops.where"),
         (lambda x: x + x.astype("int32"), "operands must have one type"),
         (lambda x: x.astype("int32") * 0.5, "convert the tensor with astype"),
+        (lambda x: (x > 0).sum(0), "bools can't be added"),
         (lambda x: ops.node("Unheard", x), "Unheard: the operator is not supported"),
         (lambda x, *, needed: x, "attribute 'needed' is missing"),
     ],
@@ -150,3 +151,9 @@ def test_a_plugin_on_the_gpu():
 
     (got,) = build("cuda").run({"x0": torch.from_numpy(X).cuda()}).values()
     np.testing.assert_array_equal(got.numpy(), -2 * X[:, ::-1])
+
+
+def test_each_draw_in_a_formula_is_new():
+    tk.register_op("my::Mine")(lambda x: ops.node("RandomNormalLike", x) - ops.node("RandomNormalLike", x))
+    (got,) = build().run({"x0": X}).values()
+    assert got.all()

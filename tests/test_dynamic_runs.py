@@ -61,7 +61,7 @@ def test_a_missing_bound_is_asked_for_by_name_and_a_broken_one_is_an_error():
 @pytest.mark.parametrize(
     ("bounds", "cause"),
     [
-        ({"count": 3}, "neither a tensor nor a loop"),
+        ({"count": 3}, "neither a tensor nor a layer"),
         ({"x0": 3}, "Only an integer tensor"),
         ({"x1": (1, 2, 3)}, "has 3 numbers, but the tensor has 2"),
         ({"x1": [(4, 4), (2, 2), (3, 3)]}, "min, opt, max"),
@@ -249,3 +249,28 @@ def test_efficient_nms(variant, target):
         count, rows = greedy_detections(corners[image], scores[image], 12, 0.3, special)
         assert counts[image, 0] == count > 0
         np.testing.assert_allclose(np.column_stack([boxes[image], best[image], labels[image]]), rows, atol=1e-5)
+
+
+def test_a_count_can_be_bounded_by_its_layer(caplog):
+    net = Net()
+    places = net.NonZero(net.input(300, 300), name="found")
+    pairs = net.MatMul(net.Transpose(places), places)
+    engine, x = build(net, pairs, bounds={"found": 3}), np.zeros((300, 300), np.float32)
+    x[1, 2:5] = 1
+    assert engine.run({"x0": x})[pairs].tolist() == [[5, 7, 9], [7, 10, 13], [9, 13, 17]]
+    with pytest.raises(tk.ShapeError, match="'found' gives the size 90000, where this engine accepts 0 to 3"):
+        engine.run({"x0": x + 1})
+    build(net, net.Size(places, name="size"), bounds={"size:0": 3})
+    assert "The bound for 'size:0' has no effect" in caplog.text
+
+
+def test_a_transform_of_any_long_length():
+    net = Net(20)
+    engine = build(net, net.DFT(net.input(2, (1, 1000, 3000), 2), name="y"))
+    assert engine.inspect()["memory"]["arena_bytes"] < 2e6
+    for length in (1, 997, 3000):
+        x = net.sample((2, length, 2))
+        wanted = np.fft.fft(x[..., 0] + 1j * x[..., 1].astype(np.float64))
+        assert_matches(
+            engine.run({"x0": x}), {"y:0": np.stack([wanted.real, wanted.imag], -1).astype(np.float32)}, 1e-5
+        )

@@ -91,3 +91,12 @@ def test_wrong_arguments():
         tk.verify(layers(), engine, [1])
     with pytest.raises(tk.BuildError, match=r"'fifth\*', which matches no layer"):
         tk.build(layers(), layer_precisions={"fifth*": "fp32"})
+
+
+def test_a_nan_that_the_model_makes_does_not_hide_a_later_fault():
+    def model(factor):
+        net = Net()
+        x = net.input(50)
+        return net.model(net.Log(x), net.Mul(x, factor, name="faulty"))
+
+    assert tk.verify(model(2.0), targets.build_on("cpu", model(3.0))).finding.layers == ("faulty",)

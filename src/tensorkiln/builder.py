@@ -51,7 +51,8 @@ def build(
         layer_precisions: exceptions to `precision`, by layer name or glob.
         shapes: for each input with dynamic dimensions, one shape, or the three shapes min, opt and max. A list of
             such dicts gives the engine several profiles.
-        bounds: by name, the most that a tensor can hold whose contents decide a size, or a loop's most iterations.
+        bounds: by name, the most that a tensor can hold whose contents decide a size, or the most iterations or
+            selected elements of a layer.
         tf32: whether FP32 products on a GPU may round their operands to TF32.
         workspace: the most scratch bytes that one kernel may use. The default is no limit.
         optimization_level: from 0, which times nothing, to 5, which times the most tactics.

@@ -1,7 +1,7 @@
 """Branches, loops, recurrent layers and sequences."""
 
 import numpy as np
-from onnx import TensorProto
+from onnx import TensorProto, helper
 
 from tests.suite.catalogue import case
 
@@ -111,7 +111,10 @@ def scan_in_both_directions(net):
 
 def recurrent_operands(net, gates, directions):
     batch = ("batch", 1, 2, 3)
-    x, lengths = net.input((2, 3, 5), batch, 6), net.integers(1, 3, batch, dtype=np.int32)
+    x, lengths = (
+        net.input((2, 3, 5), batch, 6),
+        net.input(batch, dtype=np.int32, sample=lambda shape: [2, 0, 1][: shape[0]]),
+    )
     weights = [
         net.weights(directions, gates * 4, 6),
         net.weights(directions, gates * 4, 4),
@@ -152,3 +155,47 @@ def sequences_and_optionals(net):
         net.Cast(net.OptionalHasElement(net.Optional(x)), to=TensorProto.INT32),
         picked,
     ]
+
+
+@case()
+def loops_whose_totals_start_as_one_number(net):
+    x = net.input((1, 3, 5), 4)
+
+    def step(number, proceed, scalar, single):
+        row = net.Slice(x, net.Unsqueeze(number, [0]), net.Unsqueeze(net.Add(number, 1), [0]))
+        return [proceed, net.Add(scalar, net.Gather(x, number)), net.Add(single, net.Gather(x, number)), row]
+
+    def step_of_one(_number, proceed, single):
+        return [proceed, net.Add(single, net.ReduceSum(x, [0], keepdims=0))]
+
+    trips, one = net.Gather(net.Shape(x), 0), np.zeros(1, np.float32)
+    both = net.Loop(trips, True, 0.5, one, body=net.body(step, COUNTER, FLAG, np.float32, np.float32), outputs=3)
+    return [*both, net.Loop(trips, True, one, body=net.body(step_of_one, COUNTER, FLAG, np.float32))]
+
+
+@case()
+def loop_whose_state_doubles(net):
+    body = net.body(lambda _, proceed, x: [proceed, net.Concat(x, net.Neg(x), axis=0)], COUNTER, FLAG, np.float32)
+    trips = net.Cast(net.Mul(net.Clip(net.in_turn(9.0, 2.0, dtype=np.float32), 0.0, 7.0), 5 / 7), to=TensorProto.INT64)
+    return net.Loop(trips, True, net.input(2), body=body)
+
+
+@case()
+def loop_that_appends_to_a_sequence(net):
+    x = net.input((1, 3, 5), 2, 3)
+
+    def step(number, proceed, parts, total):
+        total = net.Add(total, net.Gather(x, number))
+        return [proceed, net.SequenceInsert(net.SequenceInsert(parts, total), net.Neg(total)), total]
+
+    body, start = net.body(step, COUNTER, FLAG, np.float32, np.float32), net.input(2, 3)
+    body.input[2].type.CopyFrom(helper.make_sequence_type_proto(helper.make_tensor_type_proto(TensorProto.FLOAT, None)))
+    parts, _ = net.Loop(net.Gather(net.Shape(x), 0), True, net.SequenceConstruct(start), start, body=body, outputs=2)
+    joined = [net.ConcatFromSequence(parts, axis=-1, new_axis=new) for new in (0, 1)]
+    return [*joined, net.SequenceLength(parts), net.SequenceAt(parts, -2)]
+
+
+@case()
+def slice_to_an_end_that_a_shape_chooses(net):
+    x = net.input((2, 3, 4))
+    return net.Slice(x, [0], net.Where(net.Equal(net.Shape(x), 3), [2**63 - 1], [-1]))

@@ -124,7 +124,7 @@ _BUILD_OPTIONS = (
         multiple=True,
         callback=_parse_bounds,
         metavar="NAME=MAX",
-        help="The most that a tensor holds whose contents decide a size, or a loop's most iterations.",
+        help="The most that a tensor holds whose contents decide a size, or a layer's count.",
     ),
     click.option(
         "--layer-precision",

@@ -118,7 +118,15 @@ def _gather_results(value: Value, results: Sequence[_Ratio | None]) -> Value | N
         least, most = int(value.dtype.lowest), int(value.dtype.highest)
     if any(sizes.low(element) < least or sizes.high(element) > most for element in elements):
         return None
+    if any(_sum_of_terms(element) >= 2**63 for element in elements if not isinstance(element, int)):
+        return None
     return size_tensor(elements, value.shape, value.dtype, denominator)
+
+
+def _sum_of_terms(size: Size) -> int:
+    """The most that any step of evaluating it can come to."""
+    parts = (sizes.from_terms({monomial: factor}) for monomial, factor in sizes.terms(size).items())
+    return sum(max(sizes.high(part), -sizes.low(part)) for part in parts)
 
 
 def _reduce(function: Function, dtype: DType, row: Sequence[_Ratio]) -> _Ratio | None:

@@ -48,7 +48,7 @@ class Value:
 
     def __repr__(self) -> str:
         if isinstance(self.primitive, Bundle):
-            return f"a sequence of {len(self.operands)}"
+            return "a sequence"
         return f"{self.dtype}{sizes.show(self.shape)}"
 
 

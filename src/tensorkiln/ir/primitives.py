@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Literal
 
 from tensorkiln.dtypes import Array, DType
 from tensorkiln.ir.functions import Function
@@ -30,9 +31,10 @@ class State(Primitive):
 
 @dataclass(frozen=True)
 class Bundle(Primitive):
-    """A sequence of its operands, or an optional that is absent. It only exists while a model is lowered."""
+    """A sequence, or an optional that is absent. It only exists while a model is lowered."""
 
-    is_absent: bool = False
+    form: Literal["listed", "stacked", "appended", "absent"] = "listed"
+    """Its operands are its elements; or one tensor that stacks them; or in a loop, what this iteration has added."""
 
 
 @dataclass(frozen=True, eq=False)

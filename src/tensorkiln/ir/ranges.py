@@ -13,16 +13,20 @@ from tensorkiln.ir.graph import Value
 Range: TypeAlias = tuple[float, float]
 
 _DEEPEST = 12
+_ROUNDING = (Function.CAST, Function.ADD, Function.SUBTRACT, Function.MULTIPLY, Function.DIVIDE)
 
 
 def value_range(value: Value) -> Range:
-    """For floats it holds apart from NaN and rounding, so it is only fit for a bound that is checked."""
+    """It overlooks NaN and the rounding of half-precision builds, so it is only fit for a bound that is checked."""
     known: dict[Value, Range] = {}
 
     def visit(item: Value, depth: int) -> Range:
         if item not in known:
             whole = (item.dtype.lowest, item.dtype.highest)
             found = _range(item, [visit(operand, depth + 1) for operand in item.operands]) if depth < _DEEPEST else None
+            if found and item.dtype.is_float and getattr(item.primitive, "function", None) in _ROUNDING:
+                slack = 2.0**-6 if item.dtype.is_half else 2.0**-20
+                found = found[0] - slack * abs(found[0]), found[1] + slack * abs(found[1])
             # An integer that leaves its type wraps around.
             known[item] = found if found and whole[0] <= found[0] <= found[1] <= whole[1] else whole
         return known[item]
@@ -58,7 +62,11 @@ def _range(value: Value, operands: list[Range]) -> Range | None:
 def _applied(function: Function, dtype: DType, operands: list[Range]) -> Range | None:
     (least, most), last = operands[0], operands[-1]
     match function:
-        case Function.CAST | Function.FLOOR | Function.CEIL | Function.ROUND if dtype is not DType.BOOL:
+        case Function.CAST if dtype.is_float:
+            return least, most
+        case Function.CAST if dtype.is_integer and math.isfinite(most):
+            return dtype.lowest if least == -math.inf else math.trunc(least), math.trunc(most)
+        case Function.FLOOR | Function.CEIL | Function.ROUND:
             return (math.floor(least), math.ceil(most)) if math.isfinite(most - least) else (least, most)
         case Function.ADD:
             return least + last[0], most + last[1]

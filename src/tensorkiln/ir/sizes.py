@@ -494,6 +494,18 @@ def substitute(size: Size, values: Mapping[Atom, Size]) -> Size:
     )
 
 
+def with_symbols(size: Size, values: Mapping[Symbol, Size]) -> Size:
+    """Replace symbols, all at once, and simplify."""
+    if isinstance(size, Binary):
+        return _BUILDERS[size.operation](with_symbols(size.left, values), with_symbols(size.right, values))
+    if isinstance(size, Sum):
+        parts = size.terms.items()
+        return total(
+            product((factor, *(with_symbols(atom, values) for atom in monomial))) for monomial, factor in parts
+        )
+    return values.get(size, size) if isinstance(size, Symbol) else size
+
+
 def typical(size: Size) -> int:
     """The value of a size at the shapes that the engine is tuned for."""
     if isinstance(size, Symbol):

@@ -1,4 +1,4 @@
-"""The user's bounds on sizes that come from data: the contents of an integer tensor, or a loop's iterations."""
+"""The user's bounds on sizes that come from data: an integer tensor's contents, or a layer's count."""
 
 from __future__ import annotations
 
@@ -43,12 +43,12 @@ class Bound:
 def parse_bounds(network: Network, given: Mapping[str, BoundOrRange]) -> dict[str, Bound]:
     names = [entry.tensor.name for entry in network.inputs]
     for layer in network.all_layers() if given else ():
-        names += [tensor.name for tensor in layer.outputs if tensor] + [layer.name] * bool(layer.bodies)
+        names += [tensor.name for tensor in layer.outputs if tensor] + [layer.name]
     for name in given:
         if name not in names:
             close = "".join(f" Did you mean {other!r}?" for other in difflib.get_close_matches(str(name), names, 1))
             raise BuildError(
-                f"A bound is given for {name!r}, which is neither a tensor nor a loop of the model.{close}"
+                f"A bound is given for {name!r}, which is neither a tensor nor a layer of the model.{close}"
             )
     return {name: _parse(name, bound) for name, bound in given.items()}
 

@@ -6,6 +6,7 @@ import dataclasses
 import functools
 import graphlib
 import itertools
+import logging
 import shlex
 from collections.abc import Mapping, Sequence
 
@@ -13,10 +14,12 @@ from tensorkiln.errors import ModelError
 from tensorkiln.ir import primitives, sizes
 from tensorkiln.ir.fold import size_tensor
 from tensorkiln.ir.graph import ModelGraph, Value, ordered
-from tensorkiln.ir.ops import core, flow, reading
+from tensorkiln.ir.ops import core, loops, reading
 from tensorkiln.ir.sizes import Shape
 from tensorkiln.network.bounds import Bound
 from tensorkiln.network.network import Layer, Network, Tensor
+
+log = logging.getLogger(__name__)
 
 
 class LoweringError(ModelError):
@@ -31,8 +34,8 @@ def lower(network: Network, shapes: Mapping[str, Shape], bounds: Mapping[str, Bo
     """The graph for inputs of these shapes. Raises ModelError, naming each layer that can't be lowered."""
     bounds = bounds or {}
     taken = [symbol.number for shape in shapes.values() for symbol in sizes.symbols(*shape)]
-    iterations = {name: max(bound.high) for name, bound in bounds.items()}
-    scope = core.Scope(itertools.count(max(taken, default=-1) + 1), iterations)
+    layer_bounds = {name: max(bound.high) for name, bound in bounds.items()}
+    scope = core.Scope(itertools.count(max(taken, default=-1) + 1), layer_bounds)
     lowering = _Lowering(bounds)
     inputs: dict[str, Value] = {}
     input_sizes: dict[str, tuple[sizes.Symbol, ...]] = {}
@@ -56,6 +59,8 @@ def lower(network: Network, shapes: Mapping[str, Shape], bounds: Mapping[str, Bo
     for name, value in outputs.items():
         if isinstance(value.primitive, primitives.Bundle):
             raise ModelError(f"The output {name!r} is a sequence or an optional, but only tensors can be outputs.")
+    for name in bounds.keys() - scope.used_bounds - input_sizes.keys():
+        log.warning("The bound for %r has no effect. To bound a count, such as NonZero's, name that layer.", name)
     guards, effects = tuple(scope.guards.values()), tuple(scope.effects)
     return ModelGraph(inputs, outputs, guards, effects, lowering.names, input_sizes, frozenset(scope.wide_layers))
 
@@ -124,12 +129,16 @@ class _Lowering:
             raise kind(f"Layer {layer.name!r} ({layer.operator.name} of {given}): {complaint}.") from None
 
     def _bounded(self, name: str, value: Value) -> Value:
-        if name not in self._bounds or isinstance(value.primitive, primitives.Constant | primitives.SizeTensor):
+        used = core.scope().used_bounds
+        is_known = isinstance(value.primitive, primitives.Constant | primitives.SizeTensor)
+        # Some exporters give a layer and its result the same name.
+        if name not in self._bounds or is_known or (name == core.layer_name() and name in used):
             return value
-        return reading.read(value, self._bounds[name].limits(name, value), name, "Rebuild with a wider --bound.")
+        used.add(name)
+        return reading.read(value, self._bounds[name].limits(name, value), name, reading.WIDER_BOUND)
 
     def _advice(self, error: ModelError, layer: Layer, operands: Sequence[Value | None]) -> str:
-        if isinstance(error, flow.EndlessLoopError):
+        if isinstance(error, loops.EndlessLoopError):
             self.deciding_inputs.update(map(self.names.__getitem__, _inputs_of(ordered(filter(None, operands[:1])))))
             return f". Say how many there can be: {_bound_flag(layer.name)}"
         if not isinstance(error, core.NotKnownError):

@@ -150,7 +150,7 @@ class CpuDevice(Device):
             return self.hold(aligned_bytes(max(size_bytes, 1)))
         except (MemoryError, ValueError):
             raise OutOfMemoryError(
-                f"There is no room for {size_bytes:,} bytes of host memory. Build for smaller shapes."
+                f"There is no room for {size_bytes:,} bytes of host memory. Build for smaller shapes or bounds."
             ) from None
 
     def hold(self, contents: Array) -> Memory:

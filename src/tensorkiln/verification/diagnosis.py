@@ -64,6 +64,7 @@ def diagnose(
     program = probe.execution.program
     suspects: list[KernelNote] = []
     earlier: list[KernelNote] = []
+    shared_nan: Finding | None = None
     for kernel, got in probe.results():
         suspects.append(kernel)
         if kernel.tensor is None or got is None or kernel.tensor.name not in wanted:
@@ -75,13 +76,8 @@ def diagnose(
             return Finding("overflow", _in_order(network, suspects), name, detail, dict.fromkeys(lifted, "fp32"))
         error, has_nan = relative_error(got, right), DType.of(got.dtype).is_float and bool(np.isnan(got).any())
         if has_nan and error < math.inf:
-            return Finding(
-                "nan",
-                _in_order(network, suspects),
-                name,
-                "has NaNs in the reference too, so they come from the model or its inputs",
-                {},
-            )
+            detail = "has NaNs in the reference too, so they come from the model or its inputs"
+            shared_nan, has_nan = shared_nan or Finding("nan", _in_order(network, suspects), name, detail, {}), False
         if has_nan or (tolerance is not None and error > tolerance):
             detail = "has NaNs" if has_nan else f"is off by {error:.1e}" if error < math.inf else "differs"
             # A kernel may only be magnifying the rounding of those that feed it.
@@ -97,7 +93,7 @@ def diagnose(
                 dict.fromkeys(lifted, "fp32"),
             )
         earlier, suspects = earlier + suspects, []
-    return None
+    return shared_nan
 
 
 def _largest(array: Array) -> float:

@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from tensorkiln.errors import ModelError
+from tensorkiln.frontends.onnx.ops_sequences import bundle
 from tensorkiln.frontends.onnx.registry import lowers
 from tensorkiln.ir import primitives, sizes
 from tensorkiln.ir.graph import Value
-from tensorkiln.ir.ops import core, flow, reading, views
+from tensorkiln.ir.ops import branches, core, loops, reading, views
 from tensorkiln.ir.sizes import Size
 from tensorkiln.network.network import Body
 
@@ -20,39 +21,70 @@ _USUAL_TRIPS = 16
 
 @lowers("If")
 def lower_if(condition: Value, *, then_branch: Body, else_branch: Body) -> Sequence[Value]:
-    return flow.conditional(reading.flag(condition), then_branch, else_branch)
+    return branches.conditional(reading.flag(condition), then_branch, else_branch)
 
 
 @lowers("Loop", sequences=True)
 def lower_loop(most: Value | None = None, condition: Value | None = None, *initial: Value, body: Body) -> list[Value]:
     if most is None and condition is None:
         raise ModelError("it has neither a trip count nor a condition, so it never ends")
-    trips: Size = flow.UNLIMITED
-    if most is not None:
-        high = min(max(reading.most_of(most), 0), flow.UNLIMITED)
-        (trips,) = reading.clamped_sizes(views.reshape(most, ()), "the trip count", [(0, _USUAL_TRIPS, high)])
+    trips = loops.UNLIMITED if most is None else reading.trip_count(most, _USUAL_TRIPS, loops.UNLIMITED)
 
-    def step(number: Size, carried: list[Value]) -> flow.Iteration:
+    def step(number: Size, carried: list[Value]) -> loops.Iteration:
         proceed, *results = body(core.size_scalar(number), core.constant(True), *carried)
         if len(results) < len(carried):
             raise ModelError(f"its body gives {len(results)} values for {len(carried)} carried ones")
         going = 1 if condition is None else reading.flag(proceed)
-        return flow.Iteration(results[: len(carried)], results[len(carried) :], going)
+        return loops.Iteration(results[: len(carried)], results[len(carried) :], going)
 
     proceed = 1 if condition is None else reading.flag(condition)
-    if any(isinstance(value.primitive, primitives.Bundle) for value in initial):
-        return _unrolled(trips, list(initial), step, proceed)
-    return flow.loop(trips, initial, step, proceed=proceed)
+    if not any(map(_is_sequence, initial)):
+        return loops.loop(trips, initial, step, proceed=proceed)
+    is_short = isinstance(trips, int) and trips <= _MOST_UNROLLED_TRIPS and isinstance(proceed, int)
+    return (_unrolled if is_short else _appending)(trips, list(initial), step, proceed)
 
 
-def _unrolled(trips: Size, carried: list[Value], step: flow.Step, proceed: Size) -> list[Value]:
-    """A sequence has no place in memory, so a loop that carries one is written out."""
+def _is_sequence(value: Value) -> bool:
+    return isinstance(value.primitive, primitives.Bundle)
+
+
+def _appending(trips: Size, initial: list[Value], step: loops.Step, proceed: Size) -> list[Value]:
+    """A loop that only appends to its sequences stacks what it appends."""
+    tensors = [at for at, value in enumerate(initial) if not _is_sequence(value)]
+    sequences = [at for at, value in enumerate(initial) if _is_sequence(value)]
+
+    def stacking_step(number: Size, carried: list[Value]) -> loops.Iteration:
+        marks = {at: core.constant(at) for at in sequences}
+        given = dict(zip(tensors, carried, strict=True)) | {at: bundle([marks[at]], "appended") for at in sequences}
+        iteration = step(number, [given[at] for at in range(len(initial))])
+        added: list[Value] = []
+        for at in sequences:
+            parts = iteration.carried[at].operands
+            if len(parts) < 2 or parts[0] is not marks[at] or initial[at].primitive != primitives.Bundle():
+                raise ModelError("unless its count is fixed, a loop can only append to a sequence")
+            added.append(views.stack(parts[1:], 0))
+        return loops.Iteration(
+            [iteration.carried[at] for at in tensors], [*added, *iteration.emitted], iteration.proceed
+        )
+
+    results = loops.loop(trips, [initial[at] for at in tensors], stacking_step, proceed=proceed)
+    last = dict(zip(tensors, results, strict=False))
+    for at, stack in zip(sequences, results[len(tensors) :], strict=False):
+        appended = views.reshape(stack, (sizes.product(stack.shape[:2]), *stack.shape[2:]))
+        earlier = [views.unsqueeze(element, [0]) for element in initial[at].operands]
+        last[at] = bundle([views.concat([*earlier, appended], 0)], "stacked")
+    return [last[at] for at in range(len(initial))] + results[len(initial) :]
+
+
+def _unrolled(trips: Size, initial: list[Value], step: loops.Step, proceed: Size) -> list[Value]:
+    """Written out, so that anything can be done with its sequences; unless it turns out to end on a condition."""
+    carried, going = initial, proceed
     emitted: list[Sequence[Value]] = []
-    while trips != len(emitted) and proceed != 0:
-        if not isinstance(trips, int) or trips > _MOST_UNROLLED_TRIPS or proceed != 1:
-            raise ModelError(f"a loop that carries a sequence needs a fixed count of at most {_MOST_UNROLLED_TRIPS}")
+    while len(emitted) < sizes.low(trips) and going != 0:
+        if going != 1:
+            return _appending(trips, initial, step, proceed)
         iteration = step(len(emitted), carried)
-        carried, proceed = list(iteration.carried), iteration.proceed
+        carried, going = list(iteration.carried), iteration.proceed
         emitted.append(iteration.emitted)
     return carried + [views.stack(parts, 0) for parts in zip(*emitted, strict=True)]
 
@@ -64,13 +96,13 @@ def lower_batched_scan(
     if lengths is not None:
         raise ModelError("sequence lengths are not supported; convert the model to opset 9 or later")
 
-    def one_sequence(number: Size, _: list[Value]) -> flow.Iteration:
+    def one_sequence(number: Size, _: list[Value]) -> loops.Iteration:
         own = [views.select(operand, 0, number) for operand in operands]
-        return flow.Iteration(
+        return loops.Iteration(
             [], lower_scan(*own, body=body, num_scan_inputs=num_scan_inputs, scan_input_directions=directions)
         )
 
-    return flow.loop(_common_length(operands), [], one_sequence)
+    return loops.loop(_common_length(operands), [], one_sequence)
 
 
 @lowers("Scan", since=9)
@@ -92,11 +124,11 @@ def lower_scan(
     ]
     length = _common_length(scanned)
 
-    def step(number: Size, carried: list[Value]) -> flow.Iteration:
+    def step(number: Size, carried: list[Value]) -> loops.Iteration:
         results = body(*carried, *(views.select(value, 0, number) for value in scanned))
-        return flow.Iteration(results[:count], results[count:])
+        return loops.Iteration(results[:count], results[count:])
 
-    results = flow.loop(length, operands[:count], step)
+    results = loops.loop(length, operands[:count], step)
     return results[:count] + [
         views.move_axis(views.flip(value, 0) if backward else value, 0, axis)
         for value, axis, backward in _with_settings(results[count:], scan_output_axes, scan_output_directions)

@@ -1,10 +1,10 @@
-"""ONNX's sequences and optionals, where their lengths are known at build time."""
+"""ONNX's sequences and optionals, which exist only at build time."""
 
 from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
 from tensorkiln.dtypes import DType
 from tensorkiln.errors import ModelError
@@ -14,14 +14,20 @@ from tensorkiln.ir.graph import Value
 from tensorkiln.ir.ops import core, indexing, reading, views
 
 
-def _bundle(elements: Sequence[Value]) -> Value:
-    return Value(primitives.Bundle(), tuple(elements), elements[0].dtype if elements else DType.FLOAT32, ())
+def bundle(elements: Sequence[Value], form: Literal["listed", "stacked", "appended"] = "listed") -> Value:
+    return Value(primitives.Bundle(form), tuple(elements), elements[0].dtype if elements else DType.FLOAT32, ())
 
 
 def _elements(sequence: Value) -> list[Value]:
     if not isinstance(sequence.primitive, primitives.Bundle):
         raise ModelError("it takes a sequence, not a tensor")
+    if sequence.primitive.form != "listed":
+        raise ModelError("it needs a sequence whose length is known at build time")
     return list(sequence.operands)
+
+
+def _stack_of(sequence: Value) -> Value | None:
+    return sequence.operands[0] if sequence.primitive == primitives.Bundle("stacked") else None
 
 
 def _place(position: Value | None, length: int, *, may_be_end: bool = False) -> int:
@@ -39,39 +45,45 @@ def lower_identity(data: Value) -> Value:
 @lowers("SequenceEmpty")
 def lower_sequence_empty(*, dtype: int = 1) -> Value:
     del dtype  # The first element decides.
-    return _bundle([])
+    return bundle([])
 
 
 @lowers("SequenceConstruct")
 def lower_sequence_construct(*elements: Value) -> Value:
-    return _bundle(elements)
+    return bundle(elements)
 
 
 @lowers("SequenceLength", sequences=True)
 def lower_sequence_length(sequence: Value) -> Value:
-    return core.size_scalar(len(_elements(sequence)))
+    stack = _stack_of(sequence)
+    return core.size_scalar(len(_elements(sequence)) if stack is None else stack.shape[0])
 
 
 @lowers("SequenceAt", sequences=True)
 def lower_sequence_at(sequence: Value, position: Value) -> Value:
-    elements = _elements(sequence)
-    if position.array is None and len({element.shape for element in elements}) == 1:
-        return views.take(views.stack(elements, 0), indexing.from_end(views.reshape(position, ()), len(elements)), 0)
-    return elements[_place(position, len(elements))]
+    stack = _stack_of(sequence)
+    if stack is None:
+        elements = _elements(sequence)
+        if position.array is not None or len({element.shape for element in elements}) != 1:
+            return elements[_place(position, len(elements))]
+        stack = views.stack(elements, 0)
+    return views.take(stack, indexing.from_end(views.reshape(position, ()), stack.shape[0]), 0)
 
 
 @lowers("SequenceInsert", sequences=True)
 def lower_sequence_insert(sequence: Value, element: Value, position: Value | None = None) -> Value:
+    if sequence.primitive == primitives.Bundle("appended") and position is None:
+        return bundle([*sequence.operands, element], "appended")
     elements = _elements(sequence)
     elements.insert(_place(position, len(elements), may_be_end=True), element)
-    return _bundle(elements)
+    return bundle(elements)
 
 
 @lowers("SequenceErase", sequences=True)
 def lower_sequence_erase(sequence: Value, position: Value | None = None) -> Value:
     elements = _elements(sequence)
     del elements[_place(position, len(elements))]
-    return _bundle(elements)
+    return bundle(elements)
 
 
 @lowers("SplitToSequence")
@@ -89,11 +101,16 @@ def lower_split_to_sequence(data: Value, split: Value | None = None, *, axis: in
         lengths = [min(share, whole - start) for start in range(0, whole, share)]
     starts = itertools.accumulate(lengths, initial=0)
     parts = [views.narrow(data, axis, start, length) for start, length in zip(starts, lengths, strict=False)]
-    return _bundle(parts if keepdims or split is not None else [views.squeeze(part, [axis]) for part in parts])
+    return bundle(parts if keepdims or split is not None else [views.squeeze(part, [axis]) for part in parts])
 
 
 @lowers("ConcatFromSequence", sequences=True)
 def lower_concat_from_sequence(sequence: Value, *, axis: int, new_axis: int = 0) -> Value:
+    if (stack := _stack_of(sequence)) is not None:
+        axis = core.normalise_axis(axis, stack.rank - (not new_axis))
+        moved = views.move_axis(stack, 0, axis)
+        joined = (*moved.shape[:axis], sizes.product(moved.shape[axis : axis + 2]), *moved.shape[axis + 2 :])
+        return moved if new_axis else views.reshape(moved, joined)
     if not (elements := _elements(sequence)):
         raise ModelError("the sequence is empty")
     return views.stack(elements, axis) if new_axis else views.concat(elements, axis)
@@ -103,16 +120,16 @@ def lower_concat_from_sequence(sequence: Value, *, axis: int, new_axis: int = 0)
 def lower_optional(element: Value | None = None, *, type: Any = None) -> Value:
     """An optional that has an element is that element."""
     del type
-    return Value(primitives.Bundle(is_absent=True), (), DType.BOOL, ()) if element is None else element
+    return Value(primitives.Bundle("absent"), (), DType.BOOL, ()) if element is None else element
 
 
 @lowers("OptionalHasElement", sequences=True)
 def lower_optional_has_element(optional: Value | None = None) -> Value:
-    return core.constant(optional is not None and optional.primitive != primitives.Bundle(is_absent=True))
+    return core.constant(optional is not None and optional.primitive != primitives.Bundle("absent"))
 
 
 @lowers("OptionalGetElement", sequences=True)
 def lower_optional_get_element(optional: Value) -> Value:
-    if optional.primitive == primitives.Bundle(is_absent=True):
+    if optional.primitive == primitives.Bundle("absent"):
         raise ModelError("the optional is empty")
     return optional

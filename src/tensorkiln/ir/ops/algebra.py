@@ -12,7 +12,7 @@ from tensorkiln.ir import sizes
 from tensorkiln.ir.functions import Function
 from tensorkiln.ir.graph import Value, axes_of
 from tensorkiln.ir.ops import arithmetic as op
-from tensorkiln.ir.ops import core, flow, products, reductions, views
+from tensorkiln.ir.ops import core, loops, products, reductions, views
 from tensorkiln.ir.sizes import Size
 
 _TERM = r"[a-zA-Z]*(?:\.\.\.)?[a-zA-Z]*"
@@ -109,7 +109,7 @@ def determinant(matrices: Value) -> Value:
     wide = op.widen(views.relabel(matrices, (*outer, order, order)))
     row = core.positions(wide.shape, -2)
 
-    def eliminate(number: Size, carried: list[Value]) -> flow.Iteration:
+    def eliminate(number: Size, carried: list[Value]) -> loops.Iteration:
         matrix, product = carried
         here = core.size_scalar(number)
         size = op.where(op.less(row, here), -1, op.absolute(views.narrow(matrix, -1, number, 1)))
@@ -119,7 +119,7 @@ def determinant(matrices: Value) -> Value:
         rest = op.where(op.equal(row, best), views.narrow(matrix, -2, number, 1), matrix)
         factor = op.where(op.equal(pivot, 0), 0, op.divide(views.narrow(rest, -1, number, 1), pivot))
         signed = op.where(op.equal(best, here), pivot, op.negate(pivot))
-        return flow.Iteration([op.subtract(rest, op.multiply(factor, pivot_row)), op.multiply(product, signed)])
+        return loops.Iteration([op.subtract(rest, op.multiply(factor, pivot_row)), op.multiply(product, signed)])
 
-    _, result = flow.loop(order, [wide, views.expand(core.constant(1, wide.dtype), (*outer, 1, 1))], eliminate)
+    _, result = loops.loop(order, [wide, views.expand(core.constant(1, wide.dtype), (*outer, 1, 1))], eliminate)
     return op.cast(views.reshape(result, outer), matrices.dtype)

@@ -8,10 +8,9 @@ from dataclasses import dataclass
 
 from tensorkiln.dtypes import DType
 from tensorkiln.ir import primitives, sizes
-from tensorkiln.ir.functions import Function
 from tensorkiln.ir.graph import Value
 from tensorkiln.ir.ops import arithmetic as op
-from tensorkiln.ir.ops import core, flow, indexing, reading, reductions, sorting, views
+from tensorkiln.ir.ops import core, indexing, loops, reading, reductions, sorting, views
 from tensorkiln.ir.primitives import Suppress
 from tensorkiln.ir.sizes import Size
 
@@ -53,15 +52,15 @@ def _kept(waiting: Value, clashes: Callable[[], Value], rounds: Size, *, may_sto
     def suppress(states: Value, count: Size) -> Value:
         return core.make(primitives.Suppress(count), [clashes(), states], states.dtype, states.shape)
 
-    def step(number: Size, carried: list[Value]) -> flow.Iteration:
+    def step(number: Size, carried: list[Value]) -> loops.Iteration:
         after = suppress(carried[0], sizes.minimum(rounds - number * _ROUNDS_AT_A_TIME, _ROUNDS_AT_A_TIME))
-        return flow.Iteration(
+        return loops.Iteration(
             [after], proceed=reading.flag(reductions.largest(op.equal(after, Suppress.WAITING), [0, 1]))
         )
 
     states = op.cast(waiting, DType.INT32)
     if may_stop_early and sizes.high(rounds) > _ROUNDS_AT_A_TIME:
-        (states,) = flow.loop(sizes.ceil_divide(rounds, _ROUNDS_AT_A_TIME), [states], step)
+        (states,) = loops.loop(sizes.ceil_divide(rounds, _ROUNDS_AT_A_TIME), [states], step)
     else:
         states = suppress(states, rounds)
     return op.equal(states, Suppress.KEPT)
@@ -126,7 +125,7 @@ def detect(
     kept = op.cast(_kept(op.less(-math.inf, best), clashes, most, may_stop_early=False), DType.INT32)
     found = reductions.total(kept, [1])
     slots = op.cast(core.positions((images, most), 1), DType.INT32)
-    chosen = indexing.search(views.unsqueeze(reductions.scan(Function.ADD, kept, 1), [1]), op.add(slots, 1))
+    chosen = indexing.first_places(kept, most)
 
     def picked(source: Value) -> Value:
         return op.where(op.less(slots, found), views.take_along(source, chosen, 1), 0)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import contextvars
 import itertools
@@ -41,8 +42,11 @@ class Scope:
 
     numbers: Iterator[int] = field(default_factory=itertools.count)
     """For new symbols."""
-    most_iterations: Mapping[str, int] = field(default_factory=dict)
-    """By the name of a loop's layer."""
+    layer_bounds: Mapping[str, int] = field(default_factory=dict)
+    """By layer, the user's bound on a loop's iterations, or on how many elements a layer selects."""
+    used_bounds: set[str] = field(default_factory=set)
+    draws: collections.Counter[str] = field(default_factory=collections.Counter)
+    """How many random tensors each layer has made."""
     wide_layers: set[str] = field(default_factory=set)
     """The layers whose formulas need all of float32's precision."""
     counters: Shape = ()
@@ -79,6 +83,13 @@ def within(inner: Scope) -> contextlib.AbstractContextManager[Scope]:
 
 def layer_name() -> str:
     return next(iter(_layers.get()), "")
+
+
+def layer_bound() -> int | None:
+    """The user's, for the layer that is being lowered."""
+    if layer_name() in scope().layer_bounds:
+        scope().used_bounds.add(layer_name())
+    return scope().layer_bounds.get(layer_name())
 
 
 def keep_precision() -> None:

@@ -38,7 +38,11 @@ def mirrored(real: Value, imaginary: Value, length: Size) -> Complex:
 
 def _roots(shape: tuple[Size, Size], length: Size, sign: int, dtype: DType) -> Complex:
     """exp(sign * 2 pi i * row * column / length)."""
-    turns = op.multiply(core.positions(shape, 0), core.positions(shape, 1))
+    return _phases(op.multiply(core.positions(shape, 0), core.positions(shape, 1)), length, sign, dtype)
+
+
+def _phases(turns: Value, length: Size, sign: int, dtype: DType) -> Complex:
+    """exp(sign * 2 pi i * turns / length), for integer turns."""
     share = op.divide(
         op.cast(op.remainder(turns, op.size_like(length, turns)), DType.FLOAT64),
         core.size_scalar(length, DType.FLOAT64),
@@ -52,6 +56,8 @@ def _transform(real: Value, imaginary: Value | None, sign: int) -> Complex:
     *outer, length = real.shape
     most = math.isqrt(length) if isinstance(length, int) and length > _LONGEST_DIRECT else 1
     first = next(factor for factor in range(most, 0, -1) if length % factor == 0)
+    if first == 1 and sizes.high(length) > 4 * _LONGEST_DIRECT:
+        return _by_chirps((real, imaginary or op.multiply(real, 0)), sign)
     if first == 1:
         cosines, sines = _roots((length, length), length, sign, real.dtype)
         direct = products.matmul(real, cosines), products.matmul(real, sines)
@@ -69,12 +75,35 @@ def _transform(real: Value, imaginary: Value | None, sign: int) -> Complex:
     def folded(part: Value) -> Value:
         return swapped(views.reshape(part, (*outer, first, second)))
 
-    real, imaginary = map(swapped, _transform(folded(real), imaginary and folded(imaginary), sign))
-    cosines, sines = _roots((first, second), length, sign, real.dtype)
+    inner = _transform(folded(real), imaginary and folded(imaginary), sign)
     turned = _transform(
-        op.subtract(op.multiply(real, cosines), op.multiply(imaginary, sines)),
-        op.add(op.multiply(real, sines), op.multiply(imaginary, cosines)),
-        sign,
+        *_times((swapped(inner[0]), swapped(inner[1])), _roots((first, second), length, sign, real.dtype)), sign
     )
     one, other = (views.reshape(swapped(part), (*outer, length)) for part in turned)
     return one, other
+
+
+def _times(one: Complex, other: Complex) -> Complex:
+    return (
+        op.subtract(op.multiply(one[0], other[0]), op.multiply(one[1], other[1])),
+        op.add(op.multiply(one[0], other[1]), op.multiply(one[1], other[0])),
+    )
+
+
+def _by_chirps(signal: Complex, sign: int) -> Complex:
+    """Any length as a convolution, by Bluestein's method, with transforms of a power of two that covers them all."""
+    length, dtype = signal[0].shape[-1], signal[0].dtype
+    padded = 1 << (2 * sizes.high(length) - 1).bit_length()
+
+    def chirp(places: Value, direction: int) -> Complex:
+        return _phases(op.multiply(places, places), 2 * length, direction, dtype)
+
+    def spectrum(parts: Complex) -> Complex:
+        return _transform(views.resized(parts[0], -1, padded), views.resized(parts[1], -1, padded), -1)
+
+    own, place = chirp(core.positions((length,), 0), sign), core.positions((padded,), 0)
+    distance = op.minimum(place, op.subtract(padded, place))
+    cosines, sines = (op.where(op.less(distance, core.size_scalar(length)), part, 0) for part in chirp(distance, -sign))
+    convolved = _transform(*_times(spectrum(_times(signal, own)), spectrum((cosines, sines))), 1)
+    real, imaginary = (op.divide(views.narrow(part, -1, 0, length), padded) for part in convolved)
+    return _times((real, imaginary), own)

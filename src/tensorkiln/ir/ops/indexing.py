@@ -69,23 +69,27 @@ def search(table: Value, keys: Value) -> Value:
     return core.make(primitives.Search(), operands, DType.INT32, shape)
 
 
-def true_places(mask: Value, most: Size | None = None) -> tuple[Value, Value]:
+def true_places(mask: Value) -> tuple[Value, Value]:
     """Where each row of [rows, length] is true, in order, and how many such places it has.
 
-    The result is as wide as the most that any row has, which the caller may know to be at most `most`. Beyond its
-    count, a row holds `length`.
+    The result is as wide as the most that any row has. Beyond its count, a row holds `length`.
     """
-    rows, length = mask.shape
     ones = op.cast(mask, DType.INT32)
     counts = reductions.total(ones, [1])
-    width = reading.count(views.reshape(reductions.largest(counts, [0]), ()), length if most is None else most)
-    ordinals = op.cast(op.add(core.positions((rows, width), 1), 1), DType.INT32)
-    return search(views.unsqueeze(reductions.scan(Function.ADD, ones, 1), [1]), ordinals), counts
+    return first_places(ones, reading.count(reductions.largest(counts, [0]), mask.shape[1])), counts
 
 
 def flat_true_places(mask: Value, most: Size | None = None) -> Value:
-    """Where the mask is true, as positions in its flattened form."""
-    return views.flatten(true_places(views.unsqueeze(views.flatten(mask), [0]), most)[0])
+    """Where the mask is true, as positions in its flattened form. The caller may know the `most` that there are."""
+    ones = op.cast(views.unsqueeze(views.flatten(mask), [0]), DType.INT32)
+    count = reading.selected_count(reductions.total(ones, [1]), ones.shape[1] if most is None else most)
+    return views.flatten(first_places(ones, count))
+
+
+def first_places(ones: Value, count: Size) -> Value:
+    """Where the first `count` ones are, in each row of zeros and ones."""
+    ordinals = op.cast(op.add(core.positions((1, count), 1), 1), ones.dtype)
+    return search(views.unsqueeze(reductions.scan(Function.ADD, ones, 1), [1]), ordinals)
 
 
 def unravel(flat: Value, shape: Sequence[Size]) -> list[Value]:

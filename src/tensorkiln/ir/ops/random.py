@@ -28,7 +28,9 @@ def _mixed(word: Value) -> Value:
 def _words(shape: Sequence[Size], seed: float | None) -> Value:
     core.keep_precision()
     state = core.make(primitives.State(), [], _WORD, (2,))
-    source = repr(core.layer_name() if seed is None else seed).encode()
+    name, draws = core.layer_name(), core.scope().draws
+    draws[name] += 1
+    source = repr((name if seed is None else seed, draws[name])).encode()
     key = core.constant(int.from_bytes(hashlib.sha256(source).digest()[:8], "little"), _WORD)
     parts = [views.select(state, 0, place) for place in range(2 if seed is None else 1)]
     for part in (*parts, *(core.size_scalar(counter, _WORD) for counter in core.scope().counters)):

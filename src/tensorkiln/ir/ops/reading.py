@@ -16,6 +16,7 @@ from tensorkiln.ir.ranges import value_range
 from tensorkiln.ir.sizes import Shape, Size
 
 MOST_READ_ELEMENTS = 64
+WIDER_BOUND = "Rebuild with a wider --bound."
 _LARGEST_SIZE = 2**30
 
 Extent = tuple[int, int, int]
@@ -55,9 +56,24 @@ def clamped_sizes(value: Value, role: str, limits: Sequence[Extent]) -> Shape:
     return _elements(read(arithmetic.clip(flat, least, most), limits, core.layer_name()))
 
 
-def most_of(value: Value) -> int:
-    """The most that an element of an integer tensor can be."""
-    return int(value_range(value)[1])
+def trip_count(value: Value, typical: int, unlimited: int) -> Size:
+    value = views.reshape(value, ())
+    if _is_known(core.scope().reads.get(value, value)):
+        return one_size(value, "the trip count")
+    _check_integers(value, "the trip count")
+    most = int(min(max(value_range(value)[1], 0), unlimited))
+    clipped = arithmetic.clip(arithmetic.cast(value, DType.INT64), 0, unlimited)
+    return _elements(read(clipped, [(0, typical, most)], core.layer_name()))[0]
+
+
+def selected_count(value: Value, most: Size) -> Size:
+    """Like `count`, for the size of a layer's result, which the user may bound."""
+    bound = core.layer_bound()
+    if bound is None or _is_known(value):
+        return count(value, most)
+    return _elements(
+        read(value, [(0, sizes.typical(most), min(bound, sizes.high(most)))], core.layer_name(), WIDER_BOUND)
+    )[0]
 
 
 def count(value: Value, most: Size) -> Size:

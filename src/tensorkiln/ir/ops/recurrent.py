@@ -9,7 +9,7 @@ from typing import TypeAlias
 from tensorkiln.ir import sizes
 from tensorkiln.ir.graph import Value
 from tensorkiln.ir.ops import arithmetic as op
-from tensorkiln.ir.ops import core, flow, products, views
+from tensorkiln.ir.ops import core, loops, products, views
 from tensorkiln.ir.sizes import Size
 
 Activation: TypeAlias = Callable[[Value], Value]
@@ -88,20 +88,22 @@ def unroll(
 ) -> list[Value]:
     """For inputs [time, batch, features]: the last states, and then every step's output.
 
-    Beyond its length, a sequence keeps its states and gives zeros.
+    Beyond its length, a sequence keeps its states and gives zeros. The last states of an empty one are zeros too.
     """
     projected = op.add(products.matmul(inputs, weights.input), weights.input_bias)
     count = inputs.shape[0]
 
-    def step(number: Size, states: list[Value]) -> flow.Iteration:
+    def step(number: Size, states: list[Value]) -> loops.Iteration:
         time = count - 1 - number if backward else number
         following = cell(views.select(projected, 0, time), states)
         if lengths is None:
-            return flow.Iteration(following, following[:1])
+            return loops.Iteration(following, following[:1])
         running = op.less(core.size_scalar(time, lengths.dtype), views.unsqueeze(lengths, [1]))
         kept = [op.where(running, new, old) for new, old in zip(following, states, strict=True)]
-        return flow.Iteration(kept, [op.where(running, kept[0], 0)])
+        return loops.Iteration(kept, [op.where(running, kept[0], 0)])
 
-    *last, outputs = flow.loop(count, initial, step)
+    *last, outputs = loops.loop(count, initial, step)
+    if lengths is not None:
+        last = [op.where(op.less(0, views.unsqueeze(lengths, [1])), state, 0) for state in last]
     outputs = views.relabel(outputs, (count, *outputs.shape[1:]))
     return [*last, views.flip(outputs, 0) if backward else outputs]

@@ -16,6 +16,8 @@ _SCAN_BLOCK = 16
 
 def reduce(function: Function, source: Value, axes: Sequence[int]) -> Value:
     """Combine the elements along `axes`, which stay with size 1."""
+    if source.dtype is DType.BOOL and function is Function.ADD:
+        raise ModelError("bools can't be added; convert them to numbers first")
     reduced = tuple(sorted(axis for axis in core.normalise_axes(axes, source.rank) if source.shape[axis] != 1))
     if not reduced:
         return source

@@ -220,9 +220,11 @@ def concat(parts: Sequence[Value], axis: int) -> Value:
 
 def broadcast_to(source: Value, shape: Sequence[Size]) -> Value:
     """Like `expand`, but the result has exactly this shape."""
-    result = expand(source, shape)
-    if result.rank != len(shape) or any(want == 1 != got for want, got in zip(shape, result.shape, strict=True)):
-        raise ModelError(f"{source} does not broadcast to {sizes.show(shape)}")
+    result, complaint = expand(source, shape), f"{source} does not broadcast to {sizes.show(shape)}"
+    if result.rank != len(shape):
+        raise ModelError(complaint)
+    for got, wanted in zip(result.shape, shape, strict=True):
+        core.require_equal(got, wanted, complaint)
     return relabel(result, shape)
 
 
