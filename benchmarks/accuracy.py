@@ -16,13 +16,12 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 import numpy as np
 import onnxruntime
-from PIL import Image, ImageDraw, ImageFont
+from PIL import Image
 
 import tensorkiln as tk
+from pictures import CENTRED, IMAGENET, normalised, page
 
 TOLERANCES = {"fp32": 1e-4, "tf32": 1e-2, "fp16": 1e-2, "bf16": 8e-2}
-IMAGENET = ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
-CENTRED = ((0.5,) * 3, (0.5,) * 3)
 
 
 @dataclass(frozen=True)
@@ -33,25 +32,12 @@ class Trial:
     labels: np.ndarray | None = None
 
 
-def normalised(images: Sequence[Image.Image], statistics: tuple[Sequence[float], Sequence[float]]) -> np.ndarray:
-    pixels = np.stack([np.asarray(image.convert("RGB")) for image in images]) / 255
-    return np.ascontiguousarray(((pixels - statistics[0]) / statistics[1]).transpose(0, 3, 1, 2), np.float32)
-
-
 def classifier(path: Path, photos: Sequence[Path], statistics: tuple[Sequence[float], Sequence[float]]) -> Trial:
     """In batches of 1, 3 and then 8, all through one engine."""
     images = normalised([Image.open(photo) for photo in photos], statistics)
     labels = np.array([int(photo.name.split("_")[0]) for photo in photos])
     profile = [(batch, 3, 224, 224) for batch in (1, 8, 8)]
     return Trial(path, profile, np.split(images, [1, *range(4, len(images), 8)]), labels)
-
-
-def page(height: int, width: int) -> Image.Image:
-    image = Image.new("RGB", (width, height), "ivory")
-    for line, top in enumerate(range(4, height - 24, 44)):
-        text = "Kilns fire clay at 1200 degrees"[line % 7 :]
-        ImageDraw.Draw(image).text((6, top), text, "navy", ImageFont.load_default(22))
-    return image
 
 
 def trials(options: argparse.Namespace) -> Iterator[Trial]:

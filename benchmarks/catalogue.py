@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from pictures import CENTRED, normalised, page
+
 Tensors = dict[str, np.ndarray]
 Run = Callable[[Tensors], Tensors]
 
@@ -32,6 +34,14 @@ def images(
 ) -> Model:
     return Model(
         {name: [low, usual, high]}, lambda _: ({name: normal(*shape)} for shape in dict.fromkeys((usual, low, *others)))
+    )
+
+
+def pages(low: tuple[int, ...], usual: tuple[int, ...], high: tuple[int, ...], *others: tuple[int, ...]) -> Model:
+    """For models of text, which find nothing in noise."""
+    return Model(
+        {"x": [low, usual, high]},
+        lambda _: ({"x": normalised([page(*shape[2:])] * shape[0], CENTRED)} for shape in (usual, *others)),
     )
 
 
@@ -94,9 +104,9 @@ MODELS = {
     ),
     "yolov8n": images("images", (1, 3, 64, 64), (1, 3, 640, 640), (2, 3, 640, 640), (2, 3, 320, 416)),
     "mnist-8": images("Input3", *[(1, 1, 28, 28)] * 3),
-    "ch_PP-OCRv4_det_infer": images("x", (1, 3, 32, 32), (1, 3, 320, 320), (2, 3, 640, 640), (2, 3, 96, 480)),
-    "ch_PP-OCRv4_rec_infer": images("x", (1, 3, 48, 32), (1, 3, 48, 320), (4, 3, 48, 640), (3, 3, 48, 100)),
-    "ch_ppocr_mobile_v2.0_cls_infer": images("x", (1, 3, 48, 32), (1, 3, 48, 192), (4, 3, 48, 640), (3, 3, 48, 100)),
+    "ch_PP-OCRv4_det_infer": pages((1, 3, 32, 32), (1, 3, 320, 320), (2, 3, 640, 640), (2, 3, 96, 480), (1, 3, 32, 96)),
+    "ch_PP-OCRv4_rec_infer": pages((1, 3, 48, 32), (1, 3, 48, 320), (4, 3, 48, 640), (3, 3, 48, 100)),
+    "ch_ppocr_mobile_v2.0_cls_infer": pages((1, 3, 48, 32), (1, 3, 48, 192), (4, 3, 48, 640), (3, 3, 48, 100)),
     "silero_vad": Model(
         {"input": [(1, 288), (1, 576), (4, 576)], "state": [(2, batch, 128) for batch in (1, 1, 4)]}, voice_chunks
     ),

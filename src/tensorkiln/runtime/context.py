@@ -6,8 +6,7 @@ import collections
 import operator
 import threading
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -22,8 +21,7 @@ from tensorkiln.runtime.tensors import View, view_of
 _MOST_SHAPES = 64
 
 
-@dataclass(frozen=True)
-class Binding:
+class Binding(NamedTuple):
     execution: Execution
     views: Mapping[int, View]
     """By port, inputs first. An output whose shape only a run finds has none."""
@@ -142,7 +140,7 @@ class Context:
                 raise ShapeError(
                     f"The shape of output {port.name!r} depends on data. Leave it out, and take the result."
                 )
-        addresses = [self._address(port, views.get(port)) for port in range(len(program.ports))]
+        addresses = [self._address(port, views.get(port)) for port in range(len(self._loaded.port_bytes))]
         return Binding(execution, views, addresses, outputs, on_device)
 
     def _contents(self, tensor: Any, port: Port) -> tuple[int, ...]:

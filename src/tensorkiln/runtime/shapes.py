@@ -14,6 +14,8 @@ Shapes = tuple[tuple[int, ...], ...]
 
 def check_names(given: object, ports: Sequence[Port], role: str, *, all_needed: bool) -> None:
     names = [port.name for port in ports]
+    if type(given) is dict and (list(given) == names or not (given or all_needed)):
+        return
     if not isinstance(given, Mapping):
         example = "{" + ", ".join(f"{name!r}: array" for name in names) + "}"
         raise InputError(f"The {role}s must be a dict by name, such as {example}, not a {type(given).__name__}.")

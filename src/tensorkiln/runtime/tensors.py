@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import math
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -42,8 +42,7 @@ def capsule_tensor(capsule: object) -> DLTensor:
     return DLTensor.from_address(_capsule_pointer(capsule, b"dltensor"))
 
 
-@dataclass(frozen=True)
-class View:
+class View(NamedTuple):
     address: int
     type_name: str
     shape: tuple[int, ...]
@@ -90,6 +89,12 @@ def dense_strides(shape: tuple[int, ...], itemsize: int) -> tuple[int, ...]:
     return tuple(itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
+@functools.lru_cache(maxsize=64)
+def _type_name(dtype: np.dtype[Any]) -> str:
+    """NumPy takes microseconds to work it out."""
+    return dtype.name
+
+
 def view_of(tensor: Any, subject: str, stream: int | None) -> View:
     """Look at a NumPy array or DLPack tensor in place.
 
@@ -101,7 +106,7 @@ def view_of(tensor: Any, subject: str, stream: int | None) -> View:
         strides = None if dense else array.strides
         return View(
             array.ctypes.data,
-            array.dtype.name,
+            _type_name(array.dtype),
             array.shape,
             array.itemsize,
             strides,
