@@ -57,6 +57,8 @@ def move_axis(source: Value, axis: int, place: int) -> Value:
 
 
 def reshape(source: Value, shape: Sequence[Size]) -> Value:
+    if tuple(shape) == source.shape:
+        return source
     message = "a reshape can't make {right} elements out of {left}"
     core.require_equal(sizes.product(source.shape), sizes.product(shape), message)
     return reindex(source, shape, _regroup(shape, source.shape), inverse=_regroup(source.shape, shape))
