@@ -106,6 +106,16 @@ def packed(contents: Array, slot: Slot, packing: Packing | None) -> Array:
     return array
 
 
+FAMILIES = {
+    "products": "convolutions and matrix products, a tile at a time",
+    "resident": "large matrix products on resident blocks that are fed through tensor maps, from sm_90 on",
+    "dots": "INT8 convolutions and matrix products by the CPU's dot-product instructions",
+    "attention": "attention, a block of keys at a time",
+    "loops": "elementwise work, reductions, pools and depthwise convolutions",
+}
+"""The families of tactics, which users know as tactic sources."""
+
+
 class Tactic(abc.ABC):
     """One way to compute one kernel."""
 

@@ -68,13 +68,14 @@ def _tile_accesses(kernel: Contraction) -> list[Load]:
 class ResidentTile(BlockTile):
     """`blocks` blocks share out all the tiles, and each loads for its next tile during the epilogue of this one."""
 
+    family = "resident"
     blocks: int = 1
     mapped: int = 0
     """How many of the epilogue's accesses go through tensor maps too. Each takes a tile of shared memory."""
 
     @property
     def settings(self) -> str:
-        return f"{super().settings}-resident{self.blocks}-m{self.mapped}"
+        return f"{super().settings}-b{self.blocks}-m{self.mapped}"
 
     @property
     def shared_bytes(self) -> int:
