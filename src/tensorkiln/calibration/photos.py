@@ -1,0 +1,124 @@
+"""Turning JPEG and PNG photos into a model's input."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+
+from tensorkiln.dtypes import Array, DType
+from tensorkiln.errors import BuildError
+
+SUFFIXES = (".jpg", ".jpeg", ".png")
+IMAGENET = "crop=0.875,rgb,scale=1/255,mean=0.485:0.456:0.406,std=0.229:0.224:0.225"
+
+
+@dataclass(frozen=True)
+class Preprocess:
+    """How a photo is fitted to the input, whose values are then (pixel * scale - mean) / std."""
+
+    mode: Literal["resize", "crop", "letterbox"] = "resize"
+    crop_share: float = 1.0
+    letterbox_grey: int = 114
+    order: Literal["rgb", "bgr"] = "rgb"
+    scale: float = 1.0
+    mean: tuple[float, ...] = (0.0,)
+    std: tuple[float, ...] = (1.0,)
+
+    @staticmethod
+    def parse(text: str) -> Preprocess:
+        """Read options joined by commas. Raises BuildError."""
+        fields: dict[str, Any] = {}
+        for option in text.split(","):
+            found = _option_fields(option.lower().replace(" ", ""))
+            if not found or found.keys() & fields.keys():
+                raise BuildError(
+                    f"The preprocess option {option!r} {'clashes with an earlier one' if found else 'is not valid'}. "
+                    "Give resize, crop[=a share up to 1] or letterbox[=a grey from 0 to 255]; rgb or bgr; scale=N; "
+                    f"and mean= and std= (not 0) with one number or three. For ImageNet: {IMAGENET}"
+                )
+            fields |= found
+        return Preprocess(**fields)
+
+    def check(self, name: str, dtype: DType, shape: tuple[int, ...]) -> None:
+        """Raise BuildError unless photos can be made into this input."""
+        if len(shape) != 4 or not {shape[1], shape[3]} & {1, 3} or not (dtype.is_float or dtype is DType.UINT8):
+            raise BuildError(
+                f"Photos need a float or uint8 input, NCHW or NHWC with 1 or 3 channels, but {name!r} is {dtype} of "
+                f"shape {shape}. Calibrate with arrays instead."
+            )
+        if shape[_channel_axis(shape)] < max(len(self.mean), len(self.std)):
+            raise BuildError(f"Input {name!r} has one channel, but mean or std has three numbers. Give one.")
+        if dtype is DType.UINT8 and ({self.scale, *self.std} != {1} or any(self.mean)):
+            raise BuildError(f"Input {name!r} is uint8, so it takes pixels as they are. Leave out scale, mean and std.")
+
+    def read(self, path: Path, dtype: DType, shape: tuple[int, ...]) -> Array:
+        """A photo as one sample of an input that passes `check`. Raises OSError or ValueError if it is unreadable."""
+        channels_first = _channel_axis(shape) == 1
+        channels, height, width = shape[1:] if channels_first else (shape[3], *shape[1:3])
+        pixels = self._pixels(path, channels, height, width)[..., :: -1 if self.order == "bgr" else 1]
+        if dtype.is_float:
+            pixels = (pixels * float(self.scale) - np.array(self.mean)) / np.array(self.std)
+        return pixels.transpose(2, 0, 1) if channels_first else pixels
+
+    def _pixels(self, path: Path, channels: int, height: int, width: int) -> Array:
+        from PIL import Image, ImageOps, UnidentifiedImageError
+
+        try:
+            with Image.open(path, formats=("JPEG", "PNG")) as opened:
+                image = ImageOps.exif_transpose(opened)
+        except UnidentifiedImageError:
+            raise ValueError("it is not a JPEG or PNG photo") from None
+        except OSError:
+            raise
+        except Exception as error:  # Pillow's decoders raise many types.
+            raise ValueError(str(error)) from error
+        if image.mode.startswith("I"):  # Pillow would clip 16-bit grey, not scale it.
+            image = Image.fromarray(np.rint(np.asarray(image) / 257).astype(np.uint8))
+        image = (image.convert("RGBA") if image.mode == "P" else image).convert("RGB" if channels == 3 else "L")
+        size, box = (width, height), None
+        zooms = width / image.width, height / image.height
+        if self.mode == "crop":
+            kept = self.crop_share / max(zooms)
+            left, top = max(image.width - width * kept, 0) / 2, max(image.height - height * kept, 0) / 2
+            box = (left, top, image.width - left, image.height - top)
+        elif self.mode == "letterbox":
+            size = (max(round(image.width * min(zooms)), 1), max(round(image.height * min(zooms)), 1))
+        canvas = Image.new(image.mode, (width, height), (self.letterbox_grey,) * channels)
+        canvas.paste(
+            image.resize(size, Image.Resampling.BILINEAR, box), ((width - size[0]) // 2, (height - size[1]) // 2)
+        )
+        return np.asarray(canvas).reshape(height, width, channels)
+
+
+def _channel_axis(shape: tuple[int, ...]) -> int:
+    return 1 if shape[1] in (1, 3) else 3
+
+
+def _option_fields(option: str) -> dict[str, Any]:
+    """The fields of Preprocess that one option sets; none if it is not valid."""
+    key, equals, value = option.partition("=")
+    try:
+        ratios = [number.split("/", 1) if "/" in number else (number, "1") for number in value.split(":") if equals]
+        numbers = tuple(float(above) / float(below) for above, below in ratios)
+    except (ValueError, ZeroDivisionError):
+        return {}
+    match key, numbers:
+        case _ if not all(map(math.isfinite, numbers)):
+            return {}
+        case "resize" | "crop" | "letterbox", []:
+            return {"mode": key}
+        case "rgb" | "bgr", []:
+            return {"order": key}
+        case "crop", [share] if 0 < share <= 1:
+            return {"mode": key, "crop_share": share}
+        case "letterbox", [grey] if grey in range(256):
+            return {"mode": key, "letterbox_grey": int(grey)}
+        case "scale", [scale] if scale:
+            return {key: scale}
+        case "mean" | "std", [_] | [_, _, _] if key == "mean" or all(numbers):
+            return {key: numbers}
+    return {}
