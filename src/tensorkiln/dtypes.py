@@ -14,6 +14,8 @@ from tensorkiln.errors import InputError
 
 Array: TypeAlias = NDArray[Any]
 
+LARGEST_FLOAT8 = 448.0
+
 
 class DType(enum.Enum):
     """An element type. The values are NumPy's names, and are what engine files hold."""
@@ -27,6 +29,8 @@ class DType(enum.Enum):
     UINT16 = "uint16"
     UINT32 = "uint32"
     UINT64 = "uint64"
+    FLOAT8 = "float8_e4m3fn"
+    """Only ever a quantised tensor inside an engine."""
     FLOAT16 = "float16"
     BFLOAT16 = "bfloat16"
     FLOAT32 = "float32"
@@ -44,7 +48,7 @@ class DType(enum.Enum):
 
     @functools.cached_property
     def numpy(self) -> np.dtype[Any]:
-        if self is DType.BFLOAT16:
+        if self in (DType.BFLOAT16, DType.FLOAT8):
             try:
                 # This teaches NumPy the name. An engine with no bfloat16 inputs or outputs runs without it.
                 importlib.import_module("ml_dtypes")
@@ -55,7 +59,7 @@ class DType(enum.Enum):
 
     @functools.cached_property
     def bits(self) -> int:
-        return 8 if self is DType.BOOL else int(self.value.lstrip("abfilnotu"))
+        return 8 if self in (DType.BOOL, DType.FLOAT8) else int(self.value.lstrip("abfilnotu"))
 
     @functools.cached_property
     def itemsize(self) -> int:
@@ -81,7 +85,11 @@ class DType(enum.Enum):
     @property
     def computed_as(self) -> DType:
         """The type that arithmetic on this one is carried out in."""
-        return DType.FLOAT32 if self.is_half else self
+        return DType.FLOAT32 if self.is_narrow_float else self
+
+    @property
+    def is_narrow_float(self) -> bool:
+        return self.is_float and self.bits < 32
 
     @property
     def lowest(self) -> float:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import abc
 import functools
 import hashlib
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -76,6 +77,22 @@ class Packing:
     order: tuple[int, ...]
     round_to_tf32: bool = False
 
+    @property
+    def length(self) -> int:
+        """Of the packed constant, in elements."""
+        return math.prod(self.padded)
+
+    def apply(self, array: Array) -> Array:
+        if self.padded != array.shape:
+            whole = np.zeros(self.padded, array.dtype)
+            whole[tuple(map(slice, array.shape))] = array
+            array = whole
+        array = np.ascontiguousarray(array.reshape(self.split).transpose(self.order))
+        if self.round_to_tf32:
+            rounded = ((array.view(np.uint32) + 0x1000) & 0xFFFFE000).view(np.float32)
+            array = np.where(np.isfinite(rounded) & np.isfinite(array), rounded, array)
+        return array
+
 
 @dataclass(frozen=True)
 class Implementation:
@@ -93,17 +110,7 @@ def packed(contents: Array, slot: Slot, packing: Packing | None) -> Array:
     """A constant as its kernel reads it: contiguous, and of the slot's type."""
     with np.errstate(over="ignore"):
         array = contents.astype(slot.dtype.numpy, order="K", copy=False).reshape(tuple(map(sizes.low, slot.shape)))
-    if packing is None:
-        return np.ascontiguousarray(array)
-    if packing.padded != array.shape:
-        whole = np.zeros(packing.padded, array.dtype)
-        whole[tuple(map(slice, array.shape))] = array
-        array = whole
-    array = np.ascontiguousarray(array.reshape(packing.split).transpose(packing.order))
-    if packing.round_to_tf32:
-        rounded = ((array.view(np.uint32) + 0x1000) & 0xFFFFE000).view(np.float32)
-        array = np.where(np.isfinite(rounded) & np.isfinite(array), rounded, array)
-    return array
+    return np.ascontiguousarray(array) if packing is None else packing.apply(array)
 
 
 FAMILIES = {

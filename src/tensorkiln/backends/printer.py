@@ -14,6 +14,7 @@ import itertools
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 
+from tensorkiln.backends import codes
 from tensorkiln.backends.base import SizeArgument
 from tensorkiln.dtypes import DType
 from tensorkiln.ir import scalars, sizes
@@ -48,6 +49,9 @@ def joint_shape(*operands: Operand) -> tuple[int, ...]:
 
 
 class Printer(abc.ABC):
+    has_float8 = False
+    """Whether `cast` knows that type. Otherwise its numbers are carried as their bits."""
+
     def __init__(self, index_type: DType) -> None:
         self.index_type = index_type
         self.arguments: dict[int | SizeArgument, Operand] = {}
@@ -141,13 +145,26 @@ class Printer(abc.ABC):
                 return self.all_hold(node.conditions) or self.literal(True, DType.BOOL)
             case scalars.Load():
                 return self.load(node)
+            case scalars.Apply(function=Function.CAST, arguments=(source,)) if (
+                DType.FLOAT8 in (source.dtype, node.dtype) and not self.has_float8
+            ):
+                return self._convert_float8(source, node.dtype)
             case scalars.Apply(function=Function.CAST):
                 return self.cast(self.scalar(node.arguments[0]), node.dtype)
             case scalars.Apply(function=Function.BITCAST):
                 return self.bitcast(self.scalar(node.arguments[0]), node.dtype)
+            case scalars.Apply(function=Function.QUANTISE, arguments=(steps, zero)):
+                return self.scalar(codes.rounded(steps, zero, node.dtype))
             case scalars.Apply():
                 return self.apply(node.function, *map(self.scalar, node.arguments))
         raise AssertionError(f"the tactic must compute {type(node).__name__} before it is used")
+
+    def _convert_float8(self, source: Scalar, dtype: DType) -> Operand:
+        if dtype is DType.FLOAT8:
+            return dataclasses.replace(self.scalar(codes.float8_bits(source)), dtype=dtype)
+        bits = scalars.Apply(DType.UINT8, Function.BITCAST, (source,))
+        self.bind(bits, dataclasses.replace(self.scalar(source), dtype=bits.dtype))
+        return self.scalar(codes.from_float8_bits(bits))
 
     def all_hold(self, conditions: Sequence[Size]) -> Operand | None:
         """Whether no condition is negative; None if there are none."""

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from tensorkiln.dtypes import Array, DType
+from tensorkiln.dtypes import LARGEST_FLOAT8, Array, DType
 from tensorkiln.ir import primitives, sizes
 from tensorkiln.ir.functions import Function
 from tensorkiln.ir.graph import Value
@@ -55,6 +55,9 @@ def _compute(value: Value, shape: tuple[int, ...], operands: Sequence[Array], kn
             return cast(operands[0], value.dtype)
         case primitives.Elementwise(Function.BITCAST):
             return operands[0].view(value.dtype.numpy)
+        case primitives.Elementwise(Function.QUANTISE):
+            steps = operands[0] / operands[1]
+            return cast(steps if value.dtype.is_float else np.rint(steps) + operands[2], value.dtype)
         case primitives.Elementwise(function):
             return _FUNCTIONS[function](*map(_widened, operands))
         case primitives.Reindex() as reindex:
@@ -71,23 +74,29 @@ def _compute(value: Value, shape: tuple[int, ...], operands: Sequence[Array], kn
         case primitives.Suppress(rounds):
             return _suppress(evaluate_size(rounds, known), *operands)
         case primitives.MatMul() | primitives.Scores():
-            return np.matmul(*map(_widened, operands))
+            return np.matmul(*_as_sums(value, operands))
         case primitives.Attention() as attention:
             return _attend(attention, *map(_widened, operands))
         case primitives.Convolution() as convolution:
-            return _convolve(convolution, shape, *map(_widened, operands))
+            return _convolve(convolution, shape, *_as_sums(value, operands))
     raise AssertionError(f"{value.primitive} has no evaluator")
 
 
 def cast(array: Array, dtype: DType) -> Array:
-    """Convert as kernels do: floats beyond an integer type's range saturate, and NaN becomes zero."""
+    """Convert as kernels do: floats saturate in integers and float8, and as an integer NaN becomes zero."""
     source = _widened(array)
     with np.errstate(all="ignore"):
         if source.dtype.kind == "f" and dtype.is_integer:
             inside = np.where(np.isnan(source), 0, source).astype(dtype.numpy)
             least, most = (np.array(bound, dtype.numpy) for bound in (dtype.lowest, dtype.highest))
             return np.where(source >= float(most), most, np.where(source <= float(least), least, inside))
+        if dtype is DType.FLOAT8:
+            source = np.clip(source, -LARGEST_FLOAT8, LARGEST_FLOAT8)
         return source.astype(dtype.numpy, copy=False)
+
+
+def _as_sums(product: Value, operands: Sequence[Array]) -> list[Array]:
+    return [operand.astype(product.dtype.computed_as.numpy, copy=False) for operand in operands]
 
 
 def _widened(array: Array) -> Array:
@@ -240,4 +249,5 @@ _FUNCTIONS: dict[Function, Any] = {
     Function.SHIFT_LEFT: np.left_shift,
     Function.SHIFT_RIGHT: np.right_shift,
     Function.WHERE: np.where,
+    Function.DEQUANTISE: lambda codes, scale, zero: (codes.astype(np.float32) - zero) * scale,
 }

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Sequence
 
 import numpy as np
 
-from tensorkiln.dtypes import DType
+from tensorkiln.dtypes import Array, DType
 from tensorkiln.ir import primitives, sizes
 from tensorkiln.ir.evaluate import evaluate
 from tensorkiln.ir.functions import Function
@@ -23,6 +24,9 @@ _MOST_SIZE_ELEMENTS = 256
 _FLOAT_GRAIN = 64
 _EXACT_IN_FLOAT32 = 1 << 24
 
+_DEFERRED = (primitives.Elementwise, primitives.Reindex, primitives.Concat)
+_MOST_DEFERRED_VALUES = 64
+
 _Ratio = tuple[Size, int]
 
 
@@ -33,6 +37,8 @@ def fold(value: Value) -> Value:
         return value
     if not all(isinstance(operand.primitive, leaves) for operand in value.operands):
         return value
+    if is_dequantised(value) and value.rank > 1:
+        return value  # Quantised weights stay as they are, for the anchors that can multiply them so.
     count = math.prod(map(sizes.low, value.shape))
     arrays = [operand.array for operand in value.operands if operand.array is not None]
     if len(arrays) < len(value.operands):
@@ -40,6 +46,25 @@ def fold(value: Value) -> Value:
     if count > max(_ALWAYS_FOLDED_ELEMENTS, _MOST_GROWTH * sum(array.size for array in arrays)):
         return value
     return Value(primitives.Constant(evaluate(value, arrays, {})), (), value.dtype, value.shape)
+
+
+def is_dequantised(value: Value) -> bool:
+    """Whether it is the real numbers that a tensor of 8-bit codes stands for."""
+    return value.primitive == primitives.Elementwise(Function.DEQUANTISE) and value.operands[0].dtype.bits == 8
+
+
+def is_fixed(value: Value) -> bool:
+    """Whether it is a constant, or one that is only not folded because it comes from quantised weights."""
+    pending = [value]
+    for item in itertools.islice(pending, _MOST_DEFERRED_VALUES):
+        if item.array is None and not (isinstance(item.primitive, _DEFERRED) and _is_static(item)):
+            return False
+        pending += item.operands
+    return len(pending) <= _MOST_DEFERRED_VALUES and (value.array is not None or any(map(is_dequantised, pending)))
+
+
+def fixed_contents(value: Value) -> Array:
+    return evaluate(value, [fixed_contents(operand) for operand in value.operands], {})
 
 
 def size_tensor(elements: Sequence[Size], shape: Shape, dtype: DType, denominator: int = 1) -> Value:
@@ -74,7 +99,7 @@ def _ratios(value: Value) -> list[_Ratio] | None:
 
 def _fold_sizes(value: Value) -> Value | None:
     operands = [ratios for ratios in map(_ratios, value.operands) if ratios is not None]
-    if len(operands) < len(value.operands) or value.dtype.is_half:
+    if len(operands) < len(value.operands) or value.dtype.is_narrow_float:
         return None
     shape = tuple(map(sizes.low, value.shape))
     # Moving the elements' numbers around, with the evaluator, tells where each element goes.

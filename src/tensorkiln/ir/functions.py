@@ -9,7 +9,7 @@ from tensorkiln.dtypes import DType
 
 
 class Function(enum.Enum):
-    """Operands share one type, except for WHERE's condition. A new member needs a line in each back end."""
+    """Operands share one type, unless it says otherwise. A new member needs a line in each back end."""
 
     CAST = enum.auto()
     BITCAST = enum.auto()
@@ -48,12 +48,16 @@ class Function(enum.Enum):
     """By fewer places than the type has bits; so is SHIFT_RIGHT, which keeps the sign."""
     SHIFT_RIGHT = enum.auto()
     WHERE = enum.auto()
+    QUANTISE = enum.auto()
+    """Of float32 (real, scale, zero): the nearest of its type to real / scale, plus zero, saturated."""
+    DEQUANTISE = enum.auto()
+    """Of (codes, scale, zero): (codes - zero) * scale, in float32 as the last two are."""
 
     def __repr__(self) -> str:
         return self.name.lower()
 
     def result_type(self, operands: Sequence[DType]) -> DType:
-        assert self not in (Function.CAST, Function.BITCAST), "a cast names its own type"
+        assert self not in (Function.CAST, Function.BITCAST, Function.QUANTISE), "a cast names its own type"
         return DType.BOOL if self in COMPARISONS else operands[-1]
 
     def identity(self, dtype: DType) -> float:

@@ -6,6 +6,7 @@ import dataclasses
 import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Self
 
 from tensorkiln.dtypes import Array, DType
 from tensorkiln.ir import sizes
@@ -102,7 +103,7 @@ class Graph:
                 users[operand].append(value)
         return users
 
-    def transform(self, change: Callable[[Value, Value], Value]) -> Graph:
+    def transform(self, change: Callable[[Value, Value], Value]) -> Self:
         """Rebuild the graph. `change` gets each value with its new operands, and then as it was."""
         replaced: dict[Value, Value] = {}
         for value in self.values():

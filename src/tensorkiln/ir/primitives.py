@@ -144,13 +144,17 @@ class Suppress(Update):
 
 @dataclass(frozen=True)
 class Arithmetic:
-    """How an anchor multiplies. Its sums are kept in `operands.computed_as`."""
+    """How an anchor multiplies."""
 
     operands: DType
     tf32: bool = False
 
+    @property
+    def sums(self) -> DType:
+        return DType.INT32 if self.operands is DType.INT8 else self.operands.computed_as
+
     def __repr__(self) -> str:
-        short = self.operands.value.replace("bfloat", "bf").replace("float", "fp")
+        short = self.operands.value.replace("bfloat", "bf").replace("float", "fp").partition("_")[0]
         return "tf32" if self.tf32 else short
 
 

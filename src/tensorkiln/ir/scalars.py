@@ -15,7 +15,7 @@ from tensorkiln.ir.sizes import Atom, Axis, Shape, Size
 
 @dataclass(frozen=True, eq=False)
 class Scalar:
-    """Equal expressions compare equal, however they were made. Arithmetic never has a half-precision type."""
+    """Equal expressions compare equal, however they were made. Arithmetic never has a narrow float's type."""
 
     dtype: DType
 
@@ -183,14 +183,27 @@ def apply(function: Function, *arguments: Scalar) -> Scalar:
 
 
 def cast(scalar: Scalar, dtype: DType) -> Scalar:
-    """Convert. Half-precision types only convert to and from float32; widening one and back is nothing."""
+    """Convert. Narrow floats only convert to and from float32; widening one and back is nothing."""
     if scalar.dtype is dtype:
         return scalar
-    if dtype.is_half and _before_cast(scalar).dtype is dtype:
+    if dtype.is_narrow_float and _before_cast(scalar).dtype is dtype:
         return _before_cast(scalar)
-    if (scalar.dtype.is_half or dtype.is_half) and DType.FLOAT32 not in (scalar.dtype, dtype):
+    if (scalar.dtype.is_narrow_float or dtype.is_narrow_float) and DType.FLOAT32 not in (scalar.dtype, dtype):
         scalar = cast(scalar, DType.FLOAT32)
     return Apply(dtype, Function.CAST, (scalar,))
+
+
+def quantised(real: Scalar, scale: Scalar, zero: Scalar, dtype: DType) -> Scalar:
+    """In a kernel, QUANTISE takes what has been divided by its scale, and the zero."""
+    steps = real if scale == literal(1, scale.dtype) else apply(Function.DIVIDE, real, scale)
+    return cast(steps, dtype) if dtype.is_float else Apply(dtype, Function.QUANTISE, (steps, zero))
+
+
+def dequantised(codes: Scalar, scale: Scalar, zero: Scalar) -> Scalar:
+    steps = cast(codes, scale.dtype)
+    if zero != literal(0, zero.dtype):
+        steps = apply(Function.SUBTRACT, steps, zero)
+    return steps if scale == literal(1, scale.dtype) else apply(Function.MULTIPLY, steps, scale)
 
 
 def _before_cast(scalar: Scalar) -> Scalar:

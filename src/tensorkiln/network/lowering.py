@@ -10,6 +10,7 @@ import logging
 import shlex
 from collections.abc import Mapping, Sequence
 
+from tensorkiln.dtypes import DType
 from tensorkiln.errors import ModelError
 from tensorkiln.ir import primitives, sizes
 from tensorkiln.ir.fold import size_tensor
@@ -59,6 +60,8 @@ def lower(network: Network, shapes: Mapping[str, Shape], bounds: Mapping[str, Bo
     for name, value in outputs.items():
         if isinstance(value.primitive, primitives.Bundle):
             raise ModelError(f"The output {name!r} is a sequence or an optional, but only tensors can be outputs.")
+        if value.dtype is DType.FLOAT8:
+            raise ModelError(f"The output {name!r} holds 8-bit floats, which is not supported. Dequantise it.")
     for name in bounds.keys() - scope.used_bounds - input_sizes.keys():
         log.warning("The bound for %r has no effect. To bound a count, such as NonZero's, name that layer.", name)
     guards, effects = tuple(scope.guards.values()), tuple(scope.effects)

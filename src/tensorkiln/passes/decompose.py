@@ -21,7 +21,8 @@ def decompose(graph: Graph, traits: Traits) -> Graph:
 
 
 def _lacks_product_kernels(value: Value) -> bool:
-    return value.dtype.computed_as is not DType.FLOAT32 or any(0 in operand.shape for operand in value.operands)
+    has_kernels = value.dtype.computed_as is DType.FLOAT32 or value.operands[0].dtype is not value.dtype
+    return not has_kernels or any(0 in operand.shape for operand in value.operands)
 
 
 def convolution_as_sum(value: Value, _: Context) -> Value | None:
@@ -47,7 +48,8 @@ def convolution_as_sum(value: Value, _: Context) -> Value | None:
         *(place * stride + offset * dilation for place, stride, offset, dilation in steps),
     ]
     spread = views.reshape(weights, (1, maps, *[1] * len(taps), channels, *taps))
-    terms = arithmetic.multiply(views.reindex(data, shape, index), spread)
+    windowed = views.reindex(data, shape, index)
+    terms = arithmetic.multiply(arithmetic.cast(windowed, value.dtype), arithmetic.cast(spread, value.dtype))
     return windows.reduce_taps(Function.ADD, terms, 1 + len(taps))
 
 
@@ -74,7 +76,8 @@ def join_window_rows(value: Value, context: Context) -> Value | None:
     if convolution.groups > 1 or channels >= _FEW_CHANNELS or taps == 1 or convolution.dilations[-1] > 1:
         return None
     stride = convolution.strides[-1]
-    grain = max(context.traits.load_bytes // convolution.arithmetic.operands.itemsize, 1)
+    # Aligning bytes to whole loads would add more terms than the wider loads save.
+    grain = max(context.traits.load_bytes // max(convolution.arithmetic.operands.itemsize, 2), 1)
     new_channels = sizes.round_up(channels, grain // math.gcd(grain, stride))
     new_taps = sizes.round_up(taps, grain // math.gcd(grain, new_channels))
     width = stride * (value.shape[-1] - 1) + sizes.round_up(new_taps, stride)

@@ -10,7 +10,10 @@ import heapq
 import math
 from dataclasses import dataclass
 
+from tensorkiln.dtypes import DType
 from tensorkiln.ir import primitives, sizes
+from tensorkiln.ir.fold import is_dequantised
+from tensorkiln.ir.functions import Function
 from tensorkiln.ir.graph import Value, ordered
 from tensorkiln.passes.layout import Layout, expression_cost, has_target
 
@@ -104,7 +107,10 @@ class _Fusion:
             members.append(value)
             if not frontier:
                 accepted = len(members)
-        return members[:accepted]
+        # Codes take less memory than what they stand for, and their readers can widen them.
+        last = next(at for at in reversed(range(accepted)) if not isinstance(members[at].primitive, primitives.Reindex))
+        is_wasteful = _widens_codes(members[last]) and members[accepted - 1] not in self._layout.stored
+        return members[: last if is_wasteful else accepted]
 
     def store_what_would_repeat(self) -> None:
         generated = self._generated_values()
@@ -116,9 +122,8 @@ class _Fusion:
                 continue
             asked = {frame for user in self.users[value] for frame in _frames_from(user, value, frames[user])}
             depth = expression_cost(value) + max((depths[user] for user in self.users[value]), default=0)
-            computes = (
-                isinstance(value.primitive, primitives.Elementwise | primitives.Search) and value not in generated
-            )
+            is_free = value in generated or _widens_codes(value)
+            computes = isinstance(value.primitive, primitives.Elementwise | primitives.Search) and not is_free
             too_deep = depth > _DEEPEST_PROLOGUE and value not in self._layout.operand_views
             if value in self._roots:
                 asked, depth = {self._roots[value]}, 0
@@ -140,6 +145,11 @@ class _Fusion:
             ):
                 generated.add(value)
         return generated
+
+
+def _widens_codes(value: Value) -> bool:
+    is_cast = value.primitive == primitives.Elementwise(Function.CAST)
+    return is_dequantised(value) or (is_cast and value.operands[0].dtype in (DType.INT8, DType.FLOAT8))
 
 
 def _reduce_alike(one: Value, other: Value) -> bool:

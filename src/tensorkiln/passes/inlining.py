@@ -84,6 +84,11 @@ class Inliner:
                 if function is Function.BITCAST:
                     bits = scalars.cast(arguments[0], value.operands[0].dtype)
                     return scalars.cast(scalars.Apply(value.dtype, function, (bits,)), dtype)
+                if function is Function.QUANTISE:
+                    real, scale, zero = arguments
+                    return scalars.cast(scalars.quantised(real, scale, zero, value.dtype), dtype)
+                if function is Function.DEQUANTISE:
+                    return scalars.dequantised(*arguments)
                 return scalars.apply(function, *arguments)
             case primitives.Reindex() as reindex:
                 return self._reindex(value, reindex, index, conditions)

@@ -149,12 +149,14 @@ class _Planner:
         return value
 
     def _natural_type(self, value: Value) -> DType:
-        """What comes from a half-precision anchor is stored in that precision, unless its range may grow."""
+        """What comes from a narrow anchor is stored in half precision, unless its range may grow."""
         primitive = value.primitive
         if value.dtype is not DType.FLOAT32 or self._traits.chosen_type(value.layers) is DType.FLOAT32:
             return value.dtype
         if isinstance(primitive, primitives.Anchor):
-            return primitive.arithmetic.operands
+            return primitive.arithmetic.operands if primitive.arithmetic.operands.is_half else value.dtype
+        if primitive == primitives.Elementwise(Function.DEQUANTISE) and value.operands[0] in self._heavy:
+            return self._traits.float_type
         if isinstance(primitive, primitives.Elementwise):
             square = primitive.function is Function.MULTIPLY and value.operands[0] is value.operands[1]
             foreign = any(operand in self._foreign and operand.dtype is value.dtype for operand in value.operands)

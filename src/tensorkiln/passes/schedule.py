@@ -32,11 +32,12 @@ from tensorkiln.passes.kernelise import kernelise
 from tensorkiln.passes.layout import lay_out
 from tensorkiln.passes.placement import Stack, place
 from tensorkiln.passes.precision import choose_arithmetic
+from tensorkiln.passes.quantised import multiply_codes
 from tensorkiln.passes.siblings import merge_sibling_products
 from tensorkiln.passes.simplify import simplify
 from tensorkiln.passes.traits import Traits
 
-GRAPH_PASSES = (simplify, choose_arithmetic, recognise_attention, merge_sibling_products, decompose)
+GRAPH_PASSES = (simplify, choose_arithmetic, recognise_attention, merge_sibling_products, multiply_codes, decompose)
 
 
 def compile_graph(graph: ModelGraph, traits: Traits) -> Routine:

@@ -7,6 +7,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 
 from tensorkiln.ir import primitives, sizes
+from tensorkiln.ir.fold import is_fixed
 from tensorkiln.ir.functions import Function
 from tensorkiln.ir.graph import Graph, Value
 from tensorkiln.ir.ops import arithmetic, core, views
@@ -53,7 +54,7 @@ def _as_sibling(product: Value, users: Mapping[Value, Sequence[Value]]) -> _Sibl
     if not isinstance(product.primitive, primitives.MatMul):
         return None
     weights, columns = product.operands[1], product.shape[-1]
-    if weights.array is None or sizes.product(weights.shape[:-2]) != 1 or columns % _ALIGNED_COLUMNS != 0:
+    if not is_fixed(weights) or sizes.product(weights.shape[:-2]) != 1 or columns % _ALIGNED_COLUMNS != 0:
         return None
     sibling = _Sibling(product, product, None)
     if len(users[product]) == 1 and (result := users[product][0]).primitive == primitives.Elementwise(Function.ADD):

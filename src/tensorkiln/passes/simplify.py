@@ -17,6 +17,7 @@ from tensorkiln.passes.rewriting import Context, rewrite
 from tensorkiln.passes.traits import Traits
 
 _MOST_COMPARED_ELEMENTS = 64
+_DEQUANTISE = primitives.Elementwise(Function.DEQUANTISE)
 
 
 def simplify(graph: Graph, traits: Traits) -> Graph:
@@ -127,10 +128,12 @@ def fold_scale(value: Value, context: Context) -> Value | None:
 
 
 def merge_biases(value: Value, context: Context) -> Value | None:
-    """(anchor + a) + b adds one constant. Changes rounding."""
+    """(anchor + a) + b adds one constant, and so it does with dequantised sums. Changes rounding."""
     outer = _with_constant(value, Function.ADD, context)
     inner = outer and _with_constant(outer[0], Function.ADD, context)
-    if not outer or not inner or not isinstance(inner[0].primitive, primitives.Anchor):
+    if not outer or not inner:
+        return None
+    if not isinstance(inner[0].primitive, primitives.Anchor) and inner[0].primitive != _DEQUANTISE:
         return None
     with core.building(*outer[0].layers, *value.layers):
         bias = arithmetic.add(inner[1], outer[1])

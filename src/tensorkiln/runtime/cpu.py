@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import functools
 import itertools
 import math
 import mmap
@@ -34,16 +35,23 @@ _WAKING_S = 150e-6
 
 
 def missing_features(features: Sequence[str]) -> list[str]:
+    """They have NumPy's names, or Linux's where NumPy does not look for them."""
     from numpy._core import _multiarray_umath  # type: ignore[attr-defined,unused-ignore]
 
-    present = _multiarray_umath.__cpu_features__
-    return [feature for feature in features if not present.get(feature)]
+    known, flags = _multiarray_umath.__cpu_features__, _first_core().get("flags", "").upper().split()
+    return [feature for feature in features if not known.get(feature, feature in flags)]
+
+
+@functools.cache
+def _first_core() -> dict[str, str]:
+    with contextlib.suppress(OSError), Path("/proc/cpuinfo").open() as lines:
+        fields = (line.partition(":") for line in itertools.takewhile(str.strip, lines))
+        return {name.strip(): value.strip() for name, _, value in fields}
+    return {}
 
 
 def processor_name() -> str:
-    with contextlib.suppress(OSError), Path("/proc/cpuinfo").open() as lines:
-        first_core = (line.partition(":") for line in itertools.takewhile(str.strip, lines))
-        fields = {name.strip(): value.strip() for name, _, value in first_core}
+    if fields := _first_core():
         return f"{fields.get('model name')} (family {fields.get('cpu family')}, model {fields.get('model')})"
     return platform.processor() or platform.machine()
 

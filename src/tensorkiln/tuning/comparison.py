@@ -16,13 +16,21 @@ WIDTH = 128
 """The buffers are compared in CHUNKS blocks of CHUNK rows of WIDTH elements, with a count for each column."""
 
 # The trial data make sums exact in any order, so only a rounding or two of the stored type may differ.
-_TOLERANCES = {DType.BFLOAT16: 2.0**-6, DType.FLOAT16: 2.0**-9, DType.FLOAT32: 1e-4, DType.FLOAT64: 1e-10}
+_TOLERANCES = {
+    DType.FLOAT8: 2.0**-2,
+    DType.BFLOAT16: 2.0**-6,
+    DType.FLOAT16: 2.0**-9,
+    DType.FLOAT32: 1e-4,
+    DType.FLOAT64: 1e-10,
+}
 
 
 def comparison_for(kernel: Kernel) -> LoopKernel:
     dtype = kernel.store.value.dtype
     tolerance = _TOLERANCES.get(dtype, 0)
-    if isinstance(kernel, AttentionKernel):
+    if isinstance(kernel.store.value, scalars.Apply) and kernel.store.value.function is Function.QUANTISE:
+        tolerance = 1
+    elif isinstance(kernel, AttentionKernel) and dtype is not DType.FLOAT8:
         # Its weights are rounded for the second product, and how depends on the blocks that a tactic takes.
         rounded = DType.FLOAT16 if kernel.arithmetic.tf32 else kernel.arithmetic.operands
         tolerance = 8 * max(tolerance, _TOLERANCES[rounded])
@@ -38,6 +46,9 @@ def _comparison(dtype: DType, tolerance: float) -> LoopKernel:
     agree = apply(Function.EQUAL, got, wanted)
     if dtype.is_float:
         agree = apply(Function.OR, agree, _nearly_equal(got, wanted, tolerance))
+    elif tolerance:
+        gap = apply(Function.SUBTRACT, *(scalars.cast(codes, DType.INT32) for codes in (got, wanted)))
+        agree = apply(Function.LESS_EQUAL, apply(Function.ABSOLUTE, gap), scalars.literal(tolerance, DType.INT32))
     differences = apply(Function.WHERE, agree, scalars.literal(0, DType.UINT8), scalars.literal(1, DType.UINT8))
     store = scalars.Store(2, chunk * WIDTH + column, scalars.Fold(DType.UINT8, Function.ADD, (row,), differences))
     return LoopKernel((compared, compared, Slot(DType.UINT8, (CHUNKS, WIDTH))), store, (chunk, column))

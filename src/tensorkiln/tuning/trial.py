@@ -79,6 +79,9 @@ def _pattern(dtype: DType, seed: int) -> Array:
     generator = np.random.default_rng(seed)
     if dtype.is_float:
         return np.asarray(generator.choice([-4, -3, -2, -1, 1, 2, 3, 4], _PATTERN_LENGTH) / 4, dtype.numpy)
+    if dtype is DType.INT8:
+        # Sums of larger codes would mostly saturate as they are quantised, and hide what is wrong with them.
+        return np.asarray(generator.choice([-2, -1, 1, 2], _PATTERN_LENGTH), dtype.numpy)
     return generator.integers(0, 2 if dtype is DType.BOOL else 16, _PATTERN_LENGTH).astype(dtype.numpy)
 
 

@@ -31,7 +31,7 @@ class Weights:
         for other, region in alike:
             if np.array_equal(other, bits):
                 return region
-        slot = buffer.slot if packing is None else Slot(buffer.slot.dtype, packing.padded)
+        slot = buffer.slot if packing is None else Slot(buffer.slot.dtype, (packing.length,))
         region = Region("weights", self._end, slot.most_bytes)
         self._end += memory.aligned(slot.most_bytes)
         alike.append((bits, region))

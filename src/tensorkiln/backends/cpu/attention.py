@@ -83,9 +83,10 @@ class _Writer:
     def finish(self) -> Invocation:
         printer, kernel = self._printer, self._kernel
         block = Axis("block", sizes.ceil_divide(kernel.key.extent, _KEYS_A_BLOCK))
+        queries = scalars.cast(kernel.queries, _FLOAT)
         with printer.pieces(self._piece):
             with printer.loop(depth := Axis("own_depth", kernel.depth.extent)):
-                self._put(self._queries, depth, self._for_each_query(kernel.queries, {kernel.depth: depth}))
+                self._put(self._queries, depth, self._for_each_query(queries, {kernel.depth: depth}))
             with printer.loop(column := Axis("cleared", self._columns)):
                 self._put(self._sums, column, self._filled(0))
             with printer.loop(block, self._filled(-math.inf) + self._filled(0)) as loop:
@@ -128,7 +129,8 @@ class _Writer:
         with printer.loop(term := Axis(printer.fresh_name("term"), length), sums) as loop:
             vectors = self._get(table, term)
             for row in range(self._held):
-                number = printer.scalar(Substitution({self._kernel.batch: self._batch, **place(term, row)}).load(load))
+                own = Substitution({self._kernel.batch: self._batch, **place(term, row)}).load(load)
+                number = printer.scalar(scalars.cast(own, _FLOAT))
                 for at, vector in enumerate(vectors, row * count):
                     loop.values[at] = printer.intrinsic("fma", number, vector, loop.values[at])
         return [loop.values[row * count : (row + 1) * count] for row in range(self._held)]

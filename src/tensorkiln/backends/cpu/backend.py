@@ -10,9 +10,10 @@ from dataclasses import dataclass
 from tensorkiln.backends.base import Backend, Binary, Choices, Linked, Source
 from tensorkiln.backends.cpu import objects
 from tensorkiln.backends.cpu.attention import attention_tactics
+from tensorkiln.backends.cpu.dots import dot_tiles
 from tensorkiln.backends.cpu.isa import InstructionSet
 from tensorkiln.backends.cpu.loops import loop_tactics
-from tensorkiln.backends.cpu.products import product_tactics
+from tensorkiln.backends.cpu.products import plain_tile, register_tiles
 from tensorkiln.backends.cpu.scheduler import SCHEDULER
 from tensorkiln.dtypes import DType
 from tensorkiln.ir.kernels import AttentionKernel, Contraction, Kernel, LoopKernel
@@ -33,7 +34,7 @@ class CpuBackend(Backend):
 
     @functools.cached_property
     def compiler_id(self) -> str:
-        return f"llvmlite {importlib.metadata.version('llvmlite')} for {self.isa.llvm_cpu}"
+        return f"llvmlite {importlib.metadata.version('llvmlite')} for {self.isa.llvm_cpu}{self.isa.llvm_features}"
 
     @functools.cached_property
     def device_id(self) -> str | None:
@@ -52,7 +53,8 @@ class CpuBackend(Backend):
 
     def tactics(self, kernel: Kernel) -> Choices:
         if isinstance(kernel, Contraction):
-            return product_tactics(kernel, self.isa)
+            dots = dot_tiles(kernel, self.isa) if kernel.arithmetic.operands is DType.INT8 else []
+            return Choices(plain_tile(kernel, self.isa), dots or register_tiles(kernel, self.isa))
         if isinstance(kernel, AttentionKernel):
             return attention_tactics(kernel, self.isa)
         assert isinstance(kernel, LoopKernel)

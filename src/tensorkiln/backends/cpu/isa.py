@@ -14,16 +14,22 @@ class InstructionSet:
     """How many float32 numbers a vector register holds."""
     registers: int
     features: tuple[str, ...]
-    """What the processor must have, by NumPy's names."""
+    """What the processor must have."""
+    llvm_features: str = ""
+
+    @property
+    def has_vnni(self) -> bool:
+        return "vnni" in self.llvm_features
 
 
 _X86 = "x86_64-unknown-linux-gnu"
 _LEVEL_3 = ("AVX2", "FMA3", "F16C")
+_LEVEL_4 = (*_LEVEL_3, "AVX512F", "AVX512CD", "AVX512BW", "AVX512DQ", "AVX512VL")
 
 # The best comes first. Below x86-64-v3, rounding and float16 would need library calls.
 INSTRUCTION_SETS = (
-    InstructionSet(
-        "avx512", _X86, "x86-64-v4", 16, 32, (*_LEVEL_3, "AVX512F", "AVX512CD", "AVX512BW", "AVX512DQ", "AVX512VL")
-    ),
+    InstructionSet("avx512vnni", _X86, "x86-64-v4", 16, 32, (*_LEVEL_4, "AVX512VNNI"), "+avx512vnni"),
+    InstructionSet("avx512", _X86, "x86-64-v4", 16, 32, _LEVEL_4),
+    InstructionSet("avx2vnni", _X86, "x86-64-v3", 8, 16, (*_LEVEL_3, "AVX_VNNI"), "+avxvnni"),
     InstructionSet("avx2", _X86, "x86-64-v3", 8, 16, _LEVEL_3),
 )

@@ -1,7 +1,7 @@
 """Printing a kernel as LLVM IR.
 
 A kernel is `void kernel(int64 *arguments, int64 begin, int64 end)`, and does the pieces of work from `begin`
-up to `end`. Values that depend on the `lane` axis are vectors. Half-precision numbers are carried as i16.
+up to `end`. Values that depend on the `lane` axis are vectors. Narrow floats are carried as integers.
 """
 
 from __future__ import annotations
@@ -68,7 +68,7 @@ def typed(operand: Operand) -> str:
 
 
 def _suffix(dtype: DType, shape: tuple[int, ...]) -> str:
-    element = f"f{dtype.bits}" if dtype.is_float and not dtype.is_half else f"i{dtype.bits}"
+    element = f"f{dtype.bits}" if dtype.is_float and not dtype.is_narrow_float else f"i{dtype.bits}"
     return f"v{shape[0]}{element}" if shape else element
 
 
@@ -201,6 +201,16 @@ class LlvmPrinter(Printer):
         call = self._call(".".join((name, *overloads)), type_of(dtype, shape), *map(typed, spread))
         return self.emit(call, dtype, shape, *spread)
 
+    def multiply_add(self, left: Operand, right: Operand, total: Operand) -> Operand:
+        if total.dtype.is_float:
+            return self.intrinsic("fma", left, right, total)
+        return self.instruction("add", total, self.instruction("mul", left, right))
+
+    def machine_intrinsic(self, name: str, dtype: DType, *operands: Operand) -> Operand:
+        """One instruction of this processor's own, which gives a whole vector."""
+        shape = (self.lanes,)
+        return self.emit(self._call(name, type_of(dtype, shape), *map(typed, operands)), dtype, shape, *operands)
+
     def _call(self, name: str, returns: str, *arguments: str) -> str:
         types = (
             argument[: argument.index(">") + 1] if argument[0] == "<" else argument.split()[0] for argument in arguments
@@ -291,7 +301,8 @@ class LlvmPrinter(Printer):
         return Operand(operand.text, dtype, operand.shape, operand.level)
 
     def bitcast(self, operand: Operand, dtype: DType) -> Operand:
-        return self.convert("bitcast", operand, dtype)
+        shape = tuple(count * operand.dtype.bits // dtype.bits for count in operand.shape)
+        return self.emit(f"bitcast {typed(operand)} to {type_of(dtype, shape)}", dtype, shape, operand)
 
     def _widen_half(self, bits: Operand) -> Operand:
         if bits.dtype is DType.BFLOAT16:
@@ -376,6 +387,9 @@ class LlvmPrinter(Printer):
         return self.emit(
             f"load {type_of(stored, shape)}, ptr {pointer}, align {stored.itemsize}", stored, shape, pointer
         )
+
+    def put(self, pointer: Operand, value: Operand) -> None:
+        self.write(f"store {typed(value)}, ptr {pointer}, align {value.dtype.itemsize}")
 
     def prefetch(self, pointer: Operand) -> None:
         """Start to bring a line into the second-level cache. Any address will do."""

@@ -32,7 +32,9 @@ def _machine(isa: InstructionSet) -> Any:
     binding.initialize_all_targets()
     binding.initialize_all_asmprinters()
     target = binding.Target.from_triple(isa.triple)
-    return target.create_target_machine(cpu=isa.llvm_cpu, opt=2, reloc="pic", codemodel="small")
+    return target.create_target_machine(
+        cpu=isa.llvm_cpu, features=isa.llvm_features, opt=2, reloc="pic", codemodel="small"
+    )
 
 
 def _flatten(elf_bytes: bytes) -> bytes:

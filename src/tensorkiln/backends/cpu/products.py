@@ -2,44 +2,47 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from tensorkiln.backends.base import Choices, Implementation, Packing, Tactic
+from tensorkiln.backends.base import Implementation, Packing, Tactic
 from tensorkiln.backends.cpu.isa import InstructionSet
 from tensorkiln.backends.cpu.llvm import LlvmPrinter
 from tensorkiln.backends.cpu.sweeps import Step, sweep
 from tensorkiln.backends.printer import Operand
-from tensorkiln.dtypes import DType
 from tensorkiln.ir import scalars, sizes
 from tensorkiln.ir.kernels import Contraction
 from tensorkiln.ir.scalars import Load, Substitution
 from tensorkiln.ir.sizes import Axis, Size
 
-_FLOAT = DType.FLOAT32
-_LINE_FLOATS = 16
+_LINE_BYTES = 64
 _CACHE_BYTES = 512 << 10
 _CYCLES_A_MICROSECOND = 3000
 
 
-def product_tactics(kernel: Contraction, isa: InstructionSet) -> Choices:
-    plain = RegisterTile(kernel, isa.lanes, rows=min(4, max(sizes.high(kernel.m.extent), 1)), vectors=1, prefetch=False)
-    return Choices(plain, list(_tiles(kernel, isa)))
+def plain_tile(kernel: Contraction, isa: InstructionSet) -> Tactic:
+    return RegisterTile(kernel, isa.lanes, rows=min(4, max(sizes.high(kernel.m.extent), 1)), vectors=1, prefetch=False)
 
 
-def _tiles(kernel: Contraction, isa: InstructionSet) -> Iterator[Tactic]:
+def register_tiles(kernel: Contraction, isa: InstructionSet) -> list[Tactic]:
+    # Beside the sums, registers hold a row of weights and one number of the data.
+    return [RegisterTile(kernel, *shape) for shape in tile_shapes(kernel, isa, spare_registers=1)]
+
+
+def tile_shapes(kernel: Contraction, isa: InstructionSet, spare_registers: int) -> Iterator[tuple[int, int, int, bool]]:
+    """The lanes, rows, vectors and order of each tile that is worth trying."""
     most_rows, most_columns = sizes.high(kernel.m.extent), sizes.high(kernel.n.extent)
     typical_rows = sizes.typical(kernel.m.extent)
     lanes = isa.lanes if 2 * most_columns > isa.lanes else 8
     for vectors in (1, 2, 3, 4, 5, 6, 8):
-        # Beside the sums, registers hold a row of weights and one number of the data.
-        fitting = min((isa.registers - 1) // vectors - 1, 12, most_rows)
+        fitting = min((isa.registers - spare_registers) // vectors - 1, 12, most_rows)
         if fitting < 1 or (vectors - 1) * lanes >= most_columns:
             continue
         least_waste = min(range(fitting, fitting // 2, -1), key=lambda rows: sizes.round_up(typical_rows, rows))
         for rows in dict.fromkeys((fitting, least_waste)):
             for weights_outside in (True, False) if rows < most_rows and vectors * lanes < most_columns else (True,):
-                yield RegisterTile(kernel, lanes, rows, vectors, weights_outside)
+                yield lanes, rows, vectors, weights_outside
 
 
 @dataclass(frozen=True)
@@ -67,10 +70,8 @@ class RegisterTile(Tactic):
     def estimate_us(self) -> float:
         batch, m, n, taps, k = self.kernel.typical_extents
         tiles, panels, sums = -(-m // self.rows), -(-n // self.width), self.rows * self.vectors
-        # Two multiply-adds start a cycle and take four; so does a load, less the pointers that spill.
-        step = max(sums / 2, 4) + (self.rows + self.vectors) / 8 + max(self.rows - 8, 0) / 4
-        cycles = tiles * panels * (taps * (k * step + 4 * self.rows) + 3 * sums + 30)
-        data, weights, result = 4 * m * k, 4 * n * taps * k, 4 * m * n
+        cycles = tiles * panels * (taps * (k * self._cycles_a_term() + 4 * self.rows) + 3 * sums + 30)
+        data, weights, result = (self.kernel.left.dtype.itemsize * count for count in (m * k, n * taps * k, m * n))
         streamed, passes = (data, panels) if self.weights_outside else (weights, tiles)
         traffic = streamed * (passes if streamed > _CACHE_BYTES else 1)
         if self.weights_outside:
@@ -78,6 +79,10 @@ class RegisterTile(Tactic):
                 result if result > _CACHE_BYTES else 0
             )
         return batch * (cycles + traffic / 32) * (1 if self.prefetch else 1.1) / _CYCLES_A_MICROSECOND
+
+    def _cycles_a_term(self) -> float:
+        """Two multiply-adds start a cycle and take four; so does a load, less the pointers that spill."""
+        return max(self.rows * self.vectors / 2, 4) + (self.rows + self.vectors) / 8 + max(self.rows - 8, 0) / 4
 
     def implement(self) -> Implementation:
         kernel = self.kernel
@@ -87,10 +92,10 @@ class RegisterTile(Tactic):
         piece = Axis("piece", sizes.product(counts))
         batch, outer, inner = sizes.split_index(piece, counts)
         panel, tile = (outer, inner) if self.weights_outside else (inner, outer)
-        spilled = printer.stack_buffer(_FLOAT, self.rows * self.width)
+        spilled = printer.stack_buffer(kernel.arithmetic.sums, self.rows * self.width)
         with printer.pieces(piece):
             for place, vector in enumerate(self._sums(printer, batch, tile, panel)):
-                printer.store(Load(_FLOAT, spilled, place * self.lanes + printer.lane), vector)
+                printer.store(Load(vector.dtype, spilled, place * self.lanes + printer.lane), vector)
             self._epilogue(printer, spilled, batch, tile, panel)
         packings = {kernel.right.buffer: self._packing()} if kernel.has_weights else {}
         return Implementation((printer.finish(piece.extent),), packings)
@@ -108,40 +113,46 @@ class RegisterTile(Tactic):
             sizes.minimum(tile * self.rows, extent - self.rows) if sizes.low(extent) >= self.rows else tile * self.rows
         )
 
-    def _sums(self, printer: LlvmPrinter, batch: Size, tile: Size, panel: Size) -> list[Operand]:
+    def _row_starts(self, batch: Size, tile: Size, tap: Size) -> list[Load]:
+        """The first term of each of the tile's rows at one tap."""
         kernel = self.kernel
-        rows = [sizes.minimum(self._first_row(tile) + row, kernel.m.extent - 1) for row in range(self.rows)]
-        depth = sizes.high(kernel.k.extent)
+        rows = (sizes.minimum(self._first_row(tile) + row, kernel.m.extent - 1) for row in range(self.rows))
+        return [
+            Substitution({kernel.batch: batch, kernel.m: row, kernel.tap: tap, kernel.k: 0}).load(kernel.left)
+            for row in rows
+        ]
+
+    def _run(self, printer: LlvmPrinter, start: Load) -> Operand:
+        """A pointer to a row's terms. Rows in the padding get a run of zeros, so the innermost loop tests nothing."""
+        pointer = printer.advanced(printer.buffer(start.buffer, start.dtype), start.offset)
+        return printer.or_zeros(pointer, start.conditions, sizes.high(self.kernel.k.extent))
+
+    def _sums(self, printer: LlvmPrinter, batch: Size, tile: Size, panel: Size) -> list[Operand]:
+        kernel, dtype = self.kernel, self.kernel.arithmetic.sums
         unroll = next(count for count in (4, 3, 2, 1) if sizes.divisor(kernel.k.extent) % count == 0)
         tap, block = (Axis("tap_number", kernel.tap.extent), Axis("block", sizes.floor_divide(kernel.k.extent, unroll)))
         stride = sizes.stride_along(kernel.left.offset, kernel.k)
         assert stride is not None
-        zero = printer.spread(printer.literal(0, _FLOAT), (self.lanes,))
-        with printer.loop(tap, [zero] * (self.rows * self.vectors)) as over_taps:
-            starts = [
-                Substitution({kernel.batch: batch, kernel.m: row, kernel.tap: tap, kernel.k: 0}).load(kernel.left)
-                for row in rows
-            ]
-            base = printer.buffer(kernel.left.buffer, _FLOAT)
-            pointers = [printer.advanced(base, start.offset) for start in starts]
+
+        def term(start: Load, k: Size) -> Operand:
             if stride == 1:
-                # Rows in the padding read a run of zeros, so the innermost loop tests nothing.
-                pointers = [
-                    printer.or_zeros(pointer, start.conditions, depth)
-                    for pointer, start in zip(pointers, starts, strict=True)
-                ]
+                return printer.read(printer.advanced(self._run(printer, start), k))
+            return printer.load(dataclasses.replace(start, offset=start.offset + k * stride))
+
+        zero = printer.spread(printer.literal(0, dtype), (self.lanes,))
+        with printer.loop(tap, [zero] * (self.rows * self.vectors)) as over_taps:
+            starts = self._row_starts(batch, tile, tap)
             with printer.loop(block, over_taps.values) as over_depth:
                 self._prefetch(printer, batch, tile, panel, tap * block.extent + block, unroll)
                 for k in (unroll * block + shift for shift in range(unroll)):
                     weights = [
-                        printer.scalar(self._weights(printer, batch, panel, tap, k, vector))
+                        printer.cast(printer.scalar(self._weights(printer, batch, panel, tap, k, vector)), dtype)
                         for vector in range(self.vectors)
                     ]
-                    for row, (pointer, start) in enumerate(zip(pointers, starts, strict=True)):
-                        element = printer.advanced(pointer, k * stride)
-                        data = printer.read(element if stride == 1 else printer.or_zeros(element, start.conditions, 1))
+                    for row, start in enumerate(starts):
+                        data = printer.cast(term(start, k), dtype)
                         for place, vector in enumerate(weights, row * self.vectors):
-                            over_depth.values[place] = printer.intrinsic("fma", data, vector, over_depth.values[place])
+                            over_depth.values[place] = printer.multiply_add(data, vector, over_depth.values[place])
             over_taps.values = over_depth.values
         return over_taps.values
 
@@ -149,14 +160,14 @@ class RegisterTile(Tactic):
         kernel = self.kernel
         column = vector * self.lanes + printer.lane
         if kernel.has_weights:
-            return Load(_FLOAT, kernel.right.buffer, self._packed_offset(batch, panel, tap, k) + column)
+            return Load(kernel.right.dtype, kernel.right.buffer, self._packed_offset(batch, panel, tap, k) + column)
         n = panel * self.width + column
         values: dict[sizes.Atom, Size] = {kernel.batch: batch, kernel.n: n, kernel.tap: tap, kernel.k: k}
         return Substitution(values, {kernel.n: kernel.n.extent - 1 - n}).load(kernel.right)
 
     def _packed_offset(self, batch: Size, panel: Size, tap: Size, k: Size) -> Size:
-        batches, panels, _, taps, depth = self._packing().split
-        return sizes.flatten_index((batch, panel, tap, k, 0), (batches, panels, taps, depth, self.width))
+        batches, columns, taps, depth = self._packing().padded
+        return self.width * sizes.flatten_index((batch, panel, tap, k), (batches, columns // self.width, taps, depth))
 
     def _prefetch(self, printer: LlvmPrinter, batch: Size, tile: Size, panel: Size, block: Size, unroll: int) -> None:
         """Weights come from memory once a run. Each tile asks for its share of the panel after this one."""
@@ -165,15 +176,16 @@ class RegisterTile(Tactic):
         _, m, _, taps, k = self.kernel.typical_extents
         share = -(-unroll * self.width // max(-(-m // self.rows), 1))
         start = self._packed_offset(batch, panel + 1, 0, 0) + (tile * (taps * k // unroll) + block) * share
-        for line in range(0, share, _LINE_FLOATS):
-            printer.prefetch(printer.advanced(printer.buffer(self.kernel.right.buffer, _FLOAT), start + line))
+        weights = printer.buffer(self.kernel.right.buffer, self.kernel.right.dtype)
+        for line in range(0, share, _LINE_BYTES // weights.dtype.itemsize):
+            printer.prefetch(printer.advanced(weights, start + line))
 
     def _epilogue(self, printer: LlvmPrinter, spilled: int, batch: Size, tile: Size, panel: Size) -> None:
         kernel = self.kernel
         row, first = Axis("row", self.rows), self._first_row(tile)
 
         def finish(step: Step, _: list[Operand]) -> list[Operand]:
-            total = Load(_FLOAT, spilled, row * self.width + step.values[kernel.n] - panel * self.width)
+            total = Load(kernel.arithmetic.sums, spilled, row * self.width + step.values[kernel.n] - panel * self.width)
             replace = scalars.replacing(scalars.Accumulator, total)
             printer.run(Substitution(step.values, step.limits, replace).store(kernel.store))
             return []

@@ -8,13 +8,14 @@ from dataclasses import dataclass
 from tensorkiln.backends.base import Backend, Binary, Choices, Linked, Source
 from tensorkiln.backends.cuda import triton_compiler
 from tensorkiln.backends.cuda.attention import attention_tactics
-from tensorkiln.backends.cuda.gpus import Gpu
+from tensorkiln.backends.cuda.gpus import CYCLES_A_MICROSECOND, Gpu
 from tensorkiln.backends.cuda.loops import loop_tactics
 from tensorkiln.backends.cuda.products import product_tactics
 from tensorkiln.backends.cuda.resident import resident_tactics
 from tensorkiln.dtypes import DType
 from tensorkiln.ir.kernels import AttentionKernel, Contraction, Kernel, LoopKernel
-from tensorkiln.passes.traits import Traits
+from tensorkiln.ir.primitives import Arithmetic
+from tensorkiln.passes.traits import Rates, Traits
 from tensorkiln.plan.schema import Entry, Target
 from tensorkiln.runtime.cuda.device import CudaDevice
 from tensorkiln.runtime.cuda.driver import Card
@@ -51,7 +52,13 @@ class CudaBackend(Backend):
     def traits(self, float_type: DType, *, tf32: bool) -> Traits:
         # Without tensor cores for a half type, it still halves the bytes moved, provided that it converts.
         usable = float_type if float_type in self.gpu.half_types else DType.FLOAT32
-        return Traits(usable, tf32 and self.gpu.capability >= 80, self.gpu.half_types, load_bytes=16)
+        gpu = self.gpu
+        float_macs, code_macs = (
+            CYCLES_A_MICROSECOND * gpu.processors * gpu.macs_a_cycle(Arithmetic(dtype))
+            for dtype in (usable, DType.INT8)
+        )
+        rates = Rates(float_macs, code_macs, CYCLES_A_MICROSECOND * gpu.memory_bytes_a_cycle, 0.6, depth_bytes=32)
+        return Traits(usable, tf32 and gpu.capability >= 80, gpu.half_types, gpu.code_types, load_bytes=16, rates=rates)
 
     def tactics(self, kernel: Kernel) -> Choices:
         if isinstance(kernel, Contraction):

@@ -41,17 +41,21 @@ class Gpu:
         return frozenset({DType.FLOAT16, DType.BFLOAT16} if self.capability >= 80 else {DType.FLOAT16})
 
     @property
+    def code_types(self) -> frozenset[DType]:
+        return frozenset({DType.INT8, DType.FLOAT8} if self.capability >= 89 else {DType.INT8})
+
+    @property
     def driver_version(self) -> int:
         """The oldest driver interface that loads its cubins, as cuDriverGetVersion numbers them."""
         return 12080 if self.capability >= 100 else 12000
 
     def has_tensor_cores_for(self, arithmetic: Arithmetic) -> bool:
-        return arithmetic.tf32 or (arithmetic.operands.is_half and self.capability >= 75)
+        return arithmetic.tf32 or (arithmetic.operands.bits <= 16 and self.capability >= 75)
 
     def macs_a_cycle(self, arithmetic: Arithmetic) -> int:
         if not self.has_tensor_cores_for(arithmetic):
             return 64
-        return self.half_macs // 2 if arithmetic.tf32 else self.half_macs
+        return self.half_macs * 2 // arithmetic.operands.itemsize
 
 
 _KIB = 1024

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -17,16 +16,22 @@ from tensorkiln.dtypes import DType
 from tensorkiln.ir import scalars, sizes
 from tensorkiln.ir.functions import Function
 from tensorkiln.ir.kernels import Contraction, LoopKernel, Slot
+from tensorkiln.ir.primitives import Arithmetic
 from tensorkiln.ir.scalars import Accumulator, Load, Store, Substitution
 from tensorkiln.ir.sizes import Atom, Axis, Size
 
-_FLOAT = DType.FLOAT32
 _SMALLEST_TILE = 16
 _MOST_PREFETCHING_WAVES = 8
 
 
 def product_tactics(kernel: Contraction, gpu: Gpu) -> Choices:
-    return Choices(BlockTile(kernel, gpu, rows=32, columns=32, depth=16, warps=4, stages=1), list(_tiles(kernel, gpu)))
+    plain = BlockTile(kernel, gpu, rows=32, columns=32, depth=least_depth(kernel.arithmetic), warps=4, stages=1)
+    return Choices(plain, list(_tiles(kernel, gpu)))
+
+
+def least_depth(arithmetic: Arithmetic) -> int:
+    """How many terms of each sum a step takes at the least."""
+    return max(32 // arithmetic.operands.itemsize, _SMALLEST_TILE)
 
 
 def _tiles(kernel: Contraction, gpu: Gpu) -> Iterator[Tactic]:
@@ -37,8 +42,9 @@ def _tiles(kernel: Contraction, gpu: Gpu) -> Iterator[Tactic]:
     def spans(extent: int, choices: tuple[int, ...]) -> list[int]:
         return [span for span in choices if span <= max(power_of_two_from(extent), _SMALLEST_TILE)]
 
-    depths = spans(k, tuple(size // itemsize for size in (32, 64, 128, 256, 512) if size >= 16 * itemsize))
-    depths = [depth for depth in depths if sizes.round_up(k, depth) <= 1.34 * sizes.round_up(k, 16)]
+    least = least_depth(kernel.arithmetic)
+    depths = spans(max(k, least), tuple(size // itemsize for size in (32, 64, 128, 256, 512) if size >= 16 * itemsize))
+    depths = [depth for depth in depths if sizes.round_up(k, depth) <= 1.34 * sizes.round_up(k, least)]
     for rows, columns in itertools.product(spans(m, (16, 32, 64, 128, 256)), spans(n, (16, 32, 64, 128, 256))):
         blocks = batch * -(-m // rows) * -(-n // columns)
         for warps, depth in itertools.product((4, 8), depths[-3:] if tensor_cores else depths[:2]):
@@ -110,7 +116,7 @@ class BlockTile(Tactic):
         step = max(multiplying, loading) + 0.5 * min(multiplying, loading) + 115
         # With fewer than three stages, a block waits for each step's loads.
         paced_step = step + 850 if self.stages < 3 else max(step + 25, 320 / (self.stages - 2))
-        epilogue = area * (len(kernel.loads) - 2) * itemsize / 108
+        epilogue = area * (len(kernel.loads) - 2) * max(itemsize, 2) / 108
         times = (
             -(-per_processor // resident) * (steps * paced_step + 3 * epilogue / self.warps + 100),
             per_processor * (steps * step + epilogue),
@@ -128,13 +134,14 @@ class BlockTile(Tactic):
             return Implementation((self._product(kernel, Axis("part", 1)),), packings)
         part = Axis("part", self.split)
         axes = tuple(axis for axis in (kernel.batch, kernel.m, kernel.n) if axis.extent != 1)
-        workspace = Slot(_FLOAT, (self.split, *(axis.extent for axis in axes)))
+        sums = kernel.arithmetic.sums
+        workspace = Slot(sums, (self.split, *(axis.extent for axis in axes)))
         slots = (*kernel.slots, workspace)
-        partial = Load(_FLOAT, len(kernel.slots), sizes.flatten_index((part, *axes), workspace.shape))
+        partial = Load(sums, len(kernel.slots), sizes.flatten_index((part, *axes), workspace.shape))
         summing = dataclasses.replace(
-            kernel, slots=slots, store=Store(partial.buffer, partial.offset, Accumulator(_FLOAT))
+            kernel, slots=slots, store=Store(partial.buffer, partial.offset, Accumulator(sums))
         )
-        total = scalars.Fold(_FLOAT, Function.ADD, (part,), partial)
+        total = scalars.Fold(sums, Function.ADD, (part,), partial)
         store = Substitution({}, replace=scalars.replacing(Accumulator, total)).store(kernel.store)
         columns = min(power_of_two_from(sizes.high(axes[-1].extent)), 256) if axes else 1
         adding = Tiles(
@@ -159,7 +166,7 @@ class BlockTile(Tactic):
         store = Substitution(values, limits).store(kernel.store)
         self._prefetch_weights(printer, Axis("block", grid))
         self._start_epilogue_loads(printer, kernel, store)
-        total = printer.variable(0, _FLOAT, (self.rows, self.columns))
+        total = printer.variable(0, kernel.arithmetic.sums, (self.rows, self.columns))
         runs = sizes.ceil_divide(kernel.k.extent, self.depth)
         steps = sizes.floor_divide(kernel.tap.extent * runs, self.split)
         with printer.loop(steps) as step:
@@ -179,10 +186,19 @@ class BlockTile(Tactic):
 
             left = operand(kernel.left, (self.rows, self.depth), k_down=False)
             right = operand(kernel.right, (self.depth, self.columns), k_down=True)
-            printer.write(f"{total} = {dot(kernel.arithmetic, left, right, total)}")
-        printer.bind(Accumulator(_FLOAT), total)
+            self._add_product(printer, left, right, total)
+        printer.bind(Accumulator(total.dtype), total)
         printer.run(store)
         return printer.finish(grid, warps=self.warps, stages=self.stages)
+
+    def _add_product(self, printer: TritonPrinter, left: Operand, right: Operand, total: Operand) -> None:
+        arithmetic = self.kernel.arithmetic
+        if arithmetic.sums.is_float or self.gpu.has_tensor_cores_for(arithmetic):
+            printer.write(f"{total} = {dot(arithmetic, left, right, total)}")
+        else:
+            # Triton multiplies integers on tensor cores only. One step's sums are small enough to be exact as floats.
+            step = dot(Arithmetic(DType.FLOAT32), *(printer.cast(tile, DType.FLOAT32) for tile in (left, right)))
+            printer.write(f"{total} += {step}.to(tl.int32)")
 
     def _prefetch_weights(self, printer: TritonPrinter, block: Axis) -> None:
         """While the kernel before still runs, each block fetches a share of the weights from memory."""
@@ -192,7 +208,7 @@ class BlockTile(Tactic):
             and self.gpu.has_dependent_launch
             and blocks <= _MOST_PREFETCHING_WAVES * self.gpu.processors
         ):
-            count = math.prod(self._packing().padded)
+            count = self._packing().length
             share = min(sizes.round_up(-(-count // blocks), 128), count)
             start = sizes.minimum(block * share, count - share) if block.extent != 1 else 0
             printer.prefetch(Load(kernel.right.dtype, kernel.right.buffer, start), share * kernel.right.dtype.itemsize)

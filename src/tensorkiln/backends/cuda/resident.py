@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from tensorkiln.backends.base import Implementation, Tactic
 from tensorkiln.backends.cuda.gpus import Gpu
 from tensorkiln.backends.cuda.products import BlockTile
-from tensorkiln.backends.cuda.triton_printer import SCRATCH_BYTES, TritonPrinter, dot
+from tensorkiln.backends.cuda.triton_printer import SCRATCH_BYTES, TritonPrinter
 from tensorkiln.backends.printer import Operand
 from tensorkiln.dtypes import DType
 from tensorkiln.ir import scalars, sizes
@@ -18,23 +18,24 @@ from tensorkiln.ir.scalars import Accumulator, Load, Substitution
 from tensorkiln.ir.sizes import Axis, Size
 
 _ALIGNMENT_BYTES = 16
-_DEPTH = 64
+_DEPTH_BYTES = 128
 # Rows, columns, warps, stages, and blocks on each processor.
 _SHAPES = ((128, 256, 8, 3, 1), (128, 128, 8, 5, 1), (128, 128, 4, 4, 1), (128, 128, 4, 2, 2), (64, 128, 4, 3, 2))
 
 
 def resident_tactics(kernel: Contraction, gpu: Gpu) -> Iterator[Tactic]:
     """For weights by a plain, aligned matrix, where each block would get more than one tile."""
-    if not (gpu.has_tensor_maps and kernel.has_weights and kernel.arithmetic.operands.is_half):
+    if not (gpu.has_tensor_maps and kernel.has_weights and kernel.arithmetic.operands.bits <= 16):
         return
     if kernel.batch.extent != 1 or kernel.tap.extent != 1 or kernel.needs_wide_indices:
         return
     _, m, n, _, k = kernel.typical_extents
-    if _matrix(kernel.left, kernel.m, kernel.k) is None or k < 2 * _DEPTH:
+    depth = _DEPTH_BYTES // kernel.arithmetic.operands.itemsize
+    if _matrix(kernel.left, kernel.m, kernel.k) is None or k < 2 * depth:
         return
     for rows, columns, warps, stages, count in _SHAPES:
         if n >= columns and -(-m // rows) * -(-n // columns) > count * gpu.processors:
-            tactic = ResidentTile(kernel, gpu, rows, columns, _DEPTH, warps, stages, blocks=count * gpu.processors)
+            tactic = ResidentTile(kernel, gpu, rows, columns, depth, warps, stages, blocks=count * gpu.processors)
             variants = (
                 dataclasses.replace(tactic, mapped=mapped) for mapped in sorted({0, len(_tile_accesses(kernel))})
             )
@@ -46,7 +47,7 @@ def _matrix(access: Load, row: Axis, column: Axis) -> tuple[int, int] | None:
     stride = sizes.stride_along(access.offset, row)
     if (
         access.conditions
-        or not access.dtype.is_float
+        or not (access.dtype.is_float or access.dtype is DType.INT8)
         or not isinstance(stride, int)
         or stride < sizes.high(column.extent)
     ):
@@ -110,13 +111,13 @@ class ResidentTile(BlockTile):
         with printer.shared_loop(sizes.product(counts), self.blocks) as tile:
             down, across = sizes.split_index(tile, counts)
             row, column = printer.size(down * self.rows), printer.size(across * self.columns)
-            total = printer.variable(0, DType.FLOAT32, (self.rows, self.columns))
+            total = printer.variable(0, kernel.arithmetic.sums, (self.rows, self.columns))
             with printer.loop(all_depth // self.depth) as step:
                 k = printer.size(step * self.depth)
                 left = Operand(f"{data}.load([{row}, {k}])", dtype)
                 right = Operand(f"{weights}.load([{column}, {k}]).T", dtype)
-                printer.write(f"{total} = {dot(kernel.arithmetic, left, right, total)}")
-            printer.bind(Accumulator(DType.FLOAT32), total)
+                self._add_product(printer, left, right, total)
+            printer.bind(Accumulator(total.dtype), total)
             self._epilogue(printer, down, across, maps, total)
         grid = sizes.minimum(sizes.product(counts), self.blocks)
         invocation = printer.finish(grid, warps=self.warps, stages=self.stages, scratch=len(kernel.slots))

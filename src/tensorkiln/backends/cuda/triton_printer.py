@@ -73,17 +73,20 @@ _ERFC_VANISHES = 9.0
 
 
 def type_of(dtype: DType) -> str:
-    return "tl.int1" if dtype is DType.BOOL else f"tl.{dtype.value}"
+    return {DType.BOOL: "tl.int1", DType.FLOAT8: "tl.float8e4nv"}.get(dtype, f"tl.{dtype.value}")
 
 
 def dot(arithmetic: Arithmetic, *operands: Operand) -> str:
     """The product of two tiles, added to a third if there is one."""
-    return f'tl.dot({", ".join(map(str, operands))}, input_precision="{"tf32" if arithmetic.tf32 else "ieee"}")'
+    listed = ", ".join(map(str, operands))
+    if arithmetic.sums is DType.INT32:
+        return f"tl.dot({listed}, out_dtype=tl.int32)"
+    return f'tl.dot({listed}, input_precision="{"tf32" if arithmetic.tf32 else "ieee"}")'
 
 
 def _signature_type(dtype: DType) -> str:
     if dtype.is_float:
-        return dtype.value.replace("bfloat", "bf").replace("float", "fp")
+        return dtype.value.replace("bfloat", "bf").replace("float", "fp").replace("_e4m3fn", "e4nv")
     return f"{'i' if dtype.is_signed else 'u'}{dtype.bits}"
 
 
@@ -91,6 +94,7 @@ class TritonPrinter(Printer):
     def __init__(self, kernel: Kernel, gpu: Gpu) -> None:
         super().__init__(DType.INT64 if kernel.needs_wide_indices else DType.INT32)
         self._gpu = gpu
+        self.has_float8 = DType.FLOAT8 in gpu.code_types
         self._parameters: list[str] = []
         self._helpers: dict[str, str] = {}
         self._may_approximate = _may_approximate(kernel)
@@ -111,7 +115,8 @@ class TritonPrinter(Printer):
 
     def _declare(self, number: int, dtype: DType, *, pointer: bool) -> Operand:
         name = f"{'buffer' if pointer else 'size'}{number}"
-        self._parameters.append(f'{name}: "{"*" * pointer}{_signature_type(dtype)}"')
+        declared = DType.UINT8 if dtype is DType.FLOAT8 and not self.has_float8 else dtype
+        self._parameters.append(f'{name}: "{"*" * pointer}{_signature_type(declared)}"')
         return Operand(name, dtype)
 
     # The shape of a kernel
@@ -292,7 +297,8 @@ class TritonPrinter(Printer):
 
     def load(self, load: scalars.Load) -> Operand:
         pointer, mask = self._access(load)
-        expression = f"tl.load({pointer})" if mask is None else f"tl.load({pointer}, {mask}, other=0)"
+        zero = 0.0 if load.dtype is DType.FLOAT8 else 0  # Triton can't convert an integer to that type.
+        expression = f"tl.load({pointer})" if mask is None else f"tl.load({pointer}, {mask}, other={zero})"
         stored = DType.UINT8 if load.dtype is DType.BOOL else load.dtype
         return self.cast(self.emit(expression, stored, pointer, mask or pointer), load.dtype)
 
@@ -319,12 +325,22 @@ def _number(value: float, dtype: DType) -> str:
 def _may_approximate(kernel: Kernel) -> bool:
     """Whether fast division, square roots and erf, which may be off in their last few places, can go unseen.
 
-    They can when the result is rounded to half precision, and they feed no step, such as a floor.
+    They can when the result is rounded to half precision or to a code, and they feed no step, such as a floor. A
+    model's own division by a scale is never approximated, as its ties are exact.
     """
+    result = kernel.store.value
+    if isinstance(result, scalars.Apply) and (result.function is Function.QUANTISE or result.dtype is DType.FLOAT8):
+        result = result.arguments[0]
+        if isinstance(result, scalars.Apply) and result.function is Function.DIVIDE:
+            return False
+    elif not result.dtype.is_half:
+        return False
     stepped = [
         node
         for node in kernel.nodes
-        if isinstance(node, scalars.Apply) and (node.function in _STEPPED or not node.dtype.is_float)
+        if isinstance(node, scalars.Apply)
+        and (node.function in _STEPPED or node.dtype.bits == 8 or not node.dtype.is_float)
+        and node != kernel.store.value
     ]
     feeding = (node.function for node in scalars.walk(*stepped) if isinstance(node, scalars.Apply))
-    return kernel.store.value.dtype.is_half and {*_CORRECTLY_ROUNDED_FORMATS, Function.ERF}.isdisjoint(feeding)
+    return {*_CORRECTLY_ROUNDED_FORMATS, Function.ERF}.isdisjoint(feeding)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from tensorkiln.dtypes import DType
+from tensorkiln.errors import ModelError
 from tensorkiln.frontends.onnx.geometry import Integers
 from tensorkiln.frontends.onnx.ops_products import lower_conv
 from tensorkiln.frontends.onnx.registry import element_type, lowers
@@ -23,12 +24,16 @@ def lower_quantize_linear(
     precision: int = 0,
     saturate: int = 1,
 ) -> Value:
-    del saturate  # It only applies to 8-bit floats, which `element_type` refuses.
-    dtype = zero.dtype if zero else element_type(output_dtype) if output_dtype else DType.UINT8
+    dtype = zero.dtype if zero else element_type(output_dtype, quantised=True) if output_dtype else DType.UINT8
+    if dtype.is_float and not saturate:
+        raise ModelError("8-bit floats must saturate")
     dividing = element_type(precision) if precision else scale.dtype if scale.dtype.is_float else DType.FLOAT32
     divisor = op.cast(quantising.spread(scale, data, axis, block_size), dividing)
+    offset = zero and quantising.spread(zero, data, axis, block_size)
+    if dividing is DType.FLOAT32:
+        return quantising.quantise(data, divisor, offset, dtype)
     steps = op.cast(op.divide(op.widen(op.cast(data, dividing)), op.widen(divisor)), dividing)
-    return quantising.rounded(steps, zero and quantising.spread(zero, data, axis, block_size), dtype)
+    return quantising.quantise(steps, 1, offset, dtype)
 
 
 @lowers("DequantizeLinear")
@@ -39,7 +44,10 @@ def lower_dequantize_linear(
         quantising.spread(scale, data, axis, block_size),
         zero and quantising.spread(zero, data, axis, block_size),
     )
-    return quantising.dequantise(data, factor, offset, element_type(output_dtype) if output_dtype else scale.dtype)
+    if not data.dtype.is_integer and data.dtype is not DType.FLOAT8:
+        raise ModelError(f"a quantised tensor can't be {data.dtype}")
+    real = quantising.dequantise(data, factor, offset)
+    return op.cast(real, element_type(output_dtype) if output_dtype else scale.dtype)
 
 
 def _by_rows(parameter: Value) -> Value:
@@ -85,7 +93,7 @@ def lower_conv_integer(
 def _requantised(sums: Value, scales: tuple[Value, Value, Value], zero: Value) -> Value:
     one, other, result = (op.cast(scale, DType.FLOAT32) for scale in scales)
     steps = op.multiply(op.cast(sums, DType.FLOAT32), op.divide(op.multiply(one, other), result))
-    return quantising.rounded(steps, zero, zero.dtype)
+    return quantising.quantise(steps, 1, zero, zero.dtype)
 
 
 @lowers("QLinearMatMul")

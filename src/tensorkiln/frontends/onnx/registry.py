@@ -95,13 +95,17 @@ def op_types() -> list[str]:
     return sorted(op_type for _, op_type in _lowerings)
 
 
-def element_type(code: int) -> DType:
+def element_type(code: int, *, quantised: bool = False) -> DType:
+    """`quantised` is whether the tensor may be the codes of a quantised one."""
     try:
-        return DType.of(onnx.helper.tensor_dtype_to_np_dtype(code))
+        dtype = DType.of(onnx.helper.tensor_dtype_to_np_dtype(code))
     except (KeyError, ValueError):
         known = code in onnx.TensorProto.DataType.values()
         name = onnx.TensorProto.DataType.Name(code) if known else str(code)
         raise ModelError(f"element type {name} is not supported") from None
+    if dtype is DType.FLOAT8 and not quantised:
+        raise ModelError("element type FLOAT8E4M3FN is not supported, except on its way to DequantizeLinear")
+    return dtype
 
 
 def choice(options: type[Choice], attribute: str, value: str) -> Choice:

@@ -23,7 +23,7 @@ def read_array(tensor: onnx.TensorProto | onnx.SparseTensorProto, model_path: Pa
         except (ValueError, IndexError, TypeError):
             raise ModelError("a sparse tensor has positions outside its shape") from None
         return dense
-    dtype = element_type(tensor.data_type)
+    dtype = element_type(tensor.data_type, quantised=True)
     if external_data_helper.uses_external_data(tensor):
         if model_path is None:
             raise ModelError("the data is in a file beside the model, so give the model's path, not its bytes")

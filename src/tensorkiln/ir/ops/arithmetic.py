@@ -33,7 +33,9 @@ def apply(function: Function, *operands: Operand) -> Value:
 
 
 def _check_type(function: Function, dtype: DType) -> None:
-    if function in _BITWISE:
+    if dtype is DType.FLOAT8:
+        allowed = False
+    elif function in _BITWISE:
         allowed = not dtype.is_float
     elif function in _FLOAT_ONLY:
         allowed = dtype.is_float

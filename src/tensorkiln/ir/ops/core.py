@@ -16,7 +16,7 @@ from numpy.typing import ArrayLike
 from tensorkiln.dtypes import Array, DType
 from tensorkiln.errors import ModelError
 from tensorkiln.ir import control, primitives, sizes
-from tensorkiln.ir.fold import fold, size_tensor
+from tensorkiln.ir.fold import fixed_contents, fold, is_fixed, size_tensor
 from tensorkiln.ir.graph import Guard, Value, axes_of
 from tensorkiln.ir.sizes import Shape, Size
 
@@ -159,9 +159,9 @@ def known_floats(value: Value, role: str) -> tuple[float, ...]:
 
 
 def known_array(value: Value, role: str) -> Array:
-    if value.array is None:
+    if not is_fixed(value):
         raise NotKnownError(f"{role} must be constant", value)
-    return value.array
+    return fixed_contents(value)
 
 
 def static(extents: Sequence[Size], role: str) -> tuple[int, ...]:

@@ -1,10 +1,11 @@
-"""Converting between real numbers and the integers that stand for them: real = (integer - zero) * scale."""
+"""Converting between real numbers and the codes that stand for them: real = (code - zero) * scale."""
 
 from __future__ import annotations
 
 from tensorkiln.dtypes import DType
 from tensorkiln.errors import ModelError
-from tensorkiln.ir import sizes
+from tensorkiln.ir import primitives, sizes
+from tensorkiln.ir.functions import Function
 from tensorkiln.ir.graph import Value
 from tensorkiln.ir.ops import arithmetic as op
 from tensorkiln.ir.ops import core, views
@@ -22,20 +23,40 @@ def spread(parameter: Value, data: Value, axis: int, block: int = 0) -> Value:
     return views.reindex(parameter, data.shape, views.replaced(data.axes, axis, data.axes[axis] // block))
 
 
+def quantise(real: Value, scale: op.Operand, zero: op.Operand | None, dtype: DType) -> Value:
+    if not (dtype.is_integer and dtype.bits <= 16) and dtype is not DType.FLOAT8:
+        raise ModelError(f"a quantised tensor can't be {dtype}")
+    return _converted(Function.QUANTISE, op.cast(real, DType.FLOAT32), scale, zero, dtype)
+
+
+def dequantise(codes: Value, scale: op.Operand, zero: op.Operand | None = None) -> Value:
+    return _converted(Function.DEQUANTISE, codes, scale, zero, DType.FLOAT32)
+
+
 def centred(integers: Value, zero: Value | None) -> Value:
-    if not integers.dtype.is_integer:
-        raise ModelError(f"a quantised tensor must be integers, not {integers.dtype}")
-    wide = op.cast(integers, DType.INT32)
-    return wide if zero is None else op.subtract(wide, op.cast(zero, DType.INT32))
+    if not integers.dtype.is_integer or integers.dtype.bits > 16:
+        raise ModelError(f"a quantised tensor must be small integers, not {integers.dtype}")
+    return op.cast(dequantise(integers, 1, zero), DType.INT32)
 
 
-def dequantise(integers: Value, scale: Value, zero: Value | None, dtype: DType) -> Value:
-    return op.cast(op.multiply(op.cast(centred(integers, zero), DType.FLOAT32), op.cast(scale, DType.FLOAT32)), dtype)
+def _converted(function: Function, source: Value, scale: op.Operand, zero: op.Operand | None, dtype: DType) -> Value:
+    operands = [source, _parameter(scale), _parameter(0 if zero is None else zero)]
+    if DType.FLOAT8 in (source.dtype, dtype) and not is_always(operands[2], 0):
+        raise ModelError("the zero point of 8-bit floats must be 0")
+    shape = views.broadcast_shape(*(operand.shape for operand in operands))
+    return core.make(primitives.Elementwise(function), [views.align(item, shape) for item in operands], dtype, shape)
 
 
-def rounded(steps: Value, zero: Value | None, dtype: DType) -> Value:
-    """A real number that has been divided by its scale, as the nearest integer that the type has."""
-    if not dtype.is_integer:
-        raise ModelError(f"a quantised tensor must be integers, not {dtype}")
-    whole = op.round_even(op.widen(steps))
-    return op.cast(whole if zero is None else op.add(whole, op.cast(zero, whole.dtype)), dtype)
+def _parameter(given: op.Operand) -> Value:
+    return uniform(op.cast(given, DType.FLOAT32) if isinstance(given, Value) else core.constant(given, DType.FLOAT32))
+
+
+def uniform(value: Value) -> Value:
+    """A constant that is the same throughout as one number, which kernels need not load."""
+    if value.array is not None and value.array.size > 1 and is_always(value, value.array.flat[0]):
+        return core.constant(value.array.flat[0])
+    return value
+
+
+def is_always(value: Value, number: float) -> bool:
+    return value.array is not None and bool((value.array == number).all())

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from tensorkiln.dtypes import DType
 from tensorkiln.errors import ModelError
 from tensorkiln.ir import control, primitives, sizes
+from tensorkiln.ir.fold import is_fixed
 from tensorkiln.ir.graph import Graph, Value, next_serial, ordered
 from tensorkiln.ir.ops import core
 from tensorkiln.ir.sizes import Size
@@ -38,7 +39,7 @@ class Trace:
         inner: dict[Value, Value] = {}
 
         def is_captured(value: Value) -> bool:
-            return value.serial < self._start and not isinstance(value.primitive, _LEAVES)
+            return value.serial < self._start and not (isinstance(value.primitive, _LEAVES) or is_fixed(value))
 
         def inside(value: Value) -> Value:
             if value not in inner:

@@ -1,0 +1,189 @@
+"""Which tensors of a graph are quantised for a given set of products, and how their codes get to their readers.
+
+A tensor is quantised once, where it is computed, with a scale for each channel. Its codes then go through views,
+concatenations and max pools as they are, and each reader's weights take up the scales.
+"""
+
+from __future__ import annotations
+
+import collections
+import functools
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+
+import numpy as np
+
+from tensorkiln.dtypes import Array, DType
+from tensorkiln.ir import primitives, sizes
+from tensorkiln.ir.evaluate import evaluate_size
+from tensorkiln.ir.fold import is_dequantised, is_fixed
+from tensorkiln.ir.functions import Function
+from tensorkiln.ir.graph import Graph, Value
+from tensorkiln.passes.quantised import LONGEST_SUM
+from tensorkiln.passes.requantising import moves_elements
+from tensorkiln.passes.weights import WeightAxes, is_retyping
+
+_LONGEST_ROUTE = 64
+
+
+@dataclass(frozen=True)
+class Site:
+    """A tensor, and which of its dimensions are the channels."""
+
+    value: Value
+    axis: int
+
+    @property
+    def channels(self) -> int:
+        return sizes.high(self.value.shape[self.axis])
+
+
+@dataclass(frozen=True, eq=False)
+class Route:
+    """How a tensor is made of others by moving elements alone. One with no parts is a source."""
+
+    site: Site
+    parts: tuple[Route, ...] = ()
+    picks: Array | None = None
+    """Which of the parts' channels, laid end to end, it has; None for all."""
+
+    @functools.cached_property
+    def steps(self) -> dict[Route, None]:
+        """It and every route that it is made of, parts first."""
+        return {step: None for part in self.parts for step in part.steps} | {self: None}
+
+    @property
+    def sources(self) -> list[Site]:
+        return [step.site for step in self.steps if not step.parts]
+
+    @property
+    def pads_with_zeros(self) -> bool:
+        views = (step.site.value.primitive for step in self.steps if step.parts)
+        return any(isinstance(view, primitives.Reindex) and view.conditions and view.fill == 0 for view in views)
+
+    def gather(self, by_channel: Callable[[Site], Array]) -> Array:
+        """Numbers for its own channels, from those for its sources'."""
+        found: dict[Route, Array] = {}
+        for step in self.steps:
+            own = [found[part] for part in step.parts]
+            found[step] = np.concatenate(own) if own else by_channel(step.site)
+            if step.picks is not None:
+                found[step] = found[step][step.picks]
+        return found[self]
+
+
+def obstacle(anchor: Value) -> str | None:
+    """Why calibration can't quantise this anchor."""
+    data, weights = anchor.operands
+    if anchor.dtype.computed_as is not DType.FLOAT32:
+        return f"the model has it in {anchor.dtype}"
+    if is_fixed(data) or not is_fixed(weights):
+        return "it does not multiply data by constant weights"
+    while isinstance(data.primitive, primitives.Reindex) or is_retyping(data):
+        data = data.operands[0]
+    if is_dequantised(data):
+        return "the model's own Q/DQ nodes have no product of codes in this form"
+    if 0 in anchor.shape or not 0 < WeightAxes(anchor).depth <= LONGEST_SUM:
+        return "its sums are empty, or too long for 32 bits"
+    return None
+
+
+class Routes:
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+        self.users = graph.users()
+        self._routes: dict[Site, Route] = {}
+        self.anchors = [value for value in self.users if isinstance(value.primitive, primitives.Anchor)]
+        self.candidates = [anchor for anchor in self.anchors if obstacle(anchor) is None]
+
+    def to(self, product: Value) -> Route:
+        return self._route(Site(product.operands[0], WeightAxes(product).channel_axis))
+
+    def _route(self, site: Site, depth: int = 0) -> Route:
+        if site not in self._routes:
+            moved = _moved_channels(site) if moves_elements(site.value) and depth < _LONGEST_ROUTE else None
+            parts = () if moved is None else [self._route(Site(part, moved[0]), depth + 1) for part in site.value.operands]
+            self._routes[site] = Route(site) if moved is None else Route(site, tuple(parts), moved[1])
+        return self._routes[site]
+
+    def between(self, products: Collection[Value]) -> list[Route]:
+        """The other tensors that go through memory from one convolution to a later product: shortcuts, and what is pooled."""
+        sources = {site.value for product in products for site in self.to(product).sources}
+        depths: dict[Value, int] = {}
+        convolved: set[Value] = set()
+        for value in self.users:
+            depths[value] = max(map(depths.__getitem__, value.operands), default=0)
+            depths[value] += isinstance(value.primitive, primitives.Anchor)
+            follows = any(item in convolved and item.shape == value.shape for item in value.operands)
+            if (value in products and WeightAxes(value).groups) or (follows and _is_arithmetic(value)):
+                convolved.add(value)
+        feeding, found = set(sources), []
+        for value in reversed(self.users):
+            if value not in feeding or isinstance(value.primitive, primitives.Anchor):
+                continue
+            feeding.update(value.operands)
+            if value.primitive == primitives.Elementwise(Function.ADD):
+                if all(item in convolved and item.shape == value.shape for item in value.operands):
+                    found.append(self._route(Site(min(reversed(value.operands), key=depths.__getitem__), 1)))
+            elif isinstance(value.primitive, primitives.Reduce) and value.rank > 2 and min(value.primitive.axes) > 1:
+                route = self._route(Site(value.operands[0], 1))
+                found += [route] * all(site.value in convolved and site.axis == 1 for site in route.sources)
+        return found
+
+    def needed_as_floats(self, products: Collection[Value], is_lifted: Callable[[Value], bool]) -> set[Value]:
+        """The values that are in memory as real numbers whether they are quantised or not."""
+        needed = {*self._graph.inputs.values(), *self._graph.outputs.values()}
+        for value in reversed(self.users):
+            passes_on = moves_elements(value) or isinstance(value.primitive, primitives.Reindex)
+            if value not in products and (
+                value in needed if passes_on else is_lifted(value) or not _is_arithmetic(value, primitives.Reduce)
+            ):
+                needed.update(value.operands)
+        return needed
+
+    @functools.cached_property
+    def names(self) -> dict[Value, str]:
+        """The model's, and for a tensor inside a layer, one made from the layer's."""
+        names, counts = dict(self._graph.names), collections.Counter[str]()
+        for route in self.observed:
+            if (value := route.site.value) not in names and not route.parts:
+                layer = value.layers[-1] if value.layers else "constant"
+                names[value] = f"{layer} (inner {counts[layer]})"
+                counts[layer] += 1
+        return names
+
+    @functools.cached_property
+    def observed(self) -> list[Route]:
+        """Every step that any choice of products can involve, in the graph's order."""
+        routes = [*map(self.to, self.candidates), *self.between(set(self.candidates))]
+        places = {value: place for place, value in enumerate(self.users)}
+        steps = dict.fromkeys(step for route in routes for step in route.steps)
+        return sorted(steps, key=lambda step: places[step.site.value])
+
+
+def _is_arithmetic(value: Value, *others: type) -> bool:
+    return isinstance(value.primitive, (primitives.Elementwise, *others)) and value.dtype.is_float
+
+
+def _moved_channels(site: Site) -> tuple[int, Array | None] | None:
+    """The operands' channel axis and which of their channels are taken, if every channel stays whole and apart."""
+    value, primitive = site.value, site.value.primitive
+    if any(map(is_fixed, value.operands)):
+        return None
+    if isinstance(primitive, primitives.Reindex):
+        own = value.axes[site.axis]
+        moving = [axis for axis, position in enumerate(primitive.index) if own in sizes.variables(position)]
+        if not isinstance(own, sizes.Axis):
+            is_lone = site.axis < value.operands[0].rank and value.operands[0].shape[site.axis] == 1
+            moving = [site.axis] * is_lone
+        if len(moving) != 1 or primitive.fill not in (0, -np.inf):
+            return None
+        position = primitive.index[moving[0]]
+        is_masked = any(own in sizes.variables(condition) for condition in primitive.conditions)
+        if is_masked or sizes.variables(position) - {own} or sizes.symbols(position, value.operands[0].shape[moving[0]]):
+            return None
+        known = {own: np.arange(site.channels)} if isinstance(own, sizes.Axis) else {}
+        return moving[0], np.atleast_1d(evaluate_size(position, known))
+    if isinstance(primitive, primitives.Reduce):
+        return None if site.axis in primitive.axes else (site.axis, None)
+    return (site.axis, None) if primitive == primitives.Concat(site.axis) else None
