@@ -122,7 +122,7 @@ def test_a_cached_failure_is_not_tried_again(monkeypatch, caplog, tmp_path):
     tk.build(one_convolution()[1], device="cpu", cache_dir=tmp_path)
     monkeypatch.setattr(pool, "_Worker", None)
     tk.build(one_convolution()[1], device="cpu", cache_dir=tmp_path)
-    assert "crashed its worker (Illegal instruction) (cached)" in lines(caplog)[-2]
+    assert any("crashed its worker (Illegal instruction) (cached)" in line for line in lines(caplog))
 
 
 @pytest.mark.parametrize("damage", [lambda data: b"", lambda data: data[:-3], lambda data: data[:-1] + b"\x55"])

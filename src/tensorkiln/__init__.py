@@ -27,6 +27,7 @@ from tensorkiln.runtime.plugins import register_plugin
 if TYPE_CHECKING:
     from tensorkiln.builder import build
     from tensorkiln.ops import register_op
+    from tensorkiln.tuning.selector import KernelInfo, OperandInfo, Selector, TacticInfo
     from tensorkiln.verification import Finding, Verification, verify
 
 __all__ = [
@@ -39,10 +40,14 @@ __all__ = [
     "Error",
     "Finding",
     "InputError",
+    "KernelInfo",
     "ModelError",
+    "OperandInfo",
     "OutOfMemoryError",
     "PluginError",
+    "Selector",
     "ShapeError",
+    "TacticInfo",
     "TensorInfo",
     "Verification",
     "__version__",
@@ -53,9 +58,12 @@ __all__ = [
     "verify",
 ]
 
-_LAZY = {"build": "builder", "register_op": "ops"} | dict.fromkeys(
-    ("Finding", "Verification", "verify"), "verification"
-)
+_LAZY = {
+    "build": "builder",
+    "register_op": "ops",
+    **dict.fromkeys(("KernelInfo", "OperandInfo", "Selector", "TacticInfo"), "tuning.selector"),
+    **dict.fromkeys(("Finding", "Verification", "verify"), "verification"),
+}
 
 if not TYPE_CHECKING:
 

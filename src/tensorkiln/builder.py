@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import logging
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from tensorkiln import files
@@ -19,10 +19,13 @@ from tensorkiln.options import DEFAULT_LEVEL, PRECISIONS, Options, Profile
 from tensorkiln.passes import compile_graph
 from tensorkiln.plan.schema import FORMAT_VERSION, Bundle, Plan
 from tensorkiln.runtime.engine import Engine
-from tensorkiln.tuning.assembly import assemble
+from tensorkiln.tuning import tactic_file
 from tensorkiln.tuning.cache import Cache, default_folder
-from tensorkiln.tuning.overlap import with_best_overlap
+from tensorkiln.tuning.programs import make_programs
 from tensorkiln.tuning.progress import Progress
+from tensorkiln.tuning.replay import Replay, record
+from tensorkiln.tuning.selector import Selector
+from tensorkiln.tuning.sources import TacticSources
 from tensorkiln.tuning.tuner import Tuner
 
 log = logging.getLogger(__name__)
@@ -39,6 +42,11 @@ def build(
     tf32: bool = True,
     workspace: int | None = None,
     optimization_level: int = DEFAULT_LEVEL,
+    tactic_sources: str | Iterable[str] | None = None,
+    selector: Selector | None = None,
+    strict_selector: bool = False,
+    save_tactics: files.PathLike | None = None,
+    load_tactics: files.PathLike | None = None,
     cache_dir: files.PathLike | None = None,
     progress: bool = False,
 ) -> Engine:
@@ -56,20 +64,42 @@ def build(
         tf32: whether FP32 products on a GPU may round their operands to TF32.
         workspace: the most scratch bytes that one kernel may use. The default is no limit.
         optimization_level: from 0, which times nothing, to 5, which times the most tactics.
+        tactic_sources: the families of tactics to keep, or changes such as "-resident,+loops". The default is all.
+        selector: narrows each kernel's tactics, and is told the winners.
+        strict_selector: whether it is an error for the selector to pick no tactic that works.
+        save_tactics: a file to write the choices to.
+        load_tactics: such a file, to build the same engine again with no timing.
         cache_dir: where code and timings are kept. The default is $TENSORKILN_CACHE_DIR or the user's cache.
         progress: whether to show progress on standard error.
 
     Raises:
         ModelError: the model can't be read or is not supported.
-        BuildError: an option is wrong.
+        BuildError: an option or a tactic file is wrong, or the selector failed.
         DeviceError: the device asked for is not there.
     """
-    options = Options(precision, layer_precisions, shapes, bounds, tf32, workspace, optimization_level, cache_dir)
+    options = Options(
+        precision=precision,
+        layer_precisions=layer_precisions,
+        shapes=shapes,
+        bounds=bounds,
+        tf32=tf32,
+        workspace=workspace,
+        level=optimization_level,
+        cache_dir=cache_dir,
+        selector=selector,
+        strict_selector=strict_selector,
+        sources=TacticSources(tactic_sources),
+        save_tactics=save_tactics,
+        load_tactics=load_tactics,
+    )
+    if save_tactics is not None:
+        tactic_file.check_destination(save_tactics)
     stages = Progress(shown=progress)
     network = import_model(*read_model(model))
     limits, layer_types = parse_bounds(network, bounds or {}), options.layer_types(network)
     graphs = [lower(network, input_shapes(network, profile), limits) for profile in options.profiles]
     backend = select_backend(device)
+    replay = None if load_tactics is None else Replay(load_tactics, backend.target, precision)
     traits = dataclasses.replace(backend.traits(PRECISIONS[precision], tf32=tf32), layer_types=layer_types)
     notes = []
     if traits.float_type is not PRECISIONS[precision]:
@@ -80,12 +110,14 @@ def build(
     distinct = len({call.kernel for call in calls})
     stages.say(f"Fused {len(network.layers)} layers into {len(calls)} kernels, {distinct} of them distinct")
     cache = Cache(default_folder() if cache_dir is None else Path(cache_dir))
-    with Tuner(backend, cache, stages, level=optimization_level, workspace_bytes=workspace) as tuner:
-        assembled = assemble(list(zip(graphs, routines, strict=True)), tuner.tune(calls), backend, notes)
-        programs = assembled.programs
-        if tuner.measures and backend.overlaps_launches:
-            programs = tuple(with_best_overlap(program, assembled, backend, cache, tuner.timer) for program in programs)
+    level, tuning_flags = (0, replay.file.tuning_flags) if replay else (optimization_level, options.tuning_flags)
+    with Tuner(backend, cache, stages, level=level, workspace_bytes=workspace, sources=options.sources) as tuner:
+        profiles = list(zip(graphs, routines, strict=True))
+        assembled = make_programs(tuner, profiles, "engine", adviser=options.adviser, replay=replay, notes=notes)
     name = Path(model).name if isinstance(model, str | os.PathLike) else "model.onnx"
-    plan = Plan(FORMAT_VERSION, f"tensorkiln {__version__}", name, precision, options.flags(programs, limits), programs)
+    flags = options.kernel_flags(assembled.programs, limits) + tuning_flags
+    plan = Plan(FORMAT_VERSION, f"tensorkiln {__version__}", name, precision, flags, assembled.programs)
+    if save_tactics is not None:
+        tactic_file.write(record(plan, routines, tuning_flags), save_tactics)
     on_card = device.strip().lower() if device.strip().lower().startswith("cuda") else None
     return Engine(Bundle(plan, assembled.modules, assembled.weights), device=on_card)

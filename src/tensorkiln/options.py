@@ -15,6 +15,9 @@ from tensorkiln.network.bounds import Bound, BoundOrRange
 from tensorkiln.network.network import Network
 from tensorkiln.network.profile import ShapeOrRange
 from tensorkiln.plan.schema import Program
+from tensorkiln.tuning.adviser import Adviser
+from tensorkiln.tuning.selector import Selector
+from tensorkiln.tuning.sources import TacticSources
 
 Profile: TypeAlias = Mapping[str, ShapeOrRange]
 
@@ -22,7 +25,7 @@ PRECISIONS = {"fp32": DType.FLOAT32, "fp16": DType.FLOAT16, "bf16": DType.BFLOAT
 DEFAULT_LEVEL, _HIGHEST_LEVEL = 3, 5
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Options:
     """As `build` documents them. Raises BuildError for one of the wrong kind."""
 
@@ -34,10 +37,20 @@ class Options:
     workspace: int | None
     level: int
     cache_dir: files.PathLike | None
+    selector: Selector | None
+    strict_selector: bool
+    sources: TacticSources
+    save_tactics: files.PathLike | None
+    load_tactics: files.PathLike | None
 
     def __post_init__(self) -> None:
-        if not isinstance(self.cache_dir, str | os.PathLike | None):
-            raise BuildError(f"cache_dir must be a path, not {self.cache_dir!r}.")
+        for name in ("cache_dir", "save_tactics", "load_tactics"):
+            if not isinstance(getattr(self, name), str | os.PathLike | None):
+                raise BuildError(f"{name} must be a path, not {getattr(self, name)!r}.")
+        if not isinstance(self.selector, Selector | None):
+            raise BuildError(f"selector must be an instance of tensorkiln.Selector, not {self.selector!r}.")
+        if self.selector is not None and self.load_tactics is not None:
+            raise BuildError("A selector and load_tactics would both choose the tactics. Give only one of them.")
         for name, example in (("layer_precisions", {"*norm*": "fp32"}), ("bounds", {"length": 1000})):
             given = getattr(self, name)
             if given is not None and not (isinstance(given, Mapping) and all(isinstance(key, str) for key in given)):
@@ -59,6 +72,10 @@ class Options:
     def profiles(self) -> Sequence[Profile]:
         return self.shapes if isinstance(self.shapes, Sequence) else [{} if self.shapes is None else self.shapes]
 
+    @property
+    def adviser(self) -> Adviser | None:
+        return None if self.selector is None else Adviser(self.selector, self.strict_selector)
+
     def layer_types(self, network: Network) -> dict[str, DType]:
         """A pattern is a layer's name or a glob. Where several match, the last counts."""
         names = [layer.name for layer in network.all_layers()]
@@ -70,7 +87,8 @@ class Options:
             types |= dict.fromkeys(matched, PRECISIONS[precision])
         return types
 
-    def flags(self, programs: Sequence[Program], bounds: Mapping[str, Bound]) -> tuple[str, ...]:
+    def kernel_flags(self, programs: Sequence[Program], bounds: Mapping[str, Bound]) -> tuple[str, ...]:
+        """Those that decide which kernels there are."""
         flags = ["--precision", self.precision]
         named = {name for profile in self.profiles for name in profile}
         for program in programs:
@@ -83,9 +101,14 @@ class Options:
         for pattern, precision in (self.layer_precisions or {}).items():
             flags += ["--layer-precision", f"{pattern}={precision}"]
         flags += [] if self.tf32 else ["--no-tf32"]
-        flags += [] if self.workspace is None else ["--workspace", str(self.workspace)]
-        flags += [] if self.level == DEFAULT_LEVEL else ["--optimization-level", str(self.level)]
         return tuple(flags)
+
+    @property
+    def tuning_flags(self) -> tuple[str, ...]:
+        """Those that steer the choice of each kernel's tactic."""
+        flags = [] if self.workspace is None else ["--workspace", str(self.workspace)]
+        flags += [] if self.level == DEFAULT_LEVEL else ["--optimization-level", str(self.level)]
+        return (*flags, *self.sources.flags)
 
 
 def _spelled(name: str, rows: Sequence[Sequence[int]]) -> str:

@@ -10,14 +10,13 @@ from tensorkiln.backends.base import Backend, Binary, Invocation, Packing, SizeA
 from tensorkiln.dtypes import Array
 from tensorkiln.ir import sizes, steps
 from tensorkiln.ir.graph import Guard, ModelGraph
-from tensorkiln.ir.kernels import AttentionKernel, Contraction
-from tensorkiln.ir.primitives import Arithmetic
 from tensorkiln.ir.steps import Buffer, Call, Routine
 from tensorkiln.plan import memory, schema
 from tensorkiln.plan.hazards import Access, dependencies
 from tensorkiln.plan.schema import Argument, Entry, Program, Region, ShapeRange, SizeNode
+from tensorkiln.tuning.descriptions import precision_of
 from tensorkiln.tuning.size_table import SizeTableWriter
-from tensorkiln.tuning.tuner import Tuned
+from tensorkiln.tuning.tuner import Choice, Tuned
 from tensorkiln.tuning.weights import Weights
 
 
@@ -31,11 +30,15 @@ class Assembled:
 def assemble(
     profiles: Sequence[tuple[ModelGraph, Routine]], tuned: Tuned, backend: Backend, notes: Sequence[str]
 ) -> Assembled:
-    binaries = list(dict.fromkeys(binary for choice in tuned.choices.values() for binary in choice.runnable.binaries))
+    binaries = list(dict.fromkeys(binary for choice in tuned.choices for binary in choice.runnable.binaries))
     linked, weights = backend.link(tuned.support, binaries), Weights()
     entries = dict(zip(binaries, linked.entries, strict=True))
+    choices = iter(tuned.choices)
     programs = tuple(
-        _Assembly(*profile, tuned, entries, weights).program(backend.target, notes) for profile in profiles
+        _Assembly(graph, routine, [next(choices) for _ in routine.calls], entries, weights).program(
+            backend.target, notes
+        )
+        for graph, routine in profiles
     )
     return Assembled(programs, linked.modules, weights.packed())
 
@@ -57,9 +60,14 @@ class _Launch:
 
 class _Assembly:
     def __init__(
-        self, graph: ModelGraph, routine: Routine, tuned: Tuned, entries: Mapping[Binary, Entry], weights: Weights
+        self,
+        graph: ModelGraph,
+        routine: Routine,
+        choices: Sequence[Choice],
+        entries: Mapping[Binary, Entry],
+        weights: Weights,
     ) -> None:
-        self._graph, self._routine, self._tuned, self._all_entries = graph, routine, tuned, entries
+        self._graph, self._routine, self._choices, self._all_entries = graph, routine, choices, entries
         self._table = SizeTableWriter(graph)
         self._entries: dict[Entry, int] = {}
         self._packings: dict[Buffer, Packing] = {}
@@ -84,7 +92,8 @@ class _Assembly:
         numbers = itertools.count()
         for step in self._routine.steps:
             if isinstance(step, Call):
-                runnable, number = self._tuned.choices[step.kernel].runnable, next(numbers)
+                number = next(numbers)
+                runnable = self._choices[number].runnable
                 implementation = runnable.implementation
                 workspace = [Buffer(slot) for slot in implementation.workspace]
                 self._packings |= {step.buffers[slot]: packing for slot, packing in implementation.packings.items()}
@@ -123,7 +132,7 @@ class _Assembly:
             )
             for values in (graph.inputs, graph.outputs)
         )
-        kernels = tuple(map(self._note, self._routine.calls))
+        kernels = tuple(map(self._note, self._routine.calls, self._choices))
         return Program(
             target=target,
             profile=tuple(_range(value.shape) for value in graph.inputs.values()),
@@ -203,14 +212,8 @@ class _Assembly:
                     own = self._table.add(SizeNode("dim", place, axis))
                     yield schema.Check(self._table.refer(size), "==", own, message)
 
-    def _note(self, call: Call) -> schema.KernelNote:
-        kernel, choice, refer_to_all = call.kernel, self._tuned.choices[call.kernel], self._table.refer_to_all
-        if isinstance(kernel, Contraction | AttentionKernel):
-            precision = repr(kernel.arithmetic)
-        else:
-            # The narrowest floats that it reads or writes; it computes with at least 32 bits.
-            types = [load.dtype for load in kernel.loads if load.dtype.is_float] or [kernel.store.value.dtype]
-            precision = repr(Arithmetic(min(types, key=lambda dtype: dtype.bits)))
+    def _note(self, call: Call, choice: Choice) -> schema.KernelNote:
+        kernel, precision, refer_to_all = call.kernel, precision_of(call.kernel), self._table.refer_to_all
         tensor = None
         if (landing := call.landing) is not None:
             stored = schema.Operand(self._region(call.written), kernel.store.value.dtype, refer_to_all(landing.shape))

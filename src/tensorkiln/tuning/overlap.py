@@ -31,7 +31,7 @@ _FILLER = 0x1D
 def with_best_overlap(program: Program, assembled: Assembled, backend: Backend, cache: Cache, timer: Pool) -> Program:
     if any(isinstance(step, Read | Plugin) for step in program.steps):
         return program  # Made-up data would not take the path that real data takes.
-    variants = [_with_overlap(program, overlap=overlap) for overlap in (False, True)]
+    variants = [with_overlap(program, overlap=overlap) for overlap in (False, True)]
     keys = [digest(backend.device_id, *assembled.modules.values(), variant) for variant in variants]
     times = [verdict.time_us for verdict in map(cache.verdict, keys) if verdict and verdict.time_us is not None]
     if len(times) < len(variants):
@@ -46,7 +46,7 @@ def with_best_overlap(program: Program, assembled: Assembled, backend: Backend, 
     return variants[times.index(min(times))]
 
 
-def _with_overlap(program: Program, *, overlap: bool) -> Program:
+def with_overlap(program: Program, *, overlap: bool) -> Program:
     steps = (dataclasses.replace(step, overlap=overlap) if isinstance(step, Launch) else step for step in program.steps)
     return dataclasses.replace(program, steps=tuple(steps))
 

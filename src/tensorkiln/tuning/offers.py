@@ -1,0 +1,90 @@
+"""The tactics on offer for a kernel, in the cost model's order, with what has been learnt of each."""
+
+from __future__ import annotations
+
+import collections
+import functools
+from collections.abc import Container, Sequence
+from dataclasses import dataclass
+
+from tensorkiln.backends.base import Choices, Implementation, Source, Tactic
+from tensorkiln.tuning.cache import Verdict
+
+_KIN_PENALTY = 1.1
+
+
+@dataclass(eq=False)
+class Candidate:
+    """A tactic for one kernel. Every contest for that kernel shares it, so it is judged once."""
+
+    tactic: Tactic
+    verdict: Verdict | None = None
+    cached: bool = False
+    objected: bool = False
+    """Whether it was turned away without being compiled."""
+    failure_to_keep: bool = False
+    """Whether its failure would happen again, and is not in the cache yet."""
+
+    @functools.cached_property
+    def implementation(self) -> Implementation:
+        return self.tactic.implement()
+
+    def workspace_bytes(self) -> int:
+        """One whose code can't be generated needs none; it is skipped if it is ever tried."""
+        try:
+            return self.implementation.workspace_bytes
+        except Exception:
+            return 0
+
+    @property
+    def sources(self) -> list[Source]:
+        return [invocation.source for invocation in self.implementation.invocations]
+
+    @property
+    def failure(self) -> str | None:
+        return self.verdict.failure if self.verdict else None
+
+    @property
+    def time_us(self) -> float | None:
+        return self.verdict.time_us if self.verdict else None
+
+    def outcome(self) -> str:
+        if self.failure:
+            text = f"skipped, as {self.failure}"
+        elif self.time_us is None:
+            text = f"not timed, estimated {self.tactic.estimate_us():.1f} us"
+        else:
+            text = f"{self.time_us:.1f} us"
+        return text + " (cached)" * self.cached
+
+
+class Offer:
+    """The plain tactic, and the others whose family is not switched off."""
+
+    def __init__(self, choices: Choices, switched_off: Container[str]) -> None:
+        self.plain = Candidate(choices.plain)
+        others = {tactic.id: Candidate(tactic) for tactic in choices.others if tactic.family not in switched_off}
+        estimates = {own: own.tactic.estimate_us() for own in (others | {choices.plain.id: self.plain}).values()}
+        seen: collections.Counter[str] = collections.Counter()
+        self._scores: dict[Candidate, float] = {}
+        for candidate in sorted(estimates, key=estimates.__getitem__):
+            self._scores[candidate] = estimates[candidate] * _KIN_PENALTY ** seen[candidate.tactic.kin]
+            seen[candidate.tactic.kin] += 1
+        self.ranked = sorted(self._scores, key=self._scores.__getitem__)
+        self.by_id = {candidate.tactic.id: candidate for candidate in self.ranked}
+
+    def within(self, factor: float) -> list[Candidate]:
+        """Those that the cost model puts no further than this behind its favourite."""
+        return [own for own in self.ranked if self._scores[own] <= factor * self._scores[self.ranked[0]]]
+
+
+@dataclass(frozen=True)
+class Picks:
+    """Candidates that are tried in place of the cost model's favourites."""
+
+    shortlists: Sequence[tuple[Candidate, ...]]
+    """For each call, in the order of its offer. An empty one leaves the choice to the tuner."""
+    author: str
+    """Who picked them, for messages."""
+    strict: bool
+    """Whether it is an error for a whole shortlist to fail, rather than cause to use the plain tactic."""

@@ -1,0 +1,111 @@
+"""Recording a build's choices as a tactic file, and making the same ones again with no timing."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+from collections.abc import Hashable, Iterator, Sequence
+
+from tensorkiln import files
+from tensorkiln.errors import BuildError
+from tensorkiln.ir.steps import Routine
+from tensorkiln.plan.schema import Launch, Plan, Target
+from tensorkiln.tuning import tactic_file
+from tensorkiln.tuning.descriptions import describe, title
+from tensorkiln.tuning.offers import Candidate, Offer, Picks
+from tensorkiln.tuning.selector import KernelInfo, OperandInfo
+from tensorkiln.tuning.tactic_file import SAVE_AGAIN, KernelEntry, ProfileEntry, TacticFile
+from tensorkiln.tuning.tuner import Tuned, Tuner
+
+_MOST_LISTED = 8
+
+
+def record(plan: Plan, routines: Sequence[Routine], tuning_flags: Sequence[str]) -> TacticFile:
+    profiles = []
+    for routine, program in zip(routines, plan.programs, strict=True):
+        noted = zip(describe([routine], "engine"), program.kernels, strict=True)
+        overlap = any(isinstance(step, Launch) and step.overlap for step in program.steps)
+        profiles.append(ProfileEntry(overlap, tuple(_entry(info, note.tactic, note.time_us) for info, note in noted)))
+    return TacticFile(plan.programs[0].target.name, plan.precision, tuple(tuning_flags), tuple(profiles))
+
+
+class Replay:
+    """A tactic file to follow. Whatever in it can't be followed is a BuildError."""
+
+    def __init__(self, path: files.PathLike, target: Target, precision: str) -> None:
+        self.file = tactic_file.read(path)
+        self._name = repr(os.fspath(path))
+        for flag, theirs, ours in (
+            ("device", self.file.device, target.name),
+            ("precision", self.file.precision, precision),
+        ):
+            if theirs != ours:
+                raise BuildError(
+                    f"The tactic file {self._name} is for the {flag} {theirs}, but this build is for {ours}. "
+                    f"Build with --{flag} {theirs}, or write a new one with --save-tactics."
+                )
+
+    def tune(self, tuner: Tuner, routines: Sequence[Routine]) -> Tuned:
+        assert not tuner.measures
+        if len(routines) != len(self.file.profiles):
+            raise self._misfit(f"it has {len(self.file.profiles)} profiles, where this build has {len(routines)}")
+        entries = [entry for pair in zip(routines, self.file.profiles, strict=True) for entry in self._matched(*pair)]
+        calls = [call for routine in routines for call in routine.calls]
+        shortlists = [
+            (self._pick(entry, tuner.offer(call.kernel)),) for entry, call in zip(entries, calls, strict=True)
+        ]
+        tuned = tuner.tune(calls, Picks(shortlists, f"the tactic file {self._name}", strict=True))
+        choices = (
+            dataclasses.replace(choice, time_us=None if entry.time_us is None else float(entry.time_us))
+            for choice, entry in zip(tuned.choices, entries, strict=True)
+        )
+        return Tuned(tuple(choices), tuned.support)
+
+    def _matched(self, routine: Routine, profile: ProfileEntry) -> Iterator[KernelEntry]:
+        """An entry for each call. Their order matters only among those that look alike."""
+        unused: dict[Hashable, list[KernelEntry]] = {}
+        for entry in profile.kernels:
+            unused.setdefault(_identity(entry), []).append(entry)
+        for wanted in map(_entry, describe([routine], "engine")):
+            if not (alike := unused.get(_identity(wanted))):
+                rivals = (entry for own in unused.values() for entry in own if entry.layers == wanted.layers)
+                rival = next(rivals, None)
+                raise self._misfit(f"it has no {_spelled(wanted)}" + (f", only {_spelled(rival)}" if rival else ""))
+            yield alike.pop(0)
+        if extra := next((entry for own in unused.values() for entry in own), None):
+            raise self._misfit(f"this build has no {_spelled(extra)}")
+
+    def _pick(self, entry: KernelEntry, offer: Offer) -> Candidate:
+        if entry.tactic not in offer.by_id:
+            raise BuildError(
+                f"The tactic file {self._name} gives {title(entry.kind, entry.layers)} the tactic {entry.tactic!r}, "
+                "which it doesn't have, or whose source is switched off. "
+                f"Name another, such as {', '.join(list(offer.by_id)[:_MOST_LISTED])}."
+            )
+        return offer.by_id[entry.tactic]
+
+    def _misfit(self, difference: str) -> BuildError:
+        return BuildError(
+            f"The tactic file {self._name} is for another model, or other shapes or precisions: {difference}. "
+            + SAVE_AGAIN
+        )
+
+
+def _entry(kernel: KernelInfo, tactic: str = "", time_us: float | None = None) -> KernelEntry:
+    inputs = tuple(map(_operand, kernel.inputs))
+    return KernelEntry(kernel.layers, tactic, time_us, kernel.kind, kernel.precision, inputs, _operand(kernel.output))
+
+
+def _operand(operand: OperandInfo) -> str:
+    ranges = zip(operand.min_shape, operand.opt_shape, operand.max_shape, strict=True)
+    dimensions = (str(opt) if least == most else f"{least}:{opt}:{most}" for least, opt, most in ranges)
+    return f"{operand.dtype}[{', '.join(dimensions)}]"
+
+
+def _identity(entry: KernelEntry) -> Hashable:
+    """The order in which a kernel comes upon its layers and inputs is an accident of the passes."""
+    return frozenset(entry.layers), entry.kind, entry.precision, tuple(sorted(entry.inputs)), entry.output
+
+
+def _spelled(entry: KernelEntry) -> str:
+    return f"{entry.precision} {entry.kind} of {list(entry.layers)} ({', '.join(entry.inputs)} -> {entry.output})"

@@ -1,0 +1,110 @@
+"""The tactic file: all that tuning decided, as JSON with a line for each kernel. See `docs/tuning.md`.
+
+It is the fields of `TacticFile`, after "format" and "version", which are read before anything else. Later releases
+must open it, so it speaks of layers, shapes and types, and never of anything that follows from our source text.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import math
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tensorkiln import files
+from tensorkiln.errors import BuildError
+from tensorkiln.plan import codec
+
+_FORMAT, _VERSION = "tensorkiln tactics", 1
+_KERNEL_DEPTH = 4
+SAVE_AGAIN = "Write a new one with --save-tactics, or build without it."
+
+
+@dataclass(frozen=True)
+class KernelEntry:
+    layers: tuple[str, ...]
+    tactic: str
+    time_us: float | int | None
+    kind: str
+    precision: str
+    inputs: tuple[str, ...]
+    output: str
+
+    def __post_init__(self) -> None:
+        if self.time_us is not None and not 0 <= float(self.time_us) < math.inf:
+            raise ValueError(f"{self.time_us} is not a time")
+
+
+@dataclass(frozen=True)
+class ProfileEntry:
+    overlap: bool
+    kernels: tuple[KernelEntry, ...]
+
+
+@dataclass(frozen=True)
+class TacticFile:
+    device: str
+    precision: str
+    tuning_flags: tuple[str, ...]
+    """The flags that steered the choice, which a replayed engine records in place of its own."""
+    profiles: tuple[ProfileEntry, ...]
+
+
+def check_destination(path: files.PathLike) -> None:
+    """Raise BuildError now if a tactic file could not be written to `path` later."""
+    with _writing(path):
+        files.check_writable(path)
+
+
+def write(contents: TacticFile, path: files.PathLike) -> None:
+    text = _laid_out({"format": _FORMAT, "version": _VERSION} | codec.encode(contents))
+    with _writing(path), files.replacing(path) as stream:
+        stream.write(f"{text}\n".encode())
+
+
+def read(path: files.PathLike) -> TacticFile:
+    """Raises BuildError unless the file is whole, and of a version that this release knows."""
+    name = os.fspath(path)
+    try:
+        data = json.loads(Path(path).read_bytes())
+        if not isinstance(data, dict) or data.pop("format", None) != _FORMAT:
+            raise BuildError(f"{name!r} is not a tactic file. {SAVE_AGAIN}")
+        version = data.pop("version", None)
+        if type(version) is not int or version < 1:
+            raise ValueError("it has no valid version")
+        if version > _VERSION:
+            raise BuildError(
+                f"The tactic file {name!r} is of version {version}, but this tensorkiln reads up to {_VERSION}. "
+                "Upgrade tensorkiln, or write a new one with --save-tactics."
+            )
+        return codec.decode(TacticFile, data)
+    except OSError as error:
+        raise BuildError(f"Can't read the tactic file {name!r}: {files.explain(error)}. Check the path.") from None
+    except (ValueError, OverflowError, RecursionError) as error:
+        raise BuildError(f"The tactic file {name!r} is damaged: {error}. {SAVE_AGAIN}") from None
+
+
+@contextlib.contextmanager
+def _writing(path: files.PathLike) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise BuildError(
+            f"Can't write the tactic file to {os.fspath(path)!r}: {files.explain(error)}. Choose another path."
+        ) from None
+
+
+def _laid_out(data: Any, depth: int = 0) -> str:
+    def block(opening: str, lines: Sequence[str], closing: str) -> str:
+        indent = "\n" + "  " * depth
+        return opening + ",".join(f"{indent}  {line}" for line in lines) + indent + closing
+
+    if isinstance(data, dict) and depth < _KERNEL_DEPTH:
+        return block("{", [f'"{key}": {_laid_out(item, depth + 1)}' for key, item in data.items()], "}")
+    if isinstance(data, list) and any(isinstance(item, dict) for item in data):
+        return block("[", [_laid_out(item, depth + 1) for item in data], "]")
+    return json.dumps(data)
