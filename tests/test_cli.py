@@ -10,6 +10,7 @@ import numpy as np
 import onnx
 import pytest
 
+from tensorkiln.backends.base import FAMILIES
 from tests.support import targets
 from tests.support.onnx_models import Net, assert_matches, reference, small_network
 
@@ -69,6 +70,19 @@ def test_build_run_and_bench(folder, device):
     assert "Latency: median" in text
 
 
+def test_tactic_sources_and_tactic_files(folder):
+    listed = tensorkiln(folder, "build --tactic-sources list").stdout
+    assert [line.split()[0] for line in listed.splitlines()] == list(FAMILIES)
+    build = f"build net.onnx --device cpu {SHAPE}"
+    tensorkiln(folder, f"{build} -o tuned.engine -O1 --tactic-sources -loops,+dots --save-tactics tactics.json")
+    replayed = tensorkiln(folder, f"{build} -o replayed.engine --load-tactics tactics.json --cache-dir empty")
+    assert "Compiling" in replayed.stderr
+    assert "Timing" not in replayed.stderr
+    assert (folder / "replayed.engine").read_bytes() == (folder / "tuned.engine").read_bytes()
+    rebuild = tensorkiln(folder, "run replayed.engine --device cuda", code=1).stderr
+    assert "--optimization-level 1 --tactic-sources=-loops" in rebuild
+
+
 def test_inspect_needs_no_device(folder):
     tensorkiln(folder, f"build net.onnx -o far.engine --device sm_86 --precision FP16 {SHAPE} --workspace 1.5MiB")
     text = tensorkiln(folder, "inspect far.engine").stdout
@@ -94,6 +108,12 @@ def test_inspect_needs_no_device(folder):
         (f"build net.onnx {SHAPE} -o .", "it is a folder"),
         (f"build net.onnx {SHAPE} -o /proc/e", "Can't write the engine"),
         (f"build net.onnx {SHAPE} -o ./net.onnx", "a file that this command reads"),
+        (f"build net.onnx {SHAPE} -o earlier --tactic-sources=-cudnn", "Choose from products, "),
+        (f"build net.onnx {SHAPE} -o earlier --save-tactics nowhere/t", "its folder does not exist"),
+        (f"build net.onnx {SHAPE} -o new --save-tactics ./new", "would both be 'new'"),
+        (f"build net.onnx {SHAPE} -o earlier --save-tactics net.onnx", "a file that this command reads"),
+        (f"build net.onnx {SHAPE} -o earlier --load-tactics earlier", "a file that this command reads"),
+        ("verify net.onnx -i in.npz --save-tactics in.npz", "a file that this command reads"),
         ("run net.engine -i wrong.npz -o earlier", "no input named 'picture'"),
         ("run net.engine -i text.npz -o earlier", "not a whole .npz"),
         ("run net.engine -i absent.npz -o earlier", "no such file"),

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 import click
 
+from tensorkiln.cli.text import echo_table
 from tensorkiln.errors import Error, PluginError
 
 Command = TypeVar("Command", bound=Callable[..., None])
@@ -75,6 +76,15 @@ def _run_plugins(_context: click.Context, _option: click.Parameter, paths: Seque
             raise
         except Exception as error:
             raise PluginError(f"Running the plugins {path!r} raised {error!r}.") from error
+
+
+def _list_sources(context: click.Context, _option: click.Parameter, text: str | None) -> str | None:
+    if text == "list":
+        from tensorkiln.backends.base import FAMILIES  # Other commands run without the compiler.
+
+        echo_table(list(FAMILIES.items()), "<<")
+        context.exit()
+    return text
 
 
 def parse_bytes(_context: click.Context, _option: click.Parameter, text: str | None) -> int | None:
@@ -151,6 +161,15 @@ _BUILD_OPTIONS = (
         show_default=True,
         help="0 times nothing; 5 times the most tactics.",
     ),
+    click.option(
+        "--tactic-sources",
+        callback=_list_sources,
+        is_eager=True,
+        metavar="SOURCES",
+        help="The families of tactics to keep, or changes such as -resident,+loops. `list` prints them.",
+    ),
+    click.option("--save-tactics", metavar="FILE", help="Write each kernel's tactic and time to this JSON file."),
+    click.option("--load-tactics", metavar="FILE", help="Build with the tactics in this file, and time nothing."),
     click.option(
         "--cache-dir",
         metavar="FOLDER",

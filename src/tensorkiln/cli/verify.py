@@ -31,6 +31,8 @@ def verify(
     context = click.get_current_context()
     engine = None
     if engine_path is None:
+        if keywords["save_tactics"] is not None:
+            arrays.refuse_to_overwrite(keywords["save_tactics"], model, input_path)
         keywords |= {"progress": True, "shapes": keywords["shapes"] if keywords["shapes"][0] else None}
     else:
         for option in context.command.params:
