@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
+import functools
 import logging
 import os
 from collections.abc import Iterable, Mapping, Sequence
@@ -10,13 +12,20 @@ from pathlib import Path
 
 from tensorkiln import files
 from tensorkiln._version import __version__
+from tensorkiln.backends.base import Backend
 from tensorkiln.backends.selection import select_backend
+from tensorkiln.calibration.constraints import check_constraints, label
+from tensorkiln.calibration.request import DEFAULT_METHOD, Data, Ends, Metric, Request
+from tensorkiln.calibration.settling import settle
+from tensorkiln.calibration.workshop import Workshop
+from tensorkiln.dtypes import DType
 from tensorkiln.frontends.onnx import ModelSource, import_model, read_model
 from tensorkiln.network.bounds import BoundOrRange, parse_bounds
 from tensorkiln.network.lowering import lower
 from tensorkiln.network.profile import input_shapes
 from tensorkiln.options import DEFAULT_LEVEL, PRECISIONS, Options, Profile
 from tensorkiln.passes import compile_graph
+from tensorkiln.passes.traits import Traits
 from tensorkiln.plan.schema import FORMAT_VERSION, Bundle, Plan
 from tensorkiln.runtime.engine import Engine
 from tensorkiln.tuning import tactic_file
@@ -37,8 +46,16 @@ def build(
     device: str = "auto",
     precision: str = "fp32",
     layer_precisions: Mapping[str, str] | None = None,
+    precision_constraints: str = "prefer",
     shapes: Profile | Sequence[Profile] | None = None,
     bounds: Mapping[str, BoundOrRange] | None = None,
+    calibration: Data | None = None,
+    calibration_method: str = DEFAULT_METHOD,
+    calibration_cache: files.PathLike | None = None,
+    preprocess: str | None = None,
+    ranges: Mapping[str, Ends] | None = None,
+    max_error: float | None = None,
+    error_metric: Metric | None = None,
     tf32: bool = True,
     workspace: int | None = None,
     optimization_level: int = DEFAULT_LEVEL,
@@ -53,14 +70,22 @@ def build(
     """Compile an ONNX model, given as a path, bytes or an `onnx.ModelProto`.
 
     Args:
-        device: "auto", "cpu", "cuda", "cuda:N"; or, to build for another machine, "sm_NN", "cpu:avx2" or
-            "cpu:avx512".
-        precision: "fp32", "fp16" or "bf16". Inputs and outputs keep the model's types.
+        device: "auto", "cpu", "cuda", "cuda:N"; or, to build for another machine, "sm_NN", or an instruction set
+            such as "cpu:avx2".
+        precision: "fp32", "fp16", "bf16", "int8" or "fp8". Inputs and outputs keep the model's types.
         layer_precisions: exceptions to `precision`, by layer name or glob.
+        precision_constraints: "prefer" them where they are possible, or "obey" them or fail.
         shapes: for each input with dynamic dimensions, one shape, or the three shapes min, opt and max. A list of
             such dicts gives the engine several profiles.
         bounds: by name, the most that a tensor can hold whose contents decide a size, or the most iterations or
             selected elements of a layer.
+        calibration: sample inputs, as an iterable of dicts by input name, an .npz, or a folder of arrays or photos.
+        calibration_method: "mse", "entropy", "minmax", "percentile" or, say, "percentile=99.9".
+        calibration_cache: a file that takes the place of the data if it exists, and is written if it does not.
+        preprocess: how photos become inputs, such as "letterbox,bgr,scale=1/255".
+        ranges: by tensor name, its largest magnitude or its (least, most), in place of what calibration finds.
+        max_error: the most relative error of any output over the calibration data. Layers are lifted until it holds.
+        error_metric: a function of a batch's outputs and those in FP32, whose mean `max_error` then applies to.
         tf32: whether FP32 products on a GPU may round their operands to TF32.
         workspace: the most scratch bytes that one kernel may use. The default is no limit.
         optimization_level: from 0, which times nothing, to 5, which times the most tactics.
@@ -74,7 +99,7 @@ def build(
 
     Raises:
         ModelError: the model can't be read or is not supported.
-        BuildError: an option or a tactic file is wrong, or the selector failed.
+        BuildError: an option, the calibration data or a file is wrong, or a callback failed.
         DeviceError: the device asked for is not there.
     """
     options = Options(
@@ -92,32 +117,69 @@ def build(
         save_tactics=save_tactics,
         load_tactics=load_tactics,
     )
-    if save_tactics is not None:
-        tactic_file.check_destination(save_tactics)
-    stages = Progress(shown=progress)
+    request = Request(
+        data=calibration,
+        method=calibration_method,
+        cache=calibration_cache,
+        preprocess=preprocess,
+        ranges={} if ranges is None else ranges,
+        max_error=max_error,
+        metric=error_metric,
+        constraints=precision_constraints,
+    )
+    return _build(model, device, options, request, Progress(shown=progress))
+
+
+def _build(model: ModelSource, device: str, options: Options, request: Request, stages: Progress) -> Engine:
+    if options.save_tactics is not None:
+        tactic_file.check_destination(options.save_tactics)
     network = import_model(*read_model(model))
-    limits, layer_types = parse_bounds(network, bounds or {}), options.layer_types(network)
+    limits, layer_types = parse_bounds(network, options.bounds or {}), options.layer_types(network)
     graphs = [lower(network, input_shapes(network, profile), limits) for profile in options.profiles]
-    backend = select_backend(device)
-    replay = None if load_tactics is None else Replay(load_tactics, backend.target, precision)
-    traits = dataclasses.replace(backend.traits(PRECISIONS[precision], tf32=tf32), layer_types=layer_types)
-    notes = []
-    if traits.float_type is not PRECISIONS[precision]:
-        notes.append(f"{backend.target.name} has no {precision.upper()} arithmetic, so this engine computes in FP32.")
-        log.warning("%s", notes[-1])
-    routines = [compile_graph(graph, traits) for graph in graphs]
+    backend, precision = select_backend(device), options.precision
+    card = device.strip().lower() if device.strip().lower().startswith("cuda") else None
+    replay = None if options.load_tactics is None else Replay(options.load_tactics, backend.target, precision)
+    traits, notes = _traits(backend, options, layer_types)
+    cache = Cache(default_folder() if options.cache_dir is None else Path(options.cache_dir))
+    tuner_for = functools.partial(Tuner, cache=cache, workspace_bytes=options.workspace, sources=options.sources)
+    with contextlib.ExitStack() as stack:
+
+        @functools.cache
+        def local_tuner() -> Tuner:
+            local = backend if backend.device_id is not None else select_backend("cpu")
+            return stack.enter_context(tuner_for(local, progress=Progress(shown=False), level=0))
+
+        workshop = Workshop(local_tuner, options.adviser, card)
+        settled = settle(network, graphs, traits, PRECISIONS[precision], request, workshop, stages)
+    notes += settled.notes
+    routines = [compile_graph(graph, settled.traits) for graph in settled.graphs]
     calls = [call for routine in routines for call in routine.calls]
+    check_constraints(calls, layer_types, notes, obey=request.obeys)
     distinct = len({call.kernel for call in calls})
     stages.say(f"Fused {len(network.layers)} layers into {len(calls)} kernels, {distinct} of them distinct")
-    cache = Cache(default_folder() if cache_dir is None else Path(cache_dir))
-    level, tuning_flags = (0, replay.file.tuning_flags) if replay else (optimization_level, options.tuning_flags)
-    with Tuner(backend, cache, stages, level=level, workspace_bytes=workspace, sources=options.sources) as tuner:
-        profiles = list(zip(graphs, routines, strict=True))
+    level, tuning_flags = (0, replay.file.tuning_flags) if replay else (options.level, options.tuning_flags)
+    with tuner_for(backend, progress=stages, level=level) as tuner:
+        profiles = list(zip(settled.graphs, routines, strict=True))
         assembled = make_programs(tuner, profiles, "engine", adviser=options.adviser, replay=replay, notes=notes)
     name = Path(model).name if isinstance(model, str | os.PathLike) else "model.onnx"
-    flags = options.kernel_flags(assembled.programs, limits) + tuning_flags
+    flags = (
+        *options.kernel_flags(assembled.programs, limits),
+        *request.flags(calibrated=settled.is_calibrated),
+        *tuning_flags,
+    )
     plan = Plan(FORMAT_VERSION, f"tensorkiln {__version__}", name, precision, flags, assembled.programs)
-    if save_tactics is not None:
-        tactic_file.write(record(plan, routines, tuning_flags), save_tactics)
-    on_card = device.strip().lower() if device.strip().lower().startswith("cuda") else None
-    return Engine(Bundle(plan, assembled.modules, assembled.weights), device=on_card)
+    if options.save_tactics is not None:
+        tactic_file.write(record(plan, routines, tuning_flags), options.save_tactics)
+    return Engine(Bundle(plan, assembled.modules, assembled.weights), device=card)
+
+
+def _traits(backend: Backend, options: Options, layer_types: Mapping[str, DType]) -> tuple[Traits, list[str]]:
+    """With a note if the target lacks the precision. The floats of an 8-bit build are FP16 where they can be."""
+    asked = PRECISIONS[options.precision]
+    traits = backend.traits(DType.FLOAT16 if asked.bits == 8 else asked, tf32=options.tf32)
+    notes = []
+    if asked not in (traits.float_type, *traits.code_types):
+        instead = label(traits.float_type)
+        notes.append(f"{backend.target.name} has no {label(asked)} arithmetic, so this engine computes in {instead}.")
+        log.warning("%s", notes[-1])
+    return dataclasses.replace(traits, layer_types=layer_types), notes

@@ -21,7 +21,13 @@ from tensorkiln.tuning.sources import TacticSources
 
 Profile: TypeAlias = Mapping[str, ShapeOrRange]
 
-PRECISIONS = {"fp32": DType.FLOAT32, "fp16": DType.FLOAT16, "bf16": DType.BFLOAT16}
+PRECISIONS = {
+    "fp32": DType.FLOAT32,
+    "fp16": DType.FLOAT16,
+    "bf16": DType.BFLOAT16,
+    "int8": DType.INT8,
+    "fp8": DType.FLOAT8,
+}
 DEFAULT_LEVEL, _HIGHEST_LEVEL = 3, 5
 
 

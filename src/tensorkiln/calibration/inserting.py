@@ -11,6 +11,7 @@ import numpy as np
 from tensorkiln.calibration.routes import Route, Site
 from tensorkiln.calibration.scales import Reader, Scales
 from tensorkiln.dtypes import LARGEST_FLOAT8, Array, DType
+from tensorkiln.ir import primitives
 from tensorkiln.ir.evaluate import cast
 from tensorkiln.ir.graph import ModelGraph, Value
 from tensorkiln.ir.ops import arithmetic as op
@@ -55,10 +56,11 @@ def insert(
 
 
 def _has_holes(route: Route) -> bool:
-    """Whether it is a max pool's window, whose padding no code stands for."""
-    return getattr(route.site.value.primitive, "fill", 0) != 0 or any(
-        _has_holes(part) for part in route.parts if not hasattr(route.site.value.primitive, "function")
-    )
+    """Whether it is on its way into a max pool, with padding that no code stands for."""
+    primitive = route.site.value.primitive
+    if isinstance(primitive, primitives.Reduce) or not route.parts:
+        return False
+    return getattr(primitive, "fill", 0) != 0 or any(map(_has_holes, route.parts))
 
 
 def _parameters(route: Route, by_site: Mapping[Site, Scales]) -> tuple[Value, Value]:

@@ -33,6 +33,10 @@ def parse_method(text: object) -> Method:
     )
 
 
+def is_minmax(text: str) -> bool:
+    return parse_method(text) is _largest
+
+
 def _largest(statistics: Statistics) -> float:
     return statistics.largest
 

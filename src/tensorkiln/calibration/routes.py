@@ -18,7 +18,7 @@ from tensorkiln.ir import primitives, sizes
 from tensorkiln.ir.evaluate import evaluate_size
 from tensorkiln.ir.fold import is_dequantised, is_fixed
 from tensorkiln.ir.functions import Function
-from tensorkiln.ir.graph import Graph, Value
+from tensorkiln.ir.graph import ModelGraph, Value
 from tensorkiln.passes.quantised import LONGEST_SUM
 from tensorkiln.passes.requantising import moves_elements
 from tensorkiln.passes.weights import WeightAxes, is_retyping
@@ -72,28 +72,35 @@ class Route:
         return found[self]
 
 
+def reads_codes(anchor: Value) -> bool:
+    """Whether the model's own Q/DQ nodes quantise its data."""
+    data = anchor.operands[0]
+    while isinstance(data.primitive, primitives.Reindex) or is_retyping(data):
+        data = data.operands[0]
+    return is_dequantised(data) and not is_fixed(data)
+
+
 def obstacle(anchor: Value) -> str | None:
     """Why calibration can't quantise this anchor."""
     data, weights = anchor.operands
     if anchor.dtype.computed_as is not DType.FLOAT32:
-        return f"the model has it in {anchor.dtype}"
+        return f"the model's type there is {anchor.dtype}"
     if is_fixed(data) or not is_fixed(weights):
-        return "it does not multiply data by constant weights"
-    while isinstance(data.primitive, primitives.Reindex) or is_retyping(data):
-        data = data.operands[0]
-    if is_dequantised(data):
-        return "the model's own Q/DQ nodes have no product of codes in this form"
+        return "the second operand is not constant weights"
     if 0 in anchor.shape or not 0 < WeightAxes(anchor).depth <= LONGEST_SUM:
-        return "its sums are empty, or too long for 32 bits"
+        return "the sums are empty, or too long for 32 bits"
     return None
 
 
 class Routes:
-    def __init__(self, graph: Graph) -> None:
-        self._graph = graph
+    def __init__(self, graph: ModelGraph) -> None:
+        self.graph = graph
         self.users = graph.users()
         self._routes: dict[Site, Route] = {}
-        self.anchors = [value for value in self.users if isinstance(value.primitive, primitives.Anchor)]
+        anchors = [value for value in self.users if isinstance(value.primitive, primitives.Anchor)]
+        self.anchors = [anchor for anchor in anchors if not reads_codes(anchor)]
+        """Those that the model has not quantised itself."""
+        self.is_prequantised = len(self.anchors) < len(anchors)
         self.candidates = [anchor for anchor in self.anchors if obstacle(anchor) is None]
 
     def to(self, product: Value) -> Route:
@@ -102,12 +109,14 @@ class Routes:
     def _route(self, site: Site, depth: int = 0) -> Route:
         if site not in self._routes:
             moved = _moved_channels(site) if moves_elements(site.value) and depth < _LONGEST_ROUTE else None
-            parts = () if moved is None else [self._route(Site(part, moved[0]), depth + 1) for part in site.value.operands]
+            parts = (
+                () if moved is None else [self._route(Site(part, moved[0]), depth + 1) for part in site.value.operands]
+            )
             self._routes[site] = Route(site) if moved is None else Route(site, tuple(parts), moved[1])
         return self._routes[site]
 
     def between(self, products: Collection[Value]) -> list[Route]:
-        """The other tensors that go through memory from one convolution to a later product: shortcuts, and what is pooled."""
+        """The other tensors that are stored between a convolution and a later product: shortcuts, and pools' data."""
         sources = {site.value for product in products for site in self.to(product).sources}
         depths: dict[Value, int] = {}
         convolved: set[Value] = set()
@@ -132,7 +141,7 @@ class Routes:
 
     def needed_as_floats(self, products: Collection[Value], is_lifted: Callable[[Value], bool]) -> set[Value]:
         """The values that are in memory as real numbers whether they are quantised or not."""
-        needed = {*self._graph.inputs.values(), *self._graph.outputs.values()}
+        needed = {*self.graph.inputs.values(), *self.graph.outputs.values()}
         for value in reversed(self.users):
             passes_on = moves_elements(value) or isinstance(value.primitive, primitives.Reindex)
             if value not in products and (
@@ -144,7 +153,7 @@ class Routes:
     @functools.cached_property
     def names(self) -> dict[Value, str]:
         """The model's, and for a tensor inside a layer, one made from the layer's."""
-        names, counts = dict(self._graph.names), collections.Counter[str]()
+        names, counts = dict(self.graph.names), collections.Counter[str]()
         for route in self.observed:
             if (value := route.site.value) not in names and not route.parts:
                 layer = value.layers[-1] if value.layers else "constant"
@@ -180,9 +189,13 @@ def _moved_channels(site: Site) -> tuple[int, Array | None] | None:
             return None
         position = primitive.index[moving[0]]
         is_masked = any(own in sizes.variables(condition) for condition in primitive.conditions)
-        if is_masked or sizes.variables(position) - {own} or sizes.symbols(position, value.operands[0].shape[moving[0]]):
+        if (
+            is_masked
+            or sizes.variables(position) - {own}
+            or sizes.symbols(position, value.operands[0].shape[moving[0]])
+        ):
             return None
-        known = {own: np.arange(site.channels)} if isinstance(own, sizes.Axis) else {}
+        known: dict[sizes.Atom, Array] = {own: np.arange(site.channels)} if isinstance(own, sizes.Axis) else {}
         return moving[0], np.atleast_1d(evaluate_size(position, known))
     if isinstance(primitive, primitives.Reduce):
         return None if site.axis in primitive.axes else (site.axis, None)

@@ -15,7 +15,7 @@ from tensorkiln.errors import Error, PluginError
 
 Command = TypeVar("Command", bound=Callable[..., None])
 
-_PRECISIONS = ("fp32", "fp16", "bf16")
+_PRECISIONS = ("fp32", "fp16", "bf16", "int8", "fp8")
 
 _UNITS = {"": 1, "k": 1 << 10, "m": 1 << 20, "g": 1 << 30}
 
@@ -66,6 +66,20 @@ def _parse_layer_precisions(_context: click.Context, _option: click.Parameter, f
     return chosen
 
 
+def _parse_ranges(_context: click.Context, _option: click.Parameter, flags: Sequence[str]) -> dict[str, Any]:
+    chosen: dict[str, Any] = {}
+    for flag in flags:
+        name, _, text = flag.rpartition("=")
+        try:
+            ends = tuple(map(float, text.split(":")))
+        except ValueError:
+            ends = ()
+        if not name or len(ends) not in (1, 2):
+            raise click.BadParameter(f"{flag!r} should be like x=2.5 for a magnitude, or x=0:6 for min:max.")
+        chosen[name] = ends if len(ends) == 2 else ends[0]
+    return chosen
+
+
 def _run_plugins(_context: click.Context, _option: click.Parameter, paths: Sequence[str]) -> None:
     for path in paths:
         if not Path(path).is_file():
@@ -110,7 +124,7 @@ _BUILD_OPTIONS = (
         "--device",
         default="auto",
         show_default=True,
-        help="auto, cpu, cuda or cuda:N; for another machine, sm_NN, cpu:avx2 or cpu:avx512.",
+        help="auto, cpu, cuda or cuda:N; for another machine, sm_NN or an instruction set such as cpu:avx2.",
     ),
     click.option(
         "--precision",
@@ -143,6 +157,50 @@ _BUILD_OPTIONS = (
         callback=_parse_layer_precisions,
         metavar="GLOB=PRECISION",
         help="An exception to --precision, for the layers whose names match.",
+    ),
+    click.option(
+        "--precision-constraints",
+        type=click.Choice(("prefer", "obey"), case_sensitive=False),
+        default="prefer",
+        show_default=True,
+        help="Whether a layer that can't have its --layer-precision is a warning or an error.",
+    ),
+    click.option(
+        "--calibration",
+        metavar="DATA",
+        help="Sample inputs for INT8, FP8 and --max-error: an .npz, or a folder of .npy, .npz, JPEG or PNG files.",
+    ),
+    click.option(
+        "--preprocess",
+        metavar="STEPS",
+        help="How photos become inputs: resize, crop[=SHARE] or letterbox; rgb or bgr; scale, mean and std. "
+        "Such as crop=0.875,rgb,scale=1/255,mean=0.485:0.456:0.406,std=0.229:0.224:0.225.",
+    ),
+    click.option(
+        "--calibration-method",
+        default="mse",
+        show_default=True,
+        metavar="METHOD",
+        help="mse, entropy, minmax, percentile or, say, percentile=99.9.",
+    ),
+    click.option(
+        "--calibration-cache",
+        metavar="FILE",
+        help="In TensorRT's format. It takes the place of the data if it exists, and is written if it does not.",
+    ),
+    click.option(
+        "--range",
+        "ranges",
+        multiple=True,
+        callback=_parse_ranges,
+        metavar="TENSOR=[MIN:]MAX",
+        help="A tensor's range, in place of what calibration finds.",
+    ),
+    click.option(
+        "--max-error",
+        type=click.FloatRange(min=0),
+        metavar="E",
+        help="The most relative error of any output over the calibration data. Layers are lifted until it holds.",
     ),
     click.option(
         "--tf32/--no-tf32", default=True, help="Whether FP32 products on a GPU may use TF32. They may by default."

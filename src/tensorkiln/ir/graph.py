@@ -6,7 +6,7 @@ import dataclasses
 import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Self
+from typing import Self, TypeVar
 
 from tensorkiln.dtypes import Array, DType
 from tensorkiln.ir import sizes
@@ -133,6 +133,9 @@ class ModelGraph(Graph):
     """For each input whose contents are sizes, a symbol an element."""
     wide_layers: frozenset[str] = frozenset()
     """The layers whose formulas need all of float32's precision."""
+
+
+AnyGraph = TypeVar("AnyGraph", bound=Graph)
 
 
 def ordered(roots: Iterable[Value], *, stop: Callable[[Value], bool] = lambda _: False) -> list[Value]:

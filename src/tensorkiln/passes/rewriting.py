@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
-from tensorkiln.ir.graph import Graph, Value
+from tensorkiln.ir.graph import AnyGraph, Value
 from tensorkiln.ir.ops import core
 from tensorkiln.passes.traits import Traits
 
@@ -29,7 +29,7 @@ class Context:
 Rule: TypeAlias = Callable[[Value, Context], Value | None]
 
 
-def rewrite(graph: Graph, rules: Sequence[Rule], traits: Traits) -> Graph:
+def rewrite(graph: AnyGraph, rules: Sequence[Rule], traits: Traits) -> AnyGraph:
     """Replace each value, operands first, by the result of the first rule that takes it."""
     users, outputs = graph.users(), set(graph.outputs.values())
     context = Context(traits)

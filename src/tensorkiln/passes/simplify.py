@@ -10,7 +10,7 @@ import numpy as np
 from tensorkiln.dtypes import DType
 from tensorkiln.ir import primitives
 from tensorkiln.ir.functions import Function
-from tensorkiln.ir.graph import Graph, Value
+from tensorkiln.ir.graph import AnyGraph, Value
 from tensorkiln.ir.ops import arithmetic, core, reductions, views
 from tensorkiln.ir.ranges import value_range
 from tensorkiln.passes.rewriting import Context, rewrite
@@ -20,12 +20,12 @@ _MOST_COMPARED_ELEMENTS = 64
 _DEQUANTISE = primitives.Elementwise(Function.DEQUANTISE)
 
 
-def simplify(graph: Graph, traits: Traits) -> Graph:
+def simplify(graph: AnyGraph, traits: Traits) -> AnyGraph:
     graph = rewrite(graph, (decide_comparison, drop_identity, shrink_broadcast), traits)
     return rewrite(share_equal_values(graph), (fold_scale, merge_biases, log_of_sum_near_one), traits)
 
 
-def share_equal_values(graph: Graph) -> Graph:
+def share_equal_values(graph: AnyGraph) -> AnyGraph:
     """Compute each distinct value once. Exact."""
     seen: dict[Hashable, Value] = {}
 

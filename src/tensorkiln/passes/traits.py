@@ -15,6 +15,8 @@ class Rates:
     float_macs: float = 4.0e4
     code_macs: float = 7.0e4
     memory_bytes: float = 2.0e4
+    conversions: float = 6.0e3
+    """Of a real number to a code, or back."""
     launches: float = 5.0
     depth_bytes: int = 4
     """Sums are padded to whole steps of this many bytes of data."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 
+from tensorkiln.dtypes import DType
 from tensorkiln.ir import sizes
 from tensorkiln.ir.kernels import AttentionKernel, Contraction, Kernel, Slot
 from tensorkiln.ir.primitives import Arithmetic
@@ -19,8 +20,11 @@ def title(kind: str, layers: Sequence[str]) -> str:
 def precision_of(kernel: Kernel) -> str:
     if isinstance(kernel, Contraction | AttentionKernel):
         return repr(kernel.arithmetic)
-    # The narrowest floats that it reads or writes; it computes with at least 32 bits.
-    types = [load.dtype for load in kernel.loads if load.dtype.is_float] or [kernel.store.value.dtype]
+    # The codes that it reads, or else the narrowest floats that it reads or writes. It computes with 32 bits or more.
+    codes: list[DType] = [
+        load.dtype for load in kernel.loads if load.dtype is DType.INT8 and load != kernel.store.address
+    ]
+    types = codes or [load.dtype for load in kernel.loads if load.dtype.is_float] or [kernel.store.value.dtype]
     return repr(Arithmetic(min(types, key=lambda dtype: dtype.bits)))
 
 

@@ -53,11 +53,15 @@ class CudaBackend(Backend):
         # Without tensor cores for a half type, it still halves the bytes moved, provided that it converts.
         usable = float_type if float_type in self.gpu.half_types else DType.FLOAT32
         gpu = self.gpu
-        float_macs, code_macs = (
-            CYCLES_A_MICROSECOND * gpu.processors * gpu.macs_a_cycle(Arithmetic(dtype))
-            for dtype in (usable, DType.INT8)
+        cycles = CYCLES_A_MICROSECOND * gpu.processors
+        rates = Rates(
+            float_macs=cycles * gpu.macs_a_cycle(Arithmetic(usable)),
+            code_macs=cycles * gpu.macs_a_cycle(Arithmetic(DType.INT8)),
+            memory_bytes=CYCLES_A_MICROSECOND * gpu.memory_bytes_a_cycle,
+            conversions=cycles * 24,
+            launches=0.6,
+            depth_bytes=32 if gpu.has_tensor_cores_for(Arithmetic(DType.INT8)) else 1,
         )
-        rates = Rates(float_macs, code_macs, CYCLES_A_MICROSECOND * gpu.memory_bytes_a_cycle, 0.6, depth_bytes=32)
         return Traits(usable, tf32 and gpu.capability >= 80, gpu.half_types, gpu.code_types, load_bytes=16, rates=rates)
 
     def tactics(self, kernel: Kernel) -> Choices:

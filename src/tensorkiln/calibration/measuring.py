@@ -1,0 +1,149 @@
+"""Getting a range for each tensor: from the cache, or else from data; and by hand."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import hashlib
+import logging
+import math
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from tensorkiln import files
+from tensorkiln.calibration import ranges
+from tensorkiln.calibration.methods import is_minmax, parse_method
+from tensorkiln.calibration.ranges import Cache, Range, spelled
+from tensorkiln.calibration.request import Request
+from tensorkiln.calibration.routes import Routes, Site
+from tensorkiln.calibration.statistics import Statistics, watching
+from tensorkiln.calibration.workshop import Batch, Workshop
+from tensorkiln.errors import BuildError
+from tensorkiln.network.network import Network
+
+log = logging.getLogger(__name__)
+
+_SAMPLED_WEIGHTS = 256
+_AGAIN = "Delete it to calibrate again, or name another file."
+
+
+def find_ranges(
+    network: Network, profiles: Sequence[Routes], request: Request, batches: Iterable[Batch], workshop: Workshop
+) -> dict[str, Range]:
+    """By `spelled` name."""
+    model = _digest(network)
+    cache = None if request.cache is None else _read(request.cache, model, profiles)
+    if cache is not None:
+        unread = ", in place of the data" * (request.data is not None)
+        level = logging.WARNING if unread and request.max_error is None else logging.INFO
+        log.log(level, "Taking the ranges from the calibration cache %r%s.", os.fspath(request.cache or ""), unread)
+    elif request.data is not None:
+        if request.cache is not None:
+            with _writing(request.cache):
+                files.check_writable(request.cache)
+        cache = Cache(_measure(profiles, request.method, batches, workshop), model)
+        if request.cache is not None:
+            with _writing(request.cache), files.replacing(request.cache) as stream:
+                stream.write(ranges.encode(cache, minmax=is_minmax(request.method)))
+    found = dict(cache.ranges if cache else {})
+    known = {tensor.name for tensor in (*network.reads, *(entry.tensor for entry in network.inputs))}
+    used = {name for routes in profiles for step in routes.observed if (name := routes.names.get(step.site.value))}
+    for name in request.ranges:
+        if name not in known | used:
+            raise BuildError(f"A range is given for {name!r}, which is not a tensor of the model. Check its name.")
+        if name not in used:
+            log.warning("The range for %r has no effect, as that tensor is not quantised.", name)
+        ends, earlier = request.ends(name), found.get(spelled(name), Range(0))
+        found[spelled(name)] = dataclasses.replace(
+            Range.reaching(max(map(abs, ends))), channels=earlier.channels, ends=ends
+        )
+    return found
+
+
+def _measure(profiles: Sequence[Routes], method: str, batches: Iterable[Batch], workshop: Workshop) -> dict[str, Range]:
+    watched = [[step.site for step in routes.observed if not step.parts] for routes in profiles]
+    seen: dict[str, dict[int, Statistics]] = {}
+    count = 0
+    for batch, outputs in workshop.run(batches, lambda profile: watching(profiles[profile].graph, watched[profile])):
+        for number, site in enumerate(watched[batch.profile]):
+            name = profiles[batch.profile].names[site.value]
+            statistics = seen.setdefault(spelled(name), {}).setdefault(site.axis, Statistics())
+            statistics.add(outputs, number)
+            if math.isnan(statistics.largest):
+                raise BuildError(
+                    f"On calibration batch {batch.number}, the model's tensor {name!r} has NaNs even in FP32. "
+                    "Check that batch, and that it is prepared as the model expects."
+                )
+        count = batch.number
+    log.info("Calibrated %d tensors on %d batches, by %s.", len(seen), count, method)
+    found = {name: Range.measured(by_axis, parse_method(method)) for name, by_axis in seen.items()}
+    # TensorRT also wants ranges for the results of pools, concatenations and views.
+    for routes in profiles:
+        for step in (step for step in routes.observed if step.site.value in routes.names):
+            sources = [found.get(spelled(routes.names[site.value])) for site in step.sources]
+            if scales := [source.scale for source in sources if source]:
+                found.setdefault(spelled(routes.names[step.site.value]), Range(max(scales)))
+    return found
+
+
+def _read(path: files.PathLike, model: str, profiles: Sequence[Routes]) -> Cache | None:
+    """None if there is nothing there yet."""
+    name = repr(os.fspath(path))
+    try:
+        contents = Path(path).read_bytes()
+        if not contents.strip():
+            return None
+        cache = ranges.decode(contents)
+    except FileNotFoundError:
+        return None
+    except OSError as error:
+        raise BuildError(f"Can't read the calibration cache {name}: {files.explain(error)}. Check the path.") from None
+    except ValueError as error:
+        raise BuildError(f"The calibration cache {name} is not a whole one: {error}. {_AGAIN}") from None
+    if misfit := _misfit(cache, model, profiles):
+        raise BuildError(f"The calibration cache {name} is from another model: {misfit}. {_AGAIN}")
+    return cache
+
+
+def _misfit(cache: Cache, model: str, profiles: Sequence[Routes]) -> str | None:
+    wanted: dict[str, Site] = {
+        spelled(routes.names[site.value]): site
+        for routes in profiles
+        for product in routes.candidates
+        for site in routes.to(product).sources
+        if site.value in routes.graph.names
+    }
+    missing = [name for name in wanted if name not in cache.ranges]
+    if cache.model is None and 2 * len(missing) > len(wanted) - (len(wanted) > 1):
+        return f"it has no range for {len(missing)} of this one's {len(wanted)} tensors, such as {missing[0]!r}"
+    if cache.model not in (None, model):
+        return "it was made with other weights"
+    for name, site in wanted.items():
+        rows = cache.ranges[name].channels.get(site.axis) if name in cache.ranges else None
+        if rows is not None and rows.shape[1] != site.channels:
+            return f"it has {rows.shape[1]} channels for {name!r}, which has {site.channels}"
+    return None
+
+
+def _digest(network: Network) -> str:
+    """Of samples of the weights as the model gives them, so it depends on no pass, name or order."""
+    arrays = (tensor.weights for tensor in dict.fromkeys(network.reads) if tensor.weights is not None)
+    samples = (
+        array.flat[:: max(array.size // _SAMPLED_WEIGHTS, 1)].astype("<f4").tobytes()
+        for array in arrays
+        if array.ndim > 1 and not np.issubdtype(array.dtype, np.int64)
+    )
+    return hashlib.sha256(b"".join(sorted(set(samples)))).hexdigest()[:16]
+
+
+@contextlib.contextmanager
+def _writing(path: files.PathLike) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise BuildError(
+            f"Can't write the calibration cache {os.fspath(path)!r}: {files.explain(error)}. Choose another path."
+        ) from None
