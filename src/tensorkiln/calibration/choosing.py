@@ -20,9 +20,8 @@ from tensorkiln.ir.graph import ModelGraph, Value
 from tensorkiln.passes.traits import Traits
 from tensorkiln.passes.weights import WeightAxes
 
-# The noisiest products stay in floating point, as long as they make up a small share of the work.
-_TOLERABLE_NOISE = 0.04**2
-_MOST_LIFTED_SHARE = 0.18
+# Networks that quantise well have up to half of this error in a product's result.
+_TOLERABLE_NOISE = 0.1**2
 
 
 class Quantiser:
@@ -108,12 +107,9 @@ class Quantiser:
     def _leave_out_noisy_ones(self) -> None:
         readers = list(self._readers.values())
         scales = choose_scales(self._ranges, readers, (), self._dtype)
-        noises = {reader.axes.anchor: reader.noise(Scales.along(reader.route, scales)) for reader in readers}
-        spare = sum(map(work, noises)) - (1 - _MOST_LIFTED_SHARE) * self.total_work
-        for product in sorted(noises, key=lambda product: -noises[product]):
-            if noises[product] > _TOLERABLE_NOISE and work(product) <= spare:
-                spare -= work(product)
-                self._leave_out(product, f"{self._name} would be too coarse for the data or the weights")
+        for reader in readers:
+            if reader.noise(Scales.along(reader.route, scales)) > _TOLERABLE_NOISE:
+                self._leave_out(reader.axes.anchor, f"{self._name} would be too coarse for the data or the weights")
 
 
 def _ranges_of_sources(routes: Routes, ranges: Mapping[str, Range]) -> dict[Site, Range]:

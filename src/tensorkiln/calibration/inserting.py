@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import functools
 import math
 from collections.abc import Collection, Mapping, Sequence
 
@@ -36,10 +37,15 @@ def insert(
             steps[step.site.value][step] = None
     codes: dict[Route, Value] = {}
 
+    @functools.cache
+    def centred(route: Route) -> Value:
+        """One for all readers, so that they can still be joined."""
+        return dequantise(codes[route], 1, _parameters(route, scales)[1])
+
     def change(value: Value, original: Value) -> Value:
         with core.building(*original.layers):
             if reader := products.get(original):
-                value = _product(value, reader, codes[reader.route], Scales.along(reader.route, scales))
+                value = _product(value, reader, centred(reader.route), Scales.along(reader.route, scales), dtype)
             own = list(steps.get(original, ()))
             for step in own:
                 if step.parts:
@@ -72,9 +78,9 @@ def _by_channel(site: Site, numbers: Array) -> Value:
     return core.constant(numbers.reshape(views.replaced([1] * site.value.rank, site.axis, -1)), DType.FLOAT32)
 
 
-def _product(anchor: Value, reader: Reader, codes: Value, data: Scales) -> Value:
+def _product(anchor: Value, reader: Reader, steps: Value, data: Scales, dtype: DType) -> Value:
     """The weights take up the data's scales. The mean error that rounding them makes is added back, as a bias."""
-    axes, dtype = reader.axes, codes.dtype
+    axes = reader.axes
     scaled = reader.weights * axes.spread(data.scale)
     largest = np.maximum(scaled.max(axes.summed, keepdims=True), -scaled.min(axes.summed, keepdims=True))
     scale = np.maximum(largest / (LARGEST_FLOAT8 if dtype.is_float else dtype.highest), np.finfo(np.float32).tiny)
@@ -82,9 +88,6 @@ def _product(anchor: Value, reader: Reader, codes: Value, data: Scales) -> Value
     weights = cast(scaled, dtype) if dtype.is_float else np.rint(scaled).astype(dtype.numpy)
     scaled -= weights.astype(np.float32)
     bias = axes.response(scaled, data.mean / data.scale) * axes.by_map(scale)
-    operands = (
-        dequantise(codes, 1, _by_channel(reader.route.site, data.zero)),
-        dequantise(core.constant(weights), core.constant(scale, DType.FLOAT32)),
-    )
+    operands = (steps, dequantise(core.constant(weights), core.constant(scale, DType.FLOAT32)))
     product = anchor.with_operands([op.cast(operand, anchor.dtype) for operand in operands])
     return op.add(product, core.constant(bias, anchor.dtype)) if bias.any() else product

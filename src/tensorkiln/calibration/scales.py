@@ -1,12 +1,13 @@
 """From ranges to a scale and a zero point for each channel, and an estimate of the error that they cause.
 
-Giving a channel a range of its own moves the difficulty of outliers from the data to its readers' weights, as in
+Giving outlier channels ranges of their own moves their difficulty from the data to its readers' weights, as in
 SmoothQuant (Xiao et al., 2023). How far to go is chosen for each tensor, by the error that its readers would have.
 """
 
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -18,8 +19,9 @@ from tensorkiln.dtypes import LARGEST_FLOAT8, Array, DType
 from tensorkiln.ir.ranges import value_range
 from tensorkiln.passes.weights import WeightAxes
 
-# From one range for all channels towards each one's own. Going all the way would clip those that happened to be quiet.
-_STRENGTHS = (0.0, 0.25, 0.5, 0.75)
+_STRENGTHS = (0.0, 0.25, 0.5, 0.75, 1.0)
+"""From one range for all channels, to each one's own."""
+_USUAL_SHARE, _OUTLIER_FACTOR = 0.9, 2.0
 _NARROWEST_CHANNEL = 2.0**-8
 _SMALLEST_RANGE = 1e-20
 _SAMPLED_MAPS = 64
@@ -50,17 +52,20 @@ class Reader:
     weights: Array
 
     def noise(self, data: Scales) -> float:
-        """The variance that rounding data and weights to INT8 adds to the result, over the result's own."""
+        """The power of the error that rounding data and weights to INT8 adds to the result, over the result's own."""
         axes, weights = self.axes, self.weights
         step = max(weights.shape[0 if axes.groups else -1] // _SAMPLED_MAPS, 1)
-        scale, deviation = (np.broadcast_to(axes.spread(own), weights.shape) for own in (data.scale, data.deviation))
-        weights, scale, deviation = (
-            (own[::step] if axes.groups else own[..., ::step]).astype(np.float64) for own in (weights, scale, deviation)
+        scale, deviation, mean = (
+            np.broadcast_to(axes.spread(own), weights.shape) for own in (data.scale, data.deviation, data.mean)
+        )
+        weights, scale, deviation, mean = (
+            (own[::step] if axes.groups else own[..., ::step]).astype(np.float64)
+            for own in (weights, scale, deviation, mean)
         )
         scaled = weights * scale
         grain = np.abs(scaled).max(axes.summed, keepdims=True) / DType.INT8.highest
         noise = ((scaled**2).sum() + ((weights != 0) * (grain * deviation / scale) ** 2).sum()) / 12
-        return float(noise / max(((weights * deviation) ** 2).sum(), noise, 1e-300))
+        return float(noise / max((weights**2 * (deviation**2 + mean**2)).sum(), noise, 1e-300))
 
 
 def choose_scales(
@@ -90,15 +95,15 @@ def _scales(site: Site, own: Range, strength: float, dtype: DType, *, symmetric:
     if rows is None:
         rows = np.outer([-limit * (value_range(site.value)[0] < 0), limit, 0, limit / 4], ones)
     least, most, mean, deviation = rows.astype(np.float64)
-    below, above = np.minimum(-least, limit), np.minimum(most, limit)
+    # Floats have nothing to gain from clipping.
+    below, above = (_reach(end, math.inf if dtype.is_float else limit) for end in (-least, most))
     if own.ends is not None:
         below, above = (max(end, 0) * ones for end in (-own.ends[0], own.ends[1]))
-    elif dtype is DType.FLOAT8 or abs(limit - max(below.max(), above.max())) > 1e-3 * limit:
-        # Floats have nothing to gain from clipping; and a range that has been widened in the cache holds as it is.
-        below, above = (max(limit, float(end.max())) * ones * (end.max() > 0) for end in (-least, most))
+    elif limit > 1.001 * max(below.max(), above.max()):
+        below, above = (limit * ones * (end.max() > 0) for end in (below, above))  # It has been widened in the cache.
     if max(below.max(), above.max()) < _SMALLEST_RANGE:
         below = above = ones
-    if symmetric or dtype is DType.FLOAT8:
+    if symmetric or dtype.is_float:
         highest = LARGEST_FLOAT8 if dtype.is_float else dtype.highest
         return Scales(_blended(np.maximum(below, above), strength) / highest, 0 * ones, mean, deviation)
     below, above = _blended(below, strength), _blended(above, strength)
@@ -106,7 +111,13 @@ def _scales(site: Site, own: Range, strength: float, dtype: DType, *, symmetric:
     return Scales(scale, dtype.lowest + np.rint(below / scale), mean, deviation)
 
 
+def _reach(extremes: Array, limit: float) -> Array:
+    """Channels that stand out keep their own. The rest share one, as a channel that was quiet may not always be."""
+    widest = max(float(extremes.max()), 0)
+    usual = max(_OUTLIER_FACTOR * float(np.quantile(extremes, _USUAL_SHARE)), widest * _NARROWEST_CHANNEL)
+    return np.where(extremes > usual, extremes, min(usual, widest, limit))
+
+
 def _blended(reach: Array, strength: float) -> Array:
-    widest = max(float(reach.max()), 0)
-    blended: Array = np.maximum(reach, widest * _NARROWEST_CHANNEL) ** strength * widest ** (1 - strength)
+    blended: Array = reach**strength * reach.max() ** (1 - strength)
     return blended

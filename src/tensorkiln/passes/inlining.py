@@ -8,12 +8,15 @@ from tensorkiln.dtypes import DType
 from tensorkiln.ir import primitives, scalars, sizes
 from tensorkiln.ir.functions import Function
 from tensorkiln.ir.graph import Value, axes_of, binding
+from tensorkiln.ir.kernels import Slot
 from tensorkiln.ir.ops.views import broadcast_index, replaced
 from tensorkiln.ir.scalars import Load, Scalar
 from tensorkiln.ir.sizes import Axis, Shape, Size
 from tensorkiln.ir.steps import Buffer
 from tensorkiln.passes import orders
 from tensorkiln.passes.placement import Placement
+
+_USUAL_PARAMETERS = (0, 1, DType.INT8.lowest)
 
 
 class Inliner:
@@ -26,6 +29,7 @@ class Inliner:
         self._placements = placements
         self._order_of = order_of
         self._done: dict[tuple[Value, Shape, Shape], Scalar] = {}
+        self._parameters: dict[Value, Load] = {}
         self.buffers: dict[Buffer, int] = {}
         self.layers: dict[str, None] = {}
         self.source_indices: dict[Value, Shape] = {}
@@ -50,7 +54,7 @@ class Inliner:
         if key not in self._done:
             computed = value.dtype.computed_as
             if value.array is not None and value.array.size == 1:
-                result: Scalar = scalars.literal(value.array.item(), computed)
+                result: Scalar = self._parameters.get(value) or scalars.literal(value.array.item(), computed)
             elif 0 in value.shape:
                 result = scalars.literal(0, computed)
             elif value in self._placements and value is not self._root:
@@ -78,6 +82,8 @@ class Inliner:
             case primitives.SizeTensor(elements, denominator):
                 return _size_element(elements, denominator, sizes.flatten_index(index, value.shape), dtype)
             case primitives.Elementwise(function):
+                if function in (Function.QUANTISE, Function.DEQUANTISE):
+                    self._load_parameters(value)
                 arguments = [self.broadcast(operand, index, conditions) for operand in value.operands]
                 if function is Function.CAST:
                     return scalars.cast(scalars.cast(arguments[0], value.dtype), dtype)
@@ -97,6 +103,17 @@ class Inliner:
             case primitives.Reduce() as reduce:
                 return self._fold(value.operands[0], reduce, index, conditions)
         raise AssertionError(f"{value.primitive} can't be computed inside a kernel")
+
+    def _load_parameters(self, conversion: Value) -> None:
+        """Even lone scales and zero points are loaded, so that layers that differ only in those share a kernel."""
+        source, *parameters = conversion.operands
+        if source.primitive == primitives.Elementwise(Function.MULTIPLY):
+            parameters += source.operands[1:]
+        for item in parameters:
+            is_lone = item.array is not None and item.array.size == 1 and item.array.item() not in _USUAL_PARAMETERS
+            if is_lone and item.dtype is DType.FLOAT32 and item not in self._parameters:
+                buffer = Buffer(Slot(item.dtype, (1,), constant=True), contents=item.array)
+                self._parameters[item] = Load(item.dtype, self.slot(buffer), 0)
 
     def broadcast(self, operand: Value, index: Shape, conditions: Shape = ()) -> Scalar:
         return self.element(operand, broadcast_index(operand.shape, index), conditions)

@@ -13,7 +13,7 @@ class Rates:
     """Roughly what a target gets done in a microsecond, to tell where 8-bit products pay."""
 
     float_macs: float = 4.0e4
-    code_macs: float = 7.0e4
+    code_macs: float = 6.0e4
     memory_bytes: float = 2.0e4
     conversions: float = 6.0e3
     """Of a real number to a code, or back."""

@@ -17,11 +17,12 @@ from tensorkiln.backends.cpu.products import plain_tile, register_tiles
 from tensorkiln.backends.cpu.scheduler import SCHEDULER
 from tensorkiln.dtypes import DType
 from tensorkiln.ir.kernels import AttentionKernel, Contraction, Kernel, LoopKernel
-from tensorkiln.passes.traits import Traits
+from tensorkiln.passes.traits import Rates, Traits
 from tensorkiln.plan.schema import Entry, Target
 from tensorkiln.runtime import cpu
 
 _MODULE = "cpu.bin"
+_VNNI_RATES = Rates(code_macs=4 * Rates.float_macs)
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,7 @@ class CpuBackend(Backend):
         return (SCHEDULER,)
 
     def traits(self, float_type: DType, *, tf32: bool) -> Traits:
-        return Traits(needs_contiguous_columns=True)
+        return Traits(needs_contiguous_columns=True, rates=_VNNI_RATES if self.isa.has_vnni else Rates())
 
     def tactics(self, kernel: Kernel) -> Choices:
         if isinstance(kernel, Contraction):

@@ -1,0 +1,113 @@
+"""What INT8 with default options costs pretrained models in accuracy, beside onnxruntime's static quantiser.
+
+    python benchmarks/int8_accuracy.py {resnet50,lite0,vit,mnist-8,minilm}.onnx --photos PHOTOS --digits mnist.npz
+
+Photos are 224x224 and named NNN_*.jpg after their ImageNet class; the digits' file has `images` and `labels`. MiniLM
+needs the package tokenizers. Nothing that is calibrated on is scored.
+"""
+
+import argparse
+import tempfile
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+import sentences
+import tensorkiln as tk
+from catalogue import Tensors
+from models import peer
+from pictures import CENTRED, IMAGENET, normalised
+from quantised_peer import quantise
+
+BATCH = 8
+
+
+@dataclass(frozen=True)
+class Trial:
+    shapes: dict[str, Any]
+    calibration: Sequence[Tensors]
+    scored: Sequence[Tensors]
+    score: Callable[[Sequence[np.ndarray], Sequence[np.ndarray]], str]
+    """Of the first outputs, given FP32's."""
+
+
+def top1(labels: Sequence[int]) -> Callable[[Sequence[np.ndarray], Sequence[np.ndarray]], str]:
+    return lambda got, _: f"{(np.concatenate(got).argmax(1) == labels).sum()} of {len(labels)}"
+
+
+def on_photos(folder: Path, statistics: tuple[Sequence[float], Sequence[float]]) -> Trial:
+    def batches(paths: Sequence[Path]) -> list[Tensors]:
+        images = normalised([Image.open(path) for path in paths], statistics)
+        return [{"pixel_values": batch} for batch in np.split(images, range(BATCH, len(images), BATCH))]
+
+    photos = sorted(folder.glob("*.jpg"))
+    shapes = {"pixel_values": [(batch, 3, 224, 224) for batch in (1, BATCH, BATCH)]}
+    labels = [int(photo.name.split("_")[0]) for photo in photos[::4]]
+    return Trial(shapes, batches(photos[1::12]), batches(photos[::4]), top1(labels))
+
+
+def on_digits(path: Path) -> Trial:
+    with np.load(path) as digits:
+        batches = [{"Input3": (image[None, None] / 255).astype(np.float32)} for image in digits["images"]]
+        return Trial({}, batches[:500], batches[500:], top1(digits["labels"][500:]))
+
+
+def on_sentences() -> Trial:
+    texts = sentences.sentences()
+    calibration, scored = (list(sentences.tokenised(part, BATCH)) for part in (texts[::8], texts[1::2]))
+
+    def cosine(*both: Sequence[np.ndarray]) -> str:
+        got, wanted = (np.concatenate(list(map(sentences.embeddings, scored, states))) for states in both)
+        return f"mean cosine {(got * wanted).sum(1).mean():.4f} over {len(got)} sentences"
+
+    return Trial({"input_ids": [(1, 2), (BATCH, 32), (BATCH, sentences.LONGEST)]}, calibration, scored, cosine)
+
+
+TRIALS: dict[str, Callable[[argparse.Namespace], Trial]] = {
+    "resnet50": lambda options: on_photos(options.photos, IMAGENET),
+    "lite0": lambda options: on_photos(options.photos, CENTRED),
+    "vit": lambda options: on_photos(options.photos, CENTRED),
+    "mnist-8": lambda options: on_digits(options.digits),
+    "minilm": lambda _: on_sentences(),
+}
+
+
+def report(path: Path, trial: Trial, options: argparse.Namespace) -> None:
+    def outputs(run: Callable[[Tensors], Tensors]) -> list[np.ndarray]:
+        return [next(iter(run(batch).values())) for batch in trial.scored]
+
+    def show(name: str, got: Sequence[np.ndarray]) -> None:
+        print(f"{path.stem:<10}{name:<48}{trial.score(got, wanted)}", flush=True)
+
+    wanted = outputs(peer(path, 0))
+    show("onnxruntime FP32", wanted)
+    settings = {"device": options.device, "precision": options.precision, "optimization_level": 0}
+    engine = tk.build(path, shapes=trial.shapes, calibration=trial.calibration, **settings)
+    show(f"tensorkiln on {engine.device}", outputs(engine.run))
+    print(f"{'':<12}{engine.inspect()['notes'][0]}")
+    for products_only in (False, True):
+        with tempfile.TemporaryDirectory() as folder:
+            quantised = quantise(path, trial.calibration, Path(folder), products_only=products_only)
+            show("onnxruntime INT8" + ", products only" * products_only, outputs(peer(quantised, 0)))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("models", type=Path, nargs="+")
+    parser.add_argument("--photos", type=Path, required=True)
+    parser.add_argument("--digits", type=Path, required=True)
+    parser.add_argument("--device", default="auto")
+    parser.add_argument("--precision", choices=("int8", "fp8"), default="int8")
+    options = parser.parse_args()
+    if unknown := [path.name for path in options.models if path.stem not in TRIALS]:
+        parser.error(f"{', '.join(unknown)} must be named as one of {', '.join(TRIALS)}")
+    for path in options.models:
+        report(path, TRIALS[path.stem](options), options)
+
+
+if __name__ == "__main__":
+    main()
