@@ -1,4 +1,5 @@
 import gc
+import logging
 import os
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
@@ -93,3 +94,11 @@ def target(request):
     if request.param == "interpreter":
         request.getfixturevalue("fake_driver")
     return request.param
+
+
+@pytest.fixture
+def no_tactic_is_skipped(caplog):
+    caplog.set_level(logging.DEBUG, "tensorkiln")
+    yield
+    skipped = [record.getMessage() for record in caplog.get_records("call") if "skipped" in record.getMessage()]
+    assert not [message for message in skipped if "shared memory" not in message]

@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
+from PIL import Image
 
 from tensorkiln.backends.base import FAMILIES
 from tests.support import targets
@@ -83,6 +84,23 @@ def test_tactic_sources_and_tactic_files(folder):
     assert "--optimization-level 1 --tactic-sources=-loops" in rebuild
 
 
+def test_int8_from_photos_and_then_from_the_cache(folder):
+    (folder / "photos").mkdir()
+    for number in range(5):
+        Image.fromarray(NET.rng.integers(0, 256, (20, 30, 3), np.uint8)).save(folder / "photos" / f"{number}.png")
+    (folder / "photos" / "broken.jpg").write_text("not a photo")
+    build = (
+        f"build net.onnx --device cpu {SHAPE} -O0 --precision int8 --calibration-cache ranges.cache --range image=0:1"
+    )
+    first = tensorkiln(folder, f"{build} -o photos.engine --calibration photos --preprocess letterbox,bgr,scale=1/255")
+    assert "broken.jpg" in first.stderr
+    assert "from the calibration cache 'ranges.cache'" in tensorkiln(folder, f"{build} -o cached.engine").stderr
+    assert (folder / "cached.engine").read_bytes() == (folder / "photos.engine").read_bytes()
+    assert "INT8 has 100%" in tensorkiln(folder, "inspect cached.engine").stdout
+    budgeted = tensorkiln(folder, f"{build} -o lifted.engine --calibration in.npz --max-error 0.01")
+    assert "Lifted to FP32 to hold the error budget, the most harmful first: '" in budgeted.stderr
+
+
 def test_inspect_needs_no_device(folder):
     tensorkiln(folder, f"build net.onnx -o far.engine --device sm_86 --precision FP16 {SHAPE} --workspace 1.5MiB")
     text = tensorkiln(folder, "inspect far.engine").stdout
@@ -113,6 +131,9 @@ def test_inspect_needs_no_device(folder):
         (f"build net.onnx {SHAPE} -o new --save-tactics ./new", "would both be 'new'"),
         (f"build net.onnx {SHAPE} -o earlier --save-tactics net.onnx", "a file that this command reads"),
         (f"build net.onnx {SHAPE} -o earlier --load-tactics earlier", "a file that this command reads"),
+        (f"build net.onnx {SHAPE} -o earlier --precision int8 -q", "--calibration"),
+        (f"build net.onnx {SHAPE} -o in.npz --precision int8 --calibration in.npz", "a file that this command reads"),
+        (f"build net.onnx {SHAPE} -o earlier --precision int8 --calibration-cache earlier", "would both be 'earlier'"),
         ("verify net.onnx -i in.npz --save-tactics in.npz", "a file that this command reads"),
         ("run net.engine -i wrong.npz -o earlier", "no input named 'picture'"),
         ("run net.engine -i text.npz -o earlier", "not a whole .npz"),

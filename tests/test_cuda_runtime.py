@@ -9,11 +9,11 @@ import pytest
 
 import tensorkiln as tk
 from tensorkiln.backends.cuda.gpus import GPUS
-from tensorkiln.backends.cuda.triton_compiler import compile_triton
 from tensorkiln.dtypes import DType
 from tensorkiln.runtime.tensors import view_of
 from tensorkiln.tuning.compiling import Compiler
 from tests.support import targets
+from tests.support.compilers import ptx_of
 from tests.support.fake_driver import FakeDriver
 from tests.support.onnx_models import Net, assert_matches, reference, small_network
 
@@ -46,7 +46,7 @@ def test_cross_builds_need_no_gpu_and_fit_their_target(capability, install_drive
     engine = tk.build(model, device=f"sm_{capability}", precision="fp16", shapes=net.profile)
     assert engine.device == f"sm_{capability}"
     assert all(entry.shared_bytes <= GPUS[capability].shared_bytes for entry in engine._program.entries)
-    ptx = compile_triton(next(source for source in sources[::-1] if "tl.dot" in source.text), capability).ptx
+    ptx = ptx_of(next(source for source in sources[::-1] if "tl.dot" in source.text), capability)
     assert re.search(rf"\.target sm_{capability}a?\n", ptx)
     assert bool(re.search(r"mma\.sync|wgmma", ptx)) == (capability >= 75)
     assert ("cp.async.cg" in ptx) == (capability >= 80)

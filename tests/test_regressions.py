@@ -17,7 +17,10 @@ FOLDERS = sorted(path.parent for path in (Path(__file__).parent / "data" / "case
 def test_case(folder, target):
     case = json.loads((folder / "case.json").read_text())
     shapes = {name: [bounds["min"], bounds["opt"], bounds["max"]] for name, bounds in case["shapes"].items()}
-    engine = targets.build_on(target, folder / "model.onnx", precision=case["precision"], shapes=shapes, tf32=True)
+    options = {"precision": case["precision"], "calibration": next(folder.glob("calibration.npz"), None)}
+    engine = targets.build_on(target, folder / "model.onnx", shapes=shapes, tf32=True, **options)
+    if case["precision"] == "int8":
+        assert "int8" in targets.product_precisions(engine)
     for path in sorted(folder.glob("inputs_*.npz")):
         with np.load(path) as inputs, np.load(folder / path.name.replace("inputs", "outputs")) as wanted:
             got = targets.run_guarded(engine, dict(inputs))

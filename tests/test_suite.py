@@ -1,7 +1,5 @@
 """Every case of the catalogue, on every back end, against onnxruntime."""
 
-import logging
-
 import pytest
 
 from tensorkiln.frontends.onnx import import_model
@@ -34,14 +32,6 @@ def check(name, target, tolerance=STRICT, **options):
     right_answers = reference(model)
     for inputs in net.feeds():
         assert_matches(targets.run_guarded(engine, inputs), right_answers(inputs), tolerance)
-
-
-@pytest.fixture
-def no_tactic_is_skipped(caplog):
-    caplog.set_level(logging.DEBUG, "tensorkiln")
-    yield
-    skipped = [record.getMessage() for record in caplog.get_records("call") if "skipped" in record.getMessage()]
-    assert not [message for message in skipped if "shared memory" not in message]
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -8,6 +8,7 @@ import pytest
 
 import tensorkiln as tk
 from tests.support import targets
+from tests.support.calibrating import batches, build_int8, mobile_network
 from tests.support.onnx_models import Net, small_network
 
 pytestmark = pytest.mark.usefixtures("lasting_compilers")
@@ -100,3 +101,10 @@ def test_a_nan_that_the_model_makes_does_not_hide_a_later_fault():
         return net.model(net.Log(x), net.Mul(x, factor, name="faulty"))
 
     assert tk.verify(model(2.0), targets.build_on("cpu", model(3.0))).finding.layers == ("faulty",)
+
+
+def test_int8_has_its_own_tolerance_and_advice():
+    net, model = mobile_network()
+    engine = build_int8(net, model, calibration=batches(net))
+    assert tk.verify(model, engine).passed
+    assert "--max-error" in str(tk.verify(model, engine, tolerance=1e-4).finding)

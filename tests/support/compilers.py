@@ -1,6 +1,23 @@
-"""Sharing compiler processes between builds."""
+"""Compilers in processes of their own."""
+
+import pickle
+import subprocess
+import sys
 
 from tensorkiln.tuning.pool import Pool
+
+_PRINT_PTX = """
+import pickle, sys
+from tensorkiln.backends.cuda.triton_compiler import compile_triton
+print(compile_triton(*pickle.load(sys.stdin.buffer)).ptx)
+"""
+
+
+def ptx_of(source, capability):
+    """Triton can't compile in a process that has loaded its interpreter."""
+    return subprocess.check_output(
+        [sys.executable, "-c", _PRINT_PTX], input=pickle.dumps((source, capability))
+    ).decode()
 
 
 class LastingPool(Pool):

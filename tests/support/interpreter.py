@@ -9,31 +9,34 @@ import ml_dtypes
 import numpy as np
 
 from tensorkiln.backends.cuda.triton_compiler import define_kernel
+from tensorkiln.dtypes import LARGEST_FLOAT8
 
 with mock.patch.dict(os.environ, TRITON_INTERPRET="1"):
     import triton.language as tl
     from triton.runtime import interpreter
 
 _builder = interpreter.interpreter_builder
+_KEPT_AS_BITS = {"bf16": ml_dtypes.bfloat16, "fp8e4nv": ml_dtypes.float8_e4m3fn}
 
 
 def _as_float(handle):
-    return handle.data.view(ml_dtypes.bfloat16).astype(np.float32) if handle.dtype == tl.bfloat16 else handle.data
+    kind = _KEPT_AS_BITS.get(handle.dtype.name)
+    return handle.data.view(kind).astype(np.float32) if kind else handle.data
 
 
 def _cast(source, target):
-    """The interpreter truncates to bfloat16 instead of rounding."""
-    if target.scalar == tl.bfloat16:
-        data = _as_float(source).astype(ml_dtypes.bfloat16).view(np.uint16)
-    else:
-        data = _as_float(source).astype(interpreter._get_np_dtype(target))
-    return interpreter.TensorHandle(data, target.scalar)
+    """The interpreter truncates to bfloat16 and FP8 instead of rounding. A card saturates FP8."""
+    data, stored = _as_float(source), interpreter._get_np_dtype(target)
+    data = np.clip(data, -LARGEST_FLOAT8, LARGEST_FLOAT8) if target.scalar == tl.float8e4nv else data
+    return interpreter.TensorHandle(
+        data.astype(_KEPT_AS_BITS.get(target.scalar.name, stored)).view(stored), target.scalar
+    )
 
 
 def _dot(left, right, total, precision, _):
     """The interpreter multiplies bfloat16's bits as integers, and knows nothing of TF32."""
-    operands = [_as_float(handle).astype(np.float32) for handle in (left, right)]
-    if precision.name == "TF32":
+    operands = [_as_float(handle).astype(total.data.dtype) for handle in (left, right)]
+    if precision.name == "TF32" and left.data.dtype == np.float32:
         operands = [(operand.view(np.uint32) & 0xFFFFE000).view(np.float32) for operand in operands]
     return interpreter.TensorHandle(operands[0] @ operands[1] + total.data, total.dtype.scalar)
 
@@ -93,6 +96,7 @@ class Kernel:
         atomic = _builder.create_atomic_rmw
         mended = {
             "cast_impl": _cast,
+            "create_fp_to_fp": lambda source, target, _: _cast(source, target),
             "create_dot": _dot,
             "create_masked_load": _checked(_builder.create_masked_load, 0, is_mapped),
             "create_atomic_rmw": lambda operation, pointers, value, mask, *rest: _checked(

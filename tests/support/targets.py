@@ -35,9 +35,12 @@ def _cpu(isa):
     return pytest.param(f"cpu:{isa.name}", marks=pytest.mark.skipif(bool(missing), reason=f"the CPU lacks {missing}"))
 
 
-CPUS = [_cpu(isa) for isa in INSTRUCTION_SETS]
+CPUS = [_cpu(isa) for isa in INSTRUCTION_SETS if not isa.has_vnni]
+VNNI_CPUS = [_cpu(isa) for isa in INSTRUCTION_SETS if isa.has_vnni]
+"""Their code differs from the others' in INT8 products alone."""
 CARD = pytest.param("cuda", marks=pytest.mark.gpu)
 EVERYWHERE = [*CPUS, "interpreter", CARD]
+EVERYWHERE_IN_INT8 = [*VNNI_CPUS, *EVERYWHERE]
 OLDER_GPUS = [pytest.param(f"ptx:{capability}", marks=pytest.mark.gpu) for capability in (61, 75, 80, 86, 89)]
 
 
@@ -124,3 +127,9 @@ def run_guarded(engine, inputs):
     for name, array in inputs.items():
         assert given[name][1].tobytes() == array.tobytes(), "an input was written to"
     return outputs
+
+
+def product_precisions(engine):
+    """Of each kernel that convolves or multiplies matrices, in order."""
+    kernels = engine.inspect()["kernels"]
+    return [kernel["precision"] for kernel in kernels if kernel["kind"] in ("convolution", "matmul")]

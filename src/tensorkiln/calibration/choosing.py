@@ -20,7 +20,7 @@ from tensorkiln.ir.graph import ModelGraph, Value
 from tensorkiln.passes.traits import Traits
 from tensorkiln.passes.weights import WeightAxes
 
-# Networks that quantise well have up to half of this error in a product's result.
+# A product whose own rounding would add a tenth to its result is left out.
 _TOLERABLE_NOISE = 0.1**2
 
 
@@ -92,7 +92,9 @@ class Quantiser:
         before = None
         while before != len(self._readers):
             before, floats = len(self._readers), self._floats(self._readers, self._traits)
-            gains = {product: _gain_us(reader, self._traits) for product, reader in self._readers.items()}
+            sources = (site.value for reader in self._readers.values() for site in reader.route.sources)
+            coded = self._routes.feeding(value for value in sources if value not in floats)
+            gains = {own: _gain_us(reader, self._traits, own in coded) for own, reader in self._readers.items()}
             sharers: dict[Site, list[Value]] = {}
             for product, reader in self._readers.items():
                 for site in reader.route.sources:
@@ -135,14 +137,15 @@ def _count(value: Value) -> int:
     return math.prod(map(sizes.typical, value.shape))
 
 
-def _gain_us(reader: Reader, traits: Traits) -> float:
+def _gain_us(reader: Reader, traits: Traits, writes_codes: bool) -> float:
     """What a product saves by being quantised, with a margin in favour of doing as asked."""
     rates, anchor, depth = traits.rates, reader.axes.anchor, reader.axes.depth
     data, result = _count(anchor.operands[0]), _count(anchor)
 
     def time_us(macs: float, itemsize: int) -> float:
         padded = sizes.round_up(depth * itemsize, rates.depth_bytes) / itemsize
-        return max(result * padded / macs, (data + result + reader.weights.size) * itemsize / rates.memory_bytes)
+        written = result * (itemsize if writes_codes else traits.float_type.itemsize)
+        return max(result * padded / macs, ((data + reader.weights.size) * itemsize + written) / rates.memory_bytes)
 
     as_floats, as_codes = time_us(rates.float_macs, traits.float_type.itemsize), time_us(rates.code_macs, 1)
     return 1.1 * (as_floats + 1 / rates.launches) - (as_codes + 1 / rates.launches + result / rates.conversions)

@@ -36,6 +36,7 @@ def insert(
         for step in route.steps:
             steps[step.site.value][step] = None
     codes: dict[Route, Value] = {}
+    first_readers = {site.value: own.axes.anchor.layers[:1] for own in reversed(readers) for site in own.route.sources}
 
     @functools.cache
     def centred(route: Route) -> Value:
@@ -43,7 +44,7 @@ def insert(
         return dequantise(codes[route], 1, _parameters(route, scales)[1])
 
     def change(value: Value, original: Value) -> Value:
-        with core.building(*original.layers):
+        with core.building(*original.layers or first_readers.get(original, ())):
             if reader := products.get(original):
                 value = _product(value, reader, centred(reader.route), Scales.along(reader.route, scales), dtype)
             own = list(steps.get(original, ()))

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import collections
 import functools
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -126,17 +126,22 @@ class Routes:
             follows = any(item in convolved and item.shape == value.shape for item in value.operands)
             if (value in products and WeightAxes(value).groups) or (follows and _is_arithmetic(value)):
                 convolved.add(value)
-        feeding, found = set(sources), []
-        for value in reversed(self.users):
-            if value not in feeding or isinstance(value.primitive, primitives.Anchor):
-                continue
-            feeding.update(value.operands)
+        found = []
+        for value in filter(self.feeding(sources).__contains__, reversed(self.users)):
             if value.primitive == primitives.Elementwise(Function.ADD):
                 if all(item in convolved and item.shape == value.shape for item in value.operands):
                     found.append(self._route(Site(min(reversed(value.operands), key=depths.__getitem__), 1)))
             elif isinstance(value.primitive, primitives.Reduce) and value.rank > 2 and min(value.primitive.axes) > 1:
                 route = self._route(Site(value.operands[0], 1))
                 found += [route] * all(site.value in convolved and site.axis == 1 for site in route.sources)
+        return found
+
+    def feeding(self, values: Iterable[Value]) -> set[Value]:
+        """Those, and what they are computed from, as far back as the nearest anchors."""
+        found = set(values)
+        for value in reversed(self.users):
+            if value in found and not isinstance(value.primitive, primitives.Anchor):
+                found.update(value.operands)
         return found
 
     def needed_as_floats(self, products: Collection[Value], is_lifted: Callable[[Value], bool]) -> set[Value]:

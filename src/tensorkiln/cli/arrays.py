@@ -8,6 +8,7 @@ import tokenize
 import zipfile
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -67,3 +68,21 @@ def refuse_to_overwrite(output: str, *sources: str | None) -> None:
         with contextlib.suppress(OSError):
             if source is not None and os.path.samefile(source, output):  # noqa: PTH121
                 raise Error(f"The output {output!r} is a file that this command reads. Choose another path.")
+
+
+def check_build_paths(keywords: Mapping[str, Any], *sources: str | None, engine: str | None = None) -> None:
+    """No file that a build writes may be one that it reads, or another that it writes."""
+    outputs = {
+        "engine": engine,
+        "tactic file": keywords["save_tactics"],
+        "calibration cache": keywords["calibration_cache"],
+    }
+    taken: dict[str, str] = {}
+    for kind, path in outputs.items():
+        if path is not None:
+            replayed = None if kind == "tactic file" else keywords["load_tactics"]
+            refuse_to_overwrite(path, *sources, keywords["calibration"], replayed)
+            if (other := taken.setdefault(os.path.realpath(path), kind)) != kind:
+                raise Error(
+                    f"The {other} and the {kind} would both be {outputs[other]!r}. Choose another path for one."
+                )

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import os
 import time
 from pathlib import Path
 from typing import Any
@@ -12,9 +11,8 @@ import click
 
 import tensorkiln
 from tensorkiln.cli import options
-from tensorkiln.cli.arrays import refuse_to_overwrite
+from tensorkiln.cli.arrays import check_build_paths
 from tensorkiln.cli.text import echo, size_text
-from tensorkiln.errors import BuildError
 from tensorkiln.plan.archive import check_destination
 
 
@@ -31,11 +29,7 @@ def build(*, model: str, output: str | None, verbose: bool, quiet: bool, **keywo
     logging.getLogger("tensorkiln").setLevel(logging.DEBUG if verbose else logging.WARNING if quiet else logging.INFO)
     output = f"{Path(model).stem}.engine" if output is None else output
     check_destination(output)
-    refuse_to_overwrite(output, model, keywords["load_tactics"])
-    if (tactics := keywords["save_tactics"]) is not None:
-        refuse_to_overwrite(tactics, model)
-        if os.path.realpath(tactics) == os.path.realpath(output):
-            raise BuildError(f"The engine and the tactic file would both be {output!r}. Choose another path for one.")
+    check_build_paths(keywords, model, engine=output)
     engine = tensorkiln.build(model, progress=not quiet, **keywords)
     engine.save(output)
     if not quiet:

@@ -20,7 +20,7 @@ from tensorkiln.runtime.engine import TensorInfo, load
 @click.option(
     "--tolerance",
     type=click.FloatRange(min=0),
-    help="The most relative L2 error of an output. The default is 1e-4; with FP16 or TF32 1e-2; with BF16 8e-2.",
+    help="The most relative L2 error of an output. The default is from 1e-4 for FP32 to 0.15 for INT8.",
 )
 @options.build_options
 @options.plugins_option
@@ -31,8 +31,7 @@ def verify(
     context = click.get_current_context()
     engine = None
     if engine_path is None:
-        if keywords["save_tactics"] is not None:
-            arrays.refuse_to_overwrite(keywords["save_tactics"], model, input_path)
+        arrays.check_build_paths(keywords, model, input_path)
         keywords |= {"progress": True, "shapes": keywords["shapes"] if keywords["shapes"][0] else None}
     else:
         for option in context.command.params:

@@ -18,7 +18,7 @@ from tensorkiln.verification.reference import run_reference
 
 __all__ = ["Finding", "Verification", "verify"]
 
-_TOLERANCES = {"tf32": 1e-2, "fp16": 1e-2, "bf16": 8e-2}
+_TOLERANCES = {"tf32": 1e-2, "fp16": 1e-2, "bf16": 8e-2, "int8": 0.15, "fp8": 0.15}
 _STRICT_TOLERANCE = 1e-4
 
 
@@ -62,7 +62,7 @@ def verify(
         engine: the default is to build one, with `options` as for `build`, and by default for the inputs' shapes.
         inputs: NumPy arrays by name. The default is random ones, of the shapes that the engine is tuned for.
         tolerance: the most relative L2 error of an output. The default is 1e-4, or 1e-2 if the engine uses FP16 or
-            TF32, or 8e-2 if it uses BF16.
+            TF32, 8e-2 if it uses BF16, or 0.15 if it uses INT8 or FP8.
 
     Raises:
         ModelError: the model can't be read or built, or no reference can run it.

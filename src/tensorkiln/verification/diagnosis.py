@@ -17,7 +17,8 @@ from tensorkiln.runtime.loaded import LoadedEngine
 from tensorkiln.runtime.probe import Probe
 
 _LARGEST_FLOAT16 = 65504.0
-_REDUCED = ("tf32", "fp16", "bf16")
+_QUANTISED = ("int8", "fp8")
+_REDUCED = ("tf32", "fp16", "bf16", *_QUANTISED)
 
 
 @dataclass(frozen=True)
@@ -85,6 +86,8 @@ def diagnose(
             lifted = _in_order(network, involved) if any(item.precision in _REDUCED for item in involved) else ()
             if any(region.space == "state" for region in program.regions):
                 detail += "; the model draws random numbers, which differ from the reference's"
+            if any(item.precision in _QUANTISED for item in suspects[:-1]):
+                detail += "; 8-bit tensors on the way are not compared, but --max-error finds the harmful layers"
             return Finding(
                 "nan" if has_nan else "mismatch",
                 _in_order(network, suspects),
