@@ -11,6 +11,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO, TypeAlias
 
+from tensorkiln.errors import Error
+
 PathLike: TypeAlias = "str | os.PathLike[str]"
 
 
@@ -61,3 +63,12 @@ def _resolve(path: PathLike) -> Path:
 
 def _temporary_beside(target: Path) -> Path:
     return target.with_name(f".{target.name[:40]}.{secrets.token_hex(6)}.tmp")
+
+
+@contextlib.contextmanager
+def writing(subject: str, path: PathLike, kind: type[Error]) -> Iterator[None]:
+    """Inside, a failure to write `path` becomes an error of that kind."""
+    try:
+        yield
+    except OSError as error:
+        raise kind(f"Can't write {subject} to {os.fspath(path)!r}: {explain(error)}. Choose another path.") from None

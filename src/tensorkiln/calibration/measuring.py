@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import hashlib
 import logging
 import math
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -42,11 +41,14 @@ def find_ranges(
         log.log(level, "Taking the ranges from the calibration cache %r%s.", os.fspath(request.cache or ""), unread)
     elif request.data is not None:
         if request.cache is not None:
-            with _writing(request.cache):
+            with files.writing("the calibration cache", request.cache, BuildError):
                 files.check_writable(request.cache)
         cache = Cache(_measure(profiles, request.method, batches, workshop), model)
         if request.cache is not None:
-            with _writing(request.cache), files.replacing(request.cache) as stream:
+            with (
+                files.writing("the calibration cache", request.cache, BuildError),
+                files.replacing(request.cache) as stream,
+            ):
                 stream.write(ranges.encode(cache, minmax=is_minmax(request.method)))
     found = dict(cache.ranges if cache else {})
     known = {tensor.name for tensor in (*network.reads, *(entry.tensor for entry in network.inputs))}
@@ -137,13 +139,3 @@ def _digest(network: Network) -> str:
         if array.ndim > 1 and not np.issubdtype(array.dtype, np.int64)
     )
     return hashlib.sha256(b"".join(sorted(set(samples)))).hexdigest()[:16]
-
-
-@contextlib.contextmanager
-def _writing(path: files.PathLike) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise BuildError(
-            f"Can't write the calibration cache {os.fspath(path)!r}: {files.explain(error)}. Choose another path."
-        ) from None

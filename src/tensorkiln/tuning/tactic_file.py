@@ -6,11 +6,10 @@ must open it, so it speaks of layers, shapes and types, and never of anything th
 
 from __future__ import annotations
 
-import contextlib
 import json
 import math
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -56,13 +55,13 @@ class TacticFile:
 
 def check_destination(path: files.PathLike) -> None:
     """Raise BuildError now if a tactic file could not be written to `path` later."""
-    with _writing(path):
+    with files.writing("the tactic file", path, BuildError):
         files.check_writable(path)
 
 
 def write(contents: TacticFile, path: files.PathLike) -> None:
     text = _laid_out({"format": _FORMAT, "version": _VERSION} | codec.encode(contents))
-    with _writing(path), files.replacing(path) as stream:
+    with files.writing("the tactic file", path, BuildError), files.replacing(path) as stream:
         stream.write(f"{text}\n".encode())
 
 
@@ -86,16 +85,6 @@ def read(path: files.PathLike) -> TacticFile:
         raise BuildError(f"Can't read the tactic file {name!r}: {files.explain(error)}. Check the path.") from None
     except (ValueError, OverflowError, RecursionError) as error:
         raise BuildError(f"The tactic file {name!r} is damaged: {error}. {SAVE_AGAIN}") from None
-
-
-@contextlib.contextmanager
-def _writing(path: files.PathLike) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise BuildError(
-            f"Can't write the tactic file to {os.fspath(path)!r}: {files.explain(error)}. Choose another path."
-        ) from None
 
 
 def _laid_out(data: Any, depth: int = 0) -> str:

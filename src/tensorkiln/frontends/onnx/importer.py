@@ -12,6 +12,7 @@ from typing import Any
 
 import onnx
 
+from tensorkiln.dtypes import Array
 from tensorkiln.errors import ModelError
 from tensorkiln.frontends.onnx import composites, custom, registry
 from tensorkiln.frontends.onnx.tensors import read_array
@@ -23,8 +24,8 @@ from tensorkiln.runtime.plugins import full_name
 _DEEPEST_CALL = 64
 
 
-def import_model(model: onnx.ModelProto, path: Path | None) -> Network:
-    """The model's network. `path` is its file, if it came from one."""
+def import_model(model: onnx.ModelProto, path: Path | None, weights: Mapping[str, Array] | None = None) -> Network:
+    """The model's network. `path` is its file, if it came from one; `weights` take the place of initializers' data."""
     graph = model.graph
     if not graph.output:
         raise ModelError("The model has no outputs, so there is nothing to build.")
@@ -33,7 +34,7 @@ def import_model(model: onnx.ModelProto, path: Path | None) -> Network:
     names += [text for node in graph.node for text in (node.op_type, node.domain)]
     if not all(isinstance(name, str) for name in names):
         raise ModelError("The model is damaged: it has a name that is not UTF-8. Export or download it again.")
-    importer = _Importer(model.functions, path, takes_custom=True)
+    importer = _Importer(model.functions, path, takes_custom=True, weights=weights)
     network = importer.graph(graph, _Frame(_model_opsets(model)), is_body=False)
     if importer.problems:
         lines = [f"  {problem} ({', '.join(map(repr, names))})" for problem, names in importer.problems.items()]
@@ -64,7 +65,15 @@ class _Frame:
 
 
 class _Importer:
-    def __init__(self, functions: Iterable[onnx.FunctionProto], path: Path | None, *, takes_custom: bool) -> None:
+    def __init__(
+        self,
+        functions: Iterable[onnx.FunctionProto],
+        path: Path | None,
+        *,
+        takes_custom: bool,
+        weights: Mapping[str, Array] | None = None,
+    ) -> None:
+        self._weights = weights or {}
         self._takes_custom = takes_custom
         self._functions = {(item.domain, item.name, item.overload): item for item in functions}
         self._path = path
@@ -82,7 +91,8 @@ class _Importer:
         nodes, needed = _needed(graph.node, [output.name for output in graph.output])
         for name in filter(needed.__contains__, stored):
             try:
-                frame.output(name).weights = read_array(stored[name], self._path)
+                given = self._weights.get(name)
+                frame.output(name).weights = read_array(stored[name], self._path) if given is None else given
             except ModelError as error:
                 self.problems.setdefault(f"Weights: {error}", []).append(name)
         # Before IR version 4, every initializer is also listed as an input.

@@ -1,0 +1,1 @@
+"""TensorRT 10's Python API, over tensorkiln."""

@@ -1,0 +1,37 @@
+"""A network as plain data: what a network definition gives the builder, and what a refittable engine keeps."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+import onnx
+
+from tensorkiln.dtypes import Array
+from tensorkiln.trt.enums import WeightsRole
+from tensorkiln.trt.values import DataType
+
+DOMAIN = "tensorrt"
+"""Of the nodes that stand for TensorRT's layers."""
+BATCH = "implicit batch"
+"""The name of the dimension that an implicit batch adds to the front of every input and output."""
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    model: onnx.ModelProto
+    """A node for each layer, with its name. The initializers have names but no data."""
+    weights: Mapping[str, Array]
+    """The contents of each initializer."""
+    roles: Mapping[tuple[str, WeightsRole], str] = field(default_factory=dict)
+    """By layer and role, the initializer that a refit would replace."""
+    named_weights: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    """The same by the name that the user or the parsed model gave them."""
+    shape_inputs: Sequence[str] = ()
+    """The inputs whose elements are sizes."""
+    precisions: Mapping[str, DataType] = field(default_factory=dict)
+    """By layer, the precision or output type that has been asked for."""
+    ranges: Mapping[str, tuple[float, float]] = field(default_factory=dict)
+    """By tensor, its dynamic range."""
+    formats: Mapping[str, int] = field(default_factory=dict)
+    """By input and output, the mask of the formats that it allows."""

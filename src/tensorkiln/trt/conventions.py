@@ -1,0 +1,84 @@
+"""How TensorRT's objects report trouble: most calls log it and return None or False, and few raise."""
+
+from __future__ import annotations
+
+import functools
+import operator
+import traceback
+from collections.abc import Callable, Sequence
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar
+
+from tensorkiln.errors import Error
+from tensorkiln.trt.enums import Severity
+from tensorkiln.trt.logger import ILogger, tell
+
+T = TypeVar("T")
+Failure = TypeVar("Failure")
+Owner = TypeVar("Owner", bound="Logged")
+Arguments = ParamSpec("Arguments")
+
+
+class Scoped:
+    """It may be used in a `with` statement, which frees nothing."""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        pass
+
+
+class Logged:
+    def __init__(self, logger: ILogger) -> None:
+        self._logger = expect(logger, ILogger, "The logger")
+
+    def _warn(self, message: str) -> None:
+        tell(self._logger, Severity.WARNING, message)
+
+    def _inform(self, message: str) -> None:
+        tell(self._logger, Severity.INFO, message)
+
+    def _complain(self, call: str, problem: object) -> None:
+        tell(self._logger, Severity.ERROR, f"{type(self).__name__}.{call}: {problem}")
+
+
+def reported(
+    failure: Failure,
+) -> Callable[[Callable[Concatenate[Owner, Arguments], T]], Callable[Concatenate[Owner, Arguments], T | Failure]]:
+    """A decorator for methods: one of our errors is logged, and the call returns `failure`."""
+
+    def decorate(
+        method: Callable[Concatenate[Owner, Arguments], T],
+    ) -> Callable[Concatenate[Owner, Arguments], T | Failure]:
+        @functools.wraps(method)
+        def call(self: Owner, /, *arguments: Arguments.args, **named: Arguments.kwargs) -> T | Failure:
+            try:
+                return method(self, *arguments, **named)
+            except Error as error:
+                self._complain(method.__name__, error)
+                return failure
+
+        return call
+
+    return decorate
+
+
+def expect(value: Any, kind: type[T], subject: str) -> T:
+    if not isinstance(value, kind):
+        raise TypeError(f"{subject} must be of type {kind.__name__}, not {type(value).__name__}.")
+    return value
+
+
+def pick(items: Sequence[T], index: int, subject: str) -> T:
+    if not 0 <= operator.index(index) < len(items):
+        raise IndexError(f"There is no {subject} {index}: there are {len(items)}, numbered from 0.")
+    return items[index]
+
+
+def called_back(failure: Failure, callback: Callable[..., T], *arguments: Any) -> T | Failure:
+    """What the user's callback returns. An exception from it is printed, and gives `failure`."""
+    try:
+        return callback(*arguments)
+    except Exception:
+        traceback.print_exc()
+        return failure

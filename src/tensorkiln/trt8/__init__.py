@@ -1,0 +1,1 @@
+"""TensorRT 8.6's Python API, over tensorkiln."""
