@@ -33,15 +33,19 @@ def corners(numbers: Sequence[Value], *, centred: bool) -> list[Value]:
     return [op.minimum(*pair) for pair in pairs] + [op.maximum(*pair) for pair in pairs]
 
 
-def _overlaps(boxes: Sequence[Value]) -> Value:
-    """The intersection over the union of each pair in a row, as [rows, count, count]."""
+def _overlaps(boxes: Sequence[Value], rims: tuple[int, int] = (0, 0)) -> Value:
+    """The intersection over the union of each pair in a row, as [rows, count, count].
+
+    `rims` are added to the sides of a box, and of an intersection, where coordinates number pixels.
+    """
     one, other = ([views.unsqueeze(side, [axis]) for side in boxes] for axis in (2, 1))
 
-    def area(box: Sequence[Value]) -> Value:
-        return op.multiply(*(op.maximum(op.subtract(box[side + 2], box[side]), 0) for side in range(2)))
+    def area(box: Sequence[Value], rim: int) -> Value:
+        sides = (op.subtract(box[side + 2], box[side]) for side in range(2))
+        return op.multiply(*(op.maximum(op.add(side, rim) if rim else side, 0) for side in sides))
 
-    shared = area([*map(op.maximum, one[:2], other[:2]), *map(op.minimum, one[2:], other[2:])])
-    own = area(boxes)
+    shared = area([*map(op.maximum, one[:2], other[:2]), *map(op.minimum, one[2:], other[2:])], rims[1])
+    own = area(boxes, rims[0])
     union = op.subtract(op.add(views.unsqueeze(own, [2]), views.unsqueeze(own, [1])), shared)
     return op.where(op.less(0, shared), op.divide(shared, union), 0)
 
@@ -102,7 +106,14 @@ class Detections:
 
 
 def detect(
-    boxes: Sequence[Value], scores: Value, passing: Value, most: int, overlap: float, *, across_classes: bool
+    boxes: Sequence[Value],
+    scores: Value,
+    passing: Value,
+    most: int,
+    overlap: float,
+    *,
+    across_classes: bool,
+    rims: tuple[int, int] = (0, 0),
 ) -> Detections:
     """For boxes [images, count, classes or 1] and scores [images, count, classes]. They clash from `overlap` on.
 
@@ -118,7 +129,7 @@ def detect(
     best = views.take_along(flat, places, 1)
 
     def clashes() -> Value:
-        close = op.less_equal(overlap, _overlaps(ranked))
+        close = op.less_equal(overlap, _overlaps(ranked, rims))
         alike = op.equal(views.unsqueeze(label, [2]), views.unsqueeze(label, [1]))
         return close if across_classes else op.both(close, alike)
 
