@@ -50,13 +50,17 @@ class Execution:
     """For one set of input shapes, and one workspace. Ports are numbered inputs first.
 
     `contents` has the elements of each input that holds sizes. Raises ShapeError if the engine can't take them.
+    A `profile` must have been checked against the shapes; without one, the best that takes them is used.
     """
 
-    def __init__(self, loaded: LoadedEngine, workspace: Workspace, shapes: Shapes, contents: Shapes) -> None:
-        self.number = checks.best_program(loaded.programs, shapes)
+    def __init__(
+        self, loaded: LoadedEngine, workspace: Workspace, shapes: Shapes, contents: Shapes, profile: int | None = None
+    ) -> None:
+        self.number = checks.best_program(loaded.programs, shapes) if profile is None else profile
         program = self.program = loaded.programs[self.number]
         checks.check_contents(program, contents)
         self._loaded, self._shapes, self._table = loaded, shapes, loaded.tables[self.number]
+        self._callees = workspace.callees
         self._bases = {
             "arena": workspace.arena.address,
             "weights": loaded.weights.address,
@@ -121,7 +125,7 @@ class Execution:
             found = dict(zip(step.variables, numbers.tolist(), strict=True))
         elif isinstance(step, Plugin):
             places = [self.address(program.regions[operand.region]) for operand in step.inputs + step.outputs]
-            self._loaded.plugins[step.name].call(step, places, segment.sizes, device, stream)
+            self._callees[step].call(step, places, segment.sizes, device, stream)
         key = (start, *(found.get(variable, segment.sizes[variable]) for variable in self._table.variables))
         if key not in self._later:
             sizes = list(segment.sizes)

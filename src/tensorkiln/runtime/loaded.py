@@ -23,6 +23,7 @@ class Workspace:
     stream: Stream
     arena: Memory
     state: Memory
+    callees: Mapping[Plugin, plugins.Callee]
 
 
 class LoadedEngine:
@@ -36,7 +37,7 @@ class LoadedEngine:
         self.weights = weights
         self.tables = [SizeTable(program.sizes) for program in programs]
         steps = (step for program in programs for step in program.steps)
-        self.plugins = {step.name: plugins.find(step) for step in steps if isinstance(step, Plugin)}
+        self._callees = {step: plugins.find(step) for step in steps if isinstance(step, Plugin)}
         entries = list(dict.fromkeys(entry for program in programs for entry in program.entries))
         loaded: dict[Entry, Function] = dict(zip(entries, device.load(modules, entries), strict=True))
         self.functions = [[loaded[entry] for entry in program.entries] for program in programs]
@@ -45,10 +46,11 @@ class LoadedEngine:
         ]
         self._workspaces = itertools.count()
 
-    def new_workspace(self) -> Workspace:
+    def new_workspace(self, arena: Memory | None = None) -> Workspace:
         device = self.device
-        arena = device.allocate(max(program.arena_bytes for program in self.programs))
-        workspace = Workspace(device.new_stream(), arena, device.allocate(STATE_BYTES))
+        arena = arena or device.allocate(max(program.arena_bytes for program in self.programs))
+        callees = {step: callee.for_context() for step, callee in self._callees.items()}
+        workspace = Workspace(device.new_stream(), arena, device.allocate(STATE_BYTES), callees)
         # Each counts its runs from a different start, so that no two draw the same random numbers.
         state = np.array([next(self._workspaces) << 40, int.from_bytes(os.urandom(8))], np.uint64)
         device.write(workspace.state.address, view_of(state, "", None), workspace.stream.handle)

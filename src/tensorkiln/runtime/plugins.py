@@ -6,7 +6,7 @@ import json
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
@@ -18,14 +18,26 @@ from tensorkiln.runtime.tensors import view_of
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
+class Callee(Protocol):
+    """What carries out one plugin step."""
+
+    def for_context(self) -> Callee:
+        """One that a new context has to itself, if it keeps any state."""
+
+    def call(self, step: Plugin, addresses: Sequence[int], sizes: Sequence[int], device: Device, stream: int) -> None:
+        """`addresses` are those of the inputs and then the outputs."""
+
+
 @dataclass(frozen=True)
 class Registration:
     function: Callable[..., Any]
     shapes: Callable[..., Any]
     on_gpu: bool
 
+    def for_context(self) -> Registration:
+        return self
+
     def call(self, step: Plugin, addresses: Sequence[int], sizes: Sequence[int], device: Device, stream: int) -> None:
-        """`addresses` are those of the inputs and then the outputs."""
         subject = f"The plugin {step.name!r}, at layer {step.layer!r},"
         pairs = zip(step.inputs, addresses, strict=False)
         inputs = [self._argument(operand, address, sizes, device, stream) for operand, address in pairs]
@@ -64,6 +76,8 @@ class Registration:
 
 
 registrations: dict[str, Registration] = {}
+loaders: dict[str, Callable[[Plugin], Callee]] = {}
+"""By domain, what makes the callees of a family of plugins that has a registry of its own."""
 
 
 def split_name(name: str) -> tuple[str, str]:
@@ -100,10 +114,12 @@ def register_plugin(name: str, *, shapes: Callable[..., Any], on_gpu: bool = Fal
     return register
 
 
-def find(step: Plugin) -> Registration:
-    if step.name not in registrations:
-        raise PluginError(
-            f"Layer {step.layer!r} of this engine needs the plugin {step.name!r}. Import the module that registers it "
-            "before loading the engine; on the command line, give its file with --plugins."
-        )
-    return registrations[step.name]
+def find(step: Plugin) -> Callee:
+    if step.name in registrations:
+        return registrations[step.name]
+    if loader := loaders.get(step.name.partition("::")[0]):
+        return loader(step)
+    raise PluginError(
+        f"Layer {step.layer!r} of this engine needs the plugin {step.name!r}. Import the module that registers it "
+        "before loading the engine; on the command line, give its file with --plugins."
+    )

@@ -1,0 +1,87 @@
+"""The process's plugin creators."""
+
+from __future__ import annotations
+
+import functools
+
+from tensorkiln.trt.conventions import expect
+from tensorkiln.trt.enums import Severity
+from tensorkiln.trt.logger import ILogger, Logger, tell
+from tensorkiln.trt.plugins import built_in
+from tensorkiln.trt.plugins.interfaces import IPluginCreator, IPluginCreatorInterface
+
+
+class IPluginRegistry:
+    error_recorder = None
+    parent_search_enabled = True
+
+    def __init__(self) -> None:
+        self._creators: dict[tuple[str, str, str], IPluginCreatorInterface] = {}
+        self._logger: ILogger = Logger()
+
+    @property
+    def all_creators(self) -> list[IPluginCreatorInterface]:
+        return list(self._creators.values())
+
+    all_creators_recursive = all_creators
+
+    @property
+    def plugin_creator_list(self) -> list[IPluginCreator]:
+        return [creator for creator in self._creators.values() if isinstance(creator, IPluginCreator)]
+
+    def register_creator(self, creator: IPluginCreatorInterface, plugin_namespace: str = "") -> bool:
+        """False if one of that name, version and namespace is there already."""
+        expect(creator, IPluginCreatorInterface, "A creator")
+        key = (creator.name, creator.plugin_version, plugin_namespace)
+        if key in self._creators:
+            self._complain(f"A creator of {describe(*key)} is registered already. Deregister that one first.")
+            return False
+        creator.plugin_namespace = plugin_namespace
+        self._creators[key] = creator
+        return True
+
+    def deregister_creator(self, creator: IPluginCreatorInterface) -> bool:
+        keys = [key for key, known in self._creators.items() if known is creator]
+        for key in keys:
+            del self._creators[key]
+        return bool(keys)
+
+    def get_creator(self, type: str, version: str, plugin_namespace: str = "") -> IPluginCreatorInterface | None:
+        return self._creators.get((type, version, plugin_namespace))
+
+    def get_plugin_creator(self, type: str, version: str, plugin_namespace: str = "") -> IPluginCreator | None:
+        creator = self.get_creator(type, version, plugin_namespace)
+        return creator if isinstance(creator, IPluginCreator) else None
+
+    def load_library(self, plugin_path: str) -> None:
+        self._complain(
+            f"{plugin_path!r} can't be loaded: a compiled plugin needs NVIDIA's own library. Write it in Python."
+        )
+
+    def _complain(self, problem: str) -> None:
+        tell(self._logger, Severity.ERROR, f"IPluginRegistry: {problem}")
+
+
+def describe(name: str, version: str, namespace: str) -> str:
+    return f"the plugin {name!r}, version {version!r}" + f", in the namespace {namespace!r}" * bool(namespace)
+
+
+@functools.cache
+def get_plugin_registry() -> IPluginRegistry:
+    return IPluginRegistry()
+
+
+def get_builder_plugin_registry(capability: object) -> IPluginRegistry:
+    """Building and running share one registry."""
+    return get_plugin_registry()
+
+
+def init_libnvinfer_plugins(logger: ILogger | None, namespace: str) -> bool:
+    """Register the built-in creators. From now on the registry's errors go to `logger`."""
+    registry = get_plugin_registry()
+    if logger is not None:
+        registry._logger = expect(logger, ILogger, "The logger")
+    for creator in built_in.creators(registry._complain):
+        if registry.get_creator(creator.name, creator.plugin_version, namespace) is None:
+            registry.register_creator(creator, namespace)
+    return True

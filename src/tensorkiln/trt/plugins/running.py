@@ -1,0 +1,104 @@
+"""Carrying out an engine's plugin steps. A plugin works on the engine's own memory and stream, so nothing waits."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import weakref
+from collections.abc import Callable, Sequence
+
+from tensorkiln.errors import PluginError
+from tensorkiln.plan.schema import Plugin
+from tensorkiln.runtime.device import Device
+from tensorkiln.trt.conventions import called_back
+from tensorkiln.trt.plugins.interfaces import (
+    DynamicPluginTensorDesc,
+    IPluginResourceContext,
+    IPluginV2DynamicExt,
+    IPluginV3,
+    PluginTensorDesc,
+    TensorRTPhase,
+    ask,
+    ask_for,
+    asking,
+    runtime_of,
+)
+from tensorkiln.trt.plugins.recipes import Call, PythonPlugin, recreate
+from tensorkiln.trt.values import Dims, data_type_of
+
+
+def _at(step: Plugin) -> contextlib.AbstractContextManager[None]:
+    return asking(lambda problem: PluginError(f"At layer {step.layer!r}, {problem}."))
+
+
+def load(step: Plugin) -> Instance:
+    with _at(step):
+        try:
+            call: Call = json.loads(step.attributes)
+            plugin = recreate(call["recipe"], step.layer, TensorRTPhase.RUNTIME)
+        except (KeyError, TypeError, ValueError):
+            raise PluginError("the engine's record of the plugin is damaged. Build it again") from None
+        instance = Instance(step, call, plugin)
+        if isinstance(plugin, IPluginV2DynamicExt):
+            if status := ask(plugin.initialize):
+                raise PluginError(f"{type(plugin).__name__}.initialize returned {status}")
+            instance.when_freed.insert(0, plugin.terminate)
+        return instance
+
+
+class Instance:
+    """An engine's plugin, or a context's own copy, which keeps the engine's alive for what they may share."""
+
+    def __init__(self, step: Plugin, call: Call, plugin: PythonPlugin, original: Instance | None = None) -> None:
+        self._step, self._call, self._plugin, self._original = step, call, plugin, original
+        self._runner = plugin if isinstance(plugin, IPluginV2DynamicExt) else runtime_of(plugin)
+        self._shapes: list[list[int]] | None = None
+        is_shared = original is not None and original._plugin is plugin
+        self.when_freed: list[Callable[[], None]] = [] if is_shared else [plugin.destroy]
+        # At exit, the libraries that the plugin would call may be gone already.
+        weakref.finalize(self, _call_all, self.when_freed).atexit = False
+
+    def for_context(self) -> Instance:
+        with _at(self._step):
+            if isinstance(self._runner, IPluginV2DynamicExt):
+                return Instance(self._step, self._call, ask_for(IPluginV2DynamicExt, self._runner.clone), self)
+            copy = ask_for(IPluginV3, self._runner.attach_to_context, IPluginResourceContext())
+            ask(runtime_of(copy).set_tactic, self._call["tactic"])
+            return Instance(self._step, self._call, copy, self)
+
+    def call(self, step: Plugin, addresses: Sequence[int], sizes: Sequence[int], device: Device, stream: int) -> None:
+        count, operands = len(step.inputs), step.inputs + step.outputs[:-1]
+        shapes = [[sizes[size] for size in operand.shape] for operand in operands]
+        for shape, axes in zip(shapes[count:], self._call["open_axes"], strict=True):
+            for axis in axes:
+                shape[axis] = -1
+        descs = [
+            PluginTensorDesc(Dims(shape), data_type_of(operand.dtype))
+            for shape, operand in zip(shapes, operands, strict=True)
+        ]
+        *pointers, workspace = addresses
+        with _at(step):
+            if shapes != self._shapes:
+                self._announce(descs, count)
+                self._shapes = shapes
+            ask(
+                self._runner.enqueue,
+                descs[:count],
+                descs[count:],
+                pointers[:count],
+                pointers[count:],
+                workspace,
+                stream,
+            )
+
+    def _announce(self, descs: list[PluginTensorDesc], count: int) -> None:
+        if isinstance(self._runner, IPluginV2DynamicExt):
+            ranges = [DynamicPluginTensorDesc(desc, desc.dims, desc.dims, desc.dims) for desc in descs]
+            ask(self._runner.configure_plugin, ranges[:count], ranges[count:])
+        else:
+            ask(self._runner.on_shape_change, descs[:count], descs[count:])
+
+
+def _call_all(callbacks: Sequence[Callable[[], None]]) -> None:
+    for callback in callbacks:
+        called_back(None, callback)
