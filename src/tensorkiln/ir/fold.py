@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextvars
 import dataclasses
 import itertools
 import math
@@ -28,6 +29,9 @@ _DEFERRED = (primitives.Elementwise, primitives.Reindex, primitives.Concat)
 _MOST_DEFERRED_VALUES = 64
 
 _Ratio = tuple[Size, int]
+
+sketching = contextvars.ContextVar("sketching", default=False)
+"""Whether lowering is only for its shapes, with no profile yet. Sizes then need no bounds, and fit any type."""
 
 
 def fold(value: Value) -> Value:
@@ -137,6 +141,8 @@ def _gather_results(value: Value, results: Sequence[_Ratio | None]) -> Value | N
         return None
     denominator = math.lcm(*(below for _, below in ratios))
     elements = [above * (denominator // below) for above, below in ratios]
+    if sketching.get() and sizes.symbols(*elements):
+        return size_tensor(elements, value.shape, value.dtype, denominator)
     if value.dtype.is_float:
         least, most = -_EXACT_IN_FLOAT32, _EXACT_IN_FLOAT32
     else:

@@ -222,8 +222,20 @@ def lower_node(node: onnx.NodeProto, opset: int, operands: Sequence[Value]) -> l
     """One of ONNX's own nodes, as a part of the layer that is being lowered. It has an operand for each named input."""
     declared = [onnx.helper.make_empty_tensor_value_info(name) for name in (*filter(None, node.input), *node.output)]
     graph = onnx.helper.make_graph([node], "node", declared[: len(operands)], declared[len(operands) :])
-    importer = _Importer((), None, takes_custom=False)
-    body = importer.graph(graph, _Frame({"": opset}), is_body=True)
+    return lower_graph(graph, {"": opset}, operands, takes_custom=False)
+
+
+def lower_graph(
+    graph: onnx.GraphProto,
+    opsets: Mapping[str, int],
+    operands: Sequence[Value],
+    functions: Iterable[onnx.FunctionProto] = (),
+    *,
+    takes_custom: bool = True,
+) -> list[Value]:
+    """A graph's outputs, as a part of the layer that is being lowered. It has an operand for each input."""
+    importer = _Importer(functions, None, takes_custom=takes_custom)
+    body = importer.graph(graph, _Frame(opsets), is_body=True)
     if importer.problems:
         raise ModelError("; ".join(importer.problems))
     return inline(body, *operands)

@@ -8,6 +8,7 @@ from typing import TypeAlias
 
 from tensorkiln.errors import ModelError
 from tensorkiln.ir import control, sizes
+from tensorkiln.ir.fold import sketching
 from tensorkiln.ir.graph import Value
 from tensorkiln.ir.ops import core, views
 from tensorkiln.ir.ops.tracing import Trace, check_tensors, is_older, parameter
@@ -68,7 +69,7 @@ def loop(trips: Size, initial: Sequence[Value], step: Step, *, proceed: Size = 1
         emitted = [
             _of_steady_shape(value, {counter: 0, **dimensions.starts()}, first_number) for value in iteration.emitted
         ]
-    if emitted and most == UNLIMITED:
+    if emitted and most == UNLIMITED and not sketching.get():
         raise EndlessLoopError
     length = sizes.minimum(trips, most) if proceed == 1 and iteration.proceed == 1 else done
     signature = [(value.dtype, shape) for value, shape in zip(initial, shapes, strict=True)]
@@ -178,6 +179,6 @@ class _Dimensions:
             for _ in range(min(self._most_iterations, _MOST_FOLLOWED_ITERATIONS)):
                 so_far = core.unknown(old.label, 0, 0, size)
                 size = min(max(size, sizes.high(sizes.with_symbols(new, {old: so_far}))), UNLIMITED)
-        if size >= UNLIMITED:
+        if size >= UNLIMITED and not sketching.get():
             raise EndlessLoopError
         return size

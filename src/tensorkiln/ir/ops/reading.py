@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from tensorkiln.dtypes import DType
 from tensorkiln.errors import ModelError
 from tensorkiln.ir import control, primitives, sizes
-from tensorkiln.ir.fold import fold, size_tensor
+from tensorkiln.ir.fold import fold, size_tensor, sketching
 from tensorkiln.ir.graph import Value
 from tensorkiln.ir.ops import arithmetic, core, views
 from tensorkiln.ir.ranges import value_range
@@ -134,6 +134,8 @@ def _resolved(value: Value, role: str) -> Value:
         if _is_known(folded):
             return folded
     least, most = value_range(value)
+    if sketching.get():
+        most = min(most, _LARGEST_SIZE)
     if not abs(most) <= _LARGEST_SIZE:
         raise core.NotKnownError(f"{role} depends on data, and nothing bounds it", value, boundable=True)
     high = math.ceil(most)
