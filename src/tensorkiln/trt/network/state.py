@@ -1,0 +1,217 @@
+"""What a network holds. The objects that users see are handles to these, so that their classes can be changed."""
+
+from __future__ import annotations
+
+import inspect
+import itertools
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeAlias, TypeVar
+
+import onnx
+
+from tensorkiln.dtypes import Array
+from tensorkiln.errors import ModelError
+from tensorkiln.frontends.onnx import registry
+from tensorkiln.ir.graph import Value
+from tensorkiln.ir.sizes import Symbol
+from tensorkiln.trt.blueprint import DOMAIN
+from tensorkiln.trt.enums import Enum, Severity, TensorLocation, WeightsRole
+from tensorkiln.trt.logger import ILogger, tell
+from tensorkiln.trt.network.enums import LayerType
+from tensorkiln.trt.values import DataType
+
+T = TypeVar("T")
+WeightsKey: TypeAlias = tuple[int, int, str]
+
+
+def key_of(weights: Array) -> WeightsKey:
+    """Weights are the same if they are the same memory."""
+    return weights.ctypes.data, weights.size, weights.dtype.name
+
+
+class Slot(NamedTuple):
+    """Weights that a layer holds."""
+
+    array: Array
+    role: WeightsRole | None
+
+
+@dataclass(frozen=True)
+class Kind:
+    """What all the layers of one class share."""
+
+    type: Enum
+    op_type: str
+    """Of its nodes. Default names have it too."""
+    most_inputs: int = 1
+    outputs: int = 1
+    shape_inputs: Sequence[int] = ()
+    """The places of the inputs whose elements are sizes."""
+    takes_implicit_batch: bool = True
+
+
+@dataclass(eq=False, repr=False)
+class Tensor:
+    graph: Graph
+    name: str
+    producer: Layer | None = None
+    readers: list[Layer] = field(default_factory=list)
+    declared: Declaration | None = None
+    """For an input of the network."""
+    weights: Array | None = None
+    """For a parsed model's constant, which has no layer."""
+    weights_name: str = ""
+    outer_type: DataType | None = None
+    """The type that the user has set for it as an input or output."""
+    is_output: bool = False
+    is_shape_output: bool = False
+    is_debug: bool = False
+    dynamic_range: tuple[float, float] | None = None
+    formats: int = 1
+    location: TensorLocation | None = None
+    value: Value | None = None
+    """What inference has found."""
+    handle: Any = None
+
+
+@dataclass
+class Declaration:
+    dtype: DataType
+    """As the layers see it."""
+    shape: tuple[int, ...]
+    names: dict[int, str] = field(default_factory=dict)
+
+
+@dataclass(eq=False, repr=False)
+class Layer:
+    graph: Graph
+    kind: Kind
+    name: str
+    inputs: list[Tensor | None] = field(default_factory=list)
+    outputs: list[Tensor | None] = field(default_factory=list)
+    settings: dict[str, Any] = field(default_factory=dict)
+    weights: dict[int, Slot] = field(default_factory=dict)
+    """By their place among its node's inputs. A tensor in the same place comes first."""
+    node: onnx.NodeProto | None = None
+    """What it stands for, if it is not one of TensorRT's own layers. Its settings are then only for show."""
+    construct: Construct | None = None
+    """The loop or conditional that it is a boundary of."""
+    metadata: str = ""
+    precision: DataType | None = None
+    output_types: dict[int, DataType] = field(default_factory=dict)
+    is_stale: bool = True
+    problem: ModelError | None = None
+    """Why its outputs have no values."""
+
+    @property
+    def is_entry(self) -> bool:
+        """Whether its output is where the inside of a loop or conditional starts."""
+        return self.kind.type in (LayerType.RECURRENCE, LayerType.ITERATOR, LayerType.CONDITIONAL_INPUT)
+
+    @property
+    def is_exit(self) -> bool:
+        return self.kind.type in (LayerType.LOOP_OUTPUT, LayerType.CONDITIONAL_OUTPUT)
+
+    @property
+    def lowering(self) -> registry.Lowering:
+        found = registry.find(DOMAIN, self.kind.op_type, 1)
+        assert found is not None, self.kind
+        return found
+
+    def input(self, place: int) -> Tensor | None:
+        return self.inputs[place] if place < len(self.inputs) else None
+
+    def operands(self) -> list[Tensor | Slot | None]:
+        """Its node's inputs."""
+        filled = {place: slot for place, slot in self.weights.items() if slot.array.size or place == 0}
+        count = max(len(self.inputs), max(filled, default=-1) + 1)
+        return [self.input(place) or filled.get(place) for place in range(count)]
+
+    def attributes(self) -> dict[str, Any]:
+        """Its node's: its settings, and the facts about it and its network that its lowering asks for."""
+        output = next(iter(self.outputs), None)
+        facts = {
+            "implicit_batch": self.graph.has_implicit_batch,
+            "strongly_typed": self.graph.is_strongly_typed,
+            "output_type": self.output_types.get(0, output and output.outer_type),
+        }
+        wanted: Mapping[str, inspect.Parameter] = self.lowering.signature.parameters
+        given = {name: fact for name, fact in facts.items() if name in wanted} | self.settings
+        return {name: item.name if isinstance(item, Enum) else item for name, item in given.items() if item is not None}
+
+    def connect(self, place: int, tensor: Tensor | None) -> None:
+        self.inputs += [None] * (place + 1 - len(self.inputs))
+        if old := self.inputs[place]:
+            old.readers.remove(self)
+        if tensor:
+            tensor.readers.append(self)
+        self.inputs[place] = tensor
+        self.graph.changed([self])
+
+
+@dataclass(eq=False, repr=False)
+class Construct:
+    """A loop or a conditional. What is inside it follows from what depends on its boundaries."""
+
+    graph: Graph
+    name: str
+    is_loop: bool
+    boundaries: list[Layer] = field(default_factory=list)
+    handle: Any = None
+
+    def of_type(self, layer_type: LayerType) -> list[Layer]:
+        return [layer for layer in self.boundaries if layer.kind.type is layer_type]
+
+
+@dataclass(eq=False, repr=False)
+class Graph:
+    logger: ILogger
+    has_implicit_batch: bool
+    is_strongly_typed: bool
+    classes: Mapping[str, type]
+    """By name, the classes and enumerations that its version of the API has in the place of version 10's."""
+    layers: list[Layer] = field(default_factory=list)
+    constructs: list[Construct] = field(default_factory=list)
+    inputs: list[Tensor] = field(default_factory=list)
+    outputs: list[Tensor] = field(default_factory=list)
+    opsets: dict[str, int] = field(default_factory=lambda: {"": onnx.defs.onnx_opset_version(), DOMAIN: 1})
+    functions: list[onnx.FunctionProto] = field(default_factory=list)
+    weights_names: dict[WeightsKey, str | None] = field(default_factory=dict)
+    """It has every array that a layer has been given."""
+    symbols: dict[object, Symbol] = field(default_factory=dict)
+    numbers: itertools.count[int] = field(default_factory=itertools.count)
+    reads: dict[Value, Value] = field(default_factory=dict)
+    logged_problems: set[ModelError] = field(default_factory=set)
+    shape_tensors: set[Tensor] | None = None
+    """None until they are asked for, and again after a change."""
+
+    def add_layer(self, kind: Kind, inputs: Sequence[Tensor | None], settings: Mapping[str, Any]) -> Layer:
+        layer = Layer(self, kind, f"(Unnamed Layer* {len(self.layers)}) [{kind.op_type}]", settings=dict(settings))
+        for place, tensor in enumerate(inputs):
+            layer.connect(place, tensor)
+        suffixes = ["_output" + f"_{place + 1}" * (kind.outputs > 1) for place in range(kind.outputs)]
+        layer.outputs = [Tensor(self, layer.name + suffix, layer) for suffix in suffixes]
+        self.layers.append(layer)
+        return layer
+
+    def changed(self, layers: Iterable[Layer]) -> None:
+        """Forget what has been inferred for these and for all that depends on them."""
+        self.shape_tensors = None
+        pending = list(layers)
+        while pending:
+            layer = pending.pop()
+            if not layer.is_stale:
+                layer.is_stale = True
+                pending += (reader for tensor in filter(None, layer.outputs) for reader in tensor.readers)
+
+    def own(self, item: T) -> T:
+        """A member of an enumeration as its version of the API has it; anything else as it is."""
+        members: Any = self.classes.get(type(item).__name__)
+        return members.__members__.get(item.name, item) if members and isinstance(item, Enum) else item
+
+    def complain(self, call: str, problem: object) -> None:
+        tell(self.logger, Severity.ERROR, f"{call}: {problem}")
+
+    def warn(self, message: str) -> None:
+        tell(self.logger, Severity.WARNING, message)
