@@ -17,11 +17,13 @@ from tensorkiln.backends.selection import select_backend
 from tensorkiln.calibration.constraints import check_constraints, label
 from tensorkiln.calibration.request import DEFAULT_METHOD, Data, Ends, Metric, Request
 from tensorkiln.calibration.settling import settle
+from tensorkiln.calibration.stores import FileStore
 from tensorkiln.calibration.workshop import Workshop
 from tensorkiln.dtypes import DType
 from tensorkiln.frontends.onnx import ModelSource, import_model, read_model
 from tensorkiln.network.bounds import BoundOrRange, parse_bounds
 from tensorkiln.network.lowering import lower
+from tensorkiln.network.network import Network
 from tensorkiln.network.profile import input_shapes
 from tensorkiln.options import DEFAULT_LEVEL, PRECISIONS, Options, Profile
 from tensorkiln.passes import compile_graph
@@ -120,27 +122,35 @@ def build(
     request = Request(
         data=calibration,
         method=calibration_method,
-        cache=calibration_cache,
+        cache=None if calibration_cache is None else FileStore(calibration_cache),
         preprocess=preprocess,
         ranges={} if ranges is None else ranges,
         max_error=max_error,
         metric=error_metric,
         constraints=precision_constraints,
     )
-    return _build(model, device, options, request, Progress(shown=progress))
+    if save_tactics is not None:
+        tactic_file.check_destination(save_tactics)
+    name = Path(model).name if isinstance(model, str | os.PathLike) else "model.onnx"
+    cache = Cache(default_folder() if cache_dir is None else Path(cache_dir))
+    bundle = build_network(
+        import_model(*read_model(model)), name, device, options, request, cache, Progress(shown=progress)
+    )
+    return Engine(bundle, device=_card(device))
 
 
-def _build(model: ModelSource, device: str, options: Options, request: Request, stages: Progress) -> Engine:
-    if options.save_tactics is not None:
-        tactic_file.check_destination(options.save_tactics)
-    network = import_model(*read_model(model))
+def _card(device: str) -> str | None:
+    return device.strip().lower() if device.strip().lower().startswith("cuda") else None
+
+
+def build_network(
+    network: Network, name: str, device: str, options: Options, request: Request, cache: Cache, stages: Progress
+) -> Bundle:
     limits, layer_types = parse_bounds(network, options.bounds or {}), options.layer_types(network)
     graphs = [lower(network, input_shapes(network, profile), limits) for profile in options.profiles]
     backend, precision = select_backend(device), options.precision
-    card = device.strip().lower() if device.strip().lower().startswith("cuda") else None
     replay = None if options.load_tactics is None else Replay(options.load_tactics, backend.target, precision)
     traits, notes = _traits(backend, options, layer_types)
-    cache = Cache(default_folder() if options.cache_dir is None else Path(options.cache_dir))
     tuner_for = functools.partial(Tuner, cache=cache, workspace_bytes=options.workspace, sources=options.sources)
     with contextlib.ExitStack() as stack:
 
@@ -149,19 +159,18 @@ def _build(model: ModelSource, device: str, options: Options, request: Request, 
             local = backend if backend.device_id is not None else select_backend("cpu")
             return stack.enter_context(tuner_for(local, progress=Progress(shown=False), level=0))
 
-        workshop = Workshop(local_tuner, options.adviser, card)
+        workshop = Workshop(local_tuner, options.adviser, _card(device))
         settled = settle(network, graphs, traits, PRECISIONS[precision], request, workshop, stages)
     notes += settled.notes
     routines = [compile_graph(graph, settled.traits) for graph in settled.graphs]
     calls = [call for routine in routines for call in routine.calls]
-    check_constraints(calls, layer_types, notes, obey=request.obeys)
+    check_constraints(calls, layer_types, notes, request)
     distinct = len({call.kernel for call in calls})
     stages.say(f"Fused {len(network.layers)} layers into {len(calls)} kernels, {distinct} of them distinct")
     level, tuning_flags = (0, replay.file.tuning_flags) if replay else (options.level, options.tuning_flags)
     with tuner_for(backend, progress=stages, level=level) as tuner:
         profiles = list(zip(settled.graphs, routines, strict=True))
         assembled = make_programs(tuner, profiles, "engine", adviser=options.adviser, replay=replay, notes=notes)
-    name = Path(model).name if isinstance(model, str | os.PathLike) else "model.onnx"
     flags = (
         *options.kernel_flags(assembled.programs, limits),
         *request.flags(calibrated=settled.is_calibrated),
@@ -170,13 +179,13 @@ def _build(model: ModelSource, device: str, options: Options, request: Request, 
     plan = Plan(FORMAT_VERSION, f"tensorkiln {__version__}", name, precision, flags, assembled.programs)
     if options.save_tactics is not None:
         tactic_file.write(record(plan, routines, tuning_flags), options.save_tactics)
-    return Engine(Bundle(plan, assembled.modules, assembled.weights), device=card)
+    return Bundle(plan, assembled.modules, assembled.weights)
 
 
 def _traits(backend: Backend, options: Options, layer_types: Mapping[str, DType]) -> tuple[Traits, list[str]]:
-    """With a note if the target lacks the precision. The floats of an 8-bit build are FP16 where they can be."""
+    """With a note if the target lacks the precision."""
     asked = PRECISIONS[options.precision]
-    traits = backend.traits(DType.FLOAT16 if asked.bits == 8 else asked, tf32=options.tf32)
+    traits = backend.traits(PRECISIONS[options.beside_codes] if asked.bits == 8 else asked, tf32=options.tf32)
     notes = []
     if asked not in (traits.float_type, *traits.code_types):
         instead = label(traits.float_type)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import fnmatch
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TypeAlias
 
 from tensorkiln import files
@@ -35,19 +35,21 @@ DEFAULT_LEVEL, _HIGHEST_LEVEL = 3, 5
 class Options:
     """As `build` documents them. Raises BuildError for one of the wrong kind."""
 
-    precision: str
-    layer_precisions: Mapping[str, str] | None
-    shapes: Profile | Sequence[Profile] | None
-    bounds: Mapping[str, BoundOrRange] | None
-    tf32: bool
-    workspace: int | None
-    level: int
-    cache_dir: files.PathLike | None
-    selector: Selector | None
-    strict_selector: bool
-    sources: TacticSources
-    save_tactics: files.PathLike | None
-    load_tactics: files.PathLike | None
+    precision: str = "fp32"
+    layer_precisions: Mapping[str, str] | None = None
+    shapes: Profile | Sequence[Profile] | None = None
+    bounds: Mapping[str, BoundOrRange] | None = None
+    tf32: bool = True
+    workspace: int | None = None
+    level: int = DEFAULT_LEVEL
+    cache_dir: files.PathLike | None = None
+    selector: Selector | None = None
+    strict_selector: bool = False
+    sources: TacticSources = field(default_factory=lambda: TacticSources(None))
+    save_tactics: files.PathLike | None = None
+    load_tactics: files.PathLike | None = None
+    beside_codes: str = "fp16"
+    """In an 8-bit build, the precision of everything else, where the device has it."""
 
     def __post_init__(self) -> None:
         for name in ("cache_dir", "save_tactics", "load_tactics"):
@@ -84,10 +86,10 @@ class Options:
 
     def layer_types(self, network: Network) -> dict[str, DType]:
         """A pattern is a layer's name or a glob. Where several match, the last counts."""
-        names = [layer.name for layer in network.all_layers()]
+        names = dict.fromkeys(layer.name for layer in network.all_layers())
         types: dict[str, DType] = {}
         for pattern, precision in (self.layer_precisions or {}).items():
-            matched = [name for name in names if name == pattern or fnmatch.fnmatchcase(name, pattern)]
+            matched = [pattern] if pattern in names else [name for name in names if fnmatch.fnmatchcase(name, pattern)]
             if not matched:
                 raise BuildError(f"A precision is given for {pattern!r}, which matches no layer. `inspect` lists them.")
             types |= dict.fromkeys(matched, PRECISIONS[precision])

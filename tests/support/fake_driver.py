@@ -16,7 +16,7 @@ from tensorkiln.runtime.tensors import array_at
 
 OUT_OF_MEMORY, INVALID_CONTEXT, ILLEGAL_ADDRESS = 2, 201, 700
 _MESSAGE = ctypes.create_string_buffer(b"made-up failure")
-_NEED_NO_CONTEXT = ("cuInit", "cuDriver", "cuDevice", "cuGetError", "cuCtxPush", "cuThread")
+_NEED_NO_CONTEXT = ("cuCtxGetCurrent", "cuInit", "cuDriver", "cuDevice", "cuGetError", "cuCtxPush", "cuThread")
 
 
 class FakeDriver:
@@ -94,6 +94,12 @@ class FakeDriver:
 
     def _DeviceGet(self, result, ordinal):
         result[0] = ordinal
+
+    def _CtxGetCurrent(self, result):
+        result[0] = self.depth
+
+    def _CtxGetDevice(self, result):
+        result[0] = 0
 
     def _DeviceGetName(self, name, *_):
         ctypes.memmove(name, b"Fake GPU\0", 9)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 from collections.abc import Iterable, Mapping, Sequence
 
+from tensorkiln.calibration.request import Request
 from tensorkiln.dtypes import DType
 from tensorkiln.errors import BuildError
 from tensorkiln.ir.kernels import LoopKernel
@@ -24,8 +25,11 @@ def listed(layers: Iterable[str], most: int | None = None) -> str:
     return ", ".join(names[:most]) + (f" and {len(names) - most} more" if most and len(names) > most else "")
 
 
-def check_constraints(calls: Sequence[Call], asked: Mapping[str, DType], notes: Sequence[str], *, obey: bool) -> None:
-    """A layer has a precision if one of its kernels has. FP32 always holds. Without `obey`, only products count."""
+def check_constraints(
+    calls: Sequence[Call], asked: Mapping[str, DType], notes: Sequence[str], request: Request
+) -> None:
+    """A layer has a precision if one of its kernels has. FP32 always holds. Unless all obey, only products count."""
+    binds_all = request.obeys and not request.binds_products_only
     kernels: dict[str, list[Call]] = {}
     for call in calls:
         for layer in call.layers:
@@ -35,7 +39,7 @@ def check_constraints(calls: Sequence[Call], asked: Mapping[str, DType], notes: 
         for layer, own in kernels.items()
         if asked.get(layer, DType.FLOAT32) is not DType.FLOAT32
         and label(asked[layer]).lower() not in {precision_of(call.kernel) for call in own}
-        and (obey or not all(isinstance(call.kernel, LoopKernel) for call in own))
+        and (binds_all or not all(isinstance(call.kernel, LoopKernel) for call in own))
     ]
     if not unmet:
         return
@@ -43,6 +47,6 @@ def check_constraints(calls: Sequence[Call], asked: Mapping[str, DType], notes: 
     why = next((note for note in notes if repr(first) in note), "It has no kernel in that precision on this device.")
     others = f", and {len(unmet) - 1} more layers can't have theirs" * (len(unmet) > 1)
     complaint = f"Layer {first!r} can't run in {label(asked[first])}{others}. {why}"
-    if obey:
+    if request.obeys:
         raise BuildError(f"{complaint} Give it another precision, or build with --precision-constraints prefer.")
     log.warning("%s", complaint)

@@ -6,19 +6,17 @@ import dataclasses
 import hashlib
 import logging
 import math
-import os
 from collections.abc import Iterable, Sequence
-from pathlib import Path
 
 import numpy as np
 
-from tensorkiln import files
 from tensorkiln.calibration import ranges
 from tensorkiln.calibration.methods import is_minmax, parse_method
 from tensorkiln.calibration.ranges import Cache, Range, spelled
 from tensorkiln.calibration.request import Request
 from tensorkiln.calibration.routes import Routes, Site
 from tensorkiln.calibration.statistics import Statistics, watching
+from tensorkiln.calibration.stores import Store
 from tensorkiln.calibration.workshop import Batch, Workshop
 from tensorkiln.errors import BuildError
 from tensorkiln.network.network import Network
@@ -35,22 +33,18 @@ def find_ranges(
     """By `spelled` name."""
     model = _digest(network)
     cache = None if request.cache is None else _read(request.cache, model, profiles)
-    if cache is not None:
+    if cache is not None and request.cache is not None:
         unread = ", in place of the data" * (request.data is not None)
         level = logging.WARNING if unread and request.max_error is None else logging.INFO
-        log.log(level, "Taking the ranges from the calibration cache %r%s.", os.fspath(request.cache or ""), unread)
+        log.log(level, "Taking the ranges from the calibration cache %s%s.", request.cache.name, unread)
     elif request.data is not None:
         if request.cache is not None:
-            with files.writing("the calibration cache", request.cache, BuildError):
-                files.check_writable(request.cache)
+            request.cache.check()
         cache = Cache(_measure(profiles, request.method, batches, workshop), model)
         if request.cache is not None:
-            with (
-                files.writing("the calibration cache", request.cache, BuildError),
-                files.replacing(request.cache) as stream,
-            ):
-                stream.write(ranges.encode(cache, minmax=is_minmax(request.method)))
+            request.cache.write(ranges.encode(cache, minmax=is_minmax(request.method)))
     found = dict(cache.ranges if cache else {})
+    found |= {spelled(name): Range.reaching(limit) for name, limit in request.limits.items()}
     known = {tensor.name for tensor in (*network.reads, *(entry.tensor for entry in network.inputs))}
     used = {name for routes in profiles for step in routes.observed if (name := routes.names.get(step.site.value))}
     for name in request.ranges:
@@ -91,18 +85,13 @@ def _measure(profiles: Sequence[Routes], method: str, batches: Iterable[Batch], 
     return found
 
 
-def _read(path: files.PathLike, model: str, profiles: Sequence[Routes]) -> Cache | None:
+def _read(store: Store, model: str, profiles: Sequence[Routes]) -> Cache | None:
     """None if there is nothing there yet."""
-    name = repr(os.fspath(path))
-    try:
-        contents = Path(path).read_bytes()
-        if not contents.strip():
-            return None
-        cache = ranges.decode(contents)
-    except FileNotFoundError:
+    name, contents = store.name, store.read()
+    if not contents.strip():
         return None
-    except OSError as error:
-        raise BuildError(f"Can't read the calibration cache {name}: {files.explain(error)}. Check the path.") from None
+    try:
+        cache = ranges.decode(contents)
     except ValueError as error:
         raise BuildError(f"The calibration cache {name} is not a whole one: {error}. {_AGAIN}") from None
     if misfit := _misfit(cache, model, profiles):

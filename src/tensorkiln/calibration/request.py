@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import math
 import numbers
-import os
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 from tensorkiln import files
 from tensorkiln.calibration.methods import parse_method
 from tensorkiln.calibration.photos import Preprocess
+from tensorkiln.calibration.stores import Store
 from tensorkiln.dtypes import Array
 from tensorkiln.errors import BuildError
 
@@ -27,19 +27,21 @@ _LARGEST_END = 1e37
 class Request:
     """As `build` documents them. Raises BuildError for one of the wrong kind."""
 
-    data: Data | None
-    method: str
-    cache: files.PathLike | None
-    preprocess: str | None
-    ranges: Mapping[str, Ends]
-    max_error: float | None
-    metric: Metric | None
-    constraints: str
+    data: Data | None = None
+    method: str = DEFAULT_METHOD
+    cache: Store | None = None
+    preprocess: str | None = None
+    ranges: Mapping[str, Ends] = field(default_factory=dict)
+    max_error: float | None = None
+    metric: Metric | None = None
+    constraints: str = "prefer"
+    limits: Mapping[str, float] = field(default_factory=dict)
+    """Largest magnitudes that count as a cache's entries would, and so may be for any tensors."""
+    binds_products_only: bool = False
+    """Whether the layers without a product are exempt from obeying."""
 
     def __post_init__(self) -> None:
         parse_method(self.method)
-        if not isinstance(self.cache, str | os.PathLike | None):
-            raise BuildError(f"calibration_cache must be a path, not {self.cache!r}.")
         if self.parsed_preprocess and self.data is None:
             raise BuildError("preprocess is for photos to calibrate with. Name their folder with --calibration.")
         if not isinstance(self.ranges, Mapping) or not all(isinstance(name, str) for name in self.ranges):

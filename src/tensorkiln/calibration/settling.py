@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import logging
-import os
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -104,7 +103,7 @@ class _Settling:
         if not ranges and profiles[0].is_prequantised:
             return
         if not ranges and has_work:
-            absent = "" if request.cache is None else f" There is no cache at {os.fspath(request.cache)!r} yet."
+            absent = "" if request.cache is None else f" There is no cache at {request.cache.name} yet."
             raise BuildError(
                 f"{label(dtype)} needs the range of each tensor, and the model has no Q/DQ nodes to give them.{absent} "
                 "Give sample inputs with --calibration (from Python, calibration=), "

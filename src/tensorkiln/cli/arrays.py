@@ -7,7 +7,7 @@ import os
 import tokenize
 import zipfile
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -42,22 +42,18 @@ def read_inputs(path: str, inputs: Sequence[TensorInfo]) -> dict[str, Array]:
     return arrays
 
 
-@contextlib.contextmanager
-def _reporting(path: str) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise Error(f"Can't write the outputs to {path!r}: {files.explain(error)}. Choose another path.") from None
-
-
 def check_destination(path: str) -> None:
-    with _reporting(path):
+    with files.writing("the outputs", path, Error):
         files.check_writable(path)
 
 
 def write_outputs(path: str, outputs: Mapping[str, Array]) -> None:
     """As `numpy.savez` would, which can't take every name as a keyword."""
-    with _reporting(path), files.replacing(path) as stream, zipfile.ZipFile(stream, "w") as archive:
+    with (
+        files.writing("the outputs", path, Error),
+        files.replacing(path) as stream,
+        zipfile.ZipFile(stream, "w") as archive,
+    ):
         for name, array in outputs.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                 np.save(member, array, allow_pickle=False)

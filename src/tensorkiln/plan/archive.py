@@ -5,6 +5,7 @@ It is an uncompressed ZIP64 archive whose members' data start on 256-byte bounda
     plan.json       the plan (see `schema`), in UTF-8; its `format_version` is read before anything else
     kernels/NAME    code modules: cubins, or one position-independent blob for the CPU
     weights.bin     every constant, packed for its kernel
+    extras/NAME     what a front end keeps with the engine, if anything
 
 ZIP's CRC-32 of each member is checked. Nothing depends on the time or the machine that wrote it.
 """
@@ -27,7 +28,8 @@ from tensorkiln.plan.memory import aligned_bytes
 from tensorkiln.plan.schema import BUFFER_ALIGNMENT, FORMAT_VERSION, Bundle, Plan
 from tensorkiln.plan.validation import validate
 
-_PLAN, _KERNELS, _WEIGHTS = "plan.json", "kernels/", "weights.bin"
+_PLAN, _KERNELS, _WEIGHTS, _EXTRAS = "plan.json", "kernels/", "weights.bin", "extras/"
+_TENSORRT_TAGS = (b"ptrt", b"ftrt")
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
 _ZIP64_EXTRA_BYTES = 20
 _PADDING_EXTRA = struct.Struct("<HH")
@@ -37,10 +39,8 @@ _REBUILD = "Copy it again, or rebuild it with `tensorkiln build`."
 
 def check_destination(path: files.PathLike) -> None:
     """Raise EngineError now if an engine could not be written to `path` later."""
-    try:
+    with files.writing("the engine", path, EngineError):
         files.check_writable(path)
-    except OSError as error:
-        raise _unwritable(path, error) from None
 
 
 def _check_is_path(path: object) -> None:
@@ -50,22 +50,21 @@ def _check_is_path(path: object) -> None:
 
 def write_engine(bundle: Bundle, path: files.PathLike) -> None:
     _check_is_path(path)
+    with files.writing("the engine", path, EngineError), files.replacing(path) as stream:
+        write_to(stream, bundle)
+
+
+def write_to(stream: BinaryIO, bundle: Bundle) -> None:
     members: dict[str, bytes | memoryview] = {
         _PLAN: json.dumps(codec.encode(bundle.plan), separators=(",", ":")).encode()
     }
     members |= {_KERNELS + name: code for name, code in bundle.modules.items()}
     members[_WEIGHTS] = bundle.weights.data
-    try:
-        with files.replacing(path) as stream, zipfile.ZipFile(stream, "w") as archive:
-            for name, contents in members.items():
-                with archive.open(_aligned_member(name, stream.tell()), "w", force_zip64=True) as member:
-                    member.write(contents)
-    except OSError as error:
-        raise _unwritable(path, error) from None
-
-
-def _unwritable(path: files.PathLike, error: OSError) -> EngineError:
-    return EngineError(f"Can't write the engine to {os.fspath(path)!r}: {files.explain(error)}. Choose another path.")
+    members |= {_EXTRAS + name: contents for name, contents in bundle.extras.items()}
+    with zipfile.ZipFile(stream, "w") as archive:
+        for name, contents in members.items():
+            with archive.open(_aligned_member(name, stream.tell()), "w", force_zip64=True) as member:
+                member.write(contents)
 
 
 def _aligned_member(name: str, position: int) -> zipfile.ZipInfo:
@@ -82,15 +81,20 @@ def read_engine(path: files.PathLike) -> Bundle:
     subject = repr(os.fspath(path))
     try:
         with Path(path).open("rb") as stream:
-            return _read(stream, subject)
+            return read_from(stream, subject)
     except OSError as error:
         raise EngineError(f"Can't read the engine {subject}: {files.explain(error)}. Check the path.") from None
 
 
-def _read(stream: BinaryIO, subject: str) -> Bundle:
+def read_from(stream: BinaryIO, subject: str) -> Bundle:
     start = stream.read(_LOCAL_HEADER.size + len(_PLAN))
     if not start:
         raise EngineError(f"{subject} is empty. {_REBUILD}")
+    if start.startswith(_TENSORRT_TAGS):
+        raise EngineError(
+            f"{subject} is a plan built by NVIDIA's TensorRT, which tensorkiln can't run. "
+            "Delete it, and build the engine again from its model with tensorkiln."
+        )
     if not start.startswith(b"PK") or not start.endswith(_PLAN.encode()):
         hint = "It may be an ONNX model: build an engine from it" if start[0] == 8 else "Build one from an ONNX model"
         raise EngineError(f"{subject} is not a tensorkiln engine. {hint} with `tensorkiln build`.")
@@ -101,15 +105,16 @@ def _read(stream: BinaryIO, subject: str) -> Bundle:
         if _PLAN not in members or _WEIGHTS not in members:
             raise ValueError("a part is missing")
         plan = _decode_plan(members[_PLAN].tobytes(), subject)
-        modules = {
-            name.removeprefix(_KERNELS): data.tobytes() for name, data in members.items() if name.startswith(_KERNELS)
-        }
-        bundle = Bundle(plan, modules, members[_WEIGHTS])
+        modules, extras = (
+            {name.removeprefix(folder): data.tobytes() for name, data in members.items() if name.startswith(folder)}
+            for folder in (_KERNELS, _EXTRAS)
+        )
+        bundle = Bundle(plan, modules, members[_WEIGHTS], extras)
         validate(bundle)
     except (zipfile.BadZipFile, NotImplementedError, struct.error, OSError):
-        raise EngineError(f"The engine {subject} is cut short or damaged. {_REBUILD}") from None
+        raise EngineError(f"{subject} is cut short or damaged. {_REBUILD}") from None
     except (ValueError, RecursionError) as error:
-        raise EngineError(f"The engine {subject} is damaged: {error}. {_REBUILD}") from None
+        raise EngineError(f"{subject} is damaged: {error}. {_REBUILD}") from None
     return bundle
 
 
@@ -134,7 +139,7 @@ def _decode_plan(text: bytes, subject: str) -> Plan:
     version = data.get("format_version") if isinstance(data, dict) else None
     if isinstance(version, int) and version > FORMAT_VERSION:
         raise EngineError(
-            f"The engine {subject} has format version {version}, but this tensorkiln reads up to {FORMAT_VERSION}. "
+            f"{subject} has format version {version}, but this tensorkiln reads up to {FORMAT_VERSION}. "
             "Upgrade tensorkiln, or rebuild the engine with this version."
         )
     if version != FORMAT_VERSION:

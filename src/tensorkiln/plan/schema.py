@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
 from tensorkiln.dtypes import Array, DType
@@ -247,3 +247,5 @@ class Bundle:
     modules: Mapping[str, bytes]
     weights: Array
     """Bytes, aligned to BUFFER_ALIGNMENT."""
+    extras: Mapping[str, bytes] = field(default_factory=dict)
+    """What a front end keeps with the engine. Running it needs none of this."""

@@ -37,12 +37,13 @@ class Context:
     A context serves one run at a time; use one for each thread or stream that should run side by side.
     """
 
-    def __init__(self, loaded: LoadedEngine) -> None:
+    def __init__(self, loaded: LoadedEngine, arena: Memory | None = None) -> None:
         self._loaded = loaded
+        self._profile: int | None = None
         self._program = loaded.programs[0]
         self._device = loaded.device
         with self._device.active():
-            self._workspace = loaded.new_workspace()
+            self._workspace = loaded.new_workspace(arena)
             self._enqueued = self._device.new_marker()
         self._stream = self._workspace.stream
         self._executions: collections.OrderedDict[object, Execution] = collections.OrderedDict()
@@ -166,9 +167,9 @@ class Context:
         return view
 
     def _execution(self, input_shapes: shapes.Shapes, contents: shapes.Shapes) -> Execution:
-        known, key = self._executions, (input_shapes, contents)
+        known, key = self._executions, (input_shapes, contents, self._profile)
         if key not in known:
-            known[key] = Execution(self._loaded, self._workspace, input_shapes, contents)
+            known[key] = Execution(self._loaded, self._workspace, *key)
             if len(known) > _MOST_SHAPES:
                 known.popitem(last=False)
         known.move_to_end(key)

@@ -10,7 +10,7 @@ import numpy as np
 from tensorkiln.dtypes import Array
 from tensorkiln.plan.schema import KernelNote, TensorNote
 from tensorkiln.runtime import shapes
-from tensorkiln.runtime.device import Dispatch, Work
+from tensorkiln.runtime.device import Device, Dispatch, Work
 from tensorkiln.runtime.execution import Execution
 from tensorkiln.runtime.loaded import LoadedEngine
 from tensorkiln.runtime.tensors import view_of
@@ -39,21 +39,14 @@ class Probe:
 
     def runs_us(self, seconds: float) -> list[float]:
         """The time of each run, for about `seconds` after a warm-up."""
-        self._repeat(self.execution, seconds / 10)
-        return self._repeat(self.execution, seconds)
+        with self._device.active():
+            _repeat(self.execution, self._device, self._stream, seconds / 10)
+            return _repeat(self.execution, self._device, self._stream, seconds)
 
     def kernels_us(self, seconds: float) -> list[float]:
         """The median time of each kernel's launches, repeated alone, and so with their data in the cache."""
-        launches: list[list[Dispatch]] = [[] for _ in self.execution.program.kernels]
         with self._device.active():
-            for segment in self.execution.segments(self._stream):
-                segment.script.run(self._stream)
-                for step, launch in enumerate(segment.launches):
-                    launches[launch.kernel].append(segment.script.current(step))
-        # On a GPU, one launch is too short to time by itself.
-        copies = 1 if self._device.gpu is None else _REPEATED_LAUNCHES
-        scripts = (self._device.script(own * copies) for own in launches)
-        return [statistics.median(self._repeat(script, seconds / len(launches))) / copies for script in scripts]
+            return time_kernels(self.execution, self._device, self._stream, seconds)
 
     def results(self) -> Iterator[tuple[KernelNote, Array | None]]:
         """Each kernel of one run in turn, with the model's tensor that it wrote, if it wrote one."""
@@ -78,12 +71,25 @@ class Probe:
             dtype.numpy
         )
 
-    def _repeat(self, work: Work, seconds: float) -> list[float]:
-        with self._device.active():
-            times = self._device.time_us(work, self._stream, 3)
-            # Each run costs the host some microseconds too, which bounds the count for the tiniest scripts.
-            remaining = int(seconds * 1e6 / max(statistics.median(times), 20)) - len(times)
-            while remaining > 0:
-                times += self._device.time_us(work, self._stream, min(remaining, _BATCH_OF_RUNS))
-                remaining -= _BATCH_OF_RUNS
-        return times
+
+def time_kernels(execution: Execution, device: Device, stream: int, seconds: float) -> list[float]:
+    """In microseconds, after one run. The outputs are spoilt."""
+    launches: list[list[Dispatch]] = [[] for _ in execution.program.kernels]
+    for segment in execution.segments(stream):
+        segment.script.run(stream)
+        for step, launch in enumerate(segment.launches):
+            launches[launch.kernel].append(segment.script.current(step))
+    # On a GPU, one launch is too short to time by itself.
+    copies = 1 if device.gpu is None else _REPEATED_LAUNCHES
+    scripts = (device.script(own * copies) for own in launches)
+    return [statistics.median(_repeat(own, device, stream, seconds / len(launches))) / copies for own in scripts]
+
+
+def _repeat(work: Work, device: Device, stream: int, seconds: float) -> list[float]:
+    times = device.time_us(work, stream, 3)
+    # Each run costs the host some microseconds too, which bounds the count for the tiniest scripts.
+    remaining = int(seconds * 1e6 / max(statistics.median(times), 20)) - len(times)
+    while remaining > 0:
+        times += device.time_us(work, stream, min(remaining, _BATCH_OF_RUNS))
+        remaining -= _BATCH_OF_RUNS
+    return times

@@ -6,7 +6,7 @@ import math
 from collections.abc import Mapping, Sequence
 
 from tensorkiln.errors import InputError, ShapeError
-from tensorkiln.plan.schema import Check, Port, Program, Read
+from tensorkiln.plan.schema import Check, Port, Program, Read, ShapeRange
 from tensorkiln.runtime.tensors import View
 
 Shapes = tuple[tuple[int, ...], ...]
@@ -45,29 +45,33 @@ def best_program(programs: Sequence[Program], shapes: Shapes) -> int:
             raise ShapeError(
                 f"{objections[0]}. Resize the input or, if the model allows, rebuild with a wider --shape."
             )
-        listed = "".join(f"\n  Profile {number}: {objection}." for number, objection in enumerate(objections))
+        listed = "".join(f"\n  Profile {number}: {text}." for number, text in enumerate(objections))
         raise ShapeError(f"No profile takes these inputs. Resize them, or rebuild with a wider --shape.{listed}")
 
     def distance(number: int) -> float:
         pairs = zip(programs[number].profile, shapes, strict=True)
         return sum(abs(math.log((math.prod(shape) + 1) / (math.prod(bounds.opt) + 1))) for bounds, shape in pairs)
 
-    return min((number for number, objection in enumerate(objections) if not objection), key=distance)
+    return min((number for number, text in enumerate(objections) if not text), key=distance)
 
 
 def _objection(program: Program, shapes: Shapes) -> str | None:
-    for port, bounds, shape in zip(program.inputs, program.profile, shapes, strict=True):
-        if len(shape) != len(bounds.min):
-            raise ShapeError(
-                f"Input {port.name!r} has shape {list(shape)}, but this engine takes {len(bounds.min)} "
-                f"dimensions there: [{', '.join(port.labels)}]. Reshape the input."
+    return next(filter(None, map(objection, program.inputs, program.profile, shapes)), None)
+
+
+def objection(port: Port, bounds: ShapeRange, shape: Sequence[int]) -> str | None:
+    """Why the shape is outside the range. Raises ShapeError for another rank."""
+    if len(shape) != len(bounds.min):
+        raise ShapeError(
+            f"Input {port.name!r} has shape {list(shape)}, but this engine takes {len(bounds.min)} "
+            f"dimensions there: [{', '.join(port.labels)}]. Reshape the input."
+        )
+    for axis, (size, least, most) in enumerate(zip(shape, bounds.min, bounds.max, strict=True)):
+        if not least <= size <= most:
+            return (
+                f"Input {port.name!r} has size {size} on axis {axis} of {list(shape)}, but this engine accepts "
+                + _range_text(least, most)
             )
-        for axis, (size, least, most) in enumerate(zip(shape, bounds.min, bounds.max, strict=True)):
-            if not least <= size <= most:
-                return (
-                    f"Input {port.name!r} has size {size} on axis {axis} of {list(shape)}, but this engine accepts "
-                    + _range_text(least, most)
-                )
     return None
 
 

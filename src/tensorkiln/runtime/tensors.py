@@ -100,6 +100,8 @@ def view_of(tensor: Any, subject: str, stream: int | None) -> View:
 
     A GPU tensor's library makes `stream` wait for its pending work; with None, nothing waits.
     """
+    if isinstance(tensor, View):
+        return tensor
     if isinstance(tensor, np.ndarray | np.generic):
         array = np.asarray(tensor)
         dense = array.flags.c_contiguous and array.dtype.isnative and array.flags.aligned

@@ -1,1 +1,64 @@
-"""TensorRT 10's Python API, over tensorkiln."""
+"""TensorRT 10's Python API, over tensorkiln: `import tensorkiln.trt as trt`. See docs/tensorrt.md.
+
+The names in `__all__` are public, and the submodules are private. What only building needs is loaded on first use.
+"""
+
+import importlib
+from typing import Any
+
+from tensorkiln.trt.values import DataType
+
+__version__ = "10.13.3"
+
+_NAMES = {
+    "logger": "ILogger Logger",
+    "values": "DataType Dims Dims2 Dims3 Dims4 DimsHW IHostMemory Permutation Weights nptype volume",
+    "enums": """BuilderFlag CalibrationAlgoType DeviceType EngineCapability ExecutionContextAllocationStrategy
+        HardwareCompatibilityLevel LayerInformationFormat MemoryPoolType NetworkDefinitionCreationFlag PreviewFeature
+        ProfilingVerbosity QuantizationFlag RuntimePlatform SeekPosition TacticSource TempfileControlFlag TensorFormat
+        TensorIOMode TensorLocation TilingOptimizationLevel WeightsRole""",
+    "runtime": "IStreamReader IStreamReaderV2 Runtime",
+    "engine": "ICudaEngine",
+    "context": "IExecutionContext IOutputAllocator IProfiler Profiler",
+    "inspector": "EngineInspector",
+    "builder": "Builder",
+    "config": "IBuilderConfig",
+    "profile": "IOptimizationProfile",
+    "timing": "ITimingCache",
+    "monitor": "IProgressMonitor",
+    "calibrators": """IInt8Calibrator IInt8EntropyCalibrator IInt8EntropyCalibrator2 IInt8LegacyCalibrator
+        IInt8MinMaxCalibrator""",
+    "algorithms": "IAlgorithm IAlgorithmContext IAlgorithmIOInfo IAlgorithmSelector IAlgorithmVariant",
+    "refitter": "Refitter",
+    "wts": "read_wts",
+}
+_HOMES = {name: module for module, names in _NAMES.items() for name in names.split()}
+_PACKAGES = ("plugins", "network", "plugins.layers", "parser")
+"""These list their own names."""
+_TYPES = dict(
+    zip(
+        ("float32", "float16", "int8", "int32", "bool", "uint8", "fp8", "bfloat16", "int64", "int4", "fp4"),
+        DataType,
+        strict=True,
+    )
+)
+
+
+def _module(name: str) -> Any:
+    return importlib.import_module(f"{__name__}.{name}")
+
+
+def __getattr__(name: str) -> Any:
+    if name == "__all__":
+        return sorted({*_HOMES, *_TYPES, *(own for package in _PACKAGES for own in _module(package).__all__)})
+    if name in _TYPES:
+        return _TYPES[name]
+    is_public = name[:1].isupper() or name.startswith(("get_", "init_"))
+    homes = (package for package in _PACKAGES if is_public and name in _module(package).__all__)
+    if (home := _HOMES.get(name) or next(homes, None)) is None:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return globals().setdefault(name, getattr(_module(home), name))
+
+
+def __dir__() -> list[str]:
+    return [*__getattr__("__all__"), "__version__"]

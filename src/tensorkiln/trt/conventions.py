@@ -6,7 +6,7 @@ import functools
 import operator
 import traceback
 from collections.abc import Callable, Sequence
-from typing import Any, Concatenate, ParamSpec, Self, TypeVar
+from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar
 
 from tensorkiln.errors import Error
 from tensorkiln.trt.enums import Severity
@@ -40,6 +40,25 @@ class Logged:
 
     def _complain(self, call: str, problem: object) -> None:
         tell(self._logger, Severity.ERROR, f"{type(self).__name__}.{call}: {problem}")
+
+
+class Unused(Generic[T]):
+    """An attribute that keeps what it is set to, and says that this has no effect."""
+
+    def __init__(self, default: T, reason: str = "") -> None:
+        self._default, self._reason = default, reason and f", as {reason}"
+
+    def __set_name__(self, _: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, owner: Logged | None, _: type) -> T:
+        value: T = vars(owner).get(self._name, self._default) if owner is not None else self._default
+        return value
+
+    def __set__(self, owner: Logged, value: T) -> None:
+        if value != self._default:
+            owner._warn(f"{type(owner).__name__}.{self._name} has no effect{self._reason}.")
+        vars(owner)[self._name] = value
 
 
 def reported(

@@ -147,9 +147,8 @@ class Weights:
     """An array that is used in place, so a change to it shows until the build. An empty one stands for none."""
 
     def __init__(self, *arguments: Any, **named: Any) -> None:
-        first, *others = (*arguments, *(named[key] for key in ("a", "type", "ptr", "count") if key in named)) or [
-            DataType.FLOAT
-        ]
+        given: list[Any] = [*arguments, *(named[key] for key in ("a", "type", "ptr", "count") if key in named)]
+        first, *others = given or [DataType.FLOAT]
         if isinstance(first, DataType):
             address, count = others or (0, 0)
             dtype = own_type(first).numpy

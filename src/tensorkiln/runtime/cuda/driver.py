@@ -51,6 +51,8 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {
     "cuDevicePrimaryCtxRetain": (_OUT, c_int),
     "cuCtxPushCurrent_v2": (c_void_p,),
     "cuCtxPopCurrent_v2": (_OUT,),
+    "cuCtxGetCurrent": (_OUT,),
+    "cuCtxGetDevice": (POINTER(c_int),),
     "cuThreadExchangeStreamCaptureMode": (POINTER(c_int),),
     "cuMemAlloc_v2": (_OUT, c_size_t),
     "cuMemFree_v2": (c_uint64,),
@@ -163,6 +165,12 @@ def require_version(version: int) -> None:
 
 def cards() -> list[Card]:
     return [_card(ordinal) for ordinal in range(driver().get(c_int, "cuDeviceGetCount"))]
+
+
+def current_ordinal() -> int:
+    """The GPU that this thread has made current through any library, or else the first."""
+    api = driver()
+    return api.get(c_int, "cuCtxGetDevice") if api.get(c_void_p, "cuCtxGetCurrent") else 0
 
 
 def find_card(ordinal: int) -> Card:

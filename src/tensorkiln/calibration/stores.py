@@ -1,0 +1,51 @@
+"""Where a calibration cache is kept."""
+
+from __future__ import annotations
+
+import abc
+import os
+from pathlib import Path
+
+from tensorkiln import files
+from tensorkiln.errors import BuildError
+
+_SUBJECT = "the calibration cache"
+
+
+class Store(abc.ABC):
+    name: str
+    """As it follows "the calibration cache" in a message."""
+
+    @abc.abstractmethod
+    def read(self) -> bytes:
+        """Nothing if there is no cache yet."""
+
+    def check(self) -> None:  # noqa: B027
+        """Raise BuildError now if `write` would later."""
+
+    @abc.abstractmethod
+    def write(self, contents: bytes) -> None: ...
+
+
+class FileStore(Store):
+    def __init__(self, path: files.PathLike) -> None:
+        if not isinstance(path, str | os.PathLike):
+            raise BuildError(f"calibration_cache must be a path, not {path!r}.")
+        self._path = path
+        self.name = repr(os.fspath(path))
+
+    def read(self) -> bytes:
+        try:
+            return Path(self._path).read_bytes()
+        except FileNotFoundError:
+            return b""
+        except OSError as error:
+            raise BuildError(f"Can't read {_SUBJECT} {self.name}: {files.explain(error)}. Check the path.") from None
+
+    def check(self) -> None:
+        with files.writing(_SUBJECT, self._path, BuildError):
+            files.check_writable(self._path)
+
+    def write(self, contents: bytes) -> None:
+        with files.writing(_SUBJECT, self._path, BuildError), files.replacing(self._path) as stream:
+            stream.write(contents)

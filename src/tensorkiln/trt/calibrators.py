@@ -1,0 +1,147 @@
+"""INT8 calibrators, as sources of batches and keepers of the calibration cache."""
+
+from __future__ import annotations
+
+import itertools
+import numbers
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from tensorkiln.calibration.stores import Store
+from tensorkiln.dtypes import Array, DType
+from tensorkiln.errors import BuildError
+from tensorkiln.runtime.cpu import CpuDevice
+from tensorkiln.runtime.cuda import driver
+from tensorkiln.runtime.cuda.device import CudaDevice
+from tensorkiln.runtime.device import Device
+from tensorkiln.runtime.tensors import view_of
+from tensorkiln.trt import devices
+from tensorkiln.trt.conventions import called_back
+from tensorkiln.trt.enums import CalibrationAlgoType
+
+_FAILED = object()
+
+
+class IInt8Calibrator:
+    def get_algorithm(self) -> CalibrationAlgoType:
+        raise NotImplementedError(f"{type(self).__name__} must define get_algorithm().")
+
+    def get_batch_size(self) -> int:
+        """Only an implicit batch needs it."""
+        return 1
+
+    def get_batch(self, names: list[str]) -> Sequence[int] | None:
+        raise NotImplementedError(f"{type(self).__name__} must define get_batch(names).")
+
+    def read_calibration_cache(self) -> Any:
+        return None
+
+    def write_calibration_cache(self, cache: memoryview) -> None:
+        pass
+
+
+class IInt8LegacyCalibrator(IInt8Calibrator):
+    def get_algorithm(self) -> CalibrationAlgoType:
+        return CalibrationAlgoType.LEGACY_CALIBRATION
+
+    def get_quantile(self) -> float:
+        return 0.9999
+
+    def get_regression_cutoff(self) -> float:
+        return 1.0
+
+
+class IInt8EntropyCalibrator(IInt8Calibrator):
+    def get_algorithm(self) -> CalibrationAlgoType:
+        return CalibrationAlgoType.ENTROPY_CALIBRATION
+
+
+class IInt8EntropyCalibrator2(IInt8Calibrator):
+    def get_algorithm(self) -> CalibrationAlgoType:
+        return CalibrationAlgoType.ENTROPY_CALIBRATION_2
+
+
+class IInt8MinMaxCalibrator(IInt8Calibrator):
+    def get_algorithm(self) -> CalibrationAlgoType:
+        return CalibrationAlgoType.MINMAX_CALIBRATION
+
+
+def method_of(calibrator: IInt8Calibrator) -> str:
+    algorithm = _ask(calibrator, "get_algorithm")
+    if algorithm is CalibrationAlgoType.LEGACY_CALIBRATION and isinstance(calibrator, IInt8LegacyCalibrator):
+        return f"percentile={min(max(100 * _ask(calibrator, 'get_quantile'), 50), 100):f}"
+    return "minmax" if algorithm is CalibrationAlgoType.MINMAX_CALIBRATION else "entropy"
+
+
+def batch_size_of(calibrator: IInt8Calibrator) -> int:
+    size = _ask(calibrator, "get_batch_size")
+    if not isinstance(size, numbers.Integral) or int(size) < 1:
+        raise BuildError(f"The calibrator's get_batch_size returned {size!r}. Return a whole number from 1 up.")
+    return int(size)
+
+
+def _ask(calibrator: IInt8Calibrator, method: str, *arguments: Any) -> Any:
+    if (answer := called_back(_FAILED, getattr(calibrator, method), *arguments)) is _FAILED:
+        raise BuildError(f"The calibrator's {method} raised the exception that is printed above.")
+    return answer
+
+
+class KeptCache(Store):
+    """It holds the cache, and tells the calibrator, if there is one, of a new one."""
+
+    name = "of the calibrator"
+
+    def __init__(self, contents: bytes, calibrator: IInt8Calibrator | None = None) -> None:
+        self.contents, self._calibrator = contents, calibrator
+
+    @staticmethod
+    def of(calibrator: IInt8Calibrator) -> KeptCache:
+        given = called_back(None, calibrator.read_calibration_cache)
+        try:
+            return KeptCache(b"" if given is None else bytes(memoryview(given)), calibrator)
+        except TypeError:
+            raise BuildError(
+                f"The calibrator's read_calibration_cache returned a {type(given).__name__}. Return bytes or None."
+            ) from None
+
+    def read(self) -> bytes:
+        return self.contents
+
+    def write(self, contents: bytes) -> None:
+        self.contents = contents
+        if self._calibrator is not None:
+            called_back(None, self._calibrator.write_calibration_cache, memoryview(contents))
+
+
+def batches_from(
+    calibrator: IInt8Calibrator, inputs: Mapping[str, tuple[DType, Sequence[int]]], on_host: Sequence[str]
+) -> Iterator[dict[str, Array]]:
+    """As in TensorRT, data of any float type come as float32, and an exception ends them."""
+    name, host = devices.to_run_on(), CpuDevice(1)
+    device: Device = host if name == "cpu" else CudaDevice(driver.find_card(int(name.partition(":")[2] or 0)))
+    for number in itertools.count():
+        if not (pointers := called_back(None, calibrator.get_batch, list(inputs))):
+            if not number:
+                raise BuildError("The calibrator's get_batch gave no batch, and it has no cache. Give it either.")
+            return
+        batch: dict[str, Array] = {}
+        for (input_name, (dtype, shape)), address in zip(inputs.items(), _addresses(pointers, inputs), strict=True):
+            batch[input_name] = np.empty(shape, np.float32 if dtype.is_float else dtype.numpy)
+            source = host if input_name in on_host else device
+            with source.active():
+                source.read(view_of(batch[input_name], "", None), address, 0)
+        yield batch
+
+
+def _addresses(pointers: Any, inputs: Mapping[str, Any]) -> list[int]:
+    try:
+        addresses = list(map(int, pointers))
+    except (TypeError, ValueError):
+        addresses = []
+    if len(addresses) != len(inputs) or not all(addresses):
+        raise BuildError(
+            f"The calibrator's get_batch returned {pointers!r}. Return a pointer for each of {list(inputs)}."
+        )
+    return addresses

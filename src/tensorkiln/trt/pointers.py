@@ -1,0 +1,44 @@
+"""A context whose tensors are bare pointers, and whose profile is the caller's choice."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+
+from tensorkiln.plan.schema import Port
+from tensorkiln.runtime.context import Context
+from tensorkiln.runtime.device import Memory
+from tensorkiln.runtime.loaded import LoadedEngine
+from tensorkiln.runtime.probe import time_kernels
+from tensorkiln.runtime.tensors import View
+
+_SOMEWHERE = 256
+
+
+class PointerContext(Context):
+    """Outputs that are not bound go where `place` says, which it is asked as soon as their shapes are known."""
+
+    def __init__(self, loaded: LoadedEngine, arena: Memory | None) -> None:
+        super().__init__(loaded, arena)
+        self.place: Callable[[Port, tuple[int, ...]], int] | None = None
+
+    def use(self, profile: int, arena: Memory | None) -> None:
+        self._profile = profile
+        if arena is not None and arena.address != self._workspace.arena.address:
+            self._workspace = dataclasses.replace(self._workspace, arena=arena)
+            self._executions.clear()
+
+    def view(self, port: Port, address: int, shape: tuple[int, ...], *, on_host: bool = False) -> View:
+        """An empty tensor's pointer may be null."""
+        gpu = None if on_host else self._device.gpu
+        return View(address or _SOMEWHERE, port.dtype.value, shape, port.dtype.itemsize, None, gpu, None)
+
+    def _new_output(self, shape: tuple[int, ...], port: Port, *, on_device: bool) -> View:
+        assert self.place is not None
+        return self.view(port, self.place(port, shape), shape)
+
+    def kernels_us(self, stream: int) -> list[float]:
+        """For the tensors of the last run, whose outputs this spoils."""
+        assert self._binding is not None
+        with self._lock, self._device.active():
+            return time_kernels(self._binding.execution, self._device, stream, 0)

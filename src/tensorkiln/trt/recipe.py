@@ -1,0 +1,75 @@
+"""What decides an engine's kernels, apart from its network. A refit follows the same recipe again."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from tensorkiln.builder import build_network
+from tensorkiln.calibration.request import DEFAULT_METHOD, Request
+from tensorkiln.calibration.stores import Store
+from tensorkiln.frontends.onnx import import_model
+from tensorkiln.network.network import Network
+from tensorkiln.options import Options
+from tensorkiln.plan.schema import Bundle
+from tensorkiln.trt.blueprint import Blueprint
+from tensorkiln.tuning.cache import Cache
+from tensorkiln.tuning.progress import Progress
+
+Ranges: TypeAlias = Mapping[str, Sequence[Sequence[int]]]
+"""By input, a min, opt and max."""
+
+
+def network_of(blueprint: Blueprint) -> Network:
+    for lowerings in ("tensorkiln.trt.network", "tensorkiln.trt8.network", "tensorkiln.trt.plugins.layers"):
+        importlib.import_module(lowerings)
+    return import_model(blueprint.model, None, blueprint.weights)
+
+
+@dataclass(frozen=True)
+class Calibration:
+    cache: Store | None = None
+    batches: Iterable[Mapping[str, Any]] | None = None
+    method: str = DEFAULT_METHOD
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """All of it is JSON's."""
+
+    device: str
+    precision: str
+    beside_codes: str
+    tf32: bool
+    layer_precisions: Mapping[str, str]
+    obeys: bool
+    shapes: Sequence[Ranges]
+    bounds: Ranges
+    limits: Mapping[str, float]
+    workspace: int | None
+
+    def follow(
+        self, network: Network, calibration: Calibration, cache: Cache, progress: Progress, **tuning: Any
+    ) -> Bundle:
+        """`tuning` has further `Options`."""
+        options = Options(
+            precision=self.precision,
+            beside_codes=self.beside_codes,
+            tf32=self.tf32,
+            layer_precisions=self.layer_precisions,
+            shapes=self.shapes,
+            bounds=self.bounds,
+            workspace=self.workspace,
+            **tuning,
+        )
+        request = Request(
+            data=calibration.batches,
+            method=calibration.method,
+            cache=calibration.cache,
+            limits=self.limits,
+            constraints="obey" if self.obeys else "prefer",
+            binds_products_only=True,
+        )
+        return build_network(network, "model.onnx", self.device, options, request, cache, progress)

@@ -1,0 +1,157 @@
+"""Refitting, by building again with the engine's own tactics and no timing."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from tensorkiln.dtypes import Array, DType
+from tensorkiln.errors import EngineError, InputError
+from tensorkiln.plan.schema import Launch, Program
+from tensorkiln.runtime.tensors import view_of
+from tensorkiln.trt import keeping
+from tensorkiln.trt.calibrators import KeptCache
+from tensorkiln.trt.conventions import Logged, Scoped, Unused, expect, reported
+from tensorkiln.trt.engine import ICudaEngine
+from tensorkiln.trt.enums import TensorLocation, WeightsRole
+from tensorkiln.trt.logger import ILogger, listening
+from tensorkiln.trt.recipe import Calibration, network_of
+from tensorkiln.trt.timing import BuildCache
+from tensorkiln.trt.values import Weights, flat_weights
+from tensorkiln.tuning.overlap import with_overlap
+from tensorkiln.tuning.progress import Progress
+from tensorkiln.tuning.selector import KernelInfo, Selector, TacticInfo
+
+
+class Refitter(Logged, Scoped):
+    max_threads = Unused(1)
+    error_recorder = Unused[Any](None, "errors go to the logger")
+    weights_validation = Unused(True)
+
+    def __init__(self, engine: ICudaEngine, logger: ILogger) -> None:
+        super().__init__(logger)
+        self._engine = expect(engine, ICudaEngine, "The engine")
+        try:
+            if not engine.refittable:
+                raise EngineError("The engine is not refittable. Build it with BuilderFlag.REFIT.")
+            self._blueprint, self._recipe, self._ranges = keeping.unpack(engine._bundle.extras)
+        except EngineError as error:
+            self._complain("__init__", error)
+            raise TypeError(str(error)) from None
+        self._given: dict[str, Array] = {}
+
+    @property
+    def logger(self) -> ILogger:
+        return self._logger
+
+    def get_all(self) -> tuple[list[str], list[WeightsRole]]:
+        return [layer for layer, _ in self._blueprint.roles], [role for _, role in self._blueprint.roles]
+
+    def get_all_weights(self) -> list[str]:
+        return list(self._blueprint.named_weights)
+
+    def get_missing(self) -> tuple[list[str], list[WeightsRole]]:
+        """None ever are, as the engine keeps them all."""
+        return [], []
+
+    def get_missing_weights(self) -> list[str]:
+        return []
+
+    @reported(False)
+    def set_weights(self, layer_name: str, role: WeightsRole, weights: Weights | Array) -> bool:
+        if (layer_name, role) not in self._blueprint.roles:
+            raise InputError(
+                f"Layer {layer_name!r} has no weights in the role {role}. get_all() lists those there are."
+            )
+        return self._set([self._blueprint.roles[layer_name, role]], f"{role} of {layer_name!r}", flat_weights(weights))
+
+    @reported(False)
+    def set_named_weights(
+        self, name: str, weights: Weights | Array, location: TensorLocation = TensorLocation.HOST
+    ) -> bool:
+        array = flat_weights(weights)
+        if location is TensorLocation.DEVICE:
+            address, array, device = array.ctypes.data, np.empty_like(array), self._engine._loaded.device
+            with device.active():
+                device.read(view_of(array, "", None), address, 0)
+        return self._set(self._named(name), repr(name), array)
+
+    @reported(None)
+    def get_named_weights(self, weights_name: str) -> Weights:
+        return Weights(self._given.get(self._named(weights_name)[0], np.empty(0, np.float32)))
+
+    @reported(None)
+    def get_weights_prototype(self, weights_name: str) -> Weights:
+        return Weights(self._blueprint.weights[self._named(weights_name)[0]])
+
+    @reported(False)
+    def unset_named_weights(self, weights_name: str) -> bool:
+        return any([self._given.pop(name, None) is not None for name in self._named(weights_name)])  # noqa: C419
+
+    def _named(self, name: str) -> Sequence[str]:
+        if name not in self._blueprint.named_weights:
+            raise InputError(f"The engine has no weights named {name!r}. get_all_weights() lists those it has.")
+        return self._blueprint.named_weights[name]
+
+    def _set(self, names: Iterable[str], subject: str, array: Array) -> bool:
+        for name in names:
+            old = self._blueprint.weights[name]
+            if (array.size, array.dtype) != (old.size, old.dtype):
+                raise InputError(
+                    f"The weights {subject} are {old.size:,} of {DType.of(old.dtype)}, but {array.size:,} of "
+                    f"{DType.of(array.dtype)} are given. A refit keeps their count and type."
+                )
+            self._given[name] = array.reshape(old.shape)
+        return True
+
+    @reported(False)
+    def refit_cuda_engine(self) -> bool:
+        old = self._engine._bundle
+        blueprint, _, _ = keeping.unpack(old.extras)
+        blueprint = dataclasses.replace(blueprint, weights={**blueprint.weights, **self._given})
+        recipe = dataclasses.replace(self._recipe, device=old.plan.programs[0].target.name)
+        ranges = KeptCache(self._ranges) if self._ranges else None
+        with listening(self._logger):
+            new = recipe.follow(
+                network_of(blueprint),
+                Calibration(ranges),
+                BuildCache(None, ()),
+                Progress(shown=False),
+                level=0,
+                selector=_AsBefore(old.plan.programs),
+            )
+        programs = tuple(map(_overlapping_as, new.plan.programs, old.plan.programs))
+        extras = {**old.extras, **keeping.pack(blueprint, self._recipe, ranges)}
+        self._engine._replace(
+            dataclasses.replace(new, plan=dataclasses.replace(old.plan, programs=programs), extras=extras)
+        )
+        return True
+
+    def refit_cuda_engine_async(self, stream_handle: int) -> bool:
+        """It waits for the stream, and then for the refit."""
+        device = self._engine._loaded.device
+        with device.active():
+            device.synchronize(stream_handle)
+        return self.refit_cuda_engine()
+
+
+class _AsBefore(Selector):
+    """New weights may fold differently, and a kernel that is new takes the cost model's choice."""
+
+    def __init__(self, programs: Sequence[Program]) -> None:
+        self._tactics: dict[object, list[str]] = {}
+        for profile, program in enumerate(programs):
+            for note in program.kernels:
+                self._tactics.setdefault((profile, note.kind, note.layers), []).append(note.tactic)
+
+    def select(self, kernel: KernelInfo, tactics: Sequence[TacticInfo]) -> Iterable[int]:
+        earlier = self._tactics.get((kernel.profile, kernel.kind, kernel.layers))
+        wanted = earlier.pop(0) if earlier else None
+        return [place for place, tactic in enumerate(tactics) if tactic.id == wanted]
+
+
+def _overlapping_as(program: Program, old: Program) -> Program:
+    return with_overlap(program, overlap=any(isinstance(step, Launch) and step.overlap for step in old.steps))
