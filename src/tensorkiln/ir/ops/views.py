@@ -190,11 +190,12 @@ def pad(
             first = sizes.maximum(-start, 0)
             kept = extent - first - sizes.maximum(-end, 0)
             core.require_at_least(kept, 1, f"{border.value} padding needs a dimension that is not empty")
-            index.append(first + _bordered(position - first, kept, border))
+            index.append(first + bordered(position - first, kept, border))
     return reindex(source, shape, index, conditions=conditions, fill=fill)
 
 
-def _bordered(position: Size, extent: Size, border: Border) -> Size:
+def bordered(position: Size, extent: Size, border: Border) -> Size:
+    """The position inside a dimension that one beyond its edge stands for."""
     if border is Border.EDGE:
         return sizes.clamp(position, 0, extent - 1)
     if border is Border.WRAP:
