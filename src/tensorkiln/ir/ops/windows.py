@@ -50,16 +50,16 @@ class Slide:
         """Padded so that there is a window for every stride."""
         needed = sizes.maximum(self.span - 1 - (extent - 1) % self.stride, 0)
         before = self.padded_by(needed, extra_after=extra_after).before
-        return dataclasses.replace(self, before=before)._ending_after(sizes.ceil_divide(extent, self.stride), extent)
+        return dataclasses.replace(self, before=before).ending_after(sizes.ceil_divide(extent, self.stride), extent)
 
     def rounded_up(self, extent: Size) -> Slide:
         """Padded further to keep a last partial window, unless that would start beyond the data."""
         count = sizes.ceil_divide(extent + self.before + self.after - self.span, self.stride) + 1
         count = sizes.minimum(count, sizes.ceil_divide(extent + self.before, self.stride))
         core.require_at_least(count, 1, "no window fits in the input")
-        return self._ending_after(count, extent)
+        return self.ending_after(count, extent)
 
-    def _ending_after(self, count: Size, extent: Size) -> Slide:
+    def ending_after(self, count: Size, extent: Size) -> Slide:
         """Padded so that exactly `count` windows fit, in a form from which `count` comes back unchanged."""
         after = (count - 1) * self.stride + self.span - extent - self.before
         return dataclasses.replace(self, after=after)
