@@ -268,6 +268,7 @@ def failing():
         ({"calibration": DATA, "calibration_method": "percentile=101"}, "from 50 to 100"),
         ({"calibration": DATA, "calibration_cache": "absent/ranges.cache"}, "Can't write the calibration cache"),
         ({"calibration": DATA, "layer_precisions": {"head": "fp8"}}, "both INT8 and FP8"),
+        ({"calibration": DATA, "calibration_cache": "both", "save_tactics": "./both"}, "the same file"),
         ({"ranges": {"picture": 1}}, "'picture', which is not a tensor"),
         *(({"ranges": {"image": ends}}, "range given for 'image'") for ends in (0, (2, 1), np.nan, "12", (1, 2, 3))),
         ({"precision_constraints": "insist"}, "'prefer' or 'obey'"),

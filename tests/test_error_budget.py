@@ -75,13 +75,14 @@ def test_fp16_takes_the_same_budget(target):
     assert error_of(engine, model, data) <= 0.005
 
 
-def test_large_boxes_cannot_hide_wrong_scores():
+@pytest.mark.parametrize("last", ["Transpose", "Neg"])
+def test_large_boxes_cannot_hide_wrong_scores(last):
     net = Net()
     x = net.input(32, WIDTH)
     boxes = net.Mul(net.MatMul(x, orthogonal(net), name="boxes"), 640.0)
     shifted, weights = net.Add(x, net.Mul(net.Sign(net.input(32, 1)), 10.0)), orthogonal(net)
     scores = net.MatMul(shifted, weights - weights.mean(0), name="scores")
-    model, data = net.model(net.Transpose(net.Concat(boxes, scores, axis=1))), batches(net)
+    model, data = net.model(getattr(net, last)(net.Concat(boxes, scores, axis=1))), batches(net)
     assert error_of(build_int8(net, model, calibration=data), model, data) < 0.02
     engine = build_int8(net, model, calibration=data, max_error=0.02)
     assert lifted(engine) == ["scores"]

@@ -14,12 +14,14 @@ from tensorkiln import files
 from tensorkiln._version import __version__
 from tensorkiln.backends.base import Backend
 from tensorkiln.backends.selection import select_backend
+from tensorkiln.calibration.accounting import unmet_quantising
 from tensorkiln.calibration.constraints import check_constraints, label
 from tensorkiln.calibration.request import DEFAULT_METHOD, Data, Ends, Metric, Request
 from tensorkiln.calibration.settling import settle
 from tensorkiln.calibration.stores import FileStore
 from tensorkiln.calibration.workshop import Workshop
 from tensorkiln.dtypes import DType
+from tensorkiln.errors import BuildError
 from tensorkiln.frontends.onnx import ModelSource, import_model, read_model
 from tensorkiln.network.bounds import BoundOrRange, parse_bounds
 from tensorkiln.network.lowering import lower
@@ -131,6 +133,8 @@ def build(
     )
     if save_tactics is not None:
         tactic_file.check_destination(save_tactics)
+        if calibration_cache is not None and os.path.realpath(calibration_cache) == os.path.realpath(save_tactics):
+            raise BuildError("calibration_cache and save_tactics are the same file. Choose another path for one.")
     name = Path(model).name if isinstance(model, str | os.PathLike) else "model.onnx"
     cache = Cache(default_folder() if cache_dir is None else Path(cache_dir))
     bundle = build_network(
@@ -164,6 +168,7 @@ def build_network(
     notes += settled.notes
     routines = [compile_graph(graph, settled.traits) for graph in settled.graphs]
     calls = [call for routine in routines for call in routine.calls]
+    notes += unmet_quantising(graphs[0], calls)
     check_constraints(calls, layer_types, notes, request)
     distinct = len({call.kernel for call in calls})
     stages.say(f"Fused {len(network.layers)} layers into {len(calls)} kernels, {distinct} of them distinct")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 from collections.abc import Collection, Mapping
 
@@ -11,7 +12,7 @@ import numpy as np
 from tensorkiln.calibration.constraints import label
 from tensorkiln.calibration.inserting import insert
 from tensorkiln.calibration.ranges import Range, spelled
-from tensorkiln.calibration.routes import Route, Routes, Site, obstacle
+from tensorkiln.calibration.routes import Route, Routes, Site, count_of, obstacle
 from tensorkiln.calibration.scales import Reader, Scales, choose_scales
 from tensorkiln.dtypes import DType
 from tensorkiln.ir import primitives, sizes
@@ -22,6 +23,7 @@ from tensorkiln.passes.weights import WeightAxes
 
 # A product whose own rounding would add a tenth to its result is left out.
 _TOLERABLE_NOISE = 0.1**2
+_MOST_WASTED_RANGE = 3
 
 
 class Quantiser:
@@ -30,6 +32,7 @@ class Quantiser:
     def __init__(
         self, routes: Routes, ranges: Mapping[str, Range], traits: Traits, dtype: DType, *, is_default: bool
     ) -> None:
+        routes = routes.cut(functools.partial(_stands_apart, routes.names, ranges))
         self._routes, self._traits, self._dtype = routes, traits, dtype
         self._ranges = _ranges_of_sources(routes, ranges)
         self._name = label(dtype)
@@ -47,10 +50,6 @@ class Quantiser:
     @property
     def products(self) -> list[Value]:
         return list(self._readers)
-
-    @property
-    def total_work(self) -> int:
-        return sum(map(work, self._routes.candidates))
 
     def quantised(self, products: Collection[Value], traits: Traits) -> ModelGraph:
         readers, others = [self._readers[product] for product in products], self._between(products)
@@ -114,8 +113,16 @@ class Quantiser:
                 self._leave_out(reader.axes.anchor, f"{self._name} would be too coarse for the data or the weights")
 
 
+def _stands_apart(names: Mapping[Value, str], ranges: Mapping[str, Range], step: Route) -> bool:
+    own, *sources = (ranges.get(spelled(names.get(site.value, ""))) for site in (step.site, *step.sources))
+    return own is not None and (
+        own.ends is not None
+        or any(source is None or source.limit > _MOST_WASTED_RANGE * own.limit for source in sources)
+    )
+
+
 def _ranges_of_sources(routes: Routes, ranges: Mapping[str, Range]) -> dict[Site, Range]:
-    """A range that is given for a pool, a view or a concatenation serves its sources too: by hand, it comes first."""
+    """A range that is given for a view or a concatenation serves its sources too: by hand, it comes first."""
     found: dict[Site, Range] = {}
     for step in routes.observed:
         if own := ranges.get(spelled(routes.names.get(step.site.value, ""))):
@@ -128,19 +135,10 @@ def _ranges_of_sources(routes: Routes, ranges: Mapping[str, Range]) -> dict[Site
     return found
 
 
-def work(product: Value) -> int:
-    """Its multiply-adds."""
-    return _count(product) * WeightAxes(product).depth
-
-
-def _count(value: Value) -> int:
-    return math.prod(map(sizes.typical, value.shape))
-
-
 def _gain_us(reader: Reader, traits: Traits, writes_codes: bool) -> float:
     """What a product saves by being quantised, with a margin in favour of doing as asked."""
     rates, anchor, depth = traits.rates, reader.axes.anchor, reader.axes.depth
-    data, result = _count(anchor.operands[0]), _count(anchor)
+    data, result = count_of(anchor.operands[0]), count_of(anchor)
 
     def time_us(macs: float, itemsize: int) -> float:
         padded = sizes.round_up(depth * itemsize, rates.depth_bytes) / itemsize
@@ -154,4 +152,4 @@ def _gain_us(reader: Reader, traits: Traits, writes_codes: bool) -> float:
 def _conversion_us(value: Value, traits: Traits) -> float:
     """Of a kernel that does nothing else."""
     rates = traits.rates
-    return 1 / rates.launches + _count(value) * (traits.float_type.itemsize + 1) / rates.memory_bytes
+    return 1 / rates.launches + count_of(value) * (traits.float_type.itemsize + 1) / rates.memory_bytes

@@ -12,7 +12,6 @@ import numpy as np
 from tensorkiln.calibration.routes import Route, Site
 from tensorkiln.calibration.scales import Reader, Scales
 from tensorkiln.dtypes import LARGEST_FLOAT8, Array, DType
-from tensorkiln.ir import primitives
 from tensorkiln.ir.evaluate import cast
 from tensorkiln.ir.graph import ModelGraph, Value
 from tensorkiln.ir.ops import arithmetic as op
@@ -54,20 +53,12 @@ def insert(
                     codes[step] = moved(original, [codes[part] for part in step.parts], fill)
                 else:
                     codes[step] = quantise(value, *_parameters(step, scales), dtype)
-            if len(own) == 1 and not any(site.value in floats for site in own[0].sources) and not _has_holes(own[0]):
+            if len(own) == 1 and not any(site.value in floats for site in own[0].sources) and not own[0].has_holes:
                 return op.cast(dequantise(codes[own[0]], *_parameters(own[0], scales)), value.dtype)
         return value
 
     with core.within(core.Scope()):
         return graph.transform(change)
-
-
-def _has_holes(route: Route) -> bool:
-    """Whether it is on its way into a max pool, with padding that no code stands for."""
-    primitive = route.site.value.primitive
-    if isinstance(primitive, primitives.Reduce) or not route.parts:
-        return False
-    return getattr(primitive, "fill", 0) != 0 or any(map(_has_holes, route.parts))
 
 
 def _parameters(route: Route, by_site: Mapping[Site, Scales]) -> tuple[Value, Value]:

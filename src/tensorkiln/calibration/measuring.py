@@ -6,19 +6,19 @@ import dataclasses
 import hashlib
 import logging
 import math
-from collections.abc import Iterable, Sequence
-
-import numpy as np
+from collections.abc import Iterable, Mapping, Sequence
 
 from tensorkiln.calibration import ranges
+from tensorkiln.calibration.constraints import listed
 from tensorkiln.calibration.methods import is_minmax, parse_method
 from tensorkiln.calibration.ranges import Cache, Range, spelled
 from tensorkiln.calibration.request import Request
-from tensorkiln.calibration.routes import Routes, Site
+from tensorkiln.calibration.routes import Routes
 from tensorkiln.calibration.statistics import Statistics, watching
 from tensorkiln.calibration.stores import Store
 from tensorkiln.calibration.workshop import Batch, Workshop
 from tensorkiln.errors import BuildError
+from tensorkiln.ir.graph import ModelGraph
 from tensorkiln.network.network import Network
 
 log = logging.getLogger(__name__)
@@ -44,29 +44,36 @@ def find_ranges(
         if request.cache is not None:
             request.cache.write(ranges.encode(cache, minmax=is_minmax(request.method)))
     found = dict(cache.ranges if cache else {})
-    found |= {spelled(name): Range.reaching(limit) for name, limit in request.limits.items()}
+    graph = profiles[0].graph
+    found |= _by_first_names({spelled(name): Range.reaching(limit) for name, limit in request.limits.items()}, graph)
     known = {tensor.name for tensor in (*network.reads, *(entry.tensor for entry in network.inputs))}
     used = {name for routes in profiles for step in routes.observed if (name := routes.names.get(step.site.value))}
     for name in request.ranges:
         if name not in known | used:
             raise BuildError(f"A range is given for {name!r}, which is not a tensor of the model. Check its name.")
+        ends, name = request.ends(name), graph.aliases.get(name, name)
         if name not in used:
             log.warning("The range for %r has no effect, as that tensor is not quantised.", name)
-        ends, earlier = request.ends(name), found.get(spelled(name), Range(0))
+        earlier = found.get(spelled(name), Range(0))
         found[spelled(name)] = dataclasses.replace(
             Range.reaching(max(map(abs, ends))), channels=earlier.channels, ends=ends
         )
     return found
 
 
+def _by_first_names(given: Mapping[str, Range], graph: ModelGraph) -> dict[str, Range]:
+    aliases = {spelled(alias): spelled(name) for alias, name in graph.aliases.items()}
+    return {aliases.get(name, name): own for name, own in given.items()}
+
+
 def _measure(profiles: Sequence[Routes], method: str, batches: Iterable[Batch], workshop: Workshop) -> dict[str, Range]:
-    watched = [[step.site for step in routes.observed if not step.parts] for routes in profiles]
-    seen: dict[str, dict[int, Statistics]] = {}
+    watched = [[step.site for step in routes.observed if step.selects or not step.parts] for routes in profiles]
+    seen: dict[str, dict[tuple[int, int], Statistics]] = {}
     count = 0
     for batch, outputs in workshop.run(batches, lambda profile: watching(profiles[profile].graph, watched[profile])):
         for number, site in enumerate(watched[batch.profile]):
             name = profiles[batch.profile].names[site.value]
-            statistics = seen.setdefault(spelled(name), {}).setdefault(site.axis, Statistics())
+            statistics = seen.setdefault(spelled(name), {}).setdefault((site.axis, site.channels), Statistics())
             statistics.add(outputs, number)
             if math.isnan(statistics.largest):
                 raise BuildError(
@@ -76,6 +83,8 @@ def _measure(profiles: Sequence[Routes], method: str, batches: Iterable[Batch], 
         count = batch.number
     log.info("Calibrated %d tensors on %d batches, by %s.", len(seen), count, method)
     found = {name: Range.measured(by_axis, parse_method(method)) for name, by_axis in seen.items()}
+    if silent := [name for name, own in found.items() if own.scale == 0]:
+        log.warning("These are zero in every calibration batch, so their range is taken as 1: %s.", listed(silent, 5))
     # TensorRT also wants ranges for the results of pools, concatenations and views.
     for routes in profiles:
         for step in (step for step in routes.observed if step.site.value in routes.names):
@@ -94,14 +103,15 @@ def _read(store: Store, model: str, profiles: Sequence[Routes]) -> Cache | None:
         cache = ranges.decode(contents)
     except ValueError as error:
         raise BuildError(f"The calibration cache {name} is not a whole one: {error}. {_AGAIN}") from None
+    cache = dataclasses.replace(cache, ranges=_by_first_names(cache.ranges, profiles[0].graph) | dict(cache.ranges))
     if misfit := _misfit(cache, model, profiles):
         raise BuildError(f"The calibration cache {name} is from another model: {misfit}. {_AGAIN}")
     return cache
 
 
 def _misfit(cache: Cache, model: str, profiles: Sequence[Routes]) -> str | None:
-    wanted: dict[str, Site] = {
-        spelled(routes.names[site.value]): site
+    wanted = {
+        spelled(routes.names[site.value]): None
         for routes in profiles
         for product in routes.candidates
         for site in routes.to(product).sources
@@ -112,10 +122,6 @@ def _misfit(cache: Cache, model: str, profiles: Sequence[Routes]) -> str | None:
         return f"it has no range for {len(missing)} of this one's {len(wanted)} tensors, such as {missing[0]!r}"
     if cache.model not in (None, model):
         return "it was made with other weights"
-    for name, site in wanted.items():
-        rows = cache.ranges[name].channels.get(site.axis) if name in cache.ranges else None
-        if rows is not None and rows.shape[1] != site.channels:
-            return f"it has {rows.shape[1]} channels for {name!r}, which has {site.channels}"
     return None
 
 
@@ -125,6 +131,6 @@ def _digest(network: Network) -> str:
     samples = (
         array.flat[:: max(array.size // _SAMPLED_WEIGHTS, 1)].astype("<f4").tobytes()
         for array in arrays
-        if array.ndim > 1 and not np.issubdtype(array.dtype, np.int64)
+        if array.size and (array.dtype.kind not in "biu" or (array.ndim > 1 and array.itemsize == 1))
     )
     return hashlib.sha256(b"".join(sorted(set(samples)))).hexdigest()[:16]

@@ -43,12 +43,17 @@ class Range:
         return Range(float(np.float32(limit / _HIGHEST_CODE)))
 
     @staticmethod
-    def measured(by_axis: Mapping[int, Statistics], method: Method) -> Range:
-        first = next(iter(by_axis.values()))
-        if not all(np.isfinite(statistics.squares).all() for statistics in by_axis.values()):
+    def measured(seen: Mapping[tuple[int, int], Statistics], method: Method) -> Range:
+        """By axis and number of channels. An axis whose number differs between profiles gets no rows."""
+        if not all(np.isfinite(statistics.squares).all() for statistics in seen.values()):
             return Range(math.inf)
-        rows = {axis: np.array([own.least, own.most, *own.moments()], np.float32) for axis, own in by_axis.items()}
-        limit = method(first) if first.largest >= EDGES[ZERO_BINS] else 0
+        axes = [axis for axis, _ in seen]
+        rows = {
+            axis: np.array([own.least, own.most, *own.moments()], np.float32)
+            for (axis, _), own in seen.items()
+            if axes.count(axis) == 1
+        }
+        limit = max(method(own) if own.largest >= EDGES[ZERO_BINS] else 0 for own in seen.values())
         return dataclasses.replace(Range.reaching(limit), channels=rows)
 
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import collections
 import functools
+import math
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 
@@ -24,6 +25,9 @@ from tensorkiln.passes.requantising import moves_elements
 from tensorkiln.passes.weights import WeightAxes, is_retyping
 
 _LONGEST_ROUTE = 64
+_PIECEWISE_LINEAR = frozenset({Function.ADD, Function.MAXIMUM, Function.MINIMUM})
+_FORGIVING = _PIECEWISE_LINEAR | {Function.SUBTRACT, Function.MULTIPLY, Function.NEGATE, Function.CAST}
+"""The functions that make no more of their operands' rounding than a product would."""
 
 
 @dataclass(frozen=True)
@@ -57,6 +61,22 @@ class Route:
         return [step.site for step in self.steps if not step.parts]
 
     @property
+    def selects(self) -> bool:
+        """Whether this step leaves elements out, so that its range may be far narrower than its sources'."""
+        value = self.site.value
+        if not self.parts or isinstance(value.primitive, primitives.Concat) or self.has_holes:
+            return False
+        return count_of(value) < count_of(value.operands[0]) or isinstance(value.primitive, primitives.Reduce)
+
+    @property
+    def has_holes(self) -> bool:
+        """Whether it is on its way into a max pool, with padding that no code stands for."""
+        primitive = self.site.value.primitive
+        if isinstance(primitive, primitives.Reduce) or not self.parts:
+            return False
+        return getattr(primitive, "fill", 0) != 0 or any(part.has_holes for part in self.parts)
+
+    @property
     def pads_with_zeros(self) -> bool:
         views = (step.site.value.primitive for step in self.steps if step.parts)
         return any(isinstance(view, primitives.Reindex) and view.conditions and view.fill == 0 for view in views)
@@ -70,6 +90,10 @@ class Route:
             if step.picks is not None:
                 found[step] = found[step][step.picks]
         return found[self]
+
+
+def count_of(value: Value) -> int:
+    return math.prod(map(sizes.typical, value.shape))
 
 
 def reads_codes(anchor: Value) -> bool:
@@ -93,8 +117,9 @@ def obstacle(anchor: Value) -> str | None:
 
 
 class Routes:
-    def __init__(self, graph: ModelGraph) -> None:
-        self.graph = graph
+    def __init__(self, graph: ModelGraph, cuts: Collection[Value] = ()) -> None:
+        """The `cuts` are quantised themselves, however they are made."""
+        self.graph, self._cuts = graph, cuts
         self.users = graph.users()
         self._routes: dict[Site, Route] = {}
         anchors = [value for value in self.users if isinstance(value.primitive, primitives.Anchor)]
@@ -103,12 +128,20 @@ class Routes:
         self.is_prequantised = len(self.anchors) < len(anchors)
         self.candidates = [anchor for anchor in self.anchors if obstacle(anchor) is None]
 
+    def cut(self, is_apart: Callable[[Route], bool]) -> Routes:
+        """The routes that start afresh at each step that has lost elements, and whose range then stands apart."""
+        steps = (step for step in self.observed if any(own.selects for own in step.steps) and not step.has_holes)
+        routes = Routes(self.graph, {step.site.value for step in steps if is_apart(step)})
+        routes.names = self.names
+        return routes
+
     def to(self, product: Value) -> Route:
         return self._route(Site(product.operands[0], WeightAxes(product).channel_axis))
 
     def _route(self, site: Site, depth: int = 0) -> Route:
         if site not in self._routes:
-            moved = _moved_channels(site) if moves_elements(site.value) and depth < _LONGEST_ROUTE else None
+            goes_on = moves_elements(site.value) and depth < _LONGEST_ROUTE and site.value not in self._cuts
+            moved = _moved_channels(site) if goes_on else None
             parts = (
                 () if moved is None else [self._route(Site(part, moved[0]), depth + 1) for part in site.value.operands]
             )
@@ -117,23 +150,37 @@ class Routes:
 
     def between(self, products: Collection[Value]) -> list[Route]:
         """The other tensors that are stored between a convolution and a later product: shortcuts, and pools' data."""
-        sources = {site.value for product in products for site in self.to(product).sources}
+        routes = list(map(self.to, products))
+        coded = {step.site.value for route in routes for step in route.steps}
         depths: dict[Value, int] = {}
         convolved: set[Value] = set()
+        activated: set[Value] = set()
         for value in self.users:
             depths[value] = max(map(depths.__getitem__, value.operands), default=0)
             depths[value] += isinstance(value.primitive, primitives.Anchor)
-            follows = any(item in convolved and item.shape == value.shape for item in value.operands)
-            if (value in products and WeightAxes(value).groups) or (follows and _is_arithmetic(value)):
+            if value in products and WeightAxes(value).groups:
                 convolved.add(value)
+                activated.add(value)
+            elif _is_arithmetic(value) and any(
+                item in convolved and item.shape == value.shape for item in value.operands
+            ):
+                # Anything else that is added, such as a mask, may have a range of another order.
+                is_alike = all(item in convolved or item in coded or item.array is not None for item in value.operands)
+                if is_alike or _function(value) is Function.MULTIPLY:
+                    convolved.add(value)
+                if is_alike and _function(value) in _PIECEWISE_LINEAR and not activated.isdisjoint(value.operands):
+                    activated.add(value)
         found = []
-        for value in filter(self.feeding(sources).__contains__, reversed(self.users)):
-            if value.primitive == primitives.Elementwise(Function.ADD):
+        feeding = self.feeding(site.value for route in routes for site in route.sources)
+        for value in filter(feeding.__contains__, reversed(self.users)):
+            if _function(value) is Function.ADD:
                 if all(item in convolved and item.shape == value.shape for item in value.operands):
                     found.append(self._route(Site(min(reversed(value.operands), key=depths.__getitem__), 1)))
             elif isinstance(value.primitive, primitives.Reduce) and value.rank > 2 and min(value.primitive.axes) > 1:
+                # The reductions of a norm or a softmax are not the only users of their data.
                 route = self._route(Site(value.operands[0], 1))
-                found += [route] * all(site.value in convolved and site.axis == 1 for site in route.sources)
+                is_pool = all(len(self.users[step.site.value]) == 1 for step in route.steps)
+                found += [route] * all(is_pool and site.value in activated and site.axis == 1 for site in route.sources)
         return found
 
     def feeding(self, values: Iterable[Value]) -> set[Value]:
@@ -147,20 +194,29 @@ class Routes:
     def needed_as_floats(self, products: Collection[Value], is_lifted: Callable[[Value], bool]) -> set[Value]:
         """The values that are in memory as real numbers whether they are quantised or not."""
         needed = {*self.graph.inputs.values(), *self.graph.outputs.values()}
+        feeding = self.feeding(site.value for product in products for site in self.to(product).sources)
+        magnified: set[Value] = set()
+        """On side branches, by such functions as a sine or a floor."""
         for value in reversed(self.users):
             passes_on = moves_elements(value) or isinstance(value.primitive, primitives.Reindex)
+            is_apart = value in needed or value in self._cuts
             if value not in products and (
-                value in needed if passes_on else is_lifted(value) or not _is_arithmetic(value, primitives.Reduce)
+                is_apart if passes_on else is_lifted(value) or not _is_arithmetic(value, primitives.Reduce)
             ):
                 needed.update(value.operands)
-        return needed
+            function = _function(value)
+            if value in magnified and (function or passes_on):
+                magnified.update(value.operands)
+            elif function and value not in feeding and (function not in _FORGIVING or not value.dtype.is_float):
+                magnified.update(value.operands[function is Function.DIVIDE :])
+        return needed | magnified
 
     @functools.cached_property
     def names(self) -> dict[Value, str]:
         """The model's, and for a tensor inside a layer, one made from the layer's."""
         names, counts = dict(self.graph.names), collections.Counter[str]()
         for route in self.observed:
-            if (value := route.site.value) not in names and not route.parts:
+            if (value := route.site.value) not in names and (route.selects or not route.parts):
                 layer = value.layers[-1] if value.layers else "constant"
                 names[value] = f"{layer} (inner {counts[layer]})"
                 counts[layer] += 1
@@ -173,6 +229,10 @@ class Routes:
         places = {value: place for place, value in enumerate(self.users)}
         steps = dict.fromkeys(step for route in routes for step in route.steps)
         return sorted(steps, key=lambda step: places[step.site.value])
+
+
+def _function(value: Value) -> Function | None:
+    return value.primitive.function if isinstance(value.primitive, primitives.Elementwise) else None
 
 
 def _is_arithmetic(value: Value, *others: type) -> bool:

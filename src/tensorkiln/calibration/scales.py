@@ -92,7 +92,7 @@ def choose_scales(
 def _scales(site: Site, own: Range, strength: float, dtype: DType, *, symmetric: bool) -> Scales:
     ones, limit = np.ones(site.channels), own.limit
     rows = own.channels.get(site.axis)
-    if rows is None:
+    if rows is None or rows.shape[1] != site.channels:
         rows = np.outer([-limit * (value_range(site.value)[0] < 0), limit, 0, limit / 4], ones)
     least, most, mean, deviation = rows.astype(np.float64)
     # Floats have nothing to gain from clipping.

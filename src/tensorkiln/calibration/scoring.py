@@ -18,9 +18,10 @@ from tensorkiln.calibration.request import Metric
 from tensorkiln.calibration.workshop import Batch, Tensors, Workshop
 from tensorkiln.dtypes import Array, DType
 from tensorkiln.errors import BuildError
-from tensorkiln.ir import primitives
+from tensorkiln.ir import primitives, sizes
 from tensorkiln.ir.functions import Function
 from tensorkiln.ir.graph import ModelGraph, Value
+from tensorkiln.ir.ops import core, views
 from tensorkiln.passes.traits import Traits
 
 _MOST_PARTS = 64
@@ -75,9 +76,18 @@ def _parts(value: Value) -> list[Value]:
     inner = value
     while isinstance(inner.primitive, primitives.Reindex) or inner.primitive == primitives.Elementwise(Function.CAST):
         inner = inner.operands[0]
-    if not isinstance(inner.primitive, primitives.Concat) or not inner.dtype.is_float:
+    joined = inner
+    while isinstance(joined.primitive, primitives.Elementwise) and joined.dtype.is_float:
+        whole = [item for item in joined.operands if item.shape == inner.shape and item.array is None]
+        joined = whole[0] if whole else joined.operands[0]
+    if not isinstance(joined.primitive, primitives.Concat) or not joined.dtype.is_float or joined.shape != inner.shape:
         return [value]
-    return [part for operand in inner.operands for part in _parts(operand)]
+    if joined is inner:
+        return [part for operand in inner.operands for part in _parts(operand)]
+    axis = joined.primitive.axis
+    lengths = [operand.shape[axis] for operand in joined.operands]
+    with core.within(core.Scope()), core.building(*inner.layers):
+        return [views.narrow(inner, axis, sizes.total(lengths[:at]), length) for at, length in enumerate(lengths)]
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,8 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from tensorkiln.calibration import budget
-from tensorkiln.calibration.choosing import Quantiser, work
+from tensorkiln.calibration.accounting import inner_products, share_of
+from tensorkiln.calibration.choosing import Quantiser
 from tensorkiln.calibration.constraints import label, listed
 from tensorkiln.calibration.measuring import find_ranges
 from tensorkiln.calibration.request import Request
@@ -105,8 +106,8 @@ class _Settling:
         if not ranges and has_work:
             absent = "" if request.cache is None else f" There is no cache at {request.cache.name} yet."
             raise BuildError(
-                f"{label(dtype)} needs the range of each tensor, and the model has no Q/DQ nodes to give them.{absent} "
-                "Give sample inputs with --calibration (from Python, calibration=), "
+                f"{label(dtype)} needs the range of each tensor, and no Q/DQ nodes give those of the products' data."
+                f"{absent} Give sample inputs with --calibration (from Python, calibration=), "
                 "an earlier build's --calibration-cache, or each --range."
             )
         self._code_type = dtype
@@ -184,15 +185,16 @@ class _Settling:
     def _explain(self, quantised: Collection[str]) -> Iterator[str]:
         if self._code_type is None:
             return
-        first, name = self._quantisers[0], label(self._code_type)
-        done = sum(work(product) for product in first.products if product.layers[0] in quantised)
-        share = f"{name} has {done / max(first.total_work, 1):.0%} of the multiply-adds with weights."
+        name, done = label(self._code_type), share_of(self._graphs[0], quantised)
+        share = f"{name} has {done:.0%} of the multiply-adds with weights."
         log.log(logging.INFO if done else logging.WARNING, "%s", share)
         yield share
         by_reason: dict[str, list[str]] = {}
         for quantiser in self._quantisers:
             for anchor, reason in quantiser.reasons.items():
                 by_reason.setdefault(reason, []).extend(anchor.layers[:1])
+        if inner := [layer for product in inner_products(self._graphs[0]) for layer in product.layers[:1]]:
+            by_reason["they are inside a branch or a loop"] = inner
         for reason, layers in by_reason.items():
             yield f"Not in {name}, as {reason}: {listed(layers)}."
 

@@ -60,7 +60,7 @@ class Workshop:
         self, batches: Iterable[Batch], graph_for: Callable[[int], ModelGraph], traits: Traits | None = None
     ) -> Iterator[tuple[Batch, Tensors]]:
         """Each batch with its outputs. Without traits it is the calibration engine, in FP32, which a selector sees."""
-        engine_for = functools.cache(lambda profile: self._build(graph_for(profile), traits))
+        engine_for = functools.cache(lambda profile: self._build(profile, graph_for(profile), traits))
         for batch in batches:
             try:
                 outputs = engine_for(batch.profile).run(batch.inputs)
@@ -68,13 +68,14 @@ class Workshop:
                 raise BuildError(f"Calibration batch {batch.number} does not fit the model. {error}") from None
             yield batch, outputs
 
-    def _build(self, graph: ModelGraph, wanted: Traits | None) -> Engine:
+    def _build(self, profile: int, graph: ModelGraph, wanted: Traits | None) -> Engine:
         tuner = self.tuner()
         traits = tuner.backend.traits(DType.FLOAT32, tf32=wanted is not None and wanted.tf32)
         if wanted is not None:
             types = {name: getattr(wanted, name) for name in ("float_type", "half_types", "layer_types")}
             traits = dataclasses.replace(traits, **types)
         routine = compile_graph(graph, traits)
-        made = make_programs(tuner, [(graph, routine)], "calibration", adviser=None if wanted else self.adviser)
+        adviser = None if wanted or not self.adviser else dataclasses.replace(self.adviser, first_profile=profile)
+        made = make_programs(tuner, [(graph, routine)], "calibration", adviser=adviser)
         plan = Plan(FORMAT_VERSION, "", "calibration", "", (), made.programs)
         return Engine(Bundle(plan, made.modules, made.weights), device=self.card)

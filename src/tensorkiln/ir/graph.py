@@ -133,6 +133,8 @@ class ModelGraph(Graph):
     """For each input whose contents are sizes, a symbol an element."""
     wide_layers: frozenset[str] = frozenset()
     """The layers whose formulas need all of float32's precision."""
+    aliases: Mapping[str, str] = field(default_factory=dict)
+    """For a tensor that is another unchanged, such as an Identity's result, the name that both go by."""
 
 
 AnyGraph = TypeVar("AnyGraph", bound=Graph)

@@ -65,7 +65,9 @@ def lower(network: Network, shapes: Mapping[str, Shape], bounds: Mapping[str, Bo
     for name in bounds.keys() - scope.used_bounds - input_sizes.keys():
         log.warning("The bound for %r has no effect. To bound a count, such as NonZero's, name that layer.", name)
     guards, effects = tuple(scope.guards.values()), tuple(scope.effects)
-    return ModelGraph(inputs, outputs, guards, effects, lowering.names, input_sizes, frozenset(scope.wide_layers))
+    return ModelGraph(
+        inputs, outputs, guards, effects, lowering.names, input_sizes, frozenset(scope.wide_layers), lowering.aliases
+    )
 
 
 def inline(network: Network, *arguments: Value) -> list[Value]:
@@ -78,6 +80,7 @@ class _Lowering:
         self._bounds = bounds
         self._is_inline = is_inline
         self.names: dict[Value, str] = {}
+        self.aliases: dict[str, str] = {}
         self.deciding_inputs: set[str] = set()
 
     def call(self, body: Network, outer: Mapping[Tensor, Value], *arguments: Value) -> list[Value]:
@@ -119,7 +122,8 @@ class _Lowering:
                 for tensor, result in zip(layer.outputs, results, strict=False):
                     if tensor is not None:
                         values[tensor] = self._bounded(tensor.name, result)
-                        self.names.setdefault(result, tensor.name)
+                        if (first := self.names.setdefault(result, tensor.name)) != tensor.name:
+                            self.aliases[tensor.name] = first
             for place, tensor in enumerate(layer.outputs[len(results) :], len(results)):
                 if tensor is not None and tensor in read:
                     raise ModelError(f"output {place} ({tensor.name!r}) is not supported")

@@ -51,6 +51,8 @@ def product_of_codes(value: Value, context: Context) -> Value | None:
     if data is None or weights is None or axes.depth > LONGEST_SUM:
         return None
     codes, scale, zero = data
+    if weights.codes.dtype == np.int16 and np.ptp(weights.codes, axes.summed).max() > DType.UINT8.highest:
+        return None  # Zero points that differ within a sum have spread the codes over more than a byte.
     if codes.dtype not in context.traits.code_types or codes.dtype.is_float != (weights.codes.dtype != np.int16):
         return None
     sums = _anchor(axes, codes, weights.codes) if codes.dtype.is_float else _integer_sums(axes, codes, weights.codes)

@@ -28,9 +28,9 @@ def precision_of(kernel: Kernel) -> str:
     return repr(Arithmetic(min(types, key=lambda dtype: dtype.bits)))
 
 
-def describe(routines: Sequence[Routine], phase: Phase) -> dict[KernelInfo, Call]:
+def describe(routines: Sequence[Routine], phase: Phase, first: int = 0) -> dict[KernelInfo, Call]:
     """Every call of each profile's routine, in order."""
-    return dict(pair for profile, routine in enumerate(routines) for pair in _describe(routine, profile, phase))
+    return dict(pair for profile, routine in enumerate(routines, first) for pair in _describe(routine, profile, phase))
 
 
 def _describe(routine: Routine, profile: int, phase: Phase) -> Iterator[tuple[KernelInfo, Call]]:

@@ -76,4 +76,7 @@ class Selector:
         return ()
 
     def report(self, kernels: Sequence[KernelInfo], winners: Sequence[TacticInfo]) -> None:
-        """Called at the end of each phase, with every kernel and the tactic that it uses."""
+        """Called at the end of each phase, with every kernel and the tactic that it uses.
+
+        Calibration builds each profile when its first batch comes, and so reports them one by one.
+        """

@@ -29,13 +29,9 @@ def import_model(model: onnx.ModelProto, path: Path | None, weights: Mapping[str
     graph = model.graph
     if not graph.output:
         raise ModelError("The model has no outputs, so there is nothing to build.")
-    names = [item.name for item in (*graph.input, *graph.output, *graph.node)]
-    names += [size.dim_param for item in graph.input for size in item.type.tensor_type.shape.dim]
-    names += [text for node in graph.node for text in (node.op_type, node.domain)]
-    if not all(isinstance(name, str) for name in names):
-        raise ModelError("The model is damaged: it has a name that is not UTF-8. Export or download it again.")
+    check_names(graph)
     importer = _Importer(model.functions, path, takes_custom=True, weights=weights)
-    network = importer.graph(graph, _Frame(_model_opsets(model)), is_body=False)
+    network = importer.graph(graph, _Frame(model_opsets(model)), is_body=False)
     if importer.problems:
         lines = [f"  {problem} ({', '.join(map(repr, names))})" for problem, names in importer.problems.items()]
         raise ModelError(
@@ -44,6 +40,25 @@ def import_model(model: onnx.ModelProto, path: Path | None, weights: Mapping[str
             "operator (tensorkiln.register_op)."
         )
     return network
+
+
+def check_names(graph: onnx.GraphProto) -> None:
+    names = [item.name for item in (*graph.input, *graph.output, *graph.node)]
+    names += [size.dim_param for item in graph.input for size in item.type.tensor_type.shape.dim]
+    names += [text for node in graph.node for text in (node.op_type, node.domain)]
+    if not all(isinstance(name, str) for name in names):
+        raise ModelError("The model is damaged: it has a name that is not UTF-8. Export or download it again.")
+
+
+def objections(node: onnx.NodeProto, opsets: Mapping[str, int], functions: Iterable[onnx.FunctionProto]) -> list[str]:
+    """What is not supported in a node, its bodies and the functions that it calls, whatever its inputs are."""
+    importer = _Importer(functions, None, takes_custom=True)
+    importer.graph(
+        onnx.helper.make_graph([node], "node", [], [onnx.ValueInfoProto(name=name) for name in node.output if name]),
+        _Frame(opsets),
+        is_body=True,
+    )
+    return list(importer.problems)
 
 
 @dataclass(frozen=True)
@@ -88,7 +103,7 @@ class _Importer:
             outer, tensors=outer.tensors.new_child({name: Tensor(outer.prefix + name) for name in own})
         )
         network = Network(outputs=[frame.output(output.name) for output in graph.output])
-        nodes, needed = _needed(graph.node, [output.name for output in graph.output])
+        nodes, needed = needed_nodes(graph.node, [output.name for output in graph.output])
         for name in filter(needed.__contains__, stored):
             try:
                 given = self._weights.get(name)
@@ -101,7 +116,7 @@ class _Importer:
                 if is_body:
                     network.parameters.append(frame.output(declared.name))
                 else:
-                    network.inputs.append(_input(declared, frame.output(declared.name)))
+                    network.inputs.append(read_input(declared, frame.output(declared.name)))
             except ModelError as error:
                 self.problems.setdefault(f"Input: {error}", []).append(declared.name)
         network.layers = list(self._layers(nodes, frame))
@@ -160,7 +175,7 @@ class _Importer:
             caller.prefix,
             (*caller.calls, key),
         )
-        return self._layers(_needed(function.node, wanted)[0], frame)
+        return self._layers(needed_nodes(function.node, wanted)[0], frame)
 
     def _unique_name(self, wanted: str) -> str:
         name = wanted
@@ -253,7 +268,7 @@ def _with_attributes(node: onnx.NodeProto, given: Mapping[str, onnx.AttributePro
     return result
 
 
-def _input(declared: onnx.ValueInfoProto, tensor: Tensor) -> NetworkInput:
+def read_input(declared: onnx.ValueInfoProto, tensor: Tensor) -> NetworkInput:
     if not declared.type.HasField("tensor_type"):
         raise ModelError("only tensors are supported, not sequences, maps or optionals")
     tensor_type = declared.type.tensor_type
@@ -265,7 +280,7 @@ def _opsets(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:
     return {registry.domain_name(entry.domain): entry.version for entry in imports}
 
 
-def _model_opsets(model: onnx.ModelProto) -> dict[str, int]:
+def model_opsets(model: onnx.ModelProto) -> dict[str, int]:
     newest = onnx.defs.onnx_opset_version()
     opsets = {"": newest} | _opsets(model.opset_import)
     if not 1 <= opsets[""] <= newest:
@@ -283,7 +298,7 @@ def _dimension(dimension: onnx.TensorShapeProto.Dimension) -> int | str | None:
     return None if dimension.dim_param in ("", "?") else dimension.dim_param
 
 
-def _needed(
+def needed_nodes(
     nodes: Sequence[onnx.NodeProto], outputs: Iterable[str]
 ) -> tuple[list[tuple[int, onnx.NodeProto]], set[str]]:
     """The nodes that the outputs depend on, with their places, and the tensors that those read."""
