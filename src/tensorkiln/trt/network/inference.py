@@ -125,6 +125,7 @@ def _update(layer: Layer, problem: ModelError | None) -> None:
         except Error as error:
             op_type, shown = layer.kind.op_type, ", ".join(map(str, filter(None, operands)))
             problem = ModelError(f"Layer {layer.name!r} ({op_type} of {shown}): {str(error).removesuffix('.')}.")
+            problem.__cause__ = error
         finally:
             sketching.reset(token)
     for place, tensor in enumerate(filter(None, layer.outputs)):

@@ -177,6 +177,8 @@ class Graph:
     outputs: list[Tensor] = field(default_factory=list)
     opsets: dict[str, int] = field(default_factory=lambda: {"": onnx.defs.onnx_opset_version(), DOMAIN: 1})
     functions: list[onnx.FunctionProto] = field(default_factory=list)
+    plugins: list[object] = field(default_factory=list)
+    """The handles by which its nodes find their plugins, which it keeps alive."""
     weights_names: dict[WeightsKey, str | None] = field(default_factory=dict)
     """It has every array that a layer has been given."""
     symbols: dict[object, Symbol] = field(default_factory=dict)

@@ -15,6 +15,7 @@ from tensorkiln.dtypes import DType
 from tensorkiln.errors import ModelError, PluginError
 from tensorkiln.frontends.onnx.registry import lowers
 from tensorkiln.ir import control, sizes
+from tensorkiln.ir.fold import sketching
 from tensorkiln.ir.graph import Value
 from tensorkiln.ir.ops import arithmetic as op
 from tensorkiln.ir.ops import core, reading, views
@@ -156,6 +157,8 @@ def _lower(questions: _Questions, inputs: Sequence[Value], held: Sequence[Shape]
     uppers = {item.symbol: item.upper for item in found}
     bounds = [tuple(sizes.with_symbols(size, uppers) for size in shape) for shape in shapes]
     declared = _output_types(questions, inputs)
+    if sketching.get():  # There is no profile yet to configure it for.
+        return core.perform(control.Plugin(tuple(zip(declared, shapes, strict=True)), "", "{}"), inputs)
     inputs, types, descs = _agree_on_types(questions, inputs, shapes)
     workspace_bytes, tactic = questions.configure(descs[: len(inputs)], descs[len(inputs) :])
     call = recipes.Call(

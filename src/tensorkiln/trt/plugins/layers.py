@@ -1,0 +1,72 @@
+"""The half of plugins that needs the compiler: adding them to a network."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import onnx
+
+from tensorkiln.errors import ModelError
+from tensorkiln.trt.blueprint import DOMAIN
+from tensorkiln.trt.conventions import expect
+from tensorkiln.trt.network.core import NetworkCore
+from tensorkiln.trt.network.enums import LayerType
+from tensorkiln.trt.network.handles import ILayer, ITensor
+from tensorkiln.trt.plugins import lowering
+from tensorkiln.trt.plugins.built_in import BuiltInPlugin
+from tensorkiln.trt.plugins.expressions import DimensionOperation, DimsExprs, IDimensionExpr, IExprBuilder
+from tensorkiln.trt.plugins.interfaces import IPluginV2, IPluginV2DynamicExt, IPluginV3, asking, build_of
+
+__all__ = ["DimensionOperation", "DimsExprs", "IDimensionExpr", "IExprBuilder"]
+
+
+def add_plugin_v2(network: NetworkCore, inputs: Sequence[ITensor], plugin: IPluginV2) -> ILayer:
+    return _add(network, inputs, (), expect(plugin, IPluginV2, "The plugin"))
+
+
+def add_plugin_v3(
+    network: NetworkCore, inputs: Sequence[ITensor], shape_inputs: Sequence[ITensor], plugin: IPluginV3
+) -> ILayer:
+    return _add(network, inputs, shape_inputs, expect(plugin, IPluginV3, "The plugin"))
+
+
+def _add(
+    network: NetworkCore, inputs: Sequence[ITensor], shape_inputs: Sequence[ITensor], plugin: IPluginV2 | IPluginV3
+) -> ILayer:
+    count, layer_type = output_count(plugin), layer_type_of(plugin)
+    name = f"(Unnamed Layer* {len(network)}) [{'PluginV3' if isinstance(plugin, IPluginV3) else 'PluginV2'}]"
+    tensors = {str(place): tensor for place, tensor in enumerate((*inputs, *shape_inputs))}
+    outputs = [f"{name}_output" + f"_{place + 1}" * (count > 1) for place in range(count)]
+    node = onnx.NodeProto(name=name, input=tensors, output=outputs)
+    stand_for(node, plugin, network, len(shape_inputs))
+    places = range(len(inputs), len(tensors))
+    return network._add_node(node, layer_type, tensors, shown={"plugin": plugin}, shape_inputs=places)
+
+
+def layer_type_of(plugin: IPluginV2 | IPluginV3) -> LayerType:
+    return LayerType.PLUGIN_V3 if isinstance(plugin, IPluginV3) else LayerType.PLUGIN_V2
+
+
+def output_count(plugin: IPluginV2 | IPluginV3) -> int:
+    with asking(ModelError):
+        count = (build_of(plugin) if isinstance(plugin, IPluginV3) else plugin).num_outputs
+    if not isinstance(count, int) or count < 1:
+        raise ModelError(f"{type(plugin).__name__}.num_outputs must be set to 1 or more, not {count!r}")
+    return count
+
+
+def stand_for(node: onnx.NodeProto, plugin: IPluginV2 | IPluginV3, network: NetworkCore, shape_inputs: int) -> None:
+    """Give a node of this network the plugin's operator and attributes. Its last inputs are the shape inputs."""
+    attributes: dict[str, Any]
+    if isinstance(plugin, BuiltInPlugin):
+        node.op_type, attributes = plugin.plugin_type, dict(plugin.attributes)
+    elif isinstance(plugin, IPluginV2DynamicExt | IPluginV3):
+        handle = lowering.Handle(plugin)
+        network._graph.plugins.append(handle)
+        node.op_type, attributes = lowering.OP_TYPE, handle.attributes() | {"shape_inputs": shape_inputs}
+    else:
+        raise ModelError(f"{type(plugin).__name__} must derive from IPluginV2DynamicExt or IPluginV3")
+    node.domain = DOMAIN
+    del node.attribute[:]
+    node.attribute.extend(onnx.helper.make_attribute(*item) for item in attributes.items())
