@@ -14,6 +14,7 @@ _HOMES = {
     **dict.fromkeys(("BuilderFlag", "NetworkDefinitionCreationFlag", "PreviewFeature"), "enums"),
     **dict.fromkeys(("ICudaEngine", "IExecutionContext", "Runtime"), "running"),
     **dict.fromkeys(("Builder", "IBuilderConfig"), "building"),
+    "OnnxParser": "parser",
 }
 
 

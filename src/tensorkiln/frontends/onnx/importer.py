@@ -12,7 +12,7 @@ from typing import Any
 
 import onnx
 
-from tensorkiln.dtypes import Array
+from tensorkiln.dtypes import Array, DType
 from tensorkiln.errors import ModelError
 from tensorkiln.frontends.onnx import composites, custom, registry
 from tensorkiln.frontends.onnx.tensors import read_array
@@ -116,7 +116,7 @@ class _Importer:
                 if is_body:
                     network.parameters.append(frame.output(declared.name))
                 else:
-                    network.inputs.append(read_input(declared, frame.output(declared.name)))
+                    network.inputs.append(NetworkInput(frame.output(declared.name), *declaration_of(declared)))
             except ModelError as error:
                 self.problems.setdefault(f"Input: {error}", []).append(declared.name)
         network.layers = list(self._layers(nodes, frame))
@@ -268,12 +268,13 @@ def _with_attributes(node: onnx.NodeProto, given: Mapping[str, onnx.AttributePro
     return result
 
 
-def read_input(declared: onnx.ValueInfoProto, tensor: Tensor) -> NetworkInput:
+def declaration_of(declared: onnx.ValueInfoProto) -> tuple[DType, tuple[int | str | None, ...] | None]:
+    """An input's type and dimensions."""
     if not declared.type.HasField("tensor_type"):
         raise ModelError("only tensors are supported, not sequences, maps or optionals")
     tensor_type = declared.type.tensor_type
     dimensions = tuple(map(_dimension, tensor_type.shape.dim)) if tensor_type.HasField("shape") else None
-    return NetworkInput(tensor, registry.element_type(tensor_type.elem_type), dimensions)
+    return registry.element_type(tensor_type.elem_type), dimensions
 
 
 def _opsets(imports: Iterable[onnx.OperatorSetIdProto]) -> dict[str, int]:

@@ -20,7 +20,7 @@ _BATCHED_NMS = _fields(
     "shareLocation backgroundLabelId numClasses topK keepTopK isNormalized clipBoxes scoreBits caffeSemantics",
     "scoreThreshold iouThreshold",
 )
-_FIELDS = {
+FIELDS = {
     "EfficientNMS_TRT": _fields(
         "max_output_boxes background_class score_activation class_agnostic box_coding", "score_threshold iou_threshold"
     ),
@@ -50,12 +50,12 @@ class BuiltInPlugin(IPluginV2Ext):
 class BuiltInCreator(IPluginCreator):
     def __init__(self, name: str, complain: Callable[[str], None]) -> None:
         self.name, self._complain = name, complain
-        self.field_names = PluginFieldCollection(PluginField(key, type=kind) for key, kind in _FIELDS[name].items())
+        self.field_names = PluginFieldCollection(PluginField(key, type=kind) for key, kind in FIELDS[name].items())
 
     def create_plugin(self, name: str, field_collection: Iterable[PluginField]) -> BuiltInPlugin | None:
         attributes: dict[str, Any] = dict(_DEFAULTS.get(self.name, {}))
         for field in field_collection:
-            kind = _FIELDS[self.name].get(field.name)
+            kind = FIELDS[self.name].get(field.name)
             if kind is None:
                 continue  # TensorRT's creators pass over them too, so programs give such fields as plugin_version.
             if field.type is not kind or not field.size:
@@ -73,4 +73,4 @@ class BuiltInCreator(IPluginCreator):
 
 
 def creators(complain: Callable[[str], None]) -> list[BuiltInCreator]:
-    return [BuiltInCreator(name, complain) for name in _FIELDS]
+    return [BuiltInCreator(name, complain) for name in FIELDS]

@@ -1,0 +1,6 @@
+"""TensorRT's ONNX parser, which fills a network definition from a model."""
+
+from tensorkiln.trt.parser.errors import ErrorCode, ParserError
+from tensorkiln.trt.parser.parser import OnnxParser, OnnxParserFlag
+
+__all__ = ["ErrorCode", "OnnxParser", "OnnxParserFlag", "ParserError"]

@@ -1,0 +1,84 @@
+"""Making plugins of the nodes that are no known operator, by the creators that are registered under their types."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+import numpy as np
+import onnx
+
+from tensorkiln.errors import ModelError
+from tensorkiln.frontends.onnx.tensors import read_array
+from tensorkiln.trt.network.core import NetworkCore
+from tensorkiln.trt.plugins import layers
+from tensorkiln.trt.plugins.fields import NUMBER_TYPES, PluginField, PluginFieldCollection, PluginFieldType
+from tensorkiln.trt.plugins.interfaces import (
+    IPluginCreatorInterface,
+    IPluginCreatorV3One,
+    IPluginV2,
+    IPluginV3,
+    TensorRTPhase,
+    ask_for,
+    asking,
+)
+from tensorkiln.trt.plugins.registry import get_plugin_registry
+
+_SHAPE_INPUTS = "tensorrt_plugin_shape_input_indices"
+_FIELD_TYPES = {dtype: kind for kind, dtype in NUMBER_TYPES.items()}
+
+
+class Made(NamedTuple):
+    plugin: IPluginV2 | IPluginV3
+    shape_inputs: range
+    """Their places among the node's inputs, to whose end they have been moved."""
+
+
+def creator_of(node: onnx.NodeProto) -> IPluginCreatorInterface | None:
+    texts = {attribute.name: attribute.s.decode(errors="replace") for attribute in node.attribute}
+    version, namespace = texts.get("plugin_version") or "1", texts.get("plugin_namespace", "")
+    return get_plugin_registry().get_creator(node.op_type, version, namespace)
+
+
+def make_plugin(node: onnx.NodeProto, creator: IPluginCreatorInterface, network: NetworkCore) -> Made:
+    """Change the node to stand for a new plugin."""
+    attributes = {attribute.name: attribute for attribute in node.attribute}
+    if any(attribute.ref_attr_name for attribute in node.attribute):
+        raise ModelError("a plugin's fields can't come from a function's attributes. Inline it with onnx.inliner")
+    name, fields = node.name or node.op_type, PluginFieldCollection(_fields(attributes, creator))
+    plugin: IPluginV2 | IPluginV3
+    with asking(ModelError):
+        if isinstance(creator, IPluginCreatorV3One):
+            plugin = ask_for(IPluginV3, creator.create_plugin, name, fields, TensorRTPhase.BUILD)
+        else:
+            plugin = ask_for(IPluginV2, creator.create_plugin, name, fields)
+    if len(node.output) > (count := layers.output_count(plugin)):
+        raise ModelError(f"it has {len(node.output)} outputs, but its plugin has {count}")
+    shaping = set(attributes[_SHAPE_INPUTS].ints if _SHAPE_INPUTS in attributes else ())
+    places = sorted((place for place, tensor in enumerate(node.input) if tensor), key=shaping.__contains__)
+    node.input[:] = [node.input[place] for place in places]
+    shape_inputs = len(shaping.intersection(places))
+    layers.stand_for(node, plugin, network, shape_inputs)
+    return Made(plugin, range(len(places) - shape_inputs, len(places)))
+
+
+def _fields(attributes: Mapping[str, onnx.AttributeProto], creator: IPluginCreatorInterface) -> Iterator[PluginField]:
+    """Those that the creator lists and the node has. Numbers take the listed type, unless that would lose some."""
+    for listed in (field for field in creator.field_names if field.name in attributes):
+        given = onnx.helper.get_attribute_value(attributes[listed.name])
+        parts = given if isinstance(given, list) else [given]
+        if parts and isinstance(parts[0], bytes):
+            yield PluginField(listed.name, b"".join(part + b"\0" for part in parts), PluginFieldType.CHAR)
+            continue
+        if isinstance(given, onnx.TensorProto):
+            array = read_array(given, None)
+        elif all(isinstance(part, int | float) for part in parts):
+            array = np.array(parts, np.float32 if parts and isinstance(parts[0], float) else np.int64)
+        else:
+            raise ModelError(f"attribute {listed.name!r} can't be a plugin's field, which holds numbers or text")
+        fits = listed.type in NUMBER_TYPES and (
+            NUMBER_TYPES[listed.type].kind == "f" or np.array_equal(array.astype(NUMBER_TYPES[listed.type]), array)
+        )
+        yield PluginField(
+            listed.name, array, listed.type if fits else _FIELD_TYPES.get(array.dtype, PluginFieldType.UNKNOWN)
+        )
