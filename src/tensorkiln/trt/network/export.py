@@ -30,9 +30,7 @@ def blueprint_of(graph: Graph, name: str) -> Blueprint:
     counts = collections.Counter(tensor.name for tensor in (*graph.inputs, *graph.outputs))
     for shared, count in counts.items():
         if count > 1 or not shared:
-            raise ModelError(
-                f"{count} of the network's inputs and outputs are named {shared!r}. Give each its own name."
-            )
+            raise ModelError(f"{count} of the network's inputs and outputs are named {shared!r}. Give each its own.")
     return _Exporter(graph).blueprint(name)
 
 
@@ -253,7 +251,8 @@ class _Exporter:
         if not conditions:
             raise ModelError(f"The conditional {conditional.name!r} has no condition. Call set_condition on it.")
         piece = _Piece(needs=[_required(conditions[0], 0)])
-        attributes = {
+        values = [inference.value_of(tensor) for layer in exits for tensor in filter(None, layer.outputs)]
+        attributes = {"types": [value.dtype.value if value else "" for value in values]} | {
             name: self._body(conditional, [], [_required(layer, place) for layer in exits], piece)
             for place, name in enumerate(("then_branch", "else_branch"))
         }

@@ -85,9 +85,7 @@ def shaped(weights: Value | None, shape: Sequence[sizes.Size], role: str) -> Val
     given, needed = sizes.product(weights.shape) if weights else 0, sizes.product(shape)
     if weights is None or given != needed:
         factors = f" ({' x '.join(map(str, shape))})" * (len(shape) > 1)
-        raise ModelError(
-            f"its {role} has the wrong count of weights: {given} are given, but {needed}{factors} expected"
-        )
+        raise ModelError(f"the count of weights is wrong: {given} are given, but its {role} needs {needed}{factors}")
     if weights.array is None:
         return views.reshape(weights, shape)
     return core.constant(weights.array.reshape(core.static(shape, "the shape of weights")))

@@ -195,11 +195,11 @@ def lower_quantize(
     *,
     axis: int | None = None,
     to_type: str = "",
-    output_type: str = "INT8",
+    output_type: str = "",
 ) -> Value:
-    codes = named_type(to_type or output_type)
+    codes = named_type(to_type or ("FP8" if output_type == "FP8" else "INT8"))
     if codes not in (DType.INT8, DType.UINT8, DType.FLOAT8):
-        raise ModelError(f"it can make INT8, UINT8 or FP8, not {to_type or output_type}")
+        raise ModelError(f"it can make INT8, UINT8 or FP8, not {to_type}")
     divisor = arithmetic.cast(_spread(scale, data, axis), DType.FLOAT32)
     return quantising.quantise(data, divisor, _zero_point(zero, data, axis, codes), codes)
 
