@@ -66,6 +66,15 @@ def place(layout: Layout, groups: Sequence[Group], stacks: Mapping[str, Stack]) 
             placements[value] = _dense(STATE, value)
         elif value.array is not None:
             placements[value] = _own_buffer(value, layout)
+    written = {
+        output.operands[0]: output
+        for name, output in graph.outputs.items()
+        if name not in stacks and _copies_from_plugin(output)
+    }
+    for source, output in written.items():
+        assert isinstance(source.primitive, control.Result)
+        results[source.operands[0]][source.primitive.place] = placements[output].buffer
+        placements[source] = placements[output]
     roots = {group.root for group in groups}
     kept: list[Group] = []
     changing: set[Buffer] = set()
@@ -92,13 +101,21 @@ def place(layout: Layout, groups: Sequence[Group], stacks: Mapping[str, Stack]) 
             and _can_move(source, placement, layout, placements)
         ):
             placements[source] = placement
-        elif 0 not in root.shape and not isinstance(root.primitive, control.Result):
+        elif 0 not in root.shape and root not in written.values() and not isinstance(root.primitive, control.Result):
             kept.append(group)
     return Placed(kept[::-1], placements, results)
 
 
 def _is_copy(value: Value) -> bool:
     return isinstance(value.primitive, primitives.Copy)
+
+
+def _copies_from_plugin(output: Value) -> bool:
+    """Whether it copies what a plugin writes, which could be written to the output in the first place."""
+    if not _is_copy(output):
+        return False
+    source = output.operands[0]
+    return isinstance(source.primitive, control.Result) and isinstance(source.operands[0].primitive, control.Plugin)
 
 
 def _can_move(source: Value, target: Placement, layout: Layout, placements: dict[Value, Placement]) -> bool:

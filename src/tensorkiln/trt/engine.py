@@ -69,7 +69,7 @@ class ICudaEngine(Logged, Scoped):
         self._bundle, self._description, self._device = bundle, Description.of(bundle), devices.to_run_on()
         first = bundle.plan.programs[0]
         self._ports = first.inputs + first.outputs
-        self._places = {port.name: place for place, port in reversed(list(enumerate(self._ports)))}
+        self._places = {port.name: place for place, port in enumerate(self._ports)}
         self._input_count = len(first.inputs)
 
     @functools.cached_property
