@@ -65,7 +65,7 @@ class _Exporter:
         self._weights: dict[str, Array] = {}
         self._roles: dict[tuple[str, WeightsRole], str] = {}
         self._named_weights: dict[str, list[str]] = collections.defaultdict(list)
-        self._open: set[Unit] = set()
+        self._unfinished: set[Unit] = set()
 
     def blueprint(self, name: str) -> Blueprint:
         graph = self._graph
@@ -86,10 +86,11 @@ class _Exporter:
         opsets = [onnx.helper.make_opsetid(*item) for item in graph.opsets.items()]
         shape_tensors = inference.shape_tensors(graph)
         tensors = [item for item in self._names if isinstance(item, Tensor)]
+        places = {self._names[layer]: place for place, layer in enumerate(graph.layers)}
         return Blueprint(
             onnx.helper.make_model(body, opset_imports=opsets, functions=graph.functions),
             self._weights,
-            self._roles,
+            dict(sorted(self._roles.items(), key=lambda item: places[item[0][0]])),
             dict(self._named_weights),
             [tensor.name for tensor in graph.inputs if tensor in shape_tensors],
             self._precisions(),
@@ -143,31 +144,31 @@ class _Exporter:
     def _gather(self, targets: Sequence[Tensor | Layer], around: Construct | None) -> _Piece:
         """The nodes that the targets need inside a construct, each after those that it reads from."""
         inside = None if around is None else _inside(around)
-        result, seen = _Piece(), set[Unit]()
-        pending: list[Tensor | Layer | _Piece] = list(reversed(targets))
+        result, done = _Piece(), set[Unit]()
+        pending: list[Tensor | Layer | tuple[Unit]] = list(reversed(targets))
         while pending:
             item = pending.pop()
-            if isinstance(item, _Piece):
-                result.nodes += item.nodes
+            if isinstance(item, tuple):
+                result.nodes += self._pieces[item[0]].nodes
+                self._unfinished.remove(item[0])
+                done.add(item[0])
             elif isinstance(item, Tensor) and inside is not None and item not in inside:
                 result.needs.append(item)
             elif isinstance(item, Tensor) and item.producer is None:
                 self._add_constant(item)
-            elif (unit := _unit_of(item, around)) not in seen:
-                seen.add(unit)
-                pending += [self._piece(unit), *reversed(self._piece(unit).needs)]
+            elif (unit := _unit_of(item, around)) in self._unfinished:
+                raise ModelError(f"{unit.name!r} needs its own output. Only a recurrence can close a cycle.")
+            elif unit not in done:
+                self._unfinished.add(unit)
+                pending += [(unit,), *reversed(self._piece(unit).needs)]
         return result
 
     def _piece(self, unit: Unit) -> _Piece:
-        if unit in self._open:
-            raise ModelError(f"{unit.name!r} needs its own output. Use a recurrence to carry a value around a loop.")
         if unit not in self._pieces:
-            self._open.add(unit)
             if isinstance(unit, Layer):
                 self._pieces[unit] = self._layer(unit)
             else:
                 self._pieces[unit] = self._loop(unit) if unit.is_loop else self._conditional(unit)
-            self._open.remove(unit)
         return self._pieces[unit]
 
     def _add_constant(self, tensor: Tensor) -> None:

@@ -70,7 +70,7 @@ def infer(last: Layer) -> ModelError | None:
             continue
         pending.pop()
         if layer.is_stale:
-            cycle = ModelError(f"Layer {layer.name!r} needs its own result. Only a recurrence can close a cycle.")
+            cycle = ModelError(f"Layer {layer.name!r} needs its own output. Only a recurrence can close a cycle.")
             _update(layer, cycle if stale else next(filter(None, (item.problem for item in _sources(layer))), None))
     return last.problem
 
