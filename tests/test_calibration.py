@@ -281,6 +281,16 @@ def test_bad_input(options, cause, monkeypatch, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+def test_data_are_read_and_the_cache_is_written_with_nothing_to_quantise(tmp_path):
+    net = Net()
+    model = net.model(net.Relu(net.input(4)))
+    with pytest.raises(tk.BuildError, match="batch 1"):
+        build_int8(net, model, calibration=[{"wrong": np.zeros(4)}])
+    for data in (batches(net), None):
+        assert "INT8 has 0%" in notes(build_int8(net, model, calibration=data, calibration_cache=tmp_path / "cache"))
+    assert (tmp_path / "cache").read_text().startswith("TRT-")
+
+
 def test_nans_that_the_model_makes_are_traced_to_their_batch():
     net = Net()
     model = net.model(net.MatMul(net.Sqrt(net.input(64, 256, name="x"), name="root"), net.weights(256, 256)))

@@ -140,6 +140,25 @@ def test_a_calibration_profile_may_lie_outside_the_others(wanted):
     assert 1e-3 < relative_error(execute(reloaded(builder, network, config), {"x": IMAGES[0]})["y"], wanted) < 0.05
 
 
+@pytest.mark.parametrize("is_calibrated", [False, True])
+def test_formats_of_inputs_and_outputs(is_calibrated, wanted):
+    builder, network, config = convolutions()
+    network.get_input(0).allowed_formats = 1 << int(trt.TensorFormat.CHW4)
+    assert not builder.is_network_supported(network, config)
+    assert "whole vectors of 4" in builder.logger.errors
+    network.get_input(0).allowed_formats = 1 << int(trt.TensorFormat.HWC)
+    network.get_output(0).allowed_formats = 1 << int(trt.TensorFormat.CHW16)
+    if is_calibrated:
+        config.set_flag(trt.BuilderFlag.INT8)
+        config.int8_calibrator = calibrator()
+    engine = reloaded(builder, network, config)
+    got = execute(engine, {"x": IMAGES[0].transpose(0, 2, 3, 1).reshape(IMAGES[0].shape)})["y"]
+    error = relative_error(got.reshape(2, 2, 8, 8, 16).transpose(0, 1, 4, 2, 3).reshape(wanted.shape), wanted)
+    assert 1e-3 < error < 0.05 if is_calibrated else error < 1e-6
+    assert (engine.get_tensor_vectorized_dim("y"), engine.get_tensor_components_per_element("y")) == (1, 16)
+    assert list(map(engine.create_execution_context().get_tensor_strides, "xy")) == [(432, 1, 36, 3), (128, 64, 8, 1)]
+
+
 def test_dynamic_ranges_need_no_calibrator(wanted):
     builder, network, config = convolutions()
     config.set_flag(trt.BuilderFlag.INT8)
@@ -237,9 +256,16 @@ def test_a_progress_monitor_sees_nested_phases_and_can_cancel(goes_on):
 
 @pytest.mark.parametrize("api", [trt, trt8])
 def test_every_flag_takes_effect_or_says_that_it_has_none(api):
-    effective = (
-        "FP16 BF16 INT8 TF32 GPU_FALLBACK STRICT_TYPES REJECT_EMPTY_ALGORITHMS ERROR_ON_TIMING_CACHE_MISS".split()
-    )
+    effective = [
+        "FP16",
+        "BF16",
+        "INT8",
+        "TF32",
+        "GPU_FALLBACK",
+        "STRICT_TYPES",
+        "REJECT_EMPTY_ALGORITHMS",
+        "ERROR_ON_TIMING_CACHE_MISS",
+    ]
     builder, network, config = convolutions(api)
     others = [flag for flag in api.BuilderFlag if flag.name not in effective]
     others = [flag for flag in others if not flag.name.startswith(("REFIT", "DISABLE_", "OBEY_", "PREFER_"))]

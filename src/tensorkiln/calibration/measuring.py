@@ -70,7 +70,8 @@ def _measure(profiles: Sequence[Routes], method: str, batches: Iterable[Batch], 
     watched = [[step.site for step in routes.observed if step.selects or not step.parts] for routes in profiles]
     seen: dict[str, dict[tuple[int, int], Statistics]] = {}
     count = 0
-    for batch, outputs in workshop.run(batches, lambda profile: watching(profiles[profile].graph, watched[profile])):
+    runs = workshop.run(batches, lambda profile: watching(profiles[profile].graph, watched[profile]))
+    for batch, outputs in runs if any(watched) else ((batch, {}) for batch in batches):
         for number, site in enumerate(watched[batch.profile]):
             name = profiles[batch.profile].names[site.value]
             statistics = seen.setdefault(spelled(name), {}).setdefault((site.axis, site.channels), Statistics())

@@ -100,7 +100,11 @@ class _Settling:
         profiles, request = list(map(Routes, self._graphs)), self._request
         batches = self._counted(self._batches)
         has_work = any(routes.candidates for routes in profiles)
-        ranges = find_ranges(self._network, profiles, request, batches, self._workshop) if has_work else {}
+        ranges = (
+            find_ranges(self._network, profiles, request, batches, self._workshop)
+            if has_work or not profiles[0].is_prequantised
+            else {}
+        )
         if not ranges and profiles[0].is_prequantised:
             return
         if not ranges and has_work:

@@ -30,6 +30,7 @@ from tensorkiln.trt.plugins import get_plugin_registry
 from tensorkiln.trt.profile import IOptimizationProfile
 from tensorkiln.trt.reading import REFITTING, read_recipe, shapes_in
 from tensorkiln.trt.recipe import Calibration, Ranges, Recipe, network_of
+from tensorkiln.trt.reformatting import with_formats
 from tensorkiln.trt.timing import BuildCache
 from tensorkiln.trt.values import IHostMemory
 
@@ -95,7 +96,7 @@ class Builder(Logged, Scoped):
         with listening(self._logger):
             _, own, recipe = self._read(network, config)
             for shapes in recipe.shapes:
-                lower(own, input_shapes(own, shapes), parse_bounds(own, recipe.bounds))
+                lower(with_formats(own, recipe.formats), input_shapes(own, shapes), parse_bounds(own, recipe.bounds))
         return True
 
     @reported(None)
@@ -122,9 +123,9 @@ class Builder(Logged, Scoped):
             cache, tuning = BuildCache(config._timing_cache, flags), _tuning(config)
             with progress.building():
                 calibration, shapes = _calibration(config, blueprint, own, recipe)
-                if shapes is not None and not any(_holds(profile, shapes) for profile in recipe.shapes):
-                    # The batches fit no profile, so they get a build of their own, which fills the cache.
-                    apart = dataclasses.replace(recipe, shapes=[shapes])
+                if shapes is not None and (recipe.formats or not any(_holds(own, shapes) for own in recipe.shapes)):
+                    # The batches don't fit this engine, so they get a build of their own, which fills the cache.
+                    apart = dataclasses.replace(recipe, shapes=[shapes], formats={})
                     apart.follow(own, calibration, cache, progress, level=0)
                     calibration = dataclasses.replace(calibration, batches=None)
                 bundle = recipe.follow(own, calibration, cache, progress, **tuning)
@@ -133,6 +134,7 @@ class Builder(Logged, Scoped):
             has_implicit_batch=network.has_implicit_batch_dimension,
             verbosity=config.profiling_verbosity.name,
             tactic_sources=config.get_tactic_sources() & OWN_SOURCES,
+            formats=recipe.formats,
         )
         kept = keeping.pack(blueprint, recipe, calibration.cache) if flags & REFITTING else {}
         return dataclasses.replace(bundle, extras=description.extras | kept)

@@ -20,6 +20,12 @@ from tensorkiln.trt.values import IHostMemory
 
 UNLIMITED = 1 << 48
 OWN_SOURCES = mask_of((TacticSource.EDGE_MASK_CONVOLUTIONS, TacticSource.JIT_CONVOLUTIONS))
+_USUAL_LIMITS = {
+    MemoryPoolType.DLA_MANAGED_SRAM: 1 << 20,
+    MemoryPoolType.DLA_LOCAL_DRAM: 1 << 30,
+    MemoryPoolType.DLA_GLOBAL_DRAM: 1 << 29,
+    MemoryPoolType.TACTIC_SHARED_MEMORY: 1 << 30,
+}
 _ONE_TARGET = "an engine is for the device that TENSORKILN_DEVICE names"
 
 
@@ -27,6 +33,7 @@ class IBuilderConfig(Logged, Scoped):
     _FLAGS: ClassVar[type[Enum]] = enums.BuilderFlag
     _FEATURES: ClassVar[type[Enum]] = enums.PreviewFeature
     _SOURCES: ClassVar[int] = OWN_SOURCES
+    _USUAL_FEATURES: ClassVar[tuple[Enum, ...]] = (enums.PreviewFeature.PROFILE_SHARING_0806,)
 
     avg_timing_iterations = Unused(1, "each tactic is timed until its time is steady")
     DLA_core = Unused(-1, NO_DLA)
@@ -53,7 +60,7 @@ class IBuilderConfig(Logged, Scoped):
         self._profiles: list[IOptimizationProfile] = []
         self._calibration_profile: IOptimizationProfile | None = None
         self._limits: dict[MemoryPoolType, int] = {}
-        self._features: set[Enum] = set()
+        self._features: set[Enum] = set(self._USUAL_FEATURES)
         self._device_types: dict[str, DeviceType] = {}
         self._tactic_sources = self._SOURCES
         self._timing_cache: ITimingCache | None = None
@@ -88,6 +95,7 @@ class IBuilderConfig(Logged, Scoped):
         self._features.discard(expect(feature, self._FEATURES, "A feature"))
         if enable:
             self._features.add(feature)
+        if enable != (feature in self._USUAL_FEATURES):
             self._warn(f"{feature} has no effect.")
 
     def get_preview_feature(self, feature: Enum) -> bool:
@@ -101,7 +109,7 @@ class IBuilderConfig(Logged, Scoped):
         self._limits[pool] = operator.index(pool_size)
 
     def get_memory_pool_limit(self, pool: MemoryPoolType) -> int:
-        return self._limits.get(expect(pool, MemoryPoolType, "A pool"), 0 if "DLA" in pool.name else UNLIMITED)
+        return self._limits.get(expect(pool, MemoryPoolType, "A pool"), _USUAL_LIMITS.get(pool, UNLIMITED))
 
     def add_optimization_profile(self, profile: IOptimizationProfile) -> int:
         self._profiles.append(expect(profile, IOptimizationProfile, "A profile"))

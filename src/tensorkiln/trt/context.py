@@ -11,7 +11,7 @@ from tensorkiln.errors import InputError, OutOfMemoryError, ShapeError
 from tensorkiln.plan.schema import BUFFER_ALIGNMENT, Port, Program
 from tensorkiln.runtime import shapes
 from tensorkiln.runtime.device import Memory
-from tensorkiln.runtime.tensors import View, dense_strides
+from tensorkiln.runtime.tensors import View
 from tensorkiln.trt.conventions import Logged, Scoped, Unused, called_back, expect, reported
 from tensorkiln.trt.enums import ProfilingVerbosity
 from tensorkiln.trt.inspector import kernel_names
@@ -149,7 +149,7 @@ class IExecutionContext(Logged, Scoped):
     @reported(None)
     def get_tensor_strides(self, name: str) -> Dims:
         shape = self._shape(name)
-        return self._engine._shown([-1] * len(shape) if -1 in shape else dense_strides(shape, 1))
+        return self._engine._shown([-1] * len(shape) if -1 in shape else self._engine._layout(name).strides(shape))
 
     @reported(-1)
     def get_max_output_size(self, name: str) -> int:
@@ -285,7 +285,7 @@ class IExecutionContext(Logged, Scoped):
         return self._runner.view(port, address or 0, shape, on_host=place in self._size_inputs)
 
     def _place_output(self, port: Port, shape: tuple[int, ...]) -> int:
-        address = self._addresses[len(self._shapes) + self._program.outputs.index(port)] or 0
+        address = self._addresses[self._engine._place(port.name)] or 0
         if (allocator := self._allocators.get(port.name)) is None:
             return address
         size = max(math.prod(shape) * port.dtype.itemsize, 1)

@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import io
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -20,6 +20,7 @@ from tensorkiln.trt import devices, enums
 from tensorkiln.trt.context import IExecutionContext
 from tensorkiln.trt.conventions import Logged, Scoped, Unused, pick, reported
 from tensorkiln.trt.enums import ExecutionContextAllocationStrategy, TensorFormat, TensorIOMode, TensorLocation
+from tensorkiln.trt.formats import LAYOUTS, Layout
 from tensorkiln.trt.inspector import EngineInspector
 from tensorkiln.trt.logger import ILogger
 from tensorkiln.trt.values import DataType, Dims, IHostMemory, data_type_of
@@ -36,6 +37,7 @@ class Description:
     has_implicit_batch: bool = False
     verbosity: str = "DETAILED"
     tactic_sources: int = 0
+    formats: Mapping[str, str] = dataclasses.field(default_factory=dict)
 
     @property
     def extras(self) -> dict[str, bytes]:
@@ -197,17 +199,21 @@ class ICudaEngine(Logged, Scoped):
         return TensorLocation.HOST if self.is_shape_inference_io(name) else TensorLocation.DEVICE
 
     def get_tensor_format(self, name: str, profile_index: int = 0) -> TensorFormat:
-        return TensorFormat.LINEAR
+        return TensorFormat[self._description.formats.get(name, "LINEAR")]
+
+    def _layout(self, name: str) -> Layout:
+        return LAYOUTS[self.get_tensor_format(name).name]
 
     @reported(None)
     def get_tensor_format_desc(self, name: str, profile_index: int = 0) -> str:
-        return f"Row major linear {self._port(name).dtype} format (kLINEAR)"
+        return f"{self._port(name).dtype} (k{self.get_tensor_format(name).name})"
 
     def get_tensor_vectorized_dim(self, name: str, profile_index: int = 0) -> int:
-        return -1
+        layout = self._layout(name)
+        return -1 if layout.components == 1 else layout.channel_axis(len(self._shown(self._port(name).shape)))
 
     def get_tensor_components_per_element(self, name: str, profile_index: int = 0) -> int:
-        return 1
+        return self._layout(name).components
 
     @reported(None)
     def get_tensor_bytes_per_component(self, name: str, profile_index: int = 0) -> int:

@@ -15,6 +15,7 @@ from tensorkiln.trt import devices
 from tensorkiln.trt.blueprint import BATCH, Blueprint
 from tensorkiln.trt.config import UNLIMITED, IBuilderConfig
 from tensorkiln.trt.enums import DeviceType, MemoryPoolType, TensorFormat, mask_of
+from tensorkiln.trt.formats import LAYOUTS
 from tensorkiln.trt.profile import IOptimizationProfile
 from tensorkiln.trt.recipe import Ranges, Recipe
 from tensorkiln.trt.values import own_type
@@ -27,7 +28,7 @@ _WITHOUT_EFFECT = {
     "DEBUG": "",
     "SPARSE_WEIGHTS": ": zeros are multiplied like any weights",
     "SAFETY_SCOPE": "",
-    "DIRECT_IO": ": inputs and outputs are always linear",
+    "DIRECT_IO": ": an input or output is copied only where that is needed or faster",
     "VERSION_COMPATIBLE": ": every engine opens in later releases",
     "EXCLUDE_LEAN_RUNTIME": ": an engine holds no runtime",
     "STRIP_PLAN": " but to allow refitting: the weights stay in the engine",
@@ -47,7 +48,7 @@ def read_recipe(config: IBuilderConfig, blueprint: Blueprint, network: Network, 
     flags, device = config._flag_names(), devices.to_build_for()
     for name in sorted(flags & _WITHOUT_EFFECT.keys()):
         log.warning("BuilderFlag.%s has no effect%s.", name, _WITHOUT_EFFECT[name])
-    _check_devices_and_formats(config, blueprint)
+    _check_devices(config)
     floats = "fp16" if "FP16" in flags else "bf16" if "BF16" in flags else "fp32"
     profiles = config._profiles or [IOptimizationProfile(config._logger)]
     workspace = config.get_memory_pool_limit(MemoryPoolType.WORKSPACE)
@@ -62,17 +63,22 @@ def read_recipe(config: IBuilderConfig, blueprint: Blueprint, network: Network, 
         bounds={name: _values(name, profiles) for name in blueprint.shape_inputs},
         limits={name: max(map(abs, ends)) for name, ends in blueprint.ranges.items()},
         workspace=None if workspace >= UNLIMITED else workspace,
+        formats={name: own for name, mask in blueprint.formats.items() if (own := _format(name, mask)) != "LINEAR"},
     )
 
 
-def _check_devices_and_formats(config: IBuilderConfig, blueprint: Blueprint) -> None:
+def _check_devices(config: IBuilderConfig) -> None:
     if DeviceType.DLA in (config.default_device_type, *config._device_types.values()):
         if "GPU_FALLBACK" not in config._flag_names():
             raise BuildError("There is no DLA. Set BuilderFlag.GPU_FALLBACK, or the device type GPU.")
         log.warning("There is no DLA, so every layer falls back.")
-    for name, mask in blueprint.formats.items():
-        if not mask & mask_of([TensorFormat.LINEAR]):
-            raise BuildError(f"The tensor {name!r} does not allow TensorFormat.LINEAR, the only one. Add that.")
+
+
+def _format(name: str, mask: int) -> str:
+    allowed = [own for own in LAYOUTS if mask & mask_of([TensorFormat[own]])]
+    if not allowed:
+        raise BuildError(f"The tensor {name!r} allows no format but DLA's. Allow TensorFormat.LINEAR too.")
+    return allowed[0]
 
 
 def _layer_precisions(blueprint: Blueprint, network: Network, flags: Collection[str], device: str) -> dict[str, str]:

@@ -15,6 +15,7 @@ from tensorkiln.network.network import Network
 from tensorkiln.options import Options
 from tensorkiln.plan.schema import Bundle
 from tensorkiln.trt.blueprint import Blueprint
+from tensorkiln.trt.reformatting import with_formats
 from tensorkiln.tuning.cache import Cache
 from tensorkiln.tuning.progress import Progress
 
@@ -49,6 +50,8 @@ class Recipe:
     bounds: Ranges
     limits: Mapping[str, float]
     workspace: int | None
+    formats: Mapping[str, str]
+    """Of the inputs and outputs that are not linear."""
 
     def follow(
         self, network: Network, calibration: Calibration, cache: Cache, progress: Progress, **tuning: Any
@@ -72,4 +75,5 @@ class Recipe:
             constraints="obey" if self.obeys else "prefer",
             binds_products_only=True,
         )
-        return build_network(network, "model.onnx", self.device, options, request, cache, progress)
+        formatted = with_formats(network, self.formats)
+        return build_network(formatted, "model.onnx", self.device, options, request, cache, progress)

@@ -20,6 +20,7 @@ class IBuilderConfig(config.IBuilderConfig):
     _FLAGS = enums.BuilderFlag
     _FEATURES = enums.PreviewFeature
     _SOURCES = mask_of(TacticSource)
+    _USUAL_FEATURES = tuple(feature for feature in enums.PreviewFeature if feature.name.endswith("0805"))
 
     min_timing_iterations = Unused(1, "each tactic is timed until its time is steady")
 
