@@ -34,12 +34,12 @@ class NetworkCore(Logged, Scoped):
     _classes: ClassVar[Mapping[str, type]] = {}
     """By name, what this version of the API has in the place of version 10's classes and enumerations."""
 
-    def __init__(self, logger: ILogger, flags: int = 0) -> None:
+    def __init__(self, logger: ILogger, flags: int = 0, builder: Any = None) -> None:
         super().__init__(logger)
         self._flags = operator.index(flags)
         self._graph = Graph(logger, *self._modes(), self._classes)
         self._refittable: set[str] = set()
-        self._builder: Any = None
+        self._builder = builder
         self.name = f"Unnamed Network {next(_network_numbers)}"
         self.error_recorder: Any = None
 

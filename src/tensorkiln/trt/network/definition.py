@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 import math
 from collections.abc import Iterable, Sequence
 from typing import Any, TypeAlias
@@ -13,7 +12,7 @@ from tensorkiln.trt.conventions import reported
 from tensorkiln.trt.network import enums, layers
 from tensorkiln.trt.network.control import IIfConditional, ILoop
 from tensorkiln.trt.network.core import NetworkCore
-from tensorkiln.trt.network.handles import ITensor
+from tensorkiln.trt.network.handles import ILayer, ITensor
 from tensorkiln.trt.values import DataType, Dims, Weights, flat_weights
 
 GivenWeights: TypeAlias = Weights | Array | None
@@ -279,11 +278,13 @@ class INetworkDefinition(NetworkCore):
         return IIfConditional(self._graph)
 
     @reported(None)
-    def add_plugin_v2(self, inputs: Sequence[ITensor], plugin: Any) -> Any:
-        return importlib.import_module("tensorkiln.trt.plugins.layers").add_plugin_v2(self, inputs, plugin)
+    def add_plugin_v2(self, inputs: Sequence[ITensor], plugin: Any) -> ILayer:
+        from tensorkiln.trt.plugins.layers import add_plugin_v2  # It imports this package.
+
+        return add_plugin_v2(self, inputs, plugin)
 
     @reported(None)
-    def add_plugin_v3(self, inputs: Sequence[ITensor], shape_inputs: Sequence[ITensor], plugin: Any) -> Any:
-        return importlib.import_module("tensorkiln.trt.plugins.layers").add_plugin_v3(
-            self, inputs, shape_inputs, plugin
-        )
+    def add_plugin_v3(self, inputs: Sequence[ITensor], shape_inputs: Sequence[ITensor], plugin: Any) -> ILayer:
+        from tensorkiln.trt.plugins.layers import add_plugin_v3
+
+        return add_plugin_v3(self, inputs, shape_inputs, plugin)

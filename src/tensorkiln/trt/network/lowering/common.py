@@ -56,6 +56,11 @@ def check_equal_ranks(*values: Value) -> None:
         raise ModelError("its inputs must have equally many dimensions; add some of size 1 with add_shuffle")
 
 
+def check_floats(data: Value) -> None:
+    if not data.dtype.is_float:
+        raise ModelError(f"it works on floats, not {data.dtype}; use add_cast")
+
+
 def channel_axis(rank: int) -> int:
     """Where the channels are unless a layer is told otherwise."""
     return max(0, rank - 3)
@@ -83,10 +88,11 @@ def axis_in(mask: int, data: Value, implicit_batch: int) -> int:
 def shaped(weights: Value | None, shape: Sequence[sizes.Size], role: str) -> Value:
     """Flat weights in the shape that the layer needs, with no copy."""
     given, needed = sizes.product(weights.shape) if weights else 0, sizes.product(shape)
-    if weights is None or given != needed:
+    excess = given - needed
+    if weights is None or (isinstance(excess, int) and excess):
         factors = f" ({' x '.join(map(str, shape))})" * (len(shape) > 1)
         raise ModelError(f"the count of weights is wrong: {given} are given, but its {role} needs {needed}{factors}")
-    if weights.array is None:
+    if weights.array is None or sizes.symbols(*shape):
         return views.reshape(weights, shape)
     return core.constant(weights.array.reshape(core.static(shape, "the shape of weights")))
 

@@ -13,6 +13,7 @@ from tensorkiln.ir.ops import arithmetic, core, quantising, views
 from tensorkiln.trt.network.lowering.common import (
     alike,
     check_equal_ranks,
+    check_floats,
     in_one_batch,
     lowers,
     named_type,
@@ -88,6 +89,8 @@ def lower_parametric_relu(data: Value, slopes: Value, *, strongly_typed: int) ->
 
 @lowers("Unary")
 def lower_unary(data: Value, *, op: str) -> Value:
+    if op == "ISINF":
+        check_floats(data)
     return _unary(op)(data)
 
 
@@ -116,6 +119,7 @@ def lower_scale(
     implicit_batch: int,
     channel_axis: int | None = None,
 ) -> Value:
+    check_floats(data)
     spanned = () if mode == "UNIFORM" else data.shape[own_axis(channel_axis, data, implicit_batch) :]
     shape = spanned[:1] if mode == "CHANNEL" else spanned
 

@@ -11,7 +11,7 @@ from tensorkiln.frontends.onnx.ops_vision import lower_non_max_suppression
 from tensorkiln.ir import sizes
 from tensorkiln.ir.graph import Value, axes_of
 from tensorkiln.ir.ops import arithmetic, core, indexing, sorting, views
-from tensorkiln.trt.network.lowering.common import alike, in_one_batch, lowers, own_axis
+from tensorkiln.trt.network.lowering.common import alike, check_floats, in_one_batch, lowers, own_axis
 
 
 @lowers("Gather")
@@ -73,6 +73,7 @@ def lower_nms(
     """ONNX's operator, with its rows then put in order of image and score."""
     if scores.rank != 3 or boxes.rank not in (3, 4) or topk_box_limit < 1:
         raise ModelError("it needs boxes [B, N, 4] or [B, N, C, 4], scores [B, N, C], and a positive topk_box_limit")
+    check_floats(scores)
     images, count, classes = scores.shape
     scores = arithmetic.widen(scores)
     by_class = views.move_axis(_best(scores, topk_box_limit), 2, 1)

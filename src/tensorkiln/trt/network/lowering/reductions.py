@@ -14,6 +14,7 @@ from tensorkiln.trt.network.lowering.common import (
     axes_in,
     axis_in,
     check_equal_ranks,
+    check_floats,
     lowers,
     onnx_op,
     own_axis,
@@ -43,8 +44,10 @@ def lower_softmax(data: Value, *, implicit_batch: int, axes: int | None = None) 
 @lowers("Ragged Softmax")
 def lower_ragged_softmax(data: Value, bounds: Value) -> Value:
     check_equal_ranks(data, bounds)
-    if data.rank < 2 or bounds.shape[-1] != 1 or not bounds.dtype.is_integer:
+    check_floats(data)
+    if data.rank < 2 or not bounds.dtype.is_integer:
         raise ModelError("for data [..., rows, length], the bounds must be integers [..., rows, 1]")
+    bounds = views.broadcast_to(bounds, (*bounds.shape[:-1], 1))
     counted = arithmetic.less(arithmetic.cast(core.positions(data.shape, -1), bounds.dtype), bounds)
     return arithmetic.where(counted, reductions.softmax(arithmetic.where(counted, data, -math.inf), [-1]), 0)
 
