@@ -285,6 +285,7 @@ def test_blueprint(sheet):
     assert sorted(blueprint.named_weights["shared"]) == [first.input[1], second.input[1]]
     assert np.shares_memory(blueprint.weights[second.input[1]], kernel)
     assert (blueprint.precisions, blueprint.ranges) == ({"conv": trt.float16}, {first.output[0]: (-2, 3)})
+    assert "Marking 'same' for debugging has no effect" in sheet.log.warnings
     assert blueprint.formats == {"same": 5, "result": 1}
     network.mark_output(one.get_output(0))
     with pytest.raises(ModelError, match="are named 'same'"):
@@ -352,12 +353,36 @@ def test_layers_fuse_to_the_kernels_that_onnx_does(sheet):
         make("Gemm", ["g", "dense", "bias"], ["h"]),
         make("Softmax", ["h"], ["y"]),
     ]
+    assert_same_kernels(network, result, nodes, x, w)
+
+
+def test_explicit_quantisation_fuses_as_onnx_does(sheet):
+    network, make, x = sheet.network, onnx.helper.make_node, sheet.random(1, 16, 6, 6)
+    w = {"kernel": sheet.random(16, 16, 3, 3), "step": np.array(0.1, np.float32), "steps": abs(sheet.random(16))}
+
+    def rounded(tensor, scale):
+        codes = configured(network.add_quantize(tensor, sheet.constant(w[scale])), axis=0).get_output(0)
+        return configured(network.add_dequantize(codes, sheet.constant(w[scale])), axis=0).get_output(0)
+
+    def rounding(name, scale):
+        return [
+            make("QuantizeLinear", [name, scale], [f"{name} codes"], axis=0, output_dtype=onnx.TensorProto.INT8),
+            make("DequantizeLinear", [f"{name} codes", scale], [f"{name} rounded"], axis=0),
+        ]
+
+    layer = network.add_convolution_nd(rounded(sheet.input(x), "step"), 16, (3, 3), trt.Weights())
+    wired(layer, {1: rounded(sheet.constant(w["kernel"]), "steps")})
+    nodes = [*rounding("x", "step"), *rounding("kernel", "steps"), make("Conv", ["x rounded", "kernel rounded"], ["y"])]
+    assert_same_kernels(network, layer, nodes, x, w, opset=21)
+
+
+def assert_same_kernels(network, last, nodes, x, weights, opset=17):
+    """The nodes lead from "x" to "y"."""
     declared = [onnx.helper.make_tensor_value_info("x", 1, x.shape)], [onnx.ValueInfoProto(name="y")]
-    graph = onnx.helper.make_graph(
-        nodes, "twin", *declared, [onnx.numpy_helper.from_array(w[name], name) for name in w]
-    )
-    model = onnx.helper.make_model(graph, opset_imports=[onnx.helper.make_opsetid("", 17)])
-    network.mark_output(result.get_output(0))
+    stored = [onnx.numpy_helper.from_array(array, name) for name, array in weights.items()]
+    graph = onnx.helper.make_graph(nodes, "twin", *declared, stored)
+    model = onnx.helper.make_model(graph, opset_imports=[onnx.helper.make_opsetid("", opset)])
+    network.mark_output(last.get_output(0))
     blueprint, traits = network._blueprint(), select_backend("cpu").traits(DType.FLOAT32, tf32=False)
 
     def kernels(imported):

@@ -90,6 +90,7 @@ def test_explicit_batch_has_narrow_shapes():
     shape = sheet.network.add_shape(data)
     sheet.expect(shape, np.int32(x.shape))
     assert sheet.network.get_layer(0).type is trt.LayerType.SHAPE
+    assert not any(hasattr(sheet.network, name) for name in ("get_flag", "add_squeeze"))
     expected = (x.reshape(2, 6) @ dense.T)[..., None, None]
     sheet.expect(sheet.network.add_fully_connected(data, 5, dense), expected, (-1, 5, 1, 1))
     sheet.check()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NoReturn
 
 import numpy as np
 
@@ -64,6 +64,15 @@ def _planar(name: str) -> property:
         return DimsHW(sizes) if len(sizes) == 2 else sizes
 
     return property(read, lambda layer, sizes: setattr(layer, name, sizes))
+
+
+def _absent() -> Any:
+    """In the place of what version 8 lacks, as clients take it for a sign of the version."""
+
+    def refuse(_: object) -> NoReturn:
+        raise AttributeError("TensorRT 8 has no such attribute. Use tensorkiln.trt, which is version 10.")
+
+    return property(refuse)
 
 
 class IConvolutionLayer(network.IConvolutionLayer):
@@ -196,11 +205,14 @@ class INetworkDefinition(network.INetworkDefinition):
     }
 
     def _modes(self) -> tuple[bool, bool]:
-        return not self.get_flag(NetworkDefinitionCreationFlag.EXPLICIT_BATCH), False
+        return not super().get_flag(NetworkDefinitionCreationFlag.EXPLICIT_BATCH), False
 
     @property
     def has_explicit_precision(self) -> bool:
-        return self.get_flag(NetworkDefinitionCreationFlag.EXPLICIT_PRECISION)
+        return super().get_flag(NetworkDefinitionCreationFlag.EXPLICIT_PRECISION)
+
+    flags = get_flag = mark_debug = unmark_debug = is_debug_tensor = _absent()
+    add_cumulative = add_plugin_v3 = add_squeeze = add_unsqueeze = _absent()
 
     add_convolution = network.INetworkDefinition.add_convolution_nd
     add_deconvolution = network.INetworkDefinition.add_deconvolution_nd

@@ -14,9 +14,9 @@ from tensorkiln.errors import ModelError
 from tensorkiln.frontends.onnx.registry import domain_name
 from tensorkiln.trt.blueprint import Blueprint
 from tensorkiln.trt.conventions import Logged, Scoped, expect, pick, reported
-from tensorkiln.trt.enums import Enum, NetworkDefinitionCreationFlag
+from tensorkiln.trt.enums import Enum, NetworkDefinitionCreationFlag, TensorLocation
 from tensorkiln.trt.logger import ILogger
-from tensorkiln.trt.network import export, foreign
+from tensorkiln.trt.network import export, foreign, inference
 from tensorkiln.trt.network.enums import LayerType
 from tensorkiln.trt.network.handles import ILayer, ITensor, handle_of, shape_objection, tensor_in
 from tensorkiln.trt.network.layers import add_layer, class_of, warn_of_guesses
@@ -191,8 +191,14 @@ class NetworkCore(Logged, Scoped):
         return tensor_in(self._graph, tensor).is_debug
 
     def _blueprint(self) -> Blueprint:
-        warn_of_guesses(self._graph)
-        return export.blueprint_of(self._graph, self.name)
+        graph = self._graph
+        warn_of_guesses(graph)
+        for tensor in (*graph.inputs, *(item for layer in graph.layers for item in filter(None, layer.outputs))):
+            if tensor.is_debug:
+                self._warn(f"Marking {tensor.name!r} for debugging has no effect. Mark it as an output to see it.")
+            if tensor.location is TensorLocation.HOST and tensor not in inference.shape_tensors(graph):
+                self._warn(f"The location of {tensor.name!r} has no effect: only shape tensors are on the host.")
+        return export.blueprint_of(graph, self.name)
 
     def _add(self, handle_class: type[Handle], inputs: Sequence[ITensor], /, **attributes: Any) -> Handle:
         return add_layer(self._graph, handle_class, inputs, attributes)

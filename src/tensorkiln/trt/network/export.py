@@ -96,11 +96,16 @@ class _Exporter:
             self._precisions(),
             {self._names[tensor]: tensor.dynamic_range for tensor in tensors if tensor.dynamic_range},
             {tensor.name: tensor.formats for tensor in (*graph.inputs, *graph.outputs)},
+            {
+                self._names[layer]: layer.most_iterations
+                for layer in graph.layers
+                if layer.most_iterations and layer in self._pieces
+            },
         )
 
     def _precisions(self) -> dict[str, DataType]:
         layers = (layer for layer in self._graph.layers if layer in self._pieces)
-        asked = {layer: layer.output_types.get(0) if layer.precision is None else layer.precision for layer in layers}
+        asked = {layer: _precision(layer) for layer in layers}
         return {
             self._names[layer]: dtype for layer, dtype in asked.items() if dtype is not None and dtype in _PRECISIONS
         }
@@ -290,6 +295,12 @@ def _unit_of(item: Tensor | Layer, around: Construct | None) -> Unit:
             "add_loop_output can leave a loop."
         )
     return layer.construct if layer.is_exit else layer
+
+
+def _precision(layer: Layer) -> DataType | None:
+    """An output type stands for a precision, unless the layer converts to it."""
+    converts = layer.node is None and "output_type" in layer.lowering.signature.parameters
+    return layer.output_types.get(0) if layer.precision is None and not converts else layer.precision
 
 
 def _required(layer: Layer, place: int) -> Tensor:

@@ -100,6 +100,8 @@ class Layer:
     metadata: str = ""
     precision: DataType | None = None
     output_types: dict[int, DataType] = field(default_factory=dict)
+    most_iterations: int | None = None
+    """For a parsed loop that needs a bound."""
     is_stale: bool = True
     problem: ModelError | None = None
     """Why its outputs have no values."""
