@@ -12,7 +12,9 @@ from tensorkiln.cli.bench import bench
 from tensorkiln.cli.build import build
 from tensorkiln.cli.inspect import inspect
 from tensorkiln.cli.run import run
+from tensorkiln.cli.shim import shim
 from tensorkiln.cli.text import printable
+from tensorkiln.cli.trtexec import trtexec
 from tensorkiln.cli.verify import verify
 from tensorkiln.errors import Error
 
@@ -29,14 +31,15 @@ def command() -> None:
     """Compile ONNX models into fast engines for NVIDIA GPUs and CPUs, and run them."""
 
 
-for _subcommand in (build, run, bench, inspect, verify):
+for _subcommand in (build, run, bench, inspect, verify, shim, trtexec):
     command.add_command(_subcommand)
 
 
 def main() -> None:
-    log = logging.getLogger("tensorkiln")
-    log.addHandler(_Log())
-    log.setLevel(logging.INFO)
+    if sys.argv[1:2] != [trtexec.name]:  # It has a log of its own.
+        log = logging.getLogger("tensorkiln")
+        log.addHandler(_Log())
+        log.setLevel(logging.INFO)
     try:
         command(prog_name="tensorkiln")
     except Error as error:

@@ -27,6 +27,11 @@ threads_option = click.option(
     "--threads", type=click.IntRange(min=1), help="For a CPU engine. The default is every core."
 )
 
+TRT_APIS = {"10": "tensorkiln.trt", "8": "tensorkiln.trt8"}
+trt_option = click.option(
+    "--trt", type=click.Choice(list(TRT_APIS)), default="10", show_default=True, help="The version of TensorRT."
+)
+
 
 def _parse_rows(flag: str, number: str, example: str) -> tuple[str, list[tuple[int, ...]]]:
     """NAME=1x3x224x224, or three such rows joined by colons. Names may hold any character."""
@@ -80,7 +85,7 @@ def _parse_ranges(_context: click.Context, _option: click.Parameter, flags: Sequ
     return chosen
 
 
-def _run_plugins(_context: click.Context, _option: click.Parameter, paths: Sequence[str]) -> None:
+def run_plugins(paths: Sequence[str]) -> None:
     for path in paths:
         if not Path(path).is_file():
             raise PluginError(f"Can't read the plugins {path!r}: there is no such file. Check the path.")
@@ -113,7 +118,7 @@ def parse_bytes(_context: click.Context, _option: click.Parameter, text: str | N
 plugins_option = click.option(
     "--plugins",
     multiple=True,
-    callback=_run_plugins,
+    callback=lambda _context, _option, paths: run_plugins(paths),
     expose_value=False,
     metavar="FILE.py",
     help="Run this file first, to register custom operators.",

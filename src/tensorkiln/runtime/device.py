@@ -6,9 +6,10 @@ import abc
 import contextlib
 import dataclasses
 import itertools
+import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Protocol, Self
 
 import numpy as np
 
@@ -66,6 +67,19 @@ class Marker:
         """Have this thread wait for it."""
 
 
+class Stamp(Marker):
+    """A marker that notes when the stream reaches it."""
+
+    _time_s = 0.0
+
+    def place(self, stream: int) -> None:
+        self._time_s = time.perf_counter()
+
+    def ms_since(self, earlier: Self) -> float:
+        """Both must have been reached."""
+        return (self._time_s - earlier._time_s) * 1000
+
+
 class Work(Protocol):
     def run(self, stream: int) -> None: ...
 
@@ -108,6 +122,9 @@ class Device(abc.ABC):
 
     def new_marker(self) -> Marker:
         return Marker()
+
+    def new_stamp(self) -> Stamp:
+        return Stamp()
 
     def is_capturing(self, stream: int) -> bool:
         """Whether the stream's work is being recorded in a graph, rather than run."""

@@ -35,3 +35,5 @@ class Blueprint:
     """By tensor, its dynamic range."""
     formats: Mapping[str, int] = field(default_factory=dict)
     """By input and output, the mask of the formats that it allows."""
+    most_iterations: Mapping[str, int] = field(default_factory=dict)
+    """By layer, a bound for a parsed loop whose results grow and that has none of its own."""

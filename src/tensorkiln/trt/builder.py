@@ -83,7 +83,7 @@ class Builder(Logged, Scoped):
         return get_plugin_registry()
 
     def create_network(self, flags: int = 0) -> INetworkDefinition:
-        return self._NETWORK(self._logger, flags)
+        return self._NETWORK(self._logger, flags, self)
 
     def create_builder_config(self) -> IBuilderConfig:
         return self._CONFIG(self._logger)

@@ -13,9 +13,6 @@ from tensorkiln.calibration.stores import Store
 from tensorkiln.dtypes import Array, DType
 from tensorkiln.errors import BuildError
 from tensorkiln.runtime.cpu import CpuDevice
-from tensorkiln.runtime.cuda import driver
-from tensorkiln.runtime.cuda.device import CudaDevice
-from tensorkiln.runtime.device import Device
 from tensorkiln.runtime.tensors import view_of
 from tensorkiln.trt import devices
 from tensorkiln.trt.conventions import called_back
@@ -119,8 +116,7 @@ def batches_from(
     calibrator: IInt8Calibrator, inputs: Mapping[str, tuple[DType, Sequence[int]]], on_host: Sequence[str]
 ) -> Iterator[dict[str, Array]]:
     """As in TensorRT, data of any float type come as float32, and an exception ends them."""
-    name, host = devices.to_run_on(), CpuDevice(1)
-    device: Device = host if name == "cpu" else CudaDevice(driver.find_card(int(name.partition(":")[2] or 0)))
+    device, host = devices.of_pointers(), CpuDevice(1)
     for number in itertools.count():
         if not (pointers := called_back(None, calibrator.get_batch, list(inputs))):
             if not number:

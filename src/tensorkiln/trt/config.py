@@ -21,7 +21,7 @@ from tensorkiln.trt.values import IHostMemory
 UNLIMITED = 1 << 48
 OWN_SOURCES = mask_of((TacticSource.EDGE_MASK_CONVOLUTIONS, TacticSource.JIT_CONVOLUTIONS))
 _USUAL_LIMITS = {
-    MemoryPoolType.DLA_MANAGED_SRAM: 1 << 20,
+    MemoryPoolType.DLA_MANAGED_SRAM: 0,
     MemoryPoolType.DLA_LOCAL_DRAM: 1 << 30,
     MemoryPoolType.DLA_GLOBAL_DRAM: 1 << 29,
     MemoryPoolType.TACTIC_SHARED_MEMORY: 1 << 30,

@@ -5,7 +5,10 @@ from __future__ import annotations
 import os
 
 from tensorkiln.errors import DeviceError
+from tensorkiln.runtime.cpu import CpuDevice
 from tensorkiln.runtime.cuda import driver
+from tensorkiln.runtime.cuda.device import CudaDevice
+from tensorkiln.runtime.device import Device
 
 VARIABLE = "TENSORKILN_DEVICE"
 NO_DLA = "there is no DLA"
@@ -16,13 +19,24 @@ def to_build_for() -> str:
     name = os.environ.get(VARIABLE, "").strip().lower() or "auto"
     if name not in ("auto", "cuda"):
         return name
-    try:
-        driver.find_card(0)
-    except DeviceError:
-        return "cpu" if name == "auto" else name
-    return f"cuda:{driver.current_ordinal()}"
+    return f"cuda:{driver.current_ordinal()}" if _has_gpu() else "cpu" if name == "auto" else name
 
 
 def to_run_on() -> str:
     name = to_build_for()
     return "cpu" if name.startswith("cpu") else "cuda" if name.startswith("sm") else name
+
+
+def of_pointers() -> Device:
+    """In a build for a GPU that is not here, they are the host's."""
+    name = to_run_on()
+    if name == "cpu" or not _has_gpu():
+        return CpuDevice(1)
+    return CudaDevice(driver.find_card(int(name.partition(":")[2] or driver.current_ordinal())))
+
+
+def _has_gpu() -> bool:
+    try:
+        return bool(driver.cards())
+    except DeviceError:
+        return False

@@ -172,7 +172,7 @@ def _interpolate(source: Value, position: Value, stretch: Stretch, sampling: Sam
         squeeze = op.minimum(_scale(before, stretch), 1)
         least_scale = stretch.scale or max(sizes.low(stretch.extent), 1) / max(sizes.high(before), 1)
         radius = math.ceil(radius / min(least_scale, 1))
-    offsets = core.constant([[offset] for offset in range(1 - radius, radius + 1)], _REAL)
+    offsets = op.cast(op.add(core.positions((2 * radius, 1), 0), 1 - radius), _REAL)
     places = op.add(op.floor(position), offsets)
     weights = _filter(op.absolute(op.multiply(op.subtract(places, position), squeeze)), sampling)
     if sampling.exclude_outside:

@@ -8,6 +8,7 @@ import importlib.resources
 import math
 from collections.abc import Mapping, Sequence
 from ctypes import byref, c_float, c_void_p
+from typing import Self
 
 import numpy as np
 
@@ -18,20 +19,20 @@ from tensorkiln.runtime.cuda.array import DeviceArray
 from tensorkiln.runtime.cuda.driver import Card, driver
 from tensorkiln.runtime.cuda.handles import Handle, PrimaryContext, primary_context
 from tensorkiln.runtime.cuda.script import NON_BLOCKING, CudaScript
-from tensorkiln.runtime.device import Device, Dispatch, Function, Marker, Memory, Script, Stream, Work
+from tensorkiln.runtime.device import Device, Dispatch, Function, Marker, Memory, Script, Stamp, Stream, Work
 from tensorkiln.runtime.tensors import View, dense_strides
 
 _ALIGNMENT = 16
 _MOST_DYNAMIC_SHARED_BYTES = 8
-_WITHOUT_TIMING = 2
+_WITH_TIMING, _WITHOUT_TIMING = 0, 2
 _COPY_THREADS = 256
 _COPY_RANK = 16
 
 
 class _Event(Marker):
-    def __init__(self, context: PrimaryContext) -> None:
+    def __init__(self, context: PrimaryContext, flags: int) -> None:
         self._context = context
-        self._event = context.create("cuEventCreate", _WITHOUT_TIMING, destroyer="cuEventDestroy_v2")
+        self._event = context.create("cuEventCreate", flags, destroyer="cuEventDestroy_v2")
         self._stream: int | None = None
 
     def place(self, stream: int) -> None:
@@ -45,6 +46,13 @@ class _Event(Marker):
 
     def wait(self) -> None:
         self._context.api.call("cuEventSynchronize", self._event.value)
+
+
+class _TimedEvent(_Event, Stamp):
+    def ms_since(self, earlier: Self) -> float:
+        milliseconds = c_float()
+        self._context.api.call("cuEventElapsedTime", byref(milliseconds), earlier._event.value, self._event.value)
+        return milliseconds.value
 
 
 class CudaDevice(Device):
@@ -63,7 +71,10 @@ class CudaDevice(Device):
         return Stream(stream.value, stream)
 
     def new_marker(self) -> Marker:
-        return _Event(self._context)
+        return _Event(self._context, _WITHOUT_TIMING)
+
+    def new_stamp(self) -> Stamp:
+        return _TimedEvent(self._context, _WITH_TIMING)
 
     def is_capturing(self, stream: int) -> bool:
         return self._context.is_capturing(stream)
