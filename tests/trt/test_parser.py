@@ -106,6 +106,15 @@ def test_the_network_can_be_edited_and_any_tensor_marked():
     assert_matches({name: got[name] for name in wanted}, wanted, 1e-4)
 
 
+def test_a_constant_of_lower_rank_and_its_user_can_both_be_edited():
+    net = Net()
+    y = net.Mul(net.input(1, 2), net.Constant(value_float=2.0))
+    network = parsed(net.model(y))
+    constant, _, product = map(typed, network)
+    constant.weights, product.op = np.float32([5]), trt.ElementWiseOperation.SUB
+    assert support.run(network, {"x0": np.float32([[1, 2]])})[y].tolist() == [[-4, -3]]
+
+
 def test_what_follows_from_an_inputs_shape_follows_a_change_to_it():
     net = Net()
     x = net.input(2, 3)
@@ -207,6 +216,24 @@ def test_an_input_that_holds_a_shape(api, dtype):
     inputs = {x: net.sample(12), shape: np.array([2, 6], dtype)}
     got = support.run(network, inputs, values={shape: [(1, 1), (3, 4), (12, 12)]}, api=api)
     np.testing.assert_array_equal(got[y], inputs[x].reshape(2, 6))
+
+
+@pytest.mark.parametrize("trips", [None, 2**63 - 1, "an input"])
+def test_a_loop_whose_result_grows_gets_a_bound(trips):
+    net = Net()
+    x, inputs, values = net.input(1), {"x0": np.float32([1])}, {}
+    if is_given := trips == "an input":
+        trips = net.input(dtype=np.int64)
+        inputs[trips], values[trips] = np.array(9), [[0], [4], [9]]
+
+    def step(_number, _proceed, so_far):
+        return [net.Less(net.ReduceSum(so_far, keepdims=0), 3.0), net.Concat(so_far, x, axis=0)]
+
+    y = net.Loop(trips, True, x, body=net.body(step, (np.int64, 0), (bool, 0), np.float32))
+    parser, network, log = parser_for()
+    assert parser.parse(net.model(y).SerializeToString())
+    assert ("after 1024 iterations" in log.warnings) != is_given
+    assert support.run(network, inputs, values=values)[y].tolist() == [1] * 4
 
 
 def unsupported_model():

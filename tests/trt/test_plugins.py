@@ -12,7 +12,7 @@ from tensorkiln import trt8
 from tensorkiln.ir import sizes
 from tests.support.onnx_models import Net
 from tests.trt import support
-from tests.trt.sample_plugins import CHAR, FLOAT32, INT32, Above, Refill, Version3Creator, WrapPad, WrapPadCreator
+from tests.trt.sample_plugins import CHAR, FLOAT32, INT32, Above, Refill, Version3Creator, WrapPad, WrapPadCreator, at
 
 REGISTRY = trt.get_plugin_registry()
 X = np.arange(12, dtype=np.float32).reshape(3, 4) - 5
@@ -162,6 +162,33 @@ def test_a_version_3_plugin_finds_a_size_as_it_runs(above):
     assert above.events == [created, ("tactic", 7), ("shapes", (3, 4), (4, -1))]
 
 
+@pytest.mark.parametrize(("count", "complaint"), [(4, "size of 4, but bounds it by 3"), (9, "greater upper bound")])
+def test_a_size_beyond_its_bound_fails_the_run(above, count, complaint):
+    def enqueue(self, input_desc, output_desc, inputs, outputs, workspace, stream):
+        at(outputs[1], (), trt.int32)[...] = count
+
+    above.kind = type("Above", (Above,), {"enqueue": enqueue})
+    _, network, _ = support.start()
+    finished(network, network.add_plugin_v3([network.add_input("x", trt.float32, (-1, 4))], [], Above()))
+    with pytest.raises(AssertionError, match=complaint):
+        support.run(network, {"x": X}, shapes={"x": [(1, 4), (3, 4), (8, 4)]})
+
+
+def test_on_a_gpu_a_plugin_gets_the_stream_and_nothing_waits(pad, fake_driver, monkeypatch):
+    monkeypatch.setenv("TENSORKILN_DEVICE", "sm_90")
+    engine = support.reloaded(*padding(WrapPad(2, [])))
+    context, device = engine.create_execution_context(), engine._loaded.device
+    with device.active():
+        x, y, stream = device.hold(X), device.allocate(padded(X).nbytes), device.new_stream()
+    context.set_tensor_address("x", x.address)
+    context.set_tensor_address("y", y.address)
+    fake_driver.calls.clear()
+    assert context.execute_async_v3(stream.handle)
+    assert pad.events[-1] == ("enqueue", x.address, y.address, stream.handle)
+    assert not [name for name in fake_driver.calls if "Synchronize" in name or name.startswith("cuMem")]
+    np.testing.assert_array_equal(at(y.address, (3, 6), trt.float32), padded(X))
+
+
 def test_shape_inputs_and_a_plugin_for_each_context(refill):
     _, network, _ = support.start()
     x, shape = network.add_input("x", trt.float32, (3, 4)), network.add_input("shape", trt.int32, (2,))
@@ -188,7 +215,8 @@ def test_running_a_plugin_needs_no_compiler(tmp_path):
         from tests.trt import sample_plugins, support
         trt.get_plugin_registry().register_creator(sample_plugins.WrapPadCreator())
         engine = trt.Runtime(trt.Logger()).deserialize_cuda_engine(open({str(tmp_path / "plan")!r}, "rb").read())
-        print(support.execute(engine, {{"x": numpy.ones((3, 4), "f4")}})["y"].sum(), {{"onnx", "tensorkiln.ir"}} & {{*sys.modules}})
+        y = support.execute(engine, {{"x": numpy.ones((3, 4), "f4")}})["y"]
+        print(y.sum(), {{"onnx", "tensorkiln.ir"}} & {{*sys.modules}})
     """
     finished = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=False)
     assert finished.stdout == "18.0 set()\n", finished.stderr

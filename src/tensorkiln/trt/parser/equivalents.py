@@ -46,10 +46,10 @@ class Site:
     def has(self, place: int) -> bool:
         return place < len(self.inputs) and self.inputs[place] is not None
 
-    def known(self, place: int) -> list[Any]:
-        """The elements of an input. Raises ModelError unless it is constant."""
-        if (array := self.constants[place]) is None:
-            raise ModelError(f"input {place} is not constant")
+    def known(self, place: int) -> list[int]:
+        """The elements of an input. Raises ModelError unless they are constant integers."""
+        if (array := self.constants[place]) is None or array.dtype.kind not in "iu":
+            raise ModelError(f"input {place} is not constant integers")
         return list(array.ravel().tolist())
 
     def axis(self, default: int) -> int:
@@ -141,7 +141,8 @@ def _sliding(site: Site, count: int) -> dict[str, Any]:
     pads = (mode == "NOTSET" and given.get("pads")) or [0] * 2 * count
     rounding = "EXPLICIT_ROUND_UP" if given.get("ceil_mode") else "EXPLICIT_ROUND_DOWN"
     padding_mode = enums.PaddingMode.__members__.get(rounding if mode in ("NOTSET", "VALID") else mode)
-    if padding_mode is None or len(pads) != 2 * count or count not in (2, 3) or site.data.rank != count + 2:
+    lengths = {len(given.get(name) or pads[count:]) for name in ("dilations", "kernel_shape", "strides")}
+    if padding_mode is None or {*lengths, len(pads) / 2, site.data.rank - 2} != {count} or count not in (2, 3):
         raise ModelError("TensorRT's windows have two or three dimensions")
     return {
         "stride_nd": given.get("strides") or [1] * count,
@@ -331,7 +332,8 @@ def _gather(site: Site) -> Equivalent:
 @_becomes(LayerType.SHUFFLE, "Transpose")
 def _transpose(site: Site) -> Equivalent:
     order = site.attributes.get("perm") or range(site.data.rank)[::-1]
-    return Equivalent({"first_transpose": order}, sorted(order) == list(range(site.data.rank)))
+    is_order = sorted(order) == list(range(site.data.rank))
+    return Equivalent({"first_transpose": order} if is_order else {}, is_order)
 
 
 @_becomes(LayerType.SHUFFLE, "Reshape")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import graphlib
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -15,14 +16,14 @@ from tensorkiln.dtypes import Array, DType
 from tensorkiln.errors import ModelError
 from tensorkiln.frontends.onnx import composites, custom, importer, registry
 from tensorkiln.frontends.onnx.tensors import read_array
-from tensorkiln.ir import primitives
+from tensorkiln.ir import primitives, sizes
 from tensorkiln.ir.ops import core, loops
 from tensorkiln.trt.network import foreign, inference
 from tensorkiln.trt.network.core import NetworkCore
 from tensorkiln.trt.network.enums import LayerType
 from tensorkiln.trt.network.handles import ILayer, ITensor
-from tensorkiln.trt.network.layers import class_of
-from tensorkiln.trt.network.state import key_of
+from tensorkiln.trt.network.layers import IShuffleLayer, class_of
+from tensorkiln.trt.network.state import Layer, key_of
 from tensorkiln.trt.parser import equivalents, plugin_nodes
 from tensorkiln.trt.parser.equivalents import Equivalent, Site
 from tensorkiln.trt.parser.errors import ErrorCode, ParserError
@@ -31,6 +32,7 @@ from tensorkiln.trt.values import Dims, data_type_of
 
 Message = TypeVar("Message", onnx.NodeProto, onnx.FunctionProto)
 
+_MOST_ITERATIONS = 1024
 _NO_PLUGIN = "; register a plugin creator of that name, or an operator with tensorkiln.register_op"
 
 
@@ -66,7 +68,7 @@ class Translation:
             with self._noting(ErrorCode.UNSUPPORTED_GRAPH, f"The input {declared.name!r}", [declared.name]):
                 self._add_input(declared)
         needed = {place for place, _ in importer.needed_nodes(graph.node, [item.name for item in graph.output])[0]}
-        for place in _in_order(graph.node):
+        for place in (place for place in _in_order(graph.node) if any(graph.node[place].output)):
             errors = list(self._add_node(place, graph.node[place]))
             self.errors += errors if place in needed else ()
         for name in (output.name for output in graph.output if output.name not in self._lost):
@@ -134,6 +136,8 @@ class Translation:
 
         node = _detached(original)
         node.name = node.name or f"{node.op_type}_{place}"
+        while node.input and not node.input[-1]:
+            node.input.pop()
         try:
             made = self._prepare(node)
             for inner in list(_nested([node]))[1:]:
@@ -161,6 +165,8 @@ class Translation:
             self.layers[layer.name] = layer
             self._keep(node.output, layer)
             self._check(layer)
+            if node.op_type == "Loop" and not registry.domain_name(node.domain):
+                self._bound(layer._layer)
         except ModelError as problem:
             self._lost.update(node.output)
             yield error(ErrorCode.INVALID_NODE, problem)
@@ -176,6 +182,23 @@ class Translation:
         inputs = map(self._network.get_input, range(self._network.num_inputs))
         if isinstance(problem.__cause__, core.MismatchError) or not any(-1 in tensor.shape for tensor in inputs):
             raise problem
+
+    def _bound(self, loop: Layer) -> None:
+        """Memory is planned at the build, so a loop whose results grow needs a bound on its iterations."""
+        results = filter(None, (inference.value_of(tensor) for tensor in filter(None, loop.outputs)))
+        if all(size.high < loops.UNLIMITED for value in results for size in sizes.unknowns(*value.shape)):
+            return
+        trips = inference.value_of(count) if (count := loop.input(0)) else None
+        constant = None if trips is None else trips.array
+        if trips is not None and constant is None:
+            loop.kind = dataclasses.replace(loop.kind, shape_inputs=[0])
+            loop.graph.changed(())
+        elif constant is None or constant.max() >= loops.UNLIMITED:
+            loop.most_iterations = _MOST_ITERATIONS
+            self.warnings.append(
+                f"The results of the loop {loop.name!r} grow, so a run fails after {_MOST_ITERATIONS} iterations. "
+                "Give the loop a trip count to allow more."
+            )
 
     def _prepare(self, node: onnx.NodeProto) -> plugin_nodes.Made | None:
         """Make a node independent of the model's files and of the registry."""
@@ -204,10 +227,10 @@ class Translation:
         site = self._site(node, given) if is_standard and equivalents.has_rule(node.op_type) else None
         equivalent = equivalents.equivalent_of(site) if site else Equivalent(is_exact=False)
         inputs = site and equivalent.is_exact and len(node.output) == 1 and self._inputs(site, equivalent, given)
-        if not isinstance(inputs, list) or not node.output[0]:
+        if not isinstance(inputs, list):
             return self._network._add_node(node, layer_type, tensors, shown=equivalent.attributes)
         layer = self._network._add(class_of(self._network._graph, layer_type), inputs, **equivalent.attributes)
-        (output,) = filter(None, layer._layer.outputs)
+        output = _only_output(layer)
         layer.name, output.name = node.name, node.output[0]
         held = {name: handle._tensor.weights for name, handle in tensors.items() if handle not in inputs}
         if layer_type is LayerType.CONSTANT:
@@ -227,20 +250,29 @@ class Translation:
         return Site(node.op_type, self._opsets[""], attributes, values, weights, constants)
 
     def _inputs(self, site: Site, equivalent: Equivalent, given: Sequence[ITensor | None]) -> list[ITensor] | None:
-        """The layer's. Weights can be given the rank that it needs; another tensor would need a layer for that."""
-        rank = max((value.rank for value in site.inputs if value), default=0)
-        inputs = []
-        for tensor, value, weights in list(zip(given, site.inputs, site.weights, strict=True))[: equivalent.inputs]:
-            if tensor is None or value is None:
-                return None
-            if equivalent.broadcasts and value.rank < rank:
-                if weights is None:
-                    return None
-                tensor = self._network._add_weights(
-                    tensor.name, weights.reshape((1,) * (rank - value.rank) + weights.shape)
-                )
-            inputs.append(tensor)
-        return inputs
+        """The layer's, if it can have them. Constants can be given the rank that it needs."""
+        ranks = [value.rank if value else 0 for value in site.inputs]
+        lacking = [equivalent.broadcasts * (max(ranks) - rank) for rank in ranks]
+        rows = list(zip(given, lacking, site.constants, strict=True))[: equivalent.inputs]
+        if any(tensor is None or (count and contents is None) for tensor, count, contents in rows):
+            return None
+        return [self._raised(tensor, count) for tensor, count, _ in rows if tensor]
+
+    def _raised(self, constant: ITensor, count: int) -> ITensor:
+        """With that many more dimensions in front."""
+        if not count:
+            return constant
+        shape, weights = (*[1] * count, *constant.shape), constant._tensor.weights
+        if weights is not None:
+            return self._network._add_weights(constant.name, weights.reshape(shape))
+        shuffle = self._network._add(IShuffleLayer, [constant], reshape_dims=shape, zero_is_placeholder=False)
+        return _only_output(shuffle)
+
+
+def _only_output(layer: ILayer) -> ITensor:
+    output = layer.get_output(0)
+    assert output is not None
+    return output
 
 
 def _detached(message: Message) -> Message:
