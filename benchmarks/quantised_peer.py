@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
@@ -24,7 +24,7 @@ class Reader(quantization.CalibrationDataReader):
         return next(self._batches, None)
 
 
-def quantise(path: Path, batches: Iterable[Tensors], folder: Path, *, products_only: bool = False) -> Path:
+def quantise(path: Path, batches: Sequence[Tensors], folder: Path, *, products_only: bool = False) -> Path:
     logging.getLogger().setLevel(logging.ERROR)
     model, prepared, result = onnx.load(path), folder / "prepared.onnx", folder / "quantised.onnx"
     if model.opset_import[0].version < LEAST_OPSET:
@@ -35,13 +35,20 @@ def quantise(path: Path, batches: Iterable[Tensors], folder: Path, *, products_o
         model.graph.input.extend(inputs)
         model.ir_version = max(model.ir_version, 7)
         onnx.save(model, path := folder / "converted.onnx")
-    quantization.quant_pre_process(path, prepared, skip_symbolic_shape=True)
-    quantization.quantize_static(
-        prepared,
-        result,
-        Reader(batches),
-        per_channel=True,
-        activation_type=quantization.QuantType.QUInt8,
-        op_types_to_quantize=["Conv", "Gemm", "MatMul"] if products_only else None,
-    )
+
+    def attempt(*, optimised: bool) -> None:
+        quantization.quant_pre_process(path, prepared, skip_optimization=not optimised, skip_symbolic_shape=True)
+        quantization.quantize_static(
+            prepared,
+            result,
+            Reader(batches),
+            per_channel=True,
+            activation_type=quantization.QuantType.QUInt8,
+            op_types_to_quantize=["Conv", "Gemm", "MatMul"] if products_only else None,
+        )
+
+    try:
+        attempt(optimised=True)
+    except ValueError:
+        attempt(optimised=False)  # Its optimiser can make a Gemm whose bias its quantiser then fails on.
     return result
