@@ -1,5 +1,6 @@
 """The builder and its configuration: flags, profiles, timing caches, monitors, calibrators and selectors."""
 
+import io
 import json
 import logging
 import subprocess
@@ -341,3 +342,53 @@ for api in (tensorkiln.trt, tensorkiln.trt8):
 """
     printed = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, text=True)
     assert printed == "(2, 32, 8, 8) float32\n" * 2
+
+
+def test_a_strongly_typed_network_keeps_its_types(monkeypatch):
+    monkeypatch.setenv("TENSORKILN_DEVICE", "sm_86")
+    builder, network, config = convolutions(flags=1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
+    config.set_flag(trt.BuilderFlag.FP16)
+    config.profiling_verbosity = trt.ProfilingVerbosity.DETAILED
+    assert "fp16" not in {layer["Precision"] for layer in layers_of(builder.build_engine_with_config(network, config))}
+    assert "FP16 has no effect, as the network is strongly typed" in builder.logger.warnings
+
+
+def test_attributes_of_other_versions_cannot_be_set():
+    builder, _, config = start()
+    for owner, name in ((config, "max_workspace_size"), (builder, "max_batch_size"), (builder, "fp16_mode")):
+        with pytest.raises(AttributeError, match=name):
+            setattr(owner, name, 1)
+
+
+def test_an_implicit_batch_needs_no_shapes():
+    builder, network, config = convolutions(trt8, (3, 12, 12), 0)
+    builder.max_batch_size = 4
+    context = reloaded(builder, network, config, trt8).create_execution_context()
+    assert context.all_binding_shapes_specified
+    assert context.set_binding_shape(0, (3, 12, 12))
+    assert not context.execute_v2([8, 8])
+    assert "execute(batch_size, bindings)" in builder.logger.errors
+
+
+def test_a_cache_with_lines_deleted_is_used_and_a_refit_changes_ranges(wanted):
+    builder, network, config = convolutions()
+    config.flags = 1 << int(trt.BuilderFlag.INT8) | 1 << int(trt.BuilderFlag.REFIT)
+    config.int8_calibrator = calibrator(cache=b"TRT-8601-EntropyCalibration2\nx: 3c010a14\n")
+    engine = reloaded(builder, network, config)
+    assert "may be from another model" in builder.logger.warnings
+    assert relative_error(execute(engine, {"x": IMAGES[0]})["y"], wanted) > 0.1
+    refitter = trt.Refitter(engine, builder.logger)
+    assert (refitter.get_tensors_with_dynamic_range(), refitter.get_dynamic_range("x")[1]) == (
+        ["x"],
+        pytest.approx(1, 1e-3),
+    )
+    assert refitter.set_dynamic_range("x", (-4, 4))
+    assert refitter.refit_cuda_engine()
+    assert relative_error(execute(engine, {"x": IMAGES[0]})["y"], wanted) < 0.02
+
+
+def test_building_into_a_writer():
+    builder, network, config = convolutions()
+    stream = io.BytesIO()
+    assert builder.build_serialized_network_to_stream(network, config, stream)
+    assert stream.getvalue() == builder.build_serialized_network(network, config)

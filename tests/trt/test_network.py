@@ -44,7 +44,10 @@ def test_shape_tensors_carry_their_values(sheet):
     assert network.mark_output_for_shapes(wanted)
     assert not network.mark_output_for_shapes(doubled.get_output(0))
     sheet.log.records.clear()
-    assert support.execute(sheet.check(), sheet.feeds)[wanted.name].tolist() == [2, 3, 2, 12]
+    context, sizes = sheet.check().create_execution_context(), np.zeros(4, trt.nptype(wanted.dtype))
+    context.set_tensor_address(wanted.name, sizes.ctypes.data)
+    support.execute(context.engine, sheet.feeds, context)
+    assert sizes.tolist() == [2, 3, 2, 12]
 
 
 def test_an_input_that_decides_a_shape_is_a_shape_input(sheet):

@@ -266,3 +266,68 @@ def test_a_run_is_captured_in_the_callers_graph(library, monkeypatch):
     x *= 2
     replay()
     assert_right(2 * arrays[0], np.array(y.tolist()))
+
+
+def test_a_shape_output_is_on_the_host_and_known_before_a_run():
+    _, network, _ = start()
+    shape = network.add_shape(network.add_input("x", trt.float32, (-1, 3))).get_output(0)
+    shape.name = "shape"
+    network.mark_output_for_shapes(shape)
+    engine, sizes = build(network, {"x": [(1, 3), (2, 3), (9, 3)]}), np.zeros(2, np.int64)
+    assert (engine.get_tensor_location("shape").name, engine.get_tensor_shape("shape")) == ("HOST", (2,))
+    context = engine.create_execution_context()
+    context.set_tensor_address("shape", sizes.ctypes.data)
+    context.set_input_shape("x", (7, 3))
+    assert (context.infer_shapes(), sizes.tolist(), context.get_tensor_shape("shape")) == ([], [7, 3], (2,))
+
+
+def filled(*ranges):
+    """y = concat(x, arange(count)), with a profile for each range of the count. Each pins x's length, from 0 up."""
+    builder, network, config = start()
+    fill = network.add_fill((1,), trt.FillOperation.LINSPACE, trt.float32)
+    fill.set_input(0, network.add_input("count", trt.int64, (1,)))
+    y = network.add_concatenation([network.add_input("x", trt.float32, (-1,)), fill.get_output(0)]).get_output(0)
+    y.name = "y"
+    network.mark_output(y)
+    for length, counts in enumerate(ranges):
+        profile = builder.create_optimization_profile()
+        profile.set_shape("x", *[(length,)] * 3)
+        profile.set_shape_input("count", *([count] for count in counts))
+        config.add_optimization_profile(profile)
+    return reloaded(builder, network, config)
+
+
+def test_each_profile_has_its_own_values_and_pins_its_own_sizes():
+    engine, count = filled((1, 2, 3), (4, 5, 6)), np.int64([5])
+    assert engine.get_tensor_profile_values("count", 1) == [[4], [5], [6]]
+    context = engine.create_execution_context()
+    context.set_tensor_address("count", count.ctypes.data)
+    assert context.get_tensor_shape("y") is None
+    assert "profile 0 accepts [1] to [3]" in engine._logger.errors
+    context.set_optimization_profile_async(1, 0)
+    assert context.get_tensor_shape("y") == (6,)
+
+
+def test_empty_inputs_and_shape_inputs_are_not_staged(fake_driver, monkeypatch):
+    monkeypatch.setenv("TENSORKILN_DEVICE", "sm_90")
+    engine, count = filled((1, 2, 3)), np.int64([3])
+    context, device = engine.create_execution_context(), engine._loaded.device
+    with device.active():
+        y = device.allocate(12)
+    context.set_tensor_address("count", count.ctypes.data)
+    context.set_tensor_address("y", y.address)
+    fake_driver.calls.clear()
+    assert context.execute_async_v3(0)
+    assert not [name for name in fake_driver.calls if "Synchronize" in name or name.startswith("cuMem")]
+    assert fake_driver.allocations[y.address].view(np.float32).tolist() == [0, 1, 2]
+
+
+def test_weights_on_the_device_are_read_at_each_refit():
+    engine, (x, _), weights = dense(trt, trt.BuilderFlag.REFIT), tensors(2), WEIGHTS.copy()
+    refitter = trt.Refitter(engine, Log())
+    assert refitter.set_named_weights(
+        "matrix", trt.Weights(trt.float32, weights.ctypes.data, 32), trt.TensorLocation.DEVICE
+    )
+    weights += 1
+    assert refitter.refit_cuda_engine_async(0)
+    assert_right(x, execute(engine, {"x": x})["y"], weights)

@@ -17,6 +17,7 @@ def test_every_public_name_is_there(api):
 
 def test_enumerations():
     assert (str(trt.float32), trt.float16.itemsize, int(trt.int64)) == ("DataType.FLOAT", 2, 8)
+    assert trt.Logger.ERROR < trt.Logger.WARNING <= trt.ILogger.Severity.WARNING
     assert trt.ActivationType.RELU != trt.LayerType.CONVOLUTION
     assert (int(trt.BuilderFlag.TF32), int(trt8.BuilderFlag.TF32)) == (6, 7)
     assert trt.DataType.__members__["HALF"] is trt8.float16

@@ -106,7 +106,10 @@ def _read(store: Store, model: str, profiles: Sequence[Routes]) -> Cache | None:
         raise BuildError(f"The calibration cache {name} is not a whole one: {error}. {_AGAIN}") from None
     cache = dataclasses.replace(cache, ranges=_by_first_names(cache.ranges, profiles[0].graph) | dict(cache.ranges))
     if misfit := _misfit(cache, model, profiles):
-        raise BuildError(f"The calibration cache {name} is from another model: {misfit}. {_AGAIN}")
+        names = {spelled(own) for routes in profiles for own in routes.names.values()}
+        if store.is_strict or names.isdisjoint(cache.ranges):
+            raise BuildError(f"The calibration cache {name} is from another model: {misfit}. {_AGAIN}")
+        log.warning("The calibration cache %s may be from another model: %s. %s", name, misfit, _AGAIN)
     return cache
 
 

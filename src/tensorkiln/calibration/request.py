@@ -39,6 +39,11 @@ class Request:
     """Largest magnitudes that count as a cache's entries would, and so may be for any tensors."""
     binds_products_only: bool = False
     """Whether the layers without a product are exempt from obeying."""
+    advice: str = (
+        "Give sample inputs with --calibration (from Python, calibration=), an earlier build's --calibration-cache, "
+        "or each --range."
+    )
+    """For when there are no ranges."""
 
     def __post_init__(self) -> None:
         parse_method(self.method)

@@ -111,8 +111,7 @@ class _Settling:
             absent = "" if request.cache is None else f" There is no cache at {request.cache.name} yet."
             raise BuildError(
                 f"{label(dtype)} needs the range of each tensor, and no Q/DQ nodes give those of the products' data."
-                f"{absent} Give sample inputs with --calibration (from Python, calibration=), "
-                "an earlier build's --calibration-cache, or each --range."
+                f"{absent} {request.advice}"
             )
         self._code_type = dtype
         self._quantisers = [Quantiser(own, ranges, self._traits, dtype, is_default=is_default) for own in profiles]

@@ -15,6 +15,8 @@ _SUBJECT = "the calibration cache"
 class Store(abc.ABC):
     name: str
     """As it follows "the calibration cache" in a message."""
+    is_strict = True
+    """Whether a cache that fits the model only in part is refused, or used with a warning."""
 
     @abc.abstractmethod
     def read(self) -> bytes:

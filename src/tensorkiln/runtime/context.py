@@ -128,6 +128,10 @@ class Context:
         )
         execution = self._execution(tuple(view.shape for view in views.values()), contents)
         on_device = any(view.gpu is not None for view in views.values())
+        # The kernels get an input's sizes as arguments, and never read it.
+        views |= {
+            at: views[at]._replace(shape=(0,), strides_bytes=None, owner=None) for at, own in enumerate(contents) if own
+        }
         outputs: dict[str, Any] = {}
         for at, (port, shape) in enumerate(
             zip(program.outputs, execution.output_shapes, strict=True), len(program.inputs)
@@ -176,7 +180,9 @@ class Context:
         return known[key]
 
     def _address(self, port: int, view: View | None) -> int:
-        if view is not None and view.bytes and self._device.can_use(view):
+        if view is not None and not view.bytes:
+            return self._workspace.state.address  # Nothing is read or written there, but it must be aligned.
+        if view is not None and self._device.can_use(view):
             return view.address
         if port not in self._staging:
             # Sized for the largest shapes, so that it never moves under a binding or a captured graph.
@@ -185,7 +191,9 @@ class Context:
 
     def _enqueue(self, binding: Binding, stream: int) -> dict[str, Any]:
         execution, addresses, count = binding.execution, binding.addresses, len(self._program.inputs)
-        staged = [(port, view) for port, view in binding.views.items() if addresses[port] != view.address]
+        staged = [
+            (port, view) for port, view in binding.views.items() if view.bytes and addresses[port] != view.address
+        ]
         self._enqueued.hold_back(stream)  # Runs on different streams share the arena.
         for port, view in staged:
             if port < count:

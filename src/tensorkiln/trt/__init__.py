@@ -17,11 +17,11 @@ _NAMES = {
         HardwareCompatibilityLevel LayerInformationFormat MemoryPoolType NetworkDefinitionCreationFlag PreviewFeature
         ProfilingVerbosity QuantizationFlag RuntimePlatform SeekPosition TacticSource TempfileControlFlag TensorFormat
         TensorIOMode TensorLocation TilingOptimizationLevel WeightsRole""",
-    "runtime": "IStreamReader IStreamReaderV2 Runtime",
+    "runtime": "IErrorRecorder IGpuAllocator IGpuAsyncAllocator IStreamReader IStreamReaderV2 Runtime",
     "engine": "ICudaEngine",
     "context": "IExecutionContext IOutputAllocator IProfiler Profiler",
     "inspector": "EngineInspector",
-    "builder": "Builder",
+    "builder": "Builder IStreamWriter",
     "config": "IBuilderConfig",
     "profile": "IOptimizationProfile",
     "timing": "ITimingCache",
@@ -49,6 +49,8 @@ def _module(name: str) -> Any:
 
 
 def __getattr__(name: str) -> Any:
+    if name == "tensorrt":
+        return importlib.import_module(__name__)  # Old programs spell names so.
     if name == "__all__":
         return sorted({*_HOMES, *_TYPES, *(own for package in _PACKAGES for own in _module(package).__all__)})
     if name in _TYPES:

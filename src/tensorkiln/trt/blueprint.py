@@ -37,3 +37,6 @@ class Blueprint:
     """By input and output, the mask of the formats that it allows."""
     most_iterations: Mapping[str, int] = field(default_factory=dict)
     """By layer, a bound for a parsed loop whose results grow and that has none of its own."""
+    shape_outputs: Sequence[str] = ()
+    """The outputs whose elements are sizes, and which the host is to know."""
+    is_strongly_typed: bool = False

@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 
 from tensorkiln.backends.selection import select_backend
 from tensorkiln.dtypes import DType
-from tensorkiln.errors import Error
+from tensorkiln.errors import EngineError, Error
 from tensorkiln.network.bounds import parse_bounds
 from tensorkiln.network.lowering import lower
 from tensorkiln.network.network import Network
@@ -21,7 +21,7 @@ from tensorkiln.trt.algorithms import IAlgorithmSelector, Selecting
 from tensorkiln.trt.blueprint import BATCH, Blueprint
 from tensorkiln.trt.calibrators import IInt8Calibrator, KeptCache
 from tensorkiln.trt.config import OWN_SOURCES, IBuilderConfig
-from tensorkiln.trt.conventions import Logged, Scoped, Unused, expect, reported
+from tensorkiln.trt.conventions import Closed, Logged, Scoped, Unused, called_back, expect, reported
 from tensorkiln.trt.engine import Description, ICudaEngine, serialised
 from tensorkiln.trt.logger import ILogger, listening
 from tensorkiln.trt.monitor import Monitored
@@ -30,7 +30,6 @@ from tensorkiln.trt.plugins import get_plugin_registry
 from tensorkiln.trt.profile import IOptimizationProfile
 from tensorkiln.trt.reading import REFITTING, read_recipe, shapes_in
 from tensorkiln.trt.recipe import Calibration, Ranges, Recipe, network_of
-from tensorkiln.trt.reformatting import with_formats
 from tensorkiln.trt.timing import BuildCache
 from tensorkiln.trt.values import IHostMemory
 
@@ -39,7 +38,13 @@ log = logging.getLogger(__name__)
 _HIGHEST_LEVEL = 5
 
 
-class Builder(Logged, Scoped):
+class IStreamWriter:
+    def write(self, data: bytes) -> int:
+        """How many of the bytes it took."""
+        raise NotImplementedError(f"{type(self).__name__} must define write(data).")
+
+
+class Builder(Logged, Scoped, Closed):
     _NETWORK: ClassVar[type[INetworkDefinition]] = INetworkDefinition
     _CONFIG: ClassVar[type[IBuilderConfig]] = IBuilderConfig
     _ENGINE: ClassVar[type[ICudaEngine]] = ICudaEngine
@@ -96,12 +101,21 @@ class Builder(Logged, Scoped):
         with listening(self._logger):
             _, own, recipe = self._read(network, config)
             for shapes in recipe.shapes:
-                lower(with_formats(own, recipe.formats), input_shapes(own, shapes), parse_bounds(own, recipe.bounds))
+                lower(recipe.with_ports(own), input_shapes(own, shapes), parse_bounds(own, recipe.bounds))
         return True
 
     @reported(None)
     def build_serialized_network(self, network: INetworkDefinition, config: IBuilderConfig) -> IHostMemory:
         return serialised(self._build(network, config))
+
+    @reported(False)
+    def build_serialized_network_to_stream(
+        self, network: INetworkDefinition, config: IBuilderConfig, writer: IStreamWriter
+    ) -> bool:
+        plan = serialised(self._build(network, config))
+        if called_back(None, writer.write, plan) != len(plan):
+            raise EngineError(f"The writer did not take all of the engine's {len(plan):,} bytes.")
+        return True
 
     @reported(None)
     def build_engine_with_config(self, network: INetworkDefinition, config: IBuilderConfig) -> ICudaEngine:
@@ -129,12 +143,17 @@ class Builder(Logged, Scoped):
                     apart.follow(own, calibration, cache, progress, level=0)
                     calibration = dataclasses.replace(calibration, batches=None)
                 bundle = recipe.follow(own, calibration, cache, progress, **tuning)
+        if self._max_batch > 1 and not network.has_implicit_batch_dimension:
+            self._warn("Builder.max_batch_size has no effect, as the network has an explicit batch.")
+        outputs = map(network.get_output, range(network.num_outputs))
         description = Description(
             name=network.name,
             has_implicit_batch=network.has_implicit_batch_dimension,
             verbosity=config.profiling_verbosity.name,
             tactic_sources=config.get_tactic_sources() & OWN_SOURCES,
             formats=recipe.formats,
+            shape_outputs={own.name: list(own.shape) for own in outputs if own.name in recipe.shape_outputs},
+            value_profiles=[{name: own._values[name] for name in blueprint.shape_inputs} for own in config._profiles],
         )
         kept = keeping.pack(blueprint, recipe, calibration.cache) if flags & REFITTING else {}
         return dataclasses.replace(bundle, extras=description.extras | kept)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import logging
 import numbers
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -17,6 +18,8 @@ from tensorkiln.runtime.tensors import view_of
 from tensorkiln.trt import devices
 from tensorkiln.trt.conventions import called_back
 from tensorkiln.trt.enums import CalibrationAlgoType
+
+log = logging.getLogger(__name__)
 
 _FAILED = object()
 
@@ -89,6 +92,7 @@ class KeptCache(Store):
     """It holds the cache, and tells the calibrator, if there is one, of a new one."""
 
     name = "of the calibrator"
+    is_strict = False
 
     def __init__(self, contents: bytes, calibrator: IInt8Calibrator | None = None) -> None:
         self.contents, self._calibrator = contents, calibrator
@@ -118,7 +122,9 @@ def batches_from(
     """As in TensorRT, data of any float type come as float32, and an exception ends them."""
     device, host = devices.of_pointers(), CpuDevice(1)
     for number in itertools.count():
-        if not (pointers := called_back(None, calibrator.get_batch, list(inputs))):
+        if (pointers := called_back(_FAILED, calibrator.get_batch, list(inputs))) is _FAILED:
+            log.warning("The calibrator's get_batch raised an exception, which ends its data at %d batches.", number)
+        if pointers is _FAILED or not pointers:
             if not number:
                 raise BuildError("The calibrator's get_batch gave no batch, and it has no cache. Give it either.")
             return

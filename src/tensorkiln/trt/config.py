@@ -9,7 +9,7 @@ from tensorkiln.options import DEFAULT_LEVEL
 from tensorkiln.trt import enums
 from tensorkiln.trt.algorithms import IAlgorithmSelector
 from tensorkiln.trt.calibrators import IInt8Calibrator
-from tensorkiln.trt.conventions import Logged, Scoped, Unused, expect
+from tensorkiln.trt.conventions import Closed, Logged, Scoped, Unused, expect
 from tensorkiln.trt.devices import NO_DLA
 from tensorkiln.trt.enums import DeviceType, Enum, MemoryPoolType, QuantizationFlag, TacticSource, mask_of
 from tensorkiln.trt.logger import ILogger
@@ -29,11 +29,19 @@ _USUAL_LIMITS = {
 _ONE_TARGET = "an engine is for the device that TENSORKILN_DEVICE names"
 
 
-class IBuilderConfig(Logged, Scoped):
+class IBuilderConfig(Logged, Scoped, Closed):
     _FLAGS: ClassVar[type[Enum]] = enums.BuilderFlag
     _FEATURES: ClassVar[type[Enum]] = enums.PreviewFeature
     _SOURCES: ClassVar[int] = OWN_SOURCES
     _USUAL_FEATURES: ClassVar[tuple[Enum, ...]] = (enums.PreviewFeature.PROFILE_SHARING_0806,)
+
+    flags: int
+    builder_optimization_level = DEFAULT_LEVEL
+    default_device_type = DeviceType.GPU
+    profiling_verbosity = enums.ProfilingVerbosity.LAYER_NAMES_ONLY
+    int8_calibrator: IInt8Calibrator | None = None
+    algorithm_selector: IAlgorithmSelector | None = None
+    progress_monitor: IProgressMonitor | None = None
 
     avg_timing_iterations = Unused(1, "each tactic is timed until its time is steady")
     DLA_core = Unused(-1, NO_DLA)
@@ -51,12 +59,6 @@ class IBuilderConfig(Logged, Scoped):
     def __init__(self, logger: ILogger) -> None:
         super().__init__(logger)
         self.flags = mask_of([self._FLAGS["TF32"]])
-        self.builder_optimization_level = DEFAULT_LEVEL
-        self.default_device_type = DeviceType.GPU
-        self.profiling_verbosity = enums.ProfilingVerbosity.LAYER_NAMES_ONLY
-        self.int8_calibrator: IInt8Calibrator | None = None
-        self.algorithm_selector: IAlgorithmSelector | None = None
-        self.progress_monitor: IProgressMonitor | None = None
         self._profiles: list[IOptimizationProfile] = []
         self._calibration_profile: IOptimizationProfile | None = None
         self._limits: dict[MemoryPoolType, int] = {}

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from tensorkiln.errors import InputError, OutOfMemoryError, ShapeError
 from tensorkiln.plan.schema import BUFFER_ALIGNMENT, Port, Program
 from tensorkiln.runtime import shapes
 from tensorkiln.runtime.device import Memory
-from tensorkiln.runtime.tensors import View
+from tensorkiln.runtime.tensors import View, array_at
 from tensorkiln.trt.conventions import Logged, Scoped, Unused, called_back, expect, reported
 from tensorkiln.trt.enums import ProfilingVerbosity
 from tensorkiln.trt.inspector import kernel_names
@@ -64,7 +64,8 @@ class IExecutionContext(Logged, Scoped):
         self._arena = None if owns_memory else _NO_MEMORY
         self._runner = PointerContext(engine._loaded, self._arena)
         self._fixed = [tuple(engine._fixed_shape(place)) for place in range(len(engine._ports))]
-        self._shapes = self._fixed[: engine._input_count]
+        self._shapes = self._pinned_shapes()
+        self._shape_outputs = engine._description.shape_outputs
         self._addresses: list[int | None] = [None] * len(self._fixed)
         self._allocators: dict[str, IOutputAllocator] = {}
         self._size_inputs = list(filter(engine._holds_sizes, range(engine._input_count)))
@@ -87,14 +88,21 @@ class IExecutionContext(Logged, Scoped):
     def set_optimization_profile_async(self, profile_index: int, stream_handle: int) -> bool:
         self._engine._program(profile_index)
         if profile_index != self._profile:
-            self._profile, self._shapes, self._is_bound = profile_index, self._fixed[: len(self._shapes)], False
+            self._profile, self._is_bound = profile_index, False
+            self._shapes = self._pinned_shapes()
         return True
+
+    def _pinned_shapes(self) -> list[tuple[int, ...]]:
+        ranges = (zip(own.min, own.max, strict=True) for own in self._program.profile)
+        return [tuple(least if least == most else -1 for least, most in own) for own in ranges]
 
     # Shapes
 
     @reported(False)
     def set_input_shape(self, name: str, shape: Iterable[int]) -> bool:
-        self._set_shape(self._engine._input(name), tuple(map(operator.index, shape)))
+        place = self._engine._input(name)
+        batch = self._shapes[place][: self._engine.has_implicit_batch_dimension]
+        self._set_shape(place, (*batch, *map(operator.index, shape)))
         return True
 
     def _set_shape(self, place: int, shape: tuple[int, ...]) -> None:
@@ -115,7 +123,7 @@ class IExecutionContext(Logged, Scoped):
         """The inputs that still need a shape or, if they hold sizes, an address."""
         if not (unset := self._unset()):
             try:
-                self._output_shapes()
+                self._tell_sizes(self._output_shapes())
             except InputError as error:
                 self._complain("infer_shapes", error)
                 raise RuntimeError(str(error)) from None
@@ -123,7 +131,7 @@ class IExecutionContext(Logged, Scoped):
 
     @property
     def all_binding_shapes_specified(self) -> bool:
-        return all(-1 not in shape for shape in self._shapes)
+        return all(-1 not in self._engine._shown(shape) for shape in self._shapes)
 
     @property
     def all_shape_inputs_specified(self) -> bool:
@@ -131,11 +139,25 @@ class IExecutionContext(Logged, Scoped):
 
     def _output_shapes(self) -> dict[str, tuple[int, ...]]:
         runner, ports = self._ready_runner(), self._program.inputs
-        values = {
-            ports[place].name: self._input_view(place).host_array().view(ports[place].dtype.numpy).ravel().tolist()
-            for place in self._size_inputs
-        }
+        values = {ports[place].name: self._sizes_in(place) for place in self._size_inputs}
         return runner.output_shapes({port.name: shape for port, shape in zip(ports, self._shapes, strict=True)}, values)
+
+    def _sizes_in(self, place: int) -> list[int]:
+        port, bounds = self._program.inputs[place], self._engine._values(place, self._profile)
+        sizes: list[int] = self._input_view(place).host_array().view(port.dtype.numpy).ravel().tolist()
+        if not all(least <= size <= most for least, size, most in zip(bounds.min, sizes, bounds.max, strict=True)):
+            raise ShapeError(
+                f"Input {port.name!r} holds {sizes}, but profile {self._profile} accepts {list(bounds.min)} to "
+                f"{list(bounds.max)}. Choose other values or another profile."
+            )
+        return sizes
+
+    def _tell_sizes(self, output_shapes: Mapping[str, Sequence[int]]) -> None:
+        """Write the shape outputs that have an address."""
+        for name in self._shape_outputs:
+            place, sizes = self._engine._place(name), output_shapes[name][1:]
+            if (address := self._addresses[place]) and -1 not in sizes:
+                array_at(address, (len(sizes),), self._engine._ports[place].dtype.value, None, None)[:] = sizes
 
     def _shape(self, name: str) -> tuple[int, ...]:
         if (place := self._engine._place(name)) < len(self._shapes):
@@ -180,7 +202,7 @@ class IExecutionContext(Logged, Scoped):
     def set_output_allocator(self, name: str, output_allocator: IOutputAllocator | None) -> bool:
         if self._engine._place(name) < len(self._shapes):
             raise InputError(f"The tensor {name!r} is an input. Only an output can have an allocator.")
-        if output_allocator is None:
+        if output_allocator is None or name in self._shape_outputs:
             self._allocators.pop(name, None)
         else:
             self._allocators[name] = expect(output_allocator, IOutputAllocator, "An allocator")
@@ -254,12 +276,16 @@ class IExecutionContext(Logged, Scoped):
                     self.report_to_profiler()
         finally:
             runner.place = None  # Without a cycle, device memory is freed as soon as the context is dropped.
+        if self._shape_outputs:
+            self._tell_sizes({name: view.shape for name, view in outputs.items()})
         for name, allocator in self._allocators.items():
             called_back(None, allocator.notify_shape, name, self._engine._shown(outputs[name].shape))
 
     def _bind(self, runner: PointerContext) -> None:
         program = self._program
-        if unset := self._unset():
+        if (unset := self._unset()) and self._engine.has_implicit_batch_dimension:
+            raise ShapeError("The engine has an implicit batch. Run it with execute(batch_size, bindings).")
+        if unset:
             raise ShapeError(
                 f"The input {unset[0]!r} is not fully set. Call set_input_shape for a dynamic input, and "
                 "set_tensor_address for a shape tensor."

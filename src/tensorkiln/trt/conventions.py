@@ -42,6 +42,17 @@ class Logged:
         tell(self._logger, Severity.ERROR, f"{type(self).__name__}.{call}: {problem}")
 
 
+class Closed:
+    """Only the public attributes that its class declares can be set, as programs probe for versions that way."""
+
+    def __setattr__(self, name: str, value: object) -> None:
+        declared = (own for kind in type(self).__mro__ for own in getattr(kind, "__annotations__", ()))
+        is_ours = type(self).__module__.startswith("tensorkiln.")
+        if is_ours and not (name.startswith("_") or hasattr(type(self), name) or name in declared):
+            raise AttributeError(f"{type(self).__name__} has no attribute {name!r} in this version of the API.")
+        super().__setattr__(name, value)
+
+
 class Unused(Generic[T]):
     """An attribute that keeps what it is set to, and says that this has no effect."""
 

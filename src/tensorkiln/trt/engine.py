@@ -12,7 +12,7 @@ from typing import Any, ClassVar
 
 from tensorkiln.errors import EngineError, InputError
 from tensorkiln.plan import archive
-from tensorkiln.plan.schema import Bundle, Port, Program
+from tensorkiln.plan.schema import Bundle, Port, Program, ShapeRange
 from tensorkiln.runtime.engine import Engine
 from tensorkiln.runtime.loaded import LoadedEngine
 from tensorkiln.runtime.tensors import view_of
@@ -38,6 +38,10 @@ class Description:
     verbosity: str = "DETAILED"
     tactic_sources: int = 0
     formats: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    shape_outputs: Mapping[str, Sequence[int]] = dataclasses.field(default_factory=dict)
+    """Their own shapes. In the plan, each is empty, with its elements as its other dimensions."""
+    value_profiles: Sequence[Mapping[str, Sequence[Sequence[int]]]] = ()
+    """Each profile's ranges for the shape inputs. The plan has one range for all."""
 
     @property
     def extras(self) -> dict[str, bytes]:
@@ -64,6 +68,7 @@ class ICudaEngine(Logged, Scoped):
     hardware_compatibility_level = enums.HardwareCompatibilityLevel.NONE
     num_aux_streams = streamable_weights_size = weight_streaming_scratch_memory_size = 0
     weight_streaming_budget_v2 = Unused(0, "all weights stay on the device")
+    weight_streaming_budget = Unused(0, "all weights stay on the device")
     error_recorder = Unused[Any](None, "errors go to the logger")
 
     def __init__(self, logger: ILogger, bundle: Bundle) -> None:
@@ -118,10 +123,16 @@ class ICudaEngine(Logged, Scoped):
         return Dims(shape[self._description.has_implicit_batch :])
 
     def _fixed_shape(self, place: int) -> list[int]:
+        if (name := self._ports[place].name) in self._description.shape_outputs:
+            return list(self._description.shape_outputs[name])
         return [size if isinstance(size, int) else -1 for size in self._bundle.plan.dimensions(place)]
 
     def _holds_sizes(self, place: int) -> bool:
         return place < self._input_count and bool(self._program(0).value_profile[place].max)
+
+    def _values(self, place: int, profile: int) -> ShapeRange:
+        whole, own = self._program(profile).value_profile[place], self._description.value_profiles
+        return ShapeRange(*map(tuple, own[profile][self._ports[place].name])) if own and whole.max else whole
 
     @property
     def name(self) -> str:
@@ -193,7 +204,7 @@ class ICudaEngine(Logged, Scoped):
 
     @reported(False)
     def is_shape_inference_io(self, name: str) -> bool:
-        return self._holds_sizes(self._place(name))
+        return self._holds_sizes(self._place(name)) or name in self._description.shape_outputs
 
     def get_tensor_location(self, name: str) -> TensorLocation:
         return TensorLocation.HOST if self.is_shape_inference_io(name) else TensorLocation.DEVICE
@@ -227,7 +238,7 @@ class ICudaEngine(Logged, Scoped):
     def get_tensor_profile_values(self, name: str, profile_index: int) -> list[list[int]]:
         if not self._holds_sizes(place := self._input(name)):
             raise InputError(f"The input {name!r} is not a shape tensor. Use get_tensor_profile_shape.")
-        return list(map(list, dataclasses.astuple(self._program(profile_index).value_profile[place])))
+        return list(map(list, dataclasses.astuple(self._values(place, profile_index))))
 
     def serialize(self) -> IHostMemory:
         return serialised(self._bundle)

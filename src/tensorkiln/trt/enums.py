@@ -3,14 +3,19 @@
 from __future__ import annotations
 
 import enum
+import functools
 from collections.abc import Iterable
 
 
+@functools.total_ordering
 class Enum(enum.Enum):
     """A member converts to its number, but never equals a number or a member of another enumeration."""
 
     def __index__(self) -> int:
         return int(self.value)
+
+    def __lt__(self, other: Enum) -> bool:
+        return int(self) < int(other) if type(other) is type(self) else NotImplemented
 
 
 def mask_of(members: Iterable[Enum]) -> int:
@@ -108,6 +113,9 @@ class EngineCapability(Enum):
     STANDARD = 0
     SAFETY = 1
     DLA_STANDALONE = 2
+    DEFAULT = STANDARD
+    SAFE_GPU = SAFETY
+    SAFE_DLA = DLA_STANDALONE
 
 
 class HardwareCompatibilityLevel(Enum):
@@ -132,6 +140,8 @@ class ProfilingVerbosity(Enum):
     LAYER_NAMES_ONLY = 0
     NONE = 1
     DETAILED = 2
+    DEFAULT = LAYER_NAMES_ONLY
+    VERBOSE = DETAILED
 
 
 class TensorFormat(Enum):

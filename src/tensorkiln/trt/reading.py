@@ -24,6 +24,7 @@ log = logging.getLogger(__name__)
 
 REFITTING = frozenset({"REFIT", "REFIT_IDENTICAL", "REFIT_INDIVIDUAL", "STRIP_PLAN"})
 _CONSTRAINING = frozenset({"OBEY_PRECISION_CONSTRAINTS", "PREFER_PRECISION_CONSTRAINTS", "STRICT_TYPES"})
+_RETYPING = _CONSTRAINING | {"FP16", "BF16", "INT8"}
 _WITHOUT_EFFECT = {
     "DEBUG": "",
     "SPARSE_WEIGHTS": ": zeros are multiplied like any weights",
@@ -48,6 +49,10 @@ def read_recipe(config: IBuilderConfig, blueprint: Blueprint, network: Network, 
     flags, device = config._flag_names(), devices.to_build_for()
     for name in sorted(flags & _WITHOUT_EFFECT.keys()):
         log.warning("BuilderFlag.%s has no effect%s.", name, _WITHOUT_EFFECT[name])
+    if blueprint.is_strongly_typed:
+        for name in sorted(flags & _RETYPING):
+            log.warning("BuilderFlag.%s has no effect, as the network is strongly typed.", name)
+        flags -= _RETYPING
     _check_devices(config)
     floats = "fp16" if "FP16" in flags else "bf16" if "BF16" in flags else "fp32"
     profiles = config._profiles or [IOptimizationProfile(config._logger)]
@@ -65,6 +70,7 @@ def read_recipe(config: IBuilderConfig, blueprint: Blueprint, network: Network, 
         limits={name: max(map(abs, ends)) for name, ends in blueprint.ranges.items()},
         workspace=None if workspace >= UNLIMITED else workspace,
         formats={name: own for name, mask in blueprint.formats.items() if (own := _format(name, mask)) != "LINEAR"},
+        shape_outputs=blueprint.shape_outputs,
     )
 
 
@@ -96,7 +102,9 @@ def _layer_precisions(blueprint: Blueprint, network: Network, flags: Collection[
 
 def shapes_in(profile: IOptimizationProfile, title: str, network: Network, max_batch: int) -> Ranges:
     """Of every input."""
-    shapes = {}
+    shapes, names = {}, [entry.tensor.name for entry in network.inputs]
+    for name in sorted({*profile._shapes, *profile._values}.difference(names)):
+        log.warning("%s has a range for %r, which has no effect, as the inputs are %s.", title, name, names)
     for entry in network.inputs:
         name, declared = entry.tensor.name, entry.dimensions or ()
         fixed = [size for size in declared if isinstance(size, int)]

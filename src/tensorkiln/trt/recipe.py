@@ -15,7 +15,7 @@ from tensorkiln.network.network import Network
 from tensorkiln.options import Options
 from tensorkiln.plan.schema import Bundle
 from tensorkiln.trt.blueprint import Blueprint
-from tensorkiln.trt.reformatting import with_formats
+from tensorkiln.trt.reformatting import with_formats, with_sizes_as_shapes
 from tensorkiln.tuning.cache import Cache
 from tensorkiln.tuning.progress import Progress
 
@@ -52,6 +52,10 @@ class Recipe:
     workspace: int | None
     formats: Mapping[str, str]
     """Of the inputs and outputs that are not linear."""
+    shape_outputs: Sequence[str]
+
+    def with_ports(self, network: Network) -> Network:
+        return with_sizes_as_shapes(with_formats(network, self.formats), self.shape_outputs)
 
     def follow(
         self, network: Network, calibration: Calibration, cache: Cache, progress: Progress, **tuning: Any
@@ -74,6 +78,6 @@ class Recipe:
             limits=self.limits,
             constraints="obey" if self.obeys else "prefer",
             binds_products_only=True,
+            advice="Set config.int8_calibrator, or each tensor's dynamic_range.",
         )
-        formatted = with_formats(network, self.formats)
-        return build_network(formatted, "model.onnx", self.device, options, request, cache, progress)
+        return build_network(self.with_ports(network), "model.onnx", self.device, options, request, cache, progress)

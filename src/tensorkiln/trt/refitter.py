@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from tensorkiln.calibration import ranges
 from tensorkiln.dtypes import Array, DType
 from tensorkiln.errors import EngineError, InputError
 from tensorkiln.plan.schema import Launch, Program
@@ -42,6 +43,8 @@ class Refitter(Logged, Scoped):
             self._complain("__init__", error)
             raise TypeError(str(error)) from None
         self._given: dict[str, Array] = {}
+        self._on_device: set[str] = set()
+        """Those of the given arrays that only stand for device memory, which is read at each refit."""
 
     @property
     def logger(self) -> ILogger:
@@ -72,12 +75,41 @@ class Refitter(Logged, Scoped):
     def set_named_weights(
         self, name: str, weights: Weights | Array, location: TensorLocation = TensorLocation.HOST
     ) -> bool:
-        array = flat_weights(weights)
-        if location is TensorLocation.DEVICE:
-            address, array, device = array.ctypes.data, np.empty_like(array), self._engine._loaded.device
-            with device.active():
-                device.read(view_of(array, "", None), address, 0)
-        return self._set(self._named(name), repr(name), array)
+        self._set(self._named(name), repr(name), flat_weights(weights))
+        self._on_device.update(self._named(name) if location is TensorLocation.DEVICE else ())
+        return True
+
+    @reported(None)
+    def get_weights_location(self, weights_name: str) -> TensorLocation:
+        return TensorLocation.DEVICE if self._named(weights_name)[0] in self._on_device else TensorLocation.HOST
+
+    def get_tensors_with_dynamic_range(self) -> list[str]:
+        return list(self._limits())
+
+    @reported(None)
+    def get_dynamic_range(self, tensor_name: str) -> tuple[float, float]:
+        if tensor_name not in (limits := self._limits()):
+            raise InputError(f"The tensor {tensor_name!r} has no range. get_tensors_with_dynamic_range() lists those.")
+        return -limits[tensor_name], limits[tensor_name]
+
+    def set_dynamic_range(self, tensor_name: str, range: Sequence[float]) -> bool:
+        if self.get_dynamic_range(tensor_name) is None:
+            return False
+        limits = {**self._recipe.limits, tensor_name: float(max(map(abs, range)))}
+        self._recipe = dataclasses.replace(self._recipe, limits=limits)
+        return True
+
+    def _limits(self) -> dict[str, float]:
+        calibrated = ranges.decode(self._ranges).ranges if self._ranges else {}
+        return {name: own.limit for name, own in calibrated.items()} | dict(self._recipe.limits)
+
+    def _contents(self, name: str) -> Array:
+        if name not in self._on_device:
+            return self._given[name]
+        array, device = np.empty_like(self._given[name]), self._engine._loaded.device
+        with device.active():
+            device.read(view_of(array, "", None), self._given[name].ctypes.data, 0)
+        return array
 
     @reported(None)
     def get_named_weights(self, weights_name: str) -> Weights:
@@ -105,26 +137,29 @@ class Refitter(Logged, Scoped):
                     f"{DType.of(array.dtype)} are given. A refit keeps their count and type."
                 )
             self._given[name] = array.reshape(old.shape)
+            self._on_device.discard(name)
         return True
 
     @reported(False)
     def refit_cuda_engine(self) -> bool:
         old = self._engine._bundle
         blueprint, _, _ = keeping.unpack(old.extras)
-        blueprint = dataclasses.replace(blueprint, weights={**blueprint.weights, **self._given})
+        blueprint = dataclasses.replace(
+            blueprint, weights={**blueprint.weights, **{name: self._contents(name) for name in self._given}}
+        )
         recipe = dataclasses.replace(self._recipe, device=old.plan.programs[0].target.name)
-        ranges = KeptCache(self._ranges) if self._ranges else None
+        cache = KeptCache(self._ranges) if self._ranges else None
         with listening(self._logger):
             new = recipe.follow(
                 network_of(blueprint),
-                Calibration(ranges),
+                Calibration(cache),
                 BuildCache(None, ()),
                 Progress(shown=False),
                 level=0,
                 selector=_AsBefore(old.plan.programs),
             )
         programs = tuple(map(_overlapping_as, new.plan.programs, old.plan.programs))
-        extras = {**old.extras, **keeping.pack(blueprint, self._recipe, ranges)}
+        extras = {**old.extras, **keeping.pack(blueprint, self._recipe, cache)}
         self._engine._replace(
             dataclasses.replace(new, plan=dataclasses.replace(old.plan, programs=programs), extras=extras)
         )

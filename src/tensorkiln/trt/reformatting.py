@@ -1,14 +1,14 @@
-"""Layers that give a network's inputs and outputs their formats. They are views, and fuse with their neighbours."""
+"""Layers that give a network's inputs and outputs the forms that TensorRT's API promises."""
 
 from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from tensorkiln.errors import ModelError
 from tensorkiln.ir.graph import Value
-from tensorkiln.ir.ops import views
+from tensorkiln.ir.ops import core, reading, views
 from tensorkiln.network.network import Layer, Network, Operator, Tensor
 from tensorkiln.trt.formats import LAYOUTS
 
@@ -28,6 +28,23 @@ def with_formats(network: Network, formats: Mapping[str, str]) -> Network:
 
     inputs = [dataclasses.replace(entry, tensor=port(entry.tensor, is_input=True)) for entry in network.inputs]
     return Network(inputs, layers, [port(tensor, is_input=False) for tensor in network.outputs])
+
+
+def with_sizes_as_shapes(network: Network, names: Collection[str]) -> Network:
+    """Each of those outputs becomes an empty one of shape (0, *its elements), which the host knows without a run."""
+    outputs = [Tensor(tensor.name) if tensor.name in names else tensor for tensor in network.outputs]
+    layers = [
+        Layer(f"The sizes in {old.name}", Operator("ShapeOutput", _as_shape), [old], [new])
+        for old, new in zip(network.outputs, outputs, strict=True)
+        if new is not old
+    ]
+    return Network(network.inputs, network.layers + layers, outputs)
+
+
+def _as_shape(_: Layer, operands: Sequence[Value | None]) -> list[Value]:
+    (data,) = operands
+    assert data is not None
+    return [views.expand(core.constant(0, data.dtype), (0, *reading.extents(data, "a shape output")))]
 
 
 def _reformat(name: str, is_input: bool, _: Layer, operands: Sequence[Value | None]) -> list[Value]:

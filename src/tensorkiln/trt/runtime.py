@@ -30,6 +30,18 @@ class IStreamReaderV2:
         return False
 
 
+class IGpuAllocator:
+    """Programs may subclass it, but it is never called."""
+
+
+class IGpuAsyncAllocator(IGpuAllocator):
+    """Programs may subclass it, but it is never called."""
+
+
+class IErrorRecorder:
+    """Programs may subclass it, but it is never called."""
+
+
 class Runtime(Logged, Scoped):
     _ENGINE: ClassVar[type[ICudaEngine]] = ICudaEngine
 

@@ -23,6 +23,8 @@ def _module(name: str) -> Any:
 
 
 def __getattr__(name: str) -> Any:
+    if name == "tensorrt":
+        return importlib.import_module(__name__)  # Old programs spell names so.
     if name == "__all__":
         return sorted({*_newer.__all__, *_HOMES, *_module("network").__all__})
     home = _HOMES.get(name)

@@ -9,7 +9,6 @@ from tensorkiln.trt.calibrators import IInt8Calibrator
 from tensorkiln.trt.conventions import Unused
 from tensorkiln.trt.engine import ICudaEngine
 from tensorkiln.trt.enums import MemoryPoolType, TacticSource, mask_of
-from tensorkiln.trt.logger import ILogger
 from tensorkiln.trt.network import INetworkDefinition
 from tensorkiln.trt8 import enums, network, running
 
@@ -44,11 +43,9 @@ class Builder(builder.Builder):
     average_find_iterations = Unused(1, "each tactic is timed until its time is steady")
     debug_sync = Unused(False)
 
-    def __init__(self, logger: ILogger) -> None:
-        super().__init__(logger)
-        self.max_workspace_size = config.UNLIMITED
-        self.int8_calibrator: IInt8Calibrator | None = None
-        self.fp16_mode = self.int8_mode = self.strict_type_constraints = self.refittable = False
+    max_workspace_size = config.UNLIMITED
+    int8_calibrator: IInt8Calibrator | None = None
+    fp16_mode = int8_mode = strict_type_constraints = refittable = False
 
     @property
     def max_batch_size(self) -> int:
@@ -62,10 +59,12 @@ class Builder(builder.Builder):
             self._max_batch = operator.index(size)
 
     def build_engine(self, network: INetworkDefinition, config: config.IBuilderConfig) -> ICudaEngine | None:
+        for name in vars(self).keys() & {*_MODES, "max_workspace_size", "int8_calibrator"}:
+            self._warn(f"Builder.{name} has no effect on a build with a configuration. Set it there.")
         return self.build_engine_with_config(network, config)
 
     def build_cuda_engine(self, network: INetworkDefinition) -> ICudaEngine | None:
         own = IBuilderConfig(self._logger)
         own.flags |= mask_of(enums.BuilderFlag[flag] for mode, flag in _MODES.items() if getattr(self, mode))
         own.max_workspace_size, own.int8_calibrator = self.max_workspace_size, self.int8_calibrator
-        return self.build_engine(network, own)
+        return self.build_engine_with_config(network, own)

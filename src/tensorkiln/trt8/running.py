@@ -53,8 +53,11 @@ class IExecutionContext(context.IExecutionContext):
         self._set_address(place, sizes.ctypes.data)
         return True
 
+    @reported(None)
     def get_shape(self, binding: int) -> list[int]:
-        return [int(size) for size in self._sizes.get(self._engine._place(self._name(binding)), ())]
+        if (name := self._name(binding)) in self._shape_outputs:
+            return list(self._output_shapes()[name][1:])
+        return [int(size) for size in self._sizes.get(self._engine._place(name), ())]
 
     def _take(self, bindings: Sequence[int]) -> None:
         count = len(self._addresses)

@@ -107,7 +107,7 @@ def _pools(text: str) -> dict[MemoryPoolType, int]:
 def _format(text: str) -> DataType:
     name, layouts = _match(r"(\w+):([\w+]+)", text).groups()
     if "chw" not in layouts.split("+"):
-        raise ValueError("chw is the only layout that tensorkiln has")
+        raise ValueError("chw is the only layout that this command takes; the Python API has the others")
     return _one_of(TYPES, name)
 
 

@@ -101,6 +101,8 @@ class _Exporter:
                 for layer in graph.layers
                 if layer.most_iterations and layer in self._pieces
             },
+            [tensor.name for tensor in graph.outputs if tensor.is_shape_output],
+            graph.is_strongly_typed,
         )
 
     def _precisions(self) -> dict[str, DataType]:
