@@ -282,7 +282,8 @@ def test_dla_and_nvidias_libraries_are_absent():
     assert (builder.num_DLA_cores, config.can_run_on_DLA(network[0]), config.get_tactic_sources()) == (0, False, 24)
     assert config.set_tactic_sources(31)
     assert "absent, as tensorkiln never loads them: CUBLAS, CUBLAS_LT, CUDNN" in builder.logger.text(trt.Logger.INFO)
-    config.default_device_type = trt.DeviceType.DLA
+    config.default_device_type, config.DLA_core = trt.DeviceType.DLA, 0
+    assert config.DLA_core == -1
     assert builder.build_serialized_network(network, config) is None
     assert "There is no DLA" in builder.logger.errors
     config.set_flag(trt.BuilderFlag.GPU_FALLBACK)

@@ -44,7 +44,6 @@ class IBuilderConfig(Logged, Scoped, Closed):
     progress_monitor: IProgressMonitor | None = None
 
     avg_timing_iterations = Unused(1, "each tactic is timed until its time is steady")
-    DLA_core = Unused(-1, NO_DLA)
     engine_capability = Unused(enums.EngineCapability.STANDARD)
     hardware_compatibility_level = Unused(enums.HardwareCompatibilityLevel.NONE, _ONE_TARGET)
     runtime_platform = Unused(enums.RuntimePlatform.SAME_AS_BUILD, _ONE_TARGET)
@@ -66,6 +65,15 @@ class IBuilderConfig(Logged, Scoped, Closed):
         self._device_types: dict[str, DeviceType] = {}
         self._tactic_sources = self._SOURCES
         self._timing_cache: ITimingCache | None = None
+
+    @property
+    def DLA_core(self) -> int:
+        return -1
+
+    @DLA_core.setter
+    def DLA_core(self, core: int) -> None:
+        if core != -1:
+            self._warn(f"IBuilderConfig.DLA_core has no effect, as {NO_DLA}.")
 
     def reset(self) -> None:
         fresh = vars(type(self)(self._logger))
