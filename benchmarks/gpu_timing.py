@@ -54,12 +54,16 @@ def median_ms(runners: dict[str, Runner]) -> dict[str, float]:
     return {name: statistics.median(samples) for name, samples in times.items()}
 
 
+def relative_error(got: torch.Tensor, wanted: torch.Tensor) -> float:
+    return ((got.float() - wanted).norm() / wanted.norm()).item()
+
+
 def compare(title: str, ours: dict[str, Runner], peers: dict[str, Runner], wanted: torch.Tensor) -> None:
     runners = ours | peers
     times = median_ms(runners)
     fastest_peer = min(times[name] for name in peers)
     for name, (_, result) in runners.items():
-        error = ((result.float() - wanted).norm() / wanted.norm()).item()
+        error = relative_error(result, wanted)
         if not error <= TOLERANCE:
             raise SystemExit(f"{name} is wrong for {title}: its relative error is {error:.1e}")
         ratio = fastest_peer / times[name]

@@ -14,7 +14,7 @@ import torch
 import resnet50_gpu
 import tensorkiln as tk
 import transformers_gpu
-from gpu_timing import bound, median_ms
+from gpu_timing import bound, median_ms, relative_error
 
 TOLERANCES = {"fp16": 1e-2, "int8": 0.15, "fp8": 0.3}
 CALIBRATION_SAMPLES = 32
@@ -33,10 +33,6 @@ def bert(path: Path) -> tuple[torch.nn.Module, Inputs]:
 
 
 MODELS = {"resnet50": (resnet50, (1, 8, 128)), "bert": (bert, (1, 128))}
-
-
-def relative_error(got: torch.Tensor, wanted: torch.Tensor) -> float:
-    return ((got.float() - wanted).norm() / wanted.norm()).item()
 
 
 def on_host(inputs: dict[str, torch.Tensor]) -> dict[str, object]:

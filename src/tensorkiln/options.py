@@ -28,7 +28,7 @@ PRECISIONS = {
     "int8": DType.INT8,
     "fp8": DType.FLOAT8,
 }
-DEFAULT_LEVEL, _HIGHEST_LEVEL = 3, 5
+DEFAULT_LEVEL, HIGHEST_LEVEL = 3, 5
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,8 +73,8 @@ class Options:
             )
         if self.workspace is not None and (not isinstance(self.workspace, int) or self.workspace < 0):
             raise BuildError(f"workspace must be a number of bytes, not {self.workspace!r}.")
-        if not isinstance(self.level, int) or not 0 <= self.level <= _HIGHEST_LEVEL:
-            raise BuildError(f"optimization_level must be from 0 to {_HIGHEST_LEVEL}, not {self.level!r}.")
+        if not isinstance(self.level, int) or not 0 <= self.level <= HIGHEST_LEVEL:
+            raise BuildError(f"optimization_level must be from 0 to {HIGHEST_LEVEL}, not {self.level!r}.")
 
     @property
     def profiles(self) -> Sequence[Profile]:

@@ -11,7 +11,7 @@ from tensorkiln.dtypes import DType
 from tensorkiln.trt.conventions import called_back, pick
 from tensorkiln.trt.enums import TensorFormat
 from tensorkiln.trt.naming import KernelNames, number_for
-from tensorkiln.trt.values import DataType, Dims, data_type_of
+from tensorkiln.trt.values import NEAREST_TYPES, DataType, Dims, data_type_of
 from tensorkiln.tuning.selector import KernelInfo, OperandInfo, Selector, TacticInfo
 
 _TRIED_A_LEVEL = 4
@@ -25,8 +25,7 @@ class IAlgorithmIOInfo:
 
     def __init__(self, operand: OperandInfo) -> None:
         dtype = DType(operand.dtype)
-        is_foreign = dtype in (DType.INT16, DType.UINT16, DType.UINT32, DType.UINT64, DType.FLOAT64)
-        self.dtype = _BY_SIZE[dtype.itemsize] if is_foreign else data_type_of(dtype)
+        self.dtype = _BY_SIZE[dtype.itemsize] if dtype in NEAREST_TYPES else data_type_of(dtype)
         self.strides = _dims(operand.strides)
 
 

@@ -14,6 +14,7 @@ from tensorkiln.network.bounds import parse_bounds
 from tensorkiln.network.lowering import lower
 from tensorkiln.network.network import Network
 from tensorkiln.network.profile import input_shapes
+from tensorkiln.options import HIGHEST_LEVEL
 from tensorkiln.passes.traits import Traits
 from tensorkiln.plan.schema import Bundle
 from tensorkiln.trt import calibrators, devices, keeping
@@ -34,8 +35,6 @@ from tensorkiln.trt.timing import BuildCache
 from tensorkiln.trt.values import IHostMemory
 
 log = logging.getLogger(__name__)
-
-_HIGHEST_LEVEL = 5
 
 
 class IStreamWriter:
@@ -160,7 +159,7 @@ class Builder(Logged, Scoped, Closed):
 
 
 def _tuning(config: IBuilderConfig) -> dict[str, Any]:
-    level, selector = min(max(config.builder_optimization_level, 0), _HIGHEST_LEVEL), config.algorithm_selector
+    level, selector = min(max(config.builder_optimization_level, 0), HIGHEST_LEVEL), config.algorithm_selector
     return {
         "level": level,
         "selector": selector and Selecting(expect(selector, IAlgorithmSelector, "The selector"), level),

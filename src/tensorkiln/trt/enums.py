@@ -188,11 +188,6 @@ class SeekPosition(Enum):
     END = 2
 
 
-class SerializationFlag(Enum):
-    EXCLUDE_WEIGHTS = 0
-    EXCLUDE_LEAN_RUNTIME = 1
-
-
 class TempfileControlFlag(Enum):
     ALLOW_IN_MEMORY_FILES = 0
     ALLOW_TEMPORARY_FILES = 1

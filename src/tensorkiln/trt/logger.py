@@ -39,8 +39,16 @@ class Logger(ILogger):
 
     def log(self, severity: _Severity, msg: str) -> None:
         if int(severity) <= int(self.min_severity):
-            sys.stdout.write(f"[{time.strftime('%m/%d/%Y-%H:%M:%S')}] [TRT] [{'FEWIV'[int(severity)]}] {msg}\n")
+            sys.stdout.write(f"{time_mark()} [TRT] {severity_mark(severity)} {msg}\n")
             sys.stdout.flush()
+
+
+def time_mark() -> str:
+    return time.strftime("[%m/%d/%Y-%H:%M:%S]")
+
+
+def severity_mark(severity: _Severity) -> str:
+    return f"[{'FEWIV'[int(severity)]}]"
 
 
 def tell(logger: ILogger, severity: _Severity, message: str) -> None:

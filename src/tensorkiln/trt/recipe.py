@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-import importlib
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
+import tensorkiln.trt.network.lowering
+import tensorkiln.trt.plugins.lowering  # noqa: F401  These two register the lowerings of a blueprint's nodes.
 from tensorkiln.builder import build_network
 from tensorkiln.calibration.request import DEFAULT_METHOD, Request
 from tensorkiln.calibration.stores import Store
@@ -24,8 +25,6 @@ Ranges: TypeAlias = Mapping[str, Sequence[Sequence[int]]]
 
 
 def network_of(blueprint: Blueprint) -> Network:
-    for lowerings in ("tensorkiln.trt.network", "tensorkiln.trt8.network", "tensorkiln.trt.plugins.layers"):
-        importlib.import_module(lowerings)
     return import_model(blueprint.model, None, blueprint.weights)
 
 

@@ -46,6 +46,12 @@ _DTYPES = {
     DataType.INT64: DType.INT64,
 }
 _DATA_TYPES = {dtype: data_type for data_type, dtype in _DTYPES.items()}
+NEAREST_TYPES = {
+    DType.FLOAT64: DType.FLOAT32,
+    **dict.fromkeys((DType.INT16, DType.UINT16), DType.INT32),
+    **dict.fromkeys((DType.UINT32, DType.UINT64), DType.INT64),
+}
+"""What stands for each type that the API lacks."""
 
 
 def own_type(data_type: DataType) -> DType:

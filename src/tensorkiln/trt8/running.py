@@ -105,11 +105,11 @@ def _binding_names(own: engine.ICudaEngine) -> list[str]:
 
 
 def _tensor_name(own: engine.ICudaEngine, binding: int | str) -> str:
-    names = _binding_names(own)
-    if isinstance(binding, str) and binding not in names:
-        raise IndexError(f"The engine has no binding named {binding!r}. It has {names}.")
-    index = names.index(binding if isinstance(binding, str) else pick(names, binding, "binding"))
-    return own._ports[index % len(own._ports)].name
+    if isinstance(binding, str):
+        if binding not in (names := _binding_names(own)):
+            raise IndexError(f"The engine has no binding named {binding!r}. It has {names}.")
+        binding = names.index(binding)
+    return pick(own._ports * own.num_optimization_profiles, binding, "binding").name
 
 
 class ICudaEngine(engine.ICudaEngine):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from typing import TypeVar
 
 import click
@@ -10,7 +9,7 @@ import click
 from tensorkiln.cli.text import printable
 from tensorkiln.errors import Error
 from tensorkiln.trt.enums import Severity
-from tensorkiln.trt.logger import ILogger
+from tensorkiln.trt.logger import ILogger, severity_mark, time_mark
 
 T = TypeVar("T")
 
@@ -38,7 +37,7 @@ class Console(ILogger):
 
     def _write(self, severity: Severity, text: str, source: str = "") -> None:
         if severity is not Severity.VERBOSE or self.is_verbose:
-            prefix = f"[{time.strftime('%m/%d/%Y-%H:%M:%S')}] [{'FEWIV'[int(severity)]}] {source}"
+            prefix = f"{time_mark()} {severity_mark(severity)} {source}"
             lines = "\n".join(map(printable, text.split("\n")))
             click.echo(prefix + lines, err=int(severity) <= int(Severity.WARNING))
 

@@ -18,6 +18,7 @@ from tensorkiln.frontends.onnx import composites, custom, registry
 from tensorkiln.frontends.onnx.tensors import read_array
 from tensorkiln.ir.graph import Value
 from tensorkiln.network.lowering import inline
+from tensorkiln.network.names import Names
 from tensorkiln.network.network import Layer, Network, NetworkInput, Operator, Tensor
 from tensorkiln.runtime.plugins import full_name
 
@@ -92,12 +93,11 @@ class _Importer:
         self._takes_custom = takes_custom
         self._functions = {(item.domain, item.name, item.overload): item for item in functions}
         self._path = path
-        self._layer_names: set[str] = set()
+        self._layer_names = Names()
         self.problems: dict[str, list[str]] = {}
 
     def graph(self, graph: onnx.GraphProto, outer: _Frame, *, is_body: bool) -> Network:
-        stored: dict[str, Any] = {tensor.name: tensor for tensor in graph.initializer}
-        stored |= {tensor.values.name: tensor for tensor in graph.sparse_initializer}
+        stored = initializers(graph)
         own = [*stored, *(item.name for item in graph.input), *(name for node in graph.node for name in node.output)]
         frame = dataclasses.replace(
             outer, tensors=outer.tensors.new_child({name: Tensor(outer.prefix + name) for name in own})
@@ -124,7 +124,7 @@ class _Importer:
 
     def _layers(self, nodes: Iterable[tuple[int, onnx.NodeProto]], frame: _Frame) -> Iterator[Layer]:
         for place, node in nodes:
-            name = self._unique_name(frame.prefix + (node.name or f"{node.op_type}_{place}"))
+            name = self._layer_names.fresh(frame.prefix + (node.name or f"{node.op_type}_{place}"))
             domain = registry.domain_name(node.domain)
             try:
                 node = _with_attributes(node, frame.attributes)
@@ -176,13 +176,6 @@ class _Importer:
             (*caller.calls, key),
         )
         return self._layers(needed_nodes(function.node, wanted)[0], frame)
-
-    def _unique_name(self, wanted: str) -> str:
-        name = wanted
-        while name in self._layer_names:
-            name = f"{wanted}#{len(self._layer_names)}" if name == wanted else name + "#"
-        self._layer_names.add(name)
-        return name
 
     def _layer(self, layer: Layer, node: onnx.NodeProto, frame: _Frame) -> Layer:
         domain = registry.domain_name(node.domain)
@@ -266,6 +259,12 @@ def _with_attributes(node: onnx.NodeProto, given: Mapping[str, onnx.AttributePro
             result.attribute.append(source)
             result.attribute[-1].name = attribute.name
     return result
+
+
+def initializers(graph: onnx.GraphProto) -> dict[str, Any]:
+    """By name, the dense ones and the sparse ones."""
+    dense: dict[str, Any] = {tensor.name: tensor for tensor in graph.initializer}
+    return dense | {tensor.values.name: tensor for tensor in graph.sparse_initializer}
 
 
 def declaration_of(declared: onnx.ValueInfoProto) -> tuple[DType, tuple[int | str | None, ...] | None]:

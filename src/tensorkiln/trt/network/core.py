@@ -45,7 +45,7 @@ class NetworkCore(Logged, Scoped):
 
     def _modes(self) -> tuple[bool, bool]:
         """Whether the flags ask for an implicit batch, and for strong typing."""
-        return False, bool(self._flags >> int(NetworkDefinitionCreationFlag.STRONGLY_TYPED) & 1)
+        return False, self.get_flag(NetworkDefinitionCreationFlag.STRONGLY_TYPED)
 
     @property
     def builder(self) -> Any:

@@ -11,6 +11,7 @@ import onnx
 
 from tensorkiln.dtypes import Array
 from tensorkiln.errors import ModelError
+from tensorkiln.network.names import Names
 from tensorkiln.trt.blueprint import BATCH, DOMAIN, Blueprint
 from tensorkiln.trt.enums import WeightsRole
 from tensorkiln.trt.network import foreign, inference
@@ -34,18 +35,6 @@ def blueprint_of(graph: Graph, name: str) -> Blueprint:
     return _Exporter(graph).blueprint(name)
 
 
-class _Names:
-    def __init__(self, taken: Iterable[str] = ()) -> None:
-        self.taken = {"", *taken}
-
-    def fresh(self, wanted: str) -> str:
-        name = wanted
-        while name in self.taken:
-            name = f"{wanted}#{len(self.taken)}" if name == wanted else name + "#"
-        self.taken.add(name)
-        return name
-
-
 @dataclass
 class _Piece:
     """Some nodes, and the tensors that they read from elsewhere."""
@@ -57,8 +46,8 @@ class _Piece:
 class _Exporter:
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
-        self._tensor_names = _Names(tensor.name for tensor in (*graph.inputs, *graph.outputs))
-        self._layer_names = _Names()
+        self._tensor_names = Names(["", *(tensor.name for tensor in (*graph.inputs, *graph.outputs))])
+        self._layer_names = Names([""])
         self._names: dict[Tensor | Unit, str] = {layer: self._layer_names.fresh(layer.name) for layer in graph.layers}
         self._inner_names: dict[Unit, str] = {}
         self._pieces: dict[Unit, _Piece] = {}

@@ -6,6 +6,7 @@ from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 
 import onnx
 
+from tensorkiln.frontends.onnx.importer import initializers
 from tensorkiln.frontends.onnx.registry import domain_name
 
 _SHAPE_INPUTS = {
@@ -72,8 +73,8 @@ def _bodies(node: onnx.NodeProto) -> list[onnx.GraphProto]:
 
 
 def _defined(graph: onnx.GraphProto) -> Iterator[str]:
-    yield from (item.name for item in (*graph.input, *graph.initializer))
-    yield from (item.values.name for item in graph.sparse_initializer)
+    yield from (item.name for item in graph.input)
+    yield from initializers(graph)
     yield from (name for node in graph.node for name in node.output if name)
 
 

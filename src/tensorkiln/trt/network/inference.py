@@ -18,18 +18,11 @@ from tensorkiln.trt.network import foreign
 from tensorkiln.trt.network.enums import LayerType
 from tensorkiln.trt.network.lowering.common import alike
 from tensorkiln.trt.network.state import Graph, Layer, Slot, Tensor
-from tensorkiln.trt.values import DataType, data_type_of, own_type
+from tensorkiln.trt.values import NEAREST_TYPES, DataType, data_type_of, own_type
 
 # Contents matter to shapes only in small tensors, and folding large ones would be work done twice.
 _MOST_FOLLOWED_ELEMENTS = 256
 _TYPICAL_SIZE, _LARGEST_SIZE = 64, 1 << 24
-_NEAREST_TYPES = {
-    DType.FLOAT64: DataType.FLOAT,
-    DType.INT16: DataType.INT32,
-    DType.UINT16: DataType.INT32,
-    DType.UINT32: DataType.INT64,
-    DType.UINT64: DataType.INT64,
-}
 _OPAQUE_TO_SHAPES = (LayerType.SHAPE, LayerType.NON_ZERO, LayerType.NMS, LayerType.PLUGIN_V2, LayerType.PLUGIN_V3)
 
 
@@ -55,7 +48,7 @@ def type_of(tensor: Tensor) -> DataType:
         return tensor.outer_type
     if (value := value_of(tensor)) is None:
         return DataType.FLOAT
-    return _NEAREST_TYPES[value.dtype] if value.dtype in _NEAREST_TYPES else data_type_of(value.dtype)
+    return data_type_of(NEAREST_TYPES.get(value.dtype, value.dtype))
 
 
 def infer(last: Layer) -> ModelError | None:

@@ -190,12 +190,17 @@ class Graph:
     shape_tensors: set[Tensor] | None = None
     """None until they are asked for, and again after a change."""
 
+    def next_names(self, op_type: str, outputs: int) -> tuple[str, list[str]]:
+        """What the next layer and its outputs are called until the user names them."""
+        name = f"(Unnamed Layer* {len(self.layers)}) [{op_type}]"
+        return name, [f"{name}_output" + f"_{place + 1}" * (outputs > 1) for place in range(outputs)]
+
     def add_layer(self, kind: Kind, inputs: Sequence[Tensor | None], settings: Mapping[str, Any]) -> Layer:
-        layer = Layer(self, kind, f"(Unnamed Layer* {len(self.layers)}) [{kind.op_type}]", settings=dict(settings))
+        name, output_names = self.next_names(kind.op_type, kind.outputs)
+        layer = Layer(self, kind, name, settings=dict(settings))
         for place, tensor in enumerate(inputs):
             layer.connect(place, tensor)
-        suffixes = ["_output" + f"_{place + 1}" * (kind.outputs > 1) for place in range(kind.outputs)]
-        layer.outputs = [Tensor(self, layer.name + suffix, layer) for suffix in suffixes]
+        layer.outputs = [Tensor(self, own, layer) for own in output_names]
         self.layers.append(layer)
         return layer
 

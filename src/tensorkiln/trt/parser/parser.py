@@ -22,6 +22,7 @@ from tensorkiln.trt.network.handles import ILayer, ITensor
 from tensorkiln.trt.parser.errors import ErrorCode, ParserError
 from tensorkiln.trt.parser.translation import Translation
 from tensorkiln.trt.plugins.registry import get_plugin_registry
+from tensorkiln.trt.values import NEAREST_TYPES
 
 
 class OnnxParserFlag(Enum):
@@ -30,11 +31,7 @@ class OnnxParserFlag(Enum):
 
 
 class OnnxParser(Logged, Scoped):
-    _OUTER_TYPES: ClassVar[Mapping[DType, DType]] = {
-        DType.FLOAT64: DType.FLOAT32,
-        **dict.fromkeys((DType.INT16, DType.UINT16), DType.INT32),
-        **dict.fromkeys((DType.UINT32, DType.UINT64), DType.INT64),
-    }
+    _OUTER_TYPES: ClassVar[Mapping[DType, DType]] = NEAREST_TYPES
 
     def __init__(self, network: NetworkCore, logger: ILogger) -> None:
         super().__init__(logger)

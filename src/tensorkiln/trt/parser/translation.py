@@ -44,8 +44,7 @@ class Translation:
     ) -> None:
         self._model, self._graph, self._path, self._network = model, model.graph, path, network
         self._outer_types = outer_types
-        self._stored: dict[str, Any] = {tensor.name: tensor for tensor in model.graph.initializer}
-        self._stored |= {tensor.values.name: tensor for tensor in model.graph.sparse_initializer}
+        self._stored = importer.initializers(model.graph)
         self._functions = {(item.domain, item.name, item.overload) for item in model.functions}
         self._tensors: dict[str, ITensor] = {}
         self._constants: dict[str, Array] = {}

@@ -35,9 +35,8 @@ def _add(
     network: NetworkCore, inputs: Sequence[ITensor], shape_inputs: Sequence[ITensor], plugin: IPluginV2 | IPluginV3
 ) -> ILayer:
     count, layer_type = output_count(plugin), layer_type_of(plugin)
-    name = f"(Unnamed Layer* {len(network)}) [{'PluginV3' if isinstance(plugin, IPluginV3) else 'PluginV2'}]"
+    name, outputs = network._graph.next_names("PluginV3" if isinstance(plugin, IPluginV3) else "PluginV2", count)
     tensors = {str(place): tensor for place, tensor in enumerate((*inputs, *shape_inputs))}
-    outputs = [f"{name}_output" + f"_{place + 1}" * (count > 1) for place in range(count)]
     node = onnx.NodeProto(name=name, input=tensors, output=outputs)
     stand_for(node, plugin, network, len(shape_inputs))
     places = range(len(inputs), len(tensors))
