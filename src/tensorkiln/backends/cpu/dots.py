@@ -1,7 +1,6 @@
-"""The tactic for INT8 convolutions and matrix products, by instructions that sum several products in each lane.
+"""The tactics for INT8 convolutions and matrix products, which sum four products of bytes in each lane.
 
-VNNI's takes four unsigned bytes by four signed ones. The instruction that AVX2 has for bytes saturates, so without
-VNNI the operands are widened, and taken two at a time.
+The instructions take unsigned data and signed weights, so each run of a tile's data is first staged with 128 added.
 """
 
 from __future__ import annotations
@@ -16,6 +15,7 @@ import numpy as np
 from tensorkiln.backends.base import Packing, Tactic
 from tensorkiln.backends.cpu.isa import InstructionSet
 from tensorkiln.backends.cpu.llvm import LlvmPrinter
+from tensorkiln.backends.cpu.pairing import BLOCK, pair_off
 from tensorkiln.backends.cpu.products import RegisterTile, tile_shapes
 from tensorkiln.backends.printer import Operand
 from tensorkiln.dtypes import Array, DType
@@ -23,19 +23,28 @@ from tensorkiln.ir import sizes
 from tensorkiln.ir.kernels import Contraction
 from tensorkiln.ir.sizes import Axis, Size
 
+_GROUP = 4
+"""How many terms a lane takes at once."""
 _LONGEST_STAGED_RUN = 1024
+_MOST_PAIRED_COLUMNS = 16
+"""One order must suit them all. With more, many blocks have none, which timing on made-up weights would not show."""
 _UNSIGNED_OFFSET = 128
-_PAIRS = {8: "x86.avx2.pmadd.wd", 16: "x86.avx512.pmaddw.d.512"}
+_WIDEST_VECTOR_BYTES = 64
 _QUADS = {8: "x86.avx512.vpdpbusd.256", 16: "x86.avx512.vpdpbusd.512"}
+_BYTE_PAIRS = {8: "x86.avx2.pmadd.ub.sw", 16: "x86.avx512.pmaddubs.w.512"}
+_WORD_PAIRS = {8: "x86.avx2.pmadd.wd", 16: "x86.avx512.pmaddw.d.512"}
+_SHUFFLES = {8: "x86.avx2.pshuf.b", 16: "x86.avx512.pshuf.b.512"}
 
 
 def dot_tiles(kernel: Contraction, isa: InstructionSet) -> list[Tactic]:
     is_dense = kernel.k.extent == 1 or sizes.stride_along(kernel.left.offset, kernel.k) == 1
     if not (kernel.has_weights and is_dense):
         return []
-    # Without VNNI, each product needs a register on its way to the sum.
-    shapes = tile_shapes(kernel, isa, spare_registers=1 if isa.has_vnni else 2)
-    return [DotTile(kernel, *shape, vnni=isa.has_vnni) for shape in shapes]
+    if isa.has_vnni:
+        return [DotTile(kernel, *shape) for shape in tile_shapes(kernel, isa, spare_registers=1)]
+    # Beside the data, registers hold a product on its way to the sum, and the ones that widen it.
+    tiles = (PairedTile(kernel, *shape) for shape in tile_shapes(kernel, isa, spare_registers=3))
+    return [tile for tile in tiles if tile.width <= _MOST_PAIRED_COLUMNS]
 
 
 @dataclass(frozen=True)
@@ -53,56 +62,101 @@ class _WithStarts(Packing):
 
 
 @dataclass(frozen=True)
+class _Paired(_WithStarts):
+    """With the terms of each panel paired off, and two more tables by [batch, panel, tap, block].
+
+    The first has the block's order, at four bits a term. The second has a byte that is 1 if a pair still clashes.
+    """
+
+    @property
+    def blocks(self) -> tuple[int, int, int, int]:
+        batch, panels, _, taps, groups, _ = self.split
+        return batch, panels, taps, -(-groups * _GROUP // BLOCK)
+
+    @property
+    def orders_offset(self) -> int:
+        return super().length
+
+    @property
+    def clashes_offset(self) -> int:
+        """Orders are read in whole vectors, so there is room after the last."""
+        return self.orders_offset + (math.prod(self.blocks) * BLOCK + _WIDEST_VECTOR_BYTES) // 2
+
+    @property
+    def length(self) -> int:
+        return self.clashes_offset + math.prod(self.blocks)
+
+    def apply(self, array: Array) -> Array:
+        batch, panels, width, taps, groups, _ = self.split
+        depth, runs = groups * _GROUP, batch * panels * taps
+        weights = Packing(self.padded, (batch, panels, width, taps, depth), (0, 1, 3, 4, 2)).apply(array)
+        weights = weights.reshape(runs, depth, width).copy()
+        orders = np.zeros((runs, self.blocks[-1], BLOCK), np.uint8)
+        clashes = np.zeros(orders.shape[:2], np.int8)
+        whole = depth // BLOCK
+        for first, count, terms in ((0, whole, BLOCK), (whole, 1, depth % BLOCK)):
+            if count * terms:
+                part = weights[:, first * BLOCK : first * BLOCK + count * terms]
+                blocks = part.reshape(-1, terms, width)
+                order, clash = pair_off(blocks)
+                part[...] = blocks[np.arange(len(blocks))[:, None], order].reshape(part.shape)
+                orders[:, first : first + count, :terms] = order.reshape(runs, count, terms)
+                clashes[:, first : first + count] = clash.reshape(runs, count)
+        paired = weights.reshape(batch, panels, taps, depth, width).transpose(0, 1, 4, 2, 3).reshape(self.padded)
+        nibbles = (orders[..., ::2] | orders[..., 1::2] << 4).view(np.int8)
+        room = np.zeros(_WIDEST_VECTOR_BYTES // 2, np.int8)
+        return np.concatenate([super().apply(paired), nibbles.ravel(), room, clashes.ravel()])
+
+
+@dataclass(frozen=True)
+class _Run:
+    """Consecutive terms of one tap, for one piece of work."""
+
+    batch: Size
+    tile: Size
+    panel: Size
+    tap: Size
+    first: Size
+    count: int
+    staged: Sequence[Operand]
+    """Where each row's terms are."""
+
+
+@dataclass(frozen=True)
 class DotTile(RegisterTile):
-    """Each run of the tile's data is first staged in the type that the instruction takes."""
+    """By VNNI's `vpdpbusd`."""
 
     family = "dots"
-    vnni: bool = False
-
-    @property
-    def _staged_type(self) -> DType:
-        return DType.INT8 if self.vnni else DType.INT16
-
-    @property
-    def _group(self) -> int:
-        """How many terms a lane takes at once."""
-        return DType.INT32.itemsize // self._staged_type.itemsize
 
     def _cycles_a_term(self) -> float:
-        sums = self.rows * self.vectors
-        step = max(sums / 2, 4) + self.vectors / 8 if self.vnni else sums / 2 + self.vectors / 3
-        return (step + self.rows / 8) / self._group + self.rows / self.lanes / self._group
+        step = max(self.rows * self.vectors / 2, 4) + self.vectors / 8
+        return (step + self.rows / 8 + self.rows / self.lanes) / _GROUP
 
     def _packing(self) -> Packing:
         """[batch, panel, tap, group of terms, column, term]."""
         batch, _, n, taps, k = self.kernel.typical_extents
-        panels, groups = -(-n // self.width), -(-k // self._group)
-        return (_WithStarts if self.vnni else Packing)(
-            (batch, panels * self.width, taps, groups * self._group),
-            (batch, panels, self.width, taps, groups, self._group),
+        panels, groups = -(-n // self.width), -(-k // _GROUP)
+        return _WithStarts(
+            (batch, panels * self.width, taps, groups * _GROUP),
+            (batch, panels, self.width, taps, groups, _GROUP),
             (0, 1, 3, 4, 2, 5),
         )
+
+    def _packed(self, printer: LlvmPrinter, offset: Size) -> Operand:
+        return printer.advanced(printer.buffer(self.kernel.right.buffer, DType.INT8), offset)
 
     def _sums(self, printer: LlvmPrinter, batch: Size, tile: Size, panel: Size) -> list[Operand]:
         depth = sizes.high(self.kernel.k.extent)
         longest = min(depth, _LONGEST_STAGED_RUN)
-        pitch = sizes.round_up(longest, self.lanes * self._group)
-        stage = printer.buffer(printer.stack_buffer(self._staged_type, self.rows * pitch), self._staged_type)
+        pitch = sizes.round_up(longest, self.lanes * _GROUP)
+        stage = printer.buffer(printer.stack_buffer(DType.INT8, self.rows * pitch), DType.INT8)
         staged = [printer.advanced(stage, row * pitch) for row in range(self.rows)]
         tap = Axis("tap_number", self.kernel.tap.extent)
 
         def take(first: Size, count: int, sums: list[Operand]) -> list[Operand]:
-            runs = [printer.advanced(self._run(printer, start), first) for start in self._row_starts(batch, tile, tap)]
-            self._stage(printer, runs, staged, count)
-            groups = -(-count // self._group)
-            unroll = next(number for number in (2, 3, 1) if groups % number == 0)
-            with printer.loop(block := Axis(printer.fresh_name("block"), groups // unroll), sums) as loop:
-                done = (tap * self._packing().padded[-1] + first) // (unroll * self._group) + block
-                self._prefetch(printer, batch, tile, panel, done, unroll * self._group)
-                for k in ((unroll * block + shift) * self._group for shift in range(unroll)):
-                    data = [printer.advanced(row, k) for row in staged]
-                    self._step(printer, data, self._packed_offset(batch, panel, tap, first + k), loop.values)
-            return loop.values
+            run = _Run(batch, tile, panel, tap, first, count, staged)
+            self._stage(printer, run)
+            return self._add_run(printer, run, sums)
 
         with printer.loop(tap, self._starts(printer, batch, panel)) as over_taps:
             with printer.loop(part := Axis("part", depth // longest), over_taps.values) as over_parts:
@@ -112,48 +166,126 @@ class DotTile(RegisterTile):
         return over_taps.values
 
     def _starts(self, printer: LlvmPrinter, batch: Size, panel: Size) -> list[Operand]:
-        if not self.vnni:
-            return [printer.spread(printer.literal(0, DType.INT32), (self.lanes,))] * (self.rows * self.vectors)
         padded = self._packing().padded
-        weights = printer.buffer(self.kernel.right.buffer, DType.INT8)
-        starts = _as_words(printer.advanced(weights, math.prod(padded)))
+        starts = _as_words(self._packed(printer, math.prod(padded)))
         columns = (batch * padded[1] + panel * self.width + vector * self.lanes for vector in range(self.vectors))
         return [printer.read(printer.advanced(starts, column), (self.lanes,)) for column in columns] * self.rows
 
-    def _stage(self, printer: LlvmPrinter, runs: Sequence[Operand], staged: Sequence[Operand], count: int) -> None:
-        """What follows the last term in its group is left as it is, since its weights are zeros."""
-        width = self.lanes * self._group
+    def _stage(self, printer: LlvmPrinter, run: _Run) -> None:
+        """What follows the last term in its group does not matter, since its weights are zeros."""
+        width, starts = self.lanes * _GROUP, self._row_starts(run.batch, run.tile, run.tap)
+        sources = [printer.advanced(self._run(printer, start), run.first) for start in starts]
 
         def move(start: Size, length: int) -> None:
-            for run, row in zip(runs, staged, strict=True):
-                terms = printer.cast(printer.read(printer.advanced(run, start), (length,)), self._staged_type)
-                if self.vnni:
-                    terms = printer.instruction("xor", terms, printer.literal(-_UNSIGNED_OFFSET, DType.INT8))
-                printer.put(printer.advanced(row, start), terms)
+            for source, row in zip(sources, run.staged, strict=True):
+                terms = printer.read(printer.advanced(source, start), (length,))
+                terms = printer.instruction("xor", terms, printer.literal(-_UNSIGNED_OFFSET, DType.INT8))
+                printer.put(printer.advanced(row, start), self._ordered(printer, run, start, terms))
 
-        if count >= width:
-            with printer.loop(vector := Axis(printer.fresh_name("staged"), count // width)):
+        if run.count >= width:
+            with printer.loop(vector := Axis(printer.fresh_name("staged"), run.count // width)):
                 move(vector * width, width)
-        if count % width:
-            move(count - count % width, count % width)
+        if rest := run.count % width:
+            move(run.count - rest, rest)
 
-    def _step(self, printer: LlvmPrinter, data: Sequence[Operand], offset: Size, sums: list[Operand]) -> None:
-        """Add one group of terms to all the sums."""
-        width, packed = self.lanes * self._group, printer.buffer(self.kernel.right.buffer, DType.INT8)
-        weights = [
-            printer.cast(printer.read(printer.advanced(packed, offset + vector * width), (width,)), self._staged_type)
-            for vector in range(self.vectors)
-        ]
-        for row, pointer in enumerate(data):
-            terms = printer.spread(printer.read(_as_words(pointer)), (self.lanes,))
+    def _ordered(self, printer: LlvmPrinter, run: _Run, start: Size, terms: Operand) -> Operand:
+        """The terms from `start` on, in the order of their weights."""
+        return terms
+
+    def _add_run(self, printer: LlvmPrinter, run: _Run, sums: list[Operand]) -> list[Operand]:
+        groups = -(-run.count // _GROUP)
+        unroll = next(number for number in (2, 3, 1) if groups % number == 0)
+        with printer.loop(block := Axis(printer.fresh_name("block"), groups // unroll), sums) as loop:
+            done = (run.tap * self._packing().padded[-1] + run.first) // (unroll * _GROUP) + block
+            self._prefetch(printer, run.batch, run.tile, run.panel, done, unroll * _GROUP)
+            for k in ((unroll * block + shift) * _GROUP for shift in range(unroll)):
+                self._add_group(printer, run, k, self._group_weights(printer, run, k), loop.values)
+        return loop.values
+
+    def _group_weights(self, printer: LlvmPrinter, run: _Run, k: Size) -> list[Operand]:
+        offset, width = self._packed_offset(run.batch, run.panel, run.tap, run.first + k), self.lanes * _GROUP
+        pointers = (_as_words(self._packed(printer, offset + vector * width)) for vector in range(self.vectors))
+        return [printer.read(pointer, (self.lanes,)) for pointer in pointers]
+
+    def _add_group(
+        self, printer: LlvmPrinter, run: _Run, k: Size, weights: Sequence[Operand], sums: list[Operand]
+    ) -> None:
+        for row, staged in enumerate(run.staged):
+            terms = printer.spread(printer.read(_as_words(printer.advanced(staged, k))), (self.lanes,))
             for place, vector in enumerate(weights, row * self.vectors):
-                if self.vnni:
-                    words = printer.bitcast(vector, DType.INT32)
-                    sums[place] = printer.machine_intrinsic(_QUADS[self.lanes], DType.INT32, sums[place], terms, words)
-                else:
-                    pairs = printer.bitcast(terms, DType.INT16)
-                    products = printer.machine_intrinsic(_PAIRS[self.lanes], DType.INT32, pairs, vector)
-                    sums[place] = printer.instruction("add", sums[place], products)
+                sums[place] = self._dot(printer, sums[place], terms, vector)
+
+    def _dot(self, printer: LlvmPrinter, total: Operand, terms: Operand, weights: Operand) -> Operand:
+        return printer.machine_intrinsic(_QUADS[self.lanes], DType.INT32, total, terms, weights)
+
+
+@dataclass(frozen=True)
+class PairedTile(DotTile):
+    """By `vpmaddubsw`, on terms in an order in which it can't saturate.
+
+    A block with no such order is taken in two passes, each with one weight of every pair. So all sums are exact.
+    """
+
+    def _cycles_a_term(self) -> float:
+        return (max(self.rows * self.vectors, 4) + (self.rows + self.vectors) / 4 + self.rows / self.lanes) / _GROUP
+
+    def _packing(self) -> _Paired:
+        plain = super()._packing()
+        return _Paired(plain.padded, plain.split, plain.order)
+
+    def _first_block(self, run: _Run) -> Size:
+        return sizes.flatten_index((run.batch, run.panel, run.tap, run.first // BLOCK), self._packing().blocks)
+
+    def _ordered(self, printer: LlvmPrinter, run: _Run, start: Size, terms: Operand) -> Operand:
+        width = self.lanes * _GROUP
+        offset = self._packing().orders_offset + (self._first_block(run) * BLOCK + start) // 2
+        nibbles = printer.convert("zext", printer.read(self._packed(printer, offset), (width // 2,)), DType.INT16)
+        doubled = printer.instruction("shl", nibbles, printer.literal(4, DType.INT16))
+        order = printer.instruction("or", nibbles, doubled)
+        order = printer.bitcast(printer.instruction("and", order, printer.literal(0x0F0F, DType.INT16)), DType.INT8)
+        return printer.machine_intrinsic(_SHUFFLES[self.lanes], DType.INT8, printer.lengthened(terms, width), order)
+
+    def _add_run(self, printer: LlvmPrinter, run: _Run, sums: list[Operand]) -> list[Operand]:
+        whole, rest = divmod(run.count, BLOCK)
+        for first, count, groups in ((0, whole, BLOCK // _GROUP), (whole, 1, -(-rest // _GROUP))):
+            if count and groups:
+                # Even one block needs a loop, or reading the stage would be moved ahead of filling it.
+                with printer.loop(block := Axis(printer.fresh_name("block"), count), sums) as loop:
+                    loop.values = self._add_block(printer, run, first + block, groups, loop.values)
+                sums = loop.values
+        return sums
+
+    def _add_block(
+        self, printer: LlvmPrinter, run: _Run, block: Size, groups: int, sums: list[Operand]
+    ) -> list[Operand]:
+        packing = self._packing()
+        done = run.tap * packing.blocks[-1] + run.first // BLOCK + block
+        self._prefetch(printer, run.batch, run.tile, run.panel, done, BLOCK)
+
+        def at_once() -> list[Operand]:
+            totals = list(sums)
+            for k in (block * BLOCK + group * _GROUP for group in range(groups)):
+                self._add_group(printer, run, k, self._group_weights(printer, run, k), totals)
+            return totals
+
+        def by_halves() -> list[Operand]:
+            with printer.loop(half := Axis(printer.fresh_name("half"), 2 * groups), sums) as loop:
+                k = block * BLOCK + half // 2 * _GROUP
+                shift = printer.cast(printer.size(half % 2 * DType.INT8.bits), DType.INT32)
+                mask = printer.instruction("shl", printer.literal(0x00FF00FF, DType.INT32), shift)
+                weights = [printer.instruction("and", both, mask) for both in self._group_weights(printer, run, k)]
+                self._add_group(printer, run, k, weights, loop.values)
+            return loop.values
+
+        clashes = printer.read(self._packed(printer, packing.clashes_offset + self._first_block(run) + block))
+        return printer.branch(printer.cast(clashes, DType.BOOL), rarely=by_halves, usually=at_once)
+
+    def _dot(self, printer: LlvmPrinter, total: Operand, terms: Operand, weights: Operand) -> Operand:
+        factors = (printer.bitcast(factor, DType.INT8) for factor in (terms, weights))
+        pairs = printer.machine_intrinsic(_BYTE_PAIRS[self.lanes], DType.INT16, *factors)
+        ones = printer.spread(printer.literal(1, DType.INT16), pairs.shape)
+        quads = printer.machine_intrinsic(_WORD_PAIRS[self.lanes], DType.INT32, pairs, ones)
+        return printer.opaque(printer.instruction("add", total, quads))
 
 
 def _as_words(pointer: Operand) -> Operand:

@@ -9,14 +9,14 @@ from __future__ import annotations
 import contextlib
 import functools
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from tensorkiln.backends.base import Invocation, Source
 from tensorkiln.backends.cpu import transcendental
-from tensorkiln.backends.printer import Operand, Printer, joint_shape
+from tensorkiln.backends.printer import Operand, Printer, Scope, joint_shape
 from tensorkiln.dtypes import DType
 from tensorkiln.ir import scalars, sizes
 from tensorkiln.ir.functions import COMPARISONS, Function
@@ -165,6 +165,29 @@ class LlvmPrinter(Printer):
         )
         loop.values = after
 
+    def branch(
+        self, condition: Operand, *, rarely: Callable[[], Sequence[Operand]], usually: Callable[[], Sequence[Operand]]
+    ) -> list[Operand]:
+        """The values that `rarely` prints if the condition holds, and else those that `usually` does.
+
+        Each side keeps what it computes, apart from what can leave the innermost loop.
+        """
+        name, scope = self.fresh_name("branch"), self._scopes[-1]
+        odds = '!prof !{!"branch_weights", i32 1, i32 100}'
+        lines, results = [f"br {typed(condition)}, label %{name}.rare, label %{name}.usual, {odds}"], []
+        for side, body in ((f"{name}.rare", rarely), (f"{name}.usual", usually)):
+            self._scopes[-1] = Scope(known=dict(scope.known))
+            results.append(body())
+            lines += [f"{side}:", *self._scopes[-1].lines, f"br label %{side}.end", f"{side}.end:", f"br label %{name}"]
+        self._scopes[-1] = scope
+        self.write(*lines, f"{name}:")
+        merged = []
+        for place, (rare, usual) in enumerate(zip(*results, strict=True)):
+            merged.append(Operand(f"%{name}.{place}", rare.dtype, rare.shape, self.level))
+            sources = f"[{rare}, %{name}.rare.end], [{usual}, %{name}.usual.end]"
+            self.write(f"{merged[-1]} = phi {type_of(rare.dtype, rare.shape)} {sources}")
+        return merged
+
     # Arithmetic
 
     def literal(self, value: float, dtype: DType) -> Operand:
@@ -208,8 +231,13 @@ class LlvmPrinter(Printer):
 
     def machine_intrinsic(self, name: str, dtype: DType, *operands: Operand) -> Operand:
         """One instruction of this processor's own, which gives a whole vector."""
-        shape = (self.lanes,)
+        shape = (self.lanes * DType.FLOAT32.bits // dtype.bits,)
         return self.emit(self._call(name, type_of(dtype, shape), *map(typed, operands)), dtype, shape, *operands)
+
+    def opaque(self, vector: Operand) -> Operand:
+        """The same vector, hidden from LLVM, which would regroup a chain of integer sums until they spill."""
+        call = f'call {type_of(vector.dtype, vector.shape)} asm "", "=v,0"({typed(vector)})'
+        return self.emit(call, vector.dtype, vector.shape, vector)
 
     def _call(self, name: str, returns: str, *arguments: str) -> str:
         types = (
@@ -331,6 +359,16 @@ class LlvmPrinter(Printer):
         return self.convert(
             "trunc", self.apply(Function.WHERE, self.apply(Function.EQUAL, number, number), upper, quiet_nan), dtype
         )
+
+    def lengthened(self, vector: Operand, length: int) -> Operand:
+        """With zeros after it."""
+        (count,) = vector.shape
+        if count == length:
+            return vector
+        picks = ", ".join(f"i32 {min(lane, count)}" for lane in range(length))
+        zeros = f"{type_of(vector.dtype, vector.shape)} zeroinitializer"
+        shuffle = f"shufflevector {typed(vector)}, {zeros}, <{length} x i32> <{picks}>"
+        return self.emit(shuffle, vector.dtype, (length,), vector)
 
     def combine_lanes(self, function: Function, vector: Operand) -> Operand:
         """Reduce a vector to one number, by halves."""
