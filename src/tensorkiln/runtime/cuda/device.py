@@ -173,19 +173,14 @@ class CudaDevice(Device):
         return self.allocate(2 * self.card.cache_bytes)
 
     def time_us(self, work: Work, stream: int, count: int, *, cold: bool = False) -> list[float]:
-        events = [self._context.create("cuEventCreate", 0, destroyer="cuEventDestroy_v2") for _ in range(2 * count)]
+        spans = [(self.new_stamp(), self.new_stamp()) for _ in range(count)]
         for _ in range(2):  # The second run records the graph.
             work.run(stream)
-        for start, stop in zip(events[::2], events[1::2], strict=True):
+        for start, stop in spans:
             if cold:
                 self.fill(self._cache_sweep.address, 0, self._cache_sweep.bytes, stream)
-            self._api.call("cuEventRecord", start.value, stream)
+            start.place(stream)
             work.run(stream)
-            self._api.call("cuEventRecord", stop.value, stream)
+            stop.place(stream)
         self.synchronize(stream)
-        times: list[float] = []
-        for start, stop in zip(events[::2], events[1::2], strict=True):
-            milliseconds = c_float()
-            self._api.call("cuEventElapsedTime", byref(milliseconds), start.value, stop.value)
-            times.append(milliseconds.value * 1000)
-        return times
+        return [stop.ms_since(start) * 1000 for start, stop in spans]
