@@ -10,10 +10,11 @@ from onnx.reference import ReferenceEvaluator
 from onnxruntime import quantization
 
 import tensorkiln as tk
+from tensorkiln.backends.base import Source
 from tensorkiln.backends.cuda.backend import CudaBackend
 from tensorkiln.ir.kernels import Contraction
 from tests.support import targets
-from tests.support.compilers import ptx_of
+from tests.support.compilers import machine_code_of, ptx_of
 from tests.support.onnx_models import Net, assert_matches, reference, relative_error
 
 pytestmark = pytest.mark.usefixtures("lasting_compilers")
@@ -142,6 +143,30 @@ def test_tensors_stay_codes_through_residuals_pools_and_concats():
     net, model = made("residual_with_pool_and_concat")
     *inner, _ = targets.build_on("cpu", model, shapes=net.profile).inspect()["kernels"]
     assert [kernel["result"].split("[")[0] for kernel in inner] == ["int8"] * 5
+
+
+@pytest.mark.parametrize("target", ["interpreter", targets.CARD, *targets.OLDER_GPUS], indirect=True)
+@pytest.mark.parametrize("shape", [(), (3,), (5, 6), (64, 128)], ids=str)
+def test_codes_round_to_even_and_saturate_in_tiles_of_any_size(shape, target):
+    net, zeros = Net(), [np.int8(0), np.int8(-128), np.int8(5), np.uint8(0), np.uint8(128)]
+    x = net.Transpose(net.input(*shape, sample=lambda own: net.rng.integers(-700, 700, own) / 2))
+    made = [net.QuantizeLinear(own, 1.0, zero) for own in (x, net.Relu(x)) for zero in zeros]
+    read = [net.DequantizeLinear(net.integers(-128, 256, *shape, dtype=own.dtype), 0.5, own) for own in zeros]
+    model, (inputs,) = net.model(*made, *read), net.feeds()
+    assert_matches(targets.run_guarded(targets.build_on(target, model), inputs), reference(model)(inputs), 0)
+
+
+@pytest.mark.parametrize("narrow", ["int8", "int16"])
+def test_the_low_bits_of_a_float_are_stored_and_not_converted(narrow, tmp_path):
+    text = f"""@jit
+def kernel(given: "*fp32", made: "*i{narrow[3:]}"):
+    down, across = tl.arange(0, 16)[:, None], tl.arange(0, 8)[None, :]
+    bits = (tl.load(given + down + 17 * across) + 3.0).to(tl.int32, bitcast=True)
+    tl.store(made + 9 * down + across, bits.to(tl.{narrow}))
+"""
+    code = machine_code_of(Source(text, (("num_warps", 4),)), 90, tmp_path)
+    assert re.search(r"STS\.U(8|16)", code)
+    assert not re.search(r"F2[IF]", code)
 
 
 def test_a_layer_can_be_kept_out_of_int8():

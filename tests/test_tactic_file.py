@@ -7,6 +7,7 @@ import pytest
 
 import tensorkiln as tk
 from tensorkiln.backends.cpu.backend import CpuBackend
+from tensorkiln.backends.selection import select_backend
 from tensorkiln.tuning import overlap, programs, tuner
 from tests.support import faults, targets
 from tests.support.onnx_models import Net, small_network
@@ -52,13 +53,28 @@ def test_a_replay_gives_the_same_bytes_with_no_cache_and_no_timing(device, monke
 
 def test_whether_launches_overlap_is_replayed(monkeypatch, tmp_path):
     net, path = Net(), tmp_path / "tactics.json"
-    model = net.model(net.Relu(net.input(8)))
+    model = net.model(net.Relu(net.input(8)), net.Exp(net.input(9)))
     monkeypatch.setattr(CpuBackend, "overlaps_launches", True)
-    monkeypatch.setattr(programs, "with_best_overlap", lambda program, *_: overlap.with_overlap(program, overlap=True))
+    monkeypatch.setattr(programs, "with_best_overlap", lambda program, *_: overlap.with_overlap(program, {1}))
     tuned = saved_bytes(tk.build(model, device="cpu", optimization_level=1, save_tactics=path), tmp_path)
     monkeypatch.setattr(programs, "with_best_overlap", None)
-    assert b'"overlap":true' in tuned
+    assert tuned.count(b'"overlap":true') == tuned.count(b'"overlap":false') == 1
     assert saved_bytes(tk.build(model, device="cpu", load_tactics=path), tmp_path) == tuned
+
+
+@pytest.mark.parametrize("costs", [(-5, 9, -1), (5, -1, 9), (1, 1, 1)])
+def test_each_kernel_overlaps_only_if_the_whole_engine_gains(costs, monkeypatch):
+    net = Net()
+    model = net.model(*(net.Relu(net.input(size)) for size in (8, 9, 10)))
+    bundle = tk.build(model, device="cpu", optimization_level=0)._bundle
+    (program,), backend = bundle.plan.programs, select_backend("cpu")
+
+    def in_turns(_device, _stream, *scripts):
+        return [100 + sum(own.overlap * cost for own, cost in zip(s.dispatches, costs, strict=True)) for s in scripts]
+
+    monkeypatch.setattr(overlap, "_in_turns", in_turns)
+    savings = overlap._savings_us(backend, program, overlap._equal_kernels(program), bundle.modules, 0)
+    assert [saving > 0 for saving in savings] == [cost < 0 for cost in costs]
 
 
 def test_kernels_that_look_alike_keep_their_own_tactics(tmp_path):

@@ -1,23 +1,34 @@
 """Compilers in processes of their own."""
 
+import importlib.util
 import pickle
 import subprocess
 import sys
+from pathlib import Path
 
 from tensorkiln.tuning.pool import Pool
 
-_PRINT_PTX = """
+_COMPILE = """
 import pickle, sys
 from tensorkiln.backends.cuda.triton_compiler import compile_triton
-print(compile_triton(*pickle.load(sys.stdin.buffer)).ptx)
+pickle.dump(compile_triton(*pickle.load(sys.stdin.buffer)), sys.stdout.buffer)
 """
 
 
-def ptx_of(source, capability):
+def compiled(source, capability):
     """Triton can't compile in a process that has loaded its interpreter."""
-    return subprocess.check_output(
-        [sys.executable, "-c", _PRINT_PTX], input=pickle.dumps((source, capability))
-    ).decode()
+    command = [sys.executable, "-c", _COMPILE]
+    return pickle.loads(subprocess.check_output(command, input=pickle.dumps((source, capability))))
+
+
+def ptx_of(source, capability):
+    return compiled(source, capability).ptx
+
+
+def machine_code_of(source, capability, folder):
+    (path := folder / "kernel.cubin").write_bytes(compiled(source, capability).cubin)
+    tools = Path(importlib.util.find_spec("triton").origin).parent / "backends/nvidia/bin"
+    return subprocess.check_output([tools / "nvdisasm", "-c", path], text=True)
 
 
 class LastingPool(Pool):

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import re
 import types
 from unittest import mock
 
@@ -70,8 +71,20 @@ def _reduce(tile, axis, combine, keep_dims):
     return tile
 
 
-def _ignore_prefetch(text):
-    assert "prefetch" in text, "the interpreter can't run assembly"
+def _assembly(text, _constraints, tiles, dtype, *_):
+    """Reads the few instructions that kernels have in PTX."""
+    if "prefetch" in text:
+        return None
+    (tile,), flips = tiles, "0x80808080" in text
+    if packing := re.search(r"cvt\.pack\.sat\.(.)8", text):
+        least = -128 * (packing[1] == "s")
+        whole = np.clip(np.rint(np.nan_to_num(tile.handle.data)), least, least + 255).astype(np.int32)
+        data = (whole ^ 0x80 * flips).astype(interpreter._get_np_dtype(dtype))
+    else:
+        (addend,) = set(re.findall(r"add\.f32 \$\d, t1, (\S+);", text))
+        data = ((tile.handle.data.view(np.uint8) ^ np.uint8(0x80 * flips)) + 2.0**23 + float(addend)).astype(np.float32)
+    kind = tl.block_type(dtype, list(data.shape)) if tile.type.is_block() else dtype
+    return tl.tensor(interpreter.TensorHandle(data, dtype), kind)
 
 
 class Kernel:
@@ -110,7 +123,7 @@ class Kernel:
         scope.set_attr(
             tl, "sum", lambda tile, axis, keep_dims, dtype: _reduce(tile, axis, lambda a, b: a + b, keep_dims)
         )
-        scope.set_attr(tl, "inline_asm_elementwise", lambda text, *_, **__: _ignore_prefetch(text))
+        scope.set_attr(tl, "inline_asm_elementwise", _assembly)
         try:
             with mock.patch.multiple(_builder, **mended), np.errstate(all="ignore"):
                 _builder.set_grid_dim(grid, 1, 1)

@@ -11,7 +11,7 @@ import numpy as np
 from tensorkiln.calibration import ranges
 from tensorkiln.dtypes import Array, DType
 from tensorkiln.errors import EngineError, InputError
-from tensorkiln.plan.schema import Launch, Program
+from tensorkiln.plan.schema import Program
 from tensorkiln.runtime.tensors import view_of
 from tensorkiln.trt import keeping
 from tensorkiln.trt.calibrators import KeptCache
@@ -22,7 +22,7 @@ from tensorkiln.trt.logger import ILogger, listening
 from tensorkiln.trt.recipe import Calibration, network_of
 from tensorkiln.trt.timing import BuildCache
 from tensorkiln.trt.values import Weights, flat_weights
-from tensorkiln.tuning.overlap import with_overlap
+from tensorkiln.tuning.overlap import overlapping_kernels, with_overlap
 from tensorkiln.tuning.progress import Progress
 from tensorkiln.tuning.selector import KernelInfo, Selector, TacticInfo
 
@@ -158,7 +158,7 @@ class Refitter(Logged, Scoped):
                 level=0,
                 selector=_AsBefore(old.plan.programs),
             )
-        programs = tuple(map(_overlapping_as, new.plan.programs, old.plan.programs))
+        programs = tuple(map(with_overlap, new.plan.programs, map(overlapping_kernels, old.plan.programs)))
         extras = {**old.extras, **keeping.pack(blueprint, self._recipe, cache)}
         self._engine._replace(
             dataclasses.replace(new, plan=dataclasses.replace(old.plan, programs=programs), extras=extras)
@@ -186,7 +186,3 @@ class _AsBefore(Selector):
         earlier = self._tactics.get((kernel.profile, kernel.kind, kernel.layers))
         wanted = earlier.pop(0) if earlier else None
         return [place for place, tactic in enumerate(tactics) if tactic.id == wanted]
-
-
-def _overlapping_as(program: Program, old: Program) -> Program:
-    return with_overlap(program, overlap=any(isinstance(step, Launch) and step.overlap for step in old.steps))

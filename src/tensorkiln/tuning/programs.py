@@ -35,8 +35,7 @@ def make_programs(
     assembled = assemble(profiles, tuned, backend, notes)
     programs = assembled.programs
     if backend.overlaps_launches and replay is not None:
-        pairs = zip(programs, replay.file.profiles, strict=True)
-        programs = tuple(with_overlap(program, overlap=entry.overlap) for program, entry in pairs)
+        programs = tuple(map(with_overlap, programs, replay.overlapping(routines)))
     elif backend.overlaps_launches and tuner.measures:
         programs = tuple(with_best_overlap(own, assembled, backend, tuner.cache, tuner.timer) for own in programs)
     return dataclasses.replace(assembled, programs=programs)

@@ -9,10 +9,11 @@ from collections.abc import Hashable, Iterator, Sequence
 from tensorkiln import files
 from tensorkiln.errors import BuildError
 from tensorkiln.ir.steps import Routine
-from tensorkiln.plan.schema import Launch, Plan, Target
+from tensorkiln.plan.schema import Plan, Target
 from tensorkiln.tuning import tactic_file
 from tensorkiln.tuning.descriptions import describe, title
 from tensorkiln.tuning.offers import Candidate, Offer, Picks
+from tensorkiln.tuning.overlap import overlapping_kernels
 from tensorkiln.tuning.selector import KernelInfo, OperandInfo
 from tensorkiln.tuning.tactic_file import SAVE_AGAIN, KernelEntry, ProfileEntry, TacticFile
 from tensorkiln.tuning.tuner import Tuned, Tuner
@@ -24,8 +25,12 @@ def record(plan: Plan, routines: Sequence[Routine], tuning_flags: Sequence[str])
     profiles = []
     for routine, program in zip(routines, plan.programs, strict=True):
         noted = zip(describe([routine], "engine"), program.kernels, strict=True)
-        overlap = any(isinstance(step, Launch) and step.overlap for step in program.steps)
-        profiles.append(ProfileEntry(overlap, tuple(_entry(info, note.tactic, note.time_us) for info, note in noted)))
+        overlapping = overlapping_kernels(program)
+        entries = (
+            _entry(info, note.tactic, note.time_us, overlap=place in overlapping)
+            for place, (info, note) in enumerate(noted)
+        )
+        profiles.append(ProfileEntry(tuple(entries)))
     return TacticFile(plan.programs[0].target.name, plan.precision, tuple(tuning_flags), tuple(profiles))
 
 
@@ -61,6 +66,13 @@ class Replay:
         )
         return Tuned(tuple(choices), tuned.support)
 
+    def overlapping(self, routines: Sequence[Routine]) -> list[set[int]]:
+        """For each routine, the kernels that overlap the one before."""
+        return [
+            {place for place, entry in enumerate(self._matched(*pair)) if entry.overlap}
+            for pair in zip(routines, self.file.profiles, strict=True)
+        ]
+
     def _matched(self, routine: Routine, profile: ProfileEntry) -> Iterator[KernelEntry]:
         """An entry for each call. Their order matters only among those that look alike."""
         unused: dict[Hashable, list[KernelEntry]] = {}
@@ -91,9 +103,11 @@ class Replay:
         )
 
 
-def _entry(kernel: KernelInfo, tactic: str = "", time_us: float | None = None) -> KernelEntry:
+def _entry(kernel: KernelInfo, tactic: str = "", time_us: float | None = None, *, overlap: bool = False) -> KernelEntry:
     inputs = tuple(map(_operand, kernel.inputs))
-    return KernelEntry(kernel.layers, tactic, time_us, kernel.kind, kernel.precision, inputs, _operand(kernel.output))
+    return KernelEntry(
+        kernel.layers, tactic, time_us, overlap, kernel.kind, kernel.precision, inputs, _operand(kernel.output)
+    )
 
 
 def _operand(operand: OperandInfo) -> str:

@@ -28,6 +28,7 @@ class KernelEntry:
     layers: tuple[str, ...]
     tactic: str
     time_us: float | int | None
+    overlap: bool
     kind: str
     precision: str
     inputs: tuple[str, ...]
@@ -40,7 +41,6 @@ class KernelEntry:
 
 @dataclass(frozen=True)
 class ProfileEntry:
-    overlap: bool
     kernels: tuple[KernelEntry, ...]
 
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import io
 import linecache
+import re
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,6 +21,8 @@ ENTRY = "kernel"
 SCRATCH_OPTION = "scratch_bytes"
 """Among a source's options, how much scratch memory each block is given."""
 _TURING, _AMPERE = 75, 80
+_STORE = re.compile(r"^[ \t]*((?:@!?%p\d+ )?st\.[\w.:]*\.b(8|16|32)\s+\[[^]]*\],)([^;]*);", re.MULTILINE)
+_REGISTER_BITS = {"%r": 32, "%rd": 64}
 
 
 @dataclass(frozen=True)
@@ -82,9 +85,24 @@ def compile_triton(source: Source, capability: int) -> Compiled:
             module = ir.parse_mlir_module(str(path), context)
         module.context = context
         _, _, stages = stages_for(capability)
-    ptx = stages["ptx"](stages["llir"](module, metadata), metadata)
+    ptx = _STORE.sub(_narrow_first, stages["ptx"](stages["llir"](module, metadata), metadata))
     if metadata["global_scratch_size"] > scratch_bytes or metadata["profile_scratch_size"]:
         raise RuntimeError("it needs more scratch memory than it is given")
     with contextlib.redirect_stdout(io.StringIO()):
         cubin = stages["cubin"](ptx, metadata)
     return Compiled(ptx, cubin, 32 * metadata.get("num_warps", options.num_warps), metadata["shared"])
+
+
+def _narrow_first(store: re.Match[str]) -> str:
+    """LLVM stores the low bits of a register by naming all of it. If it holds a float, ptxas converts that instead."""
+    bits, narrowing = max(int(store[2]), 16), list[str]()
+
+    def narrowed(register: re.Match[str]) -> str:
+        if (wide := _REGISTER_BITS[register[1]]) <= bits:
+            return register[0]
+        name = f"low{len(narrowing)}"
+        narrowing.append(f".reg .b{bits} {name}; cvt.u{bits}.u{wide} {name}, {register[0]};")
+        return name
+
+    values = re.sub(r"(%rd?)\d+", narrowed, store[3])
+    return f"{{ {' '.join(narrowing)} {store[1]}{values}; }}" if narrowing else store[0]

@@ -8,6 +8,7 @@ import math
 from collections.abc import Iterator, Sequence
 
 from tensorkiln.backends.base import Invocation, Source
+from tensorkiln.backends.cuda.byte_conversions import FIRST_CAPABILITY, byte_conversion
 from tensorkiln.backends.cuda.gpus import Gpu
 from tensorkiln.backends.cuda.triton_compiler import SCRATCH_OPTION
 from tensorkiln.backends.printer import Operand, Printer, joint_shape
@@ -240,6 +241,10 @@ class TritonPrinter(Printer):
                 | (scalars.Literal(value=1), scalars.Apply(function=Function.ERF, arguments=(x,))),
             ) if self._may_approximate and node.dtype is DType.FLOAT32:
                 return self._one_plus_erf(self.scalar(x))
+        if self._gpu.capability >= FIRST_CAPABILITY and (found := byte_conversion(node)):
+            conversion, source = found[0], self.scalar(found[1])
+            arguments = f'"{conversion.text}", "{conversion.constraints}", [{source}], {type_of(node.dtype)}, True, 4'
+            return self.emit(f"tl.inline_asm_elementwise({arguments})", node.dtype, source)
         return super()._print_scalar(node)
 
     def _one_plus_erf(self, x: Operand) -> Operand:
