@@ -11,6 +11,8 @@ from tensorkiln.dtypes import Array, DType
 FORMAT_VERSION = 1
 BUFFER_ALIGNMENT = 256
 STATE_BYTES = 16
+WINDOWS_ENTRY = 512
+"""Where an x86-64 blob has its scheduler again, with the calling convention of Windows."""
 
 SizeRef: TypeAlias = int
 """A place in the program's table of sizes."""

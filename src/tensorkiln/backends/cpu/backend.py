@@ -14,11 +14,11 @@ from tensorkiln.backends.cpu.dots import dot_tiles
 from tensorkiln.backends.cpu.isa import InstructionSet
 from tensorkiln.backends.cpu.loops import loop_tactics
 from tensorkiln.backends.cpu.products import plain_tile, register_tiles
-from tensorkiln.backends.cpu.scheduler import SCHEDULER
+from tensorkiln.backends.cpu.scheduler import scheduler
 from tensorkiln.dtypes import DType
 from tensorkiln.ir.kernels import AttentionKernel, Contraction, Kernel, LoopKernel
 from tensorkiln.passes.traits import Rates, Traits
-from tensorkiln.plan.schema import Entry, Target
+from tensorkiln.plan.schema import WINDOWS_ENTRY, Entry, Target
 from tensorkiln.runtime import cpu
 
 _MODULE = "cpu.bin"
@@ -47,7 +47,7 @@ class CpuBackend(Backend):
 
     @property
     def support_code(self) -> tuple[Source, ...]:
-        return (SCHEDULER,)
+        return scheduler("ccc"), scheduler("win64cc")
 
     def traits(self, float_type: DType, *, tf32: bool) -> Traits:
         return Traits(needs_contiguous_columns=True, rates=_VNNI_RATES if self.isa.has_vnni else Rates())
@@ -65,8 +65,9 @@ class CpuBackend(Backend):
         return Binary(objects.compile_flat(source.text, self.isa))
 
     def link(self, support: Sequence[Binary], kernels: Sequence[Binary]) -> Linked:
-        """One blob, which starts with the scheduler."""
-        blob = bytearray(support[0].code)
+        """One blob, which starts with the schedulers."""
+        assert len(support[0].code) <= WINDOWS_ENTRY
+        blob = bytearray(support[0].code.ljust(WINDOWS_ENTRY, b"\0") + support[1].code)
         entries: list[Entry] = []
         for binary in kernels:
             blob += bytes(-len(blob) % objects.ALIGNMENT)

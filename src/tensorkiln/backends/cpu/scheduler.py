@@ -11,11 +11,14 @@ to wake, and one that comes after the end finds nothing to do. A long wait calls
 from tensorkiln.backends.base import Source
 from tensorkiln.backends.cpu.llvm import ATTRIBUTES
 
-SCHEDULER = Source(f"""
+
+def scheduler(convention: str) -> Source:
+    """It is called, and calls `give_way`, by that convention of LLVM's. Kernels always have the default one."""
+    return Source(f"""
 declare i64 @llvm.smin.i64(i64, i64)
 declare void @llvm.x86.sse2.pause()
 
-define void @kernel(ptr %steps, i64 %count, ptr %counters, ptr %give_way) {ATTRIBUTES} {{
+define {convention} void @kernel(ptr %steps, i64 %count, ptr %counters, ptr %give_way) {ATTRIBUTES} {{
 entry:
   br label %step
 step:
@@ -57,7 +60,7 @@ spin:
   %patient = icmp slt i64 %more_spins, 200
   br i1 %patient, label %wait, label %yield
 yield:
-  call void %give_way()
+  call {convention} void %give_way()
   br label %wait
 end:
   ret void
