@@ -10,12 +10,16 @@ CUDA_IF_GPU = $(shell nvidia-smi --list-gpus 2>/dev/null | grep -q '^GPU' && ech
 export ORT_DISABLE_TELEMETRY := 1
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: test lint conformance demo lock clean
+.PHONY: test test-windows lint conformance demo lock clean
 .NOTPARALLEL:
 
 # Tests always take the cuda extra: without a GPU, kernels are still compiled and interpreted.
 test: lint
 	$(BIN)/pytest -n auto $(ARGS)
+
+# A Windows Python, and C++ from mingw, under wine.
+test-windows: build/windows/.ready
+	$(BIN)/pytest tests/windows $(ARGS)
 
 lint: $(VENV)/.extra-test $(VENV)/.extra-cuda
 	$(BIN)/ruff check .
@@ -48,4 +52,8 @@ $(VENV)/.base: requirements.lock pyproject.toml
 
 $(VENV)/.extra-%: $(VENV)/.base
 	$(INSTALL) --no-build-isolation --editable ".[$*]"
+	@touch $@
+
+build/windows/.ready: $(VENV)/.extra-test tests/windows/prepare.py
+	$(BIN)/python -m tests.windows.prepare
 	@touch $@
