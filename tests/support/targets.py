@@ -35,8 +35,9 @@ def _cpu(isa):
     return pytest.param(f"cpu:{isa.name}", marks=pytest.mark.skipif(bool(missing), reason=f"the CPU lacks {missing}"))
 
 
-CPUS = [_cpu(isa) for isa in INSTRUCTION_SETS if not isa.has_vnni]
-VNNI_CPUS = [_cpu(isa) for isa in INSTRUCTION_SETS if isa.has_vnni]
+_NATIVE = [isa for isa in INSTRUCTION_SETS if isa.is_x86 == bool(cpu.missing_features(["ASIMD"]))]
+CPUS = [_cpu(isa) for isa in _NATIVE if not (isa.has_vnni or isa.has_sdot)]
+VNNI_CPUS = [_cpu(isa) for isa in _NATIVE if isa.has_vnni or isa.has_sdot]
 """Their code differs from the others' in INT8 products alone."""
 CARD = pytest.param("cuda", marks=pytest.mark.gpu)
 EVERYWHERE = [*CPUS, "interpreter", CARD]

@@ -61,8 +61,8 @@ def _host_backend() -> Backend:
         if not cpu.missing_features(isa.features):
             return CpuBackend(isa)
     raise DeviceError(
-        f"The CPU back end needs an x86-64 processor with AVX2, but this one ({platform.machine()}) is not. "
-        "To build for another machine, name its device: cpu:avx2, cpu:avx512 or a GPU target such as sm_86."
+        f"The CPU back end needs AArch64, or x86-64 with AVX2, but this processor ({platform.machine()}) is neither. "
+        "To build for another machine, name its device: cpu:avx2, cpu:neon or a GPU target such as sm_86."
     )
 
 

@@ -21,8 +21,8 @@ from tensorkiln.passes.traits import Rates, Traits
 from tensorkiln.plan.schema import WINDOWS_ENTRY, Entry, Target
 from tensorkiln.runtime import cpu
 
-_MODULE = "cpu.bin"
-_VNNI_RATES = Rates(code_macs=4 * Rates.float_macs)
+_DOT_RATES = Rates(code_macs=4 * Rates.float_macs)
+_NEON_RATES = Rates(code_macs=Rates.float_macs)
 
 
 @dataclass(frozen=True)
@@ -47,10 +47,13 @@ class CpuBackend(Backend):
 
     @property
     def support_code(self) -> tuple[Source, ...]:
-        return scheduler("ccc"), scheduler("win64cc")
+        conventions = ("ccc", "win64cc") if self.isa.is_x86 else ("ccc",)
+        return tuple(scheduler(self.isa, convention) for convention in conventions)
 
     def traits(self, float_type: DType, *, tf32: bool) -> Traits:
-        return Traits(needs_contiguous_columns=True, rates=_VNNI_RATES if self.isa.has_vnni else Rates())
+        isa = self.isa
+        rates = _DOT_RATES if isa.has_vnni or isa.has_sdot else Rates() if isa.is_x86 else _NEON_RATES
+        return Traits(needs_contiguous_columns=True, rates=rates)
 
     def tactics(self, kernel: Kernel) -> Choices:
         if isinstance(kernel, Contraction):
@@ -66,14 +69,16 @@ class CpuBackend(Backend):
 
     def link(self, support: Sequence[Binary], kernels: Sequence[Binary]) -> Linked:
         """One blob, which starts with the schedulers."""
-        assert len(support[0].code) <= WINDOWS_ENTRY
-        blob = bytearray(support[0].code.ljust(WINDOWS_ENTRY, b"\0") + support[1].code)
+        module, blob = f"cpu-{self.isa.name}.bin", bytearray(support[0].code)
+        if self.isa.is_x86:
+            assert len(blob) <= WINDOWS_ENTRY
+            blob = blob.ljust(WINDOWS_ENTRY, b"\0") + support[1].code
         entries: list[Entry] = []
         for binary in kernels:
             blob += bytes(-len(blob) % objects.ALIGNMENT)
-            entries.append(Entry(_MODULE, offset=len(blob)))
+            entries.append(Entry(module, offset=len(blob)))
             blob += binary.code
-        return Linked({_MODULE: bytes(blob)}, entries)
+        return Linked({module: bytes(blob)}, entries)
 
     def open_device(self) -> cpu.CpuDevice:
         return cpu.CpuDevice(threads=1)

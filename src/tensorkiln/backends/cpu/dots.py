@@ -1,6 +1,6 @@
 """The tactics for INT8 convolutions and matrix products, which sum four products of bytes in each lane.
 
-The instructions take unsigned data and signed weights, so each run of a tile's data is first staged with 128 added.
+x86's instructions take unsigned data and signed weights, so each run of a tile's data is first staged with 128 added.
 """
 
 from __future__ import annotations
@@ -42,6 +42,10 @@ def dot_tiles(kernel: Contraction, isa: InstructionSet) -> list[Tactic]:
         return []
     if isa.has_vnni:
         return [DotTile(kernel, *shape) for shape in tile_shapes(kernel, isa, spare_registers=1)]
+    if isa.has_sdot:
+        return [SignedTile(kernel, *shape) for shape in tile_shapes(kernel, isa, spare_registers=1)]
+    if not isa.is_x86:
+        return []
     # Beside the data, registers hold a product on its way to the sum, and the ones that widen it.
     tiles = (PairedTile(kernel, *shape) for shape in tile_shapes(kernel, isa, spare_registers=3))
     return [tile for tile in tiles if tile.width <= _MOST_PAIRED_COLUMNS]
@@ -179,8 +183,7 @@ class DotTile(RegisterTile):
         def move(start: Size, length: int) -> None:
             for source, row in zip(sources, run.staged, strict=True):
                 terms = printer.read(printer.advanced(source, start), (length,))
-                terms = printer.instruction("xor", terms, printer.literal(-_UNSIGNED_OFFSET, DType.INT8))
-                printer.put(printer.advanced(row, start), self._ordered(printer, run, start, terms))
+                printer.put(printer.advanced(row, start), self._staged(printer, run, start, terms))
 
         if run.count >= width:
             with printer.loop(vector := Axis(printer.fresh_name("staged"), run.count // width)):
@@ -188,9 +191,9 @@ class DotTile(RegisterTile):
         if rest := run.count % width:
             move(run.count - rest, rest)
 
-    def _ordered(self, printer: LlvmPrinter, run: _Run, start: Size, terms: Operand) -> Operand:
-        """The terms from `start` on, in the order of their weights."""
-        return terms
+    def _staged(self, printer: LlvmPrinter, run: _Run, start: Size, terms: Operand) -> Operand:
+        """The terms from `start` on, as the instruction takes them and in the order of their weights."""
+        return printer.instruction("xor", terms, printer.literal(-_UNSIGNED_OFFSET, DType.INT8))
 
     def _add_run(self, printer: LlvmPrinter, run: _Run, sums: list[Operand]) -> list[Operand]:
         groups = -(-run.count // _GROUP)
@@ -220,6 +223,25 @@ class DotTile(RegisterTile):
 
 
 @dataclass(frozen=True)
+class SignedTile(DotTile):
+    """By AArch64's `sdot`, which takes the data as they are."""
+
+    def _packing(self) -> Packing:
+        offset = super()._packing()
+        return Packing(offset.padded, offset.split, offset.order)
+
+    def _starts(self, printer: LlvmPrinter, batch: Size, panel: Size) -> list[Operand]:
+        return [printer.spread(printer.literal(0, DType.INT32), (self.lanes,))] * (self.rows * self.vectors)
+
+    def _staged(self, printer: LlvmPrinter, run: _Run, start: Size, terms: Operand) -> Operand:
+        return terms
+
+    def _dot(self, printer: LlvmPrinter, total: Operand, terms: Operand, weights: Operand) -> Operand:
+        factors = (printer.bitcast(factor, DType.INT8) for factor in (weights, terms))
+        return printer.machine_intrinsic("aarch64.neon.sdot.v4i32.v16i8", DType.INT32, total, *factors)
+
+
+@dataclass(frozen=True)
 class PairedTile(DotTile):
     """By `vpmaddubsw`, on terms in an order in which it can't saturate.
 
@@ -236,8 +258,8 @@ class PairedTile(DotTile):
     def _first_block(self, run: _Run) -> Size:
         return sizes.flatten_index((run.batch, run.panel, run.tap, run.first // BLOCK), self._packing().blocks)
 
-    def _ordered(self, printer: LlvmPrinter, run: _Run, start: Size, terms: Operand) -> Operand:
-        width = self.lanes * _GROUP
+    def _staged(self, printer: LlvmPrinter, run: _Run, start: Size, terms: Operand) -> Operand:
+        width, terms = self.lanes * _GROUP, super()._staged(printer, run, start, terms)
         offset = self._packing().orders_offset + (self._first_block(run) * BLOCK + start) // 2
         nibbles = printer.convert("zext", printer.read(self._packed(printer, offset), (width // 2,)), DType.INT16)
         doubled = printer.instruction("shl", nibbles, printer.literal(4, DType.INT16))

@@ -21,15 +21,28 @@ class InstructionSet:
     def has_vnni(self) -> bool:
         return "vnni" in self.llvm_features
 
+    @property
+    def has_sdot(self) -> bool:
+        return "dotprod" in self.llvm_features
 
-_X86 = "x86_64-unknown-linux-gnu"
+    @property
+    def is_x86(self) -> bool:
+        return self.triple == _X86
+
+
+_X86, _AARCH64 = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
 _LEVEL_3 = ("AVX2", "FMA3", "F16C")
 _LEVEL_4 = (*_LEVEL_3, "AVX512F", "AVX512CD", "AVX512BW", "AVX512DQ", "AVX512VL")
+# Windows and macOS keep x18 for themselves.
+_NEON = "+neon,+reserve-x18"
 
-# The best comes first. Below x86-64-v3, rounding and float16 would need library calls.
+# Of each architecture, the best comes first and the most widely found last.
+# Below x86-64-v3, rounding and float16 would need library calls.
 INSTRUCTION_SETS = (
     InstructionSet("avx512vnni", _X86, "x86-64-v4", 16, 32, (*_LEVEL_4, "AVX512VNNI"), "+avx512vnni"),
     InstructionSet("avx512", _X86, "x86-64-v4", 16, 32, _LEVEL_4),
     InstructionSet("avx2vnni", _X86, "x86-64-v3", 8, 16, (*_LEVEL_3, "AVX_VNNI"), "+avxvnni"),
     InstructionSet("avx2", _X86, "x86-64-v3", 8, 16, _LEVEL_3),
+    InstructionSet("neondot", _AARCH64, "generic", 4, 32, ("ASIMD", "ASIMDDP"), f"{_NEON},+dotprod"),
+    InstructionSet("neon", _AARCH64, "generic", 4, 32, ("ASIMD",), _NEON),
 )

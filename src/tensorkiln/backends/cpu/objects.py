@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import functools
 import io
-import struct
 from typing import Any
 
 from tensorkiln.backends.cpu.isa import InstructionSet
+from tensorkiln.backends.cpu.relocations import relocator
 
 ALIGNMENT = 64
 _WRITABLE, _ALLOCATED, _EXECUTABLE = 1, 2, 4
-_PC_RELATIVE = {2, 4}  # R_X86_64_PC32 and R_X86_64_PLT32
 
 
 def compile_flat(text: str, isa: InstructionSet) -> bytes:
@@ -22,7 +21,7 @@ def compile_flat(text: str, isa: InstructionSet) -> bytes:
     module = binding.parse_assembly(text)
     module.triple, module.data_layout = isa.triple, str(machine.target_data)
     module.verify()
-    return _flatten(machine.emit_object(module))
+    return _flatten(machine.emit_object(module), isa)
 
 
 @functools.cache
@@ -37,14 +36,17 @@ def _machine(isa: InstructionSet) -> Any:
     )
 
 
-def _flatten(elf_bytes: bytes) -> bytes:
+def _flatten(elf_bytes: bytes, isa: InstructionSet) -> bytes:
     """Lay out the code and its constants, and resolve the references between them."""
     from elftools.elf.elffile import ELFFile
 
     sections: list[Any] = list(ELFFile(io.BytesIO(elf_bytes)).iter_sections())
     flat = bytearray()
     starts: dict[int, int] = {}
-    for number, section in sorted(enumerate(sections), key=lambda item: not item[1]["sh_flags"] & _EXECUTABLE):
+    # Large constants go last, as AArch64's references reach only a megabyte.
+    for number, section in sorted(
+        enumerate(sections), key=lambda item: (not item[1]["sh_flags"] & _EXECUTABLE, item[1]["sh_size"])
+    ):
         if section["sh_flags"] & _ALLOCATED and section["sh_size"] and section.name != ".eh_frame":
             if section["sh_flags"] & _WRITABLE or section["sh_addralign"] > ALIGNMENT:
                 raise RuntimeError(f"section {section.name} is writable or too strictly aligned")
@@ -56,9 +58,10 @@ def _flatten(elf_bytes: bytes) -> bytes:
             symbols = list(sections[section["sh_link"]].iter_symbols())
             for relocation in section.iter_relocations():
                 symbol = symbols[relocation["r_info_sym"]]
-                if symbol["st_shndx"] not in starts or relocation["r_info_type"] not in _PC_RELATIVE:
+                relocate = relocator(isa, relocation["r_info_type"])
+                if symbol["st_shndx"] not in starts or relocate is None:
                     raise RuntimeError(f"the code needs {symbol.name or 'an absolute address'} from outside")
                 place = starts[section["sh_info"]] + relocation["r_offset"]
                 target = starts[symbol["st_shndx"]] + symbol["st_value"] + relocation["r_addend"]
-                struct.pack_into("<i", flat, place, target - place)
+                relocate(flat, place, target)
     return bytes(flat)

@@ -34,7 +34,7 @@ def tile_shapes(kernel: Contraction, isa: InstructionSet, spare_registers: int) 
     """The lanes, rows, vectors and order of each tile that is worth trying."""
     most_rows, most_columns = sizes.high(kernel.m.extent), sizes.high(kernel.n.extent)
     typical_rows = sizes.typical(kernel.m.extent)
-    lanes = isa.lanes if 2 * most_columns > isa.lanes else 8
+    lanes = isa.lanes if 2 * most_columns > isa.lanes else min(isa.lanes, 8)
     for vectors in (1, 2, 3, 4, 5, 6, 8):
         fitting = min((isa.registers - spare_registers) // vectors - 1, 12, most_rows)
         if fitting < 1 or (vectors - 1) * lanes >= most_columns:

@@ -9,14 +9,17 @@ to wake, and one that comes after the end finds nothing to do. A long wait calls
 """
 
 from tensorkiln.backends.base import Source
+from tensorkiln.backends.cpu.isa import InstructionSet
 from tensorkiln.backends.cpu.llvm import ATTRIBUTES
 
 
-def scheduler(convention: str) -> Source:
+def scheduler(isa: InstructionSet, convention: str) -> Source:
     """It is called, and calls `give_way`, by that convention of LLVM's. Kernels always have the default one."""
+    # On most Arm cores `yield` takes no time at all, where a barrier takes about as long as x86's `pause`.
+    pause, declared, given = ("x86.sse2.pause", "", "") if isa.is_x86 else ("aarch64.isb", "i32", "i32 15")
     return Source(f"""
 declare i64 @llvm.smin.i64(i64, i64)
-declare void @llvm.x86.sse2.pause()
+declare void @llvm.{pause}({declared})
 
 define {convention} void @kernel(ptr %steps, i64 %count, ptr %counters, ptr %give_way) {ATTRIBUTES} {{
 entry:
@@ -55,7 +58,7 @@ wait:
   %complete = icmp eq i64 %so_far, %pieces
   br i1 %complete, label %step, label %spin
 spin:
-  call void @llvm.x86.sse2.pause()
+  call void @llvm.{pause}({given})
   %more_spins = add i64 %spins, 1
   %patient = icmp slt i64 %more_spins, 200
   br i1 %patient, label %wait, label %yield
