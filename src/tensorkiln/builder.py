@@ -7,22 +7,25 @@ import dataclasses
 import functools
 import logging
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 from tensorkiln import files
 from tensorkiln._version import __version__
 from tensorkiln.backends.base import Backend
-from tensorkiln.backends.selection import select_backend
+from tensorkiln.backends.selection import card_of, device_names, select_backend, select_backends
 from tensorkiln.calibration.accounting import unmet_quantising
 from tensorkiln.calibration.constraints import check_constraints, label
 from tensorkiln.calibration.request import DEFAULT_METHOD, Data, Ends, Metric, Request
-from tensorkiln.calibration.settling import settle
+from tensorkiln.calibration.settling import Settler
 from tensorkiln.calibration.stores import FileStore
 from tensorkiln.calibration.workshop import Workshop
 from tensorkiln.dtypes import DType
 from tensorkiln.errors import BuildError
 from tensorkiln.frontends.onnx import ModelSource, import_model, read_model
+from tensorkiln.ir.graph import ModelGraph
+from tensorkiln.ir.steps import Routine
 from tensorkiln.network.bounds import BoundOrRange, parse_bounds
 from tensorkiln.network.lowering import lower
 from tensorkiln.network.network import Network
@@ -31,6 +34,7 @@ from tensorkiln.options import DEFAULT_LEVEL, PRECISIONS, Options, Profile
 from tensorkiln.passes import compile_graph
 from tensorkiln.passes.traits import Traits
 from tensorkiln.plan.schema import FORMAT_VERSION, Bundle, Plan
+from tensorkiln.plan.sharing import joined
 from tensorkiln.runtime.engine import Engine
 from tensorkiln.tuning import tactic_file
 from tensorkiln.tuning.cache import Cache, default_folder
@@ -47,7 +51,7 @@ log = logging.getLogger(__name__)
 def build(
     model: ModelSource,
     *,
-    device: str = "auto",
+    device: str | Sequence[str] = "auto",
     precision: str = "fp32",
     layer_precisions: Mapping[str, str] | None = None,
     precision_constraints: str = "prefer",
@@ -75,7 +79,7 @@ def build(
 
     Args:
         device: "auto", "cpu", "cuda", "cuda:N"; or, to build for another machine, "sm_NN", or an instruction set
-            such as "cpu:avx2".
+            such as "cpu:avx2" or "cpu:neon". Several, as "sm_86,cpu" or a list, give one engine for them all.
         precision: "fp32", "fp16", "bf16", "int8" or "fp8". Inputs and outputs keep the model's types.
         layer_precisions: exceptions to `precision`, by layer name or glob.
         precision_constraints: "prefer" them where they are possible, or "obey" them or fail.
@@ -140,51 +144,109 @@ def build(
     bundle = build_network(
         import_model(*read_model(model)), name, device, options, request, cache, Progress(shown=progress)
     )
-    return Engine(bundle, device=_card(device))
+    return Engine(bundle, device=next((name for name in device_names(device) if name.startswith("cuda")), None))
 
 
-def _card(device: str) -> str | None:
-    return device.strip().lower() if device.strip().lower().startswith("cuda") else None
+@dataclass(frozen=True)
+class _Fused:
+    """One target's kernels, before they have tactics."""
+
+    backend: Backend
+    graphs: Sequence[ModelGraph]
+    routines: Sequence[Routine]
+    notes: Sequence[str]
+    is_calibrated: bool
 
 
 def build_network(
-    network: Network, name: str, device: str, options: Options, request: Request, cache: Cache, stages: Progress
+    network: Network,
+    name: str,
+    device: str | Sequence[str],
+    options: Options,
+    request: Request,
+    cache: Cache,
+    stages: Progress,
 ) -> Bundle:
     limits, layer_types = parse_bounds(network, options.bounds or {}), options.layer_types(network)
     graphs = [lower(network, input_shapes(network, profile), limits) for profile in options.profiles]
-    backend, precision = select_backend(device), options.precision
-    replay = None if options.load_tactics is None else Replay(options.load_tactics, backend.target, precision)
-    traits, notes = _traits(backend, options, layer_types)
+    backends, precision = select_backends(device), options.precision
+    targets = [backend.target for backend in backends]
+    replay = None if options.load_tactics is None else Replay(options.load_tactics, targets, precision)
     tuner_for = functools.partial(Tuner, cache=cache, workspace_bytes=options.workspace, sources=options.sources)
+    # Every target is fused before any is tuned, so that what can't be built is known early.
+    fused = list(_fuse(network, graphs, layer_types, backends, options, request, tuner_for, stages))
+    level, tuning_flags = (0, replay.file.tuning_flags) if replay else (options.level, options.tuning_flags)
+    parts = []
+    for own in fused:
+        with tuner_for(own.backend, progress=stages, level=level) as tuner, _naming(own.backend, backends):
+            if len(backends) > 1:
+                how = "timing them here" if tuner.measures else "with no timing"
+                stages.say(f"Choosing tactics for {own.backend.target.name}, {how}")
+            profiles = list(zip(own.graphs, own.routines, strict=True))
+            made = make_programs(tuner, profiles, "engine", adviser=options.adviser, replay=replay, notes=own.notes)
+        flags = (
+            *options.kernel_flags(made.programs, limits),
+            *request.flags(calibrated=any(item.is_calibrated for item in fused)),
+            *tuning_flags,
+        )
+        plan = Plan(FORMAT_VERSION, f"tensorkiln {__version__}", name, precision, flags, made.programs)
+        parts.append(Bundle(plan, made.modules, made.weights))
+    bundle = joined(parts)
+    if options.save_tactics is not None:
+        routines = [routine for own in fused for routine in own.routines]
+        tactic_file.write(record(bundle.plan, routines, tuning_flags), options.save_tactics)
+    return bundle
+
+
+def _fuse(
+    network: Network,
+    graphs: Sequence[ModelGraph],
+    layer_types: Mapping[str, DType],
+    backends: Sequence[Backend],
+    options: Options,
+    request: Request,
+    tuner_for: Callable[..., Tuner],
+    stages: Progress,
+) -> Iterator[_Fused]:
     with contextlib.ExitStack() as stack:
 
         @functools.cache
-        def local_tuner() -> Tuner:
-            local = backend if backend.device_id is not None else select_backend("cpu")
+        def local_tuner(backend: Backend | None) -> Tuner:
+            local = backend or select_backend("cpu")
             return stack.enter_context(tuner_for(local, progress=Progress(shown=False), level=0))
 
-        workshop = Workshop(local_tuner, options.adviser, _card(device))
-        settled = settle(network, graphs, traits, PRECISIONS[precision], request, workshop, stages)
-    notes += settled.notes
-    routines = [compile_graph(graph, settled.traits) for graph in settled.graphs]
-    calls = [call for routine in routines for call in routine.calls]
-    notes += unmet_quantising(graphs[0], calls)
-    check_constraints(calls, layer_types, notes, request)
-    distinct = len({call.kernel for call in calls})
-    stages.say(f"Fused {len(network.layers)} layers into {len(calls)} kernels, {distinct} of them distinct")
-    level, tuning_flags = (0, replay.file.tuning_flags) if replay else (options.level, options.tuning_flags)
-    with tuner_for(backend, progress=stages, level=level) as tuner:
-        profiles = list(zip(settled.graphs, routines, strict=True))
-        assembled = make_programs(tuner, profiles, "engine", adviser=options.adviser, replay=replay, notes=notes)
-    flags = (
-        *options.kernel_flags(assembled.programs, limits),
-        *request.flags(calibrated=settled.is_calibrated),
-        *tuning_flags,
-    )
-    plan = Plan(FORMAT_VERSION, f"tensorkiln {__version__}", name, precision, flags, assembled.programs)
-    if options.save_tactics is not None:
-        tactic_file.write(record(plan, routines, tuning_flags), options.save_tactics)
-    return Bundle(plan, assembled.modules, assembled.weights)
+        def workshop(*choices: Backend) -> Workshop:
+            """On the first whose device is here, or else on this CPU."""
+            here = next((backend for backend in choices if backend.device_id is not None), None)
+            return Workshop(lambda: local_tuner(here), options.adviser, card_of(here) if here else None)
+
+        precision = PRECISIONS[options.precision]
+        settler = Settler(network, graphs, precision, layer_types, request, workshop(*backends), stages)
+        stack.enter_context(settler)
+        for backend in backends:
+            if len(backends) > 1:
+                stages.say(f"Preparing the model for {backend.target.name}")
+            with _naming(backend, backends):
+                traits, notes = _traits(backend, options, layer_types)
+                settled = settler.settle(traits, workshop(backend))
+                routines = [compile_graph(graph, settled.traits) for graph in settled.graphs]
+                calls = [call for routine in routines for call in routine.calls]
+                notes += [*settled.notes, *unmet_quantising(graphs[0], calls)]
+                check_constraints(calls, layer_types, notes, request)
+            distinct = len({call.kernel for call in calls})
+            stages.say(f"Fused {len(network.layers)} layers into {len(calls)} kernels, {distinct} of them distinct")
+            yield _Fused(backend, settled.graphs, routines, notes, settled.is_calibrated)
+
+
+@contextlib.contextmanager
+def _naming(backend: Backend, backends: Sequence[Backend]) -> Iterator[None]:
+    """Where there are several targets, a failure says which one it came up for."""
+    try:
+        yield
+    except BuildError as error:
+        if len(backends) > 1:
+            error.args = (f"For {backend.target.name}: {error}",)
+        raise
 
 
 def _traits(backend: Backend, options: Options, layer_types: Mapping[str, DType]) -> tuple[Traits, list[str]]:

@@ -69,7 +69,7 @@ def build_on(target, model, **options):
     if not target.startswith("ptx:"):
         return tk.build(model, device="sm_90" if target == "interpreter" else target, **options)
     backend = PtxBackend(GPUS[int(target[4:])], driver.find_card(0))
-    with mock.patch.object(builder, "select_backend", return_value=backend):
+    with mock.patch.object(builder, "select_backends", return_value=[backend]):
         return tk.build(model, **options)
 
 

@@ -1,12 +1,14 @@
-"""From the name of a device to its back end."""
+"""From the names of devices to their back ends."""
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import importlib.metadata
 import logging
 import platform
 import re
+from collections.abc import Iterator, Sequence
 
 from tensorkiln.backends.base import Backend
 from tensorkiln.backends.cpu.backend import CpuBackend
@@ -14,14 +16,69 @@ from tensorkiln.backends.cpu.isa import INSTRUCTION_SETS
 from tensorkiln.backends.cuda.backend import TRITON_VERSION, CudaBackend
 from tensorkiln.backends.cuda.gpus import GPUS, Gpu
 from tensorkiln.errors import BuildError, DeviceError, Error
+from tensorkiln.plan.schema import Target
 from tensorkiln.runtime import cpu
 from tensorkiln.runtime.cuda import driver
 
 log = logging.getLogger(__name__)
 
 
+def device_names(devices: object) -> list[str]:
+    """From a name, names with commas between them, or a sequence of names."""
+    given = [devices] if isinstance(devices, str) else devices
+    if not isinstance(given, Sequence) or not given or not all(isinstance(item, str) for item in given):
+        raise BuildError(f"device must be like 'cuda', 'sm_86,cpu' or ['sm_86', 'cpu'], not {devices!r}.")
+    names = [_plainly(name) for item in given for name in item.split(",")]
+    if len(names) > 1 and "auto" in names:
+        raise BuildError("The device auto can't be one of several. In its place, name cuda, cpu or both.")
+    if repeated := [name for place, name in enumerate(names) if name in names[:place]]:
+        raise BuildError(f"The device {repeated[0]!r} is given twice. Name each device once.")
+    return names
+
+
+def _plainly(name: str) -> str:
+    return re.sub(r"^sm_?(\d{1,4})a?$", r"sm_\1", name.strip().lower())
+
+
+def select_backends(devices: str | Sequence[str]) -> list[Backend]:
+    """One for each target, in the order that a runtime should try them: GPUs newest first, then CPUs best first."""
+    names = device_names(devices)
+    if len(names) == 1:
+        return [select_backend(names[0])]
+    backends: dict[Target, Backend] = {}
+    # A card that is named takes the place of its generation.
+    for name in sorted(names, key=lambda name: not name.startswith("cuda")):
+        for backend in _among_several(name):
+            backends.setdefault(backend.target, backend)
+    return sorted(backends.values(), key=_preference)
+
+
+def _among_several(name: str) -> Iterator[Backend]:
+    """Such an engine is for other machines too, so `cpu` covers all that have this one's architecture."""
+    backend = select_backend(name)
+    if isinstance(backend, CudaBackend) and backend.card is None:
+        with contextlib.suppress(DeviceError):
+            cards = (card for card in driver.cards() if card.capability == backend.gpu.capability)
+            yield from (_card_backend(card.ordinal) for card in cards)
+    yield backend
+    if name == "cpu" and isinstance(backend, CpuBackend):
+        yield CpuBackend([isa for isa in INSTRUCTION_SETS if isa.triple == backend.isa.triple][-1])
+
+
+def _preference(backend: Backend) -> int:
+    if isinstance(backend, CudaBackend):
+        return -backend.gpu.capability
+    assert isinstance(backend, CpuBackend)
+    return INSTRUCTION_SETS.index(backend.isa)
+
+
+def card_of(backend: Backend) -> str | None:
+    """Such as cuda:1, if its tactics are timed on a card."""
+    return f"cuda:{backend.card.ordinal}" if isinstance(backend, CudaBackend) and backend.card else None
+
+
 def select_backend(device: str) -> Backend:
-    name = str(device).strip().lower()
+    name = _plainly(device)
     if name == "auto":
         return _best_backend()
     if name == "cpu":
@@ -31,13 +88,14 @@ def select_backend(device: str) -> Backend:
             return CpuBackend(isa)
     if match := re.fullmatch(r"cuda(?::(\d{1,4}))?", name):
         return _card_backend(int(match[1] or 0))
-    if match := re.fullmatch(r"sm_?(\d{1,4})a?", name):
+    if match := re.fullmatch(r"sm_(\d{1,4})", name):
         gpu = _gpu(int(match[1]))
         _require_triton()
         return CudaBackend(gpu)
     sets = ", ".join(f"cpu:{isa.name}" for isa in INSTRUCTION_SETS)
     raise BuildError(
-        f"{device!r} is not a device. Choose auto, cpu, cuda, cuda:N, a GPU target such as sm_86, or {sets}."
+        f"{device!r} is not a device. Choose auto, cpu, cuda, cuda:N, a GPU target such as sm_86, or {sets}; "
+        "or several, with commas between them."
     )
 
 

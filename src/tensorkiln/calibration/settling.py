@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import logging
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from tensorkiln.calibration import budget
@@ -13,6 +14,7 @@ from tensorkiln.calibration.accounting import inner_products, share_of
 from tensorkiln.calibration.choosing import Quantiser
 from tensorkiln.calibration.constraints import label, listed
 from tensorkiln.calibration.measuring import find_ranges
+from tensorkiln.calibration.ranges import Range
 from tensorkiln.calibration.request import Request
 from tensorkiln.calibration.routes import Routes
 from tensorkiln.calibration.scoring import Score, Scorer, Spool, with_parts
@@ -38,76 +40,99 @@ class Settled:
     is_calibrated: bool = False
 
 
-def settle(
-    network: Network,
-    graphs: Sequence[ModelGraph],
-    traits: Traits,
-    precision: DType,
-    request: Request,
-    workshop: Workshop,
-    progress: Progress,
-) -> Settled:
-    """The graphs with their quantising in, and the traits with what has been lifted."""
-    code_types = {dtype for dtype in (precision, *traits.layer_types.values()) if dtype.bits == 8}
-    if len(code_types) > 1:
-        raise BuildError("One engine can't be calibrated for both INT8 and FP8. Choose one of them.")
-    if not code_types:
-        if request.cache is not None or request.ranges or (request.data is not None and request.max_error is None):
-            log.warning("Calibration has no effect, as nothing is to be quantised. Did you mean --precision int8?")
-        if request.max_error is None:
-            return Settled(graphs, traits)
-    code_type = next(iter(code_types & traits.code_types), None)
-    with contextlib.ExitStack() as stack:
-        settling = _Settling(network, graphs, traits, request, workshop, progress)
-        if request.max_error is not None:
-            settling.keep_data(*(stack.enter_context(contextlib.closing(Spool())) for _ in range(2)))
-        if code_type is not None:
-            settling.calibrate(code_type, is_default=precision is code_type)
-        if request.max_error is not None:
-            settling.hold(request.max_error)
-        return settling.result()
+class Settler(contextlib.ExitStack):
+    """Serves every target of a build. The data are read and the ranges found once, as neither depends on the target."""
 
-
-class _Settling:
     def __init__(
         self,
         network: Network,
         graphs: Sequence[ModelGraph],
-        traits: Traits,
+        precision: DType,
+        layer_types: Mapping[str, DType],
         request: Request,
         workshop: Workshop,
         progress: Progress,
     ) -> None:
-        self._network, self._traits, self._request = network, traits, request
-        self._workshop, self._progress = workshop, progress
-        self._outputs = list(graphs[0].outputs)
-        graphs = [simplify(graph, traits) for graph in graphs]
-        self._graphs = graphs if request.max_error is None else list(map(with_parts, graphs))
-        self._batches: Iterable[Batch] = () if request.data is None else batches_for(graphs, request)
+        super().__init__()
+        self.network, self.request, self.progress = network, request, progress
+        self.outputs = list(graphs[0].outputs)
+        self._given, self._precision, self._workshop = graphs, precision, workshop
+        self._code_types = {dtype for dtype in (precision, *layer_types.values()) if dtype.bits == 8}
+        if len(self._code_types) > 1:
+            raise BuildError("One engine can't be calibrated for both INT8 and FP8. Choose one of them.")
+        has_ranges = request.cache is not None or request.ranges
+        if not self._code_types and (has_ranges or (request.data is not None and request.max_error is None)):
+            log.warning("Calibration has no effect, as nothing is to be quantised. Did you mean --precision int8?")
+
+    def settle(self, traits: Traits, workshop: Workshop) -> Settled:
+        """The graphs with their quantising in, and the traits with what has been lifted. Trials run in `workshop`."""
+        most = self.request.max_error
+        if not self._code_types and most is None:
+            return Settled(self._given, traits)
+        settling = _Settling(self, traits)
+        for code_type in self._code_types & traits.code_types:
+            settling.calibrate(code_type, is_default=self._precision is code_type)
+        if most is not None:
+            with contextlib.closing(Spool()) as reference:
+                settling.hold(most, Scorer(workshop, self._kept, reference, self.outputs, self.request.metric))
+        return settling.result()
+
+    @functools.cached_property
+    def graphs(self) -> list[ModelGraph]:
+        graphs = [simplify(graph, Traits()) for graph in self._given]
+        return graphs if self.request.max_error is None else list(map(with_parts, graphs))
+
+    @functools.cached_property
+    def routes(self) -> list[Routes]:
+        return list(map(Routes, self.graphs))
+
+    @property
+    def has_work(self) -> bool:
+        return any(routes.candidates for routes in self.routes)
+
+    @functools.cached_property
+    def ranges(self) -> dict[str, Range]:
+        if not self.has_work and self.routes[0].is_prequantised:
+            return {}
+        batches = (
+            self._read() if self.request.max_error is None else map(self._kept.__getitem__, range(len(self._kept)))
+        )
+        return find_ranges(self.network, self.routes, self.request, self._counted(batches), self._workshop)
+
+    def _read(self) -> Iterable[Batch]:
+        return () if self.request.data is None else batches_for(self.graphs, self.request)
+
+    @functools.cached_property
+    def _kept(self) -> Spool:
+        batches = self.enter_context(contextlib.closing(Spool()))
+        for batch in self._read():
+            batches.append(batch)
+        return batches
+
+    def _counted(self, batches: Iterable[Batch]) -> Iterator[Batch]:
+        for batch in batches:
+            if batch.number.bit_count() == 1 or batch.number % 256 == 0:
+                self.progress.say(f"Calibrating: batch {batch.number}")
+            yield batch
+
+
+class _Settling:
+    """For one target."""
+
+    def __init__(self, shared: Settler, traits: Traits) -> None:
+        self._shared, self._traits = shared, traits
+        self._graphs, self._request = shared.graphs, shared.request
         self._quantisers: list[Quantiser] = []
         self._code_type: DType | None = None
         self._lifted: set[str] = set()
         """The layers whose products the budget keeps from being quantised."""
         self._notes: list[str] = []
 
-    def keep_data(self, batches: Spool, reference: Spool) -> None:
-        for batch in self._batches:
-            batches.append(batch)
-        self._batches = map(batches.__getitem__, range(len(batches)))
-        self._scorer = Scorer(self._workshop, batches, reference, self._outputs, self._request.metric)
-
     def calibrate(self, dtype: DType, *, is_default: bool) -> None:
-        profiles, request = list(map(Routes, self._graphs)), self._request
-        batches = self._counted(self._batches)
-        has_work = any(routes.candidates for routes in profiles)
-        ranges = (
-            find_ranges(self._network, profiles, request, batches, self._workshop)
-            if has_work or not profiles[0].is_prequantised
-            else {}
-        )
+        profiles, ranges, request = self._shared.routes, self._shared.ranges, self._request
         if not ranges and profiles[0].is_prequantised:
             return
-        if not ranges and has_work:
+        if not ranges and self._shared.has_work:
             absent = "" if request.cache is None else f" There is no cache at {request.cache.name} yet."
             raise BuildError(
                 f"{label(dtype)} needs the range of each tensor, and no Q/DQ nodes give those of the products' data."
@@ -116,21 +141,15 @@ class _Settling:
         self._code_type = dtype
         self._quantisers = [Quantiser(own, ranges, self._traits, dtype, is_default=is_default) for own in profiles]
 
-    def _counted(self, batches: Iterable[Batch]) -> Iterator[Batch]:
-        for batch in batches:
-            if batch.number.bit_count() == 1 or batch.number % 256 == 0:
-                self._progress.say(f"Calibrating: batch {batch.number}")
-            yield batch
-
-    def hold(self, most: float) -> None:
+    def hold(self, most: float, scorer: Scorer) -> None:
         """First the floats alone are made to fit the budget, and then what is quantised on top of them."""
         request, asked = self._request, self._traits
-        layers = [layer.name for layer in self._network.all_layers()]
+        layers = [layer.name for layer in self._shared.network.all_layers()]
         fixed = {name for name, dtype in asked.layer_types.items() if request.obeys or dtype is DType.FLOAT32}
-        self._scorer.set_reference(self._graphs.__getitem__, _in_float32(asked, layers))
+        scorer.set_reference(self._graphs.__getitem__, _in_float32(asked, layers))
 
         def trial(traits: Traits, quantised: Collection[str], among: Sequence[int] | None) -> Score:
-            return self._scorer.score(lambda profile: self._quantised(profile, quantised, traits), traits, among)
+            return scorer.score(lambda profile: self._quantised(profile, quantised, traits), traits, among)
 
         calls = (call for graph in self._graphs for call in compile_graph(graph, asked).calls)
         narrow = dict.fromkeys(call.layers for call in calls if precision_of(call.kernel) in ("tf32", "fp16", "bf16"))
@@ -139,7 +158,7 @@ class _Settling:
         def only(low: Sequence[tuple[str, ...]]) -> Traits:
             return _in_float32(asked, (layer for own in kernels if own not in low for layer in own))
 
-        self._progress.say(f"Measuring the error against the budget of {most:g}")
+        self._shared.progress.say(f"Measuring the error against the budget of {most:g}")
         is_smooth = request.metric is None
         widened, error = budget.hold(most, kernels, lambda low, among: trial(only(low), (), among), is_smooth=is_smooth)
         self._traits = only([own for own in kernels if own not in widened])
@@ -180,9 +199,8 @@ class _Settling:
     def result(self) -> Settled:
         layers = self._product_layers().keys() - self._lifted
         graphs = [self._quantised(profile, layers, self._traits) for profile in range(len(self._graphs))]
-        graphs = [
-            dataclasses.replace(own, outputs={name: own.outputs[name] for name in self._outputs}) for own in graphs
-        ]
+        names = self._shared.outputs
+        graphs = [dataclasses.replace(own, outputs={name: own.outputs[name] for name in names}) for own in graphs]
         return Settled(graphs, self._traits, [*self._explain(layers), *self._notes], self._code_type is not None)
 
     def _explain(self, quantised: Collection[str]) -> Iterator[str]:

@@ -58,6 +58,7 @@ def bench(
     times_ms = np.array(probe.runs_us(seconds)) / 1000
     report: dict[str, Any] = {
         "device": loaded.device.name,
+        "target": engine.device,
         "shapes": {name: list(array.shape) for name, array in inputs.items()},
         "runs": len(times_ms),
         "min_ms": float(times_ms.min()),
@@ -65,7 +66,8 @@ def bench(
         "p99_ms": float(np.percentile(times_ms, 99)),
     }
     if layers:
-        own = [kernel for kernel in engine.inspect()["kernels"] if kernel["profile"] == probe.execution.number]
+        program = (engine.device, probe.execution.number)
+        own = [kernel for kernel in engine.inspect()["kernels"] if (kernel["device"], kernel["profile"]) == program]
         timed = zip(own, probe.kernels_us(seconds), strict=True)
         report["kernels"] = [kernel | {"time_us": time_us} for kernel, time_us in timed]
     if as_json:
@@ -90,7 +92,7 @@ def _echo_report(report: dict[str, Any]) -> None:
         ]
         echo_table([("#", "us", "share", "kind", "tactic", "layers"), *rows], ">>><<<")
         echo(f"Each repeated by itself, with a warm cache, the kernels add up to {total_us / 1000:.3f} ms.")
-    echo(f"Device:  {report['device']}")
+    echo(f"Device:  {report['device']}, with the code for {report['target']}")
     echo("Inputs:  " + ", ".join(f"{name} {shape_text(shape)}" for name, shape in report["shapes"].items()))
     echo(
         f"Latency: median {report['median_ms']:.3f} ms, least {report['min_ms']:.3f} ms, "

@@ -34,4 +34,4 @@ def build(*, model: str, output: str | None, verbose: bool, quiet: bool, **keywo
     engine.save(output)
     if not quiet:
         size = size_text(Path(output).stat().st_size)
-        echo(f"Wrote {output} ({size}) for {engine.device} in {time.perf_counter() - started:.1f} s")
+        echo(f"Wrote {output} ({size}) for {', '.join(engine.devices)} in {time.perf_counter() - started:.1f} s")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 from typing import Any
 
@@ -22,7 +23,8 @@ def inspect(*, engine_path: str, as_json: bool) -> None:
     if as_json:
         click.echo(json.dumps(report, indent=2))
         return
-    echo(f"{report['model']} for {report['device']} in {report['precision']}, built by {report['producer']}")
+    devices = [target["device"] for target in report["targets"]]
+    echo(f"{report['model']} for {', '.join(devices)} in {report['precision']}, built by {report['producer']}")
     for note in report["notes"]:
         echo(note)
     for heading in ("inputs", "outputs"):
@@ -33,10 +35,10 @@ def inspect(*, engine_path: str, as_json: bool) -> None:
             "<<<",
         )
     profiles = sorted({kernel["profile"] for kernel in report["kernels"]})
-    for profile in profiles:
+    for device, profile in itertools.product(devices, profiles):
         echo()
-        echo(f"Kernels of profile {profile}" if len(profiles) > 1 else "Kernels")
-        _echo_kernels([kernel for kernel in report["kernels"] if kernel["profile"] == profile])
+        echo("Kernels" + f" of profile {profile}" * (len(profiles) > 1) + f" for {device}" * (len(devices) > 1))
+        _echo_kernels([own for own in report["kernels"] if (own["device"], own["profile"]) == (device, profile)])
     if report["plugins"]:
         echo()
         echo("Needs the plugins " + ", ".join(report["plugins"]))
@@ -45,6 +47,12 @@ def inspect(*, engine_path: str, as_json: bool) -> None:
     echo("Memory")
     arena = ("arena", memory["arena"], f"for each context; live tensors peak at {memory['peak_live']}")
     echo_table([("weights", memory["weights"], ""), ("code", memory["code"], ""), arena], "<><")
+    if len(devices) > 1:
+        parts = ("weights", "code", "arena")
+        rows = [(own["device"], *(size_text(own[f"{part}_bytes"]) for part in parts)) for own in report["targets"]]
+        echo()
+        echo("What each device uses of that")
+        echo_table([("device", *parts), *rows], "<>>>")
 
 
 def _echo_kernels(kernels: list[dict[str, Any]]) -> None:

@@ -21,7 +21,9 @@ _UNITS = {"": 1, "k": 1 << 10, "m": 1 << 20, "g": 1 << 30}
 
 engine_argument = click.argument("engine_path", metavar="ENGINE")
 device_option = click.option(
-    "--device", metavar="cuda:N", help="The GPU to run on. The default is the first that fits."
+    "--device",
+    metavar="DEVICE",
+    help="cpu, cuda, cuda:N, or one that the engine was built for. The default is the best that fits.",
 )
 threads_option = click.option(
     "--threads", type=click.IntRange(min=1), help="For a CPU engine. The default is every core."
@@ -129,7 +131,8 @@ _BUILD_OPTIONS = (
         "--device",
         default="auto",
         show_default=True,
-        help="auto, cpu, cuda or cuda:N; for another machine, sm_NN or an instruction set such as cpu:avx2.",
+        help="auto, cpu, cuda or cuda:N; for another machine, sm_NN or an instruction set such as cpu:avx2 or "
+        "cpu:neon. Several, such as sm_75,sm_86,cpu, give one engine for them all.",
     ),
     click.option(
         "--precision",

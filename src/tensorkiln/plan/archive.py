@@ -3,8 +3,8 @@
 It is an uncompressed ZIP64 archive whose members' data start on 256-byte boundaries:
 
     plan.json       the plan (see `schema`), in UTF-8; its `format_version` is read before anything else
-    kernels/NAME    code modules: cubins, or one position-independent blob for the CPU
-    weights.bin     every constant, packed for its kernel
+    kernels/NAME    code modules: cubins, and one position-independent blob for each CPU target
+    weights.bin     every constant, packed for its kernel; targets share those that are equal
     extras/NAME     what a front end keeps with the engine, if anything
 
 ZIP's CRC-32 of each member is checked. Nothing depends on the time or the machine that wrote it.

@@ -226,7 +226,20 @@ class Plan:
     build_flags: tuple[str, ...]
     """The command line flags that build this engine again, apart from the device and the output."""
     programs: tuple[Program, ...]
-    """One for each profile."""
+    """One for each target and profile. They are grouped by target, and the preferred target comes first."""
+
+    @property
+    def targets(self) -> tuple[Target, ...]:
+        return tuple(dict.fromkeys(program.target for program in self.programs))
+
+    @property
+    def device(self) -> str:
+        """All of the targets, as `--device` takes them."""
+        return ",".join(target.name for target in self.targets)
+
+    def programs_for(self, target: Target) -> tuple[Program, ...]:
+        """One for each profile."""
+        return tuple(program for program in self.programs if program.target == target)
 
     def dimensions(self, place: int) -> tuple[int | str, ...]:
         """The shape of a port, numbered inputs first, with labels for the dynamic dimensions."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 import math
 from collections.abc import Iterable, Sized
@@ -15,6 +16,7 @@ from tensorkiln.plan.schema import (
     Jump,
     Launch,
     Operand,
+    Plan,
     Plugin,
     Program,
     Read,
@@ -26,17 +28,25 @@ from tensorkiln.plan.sizes import SizeTable
 def validate(bundle: Bundle) -> None:
     """Raises ValueError, with a phrase for what is wrong."""
     _require(bool(bundle.plan.programs), "it has no program")
+    _validate_targets(bundle.plan)
     for program in bundle.plan.programs:
         first = bundle.plan.programs[0]
-        _require(_interface(program) == _interface(first), "its programs differ in their target, inputs or outputs")
+        _require(_interface(program) == _interface(first), "its programs differ in their inputs or outputs")
         _validate_sizes(program)
         _validate_memory(program, bundle)
         _validate_steps(program)
 
 
+def _validate_targets(plan: Plan) -> None:
+    groups = [list(own) for _, own in itertools.groupby(plan.programs, lambda program: program.target)]
+    _require(len(groups) == len({target.name for target in plan.targets}), "its programs are not grouped by target")
+    profiles = {tuple((program.profile, program.value_profile) for program in group) for group in groups}
+    _require(len(profiles) == 1, "its targets differ in their profiles")
+
+
 def _interface(program: Program) -> object:
     ports = [[(port.name, port.dtype, len(port.shape)) for port in side] for side in (program.inputs, program.outputs)]
-    return program.target, ports, [bool(bounds.max) for bounds in program.value_profile]
+    return ports, [bool(bounds.max) for bounds in program.value_profile]
 
 
 def _require(condition: bool, complaint: str) -> None:

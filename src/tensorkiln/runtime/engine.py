@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import threading
 from collections.abc import Mapping
@@ -12,10 +13,11 @@ from tensorkiln import files
 from tensorkiln.errors import DeviceError
 from tensorkiln.plan import archive
 from tensorkiln.plan.report import describe
-from tensorkiln.plan.schema import Bundle
+from tensorkiln.plan.schema import Bundle, Target
+from tensorkiln.plan.sharing import part_for
 from tensorkiln.runtime.context import Context
 from tensorkiln.runtime.loaded import LoadedEngine
-from tensorkiln.runtime.matching import open_device
+from tensorkiln.runtime.matching import find_match
 
 
 @dataclass(frozen=True)
@@ -39,15 +41,23 @@ class Engine:
             raise DeviceError(f"The number of threads must be at least 1, not {threads!r}.")
         self._bundle = bundle
         self._program = bundle.plan.programs[0]
-        self._opening = (path, device, threads)
+        self._path, self._wanted, self._threads = path, device, threads
         self._loaded: LoadedEngine | None = None
         self._idle: list[Context] = []
         self._lock = threading.Lock()
 
     @property
     def device(self) -> str:
-        """What it was built for, such as "sm_90" or "cpu:avx2"."""
-        return self._program.target.name
+        """What it was built for, such as "sm_90" or "cpu:avx2".
+
+        Of several, it is the one that runs on this machine, or the first if none does.
+        """
+        return self._target().name
+
+    @property
+    def devices(self) -> tuple[str, ...]:
+        """All that it was built for, the preferred one first."""
+        return tuple(target.name for target in self._bundle.plan.targets)
 
     @property
     def inputs(self) -> tuple[TensorInfo, ...]:
@@ -88,27 +98,36 @@ class Engine:
         """A built engine only takes the device when it is first run, as it may be meant for another machine."""
         with self._lock:
             if self._loaded is None:
-                bundle = self._bundle
-                device = open_device(bundle.plan, *self._opening)
+                match = find_match(self._bundle.plan, self._path, self._wanted)
+                device = match.open_device(self._threads)
+                part = part_for(self._bundle, match.target, compact=device.gpu is not None)
                 with device.active():
-                    self._loaded = LoadedEngine(
-                        bundle.plan.programs, bundle.modules, device.hold(bundle.weights), device
-                    )
+                    self._loaded = LoadedEngine(part.plan.programs, part.modules, device.hold(part.weights), device)
             return self._loaded
+
+    def _target(self) -> Target:
+        if self._loaded is not None:
+            return self._loaded.programs[0].target
+        if len(self._bundle.plan.targets) > 1:
+            with contextlib.suppress(DeviceError):
+                return find_match(self._bundle.plan, self._path, self._wanted).target
+        return self._program.target
 
     def _tensors(self) -> tuple[TensorInfo, ...]:
         ports = enumerate(self._program.inputs + self._program.outputs)
         return tuple(TensorInfo(port.name, port.dtype.value, self._bundle.plan.dimensions(at)) for at, port in ports)
 
     def __repr__(self) -> str:
-        return f"<tensorkiln.Engine of {self._bundle.plan.model!r} for {self.device} in {self._bundle.plan.precision}>"
+        plan = self._bundle.plan
+        return f"<tensorkiln.Engine of {plan.model!r} for {plan.device} in {plan.precision}>"
 
 
 def load(path: files.PathLike, *, device: str | None = None, threads: int | None = None) -> Engine:
     """Read an engine file and make it ready to run. It holds machine code, so load only files that you trust.
 
-    `device` picks among GPUs, as "cuda:1"; the default is the first that fits. `threads` limits a CPU engine,
-    which otherwise uses every core. Raises EngineError for a bad file and DeviceError for the wrong machine.
+    It runs on the first GPU that it has code for, or else on the CPU. `device` narrows that to "cpu", "cuda", "cuda:N"
+    or one of its `devices`. `threads` limits it on the CPU, where it otherwise uses every core.
+    Raises EngineError for a bad file and DeviceError for the wrong machine.
     """
     engine = Engine(archive.read_engine(path), path=os.fspath(path), device=device, threads=threads)
     engine._load()

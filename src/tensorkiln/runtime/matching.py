@@ -1,53 +1,122 @@
-"""Finding the device that an engine's program runs on, or saying how to get an engine that does."""
+"""Choosing which of an engine's targets to run, and on what; or saying how to get an engine that runs here."""
 
 from __future__ import annotations
 
+import logging
 import re
 import shlex
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 from tensorkiln.errors import DeviceError
 from tensorkiln.plan.schema import Plan, Target
 from tensorkiln.runtime import cpu
 from tensorkiln.runtime.cuda import driver
 from tensorkiln.runtime.cuda.device import CudaDevice
+from tensorkiln.runtime.cuda.driver import Card
 from tensorkiln.runtime.device import Device
+
+log = logging.getLogger(__name__)
 
 # From Hopper on, kernels use instructions that only their exact architecture has.
 _FIRST_EXACT_CAPABILITY = 90
 
 
-def open_device(plan: Plan, path: str, wanted: str | None, threads: int | None) -> Device:
-    """`wanted` is cpu, cuda, cuda:N, or None for the first device that fits."""
-    target = plan.programs[0].target
-    match = re.fullmatch(r"auto|cpu|cuda(?::(\d{1,4}))?", wanted or "auto")
-    if match is None:
-        raise DeviceError(f"{wanted!r} is not a device to run on. Choose cpu, cuda or cuda:N.")
+@dataclass(frozen=True)
+class Match:
+    target: Target
+    card: Card | None = None
+    warning: str | None = None
+    """Why it is the CPU, although there is a GPU and the engine has code for some."""
 
-    def refusal(reason: str, device: str) -> DeviceError:
-        command = shlex.join(["tensorkiln", "build", plan.model, "-o", path, "--device", device, *plan.build_flags])
-        return DeviceError(f"This engine was built for {target.name}. {reason} Rebuild it with:\n  {command}")
+    def open_device(self, threads: int | None) -> Device:
+        if self.warning:
+            log.warning("%s", self.warning)
+        return cpu.CpuDevice(threads) if self.card is None else CudaDevice(self.card)
 
-    if match[0] != "auto" and not match[0].startswith(target.backend):
-        raise refusal(f"It can't run on {wanted}.", match[0])
-    if target.backend == "cpu":
-        if missing := cpu.missing_features(target.features):
-            raise refusal(f"This processor lacks {', '.join(missing)}.", "cpu")
-        return cpu.CpuDevice(threads)
+
+def find_match(plan: Plan, path: str, wanted: str | None) -> Match:
+    """`wanted` is cpu, cuda, cuda:N, the name of one of the targets, or None for the best that fits."""
+    wanted = "auto" if wanted is None else wanted
+    targets = _narrowed(plan, wanted)
+    reasons = {target: f"It can't run on {wanted}." for target in plan.targets if target not in targets}
+    cards: Sequence[Card] = ()
+    if gpus := [target for target in targets if target.backend == "cuda"]:
+        cards, absence = _candidates(wanted)
+        for card in cards:
+            for target in gpus:
+                if not _objection(plan, target, card):
+                    return Match(target, card)
+        reasons |= {own: absence or " ".join(_objection(plan, own, card) for card in cards) for own in gpus}
+    for target in (target for target in targets if target.backend == "cpu"):
+        if not (missing := cpu.missing_features(target.features)):
+            warning = f"Running on the CPU, as none of the engine's GPU targets fits.\n{_listed(gpus, reasons)}"
+            return Match(target, warning=warning if cards else None)
+        reasons[target] = f"This processor lacks {', '.join(missing)}."
+    raise _refusal(plan, path, reasons, _remedy(wanted, gpus, cards))
+
+
+def _narrowed(plan: Plan, wanted: str) -> list[Target]:
+    if named := [target for target in plan.targets if target.name == wanted]:
+        return named
+    if not isinstance(wanted, str) or not re.fullmatch(r"auto|cpu|cuda(:\d{1,4})?", wanted):
+        raise DeviceError(
+            f"{wanted!r} is not a device to run on. Choose cpu, cuda, cuda:N, or one that the engine was built for: "
+            f"{', '.join(target.name for target in plan.targets)}."
+        )
+    return [target for target in plan.targets if wanted == "auto" or wanted.startswith(target.backend)]
+
+
+def _candidates(wanted: str) -> tuple[list[Card], str]:
+    """The cards to try; or none, and why."""
     try:
         driver.find_card(0)
     except DeviceError as error:
-        raise refusal(str(error), "cpu") from None
-    cards = [driver.find_card(int(match[1]))] if match[1] else driver.cards()
-    shared_bytes = max((entry.shared_bytes for program in plan.programs for entry in program.entries), default=0)
-    for card in cards:
-        if _runs_on(target, card.capability) and shared_bytes <= card.shared_bytes:
-            driver.require_version(target.driver_version)
-            return CudaDevice(card)
-    card = cards[0]
-    raise refusal(f"It can't run on cuda:{card.ordinal} ({card.name}, sm_{card.capability}).", f"cuda:{card.ordinal}")
+        return [], str(error)
+    ordinal = wanted.partition(":")[2]
+    return [driver.find_card(int(ordinal))] if ordinal else driver.cards(), ""
 
 
-def _runs_on(target: Target, capability: int) -> bool:
+def _objection(plan: Plan, target: Target, card: Card) -> str:
+    """Empty if the target runs on the card."""
+    refused = f"It can't run on cuda:{card.ordinal} ({card.name}, sm_{card.capability})"
+    if not _is_for(target, card.capability):
+        return f"{refused}."
+    needed = max((entry.shared_bytes for own in plan.programs_for(target) for entry in own.entries), default=0)
+    if needed > card.shared_bytes:
+        return f"{refused}, which has {card.shared_bytes:,} of the {needed:,} bytes of shared memory that it needs."
+    try:
+        driver.require_version(target.driver_version)
+    except DeviceError as error:
+        return str(error)
+    return ""
+
+
+def _is_for(target: Target, capability: int) -> bool:
     """A cubin also runs on later minor versions of its generation."""
     oldest = capability if capability >= _FIRST_EXACT_CAPABILITY else capability // 10 * 10
     return target.architecture in (f"sm_{number}" for number in range(oldest, capability + 1))
+
+
+def _remedy(wanted: str, gpus: Sequence[Target], cards: Sequence[Card]) -> str:
+    """The device to rebuild for. That doesn't help a card whose driver is too old for it."""
+    if not cards:
+        return wanted if wanted.startswith("cuda") and not gpus else "cpu"
+    outdated = any(_is_for(own, cards[0].capability) and own.driver_version > driver.driver().version for own in gpus)
+    return "cpu" if outdated else f"cuda:{cards[0].ordinal}"
+
+
+def _listed(targets: Sequence[Target], reasons: dict[Target, str]) -> str:
+    return "\n".join(f"  {target.name}: {reasons[target]}" for target in targets)
+
+
+def _refusal(plan: Plan, path: str, reasons: dict[Target, str], needed: str) -> DeviceError:
+    """An engine for several devices is rebuilt for them all, and the one that is needed."""
+    first, *others = plan.targets
+    if others:
+        cause = f"None of the devices that this engine was built for can be used.\n{_listed(plan.targets, reasons)}\n"
+        needed = f"{plan.device},{needed}"
+    else:
+        cause = f"This engine was built for {first.name}. {reasons[first]} "
+    command = shlex.join(["tensorkiln", "build", plan.model, "-o", path, "--device", needed, *plan.build_flags])
+    return DeviceError(f"{cause}Rebuild it with:\n  {command}")

@@ -80,11 +80,11 @@ class Selecting(Selector):
 
     def __init__(self, selector: IAlgorithmSelector, level: int) -> None:
         self._selector, self._most = selector, _TRIED_A_LEVEL * max(level, 1)
-        self._names: dict[str, KernelNames] = collections.defaultdict(KernelNames)
+        self._names: dict[tuple[str, str], KernelNames] = collections.defaultdict(KernelNames)
         self._contexts: dict[KernelInfo, IAlgorithmContext] = {}
 
     def select(self, kernel: KernelInfo, tactics: Sequence[TacticInfo]) -> Iterable[int]:
-        name = self._names[kernel.phase].take(kernel.kind, kernel.layers, kernel.profile)
+        name = self._names[kernel.phase, kernel.device].take(kernel.kind, kernel.layers, kernel.profile)
         context = IAlgorithmContext(name + " (calibration)" * (kernel.phase == "calibration"), kernel)
         self._contexts[kernel] = context
         answer: Any = called_back(

@@ -7,7 +7,7 @@ import logging
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
-from tensorkiln.backends.selection import select_backend
+from tensorkiln.backends.selection import select_backends
 from tensorkiln.dtypes import DType
 from tensorkiln.errors import EngineError, Error
 from tensorkiln.network.bounds import parse_bounds
@@ -76,7 +76,7 @@ class Builder(Logged, Scoped, Closed):
 
     def _traits(self) -> Traits:
         try:
-            return select_backend(devices.to_build_for()).traits(DType.FLOAT16, tf32=True)
+            return select_backends(devices.to_build_for())[0].traits(DType.FLOAT16, tf32=True)
         except Error:
             return Traits()  # The build says what is wrong.
 

@@ -23,8 +23,13 @@ def to_build_for() -> str:
 
 
 def to_run_on() -> str:
-    name = to_build_for()
-    return "cpu" if name.startswith("cpu") else "cuda" if name.startswith("sm") else name
+    """Of several, it is a GPU if one is here, whether or not the engine fits it; the pointers decide."""
+    names = [name.strip() for name in to_build_for().split(",")]
+    gpus = [name for name in names if not name.startswith("cpu")]
+    if not gpus or (len(gpus) < len(names) and not _has_gpu()):
+        return "cpu"
+    card = next((name for name in gpus if not name.startswith("sm")), "cuda")
+    return f"cuda:{driver.current_ordinal()}" if card == "cuda" and len(names) > 1 and _has_gpu() else card
 
 
 def of_pointers() -> Device:

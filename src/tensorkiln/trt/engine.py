@@ -12,7 +12,8 @@ from typing import Any, ClassVar
 
 from tensorkiln.errors import EngineError, InputError
 from tensorkiln.plan import archive
-from tensorkiln.plan.schema import Bundle, Port, Program, ShapeRange
+from tensorkiln.plan.schema import Bundle, Port, Program, ShapeRange, Target
+from tensorkiln.plan.sharing import part_for
 from tensorkiln.runtime.engine import Engine
 from tensorkiln.runtime.loaded import LoadedEngine
 from tensorkiln.runtime.tensors import view_of
@@ -84,6 +85,15 @@ class ICudaEngine(Logged, Scoped):
         """Not before it is needed, as an engine may be built for another machine."""
         return Engine(self._bundle, device=self._device)._load()
 
+    @functools.cached_property
+    def _target(self) -> Target:
+        return Engine(self._bundle, device=self._device)._target()
+
+    @property
+    def _programs(self) -> Sequence[Program]:
+        """One for each profile. An engine for several devices shows those that run here."""
+        return self._bundle.plan.programs_for(self._target)
+
     def _replace(self, bundle: Bundle) -> None:
         """Where only the weights differ they are written in place, so that captured graphs stay valid too."""
 
@@ -92,13 +102,16 @@ class ICudaEngine(Logged, Scoped):
             return programs, own.modules, own.weights.size
 
         old, self._bundle = self._bundle, bundle
-        if "_loaded" in vars(self) and outline(old) == outline(bundle):
-            device = self._loaded.device
+        if "_loaded" not in vars(self):
+            return
+        device = self._loaded.device
+        before, after = (part_for(own, self._target, compact=device.gpu is not None) for own in (old, bundle))
+        if outline(before) == outline(after):
             with device.active():
-                device.write(self._loaded.weights.address, view_of(bundle.weights, "", None), 0)
+                device.write(self._loaded.weights.address, view_of(after.weights, "", None), 0)
                 device.synchronize(0)
         else:
-            vars(self).pop("_loaded", None)
+            del self._loaded
 
     def _place(self, name: str) -> int:
         if name not in self._places:
@@ -114,7 +127,7 @@ class ICudaEngine(Logged, Scoped):
         return place
 
     def _program(self, profile: int) -> Program:
-        programs = self._bundle.plan.programs
+        programs = self._programs
         if not 0 <= profile < len(programs):
             raise RuntimeError(f"There is no profile {profile}: the engine has {len(programs)}, numbered from 0.")
         return programs[profile]
@@ -156,11 +169,11 @@ class ICudaEngine(Logged, Scoped):
 
     @property
     def num_layers(self) -> int:
-        return sum(len(program.kernels) for program in self._bundle.plan.programs)
+        return sum(len(program.kernels) for program in self._programs)
 
     @property
     def num_optimization_profiles(self) -> int:
-        return len(self._bundle.plan.programs)
+        return len(self._programs)
 
     @property
     def num_io_tensors(self) -> int:
@@ -168,7 +181,7 @@ class ICudaEngine(Logged, Scoped):
 
     @property
     def device_memory_size(self) -> int:
-        return max(program.arena_bytes for program in self._bundle.plan.programs)
+        return max(program.arena_bytes for program in self._programs)
 
     device_memory_size_v2 = device_memory_size
 

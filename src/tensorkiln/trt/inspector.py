@@ -29,7 +29,7 @@ class EngineInspector:
     def __init__(self, engine: ICudaEngine) -> None:
         self.execution_context: IExecutionContext | None = None
         self._engine = engine
-        layers = [layer for pair in enumerate(engine._bundle.plan.programs) for layer in _layers(*pair)]
+        layers = [layer for pair in enumerate(engine._programs) for layer in _layers(*pair)]
         is_detailed = engine.profiling_verbosity is ProfilingVerbosity.DETAILED
         self._layers: list[Any] = layers if is_detailed else [layer["Name"] for layer in layers]
 

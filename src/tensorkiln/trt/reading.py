@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 from collections.abc import Collection
 
-from tensorkiln.backends.selection import select_backend
+from tensorkiln.backends.selection import select_backends
 from tensorkiln.calibration.constraints import label
 from tensorkiln.dtypes import DType
 from tensorkiln.errors import BuildError
@@ -93,8 +93,9 @@ def _layer_precisions(blueprint: Blueprint, network: Network, flags: Collection[
         return {}
     names, spellings = {layer.name for layer in network.all_layers()}, {own: name for name, own in PRECISIONS.items()}
     asked = {name: own_type(given) for name, given in blueprint.precisions.items() if name in names}
-    traits = select_backend(device).traits(DType.FLOAT32, tf32=False)
-    usable = {DType.FLOAT32, *traits.half_types, *(traits.code_types if "INT8" in flags else ())} - {DType.FLOAT8}
+    usable = {DType.FLOAT32}
+    for traits in (backend.traits(DType.FLOAT32, tf32=False) for backend in select_backends(device)):
+        usable |= {*traits.half_types, *(traits.code_types if "INT8" in flags else ())} - {DType.FLOAT8}
     for dtype in {*asked.values()}.intersection(spellings) - usable:
         log.warning("Asking for %s in a layer has no effect, as this build has no such arithmetic.", label(dtype))
     return {name: spellings[dtype] for name, dtype in asked.items() if dtype in usable}

@@ -11,7 +11,7 @@ import numpy as np
 from tensorkiln.calibration import ranges
 from tensorkiln.dtypes import Array, DType
 from tensorkiln.errors import EngineError, InputError
-from tensorkiln.plan.schema import Program
+from tensorkiln.plan.schema import Plan
 from tensorkiln.runtime.tensors import view_of
 from tensorkiln.trt import keeping
 from tensorkiln.trt.calibrators import KeptCache
@@ -147,7 +147,7 @@ class Refitter(Logged, Scoped):
         blueprint = dataclasses.replace(
             blueprint, weights={**blueprint.weights, **{name: self._contents(name) for name in self._given}}
         )
-        recipe = dataclasses.replace(self._recipe, device=old.plan.programs[0].target.name)
+        recipe = dataclasses.replace(self._recipe, device=old.plan.device)
         cache = KeptCache(self._ranges) if self._ranges else None
         with listening(self._logger):
             new = recipe.follow(
@@ -156,7 +156,7 @@ class Refitter(Logged, Scoped):
                 BuildCache(None, ()),
                 Progress(shown=False),
                 level=0,
-                selector=_AsBefore(old.plan.programs),
+                selector=_AsBefore(old.plan),
             )
         programs = tuple(map(with_overlap, new.plan.programs, map(overlapping_kernels, old.plan.programs)))
         extras = {**old.extras, **keeping.pack(blueprint, self._recipe, cache)}
@@ -176,13 +176,14 @@ class Refitter(Logged, Scoped):
 class _AsBefore(Selector):
     """New weights may fold differently, and a kernel that is new takes the cost model's choice."""
 
-    def __init__(self, programs: Sequence[Program]) -> None:
+    def __init__(self, plan: Plan) -> None:
         self._tactics: dict[object, list[str]] = {}
-        for profile, program in enumerate(programs):
-            for note in program.kernels:
-                self._tactics.setdefault((profile, note.kind, note.layers), []).append(note.tactic)
+        for target in plan.targets:
+            for profile, program in enumerate(plan.programs_for(target)):
+                for note in program.kernels:
+                    self._tactics.setdefault((target.name, profile, note.kind, note.layers), []).append(note.tactic)
 
     def select(self, kernel: KernelInfo, tactics: Sequence[TacticInfo]) -> Iterable[int]:
-        earlier = self._tactics.get((kernel.profile, kernel.kind, kernel.layers))
+        earlier = self._tactics.get((kernel.device, kernel.profile, kernel.kind, kernel.layers))
         wanted = earlier.pop(0) if earlier else None
         return [place for place, tactic in enumerate(tactics) if tactic.id == wanted]

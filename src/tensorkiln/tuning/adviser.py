@@ -23,7 +23,7 @@ class Adviser:
     """The number of the first routine that it is given."""
 
     def tune(self, tuner: Tuner, routines: Sequence[Routine], phase: Phase) -> Tuned:
-        calls = describe(routines, phase, self.first_profile)
+        calls = describe(routines, phase, tuner.backend.target.name, self.first_profile)
         offers = [tuner.offer(call.kernel) for call in calls.values()]
         shortlists = list(map(self._ask, calls, offers))
         tuned = tuner.tune(list(calls.values()), Picks(shortlists, "the selector", self.strict))

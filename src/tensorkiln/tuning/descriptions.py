@@ -28,12 +28,13 @@ def precision_of(kernel: Kernel) -> str:
     return repr(Arithmetic(min(types, key=lambda dtype: dtype.bits)))
 
 
-def describe(routines: Sequence[Routine], phase: Phase, first: int = 0) -> dict[KernelInfo, Call]:
+def describe(routines: Sequence[Routine], phase: Phase, device: str, first: int = 0) -> dict[KernelInfo, Call]:
     """Every call of each profile's routine, in order."""
-    return dict(pair for profile, routine in enumerate(routines, first) for pair in _describe(routine, profile, phase))
+    described = (_describe(routine, profile, phase, device) for profile, routine in enumerate(routines, first))
+    return dict(pair for pairs in described for pair in pairs)
 
 
-def _describe(routine: Routine, profile: int, phase: Phase) -> Iterator[tuple[KernelInfo, Call]]:
+def _describe(routine: Routine, profile: int, phase: Phase, device: str) -> Iterator[tuple[KernelInfo, Call]]:
     operands = {buffer: _dense(buffer.slot, name) for name, buffer in routine.inputs.items()}
     for index, call in enumerate(routine.calls):
         slot = call.written.slot
@@ -41,6 +42,7 @@ def _describe(routine: Routine, profile: int, phase: Phase) -> Iterator[tuple[Ke
         inputs = (operands.get(buffer) or _dense(buffer.slot) for buffer in call.buffers if buffer is not call.written)
         info = KernelInfo(
             phase=phase,
+            device=device,
             profile=profile,
             index=index,
             kind=call.kind,

@@ -35,7 +35,7 @@ def make_programs(
     assembled = assemble(profiles, tuned, backend, notes)
     programs = assembled.programs
     if backend.overlaps_launches and replay is not None:
-        programs = tuple(map(with_overlap, programs, replay.overlapping(routines)))
+        programs = tuple(map(with_overlap, programs, replay.overlapping(backend.target, routines)))
     elif backend.overlaps_launches and tuner.measures:
         programs = tuple(with_best_overlap(own, assembled, backend, tuner.cache, tuner.timer) for own in programs)
     return dataclasses.replace(assembled, programs=programs)

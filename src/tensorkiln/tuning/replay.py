@@ -24,37 +24,39 @@ _MOST_LISTED = 8
 def record(plan: Plan, routines: Sequence[Routine], tuning_flags: Sequence[str]) -> TacticFile:
     profiles = []
     for routine, program in zip(routines, plan.programs, strict=True):
-        noted = zip(describe([routine], "engine"), program.kernels, strict=True)
+        noted = zip(describe([routine], "engine", program.target.name), program.kernels, strict=True)
         overlapping = overlapping_kernels(program)
         entries = (
             _entry(info, note.tactic, note.time_us, overlap=place in overlapping)
             for place, (info, note) in enumerate(noted)
         )
-        profiles.append(ProfileEntry(tuple(entries)))
-    return TacticFile(plan.programs[0].target.name, plan.precision, tuple(tuning_flags), tuple(profiles))
+        profiles.append(ProfileEntry(program.target.name, tuple(entries)))
+    return TacticFile(plan.precision, tuple(tuning_flags), tuple(profiles))
 
 
 class Replay:
     """A tactic file to follow. Whatever in it can't be followed is a BuildError."""
 
-    def __init__(self, path: files.PathLike, target: Target, precision: str) -> None:
+    def __init__(self, path: files.PathLike, targets: Sequence[Target], precision: str) -> None:
+        """The file may be for other targets too."""
         self.file = tactic_file.read(path)
         self._name = repr(os.fspath(path))
-        for flag, theirs, ours in (
-            ("device", self.file.device, target.name),
-            ("precision", self.file.precision, precision),
+        if not self.file.profiles:
+            raise self._misfit("it has no profiles")
+        devices = dict.fromkeys(profile.device for profile in self.file.profiles)
+        for flag, theirs, lacking in (
+            ("device", ",".join(devices), ",".join(target.name for target in targets if target.name not in devices)),
+            ("precision", self.file.precision, precision * (precision != self.file.precision)),
         ):
-            if theirs != ours:
+            if lacking:
                 raise BuildError(
-                    f"The tactic file {self._name} is for the {flag} {theirs}, but this build is for {ours}. "
+                    f"The tactic file {self._name} is for the {flag} {theirs}, but this build is for {lacking}. "
                     f"Build with --{flag} {theirs}, or write a new one with --save-tactics."
                 )
 
     def tune(self, tuner: Tuner, routines: Sequence[Routine]) -> Tuned:
         assert not tuner.measures
-        if len(routines) != len(self.file.profiles):
-            raise self._misfit(f"it has {len(self.file.profiles)} profiles, where this build has {len(routines)}")
-        entries = [entry for pair in zip(routines, self.file.profiles, strict=True) for entry in self._matched(*pair)]
+        entries = [entry for own in self._entries(tuner.backend.target, routines) for entry in own]
         calls = [call for routine in routines for call in routine.calls]
         shortlists = [
             (self._pick(entry, tuner.offer(call.kernel)),) for entry, call in zip(entries, calls, strict=True)
@@ -66,19 +68,22 @@ class Replay:
         )
         return Tuned(tuple(choices), tuned.support)
 
-    def overlapping(self, routines: Sequence[Routine]) -> list[set[int]]:
+    def overlapping(self, target: Target, routines: Sequence[Routine]) -> list[set[int]]:
         """For each routine, the kernels that overlap the one before."""
-        return [
-            {place for place, entry in enumerate(self._matched(*pair)) if entry.overlap}
-            for pair in zip(routines, self.file.profiles, strict=True)
-        ]
+        return [{place for place, entry in enumerate(own) if entry.overlap} for own in self._entries(target, routines)]
+
+    def _entries(self, target: Target, routines: Sequence[Routine]) -> Iterator[Iterator[KernelEntry]]:
+        profiles = [profile for profile in self.file.profiles if profile.device == target.name]
+        if len(routines) != len(profiles):
+            raise self._misfit(f"it has {len(profiles)} profiles, where this build has {len(routines)}")
+        return map(self._matched, routines, profiles)
 
     def _matched(self, routine: Routine, profile: ProfileEntry) -> Iterator[KernelEntry]:
         """An entry for each call. Their order matters only among those that look alike."""
         unused: dict[Hashable, list[KernelEntry]] = {}
         for entry in profile.kernels:
             unused.setdefault(_identity(entry), []).append(entry)
-        for wanted in map(_entry, describe([routine], "engine")):
+        for wanted in map(_entry, describe([routine], "engine", profile.device)):
             if not (alike := unused.get(_identity(wanted))):
                 rivals = (entry for own in unused.values() for entry in own if entry.layers == wanted.layers)
                 rival = next(rivals, None)

@@ -31,6 +31,8 @@ class KernelInfo:
 
     phase: Phase
     """Whether it is for the engine that calibration runs, or for the one that the build returns."""
+    device: str
+    """What it is compiled for, such as "sm_90" or "cpu:avx2"."""
     profile: int
     index: int
     """Its place among the profile's kernels."""
@@ -76,7 +78,7 @@ class Selector:
         return ()
 
     def report(self, kernels: Sequence[KernelInfo], winners: Sequence[TacticInfo]) -> None:
-        """Called at the end of each phase, with every kernel and the tactic that it uses.
+        """Called at the end of each phase for each device, with every kernel and the tactic that it uses.
 
         Calibration builds each profile when its first batch comes, and so reports them one by one.
         """

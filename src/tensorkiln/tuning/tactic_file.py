@@ -41,16 +41,17 @@ class KernelEntry:
 
 @dataclass(frozen=True)
 class ProfileEntry:
+    device: str
     kernels: tuple[KernelEntry, ...]
 
 
 @dataclass(frozen=True)
 class TacticFile:
-    device: str
     precision: str
     tuning_flags: tuple[str, ...]
     """The flags that steered the choice, which a replayed engine records in place of its own."""
     profiles: tuple[ProfileEntry, ...]
+    """One for each device and profile."""
 
 
 def check_destination(path: files.PathLike) -> None:
