@@ -7,6 +7,8 @@ import errno
 import os
 import secrets
 import stat
+import sys
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO, TypeAlias
@@ -14,6 +16,9 @@ from typing import BinaryIO, TypeAlias
 from tensorkiln.errors import Error
 
 PathLike: TypeAlias = "str | os.PathLike[str]"
+
+_NOT_IN_WINDOWS_NAMES = '<>:"|?*'
+_RETRY_DELAYS_S = (0.01, 0.02, 0.05, 0.1, 0.2, 0.5)
 
 
 @contextlib.contextmanager
@@ -30,12 +35,31 @@ def replacing(path: PathLike, *, durable: bool = True) -> Iterator[BinaryIO]:
             if durable:
                 stream.flush()
                 os.fsync(stream.fileno())
-        with contextlib.suppress(FileNotFoundError):
-            temporary.chmod(stat.S_IMODE(target.stat().st_mode))
-        temporary.replace(target)
+        _take_place(temporary, target)
     finally:
         with contextlib.suppress(OSError):
             temporary.unlink()
+
+
+if sys.platform == "win32":
+
+    def _take_place(temporary: Path, target: Path) -> None:
+        """Neither may be open, as they often are for a moment: in a virus scanner, an indexer or another build."""
+        for delay_s in _RETRY_DELAYS_S:
+            try:
+                temporary.replace(target)
+            except PermissionError:
+                time.sleep(delay_s)
+            else:
+                return
+        raise PermissionError(errno.EACCES, "it is read-only, or another program has it open")
+
+else:
+
+    def _take_place(temporary: Path, target: Path) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            temporary.chmod(stat.S_IMODE(target.stat().st_mode))
+        temporary.replace(target)
 
 
 def check_writable(path: PathLike) -> None:
@@ -47,10 +71,19 @@ def check_writable(path: PathLike) -> None:
 
 def explain(error: OSError) -> str:
     """The cause of a file error, as a phrase."""
+    if sys.platform == "win32" and error.errno == errno.EACCES and error.filename and os.path.isdir(error.filename):  # noqa: PTH112
+        return "it is a folder"
     return (error.strerror or str(error)).lower()
 
 
+def identity(path: PathLike) -> str:
+    """The same for every spelling of a path, whether or not the file exists yet."""
+    return os.path.normcase(os.path.realpath(path))
+
+
 def _resolve(path: PathLike) -> Path:
+    if sys.platform == "win32" and set(Path(path).name) & set(_NOT_IN_WINDOWS_NAMES):
+        raise OSError(errno.EINVAL, f"a file's name can't hold any of {_NOT_IN_WINDOWS_NAMES}")
     target = Path(os.path.realpath(path))
     if target.is_dir() or os.fspath(path).endswith(("/", os.sep)):
         raise IsADirectoryError(errno.EISDIR, "it is a folder")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import logging
 import sys
 
@@ -12,7 +13,7 @@ from tensorkiln.cli.bench import bench
 from tensorkiln.cli.build import build
 from tensorkiln.cli.inspect import inspect
 from tensorkiln.cli.run import run
-from tensorkiln.cli.shim import shim
+from tensorkiln.cli.shim import shim, shimmed_arguments
 from tensorkiln.cli.text import printable
 from tensorkiln.cli.trtexec import trtexec
 from tensorkiln.cli.verify import verify
@@ -36,12 +37,16 @@ for _subcommand in (build, run, bench, inspect, verify, shim, trtexec):
 
 
 def main() -> None:
-    if sys.argv[1:2] != [trtexec.name]:  # It has a log of its own.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # A name may have letters that its encoding lacks.
+    arguments = [*shimmed_arguments(sys.argv[0]), *sys.argv[1:]]
+    if arguments[:1] != [trtexec.name]:  # It has a log of its own.
         log = logging.getLogger("tensorkiln")
         log.addHandler(_Log())
         log.setLevel(logging.INFO)
     try:
-        command(prog_name="tensorkiln")
+        # Given the arguments, click does not expand wildcards in them, as it would on Windows.
+        command(arguments, prog_name="tensorkiln")
     except Error as error:
         click.echo("error: " + "\n".join(map(printable, str(error).split("\n"))), err=True)
         sys.exit(1)

@@ -78,7 +78,7 @@ def check_build_paths(keywords: Mapping[str, Any], *sources: str | None, engine:
         if path is not None:
             replayed = None if kind == "tactic file" else keywords["load_tactics"]
             refuse_to_overwrite(path, *sources, keywords["calibration"], replayed)
-            if (other := taken.setdefault(os.path.realpath(path), kind)) != kind:
+            if (other := taken.setdefault(files.identity(path), kind)) != kind:
                 raise Error(
                     f"The {other} and the {kind} would both be {outputs[other]!r}. Choose another path for one."
                 )

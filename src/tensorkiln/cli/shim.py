@@ -6,6 +6,8 @@ So child processes find them too, and nothing that is installed is shadowed for 
 
 from __future__ import annotations
 
+import contextlib
+import ctypes
 import hashlib
 import importlib
 import os
@@ -26,6 +28,8 @@ from tensorkiln.errors import Error
 
 _DISTRIBUTIONS = ("tensorrt", "tensorrt_cu11", "tensorrt_cu12", "tensorrt_cu13")
 _CANNOT_RUN, _NOT_FOUND = 126, 127
+# What trtexec's stand-ins on Windows can't hold themselves: a batch file is read in the console's code page.
+_PYTHON_VARIABLE, _VERSION_VARIABLE = "TENSORKILN_SHIM_PYTHON", "TENSORKILN_SHIM_TRT"
 
 # It may be imported by a Python that is too old for tensorkiln itself, and must still explain itself there.
 _PACKAGE = '''\
@@ -38,7 +42,7 @@ try:
 except ModuleNotFoundError as _error:
     raise ImportError(
         "Under `tensorkiln shim`, tensorrt is tensorkiln's, but %s has no module %s. Install tensorkiln for that "
-        "Python, or run the command with %s." % (_sys.executable, _error.name, {python!r})
+        "Python, or run the command with %s." % (_sys.executable, _error.name, {python!a})
     ) from None
 
 __version__ = _api.__version__
@@ -57,7 +61,8 @@ def shim(*, trt: str, command: Sequence[str]) -> None:
 
     TENSORKILN_DEVICE picks the device. The exit status is the command's.
     """
-    folder, environment = _keep(_stand_ins(trt)), dict(os.environ)
+    folder = _keep(_stand_ins(trt))
+    environment = os.environ | {_PYTHON_VARIABLE: sys.executable, _VERSION_VARIABLE: trt}
     for variable, part, default in (("PATH", "bin", os.defpath), ("PYTHONPATH", "lib", "")):
         environment[variable] = os.pathsep.join(filter(None, (str(folder / part), environment.get(variable, default))))
     try:
@@ -69,36 +74,52 @@ def shim(*, trt: str, command: Sequence[str]) -> None:
         sys.exit(_NOT_FOUND if is_missing else _CANNOT_RUN)
 
 
-def _stand_ins(trt: str) -> dict[str, str]:
-    """Each file's text, by its path."""
+def shimmed_arguments(program: str) -> list[str]:
+    """The arguments that are implied when the `tensorkiln` command is started under that name."""
+    is_stand_in = Path(program).stem.lower() == "trtexec" and _VERSION_VARIABLE in os.environ
+    return ["trtexec", f"--trt={os.environ[_VERSION_VARIABLE]}"] if is_stand_in else []
+
+
+def _stand_ins(trt: str) -> dict[str, bytes]:
+    """Each file's contents, by its path."""
     api = importlib.import_module(options.TRT_APIS[trt])
-    trtexec = [sys.executable, "-P", "-m", "tensorkiln", "trtexec", f"--trt={trt}"]
     texts = {"lib/tensorrt/__init__.py": _PACKAGE.format(api=api.__name__, python=sys.executable)}
     for name in _DISTRIBUTIONS:
         texts[f"lib/{name}-{api.__version__}.dist-info/METADATA"] = _METADATA.format(name=name, version=api.__version__)
-    texts["bin/trtexec"] = f'#!/bin/sh\nexec {shlex.join(trtexec)} "$@"\n'
-    if sys.platform == "win32":
-        texts["bin/trtexec.cmd"] = f"@{subprocess.list2cmdline(trtexec)} %*\r\n"
-    return texts
+    return {name: text.encode() for name, text in texts.items()} | _trtexec(trt)
 
 
-def _keep(texts: Mapping[str, str]) -> Path:
+def _trtexec(trt: str) -> dict[str, bytes]:
+    arguments = f"-P -m tensorkiln trtexec --trt={trt}"
+    if sys.platform != "win32":
+        return {"bin/trtexec": os.fsencode(f'#!/bin/sh\nexec {shlex.quote(sys.executable)} {arguments} "$@"\n')}
+    from importlib import metadata
+
+    # Without a shell, Windows finds only an .exe, so it is a copy of the one that was installed for `tensorkiln`.
+    with contextlib.suppress(metadata.PackageNotFoundError, OSError):
+        for path in metadata.files("tensorkiln") or ():
+            if path.name == "tensorkiln.exe":
+                return {"bin/trtexec.exe": path.read_binary()}
+    return {"bin/trtexec.cmd": f'@"%{_PYTHON_VARIABLE}%" {arguments} %*\r\n'.encode()}
+
+
+def _keep(stand_ins: Mapping[str, bytes]) -> Path:
     """The folder is named for its contents, so commands that run at the same time never disturb each other."""
     from tensorkiln.tuning.cache import default_folder  # Other commands run without the compiler.
 
-    folder = default_folder().absolute() / "shims" / hashlib.sha256(ascii(texts).encode()).hexdigest()[:16]
+    folder = default_folder().absolute() / "shims" / hashlib.sha256(ascii(stand_ins).encode()).hexdigest()[:16]
     try:
-        return _fill(folder, texts)
+        return _fill(folder, stand_ins)
     except OSError:
         with files.writing("the stand-ins for TensorRT", folder, Error):
-            return _fill(Path(tempfile.mkdtemp(prefix="tensorkiln-shim-")), texts)
+            return _fill(Path(tempfile.mkdtemp(prefix="tensorkiln-shim-")), stand_ins)
 
 
-def _fill(folder: Path, texts: Mapping[str, str]) -> Path:
+def _fill(folder: Path, stand_ins: Mapping[str, bytes]) -> Path:
     if os.pathsep in str(folder):
         raise OSError(f"a folder on PATH can't have {os.pathsep!r} in its name")
-    for name, text in texts.items():
-        path, contents = folder / name, os.fsencode(text)
+    for name, contents in stand_ins.items():
+        path = folder / name
         if not path.is_file() or path.read_bytes() != contents:
             path.parent.mkdir(parents=True, exist_ok=True)
             with files.replacing(path, durable=False) as stream:
@@ -115,7 +136,8 @@ def _become(command: Sequence[str], environment: Mapping[str, str]) -> None:
         # There is no exec. The console sends Ctrl-C to the command as well, which decides what it means.
         signal.signal(signal.SIGINT, lambda *_: None)
         program = shutil.which(command[0], path=environment["PATH"]) or command[0]
-        sys.exit(subprocess.call([program, *command[1:]], env=environment))
+        status = subprocess.call([program, *command[1:]], env=environment)
+        sys.exit(ctypes.c_int32(status).value)  # That of a crash has its top bit set.
     for number in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(number, signal.SIG_DFL)  # Python ignores them, which the command would inherit.
     os.execvpe(command[0], list(command), environment)

@@ -7,9 +7,9 @@ import functools
 import graphlib
 import itertools
 import logging
-import shlex
 from collections.abc import Mapping, Sequence
 
+from tensorkiln import shell
 from tensorkiln.dtypes import DType
 from tensorkiln.errors import ModelError
 from tensorkiln.ir import primitives, sizes
@@ -166,7 +166,7 @@ def _inputs_of(values: Sequence[Value]) -> list[Value]:
 
 
 def _bound_flag(name: str) -> str:
-    return f"--bound {shlex.quote(name + '=1000')} (from Python, bounds={ {name: 1000} })"
+    return f"--bound {shell.quote(name + '=1000')} (from Python, bounds={ {name: 1000} })"
 
 
 def _value_of(tensor: Tensor, values: dict[Tensor, Value], reader: str) -> Value:

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import operator
-import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
+from tensorkiln import shell
 from tensorkiln.errors import BuildError
 from tensorkiln.ir import sizes
 from tensorkiln.network.network import Network, NetworkInput
@@ -128,7 +128,7 @@ def _missing_shapes_message(entries: Sequence[NetworkInput]) -> str:
             entry.tensor.name + "=" + ":".join("x".join(map(str, example(entry, batch))) for batch in batches)
             for entry in entries
         )
-        return " ".join(f"--shape {shlex.quote(value)}" for value in values)
+        return " ".join(f"--shape {shell.quote(value)}" for value in values)
 
     found = " and ".join(
         f"{entry.tensor.name!r} {'of no declared shape' if entry.dimensions is None else _declared(entry.dimensions)}"

@@ -7,7 +7,6 @@ import ctypes
 import functools
 import itertools
 import math
-import mmap
 import os
 import platform
 import queue
@@ -21,13 +20,17 @@ from pathlib import Path
 import numpy as np
 
 from tensorkiln.dtypes import Array, DType
-from tensorkiln.errors import DeviceError, OutOfMemoryError
+from tensorkiln.errors import OutOfMemoryError
 from tensorkiln.plan.memory import aligned_bytes
 from tensorkiln.plan.schema import Entry
+from tensorkiln.runtime.code import IS_WINDOWS_X64, Blob, Pages
 from tensorkiln.runtime.device import Device, Dispatch, Function, Marker, Memory, Script, Work
 from tensorkiln.runtime.tensors import View, array_at
 
-_SCHEDULER = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p, ctypes.c_void_p)
+# CPUID's eax for a leaf and a subleaf, by Microsoft's convention:
+# push rbx; mov eax, ecx; mov ecx, edx; cpuid; pop rbx; ret
+_CPUID = bytes.fromhex("53 89c8 89d1 0fa2 5b c3")
+_FIRST_CORE_KEY = r"HARDWARE\DESCRIPTION\System\CentralProcessor\0"
 _COUNTER_WORDS = 16
 _SHARES_A_THREAD = 8
 # Waking a thread takes about this long, so shorter runs stay on the caller's.
@@ -38,21 +41,42 @@ def missing_features(features: Sequence[str]) -> list[str]:
     """They have NumPy's names, or Linux's where NumPy does not look for them."""
     from numpy._core import _multiarray_umath  # type: ignore[attr-defined,unused-ignore]
 
-    known, flags = _multiarray_umath.__cpu_features__, _first_core().get("flags", "").upper().split()
+    known = _multiarray_umath.__cpu_features__
+    if IS_WINDOWS_X64:
+        known = {"AVX_VNNI": known["AVX2"] and _has_avx_vnni()} | known
+    flags = _first_core().get("flags", "").upper().split()
     return [feature for feature in features if not known.get(feature, feature in flags)]
 
 
 @functools.cache
+def _has_avx_vnni() -> bool:
+    """For Windows, which does not say. AVX2 must be there: then so is CPUID's leaf 7, and the registers are saved."""
+    pages = Pages(_CPUID)
+    cpuid = ctypes.CFUNCTYPE(ctypes.c_uint32, ctypes.c_uint32, ctypes.c_uint32)(pages.address)
+    return cpuid(7, 0) >= 1 and bool(cpuid(7, 1) & 1 << 4)
+
+
+@functools.cache
 def _first_core() -> dict[str, str]:
-    with contextlib.suppress(OSError), Path("/proc/cpuinfo").open() as lines:
-        fields = (line.partition(":") for line in itertools.takewhile(str.strip, lines))
-        return {name.strip(): value.strip() for name, _, value in fields}
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError), Path("/proc/cpuinfo").open(encoding="ascii", errors="replace") as lines:
+            fields = (line.partition(":") for line in itertools.takewhile(str.strip, lines))
+            return {name.strip(): value.strip() for name, _, value in fields}
     return {}
 
 
 def processor_name() -> str:
-    if fields := _first_core():
-        return f"{fields.get('model name')} (family {fields.get('cpu family')}, model {fields.get('model')})"
+    if sys.platform == "win32":
+        import winreg
+
+        with contextlib.suppress(OSError), winreg.OpenKey(winreg.HKEY_LOCAL_MACHINE, _FIRST_CORE_KEY) as key:
+            name, model = (winreg.QueryValueEx(key, field)[0] for field in ("ProcessorNameString", "Identifier"))
+            return f"{name.strip()} ({model})"
+    fields = _first_core()
+    if "CPU part" in fields:
+        return f"{platform.machine()} (implementer {fields.get('CPU implementer')}, part {fields['CPU part']})"
+    if "model name" in fields:
+        return f"{fields['model name']} (family {fields.get('cpu family')}, model {fields.get('model')})"
     return platform.processor() or platform.machine()
 
 
@@ -60,26 +84,9 @@ def usable_cores() -> int:
     """The cores that this process may run on, within a container's quota."""
     count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     with contextlib.suppress(OSError, ValueError):
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_bytes().split()
         count = min(count, math.ceil(int(quota) / int(period)))
     return count
-
-
-class _Code:
-    """A blob, mapped so that it can be run but not written. It starts with the scheduler."""
-
-    def __init__(self, blob: bytes) -> None:
-        if sys.platform != "linux":
-            raise DeviceError(f"CPU engines run on Linux only, not on {platform.system()}.")
-        library = ctypes.CDLL(None, use_errno=True)
-        self._pages = mmap.mmap(-1, len(blob), flags=mmap.MAP_PRIVATE)
-        self._pages.write(blob)
-        self.address = ctypes.addressof(ctypes.c_char.from_buffer(self._pages))
-        if library.mprotect(ctypes.c_void_p(self.address), ctypes.c_size_t(len(blob)), mmap.PROT_READ | mmap.PROT_EXEC):
-            reason = os.strerror(ctypes.get_errno())
-            raise DeviceError(f"The system does not let this process run generated code ({reason}).")
-        self.schedule = _SCHEDULER(self.address)
-        self.give_way = ctypes.cast(library.sched_yield, ctypes.c_void_p).value
 
 
 class _Helpers:
@@ -133,7 +140,7 @@ class _CpuScript(Script):
         if not self.dispatches:
             return
         code = self.dispatches[0].function.owner
-        assert isinstance(code, _Code)
+        assert isinstance(code, Blob)
         # The counters are new for each run, as a helper may still come to look at the last run's.
         counters = self._counters_type()
 
@@ -185,7 +192,7 @@ class CpuDevice(Device):
         ctypes.memset(address, byte, size_bytes)
 
     def load(self, modules: Mapping[str, bytes], entries: Sequence[Entry]) -> list[Function]:
-        codes = {name: _Code(modules[name]) for name in {entry.module for entry in entries}}
+        codes = {name: Blob(modules[name]) for name in {entry.module for entry in entries}}
         return [Function(codes[entry.module].address + entry.offset, entry, codes[entry.module]) for entry in entries]
 
     def script(self, dispatches: Sequence[Dispatch]) -> Script:

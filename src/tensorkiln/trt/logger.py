@@ -39,7 +39,9 @@ class Logger(ILogger):
 
     def log(self, severity: _Severity, msg: str) -> None:
         if int(severity) <= int(self.min_severity):
-            sys.stdout.write(f"{time_mark()} [TRT] {severity_mark(severity)} {msg}\n")
+            encoding = getattr(sys.stdout, "encoding", None) or "utf-8"  # It may lack letters that a name has.
+            text = str(msg).encode(encoding, "backslashreplace").decode(encoding)
+            sys.stdout.write(f"{time_mark()} [TRT] {severity_mark(severity)} {text}\n")
             sys.stdout.flush()
 
 

@@ -19,6 +19,13 @@ from typing import Any
 
 from tensorkiln.errors import BuildError
 
+# On Windows, Ctrl-C is noticed only between waits.
+_LONGEST_WAIT_S = 0.2
+_DYING_S = 5.0
+_WINDOWS_CRASHES = {0xC0000005: "access violation", 0xC000001D: "illegal instruction", 0xC00000FD: "stack overflow"}
+# Ended from outside, as when the system is out of memory.
+_KILLED = (1, 0xC0000017, 0xC000012D) if sys.platform == "win32" else (-9,)
+
 
 @dataclass(frozen=True)
 class Job:
@@ -42,13 +49,19 @@ class _Worker:
         environment = os.environ | {
             "PYTHONPATH": os.pathsep.join(os.path.abspath(path) for path in sys.path),  # noqa: PTH100
             "OPENBLAS_NUM_THREADS": "1",
-            "TMPDIR": self._folder.name,
+            "PYTHONIOENCODING": "utf-8",
+            **dict.fromkeys(("TMPDIR", "TMP", "TEMP"), self._folder.name),
         }
         environment.pop("TRITON_INTERPRET", None)
         command = [sys.executable, "-P", "-m", "tensorkiln.tuning.worker"]
         try:
             self._process = subprocess.Popen(
-                command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=self._printed, env=environment
+                command,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=self._printed,
+                env=environment,
+                creationflags=getattr(subprocess, "CREATE_NO_WINDOW", 0),
             )
         except OSError as error:
             raise BuildError(f"Can't start a compiler process with {sys.executable!r}: {error}.") from None
@@ -74,19 +87,29 @@ class _Worker:
         code = self._process.wait()
         self._printed.seek(max(self._printed.seek(0, os.SEEK_END) - 2000, 0))
         last_words = self._printed.read().decode(errors="replace").strip().splitlines()[-1:]
-        how = signal.strsignal(-code) if code < 0 else f"exit code {code}"
-        # SIGKILL comes from outside, as when the system is out of memory.
-        return Failure(": ".join([f"it crashed its worker ({how})", *last_words]), lasting=code != -9)
+        return Failure(": ".join([f"it crashed its worker ({_ending(code)})", *last_words]), code not in _KILLED)
 
     def stop(self) -> None:
+        assert self._process.stdin is not None
+        assert self._process.stdout is not None
         self._process.kill()
-        self._process.wait()
-        self._reader.join()
-        for stream in (self._process.stdin, self._process.stdout, self._printed):
-            with contextlib.suppress(OSError):
-                assert stream is not None
-                stream.close()
+        # In a virtual environment on Windows, that was a launcher. The Python behind it ends with its input.
+        with contextlib.suppress(OSError):
+            self._process.stdin.close()
+        # A process that is stuck inside a driver outlives being killed, and is left behind.
+        self._reader.join(_DYING_S)
+        if not self._reader.is_alive():
+            self._process.stdout.close()
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self._process.wait(_DYING_S)
+        self._printed.close()
         self._folder.cleanup()
+
+
+def _ending(code: int) -> str | None:
+    if code < 0:
+        return signal.strsignal(-code)
+    return _WINDOWS_CRASHES.get(code, f"exit code {code:#x}" if code > 0xFFFF else f"exit code {code}")
 
 
 class Pool:
@@ -109,9 +132,12 @@ class Pool:
                 self._busy[worker] = (place, time.monotonic() + job.deadline_s)
                 worker.send(job)
             worker = min(self._busy, key=lambda busy: self._busy[busy][1])
+            left_s = max(self._busy[worker][1] - time.monotonic(), 0)
             try:
-                worker, reply = self._replies.get(timeout=max(self._busy[worker][1] - time.monotonic(), 0))
+                worker, reply = self._replies.get(timeout=min(left_s, _LONGEST_WAIT_S))
             except queue.Empty:
+                if left_s > _LONGEST_WAIT_S:
+                    continue
                 reply = ("late", None)
             if worker in self._busy:
                 place = self._busy[worker][0]

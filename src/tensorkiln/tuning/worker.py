@@ -19,14 +19,13 @@ from tensorkiln.errors import OutOfMemoryError
 def main() -> None:
     # Ctrl-C is the parent's to handle. Whatever compilers print must stay out of the replies.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    replies = os.fdopen(os.dup(sys.stdout.fileno()), "wb")
+    calls, replies = os.fdopen(os.dup(sys.stdin.fileno()), "rb"), os.fdopen(os.dup(sys.stdout.fileno()), "wb")
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
-    if sys.platform != "win32":
-        import resource
-
-        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    # On Windows, a library that looks at standard input as it loads would wait for the thread that is reading it.
+    os.dup2(os.open(os.devnull, os.O_RDONLY), sys.stdin.fileno())
+    _crash_quietly()
     requests: queue.SimpleQueue[bytes] = queue.SimpleQueue()
-    threading.Thread(target=_listen, args=(sys.stdin.buffer, requests), daemon=True).start()
+    threading.Thread(target=_listen, args=(calls, requests), daemon=True).start()
     while True:
         try:
             function, arguments = pickle.loads(requests.get())
@@ -37,6 +36,18 @@ def main() -> None:
             reply = ("failed", _summary(error))
         pickle.dump(reply, replies)
         replies.flush()
+
+
+def _crash_quietly() -> None:
+    """With no core file, and no dialogue box to wait for."""
+    if sys.platform == "win32":
+        import msvcrt
+
+        msvcrt.SetErrorMode(msvcrt.SEM_FAILCRITICALERRORS | msvcrt.SEM_NOGPFAULTERRORBOX)
+    else:
+        import resource
+
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 
 
 def _listen(stream: BinaryIO, requests: queue.SimpleQueue[bytes]) -> None:

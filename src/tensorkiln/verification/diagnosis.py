@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import math
-import shlex
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
 
+from tensorkiln import shell
 from tensorkiln.dtypes import Array, DType
 from tensorkiln.network.network import Network
 from tensorkiln.plan.schema import KernelNote
@@ -37,7 +37,7 @@ class Finding:
         first, *others = self.layers or ["?"]
         fused = f" (fused with {', '.join(map(repr, others))})" if others else ""
         text = f"The first layer that goes wrong is {first!r}{fused}: tensor {self.tensor!r} {self.detail}."
-        flags = " ".join(f"--layer-precision {shlex.quote(f'{name}=fp32')}" for name in self.layer_precisions)
+        flags = " ".join(f"--layer-precision {shell.quote(f'{name}=fp32')}" for name in self.layer_precisions)
         return f"{text}\nTo keep it in FP32, build with:\n  {flags}" if flags else text
 
 

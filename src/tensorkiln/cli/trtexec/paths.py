@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -54,7 +53,7 @@ def check(settings: Settings, further: Iterable[tuple[str, str]] = ()) -> None:
     taken: dict[str, str] = {}
     for flag, path in (*destinations(settings), *further):
         refuse_to_overwrite(path, *(source for _, source in sources(settings)))
-        if (real := os.path.realpath(path)) in taken:
+        if (real := files.identity(path)) in taken:
             raise Error(f"--{taken[real]} and --{flag} would both write {path!r}. Choose another path for one.")
         taken[real] = flag
         with files.writing(f"the file of --{flag}", path, Error):

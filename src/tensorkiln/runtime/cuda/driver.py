@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import os
+import re
 import sys
 from ctypes import POINTER, byref, c_char_p, c_float, c_int, c_size_t, c_ubyte, c_uint, c_uint64, c_void_p
 from dataclasses import dataclass
@@ -88,6 +89,16 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {
 _OLDEST_VERSION = 12000
 _DRIVER_RELEASES = {12000: 525, 12080: 570}
 _OUT_OF_MEMORY, _NOT_INITIALISED, _NO_DEVICE = 2, 3, 100
+_SYSTEM32_ONLY = 0x800
+NO_GPU = "The NVIDIA driver finds no GPU. Check CUDA_VISIBLE_DEVICES and nvidia-smi."
+_REINSTALL = "Install the driver again."
+_CURES = {
+    34: "Take the CUDA toolkit's stubs folder off the library path, as the library there is no driver.",
+    46: "Wait for the program that has the GPU to itself, which nvidia-smi shows.",
+    802: "Start nvidia-fabricmanager, of the same release as the driver.",
+    803: "Restart the machine, as the driver's library and kernel module are of different releases.",
+    804: "Take the cuda-compat folder off the library path, or update the driver.",
+}
 _PROCESSOR_COUNT, _CACHE_BYTES, _MAJOR, _MINOR, _SHARED_BYTES = 16, 38, 75, 76, 97
 
 
@@ -102,7 +113,16 @@ class Card:
 
 
 def open_library() -> Any:
-    return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+    """Raises OSError if there is none, and DeviceError if there is one that can't be loaded."""
+    try:
+        if sys.platform == "win32":
+            # Anywhere else, a file of that name could be anybody's.
+            return ctypes.CDLL("nvcuda.dll", winmode=_SYSTEM32_ONLY)
+        return ctypes.CDLL("libcuda.so.1")
+    except OSError as error:
+        if isinstance(error, FileNotFoundError) or re.search(r"libcuda\.so\.1: .*No such file", str(error)):
+            raise
+        raise DeviceError(f"The NVIDIA driver can't be loaded: {error}. {_REINSTALL}") from None
 
 
 class Driver:
@@ -123,12 +143,16 @@ class Driver:
         if self.version < version:
             release = f" (release {_DRIVER_RELEASES[version]} or newer)" if version in _DRIVER_RELEASES else ""
             raise DeviceError(
-                f"The NVIDIA driver supports CUDA {_spelled(self.version)}, but this needs "
-                f"CUDA {_spelled(version)}{release}. Update the driver."
+                f"The NVIDIA driver supports CUDA {spelled(self.version)}, but this needs "
+                f"CUDA {spelled(version)}{release}. Update the driver."
             )
 
     def call(self, name: str, *arguments: Any) -> None:
-        if code := self._functions[name](*arguments):
+        try:
+            function = self._functions[name]
+        except KeyError:
+            raise DeviceError(f"The NVIDIA driver's library has no {name}. {_REINSTALL}") from None
+        if code := function(*arguments):
             raise self._error(name, code)
 
     def get(self, kind: Any, name: str, *arguments: Any) -> int:
@@ -141,15 +165,17 @@ class Driver:
         if code == _OUT_OF_MEMORY:
             return OutOfMemoryError("The GPU is out of memory. Free some, or build for smaller shapes.")
         if code == _NO_DEVICE:
-            return DeviceError("The NVIDIA driver finds no GPU. Check CUDA_VISIBLE_DEVICES and nvidia-smi.")
+            return DeviceError(NO_GPU)
         if code == _NOT_INITIALISED and self.process != os.getpid():
             return DeviceError("A process can't use the GPU after a fork. Start workers with the spawn method.")
         text = c_char_p()
-        self._functions["cuGetErrorString"](code, byref(text))
-        return DeviceError(f"The NVIDIA driver failed in {name}: {(text.value or b'unknown error').decode()} ({code}).")
+        if describe := self._functions.get("cuGetErrorString"):
+            describe(code, byref(text))
+        cause = (text.value or b"unknown error").decode(errors="replace")
+        return DeviceError(f"The NVIDIA driver failed in {name}: {cause} ({code}). {_CURES.get(code, '')}".rstrip())
 
 
-def _spelled(version: int) -> str:
+def spelled(version: int) -> str:
     return f"{version // 1000}.{version % 1000 // 10}"
 
 
