@@ -19,6 +19,8 @@ from tensorkiln.ir.sizes import Axis, Size
 _LINE_BYTES = 64
 _CACHE_BYTES = 512 << 10
 _CYCLES_A_MICROSECOND = 3000
+_MOST_AARCH64_SUMS = 20
+"""LLVM loads the next terms early there, so a tile with more spills in its innermost loop."""
 
 
 def plain_tile(kernel: Contraction, isa: InstructionSet) -> Tactic:
@@ -37,6 +39,7 @@ def tile_shapes(kernel: Contraction, isa: InstructionSet, spare_registers: int) 
     lanes = isa.lanes if 2 * most_columns > isa.lanes else min(isa.lanes, 8)
     for vectors in (1, 2, 3, 4, 5, 6, 8):
         fitting = min((isa.registers - spare_registers) // vectors - 1, 12, most_rows)
+        fitting = fitting if isa.is_x86 else min(fitting, _MOST_AARCH64_SUMS // vectors)
         if fitting < 1 or (vectors - 1) * lanes >= most_columns:
             continue
         least_waste = min(range(fitting, fitting // 2, -1), key=lambda rows: sizes.round_up(typical_rows, rows))
