@@ -117,7 +117,9 @@ def test_each_device_runs_its_own_part_and_a_gpu_gets_only_its_weights(fake_driv
     engine = tk.load(path, device="cpu")
     assert engine.device == names("cpu")[0]
     assert_matches(targets.run_guarded(engine, INPUTS), WANTED, 2e-5)
-    assert tk.verify(MODEL, engine).tolerance == 1e-4
+    verification = tk.verify(MODEL, engine)
+    assert (verification.passed, verification.tolerance) == (True, 1e-4)
+    assert f"its code for {engine.device}. It was not run for sm_90, sm_80" in str(verification)
     assert calibrating.saved(engine, tmp_path) == path.read_bytes()
 
 

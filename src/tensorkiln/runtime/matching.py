@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import logging
 import re
-import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from tensorkiln import shell
 from tensorkiln.errors import DeviceError
 from tensorkiln.plan.schema import Plan, Target
 from tensorkiln.runtime import cpu
@@ -118,5 +118,5 @@ def _refusal(plan: Plan, path: str, reasons: dict[Target, str], needed: str) -> 
         needed = f"{plan.device},{needed}"
     else:
         cause = f"This engine was built for {first.name}. {reasons[first]} "
-    command = shlex.join(["tensorkiln", "build", plan.model, "-o", path, "--device", needed, *plan.build_flags])
+    command = shell.join(["tensorkiln", "build", plan.model, "-o", path, "--device", needed, *plan.build_flags])
     return DeviceError(f"{cause}Rebuild it with:\n  {command}")

@@ -33,6 +33,10 @@ class Verification:
     """Each output's relative L2 error. It is infinite for another shape, integer, NaN or infinity."""
     finding: Finding | None
     """Where things first go wrong. An overflow or a NaN is reported even if the outputs match."""
+    device: str
+    """Which of the engine's devices was run."""
+    unchecked: tuple[str, ...]
+    """The others."""
 
     @property
     def passed(self) -> bool:
@@ -45,6 +49,8 @@ class Verification:
             for name, error in self.errors.items()
         ]
         lines.append("The engine matches." if self.passed else "The engine does not match.")
+        if self.unchecked:
+            lines.append(f"That is its code for {self.device}. It was not run for {', '.join(self.unchecked)}.")
         return "\n".join(lines + ([] if self.finding is None else [str(self.finding)]))
 
 
@@ -100,6 +106,6 @@ def verify(
     reference, wanted = run_reference(proto, path, arrays, {kernel.tensor.name for kernel in kernels if kernel.tensor})
     errors = {name: relative_error(array, wanted[name]) for name, array in got.items()}
     passed = all(error <= tolerance for error in errors.values())
-    return Verification(
-        reference, tolerance, errors, diagnose(loaded, network, arrays, wanted, None if passed else tolerance)
-    )
+    finding = diagnose(loaded, network, arrays, wanted, None if passed else tolerance)
+    unchecked = tuple(device for device in engine.devices if device != engine.device)
+    return Verification(reference, tolerance, errors, finding, engine.device, unchecked)

@@ -76,7 +76,7 @@ def _carry_out(trt: Any, arguments: Sequence[str], console: Console) -> None:
 
 def _prepare(trt: Any, general: General, console: Console) -> None:
     if general.gpu is not None:
-        if (name := devices.to_build_for()).startswith("cuda"):
+        if (name := devices.to_build_for()).startswith("cuda") and "," not in name:
             os.environ[devices.VARIABLE] = f"cuda:{general.gpu}"
         else:
             console.no_effect("device", f"the device is {name}")
