@@ -128,6 +128,8 @@ def test_the_sample_falls_back_to_the_cpu_and_warns_only_if_there_is_a_gpu(insta
     with np.load(SAMPLES / "sample.npz") as sample:
         assert_matches(tk.load(SAMPLE).run({"image": sample["image"]}), {"scores:0": sample["scores"]}, 2e-5)
     assert not caplog.records
+    with pytest.raises(tk.DeviceError, match=r"(?s)No NVIDIA driver.*ask for the device cpu in place of cuda\.$"):
+        tk.load(SAMPLE, device="cuda")
     install_driver(FakeDriver(capabilities=(120,), version=12040))
     assert tk.load(SAMPLE).device.startswith("cpu:")
     assert "sm_120: The NVIDIA driver supports CUDA 12.4" in caplog.text

@@ -53,7 +53,7 @@ def find_match(plan: Plan, path: str, wanted: str | None) -> Match:
             warning = f"Running on the CPU, as none of the engine's GPU targets fits.\n{_listed(gpus, reasons)}"
             return Match(target, warning=warning if cards else None)
         reasons[target] = f"This processor lacks {', '.join(missing)}."
-    raise _refusal(plan, path, reasons, _remedy(wanted, gpus, cards))
+    raise _refusal(plan, path, reasons, wanted, _remedy(wanted, gpus, cards))
 
 
 def _narrowed(plan: Plan, wanted: str) -> list[Target]:
@@ -110,11 +110,14 @@ def _listed(targets: Sequence[Target], reasons: dict[Target, str]) -> str:
     return "\n".join(f"  {target.name}: {reasons[target]}" for target in targets)
 
 
-def _refusal(plan: Plan, path: str, reasons: dict[Target, str], needed: str) -> DeviceError:
+def _refusal(plan: Plan, path: str, reasons: dict[Target, str], wanted: str, needed: str) -> DeviceError:
     """An engine for several devices is rebuilt for them all, and the one that is needed."""
     first, *others = plan.targets
     if others:
         cause = f"None of the devices that this engine was built for can be used.\n{_listed(plan.targets, reasons)}\n"
+        usable = [own for own in plan.targets if own.backend == "cpu" and not cpu.missing_features(own.features)]
+        if usable and needed == "cpu":
+            return DeviceError(f"{cause}It can run on {usable[0].name}: ask for the device cpu in place of {wanted}.")
         needed = f"{plan.device},{needed}"
     else:
         cause = f"This engine was built for {first.name}. {reasons[first]} "
