@@ -1,0 +1,91 @@
+/* What NvInfer.h needs of the library beyond tensorkiln.h. Programs don't call it themselves; but they are compiled
+ * with those headers, so later releases only add to it.
+ */
+
+#ifndef TENSORKILN_SUPPORT_H
+#define TENSORKILN_SUPPORT_H
+
+#include "../tensorkiln.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* Text that these return lasts until the thread's next call of the same function. */
+
+/* The device that pointers belong to, by TENSORKILN_DEVICE and the thread's current GPU: "cpu", "cuda" or "cuda:N". */
+TK_API const char* tk_trt_device(void);
+TK_API tk_status tk_trt_copy_to_host(void* target, const void* source, size_t size);
+TK_API const char* tk_trt_full_path(const char* path);
+
+/* Plugins. Their callbacks return NULL, or a phrase for what went wrong. */
+
+typedef struct tk_trt_recipe {
+    const char *layer, *name, *version, *name_space;
+    const void* state;
+    size_t state_size;
+} tk_trt_recipe;
+
+typedef struct tk_trt_operand {
+    void* address;
+    const char* dtype;
+    tk_numbers shape;
+} tk_trt_operand;
+
+typedef struct tk_trt_plugins {
+    const char* (*load)(const tk_trt_recipe* recipe, void** plugin);
+    const char* (*copy)(void* plugin, void** copy);
+    const char* (*run)(void* plugin, const tk_trt_operand* operands, int32_t inputs, int32_t outputs, void* workspace,
+                       void* stream);
+    void (*release)(void* plugin);
+} tk_trt_plugins;
+
+/* The process's creators, which are kept here so that all of its modules share them. Changing the list returns whether
+ * that could be done; tk_trt_creators fills up to `room` places and returns how many there are. */
+TK_API int32_t tk_trt_add_creator(void* creator, const char* name, const char* version, const char* name_space);
+TK_API int32_t tk_trt_remove_creator(const void* creator);
+TK_API void* tk_trt_find_creator(const char* name, const char* version, const char* name_space);
+TK_API int32_t tk_trt_creators(void** creators, int32_t room);
+
+/* Engines */
+
+/* A deferred engine takes its device only when a context is made, as it may be meant for another machine. */
+TK_API tk_status tk_trt_load(const void* bytes, size_t size, const tk_trt_plugins* plugins, int32_t is_deferred,
+                             tk_engine** engine);
+TK_API size_t tk_trt_file_size(const tk_engine* engine);
+TK_API tk_status tk_trt_write_file(const tk_engine* engine, void* bytes);
+
+/* What is at this path in extras/tensorrt.json: text as it is, a number, true or false, or the length of a list or an
+ * object. NULL if there is nothing. */
+TK_API const char* tk_trt_note(const tk_engine* engine, const char* const* path, int32_t length);
+
+TK_API tk_status tk_trt_program(const tk_engine* engine, int32_t profile, int64_t* arena_bytes, int32_t* kernels);
+
+/* Contexts */
+
+/* One that has no working memory until it is given some. */
+TK_API tk_status tk_trt_create_bare_context(const tk_engine* engine, tk_context** context);
+TK_API tk_status tk_trt_set_memory(tk_context* context, void* address, int64_t size);
+
+/* In each run it is asked for every output's address, once the size is known. It may return the one that is set. */
+typedef void* (*tk_trt_allocator)(void* user, int32_t index, void* address, size_t size, void* stream);
+TK_API tk_status tk_trt_set_allocator(tk_context* context, tk_trt_allocator allocator, void* user);
+
+/* With a profiler, kernels run one at a time, and it is told how long each took. */
+typedef void (*tk_trt_profiler)(void* user, const char* kernel, float ms);
+TK_API tk_status tk_trt_set_profiler(tk_context* context, tk_trt_profiler profiler, void* user);
+
+/* The Python process that builds. After a failure to send or receive, it has ended. */
+
+typedef struct tk_trt_builder tk_trt_builder;
+
+TK_API tk_status tk_trt_builder_start(tk_trt_builder** builder);
+TK_API void tk_trt_builder_stop(tk_trt_builder* builder);
+TK_API tk_status tk_trt_builder_send(tk_trt_builder* builder, const void* bytes, size_t size);
+TK_API tk_status tk_trt_builder_receive(tk_trt_builder* builder, void* bytes, size_t size);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

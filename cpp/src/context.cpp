@@ -1,0 +1,255 @@
+#include "context.hpp"
+
+#include <algorithm>
+#include <array>
+#include <random>
+
+#include "shapes.hpp"
+
+namespace tk {
+namespace {
+
+constexpr uintptr_t gpu_alignment = 16;
+
+bool is_open(const Numbers& shape) { return std::find(shape.begin(), shape.end(), -1) != shape.end(); }
+
+uintptr_t number_of(const char* address) { return reinterpret_cast<uintptr_t>(address); }
+
+int64_t element(const char* elements, size_t at, const DType& dtype) {
+    uint64_t bits = 0;
+    std::memcpy(&bits, elements + at * dtype.bytes, dtype.bytes);
+    const uint64_t sign = dtype.is_signed ? uint64_t{1} << (8U * dtype.bytes - 1) : 0;
+    return static_cast<int64_t>((bits ^ sign) - sign);
+}
+
+}  // namespace
+
+Context::Context(std::shared_ptr<Engine> engine, bool owns_memory)
+    : engine_(std::move(engine)),
+      loaded_(engine_->load()),
+      device_(*loaded_.device),
+      input_count_(engine_->programs()[0].input_count),
+      tensors_(engine_->ports().size()),
+      contents_(input_count_),
+      ports_(tensors_.size()) {
+    const Active active(device_);
+    own_stream_ = device_.new_stream();
+    last_stream_ = own_stream_.get();
+    if (owns_memory) {
+        for (const Program& program : engine_->programs()) arena_bytes_ = std::max(arena_bytes_, program.arena_bytes);
+        workspace_.arena = device_.allocate(arena_bytes_);
+    }
+    for (const auto& [step, callee] : loaded_.callees) workspace_.callees.emplace(step, callee.copy());
+    // Each counts its runs from a different start, so that no two draw the same random numbers.
+    std::random_device entropy;
+    const std::array<uint64_t, 2> state{engine_->next_context_number() << 40U, uint64_t{entropy()} << 32U | entropy()};
+    workspace_.state = device_.allocate(state_bytes);
+    device_.write(workspace_.state.get(), state.data(), state_bytes, last_stream_);
+    device_.synchronize(last_stream_);
+    pin_shapes();
+}
+
+void Context::set_profile(int32_t profile) {
+    if (profile != -1) engine_->program(profile);
+    if (profile == profile_) return;
+    profile_ = profile;
+    pin_shapes();
+}
+
+// A dimension that can have only one size needs no setting.
+void Context::pin_shapes() {
+    execution_.reset();
+    for (size_t input = 0; input < input_count_; ++input) {
+        Numbers& shape = tensors_[input].shape = engine_->program(std::max(profile_, 0)).profile[input].min;
+        for (const Program& program : engine_->programs()) {
+            if (profile_ >= 0 && &program != &engine_->program(profile_)) continue;
+            const ShapeRange& range = program.profile[input];
+            for (size_t axis = 0; axis < shape.size(); ++axis) {
+                if (range.min[axis] != shape[axis] || range.max[axis] != shape[axis]) shape[axis] = -1;
+            }
+        }
+    }
+}
+
+void Context::set_shape(size_t input, Numbers shape) {
+    if (shape == tensors_[input].shape && !is_open(shape)) return;
+    const std::string problem = objection(engine_->program(std::max(profile_, 0)), input, shape);
+    const bool has_choice = profile_ < 0 && engine_->programs().size() > 1 && !is_open(shape);
+    if (!problem.empty() && !has_choice) {
+        fail(TK_ERROR_SHAPE, problem, " in profile ", std::max(profile_, 0), ". Choose another shape or profile.");
+    }
+    tensors_[input].shape = std::move(shape);
+    execution_.reset();
+}
+
+void Context::set_address(size_t port, char* address) {
+    if (address != tensors_[port].address) placed_for_host_.reset();
+    tensors_[port].address = address;
+}
+
+void Context::set_memory(char* address, int64_t size) {
+    if (number_of(address) % gpu_alignment != 0 || size < 0) {
+        fail(TK_ERROR_INPUT, "Working memory must be aligned to ", gpu_alignment, " bytes, and have a size from 0 up.");
+    }
+    arena_bytes_ = address == nullptr ? 0 : size;
+    if (address == workspace_.arena.get()) return;
+    workspace_.arena = Memory(Memory(), address);
+    executions_.clear();
+    execution_.reset();
+}
+
+// The caller may change them between runs without a word.
+void Context::read_contents() {
+    for (size_t input = 0; input < input_count_; ++input) {
+        const Port& port = engine_->ports()[input];
+        Numbers& numbers = contents_[input];
+        numbers.resize(engine_->programs()[0].value_profile[input].max.size());
+        if (!numbers.empty() && tensors_[input].address == nullptr) {
+            fail(TK_ERROR_INPUT, "The input ", quote(port.name), " holds sizes, so set its address on the host first.");
+        }
+        for (size_t at = 0; at < numbers.size(); ++at) {
+            const int64_t number = element(tensors_[input].address, at, *port.dtype);
+            if (number != numbers[at]) execution_.reset();
+            numbers[at] = number;
+        }
+    }
+}
+
+void Context::prepare() {
+    read_contents();
+    if (execution_) return;
+    Shapes shapes;
+    for (size_t input = 0; input < input_count_; ++input) {
+        if (is_open(shapes.emplace_back(tensors_[input].shape))) {
+            fail(TK_ERROR_SHAPE, "The input ", quote(engine_->ports()[input].name), " has the dynamic shape ",
+                 shapes.back(), ". Set its shape first.");
+        }
+    }
+    const std::shared_ptr<Execution> found = executions_.find_or_make({profile_, shapes, contents_}, [&] {
+        const size_t profile =
+            profile_ >= 0 ? static_cast<size_t>(profile_) : best_program(engine_->programs(), shapes);
+        return std::make_shared<Execution>(loaded_, workspace_, profile, shapes, contents_);
+    });
+    for (size_t port = 0; port < tensors_.size(); ++port) {
+        Numbers shape = found->planned_shape(port);
+        tensors_[port].is_late = is_open(shape);
+        measure(port, std::move(shape));
+    }
+    execution_ = found;
+    placed_for_host_.reset();
+}
+
+void Context::measure(size_t port, Numbers shape) {
+    Tensor& tensor = tensors_[port];
+    tensor.bytes = is_open(shape) ? 0 : volume(shape, engine_->ports()[port].dtype->bytes);
+    if (tensor.bytes > loaded_.port_bytes[port] && !engine_->holds_sizes(port)) {
+        fail(TK_ERROR_ENGINE, "The engine is damaged: it has no room for ", quote(engine_->ports()[port].name),
+             " with the shape ", shape, ". Rebuild it.");
+    }
+    tensor.shape = std::move(shape);
+}
+
+std::pair<const Numbers&, size_t> Context::shape_and_bytes(size_t port) {
+    const Numbers& known = port < input_count_ ? tensors_[port].shape : engine_->fixed_shape(port);
+    if (!is_open(known)) return {known, volume(known, engine_->ports()[port].dtype->bytes)};
+    if (port < input_count_) return {known, loaded_.port_bytes[port]};
+    prepare();
+    const Tensor& tensor = tensors_[port];
+    return {tensor.shape, tensor.is_late ? execution_->program().regions[port].bytes : tensor.bytes};
+}
+
+void Context::locate(size_t port, Stream stream) {
+    Tensor& tensor = tensors_[port];
+    tensor.outer = tensor.address;
+    if (port >= input_count_ && allocator_.call != nullptr) {
+        void* given =
+            allocator_.call(allocator_.user, static_cast<int32_t>(port), tensor.address, tensor.bytes, stream);
+        tensor.outer = static_cast<char*>(given);
+    }
+    if (tensor.outer == nullptr && tensor.bytes > 0) {
+        fail(TK_ERROR_INPUT, "The tensor ", quote(engine_->ports()[port].name), " has no address. Give it one for ",
+             tensor.bytes, " bytes.");
+    }
+}
+
+bool Context::can_use_in_place(size_t port, bool is_on_host) const {
+    const Tensor& tensor = tensors_[port];
+    const uintptr_t start = number_of(tensor.outer);
+    const uintptr_t alignment = device_.is_gpu() ? gpu_alignment : engine_->ports()[port].dtype->bytes;
+    if (tensor.is_late || (device_.is_gpu() && is_on_host) || start % alignment != 0) return false;
+    // An output may take the place of an input, which kernels may read until the end.
+    for (size_t input = 0; input < input_count_ && port >= input_count_; ++input) {
+        const uintptr_t other = number_of(tensors_[input].outer);
+        if (start < other + tensors_[input].bytes && other < start + tensor.bytes) return false;
+    }
+    return true;
+}
+
+void Context::place_tensors(bool is_on_host, Stream stream) {
+    placed_for_host_.reset();
+    for (size_t port = 0; port < tensors_.size(); ++port) {
+        Tensor& tensor = tensors_[port];
+        if (!tensor.is_late) locate(port, stream);
+        if (!tensor.is_late && (tensor.bytes == 0 || engine_->holds_sizes(port))) {
+            ports_[port] = workspace_.state.get();  // Nothing is read or written there, but it must be aligned.
+        } else if (can_use_in_place(port, is_on_host)) {
+            ports_[port] = tensor.outer;
+        } else {
+            if (!tensor.staging) tensor.staging = device_.allocate(loaded_.port_bytes[port]);
+            ports_[port] = tensor.staging.get();
+        }
+    }
+    if (allocator_.call == nullptr) placed_for_host_ = is_on_host;
+}
+
+void Context::execute(Stream stream) {
+    if (profiler_.call == nullptr || device_.is_capturing(stream)) {
+        execution_->run(ports_, stream, nullptr);
+        return;
+    }
+    const std::vector<std::string>& names = execution_->program().kernel_names;
+    std::vector<float> times_ms(names.size());
+    execution_->run(ports_, stream, &times_ms);
+    for (size_t at = 0; at < names.size(); ++at) profiler_.call(profiler_.user, names[at].c_str(), times_ms[at]);
+}
+
+void Context::start(Stream stream, bool is_on_host) {
+    prepare();
+    if (const size_t needed = execution_->program().arena_bytes; arena_bytes_ < needed) {
+        fail(TK_ERROR_INPUT, "The context needs ", needed, " bytes of working memory, but has been given ",
+             arena_bytes_, ".");
+    }
+    if (placed_for_host_ != is_on_host || allocator_.call != nullptr) place_tensors(is_on_host, stream);
+    last_stream_ = stream;
+    auto is_staged = [this](size_t port) { return ports_[port] == tensors_[port].staging.get(); };
+    const auto bring = is_on_host ? &Device::write : &Device::copy, take = is_on_host ? &Device::read : &Device::copy;
+    for (size_t port = 0; port < input_count_; ++port) {
+        if (is_staged(port)) (device_.*bring)(ports_[port], tensors_[port].outer, tensors_[port].bytes, stream);
+    }
+    execute(stream);
+    for (size_t port = input_count_; port < tensors_.size(); ++port) {
+        if (tensors_[port].is_late) {
+            measure(port, execution_->found_shape(port));
+            locate(port, stream);
+        }
+        if (is_staged(port)) (device_.*take)(tensors_[port].outer, ports_[port], tensors_[port].bytes, stream);
+    }
+}
+
+void Context::run_from_host() {
+    const Active active(device_);
+    start(own_stream_.get(), true);
+    device_.synchronize(own_stream_.get());
+}
+
+void Context::enqueue(Stream stream) {
+    const Active active(device_);
+    start(stream, false);
+}
+
+void Context::wait() {
+    const Active active(device_);
+    device_.synchronize(last_stream_);
+}
+
+}  // namespace tk

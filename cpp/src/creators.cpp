@@ -1,0 +1,76 @@
+// The process's plugin creators. To the library they are only addresses.
+
+#include <algorithm>
+#include <array>
+#include <mutex>
+
+#include "error.hpp"
+#include "tensorkiln/support.h"
+
+namespace {
+
+using Key = std::array<std::string, 3>;
+
+struct Registry {
+    std::mutex mutex;
+    std::vector<std::pair<Key, void*>> creators;
+};
+
+// It is never destroyed, as other modules' static objects use it until their own end.
+template <class Work>
+void with_creators(const Work& work) noexcept {
+    tk::guarded([&] {
+        static auto* const registry = new Registry;
+        const std::lock_guard lock(registry->mutex);
+        work(registry->creators);
+    });
+}
+
+Key key_of(const char* name, const char* version, const char* name_space) {
+    auto own = [](const char* given) { return given == nullptr ? "" : given; };
+    return {own(name), own(version), own(name_space)};
+}
+
+}  // namespace
+
+int32_t tk_trt_add_creator(void* creator, const char* name, const char* version, const char* name_space) {
+    int32_t is_added = 0;
+    with_creators([&](auto& creators) {
+        const Key key = key_of(name, version, name_space);
+        if (std::any_of(creators.begin(), creators.end(), [&](const auto& own) { return own.first == key; })) return;
+        creators.emplace_back(key, creator);
+        is_added = 1;
+    });
+    return is_added;
+}
+
+int32_t tk_trt_remove_creator(const void* creator) {
+    int32_t is_removed = 0;
+    with_creators([&](auto& creators) {
+        const auto end =
+            std::remove_if(creators.begin(), creators.end(), [&](const auto& own) { return own.second == creator; });
+        is_removed = end == creators.end() ? 0 : 1;
+        creators.erase(end, creators.end());
+    });
+    return is_removed;
+}
+
+void* tk_trt_find_creator(const char* name, const char* version, const char* name_space) {
+    void* found = nullptr;
+    with_creators([&](const auto& creators) {
+        const Key wanted = key_of(name, version, name_space);
+        for (const auto& [key, creator] : creators) found = key == wanted ? creator : found;
+    });
+    return found;
+}
+
+int32_t tk_trt_creators(void** creators, int32_t room) {
+    int32_t count = 0;
+    with_creators([&](const auto& known) {
+        for (const auto& own : known) {
+            if (count < room) creators[count] = own.second;
+            ++count;
+        }
+    });
+    return count;
+}

@@ -1,0 +1,87 @@
+// What the runtime needs of a device.
+
+#pragma once
+
+#include <memory>
+
+#include "plan.hpp"
+
+namespace tk {
+
+using Stream = void*;
+// On a GPU, its address is not one that the host can read.
+using Memory = std::shared_ptr<char>;
+
+// A loaded entry, which lasts as long as its device.
+struct Function {
+    void* handle;
+    // On the CPU, the start of its blob.
+    void* module;
+    unsigned threads, shared_bytes;
+};
+
+// A launch with every number known. Every argument takes eight bytes, of which an int32 is the first four.
+struct Dispatch {
+    Function function;
+    int64_t grid;
+    Numbers arguments;
+    bool overlap;
+};
+
+// Launches that run in order, many times.
+class Script {
+public:
+    explicit Script(std::vector<Dispatch> dispatches) : dispatches_(std::move(dispatches)) {}
+    virtual ~Script() = default;
+
+    virtual void set_argument(size_t step, size_t place, int64_t value) { dispatches_[step].arguments[place] = value; }
+    virtual void run(Stream stream) = 0;
+    // Runs one launch, and waits for it.
+    virtual float time_ms(size_t step, Stream stream) = 0;
+
+protected:
+    std::vector<Dispatch> dispatches_;
+};
+
+// Call the methods while it is Active.
+class Device {
+public:
+    virtual ~Device() = default;
+
+    virtual bool is_gpu() const { return false; }
+    virtual void enter() {}
+    virtual void leave() noexcept {}
+
+    virtual std::shared_ptr<void> new_stream() { return nullptr; }
+    virtual bool is_capturing(Stream /*stream*/) { return false; }
+    virtual void synchronize(Stream /*stream*/) {}
+
+    virtual Memory allocate(size_t size) = 0;
+    // The host's side of `write` may be changed once it returns, and `read` waits.
+    virtual void write(void* target, const void* host, size_t size, Stream stream) = 0;
+    virtual void read(void* host, const void* source, size_t size, Stream stream) = 0;
+    virtual void copy(void* target, const void* source, size_t size, Stream stream) = 0;
+
+    virtual Function load(const Entry& entry, std::string_view module) = 0;
+    virtual std::unique_ptr<Script> script(std::vector<Dispatch> dispatches) = 0;
+};
+
+// Makes a GPU current, and puts the caller's choice back afterwards.
+class Active {
+public:
+    explicit Active(Device& device) : device_(device) { device.enter(); }
+    ~Active() { device_.leave(); }
+    Active(const Active&) = delete;
+    Active& operator=(const Active&) = delete;
+
+private:
+    Device& device_;
+};
+
+std::unique_ptr<Device> open_cpu(unsigned threads);
+std::unique_ptr<Device> open_gpu(int ordinal);
+
+// Of features by NumPy's names, those that this processor lacks.
+std::vector<std::string> missing_features(const std::vector<std::string>& features);
+
+}  // namespace tk

@@ -1,0 +1,68 @@
+// Following a program's steps for given input shapes.
+//
+// The host takes the checks, assignments and jumps itself, as far ahead as it can, and collects the launches that it
+// passes into a segment, which the device runs with no more help. Only reading a size or calling a plugin ends one.
+
+#pragma once
+
+#include "engine.hpp"
+#include "recent.hpp"
+
+namespace tk {
+
+// What one run at a time works in.
+struct Workspace {
+    Memory arena, state;
+    Callees callees;
+};
+
+class Execution {
+public:
+    // The shapes must be in the profile's range. `contents` has the elements of each input that holds sizes.
+    Execution(const Loaded& loaded, const Workspace& workspace, size_t profile, Shapes shapes, const Shapes& contents);
+
+    const Program& program() const { return program_; }
+
+    // With -1 for a size that only a run finds.
+    Numbers planned_shape(size_t port) const;
+    // As the last run found it.
+    Numbers found_shape(size_t port) const { return picked(last_->sizes, program_.ports[port].shape); }
+
+    // `ports` are the tensors' addresses. If `times_ms` is given, kernels run apart, and each adds to its place there.
+    void run(const std::vector<char*>& ports, Stream stream, std::vector<float>* times_ms);
+
+private:
+    struct Segment {
+        struct Use {
+            size_t port, launch, place;
+        };
+
+        std::unique_ptr<Script> script;
+        Places kernels;
+        // As they are at its end, which is the first step that it has not taken.
+        Numbers sizes;
+        size_t end = 0;
+        // The arguments that point at ports, and the addresses that they have now.
+        std::vector<Use> uses;
+        std::vector<char*> ports;
+    };
+
+    static constexpr size_t most_segments = 128;
+
+    std::shared_ptr<Segment> make_segment(size_t place, Numbers sizes) const;
+    Dispatch dispatch_of(const Launch& launch, Segment& segment) const;
+    std::shared_ptr<Segment> after(const Segment& segment, const std::vector<char*>& ports, Stream stream);
+    char* address(size_t region, const std::vector<char*>& ports) const;
+
+    const Loaded& loaded_;
+    const Workspace& workspace_;
+    const Program& program_;
+    const SizeTable& table_;
+    const std::vector<Function>& functions_;
+    Shapes shapes_;
+    std::shared_ptr<Segment> first_, last_;
+    // By where they start, after the values of the variables.
+    Recent<Numbers, Segment, most_segments> later_;
+};
+
+}  // namespace tk

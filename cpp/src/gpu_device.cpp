@@ -1,0 +1,219 @@
+// A GPU as a device. It works in the primary context, so other libraries' memory and streams work here.
+
+#include <set>
+
+#include "device.hpp"
+#include "driver.hpp"
+
+namespace tk {
+namespace {
+
+using cuda::Call;
+using Handle = std::shared_ptr<void>;
+
+constexpr int relaxed_capture = 2, most_dynamic_shared_bytes = 8;
+constexpr unsigned non_blocking = 1;
+constexpr cuda::LaunchAttribute programmatic_serialisation{6, 0, {1}};
+
+// Allows calls, such as allocating, that would otherwise break a graph capture under way elsewhere.
+class BesideCaptures {
+public:
+    BesideCaptures() { cuda::driver().exchange_capture_mode.unchecked(&mode_); }
+    ~BesideCaptures() { cuda::driver().exchange_capture_mode.unchecked(&mode_); }
+
+private:
+    int mode_ = relaxed_capture;
+};
+
+class GpuDevice final : public Device {
+public:
+    const cuda::Driver& api = cuda::driver();
+
+    // The context is never released, as the last release would take the program's own memory with it.
+    explicit GpuDevice(int ordinal) {
+        int device = 0;
+        api.device(&device, ordinal);
+        api.retain_context(&context_, device);
+    }
+
+    bool is_gpu() const override { return true; }
+    void enter() override { api.push_context(context_); }
+
+    void leave() noexcept override {
+        void* context = nullptr;
+        api.pop_context.unchecked(&context);
+    }
+
+    // After a fault, a fork or the driver's own end, the object is gone already, and nobody is left to tell.
+    Handle adopt(void* object, const Call<void*>& destroyer) const {
+        return {object, [&driver = api, &destroyer, context = context_](void* own) mutable {
+                    if (driver.push_context.unchecked(context) != 0) return;
+                    const BesideCaptures beside;
+                    destroyer.unchecked(own);
+                    driver.pop_context.unchecked(&context);
+                }};
+    }
+
+    template <class Maker, class... Arguments>
+    Handle create(const Maker& maker, const Call<void*>& destroyer, Arguments... arguments) const {
+        const BesideCaptures beside;
+        void* object = nullptr;
+        maker(&object, arguments...);
+        return adopt(object, destroyer);
+    }
+
+    Handle new_stream() override { return create(api.create_stream, api.destroy_stream, non_blocking); }
+
+    bool is_capturing(Stream stream) override {
+        int status = 0;
+        api.is_capturing(stream, &status);
+        return status != 0;
+    }
+
+    void synchronize(Stream stream) override { api.synchronize(stream); }
+
+    Memory allocate(size_t size) override {
+        return std::static_pointer_cast<char>(create(api.allocate, api.free, size > 0 ? size : 1));
+    }
+
+    void write(void* target, const void* host, size_t size, Stream stream) override {
+        if (size > 0) api.copy_to_device(target, host, size, stream);
+    }
+
+    void read(void* host, const void* source, size_t size, Stream stream) override {
+        if (size > 0) api.copy_to_host(host, source, size, stream);
+        api.synchronize(stream);
+    }
+
+    void copy(void* target, const void* source, size_t size, Stream stream) override {
+        if (size > 0) api.copy_on_device(target, source, size, stream);
+    }
+
+    Function load(const Entry& entry, std::string_view module) override {
+        Handle& loaded = modules_[entry.module];
+        // PTX must end in a zero.
+        if (!loaded) loaded = create(api.load_module, api.unload_module, std::string(module).c_str());
+        void* handle = nullptr;
+        api.module_function(&handle, loaded.get(), entry.symbol.c_str());
+        api.set_function_attribute(handle, most_dynamic_shared_bytes, static_cast<int>(entry.shared_bytes));
+        return {handle, loaded.get(), static_cast<unsigned>(entry.threads), static_cast<unsigned>(entry.shared_bytes)};
+    }
+
+    std::unique_ptr<Script> script(std::vector<Dispatch> dispatches) override;
+
+private:
+    void* context_ = nullptr;
+    std::map<std::string, Handle> modules_;
+};
+
+// It launches plainly the first time, and from a CUDA graph once it repeats.
+class GpuScript final : public Script {
+public:
+    GpuScript(std::vector<Dispatch> dispatches, GpuDevice& device)
+        : Script(std::move(dispatches)), device_(device), api_(device.api) {
+        for (Dispatch& dispatch : dispatches_) {
+            if (dispatch.grid > INT32_MAX) {
+                fail(TK_ERROR_DEVICE, "A kernel needs ", dispatch.grid, " blocks, more than a GPU can launch. ",
+                     "Use smaller shapes.");
+            }
+            std::vector<void*>& own = pointers_.emplace_back();
+            for (int64_t& argument : dispatch.arguments) own.push_back(&argument);
+        }
+    }
+
+    void set_argument(size_t step, size_t place, int64_t value) override {
+        Script::set_argument(step, place, value);
+        if (replay_) changed_.insert(step);
+    }
+
+    void run(Stream stream) override {
+        if (dispatches_.empty()) return;
+        if (!has_run_ || device_.is_capturing(stream)) {
+            for (size_t step = 0; step < dispatches_.size(); ++step) launch(step, stream, step > 0);
+            has_run_ = true;
+            return;
+        }
+        if (!replay_) capture();
+        for (const size_t step : changed_) {
+            const cuda::LaunchConfig own = config(step, stream, false);
+            const cuda::KernelNodeParameters parameters{dispatches_[step].function.handle,
+                                                        own.grid,
+                                                        own.block,
+                                                        own.shared_bytes,
+                                                        pointers_[step].data(),
+                                                        nullptr};
+            api_.patch_graph(replay_.get(), nodes_[step], &parameters);
+        }
+        changed_.clear();
+        api_.launch_graph(replay_.get(), stream);
+    }
+
+    float time_ms(size_t step, Stream stream) override {
+        const Handle start = device_.create(api_.create_event, api_.destroy_event, 0U);
+        const Handle stop = device_.create(api_.create_event, api_.destroy_event, 0U);
+        api_.record_event(start.get(), stream);
+        launch(step, stream, false);
+        api_.record_event(stop.get(), stream);
+        api_.synchronize(stream);
+        float ms = 0;
+        api_.elapsed_ms(&ms, start.get(), stop.get());
+        return ms;
+    }
+
+private:
+    cuda::LaunchConfig config(size_t step, Stream stream, bool may_overlap) const {
+        const Dispatch& dispatch = dispatches_[step];
+        const std::array<unsigned, 3> grid{static_cast<unsigned>(dispatch.grid), 1, 1};
+        const std::array<unsigned, 3> block{dispatch.function.threads, 1, 1};
+        const unsigned attributes = may_overlap && dispatch.overlap ? 1 : 0;
+        return {grid, block, dispatch.function.shared_bytes, stream, &programmatic_serialisation, attributes};
+    }
+
+    void launch(size_t step, Stream stream, bool may_overlap) {
+        const cuda::LaunchConfig own = config(step, stream, may_overlap);
+        api_.launch(&own, dispatches_[step].function.handle, pointers_[step].data(), nullptr);
+    }
+
+    // On a stream of our own, as the caller's may be one that can't capture.
+    void capture() {
+        const Handle stream = device_.new_stream();
+        void* graph = nullptr;
+        nodes_.clear();
+        api_.begin_capture(stream.get(), relaxed_capture);
+        try {
+            for (size_t step = 0; step < dispatches_.size(); ++step) {
+                launch(step, stream.get(), step > 0);
+                int status = 0;
+                void** last = nullptr;
+                size_t count = 0;
+                api_.capture_info(stream.get(), &status, nullptr, nullptr, &last, &count);
+                nodes_.push_back(*last);
+            }
+        } catch (...) {
+            if (api_.end_capture.unchecked(stream.get(), &graph) == 0) api_.destroy_graph.unchecked(graph);
+            throw;
+        }
+        api_.end_capture(stream.get(), &graph);
+        graph_ = device_.adopt(graph, api_.destroy_graph);
+        replay_ = device_.create(api_.instantiate_graph, api_.destroy_replay, graph, uint64_t{0});
+    }
+
+    GpuDevice& device_;
+    const cuda::Driver& api_;
+    std::vector<std::vector<void*>> pointers_;
+    // The nodes' handles belong to the graph, so it is kept for patching.
+    Handle graph_, replay_;
+    std::vector<void*> nodes_;
+    std::set<size_t> changed_;
+    bool has_run_ = false;
+};
+
+std::unique_ptr<Script> GpuDevice::script(std::vector<Dispatch> dispatches) {
+    return std::make_unique<GpuScript>(std::move(dispatches), *this);
+}
+
+}  // namespace
+
+std::unique_ptr<Device> open_gpu(int ordinal) { return std::make_unique<GpuDevice>(ordinal); }
+
+}  // namespace tk

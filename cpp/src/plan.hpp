@@ -1,0 +1,144 @@
+// The plan: what the runtime needs of plan.json. docs/engine-format.md describes each field.
+
+#pragma once
+
+#include <map>
+#include <optional>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "archive.hpp"
+#include "error.hpp"
+
+namespace tk {
+
+constexpr int64_t format_version = 1;
+constexpr size_t state_bytes = 16;
+
+using Places = std::vector<size_t>;
+
+struct DType {
+    const char* name;
+    int32_t bytes;
+    bool is_integer, is_signed;
+};
+
+struct SizeNode {
+    enum class Op { constant, dim, value, variable, add, mul, div, mod, min, max } op;
+    int64_t a, b;
+    bool is_operation() const { return op >= Op::add; }
+};
+
+struct Port {
+    std::string name;
+    const DType* dtype;
+    Places shape;
+    std::vector<std::string> labels;
+};
+
+struct ShapeRange {
+    Numbers min, opt, max;
+};
+
+struct Region {
+    enum class Space { input, output, arena, weights, state } space;
+    size_t offset, bytes;
+};
+
+struct Entry {
+    std::string module, symbol;
+    size_t offset, threads, shared_bytes;
+};
+
+struct Argument {
+    enum class Type { buffer, null, int32, int64 } type;
+    size_t value;
+};
+
+struct Check {
+    size_t left, right;
+    bool wants_equal;
+    std::string message;
+};
+
+struct Launch {
+    size_t entry, grid, kernel;
+    std::vector<Argument> arguments;
+    bool overlap;
+};
+
+struct Read {
+    size_t region;
+    Places variables;
+    Numbers least, most;
+    std::string message;
+};
+
+struct Assign {
+    Places variables, values;
+};
+
+struct Jump {
+    size_t to, unless;
+};
+
+struct Operand {
+    size_t region;
+    const DType* dtype;
+    Places shape;
+};
+
+// From which a creator in TensorRT's API makes a version 2 plugin again.
+struct Recipe {
+    std::string name, version, name_space, state;
+};
+
+struct Plugin {
+    std::string name, layer;
+    std::optional<Recipe> recipe;
+    std::vector<Operand> inputs, outputs;
+};
+
+using Step = std::variant<Launch, Check, Read, Assign, Jump, Plugin>;
+
+struct Target {
+    bool is_gpu;
+    std::string name;
+    std::vector<std::string> features;
+    int64_t driver_version;
+};
+
+struct Program {
+    Target target;
+    std::vector<ShapeRange> profile, value_profile;
+    // Inputs first, as the regions are.
+    std::vector<Port> ports;
+    size_t input_count;
+    std::vector<SizeNode> sizes;
+    std::vector<Region> regions;
+    std::vector<Entry> entries;
+    std::vector<Step> steps;
+    std::vector<std::string> kernel_names;
+    size_t arena_bytes;
+};
+
+// One for each profile.
+using Programs = std::vector<Program>;
+
+struct Plan {
+    std::string model;
+    std::vector<std::string> build_flags;
+    // The programs of each target, the most preferred first.
+    std::vector<Programs> targets;
+};
+
+// Values by their paths; a list or an object has its length.
+using Notes = std::map<std::vector<std::string>, std::string>;
+
+// These throw Damage.
+Plan decode_plan(std::string_view json, const std::string& subject);
+Notes decode_notes(std::string_view json);
+void validate(const Plan& plan, const Members& members);
+
+}  // namespace tk

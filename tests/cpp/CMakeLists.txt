@@ -1,0 +1,16 @@
+# The library, its samples and the tests' own programs, for one platform.
+cmake_minimum_required(VERSION 3.21)
+project(tensorkiln_tests LANGUAGES CXX)
+
+set(CMAKE_CXX_STANDARD 17)
+set(TENSORKILN_STRICT ON CACHE BOOL "")
+add_subdirectory(../../cpp cpp)
+get_directory_property(compile_options DIRECTORY ../../cpp COMPILE_OPTIONS)
+get_directory_property(link_options DIRECTORY ../../cpp LINK_OPTIONS)
+add_compile_options(${compile_options})
+add_link_options(${link_options})
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/cpp/bin)
+
+find_package(Threads REQUIRED)
+link_libraries(tensorkiln::tensorkiln Threads::Threads)
+add_executable(runner runner.cpp)
