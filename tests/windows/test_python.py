@@ -1,6 +1,7 @@
 """The Python package on a Windows Python, installed as a user would, in a folder whose name code page 1252 lacks."""
 
 import json
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -14,7 +15,8 @@ import tensorkiln as tk
 from tensorkiln.backends.cpu.isa import INSTRUCTION_SETS
 from tensorkiln.runtime import cpu
 from tests.support.onnx_models import Net, assert_matches, reference
-from tests.windows.wine import ROOT, windows_path
+from tests.support.tiny_drivers import compile_driver
+from tests.windows.wine import FOLDER, ROOT, windows_path
 
 NET = Net()
 _IMAGE = NET.input(("batch", 1, 2, 8), 3, 48, 48, name="图 é")
@@ -161,12 +163,12 @@ def call(function, *arguments, deadline_s=60):
 print(call(bytes, data) == data)
 folder = call(tempfile.gettempdir)
 call(os.chdir, folder)
-print(call(time.sleep, 600, deadline_s=0.5).reason, os.path.exists(folder))
+print(call(time.sleep, 600, deadline_s=1).reason, os.path.exists(folder))
 print(call(faulthandler._read_null).reason)
 print(call(abs, -1))
 pool.close()
 """).splitlines()
-    assert printed[:2] == ["True", "it did not finish in 0 s False"]
+    assert printed[:2] == ["True", "it did not finish in 1 s False"]
     assert "access violation" in printed[2]
     assert printed[3] == "1"
 
@@ -191,3 +193,31 @@ sys.exit(7)
 
 def test_without_an_installed_command_trtexec_is_a_batch_file(wine, windows_python):
     assert "--loadEngine=FILE" in checked(wine(windows_python, "-m", "tensorkiln", "shim", "trtexec", "--help")).stdout
+
+
+def test_the_doctor_finds_a_healthy_machine(tensorkiln):
+    report = json.loads(tensorkiln("doctor", "from linux.engine", "--json").stdout)
+    found = {finding["check"]: finding for finding in report["checks"]}
+    assert [name for name, finding in found.items() if finding["status"] != "ok"] == ["driver", "triton"]
+    assert found["cache"]["facts"]["folder"].endswith("caché de 模型")
+    assert found["llvmlite"]["files"][0].endswith("llvmlite.dll")
+    assert {"trial cpu", "engine"} <= set(found)
+
+
+def test_the_driver_is_loaded_from_system32_only(python, folder):
+    library = compile_driver(folder / "nvcuda.dll", "x86_64-w64-mingw32-gcc")
+    printed = python("""
+import os
+from tensorkiln.cli.doctor import probes
+os.environ["PATH"] = os.getcwd() + ";" + os.environ["PATH"]
+os.add_dll_directory(os.getcwd())
+print(probes.load_driver().summary)
+""")
+    assert printed.startswith("No NVIDIA driver is installed")
+    installed = shutil.move(library, FOLDER / "prefix/drive_c/windows/system32/nvcuda.dll")
+    try:
+        printed = python("from tensorkiln.cli.doctor import probes; print(probes.start_driver())")
+    finally:
+        installed.unlink()
+    assert "cuda:0 is Tiny GPU, sm_86" in printed
+    assert r"c:\\windows\\system32\\nvcuda.dll" in printed.lower()

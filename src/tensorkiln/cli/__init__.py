@@ -11,6 +11,7 @@ import click
 from tensorkiln._version import __version__
 from tensorkiln.cli.bench import bench
 from tensorkiln.cli.build import build
+from tensorkiln.cli.doctor import doctor
 from tensorkiln.cli.inspect import inspect
 from tensorkiln.cli.run import run
 from tensorkiln.cli.shim import shim, shimmed_arguments
@@ -32,7 +33,7 @@ def command() -> None:
     """Compile ONNX models into fast engines for NVIDIA GPUs and CPUs, and run them."""
 
 
-for _subcommand in (build, run, bench, inspect, verify, shim, trtexec):
+for _subcommand in (build, run, bench, inspect, verify, doctor, shim, trtexec):
     command.add_command(_subcommand)
 
 

@@ -1,0 +1,27 @@
+"""What the doctor says about one thing."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass, field
+from typing import Any, Literal, TypeAlias
+
+Status: TypeAlias = Literal["ok", "note", "fault"]
+
+
+@dataclass(frozen=True)
+class Finding:
+    check: str
+    status: Status
+    summary: str
+    fix: str | None = None
+    files: tuple[str, ...] = ()
+    """The libraries that were loaded for it."""
+    facts: dict[str, Any] = field(default_factory=dict)
+
+
+def from_message(check: str, status: Status, message: str, other_fix: str) -> Finding:
+    """Our errors end with a sentence on the way out, and perhaps a command. `other_fix` is for those that don't."""
+    if found := re.fullmatch(r"(?s)(.*\.)\s([A-Z].*)", message):
+        return Finding(check, status, found[1], found[2])
+    return Finding(check, status, message, other_fix)
