@@ -1,4 +1,4 @@
-# `make test` and `make demo` each set up what they need in $(VENV), at the versions in requirements.lock.
+# Each target sets up what it needs in $(VENV) and build/, at the versions in requirements.lock.
 
 PYTHON ?= python3
 VENV ?= .venv
@@ -10,7 +10,7 @@ CUDA_IF_GPU = $(shell nvidia-smi --list-gpus 2>/dev/null | grep -q '^GPU' && ech
 export ORT_DISABLE_TELEMETRY := 1
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: test test-windows lint conformance demo lock clean
+.PHONY: setup test test-windows lint conformance demo lock clean
 .NOTPARALLEL:
 
 # Tests always take the cuda extra: without a GPU, kernels are still compiled and interpreted.
@@ -21,14 +21,16 @@ test: lint
 test-windows: build/windows/.ready
 	$(BIN)/pytest tests/windows $(ARGS)
 
-lint: $(VENV)/.extra-test $(VENV)/.extra-cuda
+setup: $(VENV)/.extra-test $(VENV)/.extra-cuda
+
+lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
 
 # All of ONNX's node cases. It rewrites the table in docs/operators.md, unless given ARGS, such as "--device CUDA".
-conformance: $(VENV)/.extra-test $(VENV)/.extra-cuda
+conformance: setup
 	$(BIN)/python -m tests.conformance $(or $(ARGS),--docs docs/operators.md)
 
 # `make demo PHOTO=cat.jpg` classifies a photo of your own.
