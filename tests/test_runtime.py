@@ -60,7 +60,7 @@ def test_the_public_surface():
     assert all(issubclass(getattr(tk, name), tk.Error) for name in errors.split())
     members = {kind: {name for name in dir(kind) if name[0] != "_"} for kind in (tk.Engine, tk.Context, tk.DeviceArray)}
     assert members == {
-        tk.Engine: {"context", "device", "inputs", "inspect", "outputs", "run", "save"},
+        tk.Engine: {"context", "device", "devices", "inputs", "inspect", "outputs", "run", "save"},
         tk.Context: {"bind", "enqueue", "output_shapes", "run", "synchronize"},
         tk.DeviceArray: {"dtype", "numpy", "shape"},
     }
