@@ -38,19 +38,19 @@ _WAKING_S = 150e-6
 
 
 def missing_features(features: Sequence[str]) -> list[str]:
-    """They have NumPy's names, or Linux's where NumPy does not look for them."""
+    """They have NumPy's names, but for AVX_VNNI, which it does not look for."""
     from numpy._core import _multiarray_umath  # type: ignore[attr-defined,unused-ignore]
 
     known = _multiarray_umath.__cpu_features__
-    if IS_WINDOWS_X64:
-        known = {"AVX_VNNI": known["AVX2"] and _has_avx_vnni()} | known
-    flags = _first_core().get("flags", "").upper().split()
-    return [feature for feature in features if not known.get(feature, feature in flags)]
+    known = {"AVX_VNNI": known["AVX2"] and _has_avx_vnni()} | known
+    return [feature for feature in features if not known.get(feature)]
 
 
 @functools.cache
 def _has_avx_vnni() -> bool:
-    """For Windows, which does not say. AVX2 must be there: then so is CPUID's leaf 7, and the registers are saved."""
+    """AVX2 must be there: then so is CPUID's leaf 7, and the system saves the registers."""
+    if not IS_WINDOWS_X64:
+        return "avx_vnni" in _first_core().get("flags", "").split()
     pages = Pages(_CPUID)
     cpuid = ctypes.CFUNCTYPE(ctypes.c_uint32, ctypes.c_uint32, ctypes.c_uint32)(pages.address)
     return cpuid(7, 0) >= 1 and bool(cpuid(7, 1) & 1 << 4)
