@@ -1,6 +1,6 @@
 """Running generated kernels in Triton's interpreter, with its gaps mended and every access bounds-checked."""
 
-import functools
+import inspect
 import os
 import re
 import types
@@ -16,7 +16,8 @@ with mock.patch.dict(os.environ, TRITON_INTERPRET="1"):
     import triton.language as tl
     from triton.runtime import interpreter
 
-_builder = interpreter.interpreter_builder
+    from tests.support.translating import translated
+
 _KEPT_AS_BITS = {"bf16": ml_dtypes.bfloat16, "fp8e4nv": ml_dtypes.float8_e4m3fn}
 
 
@@ -52,15 +53,6 @@ def _elementwise(function):
     return apply
 
 
-def _checked(access, mask_place, is_mapped):
-    def check(pointers, *others, **options):
-        addresses = pointers.data[np.broadcast_to(np.asarray(others[mask_place].data, bool), pointers.data.shape)]
-        assert not addresses.size or is_mapped(int(addresses.min()), int(addresses.max())), "illegal address"
-        return access(pointers, *others, **options)
-
-    return check
-
-
 def _reduce(tile, axis, combine, keep_dims):
     """By halves; the interpreter's own takes an element at a time."""
     assert (axis, keep_dims) == (1, True)
@@ -87,6 +79,73 @@ def _assembly(text, _constraints, tiles, dtype, *_):
     return tl.tensor(interpreter.TensorHandle(data, dtype), kind)
 
 
+class _Builder(interpreter.InterpreterBuilder):
+    cast_impl = staticmethod(_cast)
+    create_dot = staticmethod(_dot)
+
+    def __init__(self):
+        super().__init__()
+        # Outside its debug mode, Triton works out whether integers overflow and then ignores the answer.
+        self.options = interpreter.InterpreterOptions(sanitize_overflow=False)
+        self.is_mapped = None
+
+    def create_fp_to_fp(self, source, target, _):
+        return _cast(source, target)
+
+    def _check(self, pointers, mask):
+        addresses, wanted = pointers.data, np.asarray(mask.data, bool)
+        if not wanted.all():
+            addresses = addresses[np.broadcast_to(wanted, addresses.shape)]
+        assert not addresses.size or self.is_mapped(int(addresses.min()), int(addresses.max())), "illegal address"
+
+    def create_masked_load(self, pointers, mask, *others, **options):
+        self._check(pointers, mask)
+        return super().create_masked_load(pointers, mask, *others, **options)
+
+    def create_masked_store(self, pointers, value, mask, *others):
+        self._check(pointers, mask)
+        return super().create_masked_store(pointers, value, mask, *others)
+
+    def create_atomic_rmw(self, operation, pointers, value, mask, *others):
+        self._check(pointers, mask)
+        return super().create_atomic_rmw(operation, pointers, value, mask, *others)
+
+
+def _remembered(stored_type):
+    """Triton makes its whole table of NumPy's types for each look-up."""
+    known = {}
+
+    def look_up(kind):
+        if kind.name not in known:
+            known[kind.name] = stored_type(kind)
+        return known[kind.name]
+
+    return look_up
+
+
+def _take_over_the_language(builder):
+    """For good, as this process can't compile anyway."""
+    builtins = [
+        (owner, name, builtin)
+        for owner in (tl, tl.tensor)
+        for name, builtin in inspect.getmembers(owner, tl.core.is_builtin)
+        if name != "make_tensor_descriptor"
+    ]
+    interpreter.interpreter_builder = builder
+    interpreter._get_np_dtype = _remembered(interpreter._get_np_dtype)
+    interpreter._patch_lang(_take_over_the_language)
+    for owner, name, builtin in builtins:
+        setattr(owner, name, translated(builtin, builder))
+    tl.tensor.__index__ = lambda tensor: int(tensor.handle.data.item())
+    tl.reduce = _reduce
+    tl.sum = lambda tile, axis, keep_dims, dtype: _reduce(tile, axis, lambda a, b: a + b, keep_dims)
+    tl.inline_asm_elementwise = _assembly
+
+
+_builder = _Builder()
+_take_over_the_language(_builder)
+
+
 class Kernel:
     def __init__(self, text):
         libdevice = types.SimpleNamespace(
@@ -106,29 +165,9 @@ class Kernel:
             data = np.array([value], np.uint64 if kind[0] == "*" else np.int64).astype(interpreter._get_np_dtype(dtype))
             assert kind[0] != "*" or value % 16 == 0, "misaligned buffer"
             arguments.append(tl.tensor(interpreter.TensorHandle(data, dtype), dtype))
-        atomic = _builder.create_atomic_rmw
-        mended = {
-            "cast_impl": _cast,
-            "create_fp_to_fp": lambda source, target, _: _cast(source, target),
-            "create_dot": _dot,
-            "create_masked_load": _checked(_builder.create_masked_load, 0, is_mapped),
-            "create_atomic_rmw": lambda operation, pointers, value, mask, *rest: _checked(
-                functools.partial(atomic, operation), 1, is_mapped
-            )(pointers, value, mask, *rest),
-            "create_masked_store": _checked(_builder.create_masked_store, 1, is_mapped),
-        }
-        scope = interpreter._patch_lang(self._function)
-        scope.set_attr(tl.tensor, "__index__", lambda tensor: int(tensor.handle.data.item()))
-        scope.set_attr(tl, "reduce", _reduce)
-        scope.set_attr(
-            tl, "sum", lambda tile, axis, keep_dims, dtype: _reduce(tile, axis, lambda a, b: a + b, keep_dims)
-        )
-        scope.set_attr(tl, "inline_asm_elementwise", _assembly)
-        try:
-            with mock.patch.multiple(_builder, **mended), np.errstate(all="ignore"):
-                _builder.set_grid_dim(grid, 1, 1)
-                for block in range(grid):
-                    _builder.set_grid_idx(block, 0, 0)
-                    self._function(*arguments)
-        finally:
-            scope.restore()
+        _builder.is_mapped = is_mapped
+        _builder.set_grid_dim(grid, 1, 1)
+        with np.errstate(all="ignore"):
+            for block in range(grid):
+                _builder.set_grid_idx(block, 0, 0)
+                self._function(*arguments)
