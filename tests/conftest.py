@@ -1,12 +1,15 @@
+import compileall
 import gc
 import logging
 import os
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # Its idle threads spin, on cores that other tests need.
 
 import pytest
 
+import tensorkiln
 from tensorkiln.backends.base import Binary
 from tensorkiln.runtime.cuda import driver, handles
 from tensorkiln.tuning import tuner
@@ -15,6 +18,17 @@ from tensorkiln.tuning.pool import Pool
 from tests.support import targets
 from tests.support.compilers import LastingPool
 from tests.support.fake_driver import FakeDriver
+
+
+def pytest_sessionstart():
+    """Under PYTHONDONTWRITEBYTECODE, each of the hundreds of processes that tests start would compile the package."""
+    compileall.compile_dir(tensorkiln.__path__[0], quiet=2)
+
+
+def pytest_runtest_logstart():
+    """What outlives a test is imported or cached, so the garbage collector need not look through it again."""
+    gc.collect()
+    gc.freeze()
 
 
 def pytest_collection_modifyitems(items):

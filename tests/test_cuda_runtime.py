@@ -17,6 +17,8 @@ from tests.support.compilers import ptx_of
 from tests.support.fake_driver import FakeDriver
 from tests.support.onnx_models import Net, assert_matches, reference, small_network
 
+pytestmark = pytest.mark.usefixtures("lasting_compilers")
+
 NET, MODEL = small_network()
 IMAGE = NET.sample((1, 3, 12, 12))
 WANTED = reference(MODEL)({"image": IMAGE})

@@ -9,6 +9,8 @@ from examples import resnet50, shapes
 from tests.support import targets
 from tests.support.onnx_models import reference, relative_error
 
+pytestmark = pytest.mark.usefixtures("lasting_compilers")
+
 
 @pytest.fixture(scope="module")
 def model():

@@ -15,6 +15,8 @@ from tensorkiln.runtime import tensors
 from tests.support import targets
 from tests.support.onnx_models import Net, assert_matches, reference, small_network
 
+pytestmark = pytest.mark.usefixtures("lasting_compilers")
+
 NET, MODEL = small_network()
 RIGHT = reference(MODEL)
 IMAGE = NET.sample((2, 3, 12, 12))

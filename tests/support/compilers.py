@@ -1,24 +1,23 @@
 """Compilers in processes of their own."""
 
+import atexit
 import importlib.util
-import pickle
 import subprocess
-import sys
 from pathlib import Path
 
-from tensorkiln.tuning.pool import Pool
-
-_COMPILE = """
-import pickle, sys
 from tensorkiln.backends.cuda.triton_compiler import compile_triton
-pickle.dump(compile_triton(*pickle.load(sys.stdin.buffer)), sys.stdout.buffer)
-"""
+from tensorkiln.tuning.compiling import DEADLINE_S
+from tensorkiln.tuning.pool import Failure, Job, Pool
+
+_POOL = Pool(1)
+atexit.register(_POOL.close)
 
 
 def compiled(source, capability):
     """Triton can't compile in a process that has loaded its interpreter."""
-    command = [sys.executable, "-c", _COMPILE]
-    return pickle.loads(subprocess.check_output(command, input=pickle.dumps((source, capability))))
+    ((_, result),) = _POOL.run([Job(compile_triton, (source, capability), DEADLINE_S)])
+    assert not isinstance(result, Failure), result.reason
+    return result
 
 
 def ptx_of(source, capability):
