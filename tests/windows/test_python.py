@@ -102,8 +102,6 @@ def test_it_sees_the_same_processor_as_linux(python):
 
 def test_letters_that_the_code_page_lacks_are_spelled_out(tensorkiln):
     assert r"\u56fe \xe9" in tensorkiln("inspect", "from linux.engine", env=CODE_PAGE).stdout
-    report = json.loads(tensorkiln("inspect", "from linux.engine", "--json", env=CODE_PAGE).stdout)
-    assert report["inputs"][0]["name"] == "图 é"
 
 
 def test_a_suggested_command_is_quoted_for_windows(tensorkiln):

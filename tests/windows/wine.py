@@ -18,6 +18,7 @@ _SETTINGS = {
     # File names are UTF-8 outside, and the code page is 1252 inside.
     "LC_ALL": "C.UTF-8",
     "PYTHONIOENCODING": "utf-8",
+    "OPENBLAS_NUM_THREADS": "1",
 }
 _HOST_ONLY = ("PYTHON", "DISPLAY", "WAYLAND_DISPLAY", "TENSORKILN_CACHE_DIR")
 _DEADLINE_S = 300
