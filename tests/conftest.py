@@ -32,6 +32,8 @@ def pytest_runtest_logstart():
 
 
 def pytest_collection_modifyitems(items):
+    # The longest tests go first, so that no core is left idle at the end.
+    items.sort(key=lambda item: not item.get_closest_marker("models"))
     if not targets.has_gpu():
         for item in items:
             if item.get_closest_marker("gpu"):
