@@ -66,8 +66,9 @@ typedef struct tk_range {
     tk_numbers min, opt, max;
 } tk_range;
 
-/* `device` is "cpu", "cuda", "cuda:N", or NULL for the best that fits. `threads` limits a CPU engine; 0 means every
- * core. An engine holds machine code, so load only those that you trust. The bytes are copied. */
+/* `device` is "cpu", "cuda", "cuda:N", one of the engine's targets, or NULL for the best that fits. `threads` limits a
+ * CPU engine; 0 means every core. An engine holds machine code, so load only those that you trust. The bytes are
+ * copied. */
 TK_API tk_status tk_engine_load(const char* path, const char* device, int32_t threads, tk_engine** engine);
 TK_API tk_status tk_engine_load_bytes(const void* bytes, size_t size, const char* device, int32_t threads,
                                       tk_engine** engine);

@@ -247,6 +247,11 @@ void Context::enqueue(Stream stream) {
     start(stream, false);
 }
 
+void Context::record(void* event) {
+    const Active active(device_);
+    device_.record(event, last_stream_);
+}
+
 void Context::wait() {
     const Active active(device_);
     device_.synchronize(last_stream_);

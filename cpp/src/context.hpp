@@ -27,6 +27,7 @@ public:
     void run_from_host();
     void enqueue(Stream stream);
     void wait();
+    void record(void* event);
 
 private:
     struct Tensor {

@@ -17,12 +17,16 @@ struct Registry {
 };
 
 // It is never destroyed, as other modules' static objects use it until their own end.
+Registry& registry() {
+    static auto* const only = new Registry;
+    return *only;
+}
+
 template <class Work>
 void with_creators(const Work& work) noexcept {
     tk::guarded([&] {
-        static auto* const registry = new Registry;
-        const std::lock_guard lock(registry->mutex);
-        work(registry->creators);
+        const std::lock_guard lock(registry().mutex);
+        work(registry().creators);
     });
 }
 

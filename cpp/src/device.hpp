@@ -55,6 +55,7 @@ public:
     virtual std::shared_ptr<void> new_stream() { return nullptr; }
     virtual bool is_capturing(Stream /*stream*/) { return false; }
     virtual void synchronize(Stream /*stream*/) {}
+    virtual void record(void* /*event*/, Stream /*stream*/) {}
 
     virtual Memory allocate(size_t size) = 0;
     // The host's side of `write` may be changed once it returns, and `read` waits.

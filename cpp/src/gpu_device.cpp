@@ -71,6 +71,7 @@ public:
     }
 
     void synchronize(Stream stream) override { api.synchronize(stream); }
+    void record(void* event, Stream stream) override { api.record_event(event, stream); }
 
     Memory allocate(size_t size) override {
         return std::static_pointer_cast<char>(create(api.allocate, api.free, size > 0 ? size : 1));

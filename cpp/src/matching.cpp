@@ -12,14 +12,17 @@ namespace {
 constexpr int first_exact_capability = 90;
 
 using Reasons = std::vector<std::string>;
+using Targets = std::vector<const Programs*>;
 
 // The N of cuda:N, or -1.
-int ordinal_in(const std::string& name) {
+int ordinal_in(const std::string& name, const std::vector<std::string>& targets) {
     if (name == "auto" || name == "cpu" || name == "cuda") return -1;
     const size_t digits = std::string_view("cuda:").size();
     if (name.rfind("cuda:", 0) != 0 || name.size() == digits || name.size() > digits + 4 ||
         name.find_first_not_of("0123456789", digits) != std::string::npos) {
-        fail(TK_ERROR_DEVICE, quote(name), " is not a device to run on. Choose cpu, cuda or cuda:N.");
+        fail(TK_ERROR_DEVICE, quote(name),
+             " is not a device to run on. Choose cpu, cuda, cuda:N, or one that the engine was built for: ",
+             joined(targets), ".");
     }
     return std::stoi(name.substr(digits));
 }
@@ -39,44 +42,44 @@ bool fits(const Programs& programs, const cuda::Card& card) {
 }
 
 // `instead` becomes the device to rebuild for.
-Match on_a_gpu(const Plan& plan, int ordinal, Reasons& reasons, std::string& instead) {
+Match on_a_gpu(const Targets& targets, int ordinal, Reasons& reasons, std::string& instead) {
     std::vector<cuda::Card> cards;
+    instead = "cpu";
     try {
         cards = cuda::cards();
     } catch (const Error& error) {
         reasons.emplace_back(error.what());
-        instead = "cpu";
         return {};
     }
     if (ordinal >= static_cast<int>(cards.size())) {
         fail(TK_ERROR_DEVICE, "There is no GPU cuda:", ordinal, ". There are ", cards.size(), ", numbered from 0.");
     }
     if (ordinal >= 0) cards = {cards[ordinal]};
-    instead = text("cuda:", cards[0].ordinal);
     for (const cuda::Card& card : cards) {
-        std::string reason =
-            text("It can't run on cuda:", card.ordinal, " (", card.name, ", sm_", card.capability, ").");
-        for (const Programs& programs : plan.targets) {
-            if (!programs[0].target.is_gpu || !fits(programs, card)) continue;
+        std::string outdated;
+        for (const Programs* programs : targets) {
+            if (!fits(*programs, card)) continue;
             try {
-                cuda::require_version(programs[0].target.driver_version);
+                cuda::require_version(programs->front().target.driver_version);
             } catch (const Error& error) {
-                reason = error.what();
+                outdated = error.what();
                 continue;
             }
-            return {open_gpu(card.ordinal), &programs};
+            return {open_gpu(card.ordinal), programs};
         }
-        reasons.push_back(reason);
+        if (outdated.empty() && reasons.empty()) instead = text("cuda:", card.ordinal);
+        const std::string unfit =
+            text("It can't run on cuda:", card.ordinal, " (", card.name, ", sm_", card.capability, ").");
+        reasons.push_back(outdated.empty() ? unfit : outdated);
     }
     return {};
 }
 
-Match on_the_cpu(const Plan& plan, unsigned threads, Reasons& reasons) {
-    for (const Programs& programs : plan.targets) {
-        const Target& target = programs[0].target;
-        if (target.is_gpu) continue;
+Match on_the_cpu(const Targets& targets, unsigned threads, Reasons& reasons) {
+    for (const Programs* programs : targets) {
+        const Target& target = programs->front().target;
         const std::vector<std::string> missing = missing_features(target.features);
-        if (missing.empty()) return {open_cpu(threads), &programs};
+        if (missing.empty()) return {open_cpu(threads), programs};
         reasons.push_back(text("For ", target.name, ", this processor lacks ", joined(missing), "."));
     }
     return {};
@@ -85,20 +88,27 @@ Match on_the_cpu(const Plan& plan, unsigned threads, Reasons& reasons) {
 }  // namespace
 
 Match open_device(const Plan& plan, const Opening& opening) {
-    const int ordinal = ordinal_in(opening.device);
-    const bool is_free = opening.device == "auto";
-    const bool has_gpu_code = std::any_of(plan.targets.begin(), plan.targets.end(),
-                                          [](const Programs& programs) { return programs[0].target.is_gpu; });
+    const std::string& wanted = opening.device;
+    std::vector<std::string> names;
+    Targets gpus, cpus;
+    for (const Programs& programs : plan.targets) {
+        const Target& target = programs[0].target;
+        names.push_back(target.name);
+        const bool is_of_kind = target.is_gpu ? wanted.rfind("cuda", 0) == 0 : wanted == "cpu";
+        if (wanted == "auto" || wanted == target.name || is_of_kind) (target.is_gpu ? gpus : cpus).push_back(&programs);
+    }
+    const int ordinal = std::count(names.begin(), names.end(), wanted) > 0 ? -1 : ordinal_in(wanted, names);
     Match match{};
     Reasons reasons;
-    std::string instead = is_free ? "cpu" : opening.device;
-    if (has_gpu_code && opening.device != "cpu") match = on_a_gpu(plan, ordinal, reasons, instead);
-    if (!match.device && (is_free || opening.device == "cpu")) match = on_the_cpu(plan, opening.threads, reasons);
+    std::string instead = cpus.empty() ? wanted : "cpu";
+    if (!gpus.empty()) match = on_a_gpu(gpus, ordinal, reasons, instead);
+    if (!match.device) match = on_the_cpu(cpus, opening.threads, reasons);
     if (match.device) return match;
 
-    if (reasons.empty()) reasons.push_back(text("It can't run on ", opening.device, "."));
-    std::vector<std::string> names, command{"tensorkiln", "build", plan.model, "-o", opening.path, "--device", instead};
-    for (const Programs& programs : plan.targets) names.push_back(programs[0].target.name);
+    if (reasons.empty()) reasons.push_back(text("It can't run on ", wanted, "."));
+    // An engine for several devices is rebuilt for them all, and the one that is needed.
+    if (names.size() > 1) instead = text(joined(names, ","), ",", instead);
+    std::vector<std::string> command{"tensorkiln", "build", plan.model, "-o", opening.path, "--device", instead};
     command.insert(command.end(), plan.build_flags.begin(), plan.build_flags.end());
     std::transform(command.begin(), command.end(), command.begin(), system::shell_word);
     fail(TK_ERROR_DEVICE, "This engine was built for ", joined(names), ". ", joined(reasons, " "),

@@ -9,7 +9,7 @@ namespace tk {
 struct Opening {
     // For messages.
     std::string path = "model.engine";
-    // cpu, cuda, cuda:N, or auto for the first that fits.
+    // cpu, cuda, cuda:N, one of the engine's targets, or auto for the first that fits.
     std::string device = "auto";
     unsigned threads = 0;
 };

@@ -105,6 +105,10 @@ tk_status tk_trt_set_memory(tk_context* context, void* address, int64_t size) {
     return guarded([&] { context_of(context).set_memory(static_cast<char*>(address), size); });
 }
 
+tk_status tk_trt_record(tk_context* context, void* event) {
+    return guarded([&] { context_of(context).record(event); });
+}
+
 tk_status tk_trt_set_allocator(tk_context* context, tk_trt_allocator allocator, void* user) {
     return guarded([&] { context_of(context).set_allocator(allocator, user); });
 }

@@ -14,3 +14,8 @@ set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/cpp/bin)
 find_package(Threads REQUIRED)
 link_libraries(tensorkiln::tensorkiln Threads::Threads)
 add_executable(runner runner.cpp)
+add_executable(checks checks.cpp check_building.cpp check_layers.cpp check_plugins.cpp check_running.cpp)
+
+# For a test that has put a fake driver in its own process.
+add_library(runner_module MODULE runner.cpp)
+set_target_properties(runner_module PROPERTIES PREFIX "" SUFFIX "" LIBRARY_OUTPUT_DIRECTORY ${CMAKE_RUNTIME_OUTPUT_DIRECTORY})

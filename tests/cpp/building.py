@@ -47,11 +47,12 @@ def json_option():
 
 @functools.cache
 def program(name, platform="sanitized"):
-    """The path of a sample or of one of the tests' programs, for "sanitized", "windows" or "aarch64"."""
-    options = ["-DTENSORKILN_SANITIZE=ON"]
+    """The path of a sample or of one of the tests' programs, for "sanitized", "plain", "windows" or "aarch64"."""
+    options = ["-DTENSORKILN_SANITIZE=ON"] * (platform == "sanitized")
     if platform in _CROSS:
         system, compiler = _CROSS[platform]
         options = [f"-DCMAKE_SYSTEM_NAME={system}", f"-DCMAKE_CXX_COMPILER={compiler}"]
+        options += ["-DCMAKE_BUILD_TYPE=Release"] * (platform == "windows")
         require(compiler)
     require("cmake", "ninja", "c++")
     options += [json_option(), "-DCMAKE_UNITY_BUILD=ON", "-DCMAKE_UNITY_BUILD_BATCH_SIZE=0", "-DTENSORKILN_SAMPLES=ON"]
@@ -60,3 +61,15 @@ def program(name, platform="sanitized"):
             call("cmake", "-S", Path(__file__).parent, "-B", folder, "-G", "Ninja", *options)
         call("cmake", "--build", folder, "--target", name)
     return folder / "cpp" / "bin" / (name + ".exe" * (platform == "windows"))
+
+
+@functools.cache
+def installed(*, samples=False):
+    """The prefix that the library is installed in, by the commands in docs/cpp.md. It is built beside that."""
+    require("cmake", "c++")
+    with locked("release") as folder:
+        build, options = folder / "build", [json_option(), f"-DTENSORKILN_SAMPLES={samples}", "-DCMAKE_UNITY_BUILD=ON"]
+        call("cmake", "-S", ROOT / "cpp", "-B", build, *options, "-DCMAKE_UNITY_BUILD_BATCH_SIZE=0")
+        call("cmake", "--build", build, "--parallel", os.cpu_count())
+        call("cmake", "--install", build, "--prefix", folder / "préfixe 模型")
+    return folder / "préfixe 模型"

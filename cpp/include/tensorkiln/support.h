@@ -67,6 +67,9 @@ TK_API tk_status tk_trt_program(const tk_engine* engine, int32_t profile, int64_
 TK_API tk_status tk_trt_create_bare_context(const tk_engine* engine, tk_context** context);
 TK_API tk_status tk_trt_set_memory(tk_context* context, void* address, int64_t size);
 
+/* Record a CUDA event on the stream of the last run. */
+TK_API tk_status tk_trt_record(tk_context* context, void* event);
+
 /* In each run it is asked for every output's address, once the size is known. It may return the one that is set. */
 typedef void* (*tk_trt_allocator)(void* user, int32_t index, void* address, size_t size, void* stream);
 TK_API tk_status tk_trt_set_allocator(tk_context* context, tk_trt_allocator allocator, void* user);

@@ -10,6 +10,7 @@ import click
 
 from tensorkiln._version import __version__
 from tensorkiln.cli.bench import bench
+from tensorkiln.cli.bridge import bridge
 from tensorkiln.cli.build import build
 from tensorkiln.cli.doctor import doctor
 from tensorkiln.cli.inspect import inspect
@@ -33,7 +34,7 @@ def command() -> None:
     """Compile ONNX models into fast engines for NVIDIA GPUs and CPUs, and run them."""
 
 
-for _subcommand in (build, run, bench, inspect, verify, doctor, shim, trtexec):
+for _subcommand in (build, run, bench, inspect, verify, doctor, shim, trtexec, bridge):
     command.add_command(_subcommand)
 
 

@@ -41,6 +41,11 @@ class IInt8Calibrator:
     def write_calibration_cache(self, cache: memoryview) -> None:
         pass
 
+    def _fetch(self, array: Array, address: int, *, on_host: bool) -> None:
+        source = CpuDevice(1) if on_host else devices.of_pointers()
+        with source.active():
+            source.read(view_of(array, "", None), address, 0)
+
 
 class IInt8LegacyCalibrator(IInt8Calibrator):
     def get_algorithm(self) -> CalibrationAlgoType:
@@ -120,7 +125,6 @@ def batches_from(
     calibrator: IInt8Calibrator, inputs: Mapping[str, tuple[DType, Sequence[int]]], on_host: Sequence[str]
 ) -> Iterator[dict[str, Array]]:
     """As in TensorRT, data of any float type come as float32, and an exception ends them."""
-    device, host = devices.of_pointers(), CpuDevice(1)
     for number in itertools.count():
         if (pointers := called_back(_FAILED, calibrator.get_batch, list(inputs))) is _FAILED:
             log.warning("The calibrator's get_batch raised an exception, which ends its data at %d batches.", number)
@@ -131,9 +135,7 @@ def batches_from(
         batch: dict[str, Array] = {}
         for (input_name, (dtype, shape)), address in zip(inputs.items(), _addresses(pointers, inputs), strict=True):
             batch[input_name] = np.empty(shape, np.float32 if dtype.is_float else dtype.numpy)
-            source = host if input_name in on_host else device
-            with source.active():
-                source.read(view_of(batch[input_name], "", None), address, 0)
+            calibrator._fetch(batch[input_name], address, on_host=input_name in on_host)
         yield batch
 
 

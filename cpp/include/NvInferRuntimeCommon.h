@@ -1,0 +1,5 @@
+// TensorRT's basic types and plugin interfaces, over tensorkiln, which is not affiliated with NVIDIA.
+
+#pragma once
+
+#include "tensorkiln/plugins.hpp"

@@ -1,0 +1,75 @@
+// TensorRT's ONNX parser, over tensorkiln, which is not affiliated with NVIDIA.
+
+#pragma once
+
+#include "NvInfer.h"
+
+namespace nvonnxparser {
+
+using nvinfer1::EnumMax;
+
+TENSORKILN_ENUM(ErrorCode, 15, kSUCCESS, kINTERNAL_ERROR, kMEM_ALLOC_FAILED, kMODEL_DESERIALIZE_FAILED, kINVALID_VALUE,
+                kINVALID_GRAPH, kINVALID_NODE, kUNSUPPORTED_GRAPH, kUNSUPPORTED_NODE, kUNSUPPORTED_NODE_ATTR,
+                kUNSUPPORTED_NODE_INPUT, kUNSUPPORTED_NODE_DATATYPE, kUNSUPPORTED_NODE_DYNAMIC, kUNSUPPORTED_NODE_SHAPE,
+                kREFIT_FAILED)
+TENSORKILN_ENUM(OnnxParserFlag, 2, kNATIVE_INSTANCENORM, kENABLE_UINT8_AND_ASYMMETRIC_QUANTIZATION_DLA)
+using OnnxParserFlags = uint32_t;
+
+class IParserError : public tensorkiln::Remote {
+public:
+    ErrorCode code() const noexcept { return call<ErrorCode>("code"); }
+    const char* desc() const noexcept { return call<const char*>("desc"); }
+    const char* file() const noexcept { return call<const char*>("file"); }
+    int line() const noexcept { return call<int>("line"); }
+    const char* func() const noexcept { return call<const char*>("func"); }
+    int node() const noexcept { return call<int>("node"); }
+    const char* nodeName() const noexcept { return call<const char*>("node_name"); }
+    const char* nodeOperator() const noexcept { return call<const char*>("node_operator"); }
+};
+
+class IParser : public tensorkiln::Root {
+public:
+    bool parse(const void* model, size_t size, const char* modelPath = nullptr) noexcept {
+        announceCreators();
+        return call<bool>("parse", tensorkiln::Bytes{model, size}, tensorkiln::Path{modelPath});
+    }
+    bool parseWithWeightDescriptors(const void* model, size_t size) noexcept { return parse(model, size); }
+    bool supportsModelV2(const void* model, size_t size, const char* modelPath = nullptr) noexcept {
+        return parse(model, size, modelPath);
+    }
+    bool parseFromFile(const char* path, int /*verbosity*/) noexcept {
+        announceCreators();
+        return call<bool>("parse_from_file", tensorkiln::Path{path});
+    }
+    bool supportsOperator(const char* name) const noexcept {
+        announceCreators();
+        return call<bool>("supports_operator", name);
+    }
+
+    int getNbErrors() const noexcept { return get<int>("num_errors"); }
+    const IParserError* getError(int index) const noexcept { return call<IParserError*>("get_error", index); }
+    void clearErrors() noexcept { call("clear_errors"); }
+
+    TENSORKILN_ATTRIBUTE(OnnxParserFlags, Flags, "flags")
+    void setFlag(OnnxParserFlag flag) noexcept { call("set_flag", flag); }
+    void clearFlag(OnnxParserFlag flag) noexcept { call("clear_flag", flag); }
+    bool getFlag(OnnxParserFlag flag) const noexcept { return call<bool>("get_flag", flag); }
+
+    const nvinfer1::ITensor* getLayerOutputTensor(const char* name, int64_t index) noexcept {
+        return call<nvinfer1::ITensor*>("get_layer_output_tensor", name, index);
+    }
+
+private:
+    // A node that is no known operator becomes a plugin, if a creator has its name.
+    void announceCreators() const noexcept {
+        int32_t count = 0;
+        nvinfer1::IPluginCreator* const* creators = getPluginRegistry()->getPluginCreatorList(&count);
+        serve("use_creators", tensorkiln::listOf(creators, count));
+    }
+};
+
+inline IParser* createParser(nvinfer1::INetworkDefinition& network, nvinfer1::ILogger& logger) noexcept {
+    return tensorkiln::Root::beside<IParser>(network, "create_parser", &network, &logger, NV_TENSORRT_MAJOR >= 10);
+}
+
+}  // namespace nvonnxparser

@@ -1,0 +1,116 @@
+// The builder's configuration, and timing caches.
+
+#pragma once
+
+#include "callbacks.hpp"
+#include "handles.hpp"
+#include "profile.hpp"
+
+namespace nvinfer1 {
+
+class ITimingCache : public tensorkiln::Root {
+public:
+    IHostMemory* serialize() const noexcept { return call<IHostMemory*>("serialize"); }
+    bool combine(const ITimingCache& inputCache, bool ignoreMismatch) noexcept {
+        return call<bool>("combine", &inputCache, ignoreMismatch);
+    }
+    bool reset() noexcept { return call<bool>("reset"); }
+};
+
+class IBuilderConfig : public tensorkiln::Root {
+public:
+    void reset() noexcept {
+        call("reset");
+        profiles_.clear();
+        calibrationProfile_ = nullptr;
+        timingCache_ = nullptr;
+    }
+
+    TENSORKILN_ATTRIBUTE(BuilderFlags, Flags, "flags")
+    void setFlag(BuilderFlag flag) noexcept { call("set_flag", flag); }
+    void clearFlag(BuilderFlag flag) noexcept { call("clear_flag", flag); }
+    bool getFlag(BuilderFlag flag) const noexcept { return call<bool>("get_flag", flag); }
+
+    TENSORKILN_ATTRIBUTE(QuantizationFlags, QuantizationFlags, "quantization_flags")
+    void setQuantizationFlag(QuantizationFlag flag) noexcept { call("set_quantization_flag", flag); }
+    void clearQuantizationFlag(QuantizationFlag flag) noexcept { call("clear_quantization_flag", flag); }
+    bool getQuantizationFlag(QuantizationFlag flag) const noexcept { return call<bool>("get_quantization_flag", flag); }
+
+    void setPreviewFeature(PreviewFeature feature, bool enable) noexcept {
+        call("set_preview_feature", feature, enable);
+    }
+    bool getPreviewFeature(PreviewFeature feature) const noexcept { return call<bool>("get_preview_feature", feature); }
+
+    void setMemoryPoolLimit(MemoryPoolType pool, size_t poolSize) noexcept {
+        call("set_memory_pool_limit", pool, poolSize);
+    }
+    size_t getMemoryPoolLimit(MemoryPoolType pool) const noexcept {
+        return call<size_t>("get_memory_pool_limit", pool);
+    }
+    TENSORKILN_ATTRIBUTE(size_t, MaxWorkspaceSize, "max_workspace_size")
+
+    bool setTacticSources(TacticSources sources) noexcept { return call<bool>("set_tactic_sources", sources); }
+    TacticSources getTacticSources() const noexcept { return call<TacticSources>("get_tactic_sources"); }
+
+    TENSORKILN_ATTRIBUTE(IInt8Calibrator*, Int8Calibrator, "int8_calibrator")
+    TENSORKILN_ATTRIBUTE(IAlgorithmSelector*, AlgorithmSelector, "algorithm_selector")
+    TENSORKILN_ATTRIBUTE(IProgressMonitor*, ProgressMonitor, "progress_monitor")
+    TENSORKILN_ATTRIBUTE(int32_t, BuilderOptimizationLevel, "builder_optimization_level")
+    TENSORKILN_ATTRIBUTE(ProfilingVerbosity, ProfilingVerbosity, "profiling_verbosity")
+    TENSORKILN_ATTRIBUTE(int32_t, AvgTimingIterations, "avg_timing_iterations")
+    TENSORKILN_ATTRIBUTE(int32_t, MinTimingIterations, "min_timing_iterations")
+    TENSORKILN_ATTRIBUTE(int32_t, MaxAuxStreams, "max_aux_streams")
+    TENSORKILN_ATTRIBUTE(int32_t, MaxNbTactics, "max_num_tactics")
+    TENSORKILN_ATTRIBUTE(EngineCapability, EngineCapability, "engine_capability")
+    TENSORKILN_ATTRIBUTE(HardwareCompatibilityLevel, HardwareCompatibilityLevel, "hardware_compatibility_level")
+    void setProfileStream(cudaStream_t stream) noexcept { set("profile_stream", reinterpret_cast<intptr_t>(stream)); }
+
+    TENSORKILN_ATTRIBUTE(int32_t, DLACore, "DLA_core")
+    TENSORKILN_ATTRIBUTE(DeviceType, DefaultDeviceType, "default_device_type")
+    void setDeviceType(const ILayer* layer, DeviceType type) noexcept { call("set_device_type", layer, type); }
+    DeviceType getDeviceType(const ILayer* layer) const noexcept { return call<DeviceType>("get_device_type", layer); }
+    bool isDeviceTypeSet(const ILayer* layer) const noexcept { return call<bool>("is_device_type_set", layer); }
+    void resetDeviceType(const ILayer* layer) noexcept { call("reset_device_type", layer); }
+    bool canRunOnDLA(const ILayer* layer) const noexcept { return call<bool>("can_run_on_DLA", layer); }
+
+    // Its number, or -1.
+    int32_t addOptimizationProfile(const IOptimizationProfile* profile) noexcept {
+        if ((profile != nullptr && !profile->send()) ||
+            call<tensorkiln::Value>("add_optimization_profile", profile).isNone())
+            return -1;
+        profiles_.push_back(profile);
+        return getNbOptimizationProfiles() - 1;
+    }
+    int32_t getNbOptimizationProfiles() const noexcept { return static_cast<int32_t>(profiles_.size()); }
+
+    bool setCalibrationProfile(const IOptimizationProfile* profile) noexcept {
+        if (!call<bool>("set_calibration_profile", profile)) return false;
+        calibrationProfile_ = profile;
+        return true;
+    }
+    const IOptimizationProfile* getCalibrationProfile() noexcept { return calibrationProfile_; }
+
+    ITimingCache* createTimingCache(const void* blob, size_t size) const noexcept {
+        return call<ITimingCache*>("create_timing_cache", tensorkiln::Bytes{blob, size});
+    }
+    bool setTimingCache(const ITimingCache& cache, bool ignoreMismatch) noexcept {
+        if (!call<bool>("set_timing_cache", &cache, ignoreMismatch)) return false;
+        timingCache_ = &cache;
+        return true;
+    }
+    const ITimingCache* getTimingCache() const noexcept { return timingCache_; }
+
+private:
+    friend class IBuilder;
+
+    bool sendProfiles() const noexcept {
+        auto send = [](const IOptimizationProfile* profile) { return profile == nullptr || profile->send(); };
+        return std::all_of(profiles_.begin(), profiles_.end(), send) && send(calibrationProfile_);
+    }
+
+    std::vector<const IOptimizationProfile*> profiles_;
+    const IOptimizationProfile* calibrationProfile_ = nullptr;
+    const ITimingCache* timingCache_ = nullptr;
+};
+
+}  // namespace nvinfer1

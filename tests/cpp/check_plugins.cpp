@@ -1,0 +1,130 @@
+// Plugins with a batch of their own, in version 7's spellings, and TensorRT's own.
+
+#include "checks.hpp"
+
+namespace {
+
+// It gives each sample's sum times a factor. It learns the sample's size when it is configured.
+class Total final : public IPluginV2IOExt {
+public:
+    static inline int alive = 0, started = 0;
+
+    struct State {
+        float factor;
+        int64_t count;
+    } state;
+
+    explicit Total(State own) : state(own) { ++alive; }
+    ~Total() override { --alive; }
+
+    const char* getPluginType() const override { return "Total"; }
+    const char* getPluginVersion() const override { return "1"; }
+    const char* getPluginNamespace() const override { return nullptr; }
+    void setPluginNamespace(const char*) override {}
+    int getNbOutputs() const override { return 1; }
+    Dims getOutputDimensions(int, const Dims* inputs, int) override {
+        return inputs[0].nbDims == 1 ? shape({1}) : Dims{-1, {}};
+    }
+    DataType getOutputDataType(int, const DataType*, int) const override { return DataType::kFLOAT; }
+    bool supportsFormatCombination(int at, const PluginTensorDesc* all, int, int) const override {
+        return all[at].type == DataType::kFLOAT;
+    }
+    void configurePlugin(const PluginTensorDesc* in, int, const PluginTensorDesc*, int) override {
+        state.count = in[0].dims.d[0];
+    }
+    size_t getWorkspaceSize(int batch) const override { return batch * sizeof(float); }
+    int initialize() override { return ++started * 0; }
+    void terminate() override { --started; }
+    size_t getSerializationSize() const override { return sizeof state; }
+    IPluginV2IOExt* clone() const override { return new Total(state); }
+    void destroy() override { delete this; }
+
+    void serialize(void* buffer) const override {
+        CHECK(state.count > 0);
+        std::memcpy(buffer, &state, sizeof state);
+    }
+
+    int enqueue(int batch, const void* const* inputs, void** outputs, void* workspace, cudaStream_t) override {
+        auto* sums = static_cast<float*>(workspace);
+        std::fill_n(sums, batch, 0.F);
+        for (int64_t at = 0; at < batch * state.count; ++at)
+            sums[at / state.count] += static_cast<const float*>(inputs[0])[at] * state.factor;
+        std::copy_n(sums, batch, static_cast<float*>(outputs[0]));
+        return sums[0] < 0 ? 7 : 0;
+    }
+};
+
+struct TotalCreator : IPluginCreator {
+    PluginField field{"factor", nullptr, PluginFieldType::kFLOAT32, 1};
+    PluginFieldCollection fields{1, &field};
+
+    const char* getPluginName() const override { return "Total"; }
+    const char* getPluginVersion() const override { return "1"; }
+    const char* getPluginNamespace() const override { return ""; }
+    void setPluginNamespace(const char*) override {}
+    const PluginFieldCollection* getFieldNames() override { return &fields; }
+    IPluginV2* createPlugin(const char*, const PluginFieldCollection* given) override {
+        return new Total({*static_cast<const float*>(given->fields[0].data), 0});
+    }
+
+    IPluginV2* deserializePlugin(const char*, const void* data, size_t size) override {
+        Total::State state{};
+        std::memcpy(&state, data, size);
+        return new Total(state);
+    }
+};
+
+CASE(a_plugin_with_an_implicit_batch) {
+    TotalCreator creator;
+    {
+        Build b(true);
+        b.builder->setMaxBatchSize(3);
+        ITensor* x = b.network->addInput("x", DataType::kFLOAT, shape({2}));
+        IPluginV2Layer* layer = b.network->addPluginV2(&x, 1, *std::make_unique<Total>(Total::State{10, 0}));
+        CHECK(layer->getOutput(0)->getDimensions() == shape({1}) &&
+              layer->getPlugin().getPluginType() == std::string("Total"));
+        b.output(layer, "y");
+        b.engine.reset(b.builder->buildEngineWithConfig(*b.network, *b.config));
+        CHECK(b.engine && b.engine->createExecutionContext() == nullptr &&
+              logger.said("no creator for the plugin 'Total'"));
+        CHECK(getPluginRegistry()->registerCreator(creator, "") && !getPluginRegistry()->registerCreator(creator, ""));
+        b.context.reset(b.engine->createExecutionContext());
+        Floats values{1, 2, 3, 4, 5, 6}, sums(3);
+        void* bindings[] = {values.data(), sums.data()};
+        CHECK(b.context->execute(3, bindings) && isClose(sums, {30, 70, 110}) && Total::started == 1);
+        values[0] = -9;
+        CHECK(!b.context->execute(1, bindings) && logger.said("enqueue returned 7"));
+    }
+    CHECK(Total::alive == 0 && Total::started == 0 && getPluginRegistry()->deregisterCreator(creator));
+}
+
+CASE(the_parser_makes_plugins_of_unknown_nodes) {
+    const PluginRegistrar<TotalCreator> registrar;
+    Build b;
+    const std::unique_ptr<nvonnxparser::IParser> parser(nvonnxparser::createParser(*b.network, logger));
+    // The test has put a node there with a factor of 0.5, for an input of 2 by 2.
+    CHECK(parser->parseFromFile("total.onnx", 0));
+    b.finish();
+    CHECK(isClose(b.run({1, 2, 3, 4})[b.engine->getIOTensorName(1)], {1.5, 3.5}));
+}
+
+CASE(tensorrts_own_plugins_are_compiled) {
+    CHECK(initLibNvInferPlugins(&logger, "") && initLibNvInferPlugins(&logger, ""));
+    IPluginCreator* creator = getPluginRegistry()->getPluginCreator("EfficientNMS_TRT", "1");
+    const int32_t most = 2;
+    const float least = 0.25F;
+    const PluginField given[] = {{"max_output_boxes", &most, PluginFieldType::kINT32, 1},
+                                 {"score_threshold", &least, PluginFieldType::kFLOAT32}};
+    const PluginFieldCollection fields{2, given};
+    IPluginV2* plugin = creator->createPlugin("nms", &fields);
+    Build b;
+    ITensor* inputs[] = {&b.floats(shape({1, 3, 4}), {0, 0, 2, 2, 0, 0, 2, 2, 5, 5, 6, 6}),
+                         b.network->addInput("scores", DataType::kFLOAT, shape({1, 3, 1}))};
+    IPluginV2Layer* layer = b.network->addPluginV2(inputs, 2, *plugin);
+    plugin->destroy();
+    b.output(b.network->addIdentity(*layer->getOutput(2)), "kept");
+    b.finish();
+    CHECK(isClose(b.run({0.8F, 0.9F, 0.3F})["kept"], {0.9F, 0.3F}));
+}
+
+}  // namespace

@@ -1,0 +1,250 @@
+"""The C API against Python's runtime, bit for bit. On the CPU it runs under the sanitizers."""
+
+import json
+import os
+import pickle
+import random
+import sys
+import zipfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import tensorkiln as tk
+from tensorkiln.runtime import plugins
+from tests.cpp import support
+from tests.cpp.building import ROOT, call, program
+from tests.cpp.support import Failure, Job, assert_identical, in_order
+from tests.suite import control, convolutions, indexing, tensors, transformers, vision, windows  # noqa: F401
+from tests.suite.catalogue import CASES
+from tests.support import targets
+from tests.support.onnx_models import Net, small_network
+from tests.test_engine_file import SAMPLES, rewrite_plan
+from tests.test_pretrained import model  # noqa: F401
+from tests.test_regressions import FOLDERS
+
+pytestmark = pytest.mark.usefixtures("lasting_compilers")
+
+DEVICES = pytest.mark.parametrize("device", ["cpu", targets.CARD])
+NET, MODEL = small_network()
+IMAGE = NET.sample((2, 3, 12, 12))
+
+
+def saved(engine, folder, name="modèle 模型.engine"):
+    engine.save(folder / name)
+    return folder / name
+
+
+def check_identical(engine, feeds, folder, start=None):
+    """On a GPU, the three runs of each are launched plainly, recorded in a graph, and replayed."""
+    path = saved(engine, folder)
+    job, wanted = Job().load(path), []
+    for inputs in feeds:
+        wanted += [engine.run(inputs)] * 3
+        for skew in (0, 1, 0):
+            job.run(in_order(path, inputs), skew=skew)
+    target, *results = job.results(start=start)
+    assert target == engine.device
+    for got, expected in zip(results, wanted, strict=True):
+        assert_identical(got, expected)
+
+
+@DEVICES
+@pytest.mark.parametrize("name", CASES)
+def test_the_catalogue(name, device, tmp_path):
+    net, model = CASES[name].make()
+    check_identical(targets.build_on(device, model, shapes=net.profile, bounds=net.bounds), net.feeds(), tmp_path)
+
+
+@DEVICES
+@pytest.mark.parametrize("folder", FOLDERS, ids=lambda folder: folder.name)
+def test_the_regression_cases(folder, device, tmp_path):
+    case = json.loads((folder / "case.json").read_text())
+    shapes = {name: [bounds["min"], bounds["opt"], bounds["max"]] for name, bounds in case["shapes"].items()}
+    options = {"precision": case["precision"], "calibration": next(folder.glob("calibration.npz"), None)}
+    engine = targets.build_on(device, folder / "model.onnx", shapes=shapes, tf32=True, **options)
+    check_identical(engine, [dict(np.load(path)) for path in sorted(folder.glob("inputs_*.npz"))], tmp_path)
+
+
+@pytest.mark.models
+@DEVICES
+def test_resnet50(model, device, tmp_path):  # noqa: F811
+    engine = targets.build_on(device, model, shapes={"pixel_values": (1, 3, 224, 224)})
+    check_identical(engine, [{"pixel_values": NET.sample((1, 3, 224, 224))}], tmp_path)
+
+
+@DEVICES
+def test_a_context_for_each_thread_and_the_best_profile(device, tmp_path):
+    engine = targets.build_on(device, MODEL, shapes=[NET.profile, {"image": (9, 3, 12, 12)}])
+    feeds = [{"image": NET.sample((batch, 3, 12, 12))} for batch in (1, 9, 4, 2) * 5]
+    job = Job().load(saved(engine, tmp_path))
+    for inputs in feeds:
+        job.run(inputs.values(), threads=8)
+    for place, got in enumerate(job.results()[1:]):
+        assert_identical(got, engine.run(feeds[place // 8]))
+
+
+def on_fake_card(fake, calls=None, **options):
+    def start(folder):
+        (folder / "card.pickle").write_bytes(pickle.dumps((options, fake.sources)))
+        command = [sys.executable, "-m", "tests.cpp.on_fake_card", program("runner_module", "plain")]
+        call(*command, cwd=folder, env=os.environ | {"PYTHONPATH": str(ROOT)})
+        (calls if calls is not None else {}).update(json.loads((folder / "calls.json").read_text()))
+
+    return start
+
+
+@pytest.mark.parametrize("name", ["compress_and_unique", "empty_tensors"])
+def test_gpu_engines_on_a_fake_card(name, fake_driver, tmp_path):
+    (net, model), calls = CASES[name].make(), {}
+    engine = targets.build_on("interpreter", model, shapes=net.profile, bounds=net.bounds)
+    check_identical(engine, net.feeds()[-1:], tmp_path, on_fake_card(fake_driver, calls))
+    assert calls["cuGraphLaunch"] == 2 * calls["cuGraphInstantiateWithFlags"] > 0
+
+
+@pytest.mark.parametrize(
+    "card",
+    [{"capabilities": own} for own in [(75,), (89,), (90, 86), (120,), (90,), ()]]
+    + [{"capabilities": (120,), "version": 12040}],
+    ids=str,
+)
+def test_it_picks_the_target_that_python_does(card, fake_driver, install_driver, tmp_path):
+    net = Net()
+    model, inputs = net.model(net.MatMul(net.input(2, 16), net.weights(16, 16))), net.feeds()[0]
+    path = saved(tk.build(model, device="sm_75,sm_86,sm_120,cpu", optimization_level=0, precision="fp16"), tmp_path)
+    here = install_driver(type(fake_driver)(**card))
+    here.sources = fake_driver.sources
+    engine = tk.load(path)
+    job = Job().load(path).run(inputs.values()).load(path, "cpu:avx2")
+    target, outputs, named = job.results(start=on_fake_card(fake_driver, **card))
+    assert (target, named) == (engine.device, "cpu:avx2")
+    assert_identical(outputs, engine.run(inputs))
+
+
+@pytest.mark.parametrize(
+    ("card", "status", "said"),
+    [
+        (
+            {"capabilities": (86,)},
+            support.DEVICE,
+            "It can't run on cuda:0 (Fake GPU, sm_86). Rebuild it with:\n  tensorkiln build",
+        ),
+        ({"capabilities": ()}, support.DEVICE, "finds no GPU"),
+        ({"version": 11080}, support.DEVICE, "supports CUDA 11.8, but this needs CUDA 12.0"),
+        ({"memory_bytes": 16}, support.MEMORY, "The GPU is out of memory"),
+    ],
+)
+def test_a_card_that_does_not_do(card, status, said, fake_driver, tmp_path):
+    path = saved(targets.build_on("interpreter", MODEL, shapes=NET.profile), tmp_path)
+    (failure,) = Job().load(path).results(start=on_fake_card(fake_driver, **card))
+    assert failure.status == status
+    assert said in failure.message
+
+
+def test_each_format_version_runs():
+    with np.load(SAMPLES / "sample.npz") as sample:
+        for path in SAMPLES.glob("version-*-avx2.zip"):
+            inputs = {"image": sample["image"]}
+            assert_identical(support.run_natively(path, inputs), tk.load(path).run(inputs))
+
+
+@pytest.fixture
+def path(tmp_path):
+    return saved(targets.build_on("cpu", MODEL, shapes=NET.profile), tmp_path)
+
+
+def test_wrong_files_and_devices_are_explained(path, tmp_path):
+    files = {
+        "empty": b"",
+        "model": MODEL.SerializeToString(),
+        "plan": b"ftrt" + bytes(99),
+        "cut": path.read_bytes()[:-30],
+    }
+    for name, contents in files.items():
+        (tmp_path / name).write_bytes(contents)
+    (newer := tmp_path / "newer").write_bytes(path.read_bytes())
+    rewrite_plan(newer, lambda plan: plan.update(format_version=2))
+    wanted = {
+        (tmp_path / "absent", ""): "No such file",
+        (tmp_path, ""): "Is a directory",
+        (tmp_path / "empty", ""): "is empty",
+        (tmp_path / "model", ""): "It may be an ONNX model",
+        (tmp_path / "plan", ""): "built by NVIDIA's TensorRT",
+        (tmp_path / "cut", ""): "is cut short",
+        (newer, ""): "has format version 2, but this tensorkiln reads up to 1",
+        (path, "gpu"): "'gpu' is not a device to run on",
+        (
+            path,
+            "cuda",
+        ): f"It can't run on cuda. Rebuild it with:\n  tensorkiln build model.onnx -o '{path}' --device cuda --pre",
+    }
+    job = Job()
+    for arguments in wanted:
+        job.load(*arguments)
+    for failure, ((_, device), said) in zip(job.results(), wanted.items(), strict=True):
+        assert failure.status == (support.DEVICE if device else support.ENGINE)
+        assert said in failure.message
+
+
+def test_wrong_shapes_are_refused_and_the_context_goes_on(path):
+    job = Job().load(path).run([]).run([IMAGE[0]]).run([np.tile(IMAGE, (3, 1, 1, 1))]).run([IMAGE])
+    _, unset, rank, size, outputs = job.results()
+    assert {unset.status, rank.status, size.status} == {support.SHAPE}
+    assert "Set its shape first" in unset.message
+    assert "but this engine takes 4 dimensions there" in rank.message
+    assert "has size 6 on axis 0 of [6, 3, 12, 12], but this engine accepts 1 to 4" in size.message
+    assert_identical(outputs, tk.load(path).run({"image": IMAGE}))
+
+
+def test_a_python_plugin_is_refused_by_name(monkeypatch, tmp_path):
+    monkeypatch.setattr(plugins, "registrations", plugins.registrations)
+    monkeypatch.setitem(plugins.registrations, "Halve", plugins.Registration(lambda x: x / 2, lambda x: [x], False))
+    net = Net()
+    (failure,) = (
+        Job().load(saved(targets.build_on("cpu", net.model(net.Halve(net.input(3), name="half"))), tmp_path)).results()
+    )
+    assert failure.status == support.PLUGIN
+    assert "Layer 'half' of this engine needs the plugin 'Halve', which is Python's" in failure.message
+
+
+def test_a_cut_or_flipped_file_is_refused_or_right(path, tmp_path):
+    whole, job, rng = path.read_bytes(), Job(), random.Random(0)
+    # Most are in the headers and the index, which no checksum covers.
+    places = [*range(300), *range(len(whole) - 400, len(whole)), *rng.sample(range(len(whole)), 100)]
+    for number, place in enumerate(places):
+        flipped = whole[:place] + bytes([whole[place] ^ 1 << rng.randrange(8)]) + whole[place + 1 :]
+        for name, contents in {"cut": whole[:place], "flipped": flipped}.items():
+            (damaged := tmp_path / f"{name}{number}").write_bytes(contents)
+            job.load(damaged).run([IMAGE])
+    results, wanted = job.results(), tk.load(path).run({"image": IMAGE})
+    for loaded, outputs in zip(results[::2], results[1::2], strict=True):
+        if isinstance(loaded, Failure):
+            assert (loaded.status, outputs.status) == (support.ENGINE, support.INPUT)
+        else:
+            assert_identical(outputs, wanted)
+
+
+def fields_of(item):
+    for key in item if isinstance(item, dict) else range(len(item)):
+        yield item, key
+        if isinstance(item[key], dict | list):
+            yield from fields_of(item[key])
+
+
+def test_no_change_to_the_plan_crashes_the_loader(tmp_path):
+    net, model = CASES["suppression_by_class"].make()
+    path = saved(targets.build_on("cpu", model, shapes=net.profile, bounds=net.bounds), tmp_path)
+    with zipfile.ZipFile(path) as archive:
+        members = {name: archive.read(name) for name in archive.namelist()}
+    plan, job, rng = json.loads(members["plan.json"]), Job(), random.Random(0)
+    for number, (holder, key) in enumerate(rng.sample(list(fields_of(plan)), 200)):
+        before, holder[key] = holder[key], rng.choice([-1, 0, 99999, 2**63 - 1, 2**64 - 1, 0.5, None, "", [], {}])
+        with zipfile.ZipFile(changed := Path(tmp_path, str(number)), "w") as archive:
+            for name, contents in (members | {"plan.json": json.dumps(plan)}).items():
+                archive.writestr(name, contents)
+        job.load(changed)
+        holder[key] = before
+    statuses = [result.status for result in job.results() if isinstance(result, Failure)]
+    assert len(statuses) > 100
+    assert set(statuses) <= {support.ENGINE, support.DEVICE}
