@@ -6,6 +6,7 @@ import pytest
 
 import tensorkiln as tk
 from examples import resnet50, shapes
+from tests.cpp.support import check_identical
 from tests.support import targets
 from tests.support.onnx_models import reference, relative_error
 
@@ -25,7 +26,7 @@ def model():
     ("device", "precision", "tolerance"),
     [("cpu", "fp32", 1e-4), pytest.param("cuda", "fp16", 1e-2, marks=pytest.mark.gpu)],
 )
-def test_resnet50(model, device, precision, tolerance):
+def test_resnet50(model, device, precision, tolerance, tmp_path):
     profile = {"pixel_values": [(batch, 3, 224, 224) for batch in (1, 1, 3)]}
     engine = tk.build(model, device=device, precision=precision, shapes=profile, optimization_level=1)
     report = engine.inspect()
@@ -38,6 +39,7 @@ def test_resnet50(model, device, precision, tolerance):
     for batch in (1, 3):
         inputs = {"pixel_values": np.random.default_rng(batch).standard_normal((batch, 3, 224, 224), np.float32)}
         assert relative_error(engine.run(inputs)["logits"], right_answers(inputs)["logits"]) <= tolerance
+    check_identical(engine, [inputs], tmp_path)
 
 
 def test_the_bundled_model_names_shapes(target):

@@ -220,7 +220,7 @@ Program program(const Json& item) {
     return program;
 }
 
-void flatten(const Json& item, std::vector<std::string>& path, Notes& notes) {  // NOLINT(misc-no-recursion): bounded
+void flatten(const Json& item, std::vector<std::string>& path, Notes& notes) {
     require(path.size() < deepest_note, "its description is nested too deeply");
     if (item.is_structured()) {
         notes[path] = std::to_string(item.size());

@@ -15,6 +15,7 @@ import pytest
 
 from examples import mnist_int8
 from tests.cpp.building import locked
+from tests.support.onnx_models import reference
 
 UNSEEN = 600
 _TRAINING = 3000
@@ -31,6 +32,13 @@ def sample_arguments():
             paths[2].write_bytes(struct.pack(">2i", 0x801, UNSEEN) + labels[-UNSEEN:].tobytes())
             onnx.save(mnist_int8.trained(images[:_TRAINING], labels[:_TRAINING]), paths[0])
     return paths
+
+
+def share_right_in_onnxruntime(first):
+    model, images, labels = sample_arguments()
+    pixels = np.frombuffer(images.read_bytes(), np.uint8, offset=16).reshape(-1, 1, 28, 28) / np.float32(255)
+    (scores,) = reference(model)({"digits": pixels}).values()
+    return (scores.argmax(1) == np.frombuffer(labels.read_bytes(), np.uint8, offset=8))[first:].mean()
 
 
 def _fetch(folder):

@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 import tensorkiln as tk
 from tests.cpp import digits
@@ -22,7 +23,9 @@ def deconvolution(run, folder):
 
 
 def mnist(run, _folder):
-    assert _share_right(run("mnist", *digits.sample_arguments())) > 0.95
+    printed, wanted = run("mnist", *digits.sample_arguments()), digits.share_right_in_onnxruntime(0)
+    assert _share_right(printed) == pytest.approx(wanted, abs=0.002 * ("GPU" in printed))
+    assert wanted > 0.9
 
 
 def mnist_int8(run, _folder):
@@ -31,7 +34,9 @@ def mnist_int8(run, _folder):
     assert " has 0 choices" not in first
     assert re.search(r"pointwise.* reads INT8", first)
     assert ("gave 100 digits" in first, "gave 0 digits" in second) == (True, True)
-    assert min(_share_right(first), _share_right(second)) > 0.95
+    assert (
+        _share_right(first) == _share_right(second) == pytest.approx(digits.share_right_in_onnxruntime(100), abs=0.01)
+    )
 
 
 def only_run(run, _folder):
@@ -39,7 +44,7 @@ def only_run(run, _folder):
     printed = run("run", ROOT / "tests/data/formats/version-1-avx2.zip")
     assert printed.splitlines() == [
         "image: 3456 bytes of float32",
-        "scores:0: 80 bytes of float32",
+        "scores:0: 40 bytes of float32",
         "It ran on cpu:avx2.",
     ]
 

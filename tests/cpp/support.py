@@ -33,8 +33,7 @@ def _bytes(data):
 def _start(platform, folder):
     emulator = ("qemu-aarch64", "-L", "/usr/aarch64-linux-gnu") if platform == "aarch64" else ()
     require(*emulator[:1])
-    # With the shadow gap protected, a real driver can't map its memory.
-    settings = {"ASAN_OPTIONS": "protect_shadow_gap=0:allocator_may_return_null=1"}
+    settings = {"ASAN_OPTIONS": "allocator_may_return_null=1"}
     call(*emulator, program("runner", platform), "job", "results", cwd=folder, env=os.environ | settings)
 
 
@@ -96,3 +95,27 @@ def assert_identical(got, wanted):
     for name, array in wanted.items():
         assert (got[name].dtype, got[name].shape) == (array.dtype, array.shape)
         assert got[name].tobytes() == array.tobytes(), name
+
+
+def platform_for(engine):
+    """The sanitizers take a real driver's own memory for leaks."""
+    return "sanitized" if engine.device.startswith("cpu") else "plain"
+
+
+def saved(engine, folder, name="modèle 模型.engine"):
+    engine.save(folder / name)
+    return folder / name
+
+
+def check_identical(engine, feeds, folder, start=None):
+    """On a GPU, the three runs of each are launched plainly, recorded in a graph, and replayed."""
+    path = saved(engine, folder)
+    job, wanted = Job().load(path), []
+    for inputs in feeds:
+        wanted += [engine.run(inputs)] * 3
+        for skew in (0, 1, 0):
+            job.run(in_order(path, inputs), skew=skew)
+    target, *results = job.results(platform_for(engine), start)
+    assert target == engine.device
+    for got, expected in zip(results, wanted, strict=True):
+        assert_identical(got, expected)

@@ -15,13 +15,12 @@ import tensorkiln as tk
 from tensorkiln.runtime import plugins
 from tests.cpp import support
 from tests.cpp.building import ROOT, call, program
-from tests.cpp.support import Failure, Job, assert_identical, in_order
+from tests.cpp.support import Failure, Job, assert_identical, check_identical, platform_for, saved
 from tests.suite import control, convolutions, indexing, tensors, transformers, vision, windows  # noqa: F401
 from tests.suite.catalogue import CASES
 from tests.support import targets
 from tests.support.onnx_models import Net, small_network
 from tests.test_engine_file import SAMPLES, rewrite_plan
-from tests.test_pretrained import model  # noqa: F401
 from tests.test_regressions import FOLDERS
 
 pytestmark = pytest.mark.usefixtures("lasting_compilers")
@@ -29,25 +28,6 @@ pytestmark = pytest.mark.usefixtures("lasting_compilers")
 DEVICES = pytest.mark.parametrize("device", ["cpu", targets.CARD])
 NET, MODEL = small_network()
 IMAGE = NET.sample((2, 3, 12, 12))
-
-
-def saved(engine, folder, name="modèle 模型.engine"):
-    engine.save(folder / name)
-    return folder / name
-
-
-def check_identical(engine, feeds, folder, start=None):
-    """On a GPU, the three runs of each are launched plainly, recorded in a graph, and replayed."""
-    path = saved(engine, folder)
-    job, wanted = Job().load(path), []
-    for inputs in feeds:
-        wanted += [engine.run(inputs)] * 3
-        for skew in (0, 1, 0):
-            job.run(in_order(path, inputs), skew=skew)
-    target, *results = job.results(start=start)
-    assert target == engine.device
-    for got, expected in zip(results, wanted, strict=True):
-        assert_identical(got, expected)
 
 
 @DEVICES
@@ -67,13 +47,6 @@ def test_the_regression_cases(folder, device, tmp_path):
     check_identical(engine, [dict(np.load(path)) for path in sorted(folder.glob("inputs_*.npz"))], tmp_path)
 
 
-@pytest.mark.models
-@DEVICES
-def test_resnet50(model, device, tmp_path):  # noqa: F811
-    engine = targets.build_on(device, model, shapes={"pixel_values": (1, 3, 224, 224)})
-    check_identical(engine, [{"pixel_values": NET.sample((1, 3, 224, 224))}], tmp_path)
-
-
 @DEVICES
 def test_a_context_for_each_thread_and_the_best_profile(device, tmp_path):
     engine = targets.build_on(device, MODEL, shapes=[NET.profile, {"image": (9, 3, 12, 12)}])
@@ -81,7 +54,7 @@ def test_a_context_for_each_thread_and_the_best_profile(device, tmp_path):
     job = Job().load(saved(engine, tmp_path))
     for inputs in feeds:
         job.run(inputs.values(), threads=8)
-    for place, got in enumerate(job.results()[1:]):
+    for place, got in enumerate(job.results(platform_for(engine))[1:]):
         assert_identical(got, engine.run(feeds[place // 8]))
 
 

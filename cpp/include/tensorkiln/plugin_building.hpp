@@ -92,6 +92,7 @@ private:
         const auto count = static_cast<int32_t>(inputs.size());
         Expressions sizes(session_);
         std::vector<nvinfer1::DimsExprs> shapes;
+        shapes.reserve(inputs.size());
         for (const nvinfer1::Dims& dims : inputs) shapes.push_back(sizes.ofInput(shapes.size(), dims));
         if (kind_ == PluginKind::dynamicExt)
             return sizes.treesOf(dynamic().getOutputDimensions(index, shapes.data(), count, sizes));

@@ -34,7 +34,7 @@ struct Value {
     bool isNone() const noexcept { return tag == 'n'; }
     const Value& operator[](size_t place) const { return items.at(place); }
 
-    void write(std::string& bytes) const {  // NOLINT(misc-no-recursion)
+    void write(std::string& bytes) const {
         bytes += tag;
         if (tag == 'i') writeNumber(bytes, integer);
         if (tag == 'd') writeNumber(bytes, real);
@@ -44,7 +44,7 @@ struct Value {
     }
 
     // From `position`, which it advances.
-    static Value read(const std::string& bytes, size_t& position) {  // NOLINT(misc-no-recursion)
+    static Value read(const std::string& bytes, size_t& position) {
         Value value = of(bytes.at(position++));
         const char tag = value.tag;
         value.integer = tag == 'i' ? readNumber<int64_t>(bytes, position) : int64_t{tag == 't'};
