@@ -156,6 +156,16 @@ def test_codes_round_to_even_and_saturate_in_tiles_of_any_size(shape, target):
     assert_matches(targets.run_guarded(targets.build_on(target, model), inputs), reference(model)(inputs), 0)
 
 
+@pytest.mark.usefixtures("no_tactic_is_skipped")
+def test_fewer_than_four_codes_are_converted(target):
+    net = Net()
+    pair, sums = net.input(2), net.ReduceSum(net.input(3, 5), [1])
+    made = [net.QuantizeLinear(real, 2**-3, np.uint8(128)) for real in (pair, sums)]
+    model = net.model(*made, net.Cast(net.integers(0, 256, 2, dtype=np.uint8), to=onnx.TensorProto.FLOAT))
+    (inputs,) = net.feeds()
+    assert_matches(targets.run_guarded(targets.build_on(target, model), inputs), reference(model)(inputs), 0)
+
+
 @pytest.mark.parametrize("narrow", ["int8", "int16"])
 def test_the_low_bits_of_a_float_are_stored_and_not_converted(narrow, tmp_path):
     text = f"""@jit

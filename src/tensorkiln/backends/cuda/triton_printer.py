@@ -243,8 +243,10 @@ class TritonPrinter(Printer):
                 return self._one_plus_erf(self.scalar(x))
         if self._gpu.capability >= FIRST_CAPABILITY and (found := byte_conversion(node)):
             conversion, source = found[0], self.scalar(found[1])
-            arguments = f'"{conversion.text}", "{conversion.constraints}", [{source}], {type_of(node.dtype)}, True, 4'
-            return self.emit(f"tl.inline_asm_elementwise({arguments})", node.dtype, source)
+            # Triton pads a single number to four, but refuses a tile of fewer.
+            if not source.shape or math.prod(source.shape) % 4 == 0:
+                arguments = f'"{conversion.text}", "{conversion.constraints}", [{source}], {type_of(node.dtype)}'
+                return self.emit(f"tl.inline_asm_elementwise({arguments}, True, 4)", node.dtype, source)
         return super()._print_scalar(node)
 
     def _one_plus_erf(self, x: Operand) -> Operand:
