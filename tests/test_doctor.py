@@ -4,10 +4,13 @@ import json
 import os
 import subprocess
 import sys
+import types
+from importlib import metadata
 
 import pytest
 
 import tensorkiln as tk
+from tensorkiln.backends import selection
 from tensorkiln.cli.doctor import checks, probes
 from tensorkiln.runtime.cuda import driver
 from tests.support.onnx_models import Net
@@ -27,6 +30,17 @@ def doctor(*arguments, code):
 
 def by_check(report):
     return {finding["check"]: finding for finding in json.loads(report)["checks"]}
+
+
+def with_triton(monkeypatch, release):
+    real = metadata.version
+
+    def version(name):
+        if name.startswith("triton") and release is None:
+            raise metadata.PackageNotFoundError(name)
+        return release if name.startswith("triton") else real(name)
+
+    monkeypatch.setattr(metadata, "version", version)
 
 
 @pytest.fixture
@@ -121,6 +135,34 @@ def test_a_driver_that_crashes_stops_only_the_engines_that_need_it(library, engi
 def test_the_trial_checks_what_a_gpu_computes(fake_driver, lasting_compilers):
     finding = probes.try_device("cuda:0", "")
     assert (finding.status, finding.facts) == ("ok", {"target": "sm_90"})
+
+
+def test_a_gpu_with_no_triton_is_only_a_note(fake_driver, monkeypatch):
+    with_triton(monkeypatch, None)
+    finding = probes.try_device("cuda:0", "")
+    assert finding.status == "note"
+    assert finding.summary == "Not tried. Building for a GPU needs Triton 3.6.0, but it is not installed."
+
+
+@pytest.mark.parametrize(("system", "package"), [("linux", "triton==3.6.0"), ("win32", '"triton-windows==3.6.0.*"')])
+def test_another_release_of_triton_is_named_with_the_package_to_install(system, package, monkeypatch):
+    with_triton(monkeypatch, "3.5.1")
+    monkeypatch.setattr(selection, "sys", types.SimpleNamespace(platform=system))
+    finding = probes.import_package(probes.Package("triton", "pytest", "libtriton"))
+    assert finding.status == "note"
+    assert finding.summary == "Building for a GPU needs Triton 3.6.0, but 3.5.1 is installed."
+    assert finding.fix.endswith(f"pip install {package}")
+
+
+def test_only_its_own_folders_are_the_cache(tmp_path, monkeypatch):
+    """It may be the root of a volume, with a lost+found that can't be written to."""
+    for part in ("code-1", "lost+found"):
+        (tmp_path / part).mkdir()
+        (tmp_path / part / "file").write_bytes(b"12345")
+    monkeypatch.setenv("TENSORKILN_CACHE_DIR", str(tmp_path))
+    assert checks._cache().facts == {"folder": str(tmp_path), "entries": 1, "bytes": 5}
+    (tmp_path / "timings-1").touch()
+    assert checks._cache().status == "fault"
 
 
 @pytest.mark.gpu

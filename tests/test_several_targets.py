@@ -136,6 +136,35 @@ def test_the_sample_falls_back_to_the_cpu_and_warns_only_if_there_is_a_gpu(insta
     assert "sm_86: It can't run on cuda:0 (Fake GPU, sm_120)" in caplog.text
 
 
+def test_a_driver_that_cant_be_used_is_not_passed_over_in_silence(install_driver, caplog):
+    install_driver(FakeDriver(capabilities=()))
+    assert tk.load(SAMPLE).device.startswith("cpu:")
+    assert not caplog.records
+    install_driver(FakeDriver(version=11040))
+    assert tk.load(SAMPLE).device.startswith("cpu:")
+    assert build("auto").device.startswith("cpu:")
+    loading, building = (record.getMessage() for record in caplog.records if record.levelno == logging.WARNING)
+    assert loading.startswith("Running on the CPU. The NVIDIA driver supports CUDA 11.4")
+    assert building.startswith("Building for the CPU. The NVIDIA driver supports CUDA 11.4")
+
+
+def test_asking_for_the_wrong_one_of_its_devices_names_the_right_one(install_driver):
+    install_driver(FakeDriver(capabilities=(86,)))
+    with pytest.raises(tk.DeviceError) as caught:
+        tk.load(SAMPLE, device="sm_75")
+    assert str(caught.value).splitlines() == [
+        "This engine was built for sm_120, sm_86, sm_75, cpu:avx2, cpu:neon, but can't use sm_75 here.",
+        "  sm_75: It can't run on cuda:0 (Fake GPU, sm_86).",
+        "It can run on sm_86: ask for the device cuda:0 in place of sm_75.",
+    ]
+
+
+def test_loading_takes_the_spellings_that_building_does(install_driver):
+    install_driver(FakeDriver(capabilities=(86,)))
+    assert tk.load(SAMPLE, device=" CPU").device.startswith("cpu:")
+    assert tk.Engine(tk.load(SAMPLE, device="cpu")._bundle, device="SM86").device == "sm_86"
+
+
 def test_a_target_that_needs_more_shared_memory_is_passed_over(install_driver, tmp_path):
     (path := tmp_path / "e").write_bytes(SAMPLE.read_bytes())
     install_driver(FakeDriver(capabilities=(86, 75)))

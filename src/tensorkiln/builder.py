@@ -137,7 +137,7 @@ def build(
     )
     if save_tactics is not None:
         tactic_file.check_destination(save_tactics)
-        if calibration_cache is not None and os.path.realpath(calibration_cache) == os.path.realpath(save_tactics):
+        if calibration_cache is not None and files.identity(calibration_cache) == files.identity(save_tactics):
             raise BuildError("calibration_cache and save_tactics are the same file. Choose another path for one.")
     name = Path(model).name if isinstance(model, str | os.PathLike) else "model.onnx"
     cache = Cache(default_folder() if cache_dir is None else Path(cache_dir))

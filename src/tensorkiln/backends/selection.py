@@ -8,6 +8,7 @@ import importlib.metadata
 import logging
 import platform
 import re
+import sys
 from collections.abc import Iterator, Sequence
 
 from tensorkiln.backends.base import Backend
@@ -16,7 +17,7 @@ from tensorkiln.backends.cpu.isa import INSTRUCTION_SETS
 from tensorkiln.backends.cuda.backend import TRITON_VERSION, CudaBackend
 from tensorkiln.backends.cuda.gpus import GPUS, Gpu
 from tensorkiln.errors import BuildError, DeviceError, Error
-from tensorkiln.plan.schema import Target
+from tensorkiln.plan.schema import Target, plain_name
 from tensorkiln.runtime import cpu
 from tensorkiln.runtime.cuda import driver
 
@@ -28,16 +29,12 @@ def device_names(devices: object) -> list[str]:
     given = [devices] if isinstance(devices, str) else devices
     if not isinstance(given, Sequence) or not given or not all(isinstance(item, str) for item in given):
         raise BuildError(f"device must be like 'cuda', 'sm_86,cpu' or ['sm_86', 'cpu'], not {devices!r}.")
-    names = [_plainly(name) for item in given for name in item.split(",")]
+    names = [plain_name(name) for item in given for name in item.split(",")]
     if len(names) > 1 and "auto" in names:
         raise BuildError("The device auto can't be one of several. In its place, name cuda, cpu or both.")
     if repeated := [name for place, name in enumerate(names) if name in names[:place]]:
         raise BuildError(f"The device {repeated[0]!r} is given twice. Name each device once.")
     return names
-
-
-def _plainly(name: str) -> str:
-    return re.sub(r"^sm_?(\d{1,4})a?$", r"sm_\1", name.strip().lower())
 
 
 def select_backends(devices: str | Sequence[str]) -> list[Backend]:
@@ -78,7 +75,7 @@ def card_of(backend: Backend) -> str | None:
 
 
 def select_backend(device: str) -> Backend:
-    name = _plainly(device)
+    name = plain_name(device)
     if name == "auto":
         return _best_backend()
     if name == "cpu":
@@ -90,7 +87,7 @@ def select_backend(device: str) -> Backend:
         return _card_backend(int(match[1] or 0))
     if match := re.fullmatch(r"sm_(\d{1,4})", name):
         gpu = _gpu(int(match[1]))
-        _require_triton()
+        require_triton()
         return CudaBackend(gpu)
     sets = ", ".join(f"cpu:{isa.name}" for isa in INSTRUCTION_SETS)
     raise BuildError(
@@ -102,8 +99,11 @@ def select_backend(device: str) -> Backend:
 def _best_backend() -> Backend:
     try:
         driver.find_card(0)
-    except DeviceError as error:
+    except driver.NoGpuError as error:
         log.info("Building for the CPU, as there is no GPU to use. %s", error)
+        return _host_backend()
+    except DeviceError as error:
+        log.warning("Building for the CPU. %s", error)
         return _host_backend()
     try:
         backend = _card_backend(0)
@@ -128,7 +128,7 @@ def _card_backend(ordinal: int) -> Backend:
     card = driver.find_card(ordinal)
     gpu = dataclasses.replace(_gpu(card.capability), processors=card.processors)
     driver.require_version(gpu.driver_version)
-    _require_triton()
+    require_triton()
     return CudaBackend(gpu, card)
 
 
@@ -139,7 +139,7 @@ def _gpu(capability: int) -> Gpu:
     return GPUS[capability]
 
 
-def _require_triton() -> None:
+def require_triton() -> None:
     found = "it is not installed"
     for distribution in ("triton", "triton-windows"):
         try:
@@ -149,7 +149,8 @@ def _require_triton() -> None:
         if version.startswith(TRITON_VERSION):
             return
         found = f"{version} is installed"
+    package = f'"triton-windows=={TRITON_VERSION}.*"' if sys.platform == "win32" else f"triton=={TRITON_VERSION}"
     raise BuildError(
         f"Building for a GPU needs Triton {TRITON_VERSION}, but {found}. "
-        f"Install tensorkiln's `cuda` extra, or run: pip install triton=={TRITON_VERSION}"
+        f"Install tensorkiln's `cuda` extra, or run: pip install {package}"
     )

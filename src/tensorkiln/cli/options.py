@@ -239,7 +239,8 @@ _BUILD_OPTIONS = (
     click.option(
         "--cache-dir",
         metavar="FOLDER",
-        help="For code and timings. The default is $TENSORKILN_CACHE_DIR or ~/.cache/tensorkiln.",
+        help="For code and timings. The default is $TENSORKILN_CACHE_DIR, or else tensorkiln in $XDG_CACHE_HOME or "
+        "~/.cache, or on Windows in %LOCALAPPDATA%.",
     ),
 )
 

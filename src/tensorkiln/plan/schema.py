@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
@@ -175,6 +176,11 @@ class KernelNote:
     workspace_bytes: int
     time_us: float | None
     tensor: TensorNote | None
+
+
+def plain_name(device: str) -> str:
+    """A device's name as targets spell it."""
+    return re.sub(r"^sm_?(\d{1,4})a?$", r"sm_\1", device.strip().lower())
 
 
 @dataclass(frozen=True)

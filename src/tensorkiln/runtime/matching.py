@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import re
 from collections.abc import Sequence
@@ -9,7 +10,7 @@ from dataclasses import dataclass
 
 from tensorkiln import shell
 from tensorkiln.errors import DeviceError
-from tensorkiln.plan.schema import Plan, Target
+from tensorkiln.plan.schema import Plan, Target, plain_name
 from tensorkiln.runtime import cpu
 from tensorkiln.runtime.cuda import driver
 from tensorkiln.runtime.cuda.device import CudaDevice
@@ -27,7 +28,7 @@ class Match:
     target: Target
     card: Card | None = None
     warning: str | None = None
-    """Why it is the CPU, although there is a GPU and the engine has code for some."""
+    """Why it is the CPU, although the engine has code for GPUs and there is one, or a driver that fails."""
 
     def open_device(self, threads: int | None) -> Device:
         if self.warning:
@@ -37,21 +38,25 @@ class Match:
 
 def find_match(plan: Plan, path: str, wanted: str | None) -> Match:
     """`wanted` is cpu, cuda, cuda:N, the name of one of the targets, or None for the best that fits."""
-    wanted = "auto" if wanted is None else wanted
+    wanted = "auto" if wanted is None else plain_name(wanted) if isinstance(wanted, str) else wanted
     targets = _narrowed(plan, wanted)
-    reasons = {target: f"It can't run on {wanted}." for target in plan.targets if target not in targets}
+    reasons: dict[Target, str] = {}
     cards: Sequence[Card] = ()
+    warning = None
     if gpus := [target for target in targets if target.backend == "cuda"]:
         cards, absence = _candidates(wanted)
         for card in cards:
             for target in gpus:
                 if not _objection(plan, target, card):
                     return Match(target, card)
-        reasons |= {own: absence or " ".join(_objection(plan, own, card) for card in cards) for own in gpus}
+        reasons = {own: str(absence or " ".join(_objection(plan, own, card) for card in cards)) for own in gpus}
+        if cards:
+            warning = f"Running on the CPU, as none of the engine's GPU targets fits.{_listed(reasons)}"
+        elif not isinstance(absence, driver.NoGpuError):
+            warning = f"Running on the CPU. {absence}"
     for target in (target for target in targets if target.backend == "cpu"):
         if not (missing := cpu.missing_features(target.features)):
-            warning = f"Running on the CPU, as none of the engine's GPU targets fits.\n{_listed(gpus, reasons)}"
-            return Match(target, warning=warning if cards else None)
+            return Match(target, warning=warning)
         reasons[target] = f"This processor lacks {', '.join(missing)}."
     raise _refusal(plan, path, reasons, wanted, _remedy(wanted, gpus, cards))
 
@@ -67,14 +72,14 @@ def _narrowed(plan: Plan, wanted: str) -> list[Target]:
     return [target for target in plan.targets if wanted == "auto" or wanted.startswith(target.backend)]
 
 
-def _candidates(wanted: str) -> tuple[list[Card], str]:
+def _candidates(wanted: str) -> tuple[list[Card], DeviceError | None]:
     """The cards to try; or none, and why."""
     try:
         driver.find_card(0)
     except DeviceError as error:
-        return [], str(error)
+        return [], error
     ordinal = wanted.partition(":")[2]
-    return [driver.find_card(int(ordinal))] if ordinal else driver.cards(), ""
+    return [driver.find_card(int(ordinal))] if ordinal else driver.cards(), None
 
 
 def _objection(plan: Plan, target: Target, card: Card) -> str:
@@ -106,20 +111,28 @@ def _remedy(wanted: str, gpus: Sequence[Target], cards: Sequence[Card]) -> str:
     return "cpu" if outdated else f"cuda:{cards[0].ordinal}"
 
 
-def _listed(targets: Sequence[Target], reasons: dict[Target, str]) -> str:
-    return "\n".join(f"  {target.name}: {reasons[target]}" for target in targets)
+def _listed(reasons: dict[Target, str]) -> str:
+    return "".join(f"\n  {target.name}: {reason}" for target, reason in reasons.items())
 
 
 def _refusal(plan: Plan, path: str, reasons: dict[Target, str], wanted: str, needed: str) -> DeviceError:
     """An engine for several devices is rebuilt for them all, and the one that is needed."""
-    first, *others = plan.targets
-    if others:
-        cause = f"None of the devices that this engine was built for can be used.\n{_listed(plan.targets, reasons)}\n"
-        usable = [own for own in plan.targets if own.backend == "cpu" and not cpu.missing_features(own.features)]
-        if usable and needed == "cpu":
-            return DeviceError(f"{cause}It can run on {usable[0].name}: ask for the device cpu in place of {wanted}.")
-        needed = f"{plan.device},{needed}"
+    names = [target.name for target in plan.targets]
+    cause = f"This engine was built for {', '.join(names)}"
+    if len(names) == 1:
+        cause += ". " + reasons.get(plan.targets[0], f"It can't run on {wanted}.") + " "
+    elif wanted == "auto":
+        cause = f"None of the devices that this engine was built for can be used.{_listed(reasons)}\n"
     else:
-        cause = f"This engine was built for {first.name}. {reasons[first]} "
-    command = shell.join(["tensorkiln", "build", plan.model, "-o", path, "--device", needed, *plan.build_flags])
+        cause += f", but can't use {wanted} here.{_listed(reasons)}\n"
+        # Only a card that lacks its code is worth a rebuild.
+        if wanted in names or (wanted.startswith("cuda") and needed == "cpu"):
+            with contextlib.suppress(DeviceError):
+                best = find_match(plan, path, None)
+                other = f"cuda:{best.card.ordinal}" if best.card else "cpu"
+                return DeviceError(
+                    f"{cause}It can run on {best.target.name}: ask for the device {other} in place of {wanted}."
+                )
+    devices = f"{plan.device},{needed}" if len(names) > 1 else needed
+    command = shell.join(["tensorkiln", "build", plan.model, "-o", path, "--device", devices, *plan.build_flags])
     return DeviceError(f"{cause}Rebuild it with:\n  {command}")

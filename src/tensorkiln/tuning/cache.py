@@ -27,7 +27,7 @@ from tensorkiln.plan import codec
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
-_CODE, _TIMINGS = "code-1", "timings-1"
+PARTS = _CODE, _TIMINGS = "code-1", "timings-1"
 
 
 @dataclass(frozen=True)

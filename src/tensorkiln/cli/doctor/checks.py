@@ -19,7 +19,7 @@ from tensorkiln.cli.doctor.findings import Finding
 from tensorkiln.cli.doctor.probes import MEND_DRIVER, MEND_ENGINE, Package
 from tensorkiln.cli.text import size_text
 from tensorkiln.runtime import cpu
-from tensorkiln.tuning.cache import default_folder
+from tensorkiln.tuning.cache import PARTS, default_folder
 from tensorkiln.tuning.pool import Failure, Job, Pool
 
 _PACKAGES = (
@@ -118,7 +118,7 @@ def _cache() -> Finding:
         nearest = next((path for path in (folder, *folder.parents) if path.exists()), folder)
         if not nearest.is_dir():
             raise NotADirectoryError("a file is in its way")
-        parts = [path for path in folder.glob("*") if path.is_dir()]
+        parts = [folder / name for name in PARTS if (folder / name).exists()]
         for part in (nearest, *parts):
             files.check_writable(part / "entry")
     except OSError as error:

@@ -17,11 +17,12 @@ from pathlib import Path
 import numpy as np
 
 import tensorkiln
+from tensorkiln.backends.selection import require_triton
 from tensorkiln.cli.doctor import libraries
-from tensorkiln.cli.doctor.findings import Finding, from_message
+from tensorkiln.cli.doctor.findings import Finding, Status, from_message
 from tensorkiln.cli.options import run_plugins
 from tensorkiln.dtypes import Array
-from tensorkiln.errors import DeviceError, Error
+from tensorkiln.errors import BuildError, DeviceError, Error
 from tensorkiln.runtime.cuda import driver
 
 MEND_DRIVER = "See whether nvidia-smi works. If it does not, restart the machine or install the driver again."
@@ -60,11 +61,11 @@ def load_driver() -> Finding:
 
 def start_driver() -> Finding:
     try:
+        driver.find_card(0)
         cards = driver.cards()
     except DeviceError as error:
-        return from_message("driver", "note" if str(error) == driver.NO_GPU else "fault", str(error), MEND_DRIVER)
-    if not cards:
-        return from_message("driver", "note", driver.NO_GPU, MEND_DRIVER)
+        status: Status = "note" if isinstance(error, driver.NoGpuError) else "fault"
+        return from_message("driver", status, str(error), MEND_DRIVER)
     lines = (f"cuda:{card.ordinal} is {card.name}, sm_{card.capability}" for card in cards)
     facts = {"gpus": list(map(dataclasses.asdict, cards))}
     return Finding("driver", "ok", "\n".join(lines), None, libraries.loaded(_DRIVER_FILES), facts)
@@ -83,12 +84,24 @@ def import_package(package: Package) -> Finding:
     module = importlib.import_module(top)
     version = getattr(module, "__version__", None) or metadata.version(package.name)
     files = libraries.loaded(package.files) or (str(module.__file__),)
-    return Finding(package.name, "ok", version, None, files, {"version": version})
+    finding = (package.name == "triton" and _triton_note("triton")) or Finding(package.name, "ok", version)
+    return dataclasses.replace(finding, files=files, facts={"version": version})
+
+
+def _triton_note(check: str) -> Finding | None:
+    """Engines run without it, so it is no fault if it is absent or of another release."""
+    try:
+        require_triton()
+    except BuildError as error:
+        return from_message(check, "note", str(error), "")
+    return None
 
 
 def try_device(device: str, fix: str) -> Finding:
     """With an empty cache, so that the compiler runs. The numbers are small and whole, so the result is exact."""
     check, started = f"trial {device}", time.perf_counter()
+    if device != "cpu" and (note := _triton_note(check)):
+        return dataclasses.replace(note, summary=f"Not tried. {note.summary}")
     data, weights = np.random.default_rng(0).integers(-4, 5, (2, 32, 32)).astype(np.float32)
     try:
         with tempfile.TemporaryDirectory() as folder:

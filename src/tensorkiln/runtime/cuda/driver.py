@@ -90,7 +90,7 @@ _OLDEST_VERSION = 12000
 _DRIVER_RELEASES = {12000: 525, 12080: 570}
 _OUT_OF_MEMORY, _NOT_INITIALISED, _NO_DEVICE = 2, 3, 100
 _SYSTEM32_ONLY = 0x800
-NO_GPU = "The NVIDIA driver finds no GPU. Check CUDA_VISIBLE_DEVICES and nvidia-smi."
+_NO_GPU = "The NVIDIA driver finds no GPU. Check CUDA_VISIBLE_DEVICES and nvidia-smi."
 _REINSTALL = "Install the driver again."
 _CURES = {
     34: "Take the CUDA toolkit's stubs folder off the library path, as the library there is no driver.",
@@ -100,6 +100,10 @@ _CURES = {
     804: "Take the cuda-compat folder off the library path, or update the driver.",
 }
 _PROCESSOR_COUNT, _CACHE_BYTES, _MAJOR, _MINOR, _SHARED_BYTES = 16, 38, 75, 76, 97
+
+
+class NoGpuError(DeviceError):
+    """There is no driver, or it finds no GPU. Unlike a driver that fails, that is no fault."""
 
 
 @dataclass(frozen=True)
@@ -130,7 +134,7 @@ class Driver:
         try:
             library = open_library()
         except OSError:
-            raise DeviceError("No NVIDIA driver is installed.") from None
+            raise NoGpuError("No NVIDIA driver is installed.") from None
         self.process = os.getpid()
         self._functions = {name: getattr(library, name) for name in SIGNATURES if hasattr(library, name)}
         for name, function in self._functions.items():
@@ -165,7 +169,7 @@ class Driver:
         if code == _OUT_OF_MEMORY:
             return OutOfMemoryError("The GPU is out of memory. Free some, or build for smaller shapes.")
         if code == _NO_DEVICE:
-            return DeviceError(NO_GPU)
+            return NoGpuError(_NO_GPU)
         if code == _NOT_INITIALISED and self.process != os.getpid():
             return DeviceError("A process can't use the GPU after a fork. Start workers with the spawn method.")
         text = c_char_p()
@@ -200,9 +204,10 @@ def current_ordinal() -> int:
 
 
 def find_card(ordinal: int) -> Card:
-    found = cards()
+    if not (found := cards()):
+        raise NoGpuError(_NO_GPU)
     if ordinal >= len(found):
-        listed = ", ".join(f"cuda:{card.ordinal} ({card.name})" for card in found) or "none"
+        listed = ", ".join(f"cuda:{card.ordinal} ({card.name})" for card in found)
         raise DeviceError(f"There is no GPU cuda:{ordinal}. The GPUs here: {listed}.")
     return found[ordinal]
 
