@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.windows.wine import PYTHON, run, windows_path
+from tests.windows.wine import PYTHON, run, running, windows_path
 
 __all__ = ["windows_path"]
 
@@ -19,4 +19,5 @@ def windows_python():
 def wine(tmp_path_factory):
     """`wine(program, *arguments, env=None, cwd=None)` gives a CompletedProcess. `env` adds variables."""
     cache = {"TENSORKILN_CACHE_DIR": windows_path(tmp_path_factory.mktemp("wine") / "caché de 模型")}
-    return lambda program, *arguments, env=None, cwd=None: run(program, *arguments, env=cache | (env or {}), cwd=cwd)
+    with running():
+        yield lambda program, *arguments, env=None, cwd=None: run(program, *arguments, env=cache | (env or {}), cwd=cwd)

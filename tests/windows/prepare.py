@@ -33,12 +33,17 @@ def install_wheels(folder):
     (folder / "tensorkiln.pth").write_text(os.path.relpath(wine.ROOT / "src", folder) + "\n", encoding="utf-8")
 
 
+def configure():
+    with wine.running():
+        return wine.run("winecfg", "-v", "win10")
+
+
 def main():
     if not shutil.which("wine"):
         sys.exit("These tests need wine. On Debian: apt-get install --no-install-recommends wine wine64")
     shutil.rmtree(wine.PYTHON.parent, ignore_errors=True)
     with ThreadPoolExecutor() as threads, tempfile.TemporaryDirectory() as downloads:
-        configured = threads.submit(wine.run, "winecfg", "-v", "win10")
+        configured = threads.submit(configure)
         asyncio.run(install_python(Path(downloads)))
         install_wheels(wine.PYTHON.parent / "Lib" / "site-packages")
         configured.result().check_returncode()

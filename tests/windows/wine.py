@@ -1,5 +1,7 @@
 """Running Windows programs under wine, in the prefix that `make test-windows` sets up."""
 
+import contextlib
+import functools
 import os
 import subprocess
 from pathlib import Path
@@ -33,20 +35,31 @@ def _environment():
     return {name: value for name, value in os.environ.items() if not name.startswith(_HOST_ONLY)} | _SETTINGS
 
 
-def start():
-    """Make the prefix if there is none, and start wine's services, which would else hold a program's pipes open.
+@contextlib.contextmanager
+def running():
+    """Make the prefix if there is none, and keep wine's services up.
 
-    They end by themselves, soon after the last program does.
+    Started by a program, they would hold its pipes open; and a program that starts just as they end fails.
     """
     Path(_SETTINGS["WINEPREFIX"]).mkdir(parents=True, exist_ok=True)
     detached = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
-    subprocess.run(["wineserver", "-p30"], env=_environment(), check=False, **detached)  # It may be running.
-    subprocess.run(["wine", "cmd", "/c", "exit"], env=_environment(), check=True, timeout=_DEADLINE_S, **detached)
+    call = functools.partial(subprocess.run, env=_environment(), timeout=_DEADLINE_S, **detached)
+
+    def stop():
+        for flag in ("--kill", "--wait"):
+            call(["wineserver", flag], check=False)
+
+    stop()
+    call(["wineserver", "--persistent"], check=True)
+    try:
+        call(["wine", "cmd", "/c", "exit"], check=True)
+        yield
+    finally:
+        stop()
 
 
 def run(program, *arguments, env=None, cwd=None):
-    """`env` adds variables. Output is read as UTF-8, with any other bytes spelled out."""
-    start()
+    """Inside `running`. `env` adds variables. Output is read as UTF-8, with any other bytes spelled out."""
     return subprocess.run(
         ["wine", program, *map(str, arguments)],
         env=_environment() | {name: str(value) for name, value in (env or {}).items()},
