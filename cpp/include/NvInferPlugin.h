@@ -3,6 +3,7 @@
 #pragma once
 
 #include "NvInfer.h"
+#include "NvInferPluginUtils.h"
 #include "tensorkiln/built_in.hpp"
 
 // Registers the creators of the plugins that tensorkiln compiles like any layer. No engine needs them to run.

@@ -4,6 +4,12 @@
 
 #include "NvInfer.h"
 
+#define NV_ONNX_PARSER_MAJOR 0
+#define NV_ONNX_PARSER_MINOR 1
+#define NV_ONNX_PARSER_PATCH 0
+
+inline int getNvOnnxParserVersion() noexcept { return 100; }
+
 namespace nvonnxparser {
 
 using nvinfer1::EnumMax;

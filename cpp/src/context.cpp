@@ -167,6 +167,10 @@ void Context::locate(size_t port, Stream stream) {
         tensor.outer = static_cast<char*>(given);
     }
     if (tensor.outer == nullptr && tensor.bytes > 0) {
+        if (port >= input_count_ && allocator_.call != nullptr) {
+            fail(TK_ERROR_INPUT, "The output ", quote(engine_->ports()[port].name), " needs ", tensor.bytes,
+                 " bytes, but neither an address nor an allocator gave it any.");
+        }
         fail(TK_ERROR_INPUT, "The tensor ", quote(engine_->ports()[port].name), " has no address. Give it one for ",
              tensor.bytes, " bytes.");
     }

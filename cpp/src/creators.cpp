@@ -11,9 +11,15 @@ namespace {
 
 using Key = std::array<std::string, 3>;
 
+struct Creator {
+    Key key;
+    void* address;
+    int32_t trt_major;
+};
+
 struct Registry {
     std::mutex mutex;
-    std::vector<std::pair<Key, void*>> creators;
+    std::vector<Creator> creators;
 };
 
 // It is never destroyed, as other modules' static objects use it until their own end.
@@ -37,12 +43,13 @@ Key key_of(const char* name, const char* version, const char* name_space) {
 
 }  // namespace
 
-int32_t tk_trt_add_creator(void* creator, const char* name, const char* version, const char* name_space) {
+int32_t tk_trt_add_creator(void* creator, const char* name, const char* version, const char* name_space,
+                           int32_t trt_major) {
     int32_t is_added = 0;
     with_creators([&](auto& creators) {
         const Key key = key_of(name, version, name_space);
-        if (std::any_of(creators.begin(), creators.end(), [&](const auto& own) { return own.first == key; })) return;
-        creators.emplace_back(key, creator);
+        if (std::any_of(creators.begin(), creators.end(), [&](const auto& own) { return own.key == key; })) return;
+        creators.push_back({key, creator, trt_major});
         is_added = 1;
     });
     return is_added;
@@ -52,7 +59,7 @@ int32_t tk_trt_remove_creator(const void* creator) {
     int32_t is_removed = 0;
     with_creators([&](auto& creators) {
         const auto end =
-            std::remove_if(creators.begin(), creators.end(), [&](const auto& own) { return own.second == creator; });
+            std::remove_if(creators.begin(), creators.end(), [&](const auto& own) { return own.address == creator; });
         is_removed = end == creators.end() ? 0 : 1;
         creators.erase(end, creators.end());
     });
@@ -63,7 +70,7 @@ void* tk_trt_find_creator(const char* name, const char* version, const char* nam
     void* found = nullptr;
     with_creators([&](const auto& creators) {
         const Key wanted = key_of(name, version, name_space);
-        for (const auto& [key, creator] : creators) found = key == wanted ? creator : found;
+        for (const Creator& own : creators) found = own.key == wanted ? own.address : found;
     });
     return found;
 }
@@ -72,9 +79,20 @@ int32_t tk_trt_creators(void** creators, int32_t room) {
     int32_t count = 0;
     with_creators([&](const auto& known) {
         for (const auto& own : known) {
-            if (count < room) creators[count] = own.second;
+            if (count < room) creators[count] = own.address;
             ++count;
         }
     });
     return count;
+}
+
+const char* tk_trt_odd_creator(int32_t trt_major) {
+    thread_local std::array<char, 256> name;
+    name[0] = '\0';
+    with_creators([&](const auto& creators) {
+        for (const Creator& own : creators) {
+            if (own.trt_major != trt_major) name[own.key[0].copy(name.data(), name.size() - 1)] = '\0';
+        }
+    });
+    return name.data();
 }

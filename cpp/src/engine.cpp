@@ -80,6 +80,11 @@ const Loaded& Engine::load() {
     return *loaded_;
 }
 
+const Programs& Engine::settled_programs() noexcept {
+    if (plan_.targets.size() > 1) guarded([this] { load(); });
+    return programs();
+}
+
 const Program& Engine::program(int64_t profile) const {
     if (static_cast<uint64_t>(profile) >= programs().size()) {
         fail(TK_ERROR_INPUT, "There is no profile ", profile, ": the engine has ", programs().size(),

@@ -36,6 +36,8 @@ public:
 
     // Those that run here or, until it is loaded, the first target's.
     const Programs& programs() const { return *programs_; }
+    // Where there is a choice, it tries to load first, as targets differ in their kernels and working memory.
+    const Programs& settled_programs() noexcept;
     const Program& program(int64_t profile) const;
     const std::vector<Port>& ports() const { return plan_.targets[0][0].ports; }
     // These check a number from the caller.

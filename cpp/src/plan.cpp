@@ -203,6 +203,14 @@ std::string kernel_name(const Json& item) {
     return layers.empty() ? words(at(item, "kind")) : joined(layers, " + ");
 }
 
+void tell_apart(std::vector<std::string>& names, size_t profile) {
+    std::map<std::string, size_t> counts;
+    for (std::string& name : names) {
+        if (profile > 0) name += text(" [profile ", profile, "]");
+        if (const size_t count = ++counts[name]; count > 1) name += text(" (", count, ")");
+    }
+}
+
 Program program(const Json& item) {
     Program program{};
     program.target = target(at(item, "target"));
@@ -251,6 +259,7 @@ Plan decode_plan(std::string_view json, const std::string& subject) {
     plan.build_flags = list(at(data, "build_flags"), words);
     for (Program& own : list(at(data, "programs"), program)) {
         if (plan.targets.empty() || plan.targets.back()[0].target.name != own.target.name) plan.targets.emplace_back();
+        tell_apart(own.kernel_names, plan.targets.back().size());
         plan.targets.back().push_back(std::move(own));
     }
     return plan;

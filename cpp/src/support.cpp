@@ -91,10 +91,20 @@ const char* tk_trt_note(const tk_engine* engine, const char* const* path, int32_
 
 tk_status tk_trt_program(const tk_engine* engine, int32_t profile, int64_t* arena_bytes, int32_t* kernels) {
     return guarded([&] {
+        engine_of(engine).settled_programs();
         const Program& program = engine_of(engine).program(profile);
         *arena_bytes = static_cast<int64_t>(program.arena_bytes);
         *kernels = static_cast<int32_t>(program.kernel_names.size());
     });
+}
+
+const char* tk_trt_kernel(const tk_engine* engine, int32_t index) {
+    auto place = static_cast<size_t>(index);
+    for (const Program& program : engine->shared->settled_programs()) {
+        if (place < program.kernel_names.size()) return program.kernel_names[place].c_str();
+        place -= program.kernel_names.size();
+    }
+    return nullptr;
 }
 
 tk_status tk_trt_create_bare_context(const tk_engine* engine, tk_context** context) {

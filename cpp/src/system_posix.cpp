@@ -23,6 +23,8 @@ namespace tk::system {
 namespace {
 
 constexpr int grace_ms = 5000, glance_ms = 5;
+// Of a child that the program, or the system for it, has waited for first.
+constexpr int unknown_status = -1;
 
 template <class Call>
 auto uninterrupted(const Call& call) {
@@ -45,7 +47,17 @@ public:
         posix_spawn_file_actions_init(&actions);
         posix_spawn_file_actions_adddup2(&actions, ends[1], STDIN_FILENO);
         posix_spawn_file_actions_adddup2(&actions, ends[1], STDOUT_FILENO);
-        const int error = posix_spawnp(&process_, words[0], &actions, nullptr, words.data(), environ);
+        // Servers block signals and ignore SIGCHLD, which would hide from Python how its compilers end.
+        posix_spawnattr_t attributes;
+        posix_spawnattr_init(&attributes);
+        sigset_t signals;
+        sigemptyset(&signals);
+        posix_spawnattr_setsigmask(&attributes, &signals);
+        sigaddset(&signals, SIGCHLD);
+        posix_spawnattr_setsigdefault(&attributes, &signals);
+        posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETSIGMASK | POSIX_SPAWN_SETSIGDEF);
+        const int error = posix_spawnp(&process_, words[0], &actions, &attributes, words.data(), environ);
+        posix_spawnattr_destroy(&attributes);
         posix_spawn_file_actions_destroy(&actions);
         close(ends[1]);
         socket_ = ends[0];
@@ -82,6 +94,7 @@ public:
     std::string finish() override {
         if (parent_ != getpid()) return "for this process, which was forked from its parent";
         reap();
+        if (status_ == unknown_status) return "in an unknown way";
         return WIFSIGNALED(status_) ? text("by signal ", WTERMSIG(status_))
                                     : text("with status ", WEXITSTATUS(status_));
     }
@@ -97,7 +110,7 @@ private:
     }
 
     pid_t parent_ = getpid(), process_ = 0;
-    int socket_ = -1, status_ = 0;
+    int socket_ = -1, status_ = unknown_status;
 };
 
 }  // namespace

@@ -1,6 +1,10 @@
 // The builder's settings and callbacks, the parser, and what happens when Python ends.
 
+#include <fcntl.h>
+#include <unistd.h>
+
 #include <csignal>
+#include <filesystem>
 #include <fstream>
 #include <thread>
 
@@ -68,6 +72,7 @@ CASE(version_7s_builder_and_an_implicit_batch) {
           !engine->bindingIsInput(1));
     Floats x{1, 2, 3, 4}, y(4);
     void* bindings[] = {x.data(), y.data()};
+    CHECK(!context->executeV2(bindings) && logger.said("Run it with enqueue or execute"));
     CHECK(context->execute(2, bindings) && isClose(y, {3, 6, 9, 12}));
     CHECK(!context->execute(4, bindings) && logger.said("takes 1 to 3"));
 }
@@ -103,7 +108,8 @@ CASE(an_exception_in_a_callback_fails_only_the_build) {
     addProduct(b, Dims4{1, 1, 1, 2});
     b.config->setFlag(BuilderFlag::kINT8);
     b.config->setInt8Calibrator(&calibrator);
-    CHECK(b.builder->buildSerializedNetwork(*b.network, *b.config) == nullptr && logger.said("gave no batch"));
+    CHECK(b.builder->buildSerializedNetwork(*b.network, *b.config) == nullptr &&
+          logger.problems.find("Calibrator: no photos") == 0 && logger.said("gave no batch"));
     b.config->setInt8Calibrator(nullptr);
     b.config->clearFlag(BuilderFlag::kINT8);
     b.finish();
@@ -124,6 +130,24 @@ CASE(python_is_killed_in_a_build) {
     Build again;
     addProduct(again, Dims4{1, 1, 1, 2});
     again.finish();
+}
+
+CASE(a_server_that_blocks_signals_and_has_no_standard_error) {
+    sigset_t all;
+    sigfillset(&all);
+    CHECK(sigprocmask(SIG_BLOCK, &all, nullptr) == 0 && signal(SIGCHLD, SIG_IGN) != SIG_ERR);
+    CHECK(fcntl(STDERR_FILENO, F_SETFD, FD_CLOEXEC) == 0);
+    const Build b;
+    int child = 0;
+    std::ifstream("python.pid") >> child;
+    const std::filesystem::path facts = "/proc/" + std::to_string(child);
+    std::ifstream status(facts / "status");
+    std::map<std::string, std::string> masks;
+    for (std::string key; status >> key;) std::getline(status, masks[key]);
+    CHECK(std::stoull(masks["SigBlk:"], nullptr, 16) == 0);
+    CHECK((std::stoull(masks["SigIgn:"], nullptr, 16) >> (SIGCHLD - 1) & 1U) == 0);
+    CHECK(std::filesystem::read_symlink(facts / "fd/2") == "/dev/null");
+    CHECK(kill(child, SIGKILL) == 0 && b.network->getInput(0) == nullptr && logger.said("ended in an unknown way"));
 }
 
 CASE(threads_share_a_builder) {

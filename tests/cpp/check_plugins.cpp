@@ -108,6 +108,12 @@ CASE(the_parser_makes_plugins_of_unknown_nodes) {
     CHECK(isClose(b.run({1, 2, 3, 4})[b.engine->getIOTensorName(1)], {1.5, 3.5}));
 }
 
+CASE(a_plugin_of_another_version_is_warned_of) {
+    const PluginRegistrar<TotalCreator, 8> registrar;
+    CHECK(IRuntime(logger).deserializeCudaEngine("", 0) == nullptr &&
+          logger.said("'Total' is compiled with another TENSORKILN_TRT_MAJOR than this program's 10"));
+}
+
 CASE(tensorrts_own_plugins_are_compiled) {
     CHECK(initLibNvInferPlugins(&logger, "") && initLibNvInferPlugins(&logger, ""));
     IPluginCreator* creator = getPluginRegistry()->getPluginCreator("EfficientNMS_TRT", "1");

@@ -11,6 +11,7 @@ CASE(profiles_bindings_and_memory) {
         b.network->addMatrixMultiply(*x, MatrixOperation::kNONE, *x, MatrixOperation::kTRANSPOSE)->getOutput(0);
     b.output(b.network->addMatrixMultiply(*squares, MatrixOperation::kNONE, *x, MatrixOperation::kNONE), "y");
     b.network->setName("naïve");
+    b.network->getLayer(0)->setName("Matrix \"\n");
     b.range("x", Dims2{1, 2}, Dims2{2, 2});
     b.range("x", Dims2{3, 2}, Dims2{3, 2});
     IExecutionContext& context = b.finish();
@@ -50,6 +51,26 @@ CASE(profiles_bindings_and_memory) {
     context.setProfiler(&profiler);
     CHECK(isClose(b.run({2, 0})["y"], {8, 0}) && profiler.count >= 2);
 
+    struct : IProfiler {
+        std::string names;
+        void reportLayerTime(const char* name, float) override {
+            names += name + std::string("\n");
+            throw std::runtime_error("no ink");
+        }
+    } failing;
+    bare->setProfiler(&failing);
+    CHECK(bare->executeV2(bindings) && logger.said("The profiler threw: no ink"));
+    bare->setProfiler(nullptr);
+
+    const std::unique_ptr<IEngineInspector> inspector(engine.createEngineInspector());
+    const std::string lines = inspector->getEngineInformation(LayerInformationFormat::kONELINE);
+    CHECK(failing.names.find(" [profile 1]\n") != std::string::npos &&
+          lines.find(failing.names + "\nBindings:\nx\ny\n") != std::string::npos);
+    const std::string json = inspector->getEngineInformation(LayerInformationFormat::kJSON);
+    CHECK(json.rfind("{\"Layers\": [\"", 0) == 0 && json.find("Matrix \\u0022\\u000a") != std::string::npos);
+    CHECK(inspector->getLayerInformation(engine.getNbLayers(), LayerInformationFormat::kJSON) == nullptr &&
+          logger.said("There is no layer"));
+
     const std::unique_ptr<IHostMemory> plan(engine.serialize());
     IRuntime runtime(logger);
     CHECK(runtime.deserializeCudaEngine(plan->data(), plan->size() - 9) == nullptr && logger.said("is damaged"));
@@ -57,11 +78,25 @@ CASE(profiles_bindings_and_memory) {
     CHECK(b.engine && bare->executeV2(bindings));
 }
 
+CASE(an_engine_for_several_devices_asks_for_the_memory_that_it_needs_here) {
+    CHECK(setenv("TENSORKILN_DEVICE", "sm_86,cpu", 1) == 0 && setenv("CUDA_VISIBLE_DEVICES", "", 1) == 0);
+    Build b;
+    ITensor* x = b.network->addInput("x", DataType::kFLOAT, Dims4{1, 3, 8, 8});
+    b.output(b.network->addConvolutionNd(*x, 4, DimsHW{3, 3}, b.weights(Floats(108, 1)), {}), "y");
+    b.engine.reset(b.builder->buildEngineWithConfig(*b.network, *b.config));
+    CHECK(b.engine);
+    const size_t size = b.engine->getDeviceMemorySize();
+    b.context.reset(b.engine->createExecutionContext());
+    CHECK(size == b.engine->getDeviceMemorySize() && b.run(Floats(192, 1))["y"].back() == 27);
+}
+
 struct Allocator : IOutputAllocator {
     std::vector<int32_t> memory;
     Dims dims{};
+    bool isFull = false;
 
     void* reallocateOutput(const char*, void*, uint64_t size, uint64_t) override {
+        if (isFull) throw std::runtime_error("no room");
         memory = std::vector<int32_t>(size / sizeof(int32_t) + 1);
         return memory.data();
     }
@@ -106,6 +141,14 @@ CASE(shape_tensors_and_sizes_from_data) {
     const int32_t tall[] = {4, 1};
     CHECK(context.setInputShapeBinding(1, tall) && context.getShapeBinding(b.engine->getBindingIndex("seen"), narrow) &&
           narrow[0] == 4);
+
+    int64_t onDevice[2] = {};
+    void* bindings[4] = {values.data()};
+    bindings[b.engine->getBindingIndex("seen")] = onDevice;
+    CHECK(context.enqueueV2(bindings, nullptr, nullptr) && onDevice[0] == 0);
+    CHECK(context.executeV2(bindings) && onDevice[0] == 4);
+    allocator.isFull = true;
+    CHECK(!context.enqueueV3(nullptr) && logger.said("threw: no room\nIExecutionContext: The output 'places' needs 8"));
 }
 
 }  // namespace

@@ -41,12 +41,11 @@ def test_case(case, tmp_path):
     )
     onnx.save(onnx.parser.parse_model(total), tmp_path / "total.onnx")
     python = script(tmp_path / "python", f'echo $$ > python.pid; echo some noise; exec "{sys.executable}" "$@"')
-    call(
-        program("checks"),
-        case,
-        cwd=tmp_path,
-        env=os.environ | {"TENSORKILN_DEVICE": "cpu", "TENSORKILN_PYTHON": python},
-    )
+    settings = os.environ | {"TENSORKILN_DEVICE": "cpu", "TENSORKILN_PYTHON": python}
+    command = [program("checks"), case]
+    done = subprocess.run(command, cwd=tmp_path, env=settings, capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stderr
+    assert not done.stderr or "exception" in case, "only the program's logger may speak"
 
 
 @pytest.mark.parametrize(
@@ -120,11 +119,26 @@ def test_built_in_plugins_have_pythons_fields():
     assert found == FIELDS
 
 
+USUAL_CODE = """
+using namespace nvinfer1;
+using namespace plugin;
+
+struct Recorder : IErrorRecorder {
+    bool reportError(ErrorCode code, ErrorDesc) noexcept override { return code == ErrorCode::kINVALID_STATE; }
+};
+struct Pool : IGpuAllocator {
+    void* allocate(uint64_t, uint64_t, uint32_t) noexcept override { return nullptr; }
+    void free(void*) noexcept override {}
+};
+int32_t rankOf(int32_t wanted) { return std::min(wanted, Dims::MAX_DIMS); }
+"""
+
+
 @pytest.mark.parametrize("major", [7, 8, 10])
 def test_they_are_cpp11_and_take_no_offence_at_windows_macros(major, tmp_path):
     lines = [f"#include <{path.name}>" for path in INCLUDE.glob("Nv*.h")]
     (source := tmp_path / "all.cpp").write_text(
-        "\n".join([*lines, f'static_assert(NV_TENSORRT_MAJOR == {major}, "");\n'])
+        "\n".join([*lines, USUAL_CODE, f'static_assert(NV_TENSORRT_MAJOR == {major}, "");\n'])
     )
     strict = ["-Wall", "-Wextra", "-Wpedantic", "-Wshadow", "-Werror", "-fsyntax-only", "-fno-rtti"]
     call("c++", "-std=c++11", *strict, f"-DTENSORKILN_TRT_MAJOR={major}", "-I", INCLUDE, source)

@@ -43,6 +43,7 @@ public:
     TENSORKILN_ATTRIBUTE(int32_t, MaxBatchSize, "max_batch_size")
     TENSORKILN_ATTRIBUTE(int32_t, MaxThreads, "max_threads")
     void setErrorRecorder(IErrorRecorder* recorder) noexcept { ignore("error_recorder", recorder); }
+    IErrorRecorder* getErrorRecorder() const noexcept { return nullptr; }
     void setGpuAllocator(IGpuAllocator* allocator) noexcept { ignore("gpu_allocator", allocator); }
     void reset() noexcept { call("reset"); }
     ILogger* getLogger() const noexcept { return &logger(); }
@@ -87,6 +88,7 @@ private:
 
 // Null, once the logger has been told why, if there is no Python with this release of tensorkiln.
 inline IBuilder* createInferBuilder(ILogger& logger) noexcept {
+    tensorkiln::warnOfOtherVersions(logger);
     tk_trt_builder* process = nullptr;
     if (!tensorkiln::succeeded(logger, "createInferBuilder", tk_trt_builder_start(&process))) return nullptr;
     try {

@@ -121,7 +121,12 @@ struct Offering {
         Session* own = &session;
         return session.offer(Answers::kind(), object, [own, object](const std::string& method, const Value& given) {
             Scope scope(own->shared_from_this());
-            return Answers::answer(*object, method, given, scope);
+            try {
+                return Answers::answer(*object, method, given, scope);
+            } catch (...) {
+                complain(own->logger, Answers::kind(), caught());
+                throw;
+            }
         });
     }
 

@@ -39,10 +39,15 @@ struct Codec<Value> {
     static Value decode(Scope&, const Value& value) { return value; }
 };
 
+template <>
+struct Codec<bool> {
+    static Value encode(Session&, bool truth) { return Value::of(truth ? 't' : 'f'); }
+    static bool decode(Scope&, const Value& value) { return value.real != 0; }
+};
+
 template <class T>
 struct Codec<T, When<std::is_integral<T>::value>> {
     static Value encode(Session&, T number) {
-        if (std::is_same<T, bool>::value) return Value::of(number ? 't' : 'f');
         const bool isTooLarge = std::is_unsigned<T>::value && static_cast<int64_t>(number) < 0;
         return Value::whole(isTooLarge ? INT64_MAX : static_cast<int64_t>(number));
     }

@@ -148,6 +148,9 @@ public:
     // Running
 
     bool enqueueV3(cudaStream_t stream) noexcept {
+        if (lacksBatch_) {
+            return complain("The engine has an implicit batch. Run it with enqueue or execute, which take its size.");
+        }
         if (!succeeded(tk_context_enqueue(handle(), stream))) return false;
         if (consumed_ != nullptr && !succeeded(tk_trt_record(handle(), consumed_))) return false;
         writeShapeOutputs();
@@ -155,11 +158,8 @@ public:
     }
 
     bool enqueueV2(void* const* bindings, cudaStream_t stream, cudaEvent_t* inputConsumed) noexcept {
-        if (bindings == nullptr) return complain("The bindings are null.");
-        for (int32_t at = 0; at < own_->count(); ++at) {
-            if (tensors_[at].sizes.empty()) setAddress(at, bindings[profile_ * own_->count() + at]);
-        }
-        return enqueueV3(stream) && (inputConsumed == nullptr || succeeded(tk_trt_record(handle(), *inputConsumed)));
+        return bind(bindings, false) && enqueueV3(stream) &&
+               (inputConsumed == nullptr || succeeded(tk_trt_record(handle(), *inputConsumed)));
     }
 
     bool enqueue(int32_t batchSize, void* const* bindings, cudaStream_t stream, cudaEvent_t* inputConsumed) noexcept {
@@ -167,7 +167,7 @@ public:
     }
 
     bool executeV2(void* const* bindings) noexcept {
-        return enqueueV2(bindings, nullptr, nullptr) && succeeded(tk_context_wait(handle()));
+        return bind(bindings, NV_TENSORRT_MAJOR >= 10) && enqueueV3(nullptr) && succeeded(tk_context_wait(handle()));
     }
     bool execute(int32_t batchSize, void* const* bindings) noexcept {
         return setBatch(batchSize) && executeV2(bindings);
@@ -183,7 +183,20 @@ public:
     IProfiler* getProfiler() const noexcept { return profiler_; }
     void setProfiler(IProfiler* profiler) noexcept {
         profiler_ = profiler;
-        succeeded(tk_trt_set_profiler(handle(), profiler != nullptr ? report : nullptr, profiler));
+        succeeded(tk_trt_set_profiler(handle(), profiler != nullptr ? report : nullptr, this));
+    }
+
+    void setDebugSync(bool isOn) noexcept { ignore("IExecutionContext::setDebugSync", isOn); }
+    bool getDebugSync() const noexcept { return false; }
+    void setAuxStreams(cudaStream_t*, int32_t count) noexcept { ignore("IExecutionContext::setAuxStreams", count > 0); }
+    void setPersistentCacheLimit(size_t size) noexcept {
+        ignore("IExecutionContext::setPersistentCacheLimit", size > 0);
+    }
+    // There are no NVTX ranges.
+    bool setNvtxVerbosity(ProfilingVerbosity) noexcept { return true; }
+    IErrorRecorder* getErrorRecorder() const noexcept { return nullptr; }
+    void setErrorRecorder(IErrorRecorder* recorder) noexcept {
+        ignore("IExecutionContext::setErrorRecorder", recorder != nullptr);
     }
 
 private:
@@ -204,16 +217,31 @@ private:
         setOptimizationProfile(0);
     }
 
-    static void* allocate(void* context, int32_t index, void* address, size_t size, void* stream) {
+    static void* allocate(void* context, int32_t index, void* address, size_t size, void* stream) noexcept {
         const auto& self = *static_cast<IExecutionContext*>(context);
         IOutputAllocator* allocator = self.tensors_[index].allocator;
         if (allocator == nullptr) return address;
-        return allocator->reallocateOutputAsync(self.own_->tensors[index].name, address, (std::max)(size, size_t{1}),
-                                                alignment, static_cast<cudaStream_t>(stream));
+        try {
+            return allocator->reallocateOutputAsync(self.own_->tensors[index].name, address,
+                                                    (std::max)(size, size_t{1}), alignment,
+                                                    static_cast<cudaStream_t>(stream));
+        } catch (...) {
+            self.complain("An allocator threw: " + tensorkiln::caught());
+            return nullptr;
+        }
     }
 
-    static void report(void* profiler, const char* kernel, float ms) {
-        static_cast<IProfiler*>(profiler)->reportLayerTime(kernel, ms);
+    static void report(void* context, const char* kernel, float ms) noexcept {
+        const auto& self = *static_cast<IExecutionContext*>(context);
+        try {
+            if (self.profiler_ != nullptr) self.profiler_->reportLayerTime(kernel, ms);
+        } catch (...) {
+            self.complain("The profiler threw: " + tensorkiln::caught());
+        }
+    }
+
+    void ignore(const char* call, bool isChange) const noexcept {
+        tensorkiln::warnOfNoEffect(own_->logger, call, isChange);
     }
 
     tk_context* handle() const noexcept { return handle_.get(); }
@@ -282,7 +310,9 @@ private:
         if (dims.nbDims < 0 || dims.nbDims > Dims::MAX_DIMS) return complain("A shape has from 0 to 8 dimensions.");
         int64_t sizes[Dims::MAX_DIMS + 1] = {batch};
         std::copy_n(dims.d, dims.nbDims, sizes + own_->batchAxes);
-        return succeeded(tk_context_set_shape(handle(), index, dims.nbDims + own_->batchAxes, sizes));
+        if (!succeeded(tk_context_set_shape(handle(), index, dims.nbDims + own_->batchAxes, sizes))) return false;
+        lacksBatch_ = false;
+        return true;
     }
 
     // An engine with an explicit batch ignores it.
@@ -293,6 +323,16 @@ private:
                             std::to_string(own_->maxBatch()) + ". Raise it with setMaxBatchSize.");
         }
         return all([&](int32_t input) { return setShape(input, own_->shape(input), size); });
+    }
+
+    // Before version 10, getShapeBinding gives a shape output, and its binding may well be the device's memory.
+    bool bind(void* const* bindings, bool hasShapeOutputs) noexcept {
+        if (bindings == nullptr) return complain("The bindings are null.");
+        for (int32_t at = 0; at < own_->count(); ++at) {
+            if (tensors_[at].sizes.empty() && (hasShapeOutputs || !own_->isShapeOutput(at)))
+                setAddress(at, bindings[profile_ * own_->count() + at]);
+        }
+        return true;
     }
 
     bool setAddress(int32_t index, void* address) noexcept {
@@ -335,6 +375,8 @@ private:
     std::string name_;
     int32_t profile_ = 0;
     bool hasAllocators_ = false;
+    // Its implicit batch can vary, and has not been given a size yet.
+    bool lacksBatch_ = own_->maxBatch() > 1;
     cudaEvent_t consumed_ = nullptr;
     IProfiler* profiler_ = nullptr;
 };

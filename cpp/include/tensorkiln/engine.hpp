@@ -5,11 +5,9 @@
 #include <mutex>
 #include <set>
 
-#include "engine_state.hpp"
+#include "inspector.hpp"
 
 namespace nvinfer1 {
-
-class IExecutionContext;
 
 class ICudaEngine {
 public:
@@ -29,6 +27,8 @@ public:
     IExecutionContext* createExecutionContextWithoutDeviceMemory() noexcept {
         return createExecutionContext(ExecutionContextAllocationStrategy::kUSER_MANAGED);
     }
+
+    IEngineInspector* createEngineInspector() const noexcept { return new IEngineInspector(own_); }
 
     IHostMemory* serialize() const noexcept {
         try {
@@ -54,6 +54,17 @@ public:
     }
     int32_t getNbAuxStreams() const noexcept { return 0; }
     bool isRefittable() const noexcept { return false; }
+    ProfilingVerbosity getProfilingVerbosity() const noexcept { return ProfilingVerbosity::kLAYER_NAMES_ONLY; }
+    HardwareCompatibilityLevel getHardwareCompatibilityLevel() const noexcept {
+        return HardwareCompatibilityLevel::kNONE;
+    }
+    int64_t getStreamableWeightsSize() const noexcept { return 0; }
+    // It is part of the device memory.
+    size_t getWorkspaceSize() const noexcept { return 0; }
+    IErrorRecorder* getErrorRecorder() const noexcept { return nullptr; }
+    void setErrorRecorder(IErrorRecorder* recorder) noexcept {
+        tensorkiln::warnOfNoEffect(own_->logger, "ICudaEngine::setErrorRecorder", recorder != nullptr);
+    }
 
     // Its layers are kernels.
     int32_t getNbLayers() const noexcept {

@@ -4,7 +4,7 @@
 
 #include <vector>
 
-#include "types.hpp"
+#include "unused.hpp"
 
 namespace tensorkiln {
 
@@ -130,7 +130,7 @@ public:
 
 class IPluginV2DynamicExt : public IPluginV2Ext {
 public:
-    enum : int32_t { kFORMAT_COMBINATION_LIMIT = 100 };
+    static constexpr int32_t kFORMAT_COMBINATION_LIMIT = 100;
 
     IPluginV2DynamicExt* clone() const override = 0;
     virtual DimsExprs getOutputDimensions(int32_t outputIndex, const DimsExprs* inputs, int32_t nbInputs,
@@ -172,8 +172,10 @@ using IPluginCreatorInterface = IPluginCreator;
 class IPluginRegistry {
 public:
     // False if one of that name, version and namespace is there already.
-    bool registerCreator(IPluginCreator& creator, const char* pluginNamespace) noexcept {
-        if (tk_trt_add_creator(&creator, creator.getPluginName(), creator.getPluginVersion(), pluginNamespace) == 0)
+    bool registerCreator(IPluginCreator& creator, const char* pluginNamespace,
+                         int32_t compiledFor = NV_TENSORRT_MAJOR) noexcept {
+        const char* name = creator.getPluginName();
+        if (tk_trt_add_creator(&creator, name, creator.getPluginVersion(), pluginNamespace, compiledFor) == 0)
             return false;
         creator.setPluginNamespace(tensorkiln::orEmpty(pluginNamespace));
         return true;
@@ -211,12 +213,29 @@ inline nvinfer1::IPluginRegistry* getPluginRegistry() noexcept {
     return &registry;
 }
 
+namespace tensorkiln {
+
+// Dims differs between versions, so such a plugin would read and write the wrong bytes.
+inline void warnOfOtherVersions(nvinfer1::ILogger& logger) noexcept {
+    const std::string name = tk_trt_odd_creator(NV_TENSORRT_MAJOR);
+    if (name.empty()) return;
+    tell(logger, nvinfer1::ILogger::Severity::kWARNING,
+         "The plugin '" + name + "' is compiled with another TENSORKILN_TRT_MAJOR than this program's " +
+             std::to_string(NV_TENSORRT_MAJOR) +
+             ", so using it may crash. Compile every file, CUDA's too, with the same.");
+}
+
+}  // namespace tensorkiln
+
 namespace nvinfer1 {
 
-template <class Creator>
+inline IPluginRegistry* getBuilderPluginRegistry(EngineCapability) noexcept { return getPluginRegistry(); }
+
+// The version is an argument, so that the linker never takes another version's constructor for this one's.
+template <class Creator, int32_t version = NV_TENSORRT_MAJOR>
 class PluginRegistrar {
 public:
-    PluginRegistrar() { getPluginRegistry()->registerCreator(creator_, ""); }
+    PluginRegistrar() { getPluginRegistry()->registerCreator(creator_, "", version); }
     ~PluginRegistrar() { getPluginRegistry()->deregisterCreator(creator_); }
 
 private:

@@ -21,6 +21,7 @@ public:
     void destroy() noexcept { delete this; }
 
     ICudaEngine* deserializeCudaEngine(const void* blob, size_t size, IPluginFactory* /*unused*/ = nullptr) noexcept {
+        tensorkiln::warnOfOtherVersions(logger_);
         return ICudaEngine::tensorkilnLoad(logger_, "IRuntime::deserializeCudaEngine", blob, size, false);
     }
 
@@ -41,15 +42,24 @@ public:
 
     int32_t getNbDLACores() const noexcept { return 0; }
     int32_t getDLACore() const noexcept { return -1; }
-    void setDLACore(int32_t core) noexcept { ignore("setDLACore", core >= 0); }
-    void setErrorRecorder(IErrorRecorder* recorder) noexcept { ignore("setErrorRecorder", recorder != nullptr); }
-    void setGpuAllocator(IGpuAllocator* allocator) noexcept { ignore("setGpuAllocator", allocator != nullptr); }
-    void setEngineHostCodeAllowed(bool isAllowed) noexcept { ignore("setEngineHostCodeAllowed", !isAllowed); }
+    void setDLACore(int32_t core) noexcept { ignore("IRuntime::setDLACore", core >= 0); }
+    void setErrorRecorder(IErrorRecorder* recorder) noexcept {
+        ignore("IRuntime::setErrorRecorder", recorder != nullptr);
+    }
+    IErrorRecorder* getErrorRecorder() const noexcept { return nullptr; }
+    void setGpuAllocator(IGpuAllocator* allocator) noexcept {
+        ignore("IRuntime::setGpuAllocator", allocator != nullptr);
+    }
+    void setEngineHostCodeAllowed(bool isAllowed) noexcept { ignore("IRuntime::setEngineHostCodeAllowed", !isAllowed); }
+    bool getEngineHostCodeAllowed() const noexcept { return true; }
+    int32_t getMaxThreads() const noexcept { return 1; }
+    bool setMaxThreads(int32_t count) noexcept {
+        ignore("IRuntime::setMaxThreads", count != 1);
+        return count > 0;
+    }
 
 private:
-    void ignore(const std::string& call, bool isChange) const noexcept {
-        if (isChange) tensorkiln::tell(logger_, ILogger::Severity::kWARNING, "IRuntime::" + call + " has no effect.");
-    }
+    void ignore(const char* call, bool isChange) const noexcept { tensorkiln::warnOfNoEffect(logger_, call, isChange); }
 
     ILogger& logger_;
 };

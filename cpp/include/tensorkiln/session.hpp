@@ -62,7 +62,7 @@ public:
     }
 
 private:
-    static void check(tk_status status) {
+    static void throwUnlessOk(tk_status status) {
         if (status != TK_OK) throw std::runtime_error(tk_last_error());
     }
 
@@ -71,14 +71,14 @@ private:
         Value::of('l', {}, std::move(message)).write(bytes);
         const uint64_t size = bytes.size() - sizeof size;
         std::memcpy(&bytes[0], &size, sizeof size);
-        check(tk_trt_builder_send(builder_.get(), bytes.data(), bytes.size()));
+        throwUnlessOk(tk_trt_builder_send(builder_.get(), bytes.data(), bytes.size()));
     }
 
     Value receive() {
         uint64_t size = 0;
-        check(tk_trt_builder_receive(builder_.get(), &size, sizeof size));
+        throwUnlessOk(tk_trt_builder_receive(builder_.get(), &size, sizeof size));
         std::string bytes(size, '\0');
-        check(tk_trt_builder_receive(builder_.get(), &bytes[0], bytes.size()));
+        throwUnlessOk(tk_trt_builder_receive(builder_.get(), &bytes[0], bytes.size()));
         size_t position = 0;
         return Value::read(bytes, position);
     }

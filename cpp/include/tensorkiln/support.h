@@ -42,10 +42,13 @@ typedef struct tk_trt_plugins {
 
 /* The process's creators, which are kept here so that all of its modules share them. Changing the list returns whether
  * that could be done; tk_trt_creators fills up to `room` places and returns how many there are. */
-TK_API int32_t tk_trt_add_creator(void* creator, const char* name, const char* version, const char* name_space);
+TK_API int32_t tk_trt_add_creator(void* creator, const char* name, const char* version, const char* name_space,
+                                  int32_t trt_major);
 TK_API int32_t tk_trt_remove_creator(const void* creator);
 TK_API void* tk_trt_find_creator(const char* name, const char* version, const char* name_space);
 TK_API int32_t tk_trt_creators(void** creators, int32_t room);
+/* The name of one that was added with another `trt_major`, or "". */
+TK_API const char* tk_trt_odd_creator(int32_t trt_major);
 
 /* Engines */
 
@@ -60,6 +63,8 @@ TK_API tk_status tk_trt_write_file(const tk_engine* engine, void* bytes);
 TK_API const char* tk_trt_note(const tk_engine* engine, const char* const* path, int32_t length);
 
 TK_API tk_status tk_trt_program(const tk_engine* engine, int32_t profile, int64_t* arena_bytes, int32_t* kernels);
+/* The name of a kernel, counting through all profiles, or NULL past the last. It lasts as long as the engine. */
+TK_API const char* tk_trt_kernel(const tk_engine* engine, int32_t index);
 
 /* Contexts */
 
@@ -70,7 +75,8 @@ TK_API tk_status tk_trt_set_memory(tk_context* context, void* address, int64_t s
 /* Record a CUDA event on the stream of the last run. */
 TK_API tk_status tk_trt_record(tk_context* context, void* event);
 
-/* In each run it is asked for every output's address, once the size is known. It may return the one that is set. */
+/* In each run it is asked for every output's address, once the size is known. It may return the one that is set.
+ * No callback may throw. */
 typedef void* (*tk_trt_allocator)(void* user, int32_t index, void* address, size_t size, void* stream);
 TK_API tk_status tk_trt_set_allocator(tk_context* context, tk_trt_allocator allocator, void* user);
 

@@ -34,11 +34,18 @@ struct cudnnContext;
 #ifndef TRT_DEPRECATED
 #define TRT_DEPRECATED
 #endif
+#ifndef TRT_DEPRECATED_API
+#define TRT_DEPRECATED_API
+#endif
 #ifndef TRTNOEXCEPT
 #define TRTNOEXCEPT
 #endif
 
 inline int32_t getInferLibVersion() noexcept { return NV_TENSORRT_VERSION; }
+inline int32_t getInferLibMajorVersion() noexcept { return NV_TENSORRT_MAJOR; }
+inline int32_t getInferLibMinorVersion() noexcept { return NV_TENSORRT_MINOR; }
+inline int32_t getInferLibPatchVersion() noexcept { return NV_TENSORRT_PATCH; }
+inline int32_t getInferLibBuildVersion() noexcept { return NV_TENSORRT_BUILD; }
 
 namespace tensorkiln {
 
@@ -57,7 +64,7 @@ using AsciiChar = char;
 
 class Dims {
 public:
-    enum : int32_t { MAX_DIMS = 8 };
+    static constexpr int32_t MAX_DIMS = 8;
     int32_t nbDims;
     tensorkiln::Extent d[MAX_DIMS];
 #if NV_TENSORRT_MAJOR < 8
@@ -158,10 +165,6 @@ public:
     virtual void log(Severity severity, const char* msg) = 0;
 };
 
-// Programs pass pointers to these about. They are never called.
-class IErrorRecorder;
-class IGpuAllocator;
-
 }  // namespace nvinfer1
 
 namespace tensorkiln {
@@ -178,6 +181,10 @@ inline void tell(nvinfer1::ILogger& logger, nvinfer1::ILogger::Severity severity
 inline bool complain(nvinfer1::ILogger& logger, const char* call, const std::string& problem) noexcept {
     tell(logger, nvinfer1::ILogger::Severity::kERROR, call + (": " + problem));
     return false;
+}
+
+inline void warnOfNoEffect(nvinfer1::ILogger& logger, const char* call, bool isChange) noexcept {
+    if (isChange) tell(logger, nvinfer1::ILogger::Severity::kWARNING, call + std::string(" has no effect."));
 }
 
 inline bool succeeded(nvinfer1::ILogger& logger, const char* call, tk_status status) noexcept {

@@ -17,11 +17,11 @@ struct Value {
     std::string text;
     std::vector<Value> items;
 
-    static Value of(char tag, std::string text = {}, std::vector<Value> items = {}) {
+    static Value of(char ownTag, std::string ownText = {}, std::vector<Value> ownItems = {}) {
         Value value;
-        value.tag = tag;
-        value.text = std::move(text);
-        value.items = std::move(items);
+        value.tag = ownTag;
+        value.text = std::move(ownText);
+        value.items = std::move(ownItems);
         return value;
     }
 
@@ -46,15 +46,15 @@ struct Value {
     // From `position`, which it advances.
     static Value read(const std::string& bytes, size_t& position) {
         Value value = of(bytes.at(position++));
-        const char tag = value.tag;
-        value.integer = tag == 'i' ? readNumber<int64_t>(bytes, position) : int64_t{tag == 't'};
-        value.real = tag == 'd' ? readNumber<double>(bytes, position) : static_cast<double>(value.integer);
-        if (tag == 's' || tag == 'y' || tag == 'r') {
+        const char kind = value.tag;
+        value.integer = kind == 'i' ? readNumber<int64_t>(bytes, position) : int64_t{kind == 't'};
+        value.real = kind == 'd' ? readNumber<double>(bytes, position) : static_cast<double>(value.integer);
+        if (kind == 's' || kind == 'y' || kind == 'r') {
             const auto size = readNumber<uint64_t>(bytes, position);
             value.text = bytes.substr(position, size);
             position += value.text.size();
         }
-        for (uint64_t left = tag == 'l' || tag == 'r' ? readNumber<uint64_t>(bytes, position) : 0; left > 0; --left) {
+        for (uint64_t left = kind == 'l' || kind == 'r' ? readNumber<uint64_t>(bytes, position) : 0; left > 0; --left) {
             value.items.push_back(read(bytes, position));
         }
         return value;

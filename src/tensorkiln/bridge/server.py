@@ -15,6 +15,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import itertools
+import logging
 import os
 import sys
 import weakref
@@ -160,9 +161,10 @@ def _identity(value: Any) -> Hashable:
 
 def main() -> None:
     """Standard input and output are the program's pipes. They move, so that nothing else reads or writes them."""
+    logging.getLogger("tensorkiln").handlers.clear()  # The command's own would print all that the logger is told.
     sys.stdout.flush()
+    nowhere = os.open(os.devnull, os.O_RDWR)  # First, to take the place of a standard error that is closed.
     requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
-    nowhere = os.open(os.devnull, os.O_RDWR)
     os.dup2(nowhere, 0)
     os.dup2(nowhere if sys.stderr is None else 2, 1)
     with contextlib.suppress(_Gone, KeyboardInterrupt, OSError), requests, replies:

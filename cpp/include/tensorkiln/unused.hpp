@@ -1,0 +1,63 @@
+// Interfaces that programs implement and hand over. They are never called, and the logger is told so.
+
+#pragma once
+
+#include "types.hpp"
+
+namespace nvinfer1 {
+
+enum class ErrorCode : int32_t {
+    kSUCCESS,
+    kUNSPECIFIED_ERROR,
+    kINTERNAL_ERROR,
+    kINVALID_ARGUMENT,
+    kINVALID_CONFIG,
+    kFAILED_ALLOCATION,
+    kFAILED_INITIALIZATION,
+    kFAILED_EXECUTION,
+    kFAILED_COMPUTATION,
+    kINVALID_STATE,
+    kUNSUPPORTED_STATE
+};
+
+class IErrorRecorder {
+public:
+    using ErrorDesc = const char*;
+    using RefCount = int32_t;
+    static constexpr size_t kMAX_DESC_LENGTH = 127;
+
+    virtual ~IErrorRecorder() = default;
+
+    virtual bool reportError(ErrorCode code, ErrorDesc description) = 0;
+    virtual int32_t getNbErrors() const = 0;
+    virtual ErrorCode getErrorCode(int32_t index) const = 0;
+    virtual ErrorDesc getErrorDesc(int32_t index) const = 0;
+    virtual bool hasOverflowed() const = 0;
+    virtual void clear() = 0;
+    virtual RefCount incRefCount() = 0;
+    virtual RefCount decRefCount() = 0;
+};
+
+enum class AllocatorFlag : int32_t { kRESIZABLE };
+using AllocatorFlags = uint32_t;
+
+// Each version has programs override other methods, so none is pure.
+class IGpuAllocator {
+public:
+    virtual ~IGpuAllocator() = default;
+
+    virtual void* allocate(uint64_t /*size*/, uint64_t /*alignment*/, AllocatorFlags) { return nullptr; }
+    virtual void* reallocate(void*, uint64_t /*alignment*/, uint64_t /*size*/) { return nullptr; }
+    virtual bool deallocate(void*) { return false; }
+    // In brackets, as debugging heaps make a macro of the name.
+    virtual void(free)(void*) {}
+
+    virtual void* allocateAsync(uint64_t size, uint64_t alignment, AllocatorFlags flags, cudaStream_t) {
+        return allocate(size, alignment, flags);
+    }
+    virtual bool deallocateAsync(void* memory, cudaStream_t) { return deallocate(memory); }
+};
+
+class IGpuAsyncAllocator : public IGpuAllocator {};
+
+}  // namespace nvinfer1
