@@ -33,6 +33,8 @@ IMAGE = NET.sample((2, 3, 12, 12))
 @DEVICES
 @pytest.mark.parametrize("name", CASES)
 def test_the_catalogue(name, device, tmp_path):
+    if (name, device) == ("scatters_that_collide", "cuda"):
+        pytest.skip("a GPU adds them in no fixed order, so no two runs need agree")
     net, model = CASES[name].make()
     check_identical(targets.build_on(device, model, shapes=net.profile, bounds=net.bounds), net.feeds(), tmp_path)
 
