@@ -1,8 +1,8 @@
-"""ResNet-50 at batch 1 on one core: INT8 against our own FP32, and against onnxruntime in both.
+"""ResNet-50 at batch 1 on one core: INT8 against our own FP32, and against onnxruntime and OpenVINO in both.
 
     python benchmarks/int8_cpu.py resnet50.onnx --photos PHOTOS --devices cpu cpu:avx2
 
-onnxruntime always uses the best instructions that the processor has.
+The peers always use the best instructions that the processor has. OpenVINO runs onnxruntime's Q/DQ model.
 """
 
 import argparse
@@ -14,7 +14,7 @@ import numpy as np
 
 import tensorkiln as tk
 from int8_accuracy import on_photos
-from models import median_ms, peer, processor_name, worst_error
+from models import median_ms, openvino_peer, peer, processor_name, worst_error
 from pictures import IMAGENET
 from quantised_peer import quantise
 
@@ -35,6 +35,9 @@ def main() -> None:
         paths = {("onnxruntime", "fp32"): options.model}
         paths["onnxruntime", "int8"] = quantise(options.model, photos, Path(folder))
         runs = {key: peer(path, 1) for key, path in paths.items()}
+        for precision in TOLERANCES:
+            paths["OpenVINO", precision] = paths["onnxruntime", precision]
+            runs["OpenVINO", precision] = openvino_peer(paths["OpenVINO", precision], 1, inputs)
         for device in options.devices:
             for precision, data in (("fp32", None), ("int8", photos)):
                 engine = tk.build(options.model, device=device, precision=precision, shapes=shapes, calibration=data)
@@ -50,9 +53,10 @@ def main() -> None:
         key, error = (name, precision), worst_error(run(inputs), wanted)
         if not error <= TOLERANCES[precision]:
             raise SystemExit(f"{name} is wrong in {precision}: its relative error is {error:.1e}")
+        fastest = min(times[own, precision] for own in ("onnxruntime", "OpenVINO"))
         print(
             f"{name:<16}{precision}{times[key]:8.1f} ms, {times[name, 'fp32'] / times[key]:.2f}x its FP32, "
-            f"{times['onnxruntime', precision] / times[key]:.2f}x onnxruntime, "
+            f"{fastest / times[key]:.2f}x the faster peer, "
             f"{sizes[key] / sizes[name, 'fp32']:.3f} of its FP32 size, error {error:.1e}"
         )
 

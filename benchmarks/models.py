@@ -1,6 +1,6 @@
 """Real models against onnxruntime at several shapes; on the CPU, also their speed in FP32 with as many threads.
 
-    python benchmarks/models.py FOLDER/*.onnx --threads 1 2
+    python benchmarks/models.py FOLDER/*.onnx --threads 1 2 --openvino
     python benchmarks/models.py FOLDER/*.onnx --device cuda --precision fp16
 
 Each file must have one of the names in `catalogue.py`.
@@ -11,6 +11,7 @@ import functools
 import math
 import os
 import statistics
+import sys
 import tempfile
 import time
 from collections.abc import Callable
@@ -53,6 +54,18 @@ def peer(path: Path, threads: int) -> Run:
     return lambda inputs: dict(zip(names, session.run(names, inputs), strict=True))
 
 
+def openvino_peer(path: Path, threads: int, inputs: Tensors) -> Run:
+    """Compiled for these inputs' shapes. Left alone, it would compute in BF16 where the processor can."""
+    sys.modules["openvino_telemetry"] = None
+    import openvino
+
+    model = openvino.Core().read_model(path)
+    model.reshape({name: array.shape for name, array in inputs.items()})
+    settings = {"INFERENCE_NUM_THREADS": threads, "INFERENCE_PRECISION_HINT": "f32", "ENABLE_CPU_PINNING": False}
+    request = openvino.compile_model(model, "CPU", settings).create_infer_request()
+    return lambda given: {port.any_name: array for port, array in request.infer(given, share_inputs=True).items()}
+
+
 def worst_error(got: Tensors, wanted: Tensors) -> float:
     if any(got[name].shape != array.shape for name, array in wanted.items()):
         return math.inf
@@ -72,12 +85,15 @@ def report(path: Path, options: argparse.Namespace) -> bool:
     with tempfile.TemporaryDirectory() as folder:
         for threads in options.threads if passed and engine.device.startswith("cpu") else ():
             engine.save(Path(folder, "model.engine"))
-            runs = {"ours": tk.load(Path(folder, "model.engine"), threads=threads).run, "theirs": peer(path, threads)}
-            inputs = feeds[model.timed]
-            ours, theirs = median_ms({name: functools.partial(run, inputs) for name, run in runs.items()}).values()
-            print(
-                f"    threads {threads}: {ours:.3f} ms, onnxruntime {theirs:.3f} ms, {theirs / ours:.2f}x", flush=True
-            )
+            inputs, ours = feeds[model.timed], tk.load(Path(folder, "model.engine"), threads=threads).run
+            runs = {"tensorkiln": ours, "onnxruntime": peer(path, threads)}
+            if options.openvino:
+                runs["OpenVINO"] = openvino_peer(path, threads, inputs)
+                passed &= worst_error(runs["OpenVINO"](inputs), right(inputs)) <= TOLERANCES["fp32"]
+            times = median_ms({name: functools.partial(run, inputs) for name, run in runs.items()})
+            listed = ", ".join(f"{name} {ms:.3f} ms" for name, ms in times.items())
+            own_ms = times.pop("tensorkiln")
+            print(f"    threads {threads}: {listed}, {min(times.values()) / own_ms:.2f}x", flush=True)
     return passed
 
 
@@ -88,6 +104,7 @@ def main() -> None:
     parser.add_argument("--precision", choices=TOLERANCES, default="fp32")
     parser.add_argument("--level", type=int, default=3, help="the optimisation level")
     parser.add_argument("--threads", type=int, nargs="*", default=[1], help="give none to skip the timing")
+    parser.add_argument("--openvino", action="store_true", help="time OpenVINO too, and compare with the faster")
     options = parser.parse_args()
     if unknown := [path.name for path in options.models if path.stem not in MODELS]:
         parser.error(f"{', '.join(unknown)} must be named as one of {', '.join(MODELS)}")

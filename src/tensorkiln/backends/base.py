@@ -116,6 +116,7 @@ def packed(contents: Array, slot: Slot, packing: Packing | None) -> Array:
 FAMILIES = {
     "products": "convolutions and matrix products, a tile at a time",
     "resident": "large matrix products on resident blocks that are fed through tensor maps, from sm_90 on",
+    "winograd": "3x3 convolutions on the CPU, with fewer multiplications but larger weights",
     "dots": "INT8 convolutions and matrix products by the CPU's dot-product instructions",
     "attention": "attention, a block of keys at a time",
     "loops": "elementwise work, reductions, pools and depthwise convolutions",

@@ -157,6 +157,8 @@ class Contraction(Kernel):
     right: Load
     arithmetic: Arithmetic
     has_weights: bool
+    plane: tuple[Size, Size, Size] | None = None
+    """The images, height and width that `m` counts, in a 3x3 convolution with no groups, strides or dilation."""
 
     @property
     def all_axes(self) -> tuple[Axis, ...]:
@@ -168,7 +170,7 @@ class Contraction(Kernel):
 
     @property
     def _form(self) -> object:
-        return self.arithmetic, self.has_weights
+        return self.arithmetic, self.has_weights, self.plane and sizes.fingerprint(*self.plane)
 
 
 @dataclass(frozen=True)

@@ -252,10 +252,16 @@ def _contraction(group: Group, anchor: Value, inliner: Inliner) -> Contraction:
         )
     inliner.credit(anchor)
     store = rename.store(_store(group, product.result_index, inliner))
-    has_weights = product.weights is not None
-    return Contraction(
-        _slots(inliner), store, batch, m, n, tap, k, rename.load(left), right, primitive.arithmetic, has_weights
-    )
+    operands = (rename.load(left), right, primitive.arithmetic, product.weights is not None)
+    return Contraction(_slots(inliner), store, batch, m, n, tap, k, *operands, _plane(anchor))
+
+
+def _plane(anchor: Value) -> tuple[Size, Size, Size] | None:
+    taps = anchor.operands[1].shape[2:]
+    match anchor.primitive:
+        case primitives.Convolution(groups=1, strides=(1, 1), dilations=(1, 1)) if taps == (3, 3):
+            return anchor.shape[0], anchor.shape[2], anchor.shape[3]
+    return None
 
 
 def _operand_load(operand: Value, index: Shape, inliner: Inliner) -> Load:

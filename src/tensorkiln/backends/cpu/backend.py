@@ -15,6 +15,7 @@ from tensorkiln.backends.cpu.isa import InstructionSet
 from tensorkiln.backends.cpu.loops import loop_tactics
 from tensorkiln.backends.cpu.products import plain_tile, register_tiles
 from tensorkiln.backends.cpu.scheduler import scheduler
+from tensorkiln.backends.cpu.winograd import winograd_tactics
 from tensorkiln.dtypes import DType
 from tensorkiln.ir.kernels import AttentionKernel, Contraction, Kernel, LoopKernel
 from tensorkiln.passes.traits import Rates, Traits
@@ -58,7 +59,8 @@ class CpuBackend(Backend):
     def tactics(self, kernel: Kernel) -> Choices:
         if isinstance(kernel, Contraction):
             dots = dot_tiles(kernel, self.isa) if kernel.arithmetic.operands is DType.INT8 else []
-            return Choices(plain_tile(kernel, self.isa), dots or register_tiles(kernel, self.isa))
+            others = dots or [*register_tiles(kernel, self.isa), *winograd_tactics(kernel, self.isa)]
+            return Choices(plain_tile(kernel, self.isa), others)
         if isinstance(kernel, AttentionKernel):
             return attention_tactics(kernel, self.isa)
         assert isinstance(kernel, LoopKernel)

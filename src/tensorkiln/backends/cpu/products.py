@@ -18,7 +18,7 @@ from tensorkiln.ir.sizes import Axis, Size
 
 _LINE_BYTES = 64
 _CACHE_BYTES = 512 << 10
-_CYCLES_A_MICROSECOND = 3000
+CYCLES_A_MICROSECOND = 3000
 _MOST_AARCH64_SUMS = 20
 """LLVM loads the next terms early there, so a tile with more spills in its innermost loop."""
 
@@ -81,7 +81,7 @@ class RegisterTile(Tactic):
             traffic += (weights * tiles if weights > _CACHE_BYTES * panels else 0) + (
                 result if result > _CACHE_BYTES else 0
             )
-        return batch * (cycles + traffic / 32) * (1 if self.prefetch else 1.1) / _CYCLES_A_MICROSECOND
+        return batch * (cycles + traffic / 32) * (1 if self.prefetch else 1.1) / CYCLES_A_MICROSECOND
 
     def _cycles_a_term(self) -> float:
         """Two multiply-adds start a cycle and take four; so does a load, less the pointers that spill."""
