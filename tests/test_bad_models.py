@@ -114,7 +114,7 @@ def test_a_name_that_is_not_utf8():
 def test_sizes_beyond_64_bits():
     net = Net()
     model = net.model(net.Expand(net.input(1), [2**40, 2**40]))
-    assert "too large for 64 bits" in refusal(tk.BuildError, model)
+    assert "the limit is 2^48" in refusal(tk.ModelError, model)
 
 
 def test_broken_graphs():

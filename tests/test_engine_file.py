@@ -71,22 +71,6 @@ def test_a_sample_of_each_format_version_still_runs(version):
     assert read_engine(SAMPLES / f"version-{version}-sm_90.zip").plan.programs[0].target.name == "sm_90"
 
 
-def test_a_cut_or_flipped_file_is_refused_or_right(engine, path):
-    whole, wanted = path.read_bytes(), engine.run({"image": IMAGE})
-    for length in range(0, len(whole), 211):
-        path.write_bytes(whole[:length])
-        with pytest.raises(tk.EngineError, match="tensorkiln build"):
-            tk.load(path)
-    refused = 0
-    for place in [*range(0, len(whole), 53), *range(len(whole) - 900, len(whole), 3)]:
-        path.write_bytes(whole[:place] + bytes([whole[place] ^ 1 << place % 8]) + whole[place + 1 :])
-        try:
-            assert_matches(tk.load(path).run({"image": IMAGE}), wanted, 0)
-        except tk.EngineError:
-            refused += 1
-    assert refused > len(whole) // 53 * 0.9
-
-
 @pytest.mark.parametrize(
     ("change", "cause"),
     [

@@ -1,7 +1,5 @@
 """Running engines from Python, on every back end: the surface, contexts, threads and wrong inputs."""
 
-import concurrent.futures
-import multiprocessing
 import subprocess
 import sys
 import threading
@@ -152,14 +150,6 @@ def test_earlier_outputs_are_not_overwritten(engine):
         check(outputs, image)
 
 
-def test_many_threads_get_the_answers_of_one(cpu_engine):
-    images = [NET.sample((1 + number % 4, 3, 12, 12)) for number in range(400)]
-    alone = [cpu_engine.run({"image": image})["scores:0"] for image in images]
-    with concurrent.futures.ThreadPoolExecutor(8) as pool:
-        together = list(pool.map(lambda image: cpu_engine.run({"image": image})["scores:0"], images))
-    assert all(np.array_equal(*pair) for pair in zip(alone, together, strict=True))
-
-
 def helper_threads():
     return [thread for thread in threading.enumerate() if thread.name == "tensorkiln"]
 
@@ -180,17 +170,6 @@ def test_the_number_of_threads_changes_no_bit_and_they_end_with_the_engine(tmp_p
     for thread in helpers:
         thread.join(10)
         assert not thread.is_alive()
-
-
-@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
-def test_a_forked_child_can_run_a_cpu_engine(cpu_engine):
-    cpu_engine.run({"image": IMAGE})
-    child = multiprocessing.get_context("fork").Process(
-        target=lambda: check(cpu_engine.run({"image": IMAGE[:1]}), IMAGE[:1])
-    )
-    child.start()
-    child.join(30)
-    assert child.exitcode == 0
 
 
 def test_a_context_remembers_a_bounded_number_of_shapes(monkeypatch, cpu_engine):

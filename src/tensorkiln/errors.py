@@ -1,8 +1,13 @@
 """Everything tensorkiln raises on purpose. Messages say what was found and what to do about it."""
 
+from tensorkiln.text import printable_lines
+
 
 class Error(Exception):
     """The base of every tensorkiln exception."""
+
+    def __str__(self) -> str:
+        return printable_lines(super().__str__())
 
 
 class ModelError(Error):

@@ -17,6 +17,7 @@ from tensorkiln.errors import Error
 
 PathLike: TypeAlias = "str | os.PathLike[str]"
 
+_DESCRIPTORS = Path("/proc/self/fd")
 _NOT_IN_WINDOWS_NAMES = '<>:"|?*'
 _RETRY_DELAYS_S = (0.01, 0.02, 0.05, 0.1, 0.2, 0.5)
 
@@ -30,7 +31,7 @@ def replacing(path: PathLike, *, durable: bool = True) -> Iterator[BinaryIO]:
     target = _resolve(path)
     temporary = _temporary_beside(target)
     try:
-        with temporary.open("xb") as stream:
+        with _creating(temporary) as stream:
             yield stream
             if durable:
                 stream.flush()
@@ -39,6 +40,20 @@ def replacing(path: PathLike, *, durable: bool = True) -> Iterator[BinaryIO]:
     finally:
         with contextlib.suppress(OSError):
             temporary.unlink()
+
+
+@contextlib.contextmanager
+def _creating(path: Path) -> Iterator[BinaryIO]:
+    """Where the system can, the file gets its name only once it is whole, so that even a kill leaves nothing."""
+    nameless = None
+    if hasattr(os, "O_TMPFILE") and _DESCRIPTORS.is_dir():
+        with contextlib.suppress(OSError):
+            nameless = os.open(path.parent, os.O_TMPFILE | os.O_WRONLY, 0o666)
+    with path.open("xb") if nameless is None else os.fdopen(nameless, "wb") as stream:
+        yield stream
+        if nameless is not None:
+            # Only with a descriptor does Python call linkat, which can follow the link. The path overrides it.
+            os.link(_DESCRIPTORS / str(nameless), path, src_dir_fd=nameless)
 
 
 if sys.platform == "win32":

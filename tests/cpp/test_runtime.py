@@ -3,10 +3,7 @@
 import json
 import os
 import pickle
-import random
 import sys
-import zipfile
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -15,7 +12,7 @@ import tensorkiln as tk
 from tensorkiln.runtime import plugins
 from tests.cpp import support
 from tests.cpp.building import ROOT, call, program
-from tests.cpp.support import Failure, Job, assert_identical, check_identical, platform_for, saved
+from tests.cpp.support import Job, assert_identical, check_identical, platform_for, saved
 from tests.suite import control, convolutions, indexing, tensors, transformers, vision, windows  # noqa: F401
 from tests.suite.catalogue import CASES
 from tests.support import targets
@@ -181,45 +178,3 @@ def test_a_python_plugin_is_refused_by_name(monkeypatch, tmp_path):
     )
     assert failure.status == support.PLUGIN
     assert "Layer 'half' of this engine needs the plugin 'Halve', which is Python's" in failure.message
-
-
-def test_a_cut_or_flipped_file_is_refused_or_right(path, tmp_path):
-    whole, job, rng = path.read_bytes(), Job(), random.Random(0)
-    # Most are in the headers and the index, which no checksum covers.
-    places = [*range(300), *range(len(whole) - 400, len(whole)), *rng.sample(range(len(whole)), 100)]
-    for number, place in enumerate(places):
-        flipped = whole[:place] + bytes([whole[place] ^ 1 << rng.randrange(8)]) + whole[place + 1 :]
-        for name, contents in {"cut": whole[:place], "flipped": flipped}.items():
-            (damaged := tmp_path / f"{name}{number}").write_bytes(contents)
-            job.load(damaged).run([IMAGE])
-    results, wanted = job.results(), tk.load(path).run({"image": IMAGE})
-    for loaded, outputs in zip(results[::2], results[1::2], strict=True):
-        if isinstance(loaded, Failure):
-            assert (loaded.status, outputs.status) == (support.ENGINE, support.INPUT)
-        else:
-            assert_identical(outputs, wanted)
-
-
-def fields_of(item):
-    for key in item if isinstance(item, dict) else range(len(item)):
-        yield item, key
-        if isinstance(item[key], dict | list):
-            yield from fields_of(item[key])
-
-
-def test_no_change_to_the_plan_crashes_the_loader(tmp_path):
-    net, model = CASES["suppression_by_class"].make()
-    path = saved(targets.build_on("cpu", model, shapes=net.profile, bounds=net.bounds), tmp_path)
-    with zipfile.ZipFile(path) as archive:
-        members = {name: archive.read(name) for name in archive.namelist()}
-    plan, job, rng = json.loads(members["plan.json"]), Job(), random.Random(0)
-    for number, (holder, key) in enumerate(rng.sample(list(fields_of(plan)), 200)):
-        before, holder[key] = holder[key], rng.choice([-1, 0, 99999, 2**63 - 1, 2**64 - 1, 0.5, None, "", [], {}])
-        with zipfile.ZipFile(changed := Path(tmp_path, str(number)), "w") as archive:
-            for name, contents in (members | {"plan.json": json.dumps(plan)}).items():
-                archive.writestr(name, contents)
-        job.load(changed)
-        holder[key] = before
-    statuses = [result.status for result in job.results() if isinstance(result, Failure)]
-    assert len(statuses) > 100
-    assert set(statuses) <= {support.ENGINE, support.DEVICE}

@@ -118,7 +118,9 @@ def _rows(text: str, name: str) -> Array:
     try:
         rows = np.frombuffer(base64.b64decode(text, validate=True), "<f4").reshape(4, -1)
         if np.isfinite(rows).all():
-            return rows
+            least, most, mean, deviation = rows.astype(np.float64)
+            if (np.maximum(np.abs(mean), np.abs(deviation)) <= 2 * np.maximum(-least, most)).all():
+                return rows
     except ValueError:
         pass
     raise ValueError(f"its statistics of {name!r} are damaged")

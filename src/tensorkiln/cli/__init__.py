@@ -16,10 +16,10 @@ from tensorkiln.cli.doctor import doctor
 from tensorkiln.cli.inspect import inspect
 from tensorkiln.cli.run import run
 from tensorkiln.cli.shim import shim, shimmed_arguments
-from tensorkiln.cli.text import printable
 from tensorkiln.cli.trtexec import trtexec
 from tensorkiln.cli.verify import verify
 from tensorkiln.errors import Error
+from tensorkiln.text import printable
 
 
 class _Log(logging.Handler):
@@ -50,7 +50,7 @@ def main() -> None:
         # Given the arguments, click does not expand wildcards in them, as it would on Windows.
         command(arguments, prog_name="tensorkiln")
     except Error as error:
-        click.echo("error: " + "\n".join(map(printable, str(error).split("\n"))), err=True)
+        click.echo(f"error: {error}", err=True)
         sys.exit(1)
     except MemoryError:
         click.echo("error: This machine is out of memory. Free some, or use smaller shapes.", err=True)

@@ -49,6 +49,8 @@ def check_destination(path: str) -> None:
 
 def write_outputs(path: str, outputs: Mapping[str, Array]) -> None:
     """As `numpy.savez` would, which can't take every name as a keyword."""
+    if odd := [name for name in outputs if "\0" in name]:
+        raise Error(f"The name of output {odd[0]!r} has a NUL, which an .npz can't hold. Rename it in the model.")
     with (
         files.writing("the outputs", path, Error),
         files.replacing(path) as stream,

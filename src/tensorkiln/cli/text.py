@@ -1,4 +1,4 @@
-"""Formatting for the terminal. Names come from models, so control characters in them are spelled out."""
+"""Formatting for the terminal."""
 
 from __future__ import annotations
 
@@ -6,9 +6,7 @@ from collections.abc import Sequence
 
 import click
 
-
-def printable(text: str) -> str:
-    return "".join(character if character.isprintable() else repr(character)[1:-1] for character in text)
+from tensorkiln.text import printable
 
 
 def echo(text: str = "") -> None:

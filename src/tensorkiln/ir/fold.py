@@ -11,7 +11,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from tensorkiln.dtypes import Array, DType
-from tensorkiln.ir import primitives, sizes
+from tensorkiln.ir import limits, primitives, sizes
 from tensorkiln.ir.evaluate import evaluate
 from tensorkiln.ir.functions import Function
 from tensorkiln.ir.graph import Value
@@ -49,6 +49,7 @@ def fold(value: Value) -> Value:
         return (_fold_sizes(value) if count <= _MOST_SIZE_ELEMENTS else None) or value
     if count > max(_ALWAYS_FOLDED_ELEMENTS, _MOST_GROWTH * sum(array.size for array in arrays)):
         return value
+    limits.count_folded(count * value.dtype.itemsize)
     return Value(primitives.Constant(evaluate(value, arrays, {})), (), value.dtype, value.shape)
 
 
@@ -72,6 +73,7 @@ def fixed_contents(value: Value) -> Array:
 
 
 def size_tensor(elements: Sequence[Size], shape: Shape, dtype: DType, denominator: int = 1) -> Value:
+    limits.check_formulas(elements)
     value = Value(primitives.SizeTensor(tuple(elements), denominator), (), dtype, shape)
     if all(isinstance(element, int) for element in elements):
         return dataclasses.replace(value, primitive=primitives.Constant(evaluate(value, (), {})))

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Self, TypeVar
 
 from tensorkiln.dtypes import Array, DType
-from tensorkiln.ir import sizes
+from tensorkiln.ir import limits, sizes
 from tensorkiln.ir.primitives import Bundle, Constant, Primitive
 from tensorkiln.ir.sizes import Axis, Shape, Size
 
@@ -55,6 +55,7 @@ class Value:
 
 def axes_of(shape: Sequence[Size], prefix: str = "i") -> Shape:
     """The index of an arbitrary element, as primitives spell it: an axis a dimension, or 0 for size 1."""
+    limits.check_rank(len(shape), limits.MOST_INNER_RANK)
     return tuple(0 if extent == 1 else Axis(f"{prefix}{place}", extent) for place, extent in enumerate(shape))
 
 

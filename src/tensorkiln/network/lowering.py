@@ -12,8 +12,8 @@ from collections.abc import Mapping, Sequence
 from tensorkiln import shell
 from tensorkiln.dtypes import DType
 from tensorkiln.errors import ModelError
-from tensorkiln.ir import primitives, sizes
-from tensorkiln.ir.fold import size_tensor
+from tensorkiln.ir import limits, primitives, sizes
+from tensorkiln.ir.fold import size_tensor, sketching
 from tensorkiln.ir.graph import ModelGraph, Value, ordered
 from tensorkiln.ir.ops import core, loops, reading
 from tensorkiln.ir.sizes import Shape
@@ -43,15 +43,16 @@ def lower(network: Network, shapes: Mapping[str, Shape], bounds: Mapping[str, Bo
     values: dict[Tensor, Value] = {}
     for entry in network.inputs:
         name = entry.tensor.name
+        _check_input(name, shapes[name])
         value = inputs[name] = values[entry.tensor] = Value(primitives.Input(name), (), entry.dtype, shapes[name])
         lowering.names[value] = name
         if name in bounds:
-            limits = enumerate(bounds[name].limits(name, value))
-            symbols = [sizes.Symbol(next(scope.numbers), f"{name}({place})", *limit) for place, limit in limits]
+            ranges = enumerate(bounds[name].limits(name, value))
+            symbols = [sizes.Symbol(next(scope.numbers), f"{name}({place})", *limit) for place, limit in ranges]
             input_sizes[name] = tuple(symbols)
             elements = [symbol.low if symbol.low == symbol.high else symbol for symbol in symbols]
             values[entry.tensor] = size_tensor(elements, value.shape, value.dtype)
-    with core.within(scope):
+    with core.within(scope), limits.counting():
         try:
             results = lowering.run(network, values)
         except ModelError as error:
@@ -68,6 +69,13 @@ def lower(network: Network, shapes: Mapping[str, Shape], bounds: Mapping[str, Bo
     return ModelGraph(
         inputs, outputs, guards, effects, lowering.names, input_sizes, frozenset(scope.wide_layers), lowering.aliases
     )
+
+
+def _check_input(name: str, shape: Shape) -> None:
+    try:
+        limits.check_shape(shape)
+    except limits.LimitError as error:
+        raise limits.LimitError(f"Input {name!r} is too large: {error}.") from None
 
 
 def inline(network: Network, *arguments: Value) -> list[Value]:
@@ -98,7 +106,7 @@ class _Lowering:
                 try:
                     self._lower(layer, values, read)
                 except ModelError as error:
-                    if self._is_inline:
+                    if self._is_inline or isinstance(error, limits.LimitError):
                         raise
                     problems.append(error)
             unknown.update(tensor for tensor in layer.outputs if tensor not in values)
@@ -118,9 +126,12 @@ class _Lowering:
         }
         try:
             with core.building(core.layer_name() if self._is_inline else layer.name):
+                limits.count_layers()
                 results = layer.operator.lower(dataclasses.replace(layer, attributes=attributes), operands)
                 for tensor, result in zip(layer.outputs, results, strict=False):
                     if tensor is not None:
+                        if not sketching.get():
+                            limits.check_shape(result.shape)
                         values[tensor] = self._bounded(tensor.name, result)
                         if (first := self.names.setdefault(result, tensor.name)) != tensor.name:
                             self.aliases[tensor.name] = first
@@ -132,7 +143,7 @@ class _Lowering:
                 raise
             given = ", ".join(str(operand) for operand in operands if operand is not None)
             complaint = str(error).removesuffix(".") + self._advice(error, layer, operands)
-            kind = core.MismatchError if isinstance(error, core.MismatchError) else ModelError
+            kind = type(error) if isinstance(error, core.MismatchError | limits.LimitError) else ModelError
             raise kind(f"Layer {layer.name!r} ({layer.operator.name} of {given}): {complaint}.") from None
 
     def _bounded(self, name: str, value: Value) -> Value:
@@ -173,6 +184,7 @@ def _value_of(tensor: Tensor, values: dict[Tensor, Value], reader: str) -> Value
     if tensor not in values:
         if tensor.weights is None:
             raise ModelError(f"The tensor {tensor.name!r}, {reader}, is not produced by anything in the model.")
+        limits.count_stored(tensor.weights.nbytes)
         values[tensor] = core.constant(tensor.weights)
     return values[tensor]
 

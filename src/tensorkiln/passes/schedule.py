@@ -67,11 +67,12 @@ def _compile(graph: Graph, traits: Traits, stacks: Mapping[str, Stack]) -> Routi
     layout = lay_out(graph, traits)
     placed = place(layout, fuse(layout), stacks)
     undefined = {symbol for effect in layout.graph.effects for symbol in control.of(effect).defines}
-    guards = list(graph.guards)
+    guards = {guard: sizes.symbols(guard.left, guard.right) for guard in graph.guards}
 
     def ready_guards() -> list[Guard]:
-        ready = [guard for guard in guards if undefined.isdisjoint(sizes.symbols(guard.left, guard.right))]
-        guards[:] = [guard for guard in guards if guard not in ready]
+        ready = [guard for guard, symbols in guards.items() if undefined.isdisjoint(symbols)]
+        for guard in ready:
+            del guards[guard]
         return ready
 
     steps: list[Step] = [*ready_guards()]

@@ -7,8 +7,10 @@ so a few are tried.
 
 from __future__ import annotations
 
+import bisect
+import collections
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -70,19 +72,50 @@ def plan_arena(blocks: Sequence[Block]) -> tuple[list[int], int]:
 
 def _place(blocks: Sequence[Block], order: Sequence[int]) -> tuple[list[int], int]:
     offsets = [0] * len(blocks)
-    taken_at: dict[int, list[tuple[int, int]]] = {}
+    taken = _Taken(max((block.last for block in blocks), default=0))
     arena = 0
     for place in order:
-        block = blocks[place]
-        size, steps = aligned(block.bytes), range(block.first, block.last + 1)
+        size = aligned(blocks[place].bytes)
         gaps: list[tuple[int, int]] = []
         end = 0
-        for start, stop in sorted({span for step in steps for span in taken_at.get(step, ())}):
+        for start, stop in taken.during(blocks[place]):
             if start - end >= size:
                 gaps.append((start - end, end))
             end = max(end, stop)
         offsets[place] = min(gaps)[1] if gaps else end
-        for step in steps:
-            taken_at.setdefault(step, []).append((offsets[place], offsets[place] + size))
+        taken.add(blocks[place], offsets[place], offsets[place] + size)
         arena = max(arena, offsets[place] + size)
     return offsets, arena
+
+
+class _Taken:
+    """The bytes that placed blocks hold, in a binary tree over the steps, so that a long life costs little.
+
+    Two lives overlap if one covers the other's first step. A node lists the edges of its spans, merged and in order.
+    """
+
+    def __init__(self, last_step: int) -> None:
+        self._leaves = 1 << last_step.bit_length()
+        self._covering: dict[int, list[int]] = collections.defaultdict(list)
+        self._starting: dict[int, list[int]] = collections.defaultdict(list)
+
+    def during(self, block: Block) -> list[tuple[int, int]]:
+        lists = [*map(self._covering.get, self._above(block)), *map(self._starting.get, self._within(block))]
+        return sorted(span for edges in lists if edges for span in zip(edges[::2], edges[1::2], strict=True))
+
+    def add(self, block: Block, start: int, stop: int) -> None:
+        for tree, nodes in ((self._covering, self._within(block)), (self._starting, self._above(block))):
+            for edges in map(tree.__getitem__, nodes):
+                left, right = bisect.bisect_left(edges, start), bisect.bisect_right(edges, stop)
+                edges[left:right] = [start] * (left % 2 == 0) + [stop] * (right % 2 == 0)
+
+    def _above(self, block: Block) -> Iterator[int]:
+        """The nodes that hold its first step."""
+        return ((self._leaves + block.first) >> level for level in range(self._leaves.bit_length()))
+
+    def _within(self, block: Block) -> Iterator[int]:
+        """The fewest nodes that make up its life."""
+        left, right = self._leaves + block.first, self._leaves + block.last + 1
+        while left < right:
+            yield from [left] * (left % 2) + [right - 1] * (right % 2)
+            left, right = (left + 1) // 2, right // 2

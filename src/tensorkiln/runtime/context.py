@@ -6,7 +6,7 @@ import collections
 import operator
 import threading
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
@@ -115,6 +115,9 @@ class Context:
         with self._lock, self._device.active():
             found = self._execution(given, contents).output_shapes
         return {port.name: shape for port, shape in zip(program.outputs, found, strict=True)}
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("A context belongs to its process. Send the engine, and call its context() there.")
 
     def _bind(self, inputs: Mapping[str, Any], given: Mapping[str, Any] | None, stream: int | None) -> Binding:
         program = self._program

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import io
 import os
 import threading
 from collections.abc import Mapping
@@ -117,9 +118,18 @@ class Engine:
         ports = enumerate(self._program.inputs + self._program.outputs)
         return tuple(TensorInfo(port.name, port.dtype.value, self._bundle.plan.dimensions(at)) for at, port in ports)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        archive.write_to(stream := io.BytesIO(), self._bundle)
+        return _unpickled, (stream.getvalue(), self._path, self._wanted, self._threads)
+
     def __repr__(self) -> str:
         plan = self._bundle.plan
         return f"<tensorkiln.Engine of {plan.model!r} for {plan.device} in {plan.precision}>"
+
+
+def _unpickled(contents: bytes, path: str, device: str | None, threads: int | None) -> Engine:
+    bundle = archive.read_from(io.BytesIO(contents), "The pickled engine")
+    return Engine(bundle, path=path, device=device, threads=threads)
 
 
 def load(path: files.PathLike, *, device: str | None = None, threads: int | None = None) -> Engine:

@@ -12,6 +12,7 @@ import traceback
 from collections.abc import Iterator
 from typing import Self
 
+from tensorkiln.text import printable_lines
 from tensorkiln.trt.enums import Severity as _Severity
 
 _SEVERITIES = ((logging.ERROR, _Severity.ERROR), (logging.WARNING, _Severity.WARNING), (logging.INFO, _Severity.INFO))
@@ -40,7 +41,7 @@ class Logger(ILogger):
     def log(self, severity: _Severity, msg: str) -> None:
         if int(severity) <= int(self.min_severity):
             encoding = getattr(sys.stdout, "encoding", None) or "utf-8"  # It may lack letters that a name has.
-            text = str(msg).encode(encoding, "backslashreplace").decode(encoding)
+            text = printable_lines(str(msg)).encode(encoding, "backslashreplace").decode(encoding)
             sys.stdout.write(f"{time_mark()} [TRT] {severity_mark(severity)} {text}\n")
             sys.stdout.flush()
 

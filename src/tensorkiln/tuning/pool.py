@@ -17,6 +17,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from tensorkiln import files
 from tensorkiln.errors import BuildError
 
 # On Windows, Ctrl-C is noticed only between waits.
@@ -44,8 +45,13 @@ class Failure:
 class _Worker:
     def __init__(self, replies: queue.SimpleQueue[tuple[_Worker, Any]]) -> None:
         # Anything that the worker leaves in temporary files goes with it, even if it is killed.
-        self._folder = tempfile.TemporaryDirectory(prefix="tensorkiln-", ignore_cleanup_errors=True)
-        self._printed = tempfile.TemporaryFile()  # noqa: SIM115
+        try:
+            self._folder = tempfile.TemporaryDirectory(prefix="tensorkiln-", ignore_cleanup_errors=True)
+            self._printed = tempfile.TemporaryFile()  # noqa: SIM115
+        except OSError as error:
+            raise BuildError(
+                f"Can't make the compiler's temporary files: {files.explain(error)}. Set TMPDIR to another folder."
+            ) from None
         environment = os.environ | {
             "PYTHONPATH": os.pathsep.join(os.path.abspath(path) for path in sys.path),  # noqa: PTH100
             "OPENBLAS_NUM_THREADS": "1",
@@ -53,7 +59,7 @@ class _Worker:
             **dict.fromkeys(("TMPDIR", "TMP", "TEMP"), self._folder.name),
         }
         environment.pop("TRITON_INTERPRET", None)
-        command = [sys.executable, "-P", "-m", "tensorkiln.tuning.worker"]
+        command = [sys.executable, "-P", "-m", "tensorkiln.tuning.worker", self._folder.name]
         try:
             self._process = subprocess.Popen(
                 command,

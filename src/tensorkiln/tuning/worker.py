@@ -1,6 +1,7 @@
 """A worker process: it runs the calls that arrive on its input, and ends when that closes.
 
-It is started with `python -m`, so the user's script is never imported again.
+It is started with `python -m`, so the user's script is never imported again. Its argument is its own folder
+for temporary files, which it removes if its parent is gone.
 """
 
 from __future__ import annotations
@@ -8,6 +9,7 @@ from __future__ import annotations
 import os
 import pickle
 import queue
+import shutil
 import signal
 import sys
 import threading
@@ -56,6 +58,7 @@ def _listen(stream: BinaryIO, requests: queue.SimpleQueue[bytes]) -> None:
         while True:
             requests.put(pickle.load(stream))
     finally:
+        shutil.rmtree(sys.argv[1], ignore_errors=True)
         os._exit(0)
 
 

@@ -6,8 +6,8 @@ from typing import TypeVar
 
 import click
 
-from tensorkiln.cli.text import printable
 from tensorkiln.errors import Error
+from tensorkiln.text import printable_lines
 from tensorkiln.trt.enums import Severity
 from tensorkiln.trt.logger import ILogger, severity_mark, time_mark
 
@@ -38,8 +38,7 @@ class Console(ILogger):
     def _write(self, severity: Severity, text: str, source: str = "") -> None:
         if severity is not Severity.VERBOSE or self.is_verbose:
             prefix = f"{time_mark()} {severity_mark(severity)} {source}"
-            lines = "\n".join(map(printable, text.split("\n")))
-            click.echo(prefix + lines, err=int(severity) <= int(Severity.WARNING))
+            click.echo(prefix + printable_lines(text), err=int(severity) <= int(Severity.WARNING))
 
 
 def required(result: T | None, failure: str) -> T:

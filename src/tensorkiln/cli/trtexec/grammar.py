@@ -92,7 +92,7 @@ def _switch(text: str) -> bool:
 
 
 def _shape(text: str) -> Shape:
-    return () if text == "scalar" else tuple(int(_match(r"-?[0-9]{1,18}", size)[0]) for size in text.split("x"))
+    return () if text == "scalar" else tuple(int(_match(r"-?[0-9]{1,18}", size)[0]) for size in re.split("[xX]", text))
 
 
 def _size_bytes(text: str) -> int:

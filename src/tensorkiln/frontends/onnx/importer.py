@@ -15,6 +15,7 @@ import onnx
 from tensorkiln.dtypes import Array, DType
 from tensorkiln.errors import ModelError
 from tensorkiln.frontends.onnx import composites, custom, registry
+from tensorkiln.frontends.onnx.census import check_model
 from tensorkiln.frontends.onnx.tensors import read_array
 from tensorkiln.ir.graph import Value
 from tensorkiln.network.lowering import inline
@@ -22,15 +23,13 @@ from tensorkiln.network.names import Names
 from tensorkiln.network.network import Layer, Network, NetworkInput, Operator, Tensor
 from tensorkiln.runtime.plugins import full_name
 
-_DEEPEST_CALL = 64
-
 
 def import_model(model: onnx.ModelProto, path: Path | None, weights: Mapping[str, Array] | None = None) -> Network:
     """The model's network. `path` is its file, if it came from one; `weights` take the place of initializers' data."""
     graph = model.graph
     if not graph.output:
         raise ModelError("The model has no outputs, so there is nothing to build.")
-    check_names(graph)
+    check_model(model)
     importer = _Importer(model.functions, path, takes_custom=True, weights=weights)
     network = importer.graph(graph, _Frame(model_opsets(model)), is_body=False)
     if importer.problems:
@@ -41,14 +40,6 @@ def import_model(model: onnx.ModelProto, path: Path | None, weights: Mapping[str
             "operator (tensorkiln.register_op)."
         )
     return network
-
-
-def check_names(graph: onnx.GraphProto) -> None:
-    names = [item.name for item in (*graph.input, *graph.output, *graph.node)]
-    names += [size.dim_param for item in graph.input for size in item.type.tensor_type.shape.dim]
-    names += [text for node in graph.node for text in (node.op_type, node.domain)]
-    if not all(isinstance(name, str) for name in names):
-        raise ModelError("The model is damaged: it has a name that is not UTF-8. Export or download it again.")
 
 
 def objections(node: onnx.NodeProto, opsets: Mapping[str, int], functions: Iterable[onnx.FunctionProto]) -> list[str]:
@@ -162,8 +153,8 @@ class _Importer:
     ) -> Iterator[Layer]:
         """The function's nodes, as layers between the call's own tensors."""
         key = (function.domain, function.name, function.overload)
-        if key in caller.calls or len(caller.calls) >= _DEEPEST_CALL:
-            raise ModelError(f"functions call themselves, or are nested more than {_DEEPEST_CALL} deep")
+        if key in caller.calls:
+            raise ModelError("functions call themselves")
         if len(inputs) > len(function.input) or len(outputs) > len(function.output):
             raise ModelError("it has more inputs or outputs than its function")
         wanted = {name: tensor for name, tensor in zip(function.output, outputs, strict=False) if tensor is not None}

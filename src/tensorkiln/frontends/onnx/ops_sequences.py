@@ -9,7 +9,7 @@ from typing import Any, Literal
 from tensorkiln.dtypes import DType
 from tensorkiln.errors import ModelError
 from tensorkiln.frontends.onnx.registry import lowers
-from tensorkiln.ir import primitives, sizes
+from tensorkiln.ir import limits, primitives, sizes
 from tensorkiln.ir.graph import Value
 from tensorkiln.ir.ops import core, indexing, reading, views
 
@@ -98,6 +98,7 @@ def lower_split_to_sequence(data: Value, split: Value | None = None, *, axis: in
         share = 1 if split is None else core.known_integer(split, "the length")
         if share < 1:
             raise ModelError(f"a part can't have length {share}")
+        limits.count_layers(whole // share)
         lengths = [min(share, whole - start) for start in range(0, whole, share)]
     starts = itertools.accumulate(lengths, initial=0)
     parts = [views.narrow(data, axis, start, length) for start, length in zip(starts, lengths, strict=False)]

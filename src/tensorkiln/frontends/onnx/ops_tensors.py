@@ -10,7 +10,7 @@ import numpy as np
 from tensorkiln.dtypes import Array, DType
 from tensorkiln.errors import ModelError
 from tensorkiln.frontends.onnx.registry import choice, element_type, lowers
-from tensorkiln.ir import sizes
+from tensorkiln.ir import limits, sizes
 from tensorkiln.ir.graph import Value
 from tensorkiln.ir.ops import arithmetic as op
 from tensorkiln.ir.ops import core, reading, views
@@ -34,6 +34,7 @@ def lower_constant(
     given = [core.constant(form, dtype) for form, dtype in zip(forms, types, strict=True) if form is not None]
     if len(given) != 1:
         raise ModelError(f"a constant needs one value, not {len(given)}")
+    limits.count_stored(0 if value is None else value.nbytes)
     return given[0]
 
 
@@ -187,6 +188,7 @@ def lower_split(
     lengths: Sequence[Size] = split if given_split is None else reading.known_sizes(given_split, "the lengths")
     if not lengths:
         count = num_outputs or output_count
+        limits.check_layers(count)
         share = sizes.ceil_divide(whole, count)
         lengths = [*[share] * (count - 1), whole - share * (count - 1)]
     if len(lengths) != output_count:

@@ -1,0 +1,180 @@
+"""Building a random model with random tactics, and comparing it with onnxruntime and the evaluator.
+
+How far a right answer may stray is found for each output, by evaluating the graph with rounding noise put in.
+"""
+
+from dataclasses import dataclass
+from unittest import mock
+
+import hypothesis
+import numpy as np
+import onnx
+import pytest
+from hypothesis import strategies as st
+from onnx.reference import ReferenceEvaluator
+
+from tensorkiln.frontends.onnx import import_model
+from tensorkiln.ir import interpret, primitives
+from tensorkiln.ir.evaluate import evaluate
+from tensorkiln.ir.functions import Function
+from tensorkiln.network.lowering import lower
+from tensorkiln.network.profile import input_shapes
+from tests.fuzz import arithmetic, products, views  # noqa: F401
+from tests.fuzz.growing import Grower
+from tests.support import targets
+from tests.support.onnx_models import reference
+
+_ROUNDING = {"fp32": 2**-20, "int8": 2**-8, "fp16": 2**-11, "tf32": 2**-10, "bf16": 2**-8, "fp8": 2**-4}
+_NOISY_RUNS = 4
+_MARGIN = 12
+_LARGEST_VALUE = 1e4
+"""FP16 may overflow past this."""
+_ROUNDS = frozenset({Function.MULTIPLY, Function.DIVIDE, Function.EXP, Function.TANH, Function.ERF, Function.LOG})
+
+
+@dataclass(frozen=True)
+class Sample:
+    model: onnx.ModelProto
+    shapes: dict
+    feeds: list
+    precision: str
+    tactics: int
+    """The seed that picks them."""
+
+    def _repr_pretty_(self, printer, _):
+        """How Hypothesis shows it."""
+        graph = onnx.printer.to_text(self.model.graph)
+        printer.text(f"{self.precision}, tactics {self.tactics}, shapes {self.shapes}\n{graph}")
+
+
+@st.composite
+def samples(draw, target, most_layers=12):
+    grower = Grower(draw)
+    model = grower.net.model(*grower.grow(grower.integer(1, most_layers) + grower.integer(1, most_layers)))
+    precisions = ("fp32", "fp32", "fp32", "int8") if target.startswith("cpu") else tuple(_ROUNDING)
+    return Sample(model, grower.net.profile, grower.net.feeds(), grower.choice(precisions), grower.integer(0, 1 << 16))
+
+
+def check(sample, target):
+    network = import_model(sample.model, None)
+    graph = lower(network, input_shapes(network, sample.shapes))
+    expected = []
+    for inputs in sample.feeds:
+        wanted = _agreed_answers(sample.model, graph, inputs)
+        noise = _Noise(sample.precision)
+        allowed = noise.allowance(graph, inputs, wanted)
+        hypothesis.assume(noise.largest <= _LARGEST_VALUE)
+        expected.append((inputs, wanted, allowed))
+    options = {"tf32": True} if sample.precision == "tf32" else {"precision": sample.precision}
+    if sample.precision in ("int8", "fp8"):
+        options |= {"calibration": sample.feeds, "calibration_method": "minmax"}
+    with pytest.MonkeyPatch.context() as patch:
+        targets.pick_random_tactics(patch, sample.tactics)
+        engine = targets.build_on(target, sample.model, shapes=sample.shapes, **options)
+    for inputs, wanted, allowed in expected:
+        complaint = _difference(targets.run_guarded(engine, inputs), wanted, allowed)
+        assert not complaint, f"{complaint}, for inputs of {[array.shape for array in inputs.values()]}"
+
+
+def fuzz(target, graphs, seed, *, shrink=True, check=check):
+    """No two graphs have the same operators. Raises what the smallest failing sample raises."""
+    seen, failures = set(), []
+    phases = [hypothesis.Phase.generate, *[hypothesis.Phase.shrink] * shrink]
+
+    @hypothesis.seed(seed)
+    @hypothesis.settings(
+        max_examples=graphs,
+        phases=phases,
+        deadline=None,
+        database=None,
+        report_multiple_bugs=False,
+        suppress_health_check=list(hypothesis.HealthCheck),
+    )
+    @hypothesis.given(samples(target))
+    def run(sample):
+        # Hypothesis makes many samples by changing one a little.
+        operators = tuple(node.op_type for node in sample.model.graph.node)
+        hypothesis.assume(failures or operators not in seen)
+        seen.add(operators)
+        failures.append(sample)
+        try:
+            check(sample, target)
+        except hypothesis.errors.UnsatisfiedAssumption:
+            failures.pop()
+            raise
+        failures.pop()
+
+    run()
+
+
+def _agreed_answers(model, graph, inputs):
+    """The evaluator's. Where onnxruntime fails or differs, as it may on empty tensors, ONNX's own reference decides."""
+    own = interpret.evaluate_graph(graph, inputs)
+    allowed = _Noise("fp32").allowance(graph, inputs, own)
+    try:
+        complaint = _difference(own, reference(model)(inputs), allowed)
+    except Exception as error:
+        complaint = f"onnxruntime failed: {error}"
+    if complaint:
+        try:
+            third = dict(zip(own, map(np.asarray, ReferenceEvaluator(model).run(None, inputs)), strict=True))
+        except Exception:
+            hypothesis.assume(not complaint.startswith("onnxruntime failed"))
+            third = None
+        assert third is not None, f"The evaluator differs from onnxruntime: {complaint}"
+        assert not _difference(own, third, allowed), f"The evaluator differs from both references: {complaint}"
+    return own
+
+
+def _difference(got, wanted, allowed):
+    for name, right in wanted.items():
+        if (got[name].dtype, got[name].shape) != (right.dtype, right.shape):
+            return f"{name} is {got[name].dtype}{got[name].shape}, not {right.dtype}{right.shape}"
+        error = _distance(got[name], right)
+        if not error <= allowed[name]:
+            return f"{name} is off by {error:.3g}, where {allowed[name]:.3g} is allowed"
+    return None
+
+
+def _distance(left, right):
+    return np.abs(left.astype(np.float64) - right.astype(np.float64)).max(initial=0)
+
+
+class _Noise:
+    """Evaluates with errors in whatever an engine may round: products' operands, and all that follows rounding."""
+
+    def __init__(self, precision):
+        self._precision = precision
+        self._rng = np.random.default_rng(0)
+        self._rounded = set()
+        self.largest = 0
+
+    def allowance(self, graph, inputs, wanted):
+        with mock.patch.object(interpret, "evaluate", self._evaluate):
+            runs = [interpret.evaluate_graph(graph, inputs) for _ in range(_NOISY_RUNS)]
+        return {
+            name: _MARGIN * max(_distance(run[name], right) for run in runs) + 4e-6 * np.abs(right).max(initial=1)
+            if right.dtype.kind == "f"
+            else 0
+            for name, right in wanted.items()
+        }
+
+    def _evaluate(self, value, operands, known):
+        primitive = value.primitive
+        if isinstance(primitive, primitives.Anchor):
+            operands = [self._disturbed(operand, self._precision == "int8") for operand in operands]
+        result = evaluate(value, operands, known)
+        if result.dtype != np.float32:
+            return result
+        adds = isinstance(primitive, primitives.Reduce) and primitive.function is Function.ADD
+        rounds = isinstance(primitive, primitives.Anchor) or getattr(primitive, "function", None) in _ROUNDS
+        if adds or rounds or not self._rounded.isdisjoint(value.operands):
+            self._rounded.add(value)
+            self.largest = max(self.largest, np.abs(result[np.isfinite(result)]).max(initial=0))
+            return self._disturbed(result, False)
+        return result
+
+    def _disturbed(self, array, is_fixed_point):
+        size = np.abs(array).max(initial=0) if is_fixed_point else np.where(np.isfinite(array), array, 0)
+        errors = size * _ROUNDING[self._precision] * self._rng.uniform(-1, 1, array.shape)
+        return np.asarray(array + errors, array.dtype)

@@ -1,0 +1,147 @@
+"""An engine inside a service: many threads, many runs and shapes, many loads, and worker processes."""
+
+import concurrent.futures
+import gc
+import multiprocessing
+import pickle
+import threading
+
+import numpy as np
+import pytest
+
+import tensorkiln as tk
+from tests.support import targets
+from tests.support.memory_use import growth_bytes
+from tests.support.onnx_models import Net, assert_matches, small_network
+
+pytestmark = pytest.mark.usefixtures("lasting_compilers")
+
+FLAT_BYTES = 1 << 20
+NET, MODEL = small_network((1, 4, 16))
+IMAGES = NET.sample((16, 3, 12, 12))
+real_devices = pytest.mark.parametrize("device", ["cpu", targets.CARD])
+
+
+def sequence_engine(device):
+    """It takes 1,600 shapes, and has a size that depends on the data."""
+    net = Net()
+    x = net.Softmax(net.MatMul(net.input(("batch", 1, 4, 40), ("length", 1, 8, 40), 8, name="x"), net.weights(8, 8)))
+    return targets.build_on(device, net.model(x, net.NonZero(net.Greater(x, 0.3))), shapes=net.profile)
+
+
+def sequences(count):
+    rng = np.random.default_rng(0)
+    return [{"x": rng.standard_normal((1 + at % 40, 1 + at // 40, 8), np.float32)} for at in rng.permutation(count)]
+
+
+@real_devices
+def test_eight_threads_with_changing_shapes_get_the_answers_of_one(device):
+    engine, feeds = sequence_engine(device), sequences(200) * 3
+    alone = list(map(engine.run, feeds))
+    with concurrent.futures.ThreadPoolExecutor(8) as pool:
+        for got, wanted in zip(pool.map(engine.run, feeds), alone, strict=True):
+            assert_matches(got, wanted, 0)
+
+
+@real_devices
+def test_memory_is_flat_over_100_000_runs(device):
+    net = Net()
+    engine = targets.build_on(device, net.model(net.Relu(net.input(4))))
+    (inputs,) = net.feeds()
+    assert growth_bytes(lambda _: engine.run(inputs), 100_000, device) < FLAT_BYTES
+
+
+@real_devices
+def test_memory_is_flat_over_1000_shapes(device):
+    engine, feeds = sequence_engine(device), sequences(1200)
+    assert growth_bytes(lambda turn: engine.run(feeds[turn]), 1000, device) < FLAT_BYTES
+
+
+@real_devices
+def test_memory_and_threads_are_flat_over_200_loads(device, tmp_path):
+    targets.build_on(device, MODEL, shapes=NET.profile).save(tmp_path / "engine")
+    before = set(threading.enumerate())
+    assert growth_bytes(lambda _: tk.load(tmp_path / "engine").run({"image": IMAGES}), 200, device) < FLAT_BYTES
+    for thread in set(threading.enumerate()) - before:
+        thread.join(10)
+        assert not thread.is_alive()
+
+
+def test_a_leak_is_seen():
+    kept = []
+    assert growth_bytes(lambda _: kept.append(bytes(64) + b"."), 100_000, "cpu") > FLAT_BYTES
+
+
+def test_an_engine_is_freed_without_the_garbage_collector(fake_driver):
+    engine = targets.build_on("interpreter", MODEL, shapes=NET.profile)
+    gc.disable()
+    try:
+        for batch in (1, 1, 2):
+            engine.run({"image": IMAGES[:batch]})
+        del engine
+        assert (fake_driver.allocations, fake_driver.objects) == ({}, {})
+    finally:
+        gc.enable()
+
+
+@real_devices
+@pytest.mark.parametrize("precision", ["fp32", "int8"])
+def test_a_row_does_not_depend_on_its_batch_mates(device, precision):
+    data = {"calibration": [{"image": IMAGES}], "layer_precisions": {"*": "int8"}} if precision == "int8" else {}
+    engine = targets.build_on(device, MODEL, shapes=NET.profile, precision=precision, **data)
+    wanted = engine.run({"image": IMAGES})["scores:0"][3]
+    for batch, place, others in ((1, 0, 0), (2, 1, np.nan), (7, 2, np.inf), (16, 15, 1e30)):
+        images = np.full_like(IMAGES[:batch], others)
+        images[place] = IMAGES[3]
+        np.testing.assert_array_equal(engine.run({"image": images})["scores:0"][place], wanted)
+
+
+@real_devices
+def test_a_spawned_worker_can_be_given_an_engine(device):
+    engine, inputs = targets.build_on(device, MODEL, shapes=NET.profile), {"image": IMAGES}
+    wanted = engine.run(inputs)
+    with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        assert_matches(pool.submit(engine.run, inputs).result(60), wanted, 0)
+
+
+def test_a_context_says_why_it_cannot_be_pickled():
+    with pytest.raises(TypeError, match="Send the engine"):
+        pickle.dumps(targets.build_on("cpu", MODEL, shapes=NET.profile).context())
+
+
+def in_a_fork(function):
+    child = multiprocessing.get_context("fork").Process(target=function)
+    child.start()
+    child.join(30)
+    child.kill()
+    assert child.exitcode == 0
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_a_forked_child_can_run_a_cpu_engine_that_other_threads_are_running():
+    engine, inputs, done = targets.build_on("cpu", MODEL, shapes=NET.profile), {"image": IMAGES}, threading.Event()
+    wanted = engine.run(inputs)
+
+    def keep_running():
+        while not done.is_set():
+            engine.run(inputs)
+
+    threading.Thread(target=keep_running).start()
+    try:
+        for _ in range(5):
+            in_a_fork(lambda: assert_matches(engine.run(inputs), wanted, 0))
+    finally:
+        done.set()
+
+
+@pytest.mark.gpu
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_a_forked_child_is_told_that_it_cannot_use_the_gpu():
+    engine = targets.build_on("cuda", MODEL, shapes=NET.profile)
+    engine.run({"image": IMAGES})
+
+    def child():
+        with pytest.raises(tk.DeviceError, match="spawn"):
+            engine.run({"image": IMAGES})
+
+    in_a_fork(child)
