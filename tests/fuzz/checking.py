@@ -13,6 +13,7 @@ import pytest
 from hypothesis import strategies as st
 from onnx.reference import ReferenceEvaluator
 
+from tensorkiln.calibration.routes import Routes
 from tensorkiln.frontends.onnx import import_model
 from tensorkiln.ir import interpret, primitives
 from tensorkiln.ir.evaluate import evaluate
@@ -68,6 +69,9 @@ def check(sample, target):
     options = {"tf32": True} if sample.precision == "tf32" else {"precision": sample.precision}
     if sample.precision in ("int8", "fp8"):
         options |= {"calibration": sample.feeds, "calibration_method": "minmax"}
+        # Every input is rounded in the steps that the largest needs.
+        widest = {name: max(allowed[name] for *_, allowed in expected) for name in allowed}
+        expected = [(inputs, wanted, widest) for inputs, wanted, _ in expected]
     with pytest.MonkeyPatch.context() as patch:
         targets.pick_random_tactics(patch, sample.tactics)
         engine = targets.build_on(target, sample.model, shapes=sample.shapes, **options)
@@ -140,16 +144,24 @@ def _distance(left, right):
     return np.abs(left.astype(np.float64) - right.astype(np.float64)).max(initial=0)
 
 
+def _sources_of_products(graph):
+    """Once quantised, they are read from their codes by their other users too."""
+    routes = Routes(graph)
+    return {site.value for route in routes.observed for site in route.sources} - {*graph.outputs.values()}
+
+
 class _Noise:
     """Evaluates with errors in whatever an engine may round: products' operands, and all that follows rounding."""
 
     def __init__(self, precision):
         self._precision = precision
         self._rng = np.random.default_rng(0)
-        self._rounded = set()
+        self._rounded, self._coded = set(), set()
         self.largest = 0
 
     def allowance(self, graph, inputs, wanted):
+        if self._precision in ("int8", "fp8"):
+            self._coded = _sources_of_products(graph)
         with mock.patch.object(interpret, "evaluate", self._evaluate):
             runs = [interpret.evaluate_graph(graph, inputs) for _ in range(_NOISY_RUNS)]
         return {
@@ -166,6 +178,8 @@ class _Noise:
         result = evaluate(value, operands, known)
         if result.dtype != np.float32:
             return result
+        if value in self._coded:
+            result = self._disturbed(result, self._precision == "int8")
         adds = isinstance(primitive, primitives.Reduce) and primitive.function is Function.ADD
         rounds = isinstance(primitive, primitives.Anchor) or getattr(primitive, "function", None) in _ROUNDS
         if adds or rounds or not self._rounded.isdisjoint(value.operands):
