@@ -64,7 +64,7 @@ def check(sample, target):
         wanted = _agreed_answers(sample.model, graph, inputs)
         noise = _Noise(sample.precision)
         allowed = noise.allowance(graph, inputs, wanted)
-        hypothesis.assume(noise.largest <= _LARGEST_VALUE)
+        hypothesis.assume(noise.largest <= _LARGEST_VALUE and np.isfinite(list(allowed.values())).all())
         expected.append((inputs, wanted, allowed))
     options = {"tf32": True} if sample.precision == "tf32" else {"precision": sample.precision}
     if sample.precision in ("int8", "fp8"):
@@ -162,10 +162,10 @@ class _Noise:
     def allowance(self, graph, inputs, wanted):
         if self._precision in ("int8", "fp8"):
             self._coded = _sources_of_products(graph)
-        with mock.patch.object(interpret, "evaluate", self._evaluate):
+        with mock.patch.object(interpret, "evaluate", self._evaluate), np.errstate(all="ignore"):
             runs = [interpret.evaluate_graph(graph, inputs) for _ in range(_NOISY_RUNS)]
         return {
-            name: _MARGIN * max(_distance(run[name], right) for run in runs) + 4e-6 * np.abs(right).max(initial=1)
+            name: _MARGIN * np.max([_distance(run[name], right) for run in runs]) + 4e-6 * np.abs(right).max(initial=1)
             if right.dtype.kind == "f"
             else 0
             for name, right in wanted.items()
