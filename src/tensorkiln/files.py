@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import codecs
 import contextlib
 import errno
 import os
@@ -89,6 +90,14 @@ def explain(error: OSError) -> str:
     if sys.platform == "win32" and error.errno == errno.EACCES and error.filename and os.path.isdir(error.filename):  # noqa: PTH112
         return "it is a folder"
     return (error.strerror or str(error)).lower()
+
+
+def stand_in(start: bytes) -> str | None:
+    """What a file is, and the way out, if it starts as those do that a download leaves in the real one's place."""
+    start = start.removeprefix(codecs.BOM_UTF8).lstrip()
+    if start.startswith(b"version https://git-lfs"):
+        return "a Git LFS pointer, not the file itself. Run `git lfs pull`"
+    return "a web page or XML. Download the raw file" if start.startswith(b"<") else None
 
 
 def identity(path: PathLike) -> str:

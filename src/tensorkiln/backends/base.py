@@ -17,6 +17,7 @@ from tensorkiln._version import __version__
 from tensorkiln.dtypes import Array, DType
 from tensorkiln.ir import sizes
 from tensorkiln.ir.kernels import Kernel, Slot
+from tensorkiln.ir.primitives import Arithmetic
 from tensorkiln.passes.traits import Traits
 from tensorkiln.plan.schema import Entry, Target
 from tensorkiln.runtime.device import Device
@@ -195,6 +196,14 @@ class Backend(abc.ABC):
     @abc.abstractmethod
     def candidates_per_level(self) -> int:
         """How many more tactics a kernel is worth timing with each optimisation level."""
+
+    @property
+    @abc.abstractmethod
+    def peak_bytes_a_microsecond(self) -> float:
+        """Like `peak_macs_a_microsecond`, of a common device, so that it is the same in every build."""
+
+    @abc.abstractmethod
+    def peak_macs_a_microsecond(self, arithmetic: Arithmetic) -> float: ...
 
     @abc.abstractmethod
     def traits(self, float_type: DType, *, tf32: bool) -> Traits: ...

@@ -83,6 +83,7 @@ def _echo_report(report: dict[str, Any]) -> None:
             (
                 str(number),
                 f"{kernel['time_us']:.1f}",
+                f"{kernel['work']['floor_us']:.1f}",
                 f"{kernel['time_us'] / total_us:.1%}",
                 kernel["kind"],
                 kernel["tactic"],
@@ -90,7 +91,7 @@ def _echo_report(report: dict[str, Any]) -> None:
             )
             for number, kernel in enumerate(kernels)
         ]
-        echo_table([("#", "us", "share", "kind", "tactic", "layers"), *rows], ">>><<<")
+        echo_table([("#", "us", "floor", "share", "kind", "tactic", "layers"), *rows], ">>>><<<")
         echo(f"Each repeated by itself, with a warm cache, the kernels add up to {total_us / 1000:.3f} ms.")
     echo(f"Device:  {report['device']}, with the code for {report['target']}")
     echo("Inputs:  " + ", ".join(f"{name} {shape_text(shape)}" for name, shape in report["shapes"].items()))

@@ -8,8 +8,11 @@ from typing import Any
 
 import click
 
-from tensorkiln.cli import options
+from tensorkiln import files
+from tensorkiln.cli import arrays, options
+from tensorkiln.cli.page import page
 from tensorkiln.cli.text import echo, echo_table, shape_text, size_text
+from tensorkiln.errors import Error
 from tensorkiln.plan.archive import read_engine
 from tensorkiln.plan.report import describe
 
@@ -17,12 +20,23 @@ from tensorkiln.plan.report import describe
 @click.command()
 @options.engine_argument
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
-def inspect(*, engine_path: str, as_json: bool) -> None:
+@click.option("--html", metavar="FILE", help="Write a web page with the graph, times, tactics and arena instead.")
+def inspect(*, engine_path: str, as_json: bool, html: str | None) -> None:
     """Show an engine's inputs, outputs, kernels and memory. It needs no device."""
     report = describe(read_engine(engine_path))
+    if html is not None:
+        arrays.refuse_to_overwrite(html, engine_path)
+        with files.writing("the page", html, Error), files.replacing(html) as stream:
+            stream.write(page(report))
     if as_json:
         click.echo(json.dumps(report, indent=2))
-        return
+    elif html is None:
+        _echo_report(report)
+    else:
+        echo(f"Wrote {html}")
+
+
+def _echo_report(report: dict[str, Any]) -> None:
     devices = [target["device"] for target in report["targets"]]
     echo(f"{report['model']} for {', '.join(devices)} in {report['precision']}, built by {report['producer']}")
     for note in report["notes"]:

@@ -95,6 +95,8 @@ def read_from(stream: BinaryIO, subject: str) -> Bundle:
             f"{subject} is a plan built by NVIDIA's TensorRT, which tensorkiln can't run. "
             "Delete it, and build the engine again from its model with tensorkiln."
         )
+    if found := files.stand_in(start):
+        raise EngineError(f"{subject} is {found}.")
     if not start.startswith(b"PK") or not start.endswith(_PLAN.encode()):
         hint = "It may be an ONNX model: build an engine from it" if start[0] == 8 else "Build one from an ONNX model"
         raise EngineError(f"{subject} is not a tensorkiln engine. {hint} with `tensorkiln build`.")

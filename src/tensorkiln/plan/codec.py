@@ -1,4 +1,7 @@
-"""Frozen dataclasses to JSON values and back, checking every field against its annotation."""
+"""Frozen dataclasses to JSON values and back, checking every field against its annotation.
+
+A field that has a default may be absent.
+"""
 
 from __future__ import annotations
 
@@ -39,7 +42,8 @@ def _decoder(kind: Any) -> Callable[[Any], Any]:
         return functools.partial(_first_that_fits, [_decoder(option) for option in arguments])
     if isinstance(kind, type) and dataclasses.is_dataclass(kind):
         fields = {name: _decoder(hint) for name, hint in typing.get_type_hints(kind).items()}
-        return functools.partial(_record, kind, fields)
+        needed = {field.name for field in dataclasses.fields(kind) if field.default is dataclasses.MISSING}
+        return functools.partial(_record, kind, fields, needed)
     if issubclass(kind, enum.Enum):
         return lambda data: kind(_checked(data, str))
     return lambda data: _checked(data, kind)
@@ -67,7 +71,7 @@ def _first_that_fits(decoders: list[Callable[[Any], Any]], data: Any) -> Any:
     raise ValueError(", or ".join(complaints))
 
 
-def _record(kind: type, fields: dict[str, Callable[[Any], Any]], data: Any) -> Any:
-    if _checked(data, dict).keys() != fields.keys():
+def _record(kind: type, fields: dict[str, Callable[[Any], Any]], needed: set[str], data: Any) -> Any:
+    if not needed <= _checked(data, dict).keys() <= fields.keys():
         raise ValueError(f"a {kind.__name__} has the fields {', '.join(fields)}")
-    return kind(**{name: decoder(data[name]) for name, decoder in fields.items()})
+    return kind(**{name: fields[name](item) for name, item in data.items()})

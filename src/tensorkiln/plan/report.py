@@ -37,6 +37,12 @@ def describe(bundle: Bundle) -> dict[str, Any]:
             for number, each in enumerate(group)
             for kernel in each.kernels
         ],
+        "arena": [
+            codec.encode(block) | {"profile": number, "device": each.target.name}
+            for group in groups
+            for number, each in enumerate(group)
+            for block in each.arena_notes
+        ],
         "plugins": sorted({step.name for each in plan.programs for step in each.steps if isinstance(step, Plugin)}),
         "memory": {
             "weights_bytes": bundle.weights.size,

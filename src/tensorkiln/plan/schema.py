@@ -165,6 +165,33 @@ class TensorNote:
 
 
 @dataclass(frozen=True)
+class Work:
+    """At the opt shapes. The floor is the time that it would take at the peak rates of a common device."""
+
+    multiply_adds: int = 0
+    bytes: int = 0
+    floor_us: float = 0.0
+
+
+@dataclass(frozen=True)
+class Trial:
+    """A tactic that was timed, or with None one that failed."""
+
+    tactic: str
+    time_us: float | int | None
+
+
+@dataclass(frozen=True)
+class ArenaNote:
+    """Memory that is held from one kernel to another, inclusive."""
+
+    offset: int
+    bytes: int
+    first: int
+    last: int
+
+
+@dataclass(frozen=True)
 class KernelNote:
     """What a kernel does and how it was chosen. Only reports read this."""
 
@@ -176,6 +203,10 @@ class KernelNote:
     workspace_bytes: int
     time_us: float | None
     tensor: TensorNote | None
+    sources: tuple[int, ...] = ()
+    """The earlier kernels whose results it reads."""
+    work: Work = Work()
+    tried: tuple[Trial, ...] = ()
 
 
 def plain_name(device: str) -> str:
@@ -217,6 +248,7 @@ class Program:
     arena_bytes: int
     peak_live_bytes: int
     notes: tuple[str, ...] = ()
+    arena_notes: tuple[ArenaNote, ...] = ()
 
     @property
     def ports(self) -> tuple[Region, ...]:

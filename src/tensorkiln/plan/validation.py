@@ -35,6 +35,7 @@ def validate(bundle: Bundle) -> None:
         _validate_sizes(program)
         _validate_memory(program, bundle)
         _validate_steps(program)
+        _validate_notes(program)
 
 
 def _validate_targets(plan: Plan) -> None:
@@ -107,6 +108,14 @@ def _validate_memory(program: Program, bundle: Bundle) -> None:
 def _validate_steps(program: Program) -> None:
     for place, step in enumerate(program.steps):
         _require_in(_validate_step(program, step, place), program.sizes, "a size")
+
+
+def _validate_notes(program: Program) -> None:
+    for place, kernel in enumerate(program.kernels):
+        _require_in(kernel.sources, range(place), "an earlier kernel")
+    for block in program.arena_notes:
+        _require_in([block.first, block.last], program.kernels, "a kernel")
+        _require(0 <= block.offset < block.offset + block.bytes <= program.arena_bytes, "a buffer is outside the arena")
     for tensor in filter(None, (kernel.tensor for kernel in program.kernels)):
         _require_in(
             [*_validate_operand(program, tensor.stored), *tensor.strides, tensor.start], program.sizes, "a size"

@@ -14,7 +14,7 @@ from tensorkiln.ir.steps import Buffer, Call, Routine
 from tensorkiln.plan import memory, schema
 from tensorkiln.plan.hazards import Access, dependencies
 from tensorkiln.plan.schema import Argument, Entry, Program, Region, ShapeRange, SizeNode
-from tensorkiln.tuning.descriptions import precision_of
+from tensorkiln.tuning.notes import kernel_notes
 from tensorkiln.tuning.size_table import SizeTableWriter
 from tensorkiln.tuning.tuner import Choice, Tuned
 from tensorkiln.tuning.weights import Weights
@@ -35,9 +35,7 @@ def assemble(
     entries = dict(zip(binaries, linked.entries, strict=True))
     choices = iter(tuned.choices)
     programs = tuple(
-        _Assembly(graph, routine, [next(choices) for _ in routine.calls], entries, weights).program(
-            backend.target, notes
-        )
+        _Assembly(graph, routine, [next(choices) for _ in routine.calls], entries, weights).program(backend, notes)
         for graph, routine in profiles
     )
     return Assembled(programs, linked.modules, weights.packed())
@@ -84,7 +82,10 @@ class _Assembly:
                 self._regions[buffer] = Region("state", 0, schema.STATE_BYTES)
             elif buffer.contents is not None:
                 self._regions[buffer] = weights.region(buffer, self._packings.get(buffer))
-        self._arena_bytes, self._peak_live_bytes = self._plan_arena()
+        self._blocks = self._lives()
+        offsets, self._arena_bytes = memory.plan_arena(list(self._blocks.values()))
+        for (buffer, block), offset in zip(self._blocks.items(), offsets, strict=True):
+            self._regions[buffer] = Region("arena", offset, block.bytes)
         self._numbers = {region: number for number, region in enumerate(dict.fromkeys(self._regions.values()))}
 
     def _spell_out(self) -> None:
@@ -106,7 +107,7 @@ class _Assembly:
             elif not isinstance(step, steps.AssignSizes) or step.symbols:
                 self._steps.append(step)
 
-    def _plan_arena(self) -> tuple[int, int]:
+    def _lives(self) -> dict[Buffer, memory.Block]:
         lives: dict[Buffer, memory.Block] = {}
         loops: list[tuple[int, int]] = []
         for place, step in enumerate(self._steps):
@@ -116,13 +117,9 @@ class _Assembly:
                     lives[buffer] = memory.Block(max(buffer.slot.most_bytes, 1), first, place)
             if isinstance(step, steps.JumpTo) and self._labels[step.label] <= place:
                 loops.append((self._labels[step.label], place))
-        blocks = [memory.through_loops(block, loops) for block in lives.values()]
-        offsets, arena_bytes = memory.plan_arena(blocks)
-        for buffer, offset, block in zip(lives, offsets, blocks, strict=True):
-            self._regions[buffer] = Region("arena", offset, block.bytes)
-        return arena_bytes, memory.peak_live_bytes(blocks)
+        return {buffer: memory.through_loops(block, loops) for buffer, block in lives.items()}
 
-    def program(self, target: schema.Target, notes: Sequence[str]) -> Program:
+    def program(self, backend: Backend, notes: Sequence[str]) -> Program:
         graph, table = self._graph, self._table
         own_steps = [self._step(step, after) for step, after in zip(self._steps, self._dependencies(), strict=True)]
         inputs, outputs = (
@@ -132,9 +129,9 @@ class _Assembly:
             )
             for values in (graph.inputs, graph.outputs)
         )
-        kernels = tuple(map(self._note, self._routine.calls, self._choices))
+        kernels = tuple(kernel_notes(self._routine, self._choices, backend, table, self._region))
         return Program(
-            target=target,
+            target=backend.target,
             profile=tuple(_range(value.shape) for value in graph.inputs.values()),
             value_profile=tuple(_range(graph.input_sizes.get(name, ())) for name in graph.inputs),
             inputs=inputs,
@@ -145,9 +142,16 @@ class _Assembly:
             steps=(*self._checks, *own_steps),
             kernels=kernels,
             arena_bytes=self._arena_bytes,
-            peak_live_bytes=self._peak_live_bytes,
+            peak_live_bytes=memory.peak_live_bytes(list(self._blocks.values())),
             notes=tuple(notes),
+            arena_notes=tuple(self._arena_notes()) if kernels else (),
         )
+
+    def _arena_notes(self) -> Iterator[schema.ArenaNote]:
+        """A step of the host's counts as part of the kernel before it."""
+        kernels = list(itertools.accumulate((getattr(step, "kernel", 0) for step in self._steps), max))
+        for buffer, block in self._blocks.items():
+            yield schema.ArenaNote(self._regions[buffer].offset, block.bytes, kernels[block.first], kernels[block.last])
 
     def _region(self, buffer: Buffer) -> int:
         return self._numbers[self._regions[buffer]]
@@ -211,19 +215,6 @@ class _Assembly:
                     message = f"dimension {size.label!r} is {{left}} in {first_seen[size]!r} but {{right}} in {name!r}"
                     own = self._table.add(SizeNode("dim", place, axis))
                     yield schema.Check(self._table.refer(size), "==", own, message)
-
-    def _note(self, call: Call, choice: Choice) -> schema.KernelNote:
-        kernel, precision, refer_to_all = call.kernel, precision_of(call.kernel), self._table.refer_to_all
-        tensor = None
-        if (landing := call.landing) is not None:
-            stored = schema.Operand(self._region(call.written), kernel.store.value.dtype, refer_to_all(landing.shape))
-            tensor = schema.TensorNote(
-                landing.tensor, stored, refer_to_all(landing.strides), self._table.refer(landing.start)
-            )
-        workspace_bytes = choice.runnable.implementation.workspace_bytes
-        return schema.KernelNote(
-            call.kind, call.layers, choice.tactic, precision, call.result, workspace_bytes, choice.time_us, tensor
-        )
 
 
 def _used(step: _Launch | steps.Step) -> Sequence[Buffer]:

@@ -9,7 +9,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from tensorkiln import files
 from tensorkiln.errors import BuildError
 from tensorkiln.ir.steps import Routine
-from tensorkiln.plan.schema import Plan, Target
+from tensorkiln.plan.schema import Plan, Target, Trial
 from tensorkiln.tuning import tactic_file
 from tensorkiln.tuning.descriptions import describe, title
 from tensorkiln.tuning.offers import Candidate, Offer, Picks
@@ -27,7 +27,9 @@ def record(plan: Plan, routines: Sequence[Routine], tuning_flags: Sequence[str])
         noted = zip(describe([routine], "engine", program.target.name), program.kernels, strict=True)
         overlapping = overlapping_kernels(program)
         entries = (
-            _entry(info, note.tactic, note.time_us, overlap=place in overlapping)
+            dataclasses.replace(
+                _entry(info), tactic=note.tactic, time_us=note.time_us, overlap=place in overlapping, tried=note.tried
+            )
             for place, (info, note) in enumerate(noted)
         )
         profiles.append(ProfileEntry(program.target.name, tuple(entries)))
@@ -63,7 +65,11 @@ class Replay:
         ]
         tuned = tuner.tune(calls, Picks(shortlists, f"the tactic file {self._name}", strict=True))
         choices = (
-            dataclasses.replace(choice, time_us=None if entry.time_us is None else float(entry.time_us))
+            dataclasses.replace(
+                choice,
+                time_us=_as_float(entry.time_us),
+                tried=tuple(Trial(own.tactic, _as_float(own.time_us)) for own in entry.tried),
+            )
             for choice, entry in zip(tuned.choices, entries, strict=True)
         )
         return Tuned(tuple(choices), tuned.support)
@@ -108,11 +114,14 @@ class Replay:
         )
 
 
-def _entry(kernel: KernelInfo, tactic: str = "", time_us: float | None = None, *, overlap: bool = False) -> KernelEntry:
+def _as_float(time_us: float | None) -> float | None:
+    """A tool that rewrites the file may spell 3.0 as 3."""
+    return None if time_us is None else float(time_us)
+
+
+def _entry(kernel: KernelInfo) -> KernelEntry:
     inputs = tuple(map(_operand, kernel.inputs))
-    return KernelEntry(
-        kernel.layers, tactic, time_us, overlap, kernel.kind, kernel.precision, inputs, _operand(kernel.output)
-    )
+    return KernelEntry(kernel.layers, "", None, False, kernel.kind, kernel.precision, inputs, _operand(kernel.output))
 
 
 def _operand(operand: OperandInfo) -> str:

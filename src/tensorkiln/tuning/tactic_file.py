@@ -17,6 +17,7 @@ from typing import Any
 from tensorkiln import files
 from tensorkiln.errors import BuildError
 from tensorkiln.plan import codec
+from tensorkiln.plan.schema import Trial
 
 _FORMAT, _VERSION = "tensorkiln tactics", 1
 _KERNEL_DEPTH = 4
@@ -33,10 +34,12 @@ class KernelEntry:
     precision: str
     inputs: tuple[str, ...]
     output: str
+    tried: tuple[Trial, ...] = ()
 
     def __post_init__(self) -> None:
-        if self.time_us is not None and not 0 <= float(self.time_us) < math.inf:
-            raise ValueError(f"{self.time_us} is not a time")
+        for time_us in (self.time_us, *(trial.time_us for trial in self.tried)):
+            if time_us is not None and not 0 <= float(time_us) < math.inf:
+                raise ValueError(f"{time_us} is not a time")
 
 
 @dataclass(frozen=True)

@@ -20,6 +20,7 @@ from tensorkiln.backends.base import Backend, Binary, digest, generator_id
 from tensorkiln.errors import BuildError
 from tensorkiln.ir.kernels import Kernel
 from tensorkiln.ir.steps import Call
+from tensorkiln.plan.schema import Trial
 from tensorkiln.runtime.cpu import usable_cores
 from tensorkiln.tuning.cache import Cache, Verdict
 from tensorkiln.tuning.comparison import comparison_for
@@ -46,6 +47,7 @@ class Choice:
     tactic: str
     runnable: Runnable
     time_us: float | None
+    tried: tuple[Trial, ...]
 
 
 @dataclass(frozen=True)
@@ -255,7 +257,8 @@ class Tuner:
             log.warning(
                 "No tactic could be tried for %s, so it uses the plain one untimed: %s", contest.name, winner.failure
             )
-        return Choice(winner.tactic.id, runnable, winner.time_us)
+        tried = tuple(Trial(own.tactic.id, own.time_us) for own in contest.entered if contest.is_timed)
+        return Choice(winner.tactic.id, runnable, winner.time_us, tried)
 
     def _comparer(self, contest: _Contest) -> Candidate:
         return self.offer(comparison_for(contest.kernel)).plain

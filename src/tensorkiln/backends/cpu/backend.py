@@ -13,11 +13,12 @@ from tensorkiln.backends.cpu.attention import attention_tactics
 from tensorkiln.backends.cpu.dots import dot_tiles
 from tensorkiln.backends.cpu.isa import InstructionSet
 from tensorkiln.backends.cpu.loops import loop_tactics
-from tensorkiln.backends.cpu.products import plain_tile, register_tiles
+from tensorkiln.backends.cpu.products import CYCLES_A_MICROSECOND, plain_tile, register_tiles
 from tensorkiln.backends.cpu.scheduler import scheduler
 from tensorkiln.backends.cpu.winograd import winograd_tactics
 from tensorkiln.dtypes import DType
 from tensorkiln.ir.kernels import AttentionKernel, Contraction, Kernel, LoopKernel
+from tensorkiln.ir.primitives import Arithmetic
 from tensorkiln.passes.traits import Rates, Traits
 from tensorkiln.plan.schema import WINDOWS_ENTRY, Entry, Target
 from tensorkiln.runtime import cpu
@@ -50,6 +51,16 @@ class CpuBackend(Backend):
     def support_code(self) -> tuple[Source, ...]:
         conventions = ("ccc", "win64cc") if self.isa.is_x86 else ("ccc",)
         return tuple(scheduler(self.isa, convention) for convention in conventions)
+
+    @property
+    def peak_bytes_a_microsecond(self) -> float:
+        """Between one core and its second-level cache."""
+        return 32 * CYCLES_A_MICROSECOND
+
+    def peak_macs_a_microsecond(self, arithmetic: Arithmetic) -> float:
+        """Of one core, which starts two vector instructions a cycle."""
+        codes_a_lane = 4 if self.isa.has_vnni or self.isa.has_sdot else 2
+        return 2 * self.isa.lanes * (codes_a_lane if arithmetic.operands is DType.INT8 else 1) * CYCLES_A_MICROSECOND
 
     def traits(self, float_type: DType, *, tf32: bool) -> Traits:
         isa = self.isa

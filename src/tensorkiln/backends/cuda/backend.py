@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from tensorkiln.backends.base import Backend, Binary, Choices, Linked, Source
 from tensorkiln.backends.cuda import triton_compiler
 from tensorkiln.backends.cuda.attention import attention_tactics
-from tensorkiln.backends.cuda.gpus import CYCLES_A_MICROSECOND, Gpu
+from tensorkiln.backends.cuda.gpus import CYCLES_A_MICROSECOND, GPUS, Gpu
 from tensorkiln.backends.cuda.loops import loop_tactics
 from tensorkiln.backends.cuda.products import product_tactics
 from tensorkiln.backends.cuda.resident import resident_tactics
@@ -48,6 +48,14 @@ class CudaBackend(Backend):
     @property
     def candidates_per_level(self) -> int:
         return 4
+
+    @property
+    def peak_bytes_a_microsecond(self) -> float:
+        return CYCLES_A_MICROSECOND * self.gpu.memory_bytes_a_cycle
+
+    def peak_macs_a_microsecond(self, arithmetic: Arithmetic) -> float:
+        common = GPUS.get(self.gpu.capability, self.gpu)
+        return CYCLES_A_MICROSECOND * common.processors * common.macs_a_cycle(arithmetic)
 
     def traits(self, float_type: DType, *, tf32: bool) -> Traits:
         # Without tensor cores for a half type, it still halves the bytes moved, provided that it converts.

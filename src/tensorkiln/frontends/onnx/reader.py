@@ -15,8 +15,6 @@ from tensorkiln.errors import ModelError
 ModelSource: TypeAlias = "str | os.PathLike[str] | bytes | bytearray | memoryview | onnx.ModelProto"
 
 _LOOK_ALIKES = (
-    (b"version https://git-lfs", "a Git LFS pointer, not the model itself. Run `git lfs pull`"),
-    (b"<", "a web page or XML, not an ONNX model. Download the raw file"),
     (b"{", "JSON, not an ONNX model. Give the .onnx file"),
     (b"PK\x03\x04", "a ZIP archive, such as an engine or a PyTorch checkpoint. Give a model exported to ONNX"),
     (b"\x1f\x8b", "compressed with gzip. Unpack it first"),
@@ -55,9 +53,8 @@ def _parse(contents: bytes, subject: str) -> onnx.ModelProto:
         if model.HasField("graph") and model.opset_import:
             return model
     start = contents[:512].removeprefix(b"\xef\xbb\xbf").lstrip()
-    for signature, description in _LOOK_ALIKES:
-        if start.startswith(signature):
-            raise ModelError(f"{subject} is {description}.")
+    if found := files.stand_in(start) or next((text for mark, text in _LOOK_ALIKES if start.startswith(mark)), None):
+        raise ModelError(f"{subject} is {found}.")
     if contents.startswith(_IR_VERSION_TAG):
         raise ModelError(
             f"{subject} starts like an ONNX model but is cut short or damaged ({len(contents):,} bytes). "
