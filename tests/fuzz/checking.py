@@ -13,6 +13,7 @@ import pytest
 from hypothesis import strategies as st
 from onnx.reference import ReferenceEvaluator
 
+from tensorkiln.backends.cpu.backend import CpuBackend
 from tensorkiln.calibration.routes import Routes
 from tensorkiln.frontends.onnx import import_model
 from tensorkiln.ir import interpret, primitives
@@ -20,6 +21,7 @@ from tensorkiln.ir.evaluate import evaluate
 from tensorkiln.ir.functions import Function
 from tensorkiln.network.lowering import lower
 from tensorkiln.network.profile import input_shapes
+from tensorkiln.tuning import ends
 from tests.fuzz import arithmetic, products, views  # noqa: F401
 from tests.fuzz.growing import Grower
 from tests.support import targets
@@ -74,6 +76,8 @@ def check(sample, target):
         expected = [(inputs, wanted, widest) for inputs, wanted, _ in expected]
     with pytest.MonkeyPatch.context() as patch:
         targets.pick_random_tactics(patch, sample.tactics)
+        patch.setattr(ends, "LEAST_LEVEL", 0)
+        patch.setattr(CpuBackend, "tunes_ends", True)
         engine = targets.build_on(target, sample.model, shapes=sample.shapes, **options)
     for inputs, wanted, allowed in expected:
         complaint = _difference(targets.run_guarded(engine, inputs), wanted, allowed)

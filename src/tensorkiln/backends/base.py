@@ -188,6 +188,11 @@ class Backend(abc.ABC):
         return False
 
     @property
+    def tunes_ends(self) -> bool:
+        """Whether the best tactics change so much with the sizes that a profile's ends are worth tuning too."""
+        return False
+
+    @property
     def support_code(self) -> tuple[Source, ...]:
         """Functions that every engine needs beside its kernels."""
         return ()

@@ -494,16 +494,20 @@ def substitute(size: Size, values: Mapping[Atom, Size]) -> Size:
     )
 
 
+def rebuilt(size: Size, leaf: Callable[[Atom], Size]) -> Size:
+    """With each symbol and variable replaced, and simplified."""
+    if isinstance(size, Binary):
+        return _BUILDERS[size.operation](rebuilt(size.left, leaf), rebuilt(size.right, leaf))
+    if isinstance(size, Atom):
+        return leaf(size)
+    return total(
+        product((factor, *(rebuilt(atom, leaf) for atom in monomial))) for monomial, factor in terms(size).items()
+    )
+
+
 def with_symbols(size: Size, values: Mapping[Symbol, Size]) -> Size:
     """Replace symbols, all at once, and simplify."""
-    if isinstance(size, Binary):
-        return _BUILDERS[size.operation](with_symbols(size.left, values), with_symbols(size.right, values))
-    if isinstance(size, Sum):
-        parts = size.terms.items()
-        return total(
-            product((factor, *(with_symbols(atom, values) for atom in monomial))) for monomial, factor in parts
-        )
-    return values.get(size, size) if isinstance(size, Symbol) else size
+    return rebuilt(size, lambda atom: values.get(atom, atom) if isinstance(atom, Symbol) else atom)
 
 
 def typical(size: Size) -> int:

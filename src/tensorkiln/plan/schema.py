@@ -207,6 +207,9 @@ class KernelNote:
     """The earlier kernels whose results it reads."""
     work: Work = Work()
     tried: tuple[Trial, ...] = ()
+    at_min: Trial | None = None
+    at_max: Trial | None = None
+    """The tactics that take the place of `tactic` towards the ends of the profile."""
 
 
 def plain_name(device: str) -> str:

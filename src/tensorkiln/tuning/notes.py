@@ -39,6 +39,8 @@ def kernel_notes(
             sources=sources,
             work=work(call.kernel),
             tried=choice.tried,
+            at_min=choice.at_min,
+            at_max=choice.at_max,
         )
 
 

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from tensorkiln.ir.graph import ModelGraph
 from tensorkiln.ir.steps import Routine
+from tensorkiln.tuning import ends
 from tensorkiln.tuning.adviser import Adviser
 from tensorkiln.tuning.assembly import Assembled, assemble
 from tensorkiln.tuning.overlap import with_best_overlap, with_overlap
@@ -32,6 +33,8 @@ def make_programs(
         tuned = adviser.tune(tuner, routines, phase)
     else:
         tuned = tuner.tune([call for routine in routines for call in routine.calls])
+        if backend.tunes_ends and tuner.level >= ends.LEAST_LEVEL:
+            tuned = ends.with_ends(tuner, routines, tuned)
     assembled = assemble(profiles, tuned, backend, notes)
     programs = assembled.programs
     if backend.overlaps_launches and replay is not None:

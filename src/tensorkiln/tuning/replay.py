@@ -12,6 +12,7 @@ from tensorkiln.ir.steps import Routine
 from tensorkiln.plan.schema import Plan, Target, Trial
 from tensorkiln.tuning import tactic_file
 from tensorkiln.tuning.descriptions import describe, title
+from tensorkiln.tuning.ends import with_ends
 from tensorkiln.tuning.offers import Candidate, Offer, Picks
 from tensorkiln.tuning.overlap import overlapping_kernels
 from tensorkiln.tuning.selector import KernelInfo, OperandInfo
@@ -28,7 +29,13 @@ def record(plan: Plan, routines: Sequence[Routine], tuning_flags: Sequence[str])
         overlapping = overlapping_kernels(program)
         entries = (
             dataclasses.replace(
-                _entry(info), tactic=note.tactic, time_us=note.time_us, overlap=place in overlapping, tried=note.tried
+                _entry(info),
+                tactic=note.tactic,
+                time_us=note.time_us,
+                overlap=place in overlapping,
+                at_min=note.at_min,
+                at_max=note.at_max,
+                tried=note.tried,
             )
             for place, (info, note) in enumerate(noted)
         )
@@ -68,11 +75,12 @@ class Replay:
             dataclasses.replace(
                 choice,
                 time_us=_as_float(entry.time_us),
-                tried=tuple(Trial(own.tactic, _as_float(own.time_us)) for own in entry.tried),
+                tried=tuple(map(_as_built, entry.tried)),
             )
             for choice, entry in zip(tuned.choices, entries, strict=True)
         )
-        return Tuned(tuple(choices), tuned.support)
+        ends = [(own.at_min and _as_built(own.at_min), own.at_max and _as_built(own.at_max)) for own in entries]
+        return with_ends(tuner, routines, Tuned(tuple(choices), tuned.support), ends)
 
     def overlapping(self, target: Target, routines: Sequence[Routine]) -> list[set[int]]:
         """For each routine, the kernels that overlap the one before."""
@@ -112,6 +120,10 @@ class Replay:
             f"The tactic file {self._name} is for another model, or other shapes or precisions: {difference}. "
             + SAVE_AGAIN
         )
+
+
+def _as_built(trial: Trial) -> Trial:
+    return Trial(trial.tactic, _as_float(trial.time_us))
 
 
 def _as_float(time_us: float | None) -> float | None:

@@ -34,10 +34,12 @@ class KernelEntry:
     precision: str
     inputs: tuple[str, ...]
     output: str
+    at_min: Trial | None = None
+    at_max: Trial | None = None
     tried: tuple[Trial, ...] = ()
 
     def __post_init__(self) -> None:
-        for time_us in (self.time_us, *(trial.time_us for trial in self.tried)):
+        for time_us in (self.time_us, *(trial.time_us for trial in (self.at_min, self.at_max, *self.tried) if trial)):
             if time_us is not None and not 0 <= float(time_us) < math.inf:
                 raise ValueError(f"{time_us} is not a time")
 

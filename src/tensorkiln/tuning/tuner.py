@@ -48,6 +48,8 @@ class Choice:
     runnable: Runnable
     time_us: float | None
     tried: tuple[Trial, ...]
+    at_min: Trial | None = None
+    at_max: Trial | None = None
 
 
 @dataclass(frozen=True)
@@ -120,6 +122,17 @@ class Tuner:
                 contests[key] = self._contest(call, shortlist, picks)
         choices = dict(zip(contests, self._decide(list(contests.values())), strict=True))
         return Tuned(tuple(choices[key] for key in keys), self._support())
+
+    def best_of(self, calls: Sequence[Call], shortlists: Sequence[Sequence[Candidate]]) -> list[Choice | None]:
+        """With None, and no warning, where none of a call's candidates works."""
+        contests = [self._contest(call, (), None) for call in calls]
+        for contest, shortlist in zip(contests, shortlists, strict=True):
+            for candidate in shortlist:
+                self._admit(contest, candidate)
+        self._judge([(contest, own) for contest in contests for own in contest.entered if own.verdict is None])
+        winners = {contest: self._winner(contest) for contest in contests if contest.usable}
+        self.compiler.compile([source for winner in winners.values() for source in winner.sources])
+        return [self._choice(contest, winners[contest]) if contest in winners else None for contest in contests]
 
     def _contest(self, call: Call, shortlist: Sequence[Candidate], picks: Picks | None) -> _Contest:
         offer, name = self.offer(call.kernel), title(call.kind, call.layers)

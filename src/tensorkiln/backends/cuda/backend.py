@@ -46,6 +46,10 @@ class CudaBackend(Backend):
         return self.gpu.has_dependent_launch
 
     @property
+    def tunes_ends(self) -> bool:
+        return True
+
+    @property
     def candidates_per_level(self) -> int:
         return 4
 

@@ -142,7 +142,8 @@ class _Program:
             yield "Precision", reason
         tried = sorted(kernel["tried"], key=lambda trial: (trial["time_us"] is None, trial["time_us"]))
         rows = [(tag("td", trial["tactic"]), tag("td", _time_text(trial["time_us"]) or "failed")) for trial in tried]
-        yield "Tactic", kernel["tactic"]
+        ends = (f"; {kernel[end]['tactic']} near {end[3:]}" for end in ("at_min", "at_max") if kernel[end])
+        yield "Tactic", kernel["tactic"], *ends
         if rows:
             yield "Tried", tag("table", *(tag("tr", *row) for row in rows))
 

@@ -1,0 +1,163 @@
+"""Giving kernels other tactics for the ends of a wide profile.
+
+Such a kernel has the launches of up to three tactics. Each one's grid is multiplied by whether the sizes are nearest
+to its own, and a runtime skips a launch with an empty grid. Only tactics that pack the weights alike can be joined.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from tensorkiln.backends.base import Implementation, Invocation
+from tensorkiln.ir import sizes
+from tensorkiln.ir.graph import Guard
+from tensorkiln.ir.kernels import Kernel, Slot
+from tensorkiln.ir.renaming import renamed
+from tensorkiln.ir.sizes import Size, Symbol
+from tensorkiln.ir.steps import Call, Routine
+from tensorkiln.plan.schema import Trial
+from tensorkiln.tuning.offers import Candidate
+from tensorkiln.tuning.trial import Runnable
+from tensorkiln.tuning.tuner import Choice, Tuned, Tuner
+
+LEAST_LEVEL = 3
+_LEAST_RATIO = 4
+"""Between the work at an end and at opt."""
+_MOST_EXAMINED = 60
+_WORTHWHILE = 0.95
+
+Pair = tuple[Trial | None, Trial | None]
+"""For the min end and the max end."""
+
+
+@dataclass(frozen=True)
+class _End:
+    """A call as if its profile's opt were at one end, with the tactic that it has at the real opt."""
+
+    call: Call = dataclasses.field(compare=False)
+    kernel: Kernel
+    is_max: bool
+    usual: Choice = dataclasses.field(compare=False)
+    usual_tactic: str
+    wanted: Trial | None
+    originals: Mapping[Symbol, Symbol] = dataclasses.field(compare=False)
+
+
+def with_ends(tuner: Tuner, routines: Sequence[Routine], tuned: Tuned, given: Sequence[Pair] | None = None) -> Tuned:
+    """`given` has, for each call, the tactics to take with no timing."""
+    choices, pairs = iter(tuned.choices), itertools.repeat(None) if given is None else iter(given)
+    ends = [
+        list(_ends(call, next(choices), next(pairs), movable))
+        for routine, movable in zip(routines, map(_movable, routines), strict=True)
+        for call in routine.calls
+    ]
+    distinct = list(dict.fromkeys(end for own in ends for end in own))
+    calls = [dataclasses.replace(end.call, kernel=end.kernel) for end in distinct]
+    winners = dict(zip(distinct, tuner.best_of(calls, [_shortlist(tuner, end) for end in distinct]), strict=True))
+    joined = (
+        _joined(usual, {end: winner for end in own if (winner := winners[end]) and _gains(end, winner)})
+        for usual, own in zip(tuned.choices, ends, strict=True)
+    )
+    return Tuned(tuple(joined), tuned.support)
+
+
+def _movable(routine: Routine) -> list[dict[Symbol, Symbol]]:
+    """For each end, the inputs' sizes as they are tuned there; none if the model can't take those shapes."""
+    symbols = sizes.symbols(*(size for buffer in routine.inputs.values() for size in buffer.slot.shape))
+    guards = [step for step in routine.steps if isinstance(step, Guard) and step.holds_typically]
+    ends = [
+        {own: Symbol(own.number, own.label, own.low, typical(own), own.high) for own in symbols}
+        for typical in (lambda own: max(own.low, 1), sizes.high)
+    ]
+    return [moved if all(renamed(guard, moved).holds_typically for guard in guards) else {} for moved in ends]
+
+
+def _volume(kernel: Kernel) -> Size:
+    return sizes.product(axis.extent for axis in kernel.all_axes if not isinstance(axis.extent, int))
+
+
+def _ends(call: Call, usual: Choice, given: Pair | None, movable: Sequence[Mapping[Symbol, Symbol]]) -> Iterator[_End]:
+    volume = _volume(call.kernel)
+    for is_max, moved in zip((False, True), movable, strict=True):
+        here, there = sizes.typical(volume), sizes.typical(renamed(volume, moved))
+        less, more = (here, there) if is_max else (there, here)
+        if call.is_timeable and 0 < _LEAST_RATIO * less <= more and (given is None or given[is_max]):
+            originals = {new: old for old, new in moved.items()}
+            yield _End(
+                call, renamed(call.kernel, moved), is_max, usual, usual.tactic, given and given[is_max], originals
+            )
+
+
+def _shortlist(tuner: Tuner, end: _End) -> list[Candidate]:
+    offer = tuner.offer(end.kernel)
+
+    def can_join(candidate: Candidate) -> bool:
+        try:
+            own = candidate.implementation
+        except Exception:
+            return False
+        has_room = tuner.workspace_bytes is None or not own.workspace
+        return has_room and own.packings == end.usual.runnable.implementation.packings
+
+    if end.wanted is not None:
+        return [own for own in offer.ranked if own.tactic.id == end.wanted.tactic and can_join(own)]
+    count = tuner.level * tuner.backend.candidates_per_level // 2 if tuner.measures else 1
+    best = itertools.islice(filter(can_join, offer.ranked[:_MOST_EXAMINED]), count)
+    usual = [own for own in offer.ranked if own.tactic.id == end.usual_tactic and tuner.measures]
+    return list(dict.fromkeys([*best, *usual]))
+
+
+def _gains(end: _End, winner: Choice) -> bool:
+    usual_us = next((own.time_us for own in winner.tried if own.tactic == end.usual_tactic), None)
+    return winner.tactic != end.usual_tactic and (winner.time_us or 0) < _WORTHWHILE * (usual_us or math.inf)
+
+
+def _joined(usual: Choice, others: Mapping[_End, Choice]) -> Choice:
+    implementation, binaries = usual.runnable.implementation, usual.runnable.binaries
+    invocations: list[Invocation] = []
+    workspace, remaining = list(implementation.workspace), sizes.total([1])
+    for end, choice in others.items():
+        own = choice.runnable.implementation
+        is_near, slots = _territory(end, own.workspace)
+        launches, first = renamed(own.invocations, end.originals), len(end.kernel.slots)
+        invocations += [_only_if(is_near, _shifted(launch, first, len(workspace))) for launch in launches]
+        workspace += slots
+        binaries += choice.runnable.binaries
+        remaining -= is_near
+    launches = (*(_only_if(remaining, launch) for launch in implementation.invocations), *invocations)
+    trials = {end.is_max: end.wanted or Trial(choice.tactic, choice.time_us) for end, choice in others.items()}
+    runnable = Runnable(Implementation(launches, implementation.packings, tuple(workspace)), binaries)
+    return dataclasses.replace(usual, runnable=runnable, at_min=trials.get(False), at_max=trials.get(True))
+
+
+def _territory(end: _End, workspace: Sequence[Slot]) -> tuple[Size, list[Slot]]:
+    """1 where its tactic runs and else 0, and the workspace that it needs there."""
+    volume, own_volume = _volume(end.call.kernel), sizes.typical(_volume(end.kernel))
+    border = math.isqrt(own_volume * sizes.typical(volume))
+    if end.is_max:
+        return _at_most(border + 1, volume), list(renamed(tuple(workspace), end.originals))
+    is_near, slots = _at_most(volume, border), []
+    for slot in workspace:
+        count = sizes.product(slot.shape)
+        most = sizes.typical(count) * -(-border // own_volume)
+        is_near *= _at_most(renamed(count, end.originals), most)
+        slots.append(Slot(slot.dtype, (min(most, sizes.high(count)),)))
+    return is_near, slots
+
+
+def _at_most(size: Size, most: Size) -> Size:
+    return sizes.clamp(most + 1 - size, 0, 1)
+
+
+def _only_if(holds: Size, launch: Invocation) -> Invocation:
+    return dataclasses.replace(launch, grid=launch.grid * holds)
+
+
+def _shifted(launch: Invocation, first: int, count: int) -> Invocation:
+    """With the slots from `first` on, which are its workspace, moved past that many others."""
+    arguments = (item + count if isinstance(item, int) and item >= first else item for item in launch.arguments)
+    return dataclasses.replace(launch, arguments=tuple(arguments))
