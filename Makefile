@@ -10,7 +10,7 @@ CUDA_IF_GPU = $(shell nvidia-smi --list-gpus 2>/dev/null | grep -q '^GPU' && ech
 export ORT_DISABLE_TELEMETRY := 1
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: setup test test-windows lint fuzz conformance demo lock clean
+.PHONY: setup test test-windows lint fuzz docs conformance demo lock clean
 .NOTPARALLEL:
 
 # Tests always take the cuda extra: without a GPU, kernels are still compiled and interpreted.
@@ -32,6 +32,9 @@ lint: setup
 # Random graphs and damaged files, for about an hour. `make fuzz ARGS=--help` shows how to run a part.
 fuzz: setup
 	$(BIN)/python -m tests.fuzz $(ARGS)
+
+docs: setup
+	$(BIN)/python -m tests.support.api_page > docs/api.md
 
 # All of ONNX's node cases. It rewrites the table in docs/operators.md, unless given ARGS, such as "--device CUDA".
 conformance: setup

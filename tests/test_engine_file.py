@@ -108,6 +108,15 @@ def test_a_failed_save_leaves_the_earlier_file_and_no_other(engine, path, monkey
     assert [(item.name, item.read_bytes()) for item in path.parent.iterdir()] == [("model.engine", b"earlier")]
 
 
+def test_saving_needs_no_hard_links(engine, path, monkeypatch):
+    def forbidden(*_, **__):
+        raise PermissionError
+
+    monkeypatch.setattr(os, "link", forbidden)
+    engine.save(path.with_name("copy"))
+    assert path.with_name("copy").read_bytes() == path.read_bytes()
+
+
 def test_saving_writes_through_a_link_and_keeps_permissions(engine, path):
     contents, link = path.read_bytes(), path.with_name("link")
     path.write_bytes(b"earlier")

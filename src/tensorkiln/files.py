@@ -7,6 +7,7 @@ import contextlib
 import errno
 import os
 import secrets
+import shutil
 import stat
 import sys
 import time
@@ -49,12 +50,23 @@ def _creating(path: Path) -> Iterator[BinaryIO]:
     nameless = None
     if hasattr(os, "O_TMPFILE") and _DESCRIPTORS.is_dir():
         with contextlib.suppress(OSError):
-            nameless = os.open(path.parent, os.O_TMPFILE | os.O_WRONLY, 0o666)
-    with path.open("xb") if nameless is None else os.fdopen(nameless, "wb") as stream:
+            nameless = os.open(path.parent, os.O_TMPFILE | os.O_RDWR, 0o666)
+    with path.open("xb") if nameless is None else os.fdopen(nameless, "w+b") as stream:
         yield stream
         if nameless is not None:
-            # Only with a descriptor does Python call linkat, which can follow the link. The path overrides it.
-            os.link(_DESCRIPTORS / str(nameless), path, src_dir_fd=nameless)
+            _name(stream, path)
+
+
+def _name(nameless: BinaryIO, path: Path) -> None:
+    try:
+        # Only with a descriptor does Python call linkat, which can follow the link. The path overrides it.
+        os.link(_DESCRIPTORS / str(nameless.fileno()), path, src_dir_fd=nameless.fileno())
+    except OSError:  # A security policy may forbid links.
+        nameless.seek(0)
+        with path.open("xb") as copy:
+            shutil.copyfileobj(nameless, copy)
+            copy.flush()
+            os.fsync(copy.fileno())
 
 
 if sys.platform == "win32":

@@ -131,6 +131,7 @@ _BUILD_OPTIONS = (
         "--device",
         default="auto",
         show_default=True,
+        metavar="DEVICE",
         help="auto, cpu, cuda or cuda:N; for another machine, sm_NN or an instruction set such as cpu:avx2 or "
         "cpu:neon. Several, such as sm_75,sm_86,cpu, give one engine for them all.",
     ),
