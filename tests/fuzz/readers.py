@@ -12,6 +12,7 @@ import click
 import tensorkiln as tk
 from tensorkiln import trt
 from tensorkiln.cli import options
+from tensorkiln.cli.page import page
 from tensorkiln.cli.trtexec import grammar
 from tensorkiln.frontends.onnx import import_model, read_model
 from tensorkiln.network.lowering import lower
@@ -99,6 +100,7 @@ def plans(count, rng, folder):
     def read(path):
         engine = tk.load(path)
         json.dumps([engine.inspect(), repr(engine), repr(engine.inputs + engine.outputs)])
+        page(engine.inspect())
         engine.context().output_shapes({item["name"]: item["opt"] for item in engine.inspect()["inputs"]})
 
     return _refusals(_changed_plans(count, rng, folder), folder, read, tk.Error)

@@ -19,6 +19,11 @@ def places_of_extremes(net):
 
 
 @case()
+def place_of_the_extreme_of_one_short_row(net):
+    return net.ArgMax(net.Gather(net.input(9, (2, 2, 14)), net.integers(0, 9)), axis=0)
+
+
+@case()
 def top_k_of_few_with_ties(net):
     return net.TopK(net.integers(-3, 4, (1, 2, 3), (5, 9, 40), 2, dtype=np.float32), [4], axis=1, outputs=2)
 

@@ -92,6 +92,10 @@ class _Builder(interpreter.InterpreterBuilder):
     def create_fp_to_fp(self, source, target, _):
         return _cast(source, target)
 
+    def create_splat(self, kind, value):
+        """The interpreter spreads a comparison's result in the type of its operands."""
+        return interpreter.TensorHandle(np.full(kind.shape, value.data), value.dtype.scalar)
+
     def _check(self, pointers, mask):
         addresses, wanted = pointers.data, np.asarray(mask.data, bool)
         if not wanted.all():

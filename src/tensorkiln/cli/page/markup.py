@@ -10,7 +10,8 @@ from tensorkiln.text import printable
 
 def tag(name: str, /, *children: Element | str | None, **attributes: object) -> Element:
     """`kind` stands for the attribute `class`. A child that is None is left out."""
-    element = Element(name, {"class" if key == "kind" else key: str(value) for key, value in attributes.items()})
+    names = ("class" if key == "kind" else key for key in attributes)
+    element = Element(name, dict(zip(names, (printable(str(value)) for value in attributes.values()), strict=True)))
     for child in children:
         if isinstance(child, Element):
             element.append(child)
