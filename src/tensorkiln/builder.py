@@ -7,9 +7,11 @@ import dataclasses
 import functools
 import logging
 import os
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from tensorkiln import files
 from tensorkiln._version import __version__
@@ -45,12 +47,16 @@ from tensorkiln.tuning.selector import Selector
 from tensorkiln.tuning.sources import TacticSources
 from tensorkiln.tuning.tuner import Tuner
 
+if TYPE_CHECKING:
+    import torch
+
 log = logging.getLogger(__name__)
 
 
 def build(
-    model: ModelSource,
+    model: ModelSource | torch.nn.Module,
     *,
+    example_inputs: Any = None,
     device: str | Sequence[str] = "auto",
     precision: str = "fp32",
     layer_precisions: Mapping[str, str] | None = None,
@@ -75,9 +81,10 @@ def build(
     cache_dir: files.PathLike | None = None,
     progress: bool = False,
 ) -> Engine:
-    """Compile an ONNX model, given as a path, bytes or an `onnx.ModelProto`.
+    """Compile an ONNX model, given as a path, bytes or an `onnx.ModelProto`, or a `torch.nn.Module`.
 
     Args:
+        example_inputs: what to trace a module with: a tensor, a tuple of arguments or a dict of keyword arguments.
         device: "auto", "cpu", "cuda", "cuda:N"; or, to build for another machine, "sm_NN", or an instruction set
             such as "cpu:avx2" or "cpu:neon". Several, as "sm_86,cpu" or a list, give one engine for them all.
         precision: "fp32", "fp16", "bf16", "int8" or "fp8". Inputs and outputs keep the model's types.
@@ -141,10 +148,23 @@ def build(
             raise BuildError("calibration_cache and save_tactics are the same file. Choose another path for one.")
     name = Path(model).name if isinstance(model, str | os.PathLike) else "model.onnx"
     cache = Cache(default_folder() if cache_dir is None else Path(cache_dir))
-    bundle = build_network(
-        import_model(*read_model(model)), name, device, options, request, cache, Progress(shown=progress)
-    )
+    network = _import(model, example_inputs, options)
+    bundle = build_network(network, name, device, options, request, cache, Progress(shown=progress))
     return Engine(bundle, device=next((name for name in device_names(device) if name.startswith("cuda")), None))
+
+
+def _import(model: Any, example_inputs: Any, options: Options) -> Network:
+    # Whoever has a module has imported torch, and nobody else should wait for that.
+    if (torch := sys.modules.get("torch")) and isinstance(model, torch.nn.Module):
+        from tensorkiln.pytorch.modules import import_module
+
+        return import_module(model, example_inputs, options.profiles)
+    if example_inputs is not None:
+        raise BuildError(
+            f"example_inputs are for a torch.nn.Module, but the model is a {type(model).__name__}. "
+            "Wrap a function in a module, or for an ONNX model give shapes instead."
+        )
+    return import_model(*read_model(model))
 
 
 @dataclass(frozen=True)

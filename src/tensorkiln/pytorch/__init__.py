@@ -1,0 +1,5 @@
+"""PyTorch modules for `tensorkiln.build`, and the back end that `torch.compile` finds through an entry point."""
+
+from tensorkiln.pytorch.compiling import backend
+
+__all__ = ["backend"]

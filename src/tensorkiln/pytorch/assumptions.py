@@ -1,0 +1,118 @@
+"""Checking that a trace holds for every shape that an engine will take.
+
+A trace follows one path through Python, and torch notes what it assumed about sizes on the way. Most of those
+assumptions only chose a stride, so breaking one is no fault in itself. The trace is compared with the module at the
+smallest shapes that break each.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, TypeAlias
+
+import torch
+from torch.export import ExportedProgram
+
+from tensorkiln.errors import ModelError
+from tensorkiln.network.profile import Extent
+from tensorkiln.pytorch.exporting import traced_shapes
+
+Extents: TypeAlias = Sequence[Sequence[Extent]]
+"""By input and axis."""
+_Sizes: TypeAlias = dict[Any, int]
+"""By SymPy symbol."""
+
+_LONGEST_SWEEP = 512
+_TOLERANCE = 1e-3
+
+
+def resized(tensor: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
+    """Cut or repeated, so that it keeps to values that the module takes."""
+    if not tensor.numel():
+        return tensor.new_zeros(tuple(shape))
+    for axis, size in enumerate(shape):
+        tensor = tensor.index_select(axis, torch.arange(size, device=tensor.device) % tensor.shape[axis])
+    return tensor
+
+
+def check_assumptions(
+    program: ExportedProgram,
+    function: Callable[..., Sequence[torch.Tensor]],
+    examples: Mapping[str, torch.Tensor],
+    extents: Extents,
+) -> None:
+    shapes = traced_shapes(program)
+    ranges = {
+        size: extent
+        for shape, own in zip(shapes, extents, strict=True)
+        for size, extent in zip(shape, own, strict=True)
+        if getattr(size, "is_Symbol", False)
+    }
+    if not ranges:
+        return
+    unchecked = _Unchecked(program.module(check_guards=False))
+    for point in {tuple(sizes.items()): sizes for sizes in _doubtful(program, ranges)}.values():
+        found = [[size if isinstance(size, int) else int(size.subs(point)) for size in shape] for shape in shapes]
+        if not _agree(function, unchecked.run, list(map(resized, examples.values(), found))):
+            given = ", ".join(f"{name!r} {shape}" for name, shape in zip(examples, found, strict=True))
+            raise ModelError(
+                f"The module's Python code takes another path for {given} than for the shapes that it was traced "
+                "with. Narrow shapes to one path, or branch with torch.cond."
+            )
+
+
+def _doubtful(program: ExportedProgram, ranges: Mapping[Any, Extent]) -> Iterator[_Sizes]:
+    least = {symbol: min(max(extent.low, 2), extent.high) for symbol, extent in ranges.items()}
+    typical = {symbol: max(extent.typical, least[symbol]) for symbol, extent in ranges.items()}
+    most = {symbol: extent.high for symbol, extent in ranges.items()}
+    # That no size is 1 goes without saying in a trace.
+    yield from (typical | {symbol: 1} for symbol, extent in ranges.items() if extent.low <= 1 <= extent.high)
+    values = [node.meta["val"] for node in program.graph.find_nodes(op="placeholder")]
+    environment = next(size for value in values for size in value.shape if not isinstance(size, int)).node.shape_env
+    for guard in dict.fromkeys(environment.replace(guard.expr) for guard in environment.guards):
+        if guard.free_symbols <= ranges.keys():
+            points = [
+                corner | {symbol: size}
+                for corner in (least, typical, most)
+                for symbol in guard.free_symbols
+                for size in _sweep(least[symbol], most[symbol])
+            ]
+            points.sort(key=lambda point: math.prod(point.values()))
+            if broken := next((point for point in points if not _holds(guard, point)), None):
+                yield broken
+
+
+def _sweep(least: int, most: int) -> list[int]:
+    """Every size at first, and then doublings."""
+    end = min(most, least + _LONGEST_SWEEP)
+    return [*range(least, end), *(end << step for step in range((most // max(end, 1)).bit_length())), most]
+
+
+def _holds(guard: Any, point: _Sizes) -> bool:
+    try:
+        return bool(guard.xreplace(point))
+    except (ZeroDivisionError, AssertionError):
+        # Such sizes leave some tensor empty or worse, so they say nothing about the module's branches.
+        return True
+
+
+class _Unchecked(torch.fx.Interpreter):
+    """Runs a trace without its assertions, as an engine does."""
+
+    def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
+        return None if str(target).startswith("aten._assert") else super().call_function(target, args, kwargs)
+
+
+@torch.no_grad()
+def _agree(module: Callable[..., Any], trace: Callable[..., Any], inputs: Sequence[torch.Tensor]) -> bool:
+    """Any answer will do for shapes that the module itself refuses."""
+    try:
+        wanted = module(*inputs)
+    except Exception:
+        return True
+    try:
+        torch.testing.assert_close(list(trace(*inputs)), wanted, rtol=_TOLERANCE, atol=_TOLERANCE, equal_nan=True)
+    except Exception:
+        return False
+    return True

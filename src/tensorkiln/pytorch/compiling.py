@@ -1,0 +1,180 @@
+"""The `torch.compile` back end: for each call, an engine that has its weights and takes its shapes, or else torch."""
+
+from __future__ import annotations
+
+import collections
+import functools
+import logging
+import re
+import threading
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+import tensorkiln as tk
+from tensorkiln.pytorch.engines import Store
+from tensorkiln.pytorch.graphs import Graph
+from tensorkiln.pytorch.running import Contexts, Run
+from tensorkiln.pytorch.weights import Watch, address
+
+log = logging.getLogger(__name__)
+
+_MOST_CHANGES = 2
+_MOST_INSTANCES = 128
+_MOST_RUNS = 256
+
+# torch's tracing has global state, and dynamo's own lock does not cover calls to what it has compiled.
+_building = threading.RLock()
+
+
+def backend(
+    module: torch.fx.GraphModule,
+    example_inputs: Sequence[Any],
+    *,
+    options: Mapping[str, Any] | None = None,
+    mode: str | None = None,
+) -> Callable[..., Any]:
+    if mode is not None:
+        raise tk.BuildError(
+            f"tensorkiln has no mode {mode!r}. Leave it out, or give options={{'optimization_level': 5}}."
+        )
+    store = Store(options or {})
+    try:
+        return _Compiled(module, Graph(module), store)
+    except tk.ModelError as error:
+        _warn(module, "runs in torch", str(error))
+        return module.forward
+
+
+class _Instance:
+    """The engines for one set of weights. torch gives modules of the same class the same graph."""
+
+    def __init__(self) -> None:
+        self.is_freed = False
+        self.engines: list[tuple[list[list[list[int]]], Contexts]] = []
+        """Each with its inputs' min, opt and max."""
+        self.runs: dict[object, Run | None] = {}
+        free = weakref.WeakMethod(self._free)
+        self.watch = Watch(lambda: method() if (method := free()) else None)
+
+    def forget(self) -> None:
+        self.engines, self.runs = [], {}
+
+    def _free(self) -> None:
+        self.is_freed = True
+        self.forget()
+
+
+class _Compiled:
+    def __init__(self, module: torch.fx.GraphModule, graph: Graph, store: Store) -> None:
+        self._module, self._graph, self._store = module, graph, store
+        self._changes: collections.Counter[int] = collections.Counter()
+        self._is_refused = False
+        self._divide()
+
+    def _divide(self) -> None:
+        """A weight that keeps changing becomes an input, or every call might be a build."""
+        weights = [at for at in self._graph.weights if self._changes[at] <= _MOST_CHANGES]
+        instances: dict[tuple[int, ...], _Instance] = {}
+        self._division = weights, [at for at in self._graph.tensors if at not in weights], instances
+
+    def __call__(self, *args: Any) -> Any:
+        places, inputs, instances = self._division
+        weights = [args[at] for at in places]
+        instance = instances.get(tuple(map(address, weights)))
+        run = None
+        if instance is not None and (runs := instance.runs) and instance.watch.is_current(weights):
+            run = runs.get(self._signature(args, inputs))
+        if run is None and not (self._is_refused and not instances):
+            with _building:
+                run = self._prepare(args)
+        return self._module.forward(*args) if run is None else run(args)
+
+    def _signature(self, args: Sequence[Any], inputs: Sequence[int]) -> object:
+        return (*((args[at].shape, args[at].stride()) for at in inputs), *(args[at] for at in self._graph.sizes))
+
+    def _prepare(self, args: Sequence[Any]) -> Run | None:
+        instance = self._instance(args)
+        _, inputs, instances = self._division
+        signature = self._signature(args, inputs)
+        if signature not in instance.runs:
+            if len(instance.runs) >= _MOST_RUNS:
+                del instance.runs[next(iter(instance.runs))]
+            try:
+                contexts = self._engine(instance, args, inputs)
+                instance.runs[signature] = contexts and Run(self._graph, contexts, inputs, args)
+            except tk.Error as error:
+                _warn(self._module, "runs in torch", str(error))
+                instance.runs[signature] = None
+                self._is_refused |= not isinstance(error, tk.ShapeError)
+                if self._is_refused and not any(any(own.runs.values()) for own in instances.values()):
+                    instances.clear()
+        return instance.runs.get(signature)
+
+    def _instance(self, args: Sequence[Any]) -> _Instance:
+        """That of these weights, with no engine for what they held before."""
+        places, _, instances = self._division
+        weights = [args[at] for at in places]
+        key = tuple(map(address, weights))
+        earlier = instances.get(key) or next(
+            (
+                own
+                for addresses, own in reversed(instances.items())
+                if own.is_freed or len(instances) >= _MOST_INSTANCES or not set(key).isdisjoint(addresses)
+            ),
+            None,
+        )
+        before = earlier and earlier.watch.digests
+        for addresses in [addresses for addresses, own in instances.items() if own.is_freed]:
+            del instances[addresses]
+        instance = instances.setdefault(key, _Instance())
+        if instance.watch.is_current(weights):
+            return instance
+        # Other threads must not find the old engines once the watch is current again.
+        engines, runs = instance.engines, instance.runs
+        instance.forget()
+        instance.watch.update(weights)
+        changed = [at for at, old, new in zip(places, before or (), instance.watch.digests, strict=False) if old != new]
+        if not changed:
+            instance.engines, instance.runs = engines, runs
+        self._changes.update(changed)
+        if restless := [self._graph.names[at] for at in changed if self._changes[at] > _MOST_CHANGES]:
+            _warn(self._module, "may be slower", f"Weights such as {restless[0]!r} keep changing, and are now inputs.")
+            self._divide()
+            return self._instance(args)
+        return instance
+
+    def _engine(self, instance: _Instance, args: Sequence[Any], inputs: Sequence[int]) -> Contexts | None:
+        graph = self._graph
+        for profiles, contexts in instance.engines:
+            if all(_fits(args[at].shape, profile) for at, profile in zip(inputs, profiles, strict=True)):
+                return contexts
+        if self._is_refused:
+            return None
+        profiles = [graph.profile(at, args[at].shape) for at in inputs]
+        names = [graph.names[at] for at in inputs]
+        names = [name if names.count(name) == 1 else f"{name}:{at}" for name, at in zip(names, inputs, strict=True)]
+        outputs = [f"result:{at}" for at in graph.computed]
+        shapes = dict(zip(names, profiles, strict=True))
+        engine = self._store.engine(graph.trace(args, inputs), instance.watch.digests, shapes, outputs, graph.device)
+        contexts = Contexts(engine)
+        instance.engines.append((profiles, contexts))
+        return contexts
+
+
+def _fits(shape: Sequence[int], profile: Sequence[Sequence[int]]) -> bool:
+    return all(least <= size <= most for size, least, _, most in zip(shape, *profile, strict=True))
+
+
+def _warn(module: torch.fx.GraphModule, outcome: str, reason: str) -> None:
+    traces = (node.meta.get("stack_trace") or "" for node in module.graph.nodes if node.op.startswith("call"))
+    frame = re.search(r'File "(.+)", line (\d+)', "".join(traces))
+    _warn_once(f"tensorkiln: the graph{f' at {frame[1]}:{frame[2]}' if frame else ''} {outcome}. {reason}")
+
+
+@functools.cache
+def _warn_once(message: str) -> None:
+    """torch compiles the same code again for new shapes."""
+    log.warning("%s", message)

@@ -1,0 +1,115 @@
+"""Building a traced graph's engine, or finding it on disk as `engines-1/KEY` in the cache."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import importlib.metadata
+import logging
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+
+import tensorkiln as tk
+from tensorkiln.backends.selection import select_backend
+from tensorkiln.options import DEFAULT_LEVEL, Options, Profile
+from tensorkiln.pytorch import exporting, weights
+from tensorkiln.tuning.cache import default_folder
+from tensorkiln.tuning.sources import TacticSources
+
+log = logging.getLogger(__name__)
+
+_DEFAULTS: Mapping[str, Any] = {
+    "precision": "fp32",
+    "tf32": True,
+    "workspace": None,
+    "optimization_level": DEFAULT_LEVEL,
+    "tactic_sources": None,
+    "cache_dir": None,
+    "progress": False,
+}
+
+
+class Store:
+    """Makes engines with one set of `build`'s options. Raises BuildError if they are wrong."""
+
+    def __init__(self, options: Mapping[str, Any]) -> None:
+        if unknown := [name for name in options if name not in _DEFAULTS]:
+            raise tk.BuildError(
+                f"torch.compile's option {unknown[0]!r} is not one of tensorkiln's: {', '.join(_DEFAULTS)}. "
+                "For other build options, use tensorkiln.build(module, example_inputs=...)."
+            )
+        self._options = own = {**_DEFAULTS, **options}
+        checked = Options(
+            precision=own["precision"],
+            workspace=own["workspace"],
+            level=own["optimization_level"],
+            cache_dir=own["cache_dir"],
+            sources=TacticSources(own["tactic_sources"]),
+        )
+        if checked.precision in ("int8", "fp8"):
+            raise tk.BuildError(
+                f"{checked.precision} needs calibration data, which torch.compile can't pass on. "
+                "Use tensorkiln.build(module, example_inputs=..., calibration=...)."
+            )
+        self._flags = (checked.precision, bool(own["tf32"]), checked.tuning_flags)
+        self._folder = Path(own["cache_dir"] or default_folder(), "engines-1")
+
+    def engine(
+        self,
+        program: ExportedProgram,
+        digests: Iterable[bytes],
+        shapes: Profile,
+        outputs: Sequence[str],
+        device: torch.device,
+    ) -> tk.Engine:
+        """`digests` are those of the program's weights, and `shapes` has all its inputs in order."""
+        name, threads = "cpu" if device.type == "cpu" else str(device), torch.get_num_threads()
+        path = self._folder / self._key(program, digests, shapes, name)
+        # What an operator from elsewhere does can change without its name changing.
+        is_known = all(str(node.target).startswith(("aten.", "prims.")) for node in exporting.operator_nodes(program))
+        if is_known:
+            with contextlib.suppress(tk.EngineError):
+                engine = tk.load(path, device=name, threads=threads)
+                log.info("Loaded the engine %s", path)
+                return engine
+        exporting.check_deterministic(program)
+        exporting.check_inference(program, list(shapes))
+        with exporting.onnx_file(program, list(shapes), outputs) as model:
+            engine = tk.build(model, device=name, shapes=shapes, **self._options)
+        log.info("Built an engine for %s", shapes)
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            engine.save(path)
+            return tk.load(path, device=name, threads=threads)
+        except (OSError, tk.EngineError) as error:
+            log.warning("The engine will be built again next time, as it can't be cached: %s", error)
+            return engine
+
+    def _key(self, program: ExportedProgram, digests: Iterable[bytes], shapes: Profile, device: str) -> str:
+        backend = select_backend(device)
+        modules = [module for module in program.graph_module.modules() if isinstance(module, torch.fx.GraphModule)]
+        constants = [value for value in program.constants.values() if isinstance(value, torch.Tensor)]
+        parts = (
+            [(module.code, [_type(node) for node in module.graph.nodes]) for module in modules],
+            [*digests, *map(weights.digest, constants)],
+            shapes,
+            self._flags,
+            (backend.target, backend.device_id),
+            (tk.__version__, torch.__version__, _version("onnxscript")),
+        )
+        return hashlib.sha256(repr(parts).encode()).hexdigest()
+
+
+def _type(node: torch.fx.Node) -> torch.dtype | None:
+    """Autocast and the default type change these, and leave the code as it is."""
+    return getattr(node.meta.get("val"), "dtype", None)
+
+
+def _version(package: str) -> str | None:
+    with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+        return importlib.metadata.version(package)
+    return None

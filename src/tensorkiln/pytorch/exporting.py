@@ -1,0 +1,167 @@
+"""From a function of tensors to an ONNX file, through torch's own exporters."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib.util
+import logging
+import re
+import tempfile
+import warnings
+from collections.abc import Callable, Collection, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.export import Dim, ExportedProgram
+from torch.export.graph_signature import OutputKind
+
+from tensorkiln.errors import BuildError, ModelError
+
+_OPSET = 20
+_NOISY_LOGGERS = ("torch.onnx", "torch.export", "torch._export", "onnxscript", "onnx_ir")
+_TERMINAL_COLOURS = re.compile(r"\x1b\[[\d;]*m")
+
+
+class _AttentionWithHeads(torch.overrides.TorchFunctionMode):
+    """The ONNX exporter takes attention only in four dimensions."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.nn.functional.scaled_dot_product_attention and len(args) >= 3:
+            rank = max(tensor.ndim for tensor in args[:3])
+            if rank < 4:
+                padded = [tensor[(None,) * (4 - tensor.ndim)] for tensor in args[:3]]
+                return func(*padded, *args[3:], **kwargs or {})[(0,) * (4 - rank)]
+        return func(*args, **kwargs or {})
+
+
+class _Flat(torch.nn.Module):
+    def __init__(self, module: torch.nn.Module, function: Callable[..., Sequence[torch.Tensor]]) -> None:
+        super().__init__()
+        self.module, self.function, self.training = module, function, False
+
+    def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        with _AttentionWithHeads():
+            return tuple(self.function(*tensors))
+
+
+def trace(
+    module: torch.nn.Module,
+    function: Callable[..., Sequence[torch.Tensor]],
+    examples: Sequence[torch.Tensor],
+    dynamic_axes: Sequence[Collection[int]],
+) -> ExportedProgram:
+    """`module` holds the weights that `function` uses. An axis may come out fixed, if the function needs it to be."""
+    # A tensor that is given twice would be traced as one input.
+    copies = tuple(tensor.detach().clone() for tensor in examples)
+    shapes = (tuple(dict.fromkeys(axes, Dim.AUTO) for axes in dynamic_axes),) if any(dynamic_axes) else None
+    with _in_torch("torch.export can't trace it"):
+        return torch.export.export(_Flat(module, function), copies, dynamic_shapes=shapes, strict=False)
+
+
+def traced_shapes(program: ExportedProgram) -> list[tuple[Any, ...]]:
+    """Each input's shape, in whole numbers and SymPy expressions."""
+    names = program.graph_signature.user_inputs
+    nodes = [node for node in program.graph.find_nodes(op="placeholder") if node.name in names]
+    return [tuple(map(expression, node.meta["val"].shape)) for node in nodes]
+
+
+def expression(size: Any) -> Any:
+    """A traced size as a whole number if it has only one value, and else as a SymPy expression."""
+    if not isinstance(size, torch.SymInt):
+        return size
+    return int(size.node.expr) if size.node.expr.is_number else size.node.expr
+
+
+def operator_nodes(program: ExportedProgram) -> Iterator[torch.fx.Node]:
+    """Those in branches and loops too."""
+    for module in program.graph_module.modules():
+        if isinstance(module, torch.fx.GraphModule):
+            yield from (node for node in module.graph.nodes if isinstance(node.target, torch._ops.OpOverload))
+
+
+def check_inference(program: ExportedProgram, inputs: Sequence[str]) -> None:
+    """The ONNX exporter would drop a change to an input without a word."""
+    with _in_torch("torch.export can't trace it"):
+        signature = program.run_decompositions({}).graph_signature
+    names = dict(zip(signature.user_inputs, inputs, strict=True))
+    for spec in signature.output_specs:
+        if spec.kind is OutputKind.USER_INPUT_MUTATION:
+            raise ModelError(f"It changes its input {names[spec.target]!r} in place. Change a clone() instead.")
+        if spec.kind in (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION):
+            raise ModelError(
+                f"It changes its own {str(spec.target).removeprefix('module.')!r} as it runs. "
+                "Call eval() on the module, or pass its state in and out as tensors."
+            )
+    if not signature.user_outputs:
+        raise ModelError("It returns no tensor that it computes, so there is nothing to build.")
+
+
+def check_deterministic(program: ExportedProgram) -> None:
+    for node in operator_nodes(program):
+        operator: Any = node.target
+        if torch.Tag.nondeterministic_seeded in operator.tags:
+            arguments = operator._schema.arguments
+            given = {item.name: item.default_value for item in arguments}
+            given |= dict(zip(given, node.args, strict=False)) | node.kwargs
+            is_dropout = "dropout" in str(operator)
+            rate = given.get("p") if is_dropout else given.get("dropout_p", given.get("dropout"))
+            if rate != 0 and given.get("train", given.get("training")) is not False:
+                raise ModelError(
+                    f"It draws random numbers in {operator}, and an engine can't use torch's generator. "
+                    "Call eval() on the module, or pass the numbers in."
+                )
+
+
+@contextlib.contextmanager
+def onnx_file(program: ExportedProgram, inputs: Sequence[str], outputs: Sequence[str]) -> Iterator[Path]:
+    """A temporary file, with the weights beside it so that they may pass protobuf's 2 GB."""
+    if importlib.util.find_spec("onnxscript") is None:
+        raise BuildError("Exporting from PyTorch needs onnxscript. Install tensorkiln's `torch` extra.")
+    with tempfile.TemporaryDirectory(prefix="tensorkiln-") as folder:
+        path = Path(folder, "model.onnx")
+        with _in_torch("torch.onnx can't convert it"):
+            exported = torch.onnx.export(program, dynamo=True, opset_version=_OPSET, optimize=False, verbose=False)
+            assert exported is not None
+            _name_ports(exported.model.graph, inputs, outputs)
+            exported.save(path, external_data=True)
+        del exported
+        yield path
+
+
+def _name_ports(graph: Any, inputs: Sequence[str], outputs: Sequence[str]) -> None:
+    """The exporter names tensors after their operators, so a port's name, such as "softmax", may be taken."""
+    from onnxscript import ir
+
+    wanted = {*inputs, *outputs}
+    for node in ir.traversal.RecursiveGraphIterator(graph):
+        for value in node.outputs:
+            if value.name in wanted:
+                value.name = f"{value.name}:0"
+    for value, name in zip(graph.inputs, inputs, strict=True):
+        value.name = name
+    for place, (value, name) in enumerate(zip(list(graph.outputs), outputs, strict=True)):
+        port = ir.Value(name=name, type=value.type, shape=value.shape)
+        graph.append(ir.node("Identity", [value], outputs=[port], name=name))
+        graph.outputs[place] = port
+
+
+@contextlib.contextmanager
+def _in_torch(failure: str) -> Iterator[None]:
+    """Without the exporters' chatter, and with the root of their errors in place of pages of advice."""
+    levels = {logger: logger.level for logger in map(logging.getLogger, _NOISY_LOGGERS)}
+    try:
+        with warnings.catch_warnings(), torch.no_grad():
+            warnings.simplefilter("ignore")
+            for logger in levels:
+                logger.setLevel(logging.ERROR)
+            yield
+    except Exception as error:
+        root: BaseException = error
+        while root.__cause__ is not None:
+            root = root.__cause__
+        summary = _TERMINAL_COLOURS.sub("", str(root)).strip().partition("\n")[0].rstrip(".")
+        raise ModelError(f"{failure}: {type(root).__name__}: {summary}. Rewrite or leave out that part.") from error
+    finally:
+        for logger, level in levels.items():
+            logger.setLevel(level)

@@ -1,0 +1,207 @@
+"""A graph from `torch.compile`: which arguments are weights, inputs and sizes, and how results lie in memory."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+
+from tensorkiln.errors import ModelError
+from tensorkiln.pytorch import exporting
+
+_LEAST_CAPACITY = 16
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Sizes are whole numbers or SymPy expressions."""
+
+    dtype: torch.dtype
+    shape: tuple[Any, ...]
+    strides: tuple[Any, ...]
+    offset: Any
+
+    @staticmethod
+    def of(tensor: torch.Tensor) -> Layout:
+        shape, strides = (tuple(map(exporting.expression, sizes)) for sizes in (tensor.shape, tensor.stride()))
+        return Layout(tensor.dtype, shape, strides, exporting.expression(tensor.storage_offset()))
+
+
+@dataclass(frozen=True)
+class Alias:
+    """Where a result is. `base` counts through the arguments, and then through the computed results."""
+
+    base: int
+    layout: Layout | None
+    """For a view of the base, with the offset from the base's own."""
+
+
+class Graph:
+    """Raises ModelError for one that is known not to suit an engine before it is traced."""
+
+    def __init__(self, module: torch.fx.GraphModule) -> None:
+        nodes = list(module.graph.find_nodes(op="placeholder"))
+        values = [node.meta["example_value"] for node in nodes]
+        (output,) = module.graph.find_nodes(op="output")
+        results = [item.meta["example_value"] if isinstance(item, torch.fx.Node) else item for item in output.args[0]]
+        _check_effects(module, results)
+        _fix_floats(module, nodes)
+        tensors = {at: value for at, value in enumerate(values) if isinstance(value, torch.Tensor) and nodes[at].users}
+        self.device = _device([*tensors.values(), *(value for value in results if isinstance(value, torch.Tensor))])
+        self._module = module
+        self.names = [_name(node) for node in nodes]
+        self._numbers = _fix_numbers(nodes, values, tensors)
+        self.sizes = {
+            at: exporting.expression(value) for at, value in enumerate(values) if isinstance(value, torch.SymInt)
+        }
+        self.tensors = {at: Layout.of(value) for at, value in tensors.items()}
+        self._bounds = {at: list(map(_bounds, value.shape)) for at, value in tensors.items()}
+        self.weights = [at for at in tensors if _is_weight(nodes[at]) and not self._dynamic_axes(at)]
+        self.computed = _computed(results, tensors)
+        """By place among the results."""
+        bases = tensors | {len(nodes) + order: results[at] for order, at in enumerate(self.computed)}
+        self.results = [
+            _result(value, bases, len(nodes) + list(self.computed).index(at) if at in self.computed else None)
+            for at, value in enumerate(results)
+        ]
+        """Each is an Alias, a size or a constant."""
+
+    def profile(self, at: int, shape: Sequence[int]) -> list[list[int]]:
+        """Min, opt and max. Dynamic sizes get room up to the next power of two, so growing ones seldom need a build."""
+        bounds = list(zip(shape, self._bounds[at], strict=True))
+        return [
+            [min(size, least) for size, (least, _) in bounds],
+            list(shape),
+            [int(min(max(1 << size.bit_length(), _LEAST_CAPACITY), most)) for size, (_, most) in bounds],
+        ]
+
+    def trace(self, args: Sequence[Any], inputs: Sequence[int]) -> ExportedProgram:
+        """As a function of the tensors at `inputs`, with the other tensors as its weights."""
+        holder = torch.nn.Module()
+        held = {at: f"{self.names[at]}_{at}".replace(".", "_") for at in self.tensors if at not in inputs}
+        for at, name in held.items():
+            holder.register_buffer(name, args[at].detach().clone())
+
+        def function(*tensors: torch.Tensor) -> list[torch.Tensor]:
+            given = dict(zip(inputs, tensors, strict=True)) | {at: getattr(holder, name) for at, name in held.items()}
+            sizes = {at: given[source].shape[axis] for at, (source, axis) in self._numbers.items()}
+            results = self._module.forward(*(given.get(at, sizes.get(at, value)) for at, value in enumerate(args)))
+            return [results[at] for at in self.computed]
+
+        return exporting.trace(holder, function, [args[at] for at in inputs], list(map(self._dynamic_axes, inputs)))
+
+    def _dynamic_axes(self, at: int) -> list[int]:
+        return [axis for axis, size in enumerate(self.tensors[at].shape) if not isinstance(size, int)]
+
+
+def _check_effects(module: torch.fx.GraphModule, results: Sequence[Any]) -> None:
+    if any(isinstance(value, torch.Tensor) and value.requires_grad for value in results):
+        raise ModelError("It needs gradients. For inference, call it under torch.no_grad() or torch.inference_mode().")
+    switches = module.graph.find_nodes(op="call_function", target=torch._C._set_grad_enabled)
+    if switches and switches[-1].args[0] == switches[0].args[0]:
+        raise ModelError("It leaves gradients switched on or off. Do that outside the compiled function.")
+    if [*module.parameters(), *module.buffers()]:
+        raise ModelError("It holds tensors that are not among its arguments, so changes to them would be missed.")
+
+
+def _fix_floats(module: torch.fx.GraphModule, nodes: Sequence[torch.fx.Node]) -> None:
+    """A Python float may arrive as a tensor. Asking for its value has torch compile again for any other."""
+    for node in nodes:
+        if getattr(node.meta.get("grapharg"), "pass_arg_as_tensor", False):
+            for user in list(node.users):
+                value = user.meta.get("example_value")
+                if user.target == "item" and isinstance(value, torch.SymFloat | float):
+                    user.op, user.target, user.args = "call_function", float, (float(value),)
+    module.recompile()
+
+
+def _fix_numbers(
+    nodes: Sequence[torch.fx.Node], values: Sequence[Any], tensors: Mapping[int, torch.Tensor]
+) -> dict[int, tuple[int, int]]:
+    """For each number that is a tensor's size, that tensor and axis. The others are fixed, as floats are."""
+
+    def sources() -> dict[Any, tuple[int, int]]:
+        return {
+            size.node.expr: (at, axis)
+            for at, tensor in tensors.items()
+            for axis, size in enumerate(tensor.shape)
+            if isinstance(size, torch.SymInt)
+        }
+
+    numbers = {at: value for at, value in enumerate(values) if not isinstance(value, torch.Tensor) and nodes[at].users}
+    for at, value in numbers.items():
+        if not isinstance(value, torch.SymInt):
+            raise ModelError(f"Its argument {_name(nodes[at])!r} is a {type(value).__name__}, not a tensor or a size.")
+        if value.node.expr not in sources():
+            int(value)
+    axes = sources()
+    return {at: axes[value.node.expr] for at, value in numbers.items() if value.node.expr in axes}
+
+
+def _device(tensors: Sequence[torch.Tensor]) -> torch.device:
+    for tensor in tensors:
+        is_plain = isinstance(tensor, torch._subclasses.FakeTensor) and tensor.layout is torch.strided
+        if not is_plain or tensor.is_neg() or tensor.is_complex():
+            raise ModelError("It has a sparse, complex or subclassed tensor. Engines take plain, real ones.")
+    devices = {tensor.device for tensor in tensors}
+    if len(devices) != 1 or next(iter(devices)).type not in ("cpu", "cuda"):
+        found = " and ".join(sorted(map(str, devices))) or "no device"
+        raise ModelError(f"Its tensors are on {found}. Put them all on the CPU or on one NVIDIA GPU.")
+    return devices.pop()
+
+
+def _name(node: torch.fx.Node) -> str:
+    """Such as "self.fc.weight", from "L_self_modules_fc_parameters_weight_"."""
+    name = str(node.target).removeprefix("L_").removesuffix("_")
+    for table in ("_modules_", "_parameters_", "_buffers_"):
+        name = name.replace(table, ".")
+    return name
+
+
+def _is_weight(node: torch.fx.Node) -> bool:
+    return isinstance(node.meta["example_value"], torch.nn.Parameter) or "_buffers_" in str(node.target)
+
+
+def _bounds(size: Any) -> tuple[int, float]:
+    if isinstance(size, int):
+        return size, size
+    found = size.node.shape_env.bound_sympy(size.node.expr)
+    return int(max(found.lower, 0)), float(found.upper)
+
+
+def _computed(results: Sequence[Any], arguments: Mapping[int, torch.Tensor]) -> dict[int, Layout]:
+    """The results that an engine must give. The rest are views of these or of arguments, and have to stay views."""
+    taken = [tensor.untyped_storage() for tensor in arguments.values()]
+    tensors = {at: value for at, value in enumerate(results) if isinstance(value, torch.Tensor)}
+    computed = {}
+    for at, tensor in sorted(tensors.items(), key=lambda item: not _is_whole(item[1])):
+        if tensor.untyped_storage() not in taken:
+            computed[at] = Layout.of(tensor)
+            taken += [tensor.untyped_storage()] if _is_whole(tensor) else []
+    return dict(sorted(computed.items()))
+
+
+def _is_whole(tensor: torch.Tensor) -> bool:
+    """Whether it has each element of its storage once."""
+    size_bytes, layout = exporting.expression(tensor.untyped_storage().nbytes()), Layout.of(tensor)
+    span = 1 + sum((size - 1) * stride for size, stride in zip(layout.shape, layout.strides, strict=True))
+    differences = (span * tensor.itemsize - size_bytes, span - exporting.expression(tensor.numel()))
+    return all(item == 0 or (not isinstance(item, int) and item.expand() == 0) for item in differences)
+
+
+def _result(value: Any, bases: Mapping[int, torch.Tensor], own: int | None) -> Any:
+    if isinstance(value, torch.SymFloat | torch.SymBool):
+        raise ModelError("It returns a Python float or bool that it computes. Return a tensor.")
+    if not isinstance(value, torch.Tensor):
+        return exporting.expression(value)
+    if own is not None:
+        return Alias(own, None)
+    base = next(at for at, tensor in bases.items() if tensor.untyped_storage() is value.untyped_storage())
+    if bases[base].dtype != value.dtype:
+        raise ModelError("It returns a view of a tensor as another type. Return a clone() of it.")
+    layout = Layout.of(value)
+    offset = layout.offset - Layout.of(bases[base]).offset
+    return Alias(base, Layout(layout.dtype, layout.shape, layout.strides, offset))

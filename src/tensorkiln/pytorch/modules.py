@@ -1,0 +1,138 @@
+"""A `torch.nn.Module` and its example inputs, as the network that `build` takes."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.utils import _pytree as pytree
+
+from tensorkiln.dtypes import DType
+from tensorkiln.errors import BuildError, ModelError
+from tensorkiln.frontends.onnx import import_model, read_model
+from tensorkiln.network.network import Network, NetworkInput, Tensor
+from tensorkiln.network.profile import Extent, input_shapes
+from tensorkiln.options import Profile
+from tensorkiln.pytorch import exporting
+from tensorkiln.pytorch.assumptions import Extents, check_assumptions, resized
+
+
+class _Call:
+    """The module as a function from tensors to tensors. Its other arguments keep the examples' values."""
+
+    def __init__(self, module: torch.nn.Module, example_inputs: Any) -> None:
+        if isinstance(example_inputs, Mapping):
+            args, kwargs = (), dict(example_inputs)
+        elif isinstance(example_inputs, tuple | list | torch.Tensor):
+            args, kwargs = (example_inputs,) if isinstance(example_inputs, torch.Tensor) else tuple(example_inputs), {}
+        else:
+            raise BuildError(
+                "A PyTorch module needs example_inputs: a tensor, a tuple of arguments or a dict of keyword "
+                f"arguments, not {type(example_inputs).__name__}."
+            )
+        signature = inspect.signature(module.forward)
+        try:
+            given = signature.bind(*args, **kwargs).arguments
+        except TypeError as error:
+            names = ", ".join(signature.parameters)
+            raise BuildError(f"example_inputs don't fit forward({names}): {error}.") from None
+        positional = [leaf for name in given if name not in kwargs for leaf in _leaves(given[name], name)]
+        named = positional[: len(pytree.tree_leaves(args))] + _leaves(kwargs, "")
+        self._module = module
+        self._leaves, self._structure = pytree.tree_flatten((args, kwargs))
+        self.examples = _tensors(named, taken=())
+        self.output_names: list[str] = []
+
+    def __call__(self, *tensors: torch.Tensor) -> list[torch.Tensor]:
+        given = iter(tensors)
+        leaves = [next(given) if isinstance(leaf, torch.Tensor) else leaf for leaf in self._leaves]
+        args, kwargs = pytree.tree_unflatten(leaves, self._structure)
+        result = self._module(*args, **kwargs)
+        named = _leaves(result, "" if isinstance(result, Mapping) or hasattr(result, "_fields") else "output")
+        for name, leaf in named:
+            if not isinstance(leaf, torch.Tensor | None):
+                raise TypeError(f"its result {name!r} is a {type(leaf).__name__}, but an engine returns only tensors")
+        outputs = _tensors(named, taken=self.examples)
+        self.output_names = list(outputs)
+        return list(outputs.values())
+
+
+def _leaves(tree: Any, root: str) -> list[tuple[str, Any]]:
+    def word(key: Any) -> str:
+        return str(next(getattr(key, field) for field in ("key", "idx", "name") if hasattr(key, field)))
+
+    found = pytree.tree_flatten_with_path(tree)[0]
+    return [("_".join(filter(None, [root, *map(word, path)])), leaf) for path, leaf in found]
+
+
+def _tensors(named: Iterable[tuple[str, Any]], taken: Iterable[str]) -> dict[str, torch.Tensor]:
+    tensors: dict[str, torch.Tensor] = {}
+    for name, leaf in named:
+        if isinstance(leaf, torch.Tensor):
+            while name in tensors or name in taken:
+                name += "_"
+            tensors[name] = leaf
+        elif hasattr(leaf, "__array_interface__") and leaf.shape:
+            raise BuildError(f"The example for {name!r} is a NumPy array. Convert it with torch.from_numpy.")
+    return tensors
+
+
+def import_module(module: torch.nn.Module, example_inputs: Any, profiles: Sequence[Profile]) -> Network:
+    if isinstance(module, torch.jit.ScriptModule):
+        raise ModelError("A TorchScript module can't be traced. Give the Python module, or export it to ONNX.")
+    if isinstance(module, torch._dynamo.OptimizedModule):
+        module = module._orig_mod
+    call = _Call(module, example_inputs)
+    names = list(call.examples)
+    ranges = [_extents(call.examples, profile) for profile in profiles]
+    varying = [
+        [axis for axis, own in enumerate(zip(*extents, strict=True)) if _varies(own)]
+        for extents in zip(*ranges, strict=True)
+    ]
+    examples = _fitted(list(call.examples.values()), ranges[0], varying)
+    program = exporting.trace(module, call, examples, varying)
+    for name, axes, shape in zip(names, varying, exporting.traced_shapes(program), strict=True):
+        if fixed := [axis for axis in axes if isinstance(shape[axis], int)]:
+            raise ModelError(
+                f"Axis {fixed[0]} of {name!r} can't vary, as tracing the module fixes it at {shape[fixed[0]]}. Give "
+                "shapes for every input that shares this size, and keep it out of Python's int(), len() and range()."
+            )
+    exporting.check_deterministic(program)
+    exporting.check_inference(program, names)
+    for extents in ranges:
+        check_assumptions(program, call, dict(zip(names, examples, strict=True)), extents)
+    with exporting.onnx_file(program, names, call.output_names) as path:
+        return import_model(*read_model(path))
+
+
+def _extents(examples: Mapping[str, torch.Tensor], profile: Profile) -> Extents:
+    """An input that the profile leaves out has its example's shape."""
+    inputs = [
+        NetworkInput(Tensor(name), DType.FLOAT32, (None,) * example.ndim if name in profile else tuple(example.shape))
+        for name, example in examples.items()
+    ]
+
+    def extent(size: Any) -> Extent:
+        return Extent(size, size, size) if isinstance(size, int) else Extent(size.low, size.typical, size.high)
+
+    return [list(map(extent, shape)) for shape in input_shapes(Network(inputs=inputs), profile).values()]
+
+
+def _varies(extents: Sequence[Extent]) -> bool:
+    return min(extent.low for extent in extents) < max(extent.high for extent in extents)
+
+
+def _fitted(examples: list[torch.Tensor], extents: Extents, varying: Sequence[Sequence[int]]) -> list[torch.Tensor]:
+    """torch takes a size of 0 or 1 to be fixed, so such examples are repeated up to the opt shapes, and at least 2."""
+    if all(
+        max(extent.low, 2 * (axis in axes)) <= example.shape[axis] <= extent.high
+        for example, own, axes in zip(examples, extents, varying, strict=True)
+        for axis, extent in enumerate(own)
+    ):
+        return examples
+    return [
+        resized(example, [max(extent.typical, 2 * (axis in axes)) for axis, extent in enumerate(own)])
+        for example, own, axes in zip(examples, extents, varying, strict=True)
+    ]
