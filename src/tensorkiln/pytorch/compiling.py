@@ -17,7 +17,7 @@ import tensorkiln as tk
 from tensorkiln.pytorch.engines import Store
 from tensorkiln.pytorch.graphs import Graph
 from tensorkiln.pytorch.running import Contexts, Run
-from tensorkiln.pytorch.weights import Watch, address
+from tensorkiln.pytorch.weights import Watch, locations
 
 log = logging.getLogger(__name__)
 
@@ -83,7 +83,7 @@ class _Compiled:
     def __call__(self, *args: Any) -> Any:
         places, inputs, instances = self._division
         weights = [args[at] for at in places]
-        instance = instances.get(tuple(map(address, weights)))
+        instance = instances.get(locations(weights))
         run = None
         if instance is not None and (runs := instance.runs) and instance.watch.is_current(weights):
             run = runs.get(self._signature(args, inputs))
@@ -104,7 +104,7 @@ class _Compiled:
                 del instance.runs[next(iter(instance.runs))]
             try:
                 contexts = self._engine(instance, args, inputs)
-                instance.runs[signature] = contexts and Run(self._graph, contexts, inputs, args)
+                instance.runs[signature] = None if contexts is None else Run(self._graph, contexts, inputs, args)
             except tk.Error as error:
                 _warn(self._module, "runs in torch", str(error))
                 instance.runs[signature] = None
@@ -117,7 +117,7 @@ class _Compiled:
         """That of these weights, with no engine for what they held before."""
         places, _, instances = self._division
         weights = [args[at] for at in places]
-        key = tuple(map(address, weights))
+        key = locations(weights)
         earlier = instances.get(key) or next(
             (
                 own

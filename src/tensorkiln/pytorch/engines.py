@@ -8,19 +8,22 @@ import importlib.metadata
 import logging
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch.export import ExportedProgram
 
 import tensorkiln as tk
 from tensorkiln.backends.selection import select_backend
-from tensorkiln.options import DEFAULT_LEVEL, Options, Profile
+from tensorkiln.options import DEFAULT_LEVEL, Options
 from tensorkiln.pytorch import exporting, weights
 from tensorkiln.tuning.cache import default_folder
 from tensorkiln.tuning.sources import TacticSources
 
 log = logging.getLogger(__name__)
+
+Ranges: TypeAlias = Mapping[str, Sequence[Sequence[int]]]
+"""By input, its min, opt and max."""
 
 _DEFAULTS: Mapping[str, Any] = {
     "precision": "fp32",
@@ -62,7 +65,7 @@ class Store:
         self,
         program: ExportedProgram,
         digests: Iterable[bytes],
-        shapes: Profile,
+        shapes: Ranges,
         outputs: Sequence[str],
         device: torch.device,
     ) -> tk.Engine:
@@ -76,9 +79,11 @@ class Store:
                 engine = tk.load(path, device=name, threads=threads)
                 log.info("Loaded the engine %s", path)
                 return engine
-        exporting.check_deterministic(program)
-        exporting.check_inference(program, list(shapes))
-        with exporting.onnx_file(program, list(shapes), outputs) as model:
+        inputs = {
+            name: [axis for axis, size in enumerate(least) if size != most[axis]]
+            for name, (least, _, most) in shapes.items()
+        }
+        with exporting.onnx_file(program, inputs, outputs) as (model, _):
             engine = tk.build(model, device=name, shapes=shapes, **self._options)
         log.info("Built an engine for %s", shapes)
         try:
@@ -89,12 +94,12 @@ class Store:
             log.warning("The engine will be built again next time, as it can't be cached: %s", error)
             return engine
 
-    def _key(self, program: ExportedProgram, digests: Iterable[bytes], shapes: Profile, device: str) -> str:
+    def _key(self, program: ExportedProgram, digests: Iterable[bytes], shapes: Ranges, device: str) -> str:
         backend = select_backend(device)
         modules = [module for module in program.graph_module.modules() if isinstance(module, torch.fx.GraphModule)]
         constants = [value for value in program.constants.values() if isinstance(value, torch.Tensor)]
         parts = (
-            [(module.code, [_type(node) for node in module.graph.nodes]) for module in modules],
+            [(module.code, [_kind(node) for node in module.graph.nodes]) for module in modules],
             [*digests, *map(weights.digest, constants)],
             shapes,
             self._flags,
@@ -104,9 +109,10 @@ class Store:
         return hashlib.sha256(repr(parts).encode()).hexdigest()
 
 
-def _type(node: torch.fx.Node) -> torch.dtype | None:
-    """Autocast and the default type change these, and leave the code as it is."""
-    return getattr(node.meta.get("val"), "dtype", None)
+def _kind(node: torch.fx.Node) -> object:
+    """What the code does not show: autocast changes types, and strides decide whether a reshape is a view."""
+    value = node.meta.get("val")
+    return (value.dtype, value.stride()) if isinstance(value, torch.Tensor) else None
 
 
 def _version(package: str) -> str | None:

@@ -8,18 +8,24 @@ import logging
 import re
 import tempfile
 import warnings
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch.export import Dim, ExportedProgram
+from torch.export import _patches as patches
 from torch.export.graph_signature import OutputKind
 
 from tensorkiln.errors import BuildError, ModelError
 
 _OPSET = 20
 _NOISY_LOGGERS = ("torch.onnx", "torch.export", "torch._export", "onnxscript", "onnx_ir")
+_ADVICE = {
+    "_transformer_encoder_layer_fwd": "Call torch.backends.mha.set_fastpath_enabled(False) first.",
+    "_native_multi_head_attention": "Call torch.backends.mha.set_fastpath_enabled(False) first.",
+    "returns only tensors": "Leave it out of the result, as use_cache=False does for a transformer's cache.",
+}
 _TERMINAL_COLOURS = re.compile(r"\x1b\[[\d;]*m")
 
 
@@ -80,7 +86,7 @@ def operator_nodes(program: ExportedProgram) -> Iterator[torch.fx.Node]:
             yield from (node for node in module.graph.nodes if isinstance(node.target, torch._ops.OpOverload))
 
 
-def check_inference(program: ExportedProgram, inputs: Sequence[str]) -> None:
+def _check_effects(program: ExportedProgram, inputs: Sequence[str]) -> None:
     """The ONNX exporter would drop a change to an input without a word."""
     with _in_torch("torch.export can't trace it"):
         signature = program.run_decompositions({}).graph_signature
@@ -97,7 +103,16 @@ def check_inference(program: ExportedProgram, inputs: Sequence[str]) -> None:
         raise ModelError("It returns no tensor that it computes, so there is nothing to build.")
 
 
-def check_deterministic(program: ExportedProgram) -> None:
+def _check_dynamic(program: ExportedProgram, inputs: Mapping[str, Collection[int]]) -> None:
+    for (name, axes), shape in zip(inputs.items(), traced_shapes(program), strict=True):
+        if fixed := [axis for axis in axes if isinstance(shape[axis], int)]:
+            raise ModelError(
+                f"Axis {fixed[0]} of {name!r} can't vary, as torch's exporter fixes it at {shape[fixed[0]]}. Let "
+                "every input that shares this size vary, and keep it out of Python's int(), len() and range()."
+            )
+
+
+def _check_deterministic(program: ExportedProgram) -> None:
     for node in operator_nodes(program):
         operator: Any = node.target
         if torch.Tag.nondeterministic_seeded in operator.tags:
@@ -114,19 +129,28 @@ def check_deterministic(program: ExportedProgram) -> None:
 
 
 @contextlib.contextmanager
-def onnx_file(program: ExportedProgram, inputs: Sequence[str], outputs: Sequence[str]) -> Iterator[Path]:
-    """A temporary file, with the weights beside it so that they may pass protobuf's 2 GB."""
+def onnx_file(
+    program: ExportedProgram, inputs: Mapping[str, Collection[int]], outputs: Sequence[str]
+) -> Iterator[tuple[Path, ExportedProgram]]:
+    """A temporary file, and the program in the operators that went into it. `inputs` has the axes that must vary.
+
+    The weights are beside the file, so that they may pass protobuf's 2 GB.
+    """
     if importlib.util.find_spec("onnxscript") is None:
         raise BuildError("Exporting from PyTorch needs onnxscript. Install tensorkiln's `torch` extra.")
+    _check_deterministic(program)
+    _check_dynamic(program, inputs)
+    _check_effects(program, list(inputs))
     with tempfile.TemporaryDirectory(prefix="tensorkiln-") as folder:
         path = Path(folder, "model.onnx")
         with _in_torch("torch.onnx can't convert it"):
             exported = torch.onnx.export(program, dynamo=True, opset_version=_OPSET, optimize=False, verbose=False)
             assert exported is not None
-            _name_ports(exported.model.graph, inputs, outputs)
+            _name_ports(exported.model.graph, list(inputs), outputs)
             exported.save(path, external_data=True)
-        del exported
-        yield path
+        assert exported.exported_program is not None
+        _check_dynamic(exported.exported_program, inputs)
+        yield path, exported.exported_program
 
 
 def _name_ports(graph: Any, inputs: Sequence[str], outputs: Sequence[str]) -> None:
@@ -151,7 +175,13 @@ def _in_torch(failure: str) -> Iterator[None]:
     """Without the exporters' chatter, and with the root of their errors in place of pages of advice."""
     levels = {logger: logger.level for logger in map(logging.getLogger, _NOISY_LOGGERS)}
     try:
-        with warnings.catch_warnings(), torch.no_grad():
+        # Without the patches, torch unrolls a recurrent layer to find its shapes, and so fixes its length.
+        with (
+            warnings.catch_warnings(),
+            torch.no_grad(),
+            patches.register_lstm_while_loop_decomposition(),
+            patches.register_gru_while_loop_decomposition(),
+        ):
             warnings.simplefilter("ignore")
             for logger in levels:
                 logger.setLevel(logging.ERROR)
@@ -161,7 +191,8 @@ def _in_torch(failure: str) -> Iterator[None]:
         while root.__cause__ is not None:
             root = root.__cause__
         summary = _TERMINAL_COLOURS.sub("", str(root)).strip().partition("\n")[0].rstrip(".")
-        raise ModelError(f"{failure}: {type(root).__name__}: {summary}. Rewrite or leave out that part.") from error
+        advice = next((text for word, text in _ADVICE.items() if word in summary), "Rewrite or leave out that part.")
+        raise ModelError(f"{failure}: {type(root).__name__}: {summary}. {advice}") from error
     finally:
         for logger, level in levels.items():
             logger.setLevel(level)

@@ -124,21 +124,18 @@ def _fix_numbers(
     """For each number that is a tensor's size, that tensor and axis. The others are fixed, as floats are."""
 
     def sources() -> dict[Any, tuple[int, int]]:
-        return {
-            size.node.expr: (at, axis)
-            for at, tensor in tensors.items()
-            for axis, size in enumerate(tensor.shape)
-            if isinstance(size, torch.SymInt)
-        }
+        shapes = {at: Layout.of(tensor).shape for at, tensor in tensors.items()}
+        return {size: (at, axis) for at, shape in shapes.items() for axis, size in enumerate(shape)}
 
     numbers = {at: value for at, value in enumerate(values) if not isinstance(value, torch.Tensor) and nodes[at].users}
     for at, value in numbers.items():
         if not isinstance(value, torch.SymInt):
             raise ModelError(f"Its argument {_name(nodes[at])!r} is a {type(value).__name__}, not a tensor or a size.")
-        if value.node.expr not in sources():
+        if exporting.expression(value) not in sources():
             int(value)
     axes = sources()
-    return {at: axes[value.node.expr] for at, value in numbers.items() if value.node.expr in axes}
+    sizes = {at: exporting.expression(value) for at, value in numbers.items()}
+    return {at: axes[size] for at, size in sizes.items() if not isinstance(size, int)}
 
 
 def _device(tensors: Sequence[torch.Tensor]) -> torch.device:

@@ -93,17 +93,9 @@ def import_module(module: torch.nn.Module, example_inputs: Any, profiles: Sequen
     ]
     examples = _fitted(list(call.examples.values()), ranges[0], varying)
     program = exporting.trace(module, call, examples, varying)
-    for name, axes, shape in zip(names, varying, exporting.traced_shapes(program), strict=True):
-        if fixed := [axis for axis in axes if isinstance(shape[axis], int)]:
-            raise ModelError(
-                f"Axis {fixed[0]} of {name!r} can't vary, as tracing the module fixes it at {shape[fixed[0]]}. Give "
-                "shapes for every input that shares this size, and keep it out of Python's int(), len() and range()."
-            )
-    exporting.check_deterministic(program)
-    exporting.check_inference(program, names)
-    for extents in ranges:
-        check_assumptions(program, call, dict(zip(names, examples, strict=True)), extents)
-    with exporting.onnx_file(program, names, call.output_names) as path:
+    with exporting.onnx_file(program, dict(zip(names, varying, strict=True)), call.output_names) as (path, converted):
+        for extents in ranges:
+            check_assumptions(converted, call, dict(zip(names, examples, strict=True)), extents)
         return import_model(*read_model(path))
 
 

@@ -10,6 +10,7 @@ import contextlib
 import ctypes
 import hashlib
 import itertools
+import operator
 import threading
 import weakref
 from collections.abc import Callable, Sequence
@@ -20,15 +21,22 @@ import torch
 _SAMPLED_BYTES = 64
 
 _is_marked: Callable[[torch.Tensor], bool] = torch._C._is_cow_tensor  # type: ignore[attr-defined]
+_storage_address: Callable[[torch.Tensor], int] = torch._C._data_address  # type: ignore[attr-defined]
 
 
 def _address_by_storage(tensor: torch.Tensor) -> int:
-    start: int = torch._C._data_address(tensor)  # type: ignore[attr-defined]
-    return start + int(tensor.storage_offset()) * tensor.itemsize
+    return _storage_address(tensor) + int(tensor.storage_offset()) * tensor.itemsize
 
 
 address: Callable[[torch.Tensor], int] = getattr(torch.Tensor, "const_data_ptr", _address_by_storage)
 """Unlike `data_ptr`, it does not count as a write."""
+
+
+def locations(tensors: Sequence[torch.Tensor]) -> tuple[int, ...]:
+    """For each, a number that tells where it is. No Python runs for any one of them, as there are hundreds."""
+    if address is not _address_by_storage:
+        return tuple(map(address, tensors))
+    return tuple(map(operator.add, map(_storage_address, tensors), map(torch.Tensor.storage_offset, tensors)))
 
 
 class _Marks:
