@@ -155,6 +155,16 @@ def test_new_shapes_seldom_need_a_build(device, compiled, said):
     assert said() == (3, 0, [])
 
 
+def test_an_engine_takes_only_shapes_that_its_operators_were_converted_for(compiled):
+    def function(x):
+        return nn.functional.adaptive_avg_pool2d(x, 2).squeeze(1)
+
+    fast = compiled(function, dynamic=True)
+    for height in (8, 10, 5):
+        x = torch.randn(1, 3, height, 4)
+        close(fast(x), function(x))
+
+
 def test_python_numbers_are_never_stale(compiled, said):
     fast, x = compiled(lambda x, scale, shift: x * scale + shift, dynamic=True), torch.randn(3)
     for scale, shift in ((0.5, 4), (1.5, 4), (1.5, 5), (0.5, 4)):
@@ -237,7 +247,7 @@ def test_every_watch_sees_a_write(kind):
     ("function", "reason"),
     [
         (lambda x: x.add_(1) * 2, "changes its input 'x' in place"),
-        (lambda x: torch.special.bessel_j0(x), "bessel_j0"),
+        (lambda x: torch.special.bessel_j0(x) * 2, "bessel_j0"),
         (lambda x: x + torch.rand_like(x), "random numbers"),
         (lambda x: torch.view_as_complex(x * 2), "complex"),
     ],
@@ -285,6 +295,7 @@ def test_runs_are_ordered_on_the_current_stream_and_can_be_captured(compiled, sa
             torch.cuda._sleep(20_000_000)
             got = fast(x.normal_()).clone()
             close(got, module(x))
+    fast(x)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         got = fast(x)
@@ -292,6 +303,25 @@ def test_runs_are_ordered_on_the_current_stream_and_can_be_captured(compiled, sa
     graph.replay()
     close(got, module(x))
     assert said() == (1, 0, [])
+
+
+def test_the_manual(tmp_path, monkeypatch, said):
+    monkeypatch.chdir(tmp_path)
+    names = {}
+    for code in re.findall(r"```python\n(.*?)```", (ROOT / "docs/pytorch.md").read_text(), re.DOTALL):
+        exec(code, names)
+    wanted = names["model"](names["x"])
+    for got in (names["y"], torch.from_dlpack(names["outputs"]["output"])):
+        torch.testing.assert_close(got, wanted, rtol=1e-2, atol=1e-2)
+    assert sum(said()[:2]) == 1
+
+
+def test_the_example(capsys, said):
+    runpy.run_path(str(ROOT / "examples/pytorch_module.py"), run_name="__main__")
+    errors = re.findall(r"differs from eager by (\S+)", capsys.readouterr().out)
+    assert len(errors) == 3
+    assert max(map(float, errors)) < 1e-2
+    assert sum(said()[:2]) == 1
 
 
 def test_torch_is_imported_only_for_a_module():

@@ -1,8 +1,7 @@
 """Checking that a trace holds for every shape that an engine will take.
 
-A trace follows one path through Python, and torch notes what it assumed about sizes on the way. Most of those
-assumptions only chose a stride, so breaking one is no fault in itself. The trace is compared with the module at the
-smallest shapes that break each.
+A trace follows one path through Python and through each operator's decomposition. torch notes what it assumed about
+sizes on the way, but leaves that out of the ONNX model.
 """
 
 from __future__ import annotations
@@ -27,6 +26,23 @@ _LONGEST_SWEEP = 512
 _TOLERANCE = 1e-3
 
 
+class Assumptions:
+    def __init__(self, program: ExportedProgram) -> None:
+        self.shapes = traced_shapes(program)
+        values = [node.meta["val"] for node in program.graph.find_nodes(op="placeholder")]
+        sizes = (size for value in values for size in value.shape if not isinstance(size, int))
+        environment = next((size.node.shape_env for size in sizes), None)
+        guards = [environment.replace(guard.expr) for guard in environment.guards] if environment else []
+        self.guards = list(dict.fromkeys(guards))
+
+    def hold_for(self, shapes: Sequence[Sequence[int]]) -> bool:
+        pairs = [pair for own in zip(self.shapes, shapes, strict=True) for pair in zip(*own, strict=True)]
+        point = {traced: size for traced, size in pairs if _is_symbol(traced)}
+        return all(_at(traced, point) == size for traced, size in pairs) and all(
+            guard.free_symbols <= point.keys() and _holds(guard, point) for guard in self.guards
+        )
+
+
 def resized(tensor: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
     """Cut or repeated, so that it keeps to values that the module takes."""
     if not tensor.numel():
@@ -42,35 +58,43 @@ def check_assumptions(
     examples: Mapping[str, torch.Tensor],
     extents: Extents,
 ) -> None:
-    shapes = traced_shapes(program)
+    """Most assumptions only chose a stride, so the trace and the module are compared where each first breaks."""
+    assumptions = Assumptions(program)
+    shapes = assumptions.shapes
     ranges = {
         size: extent
         for shape, own in zip(shapes, extents, strict=True)
         for size, extent in zip(shape, own, strict=True)
-        if getattr(size, "is_Symbol", False)
+        if _is_symbol(size)
     }
     if not ranges:
         return
     unchecked = _Unchecked(program.module(check_guards=False))
-    for point in {tuple(sizes.items()): sizes for sizes in _doubtful(program, ranges)}.values():
-        found = [[size if isinstance(size, int) else int(size.subs(point)) for size in shape] for shape in shapes]
+    for point in {tuple(sizes.items()): sizes for sizes in _doubtful(assumptions.guards, ranges)}.values():
+        found = [[int(_at(size, point)) for size in shape] for shape in shapes]
         if not _agree(function, unchecked.run, list(map(resized, examples.values(), found))):
             given = ", ".join(f"{name!r} {shape}" for name, shape in zip(examples, found, strict=True))
             raise ModelError(
-                f"The module's Python code takes another path for {given} than for the shapes that it was traced "
-                "with. Narrow shapes to one path, or branch with torch.cond."
+                f"The module takes another path for {given} than for the shapes that it was traced with, in its "
+                "code or in an operator such as adaptive pooling. Narrow shapes, or branch with torch.cond."
             )
 
 
-def _doubtful(program: ExportedProgram, ranges: Mapping[Any, Extent]) -> Iterator[_Sizes]:
+def _is_symbol(size: Any) -> bool:
+    return not isinstance(size, int) and size.is_Symbol
+
+
+def _at(size: Any, point: _Sizes) -> Any:
+    return size if isinstance(size, int) else size.xreplace(point)
+
+
+def _doubtful(guards: Sequence[Any], ranges: Mapping[Any, Extent]) -> Iterator[_Sizes]:
     least = {symbol: min(max(extent.low, 2), extent.high) for symbol, extent in ranges.items()}
     typical = {symbol: max(extent.typical, least[symbol]) for symbol, extent in ranges.items()}
     most = {symbol: extent.high for symbol, extent in ranges.items()}
     # That no size is 1 goes without saying in a trace.
     yield from (typical | {symbol: 1} for symbol, extent in ranges.items() if extent.low <= 1 <= extent.high)
-    values = [node.meta["val"] for node in program.graph.find_nodes(op="placeholder")]
-    environment = next(size for value in values for size in value.shape if not isinstance(size, int)).node.shape_env
-    for guard in dict.fromkeys(environment.replace(guard.expr) for guard in environment.guards):
+    for guard in guards:
         if guard.free_symbols <= ranges.keys():
             points = [
                 corner | {symbol: size}

@@ -9,12 +9,14 @@ import re
 import threading
 import weakref
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 import tensorkiln as tk
-from tensorkiln.pytorch.engines import Store
+from tensorkiln.pytorch.assumptions import Assumptions
+from tensorkiln.pytorch.engines import Ranges, Store
 from tensorkiln.pytorch.graphs import Graph
 from tensorkiln.pytorch.running import Contexts, Run
 from tensorkiln.pytorch.weights import Watch, locations
@@ -48,13 +50,26 @@ def backend(
         return module.forward
 
 
+@dataclass(frozen=True)
+class _Built:
+    contexts: Contexts
+    ranges: Ranges
+    assumptions: Assumptions
+
+    def takes(self, shapes: Sequence[Sequence[int]]) -> bool:
+        return all(
+            least <= size <= most
+            for shape, own in zip(shapes, self.ranges.values(), strict=True)
+            for size, least, _, most in zip(shape, *own, strict=True)
+        ) and self.assumptions.hold_for(shapes)
+
+
 class _Instance:
     """The engines for one set of weights. torch gives modules of the same class the same graph."""
 
     def __init__(self) -> None:
         self.is_freed = False
-        self.engines: list[tuple[list[list[list[int]]], Contexts]] = []
-        """Each with its inputs' min, opt and max."""
+        self.engines: list[_Built] = []
         self.runs: dict[object, Run | None] = {}
         free = weakref.WeakMethod(self._free)
         self.watch = Watch(lambda: method() if (method := free()) else None)
@@ -85,8 +100,8 @@ class _Compiled:
         weights = [args[at] for at in places]
         instance = instances.get(locations(weights))
         run = None
-        if instance is not None and (runs := instance.runs) and instance.watch.is_current(weights):
-            run = runs.get(self._signature(args, inputs))
+        if instance is not None and not instance.is_freed and instance.watch.is_current(weights):
+            run = instance.runs.get(self._signature(args, inputs))
         if run is None and not (self._is_refused and not instances):
             with _building:
                 run = self._prepare(args)
@@ -148,9 +163,9 @@ class _Compiled:
 
     def _engine(self, instance: _Instance, args: Sequence[Any], inputs: Sequence[int]) -> Contexts | None:
         graph = self._graph
-        for profiles, contexts in instance.engines:
-            if all(_fits(args[at].shape, profile) for at, profile in zip(inputs, profiles, strict=True)):
-                return contexts
+        for built in instance.engines:
+            if built.takes([args[at].shape for at in inputs]):
+                return built.contexts
         if self._is_refused:
             return None
         profiles = [graph.profile(at, args[at].shape) for at in inputs]
@@ -158,14 +173,11 @@ class _Compiled:
         names = [name if names.count(name) == 1 else f"{name}:{at}" for name, at in zip(names, inputs, strict=True)]
         outputs = [f"result:{at}" for at in graph.computed]
         shapes = dict(zip(names, profiles, strict=True))
-        engine = self._store.engine(graph.trace(args, inputs), instance.watch.digests, shapes, outputs, graph.device)
+        program = graph.trace(args, inputs)
+        engine, assumptions = self._store.engine(program, instance.watch.digests, shapes, outputs, graph.device)
         contexts = Contexts(engine)
-        instance.engines.append((profiles, contexts))
+        instance.engines.append(_Built(contexts, shapes, assumptions))
         return contexts
-
-
-def _fits(shape: Sequence[int], profile: Sequence[Sequence[int]]) -> bool:
-    return all(least <= size <= most for size, least, _, most in zip(shape, *profile, strict=True))
 
 
 def _warn(module: torch.fx.GraphModule, outcome: str, reason: str) -> None:

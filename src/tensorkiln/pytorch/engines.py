@@ -17,6 +17,7 @@ import tensorkiln as tk
 from tensorkiln.backends.selection import select_backend
 from tensorkiln.options import DEFAULT_LEVEL, Options
 from tensorkiln.pytorch import exporting, weights
+from tensorkiln.pytorch.assumptions import Assumptions
 from tensorkiln.tuning.cache import default_folder
 from tensorkiln.tuning.sources import TacticSources
 
@@ -68,31 +69,35 @@ class Store:
         shapes: Ranges,
         outputs: Sequence[str],
         device: torch.device,
-    ) -> tk.Engine:
+    ) -> tuple[tk.Engine, Assumptions]:
         """`digests` are those of the program's weights, and `shapes` has all its inputs in order."""
-        name, threads = "cpu" if device.type == "cpu" else str(device), torch.get_num_threads()
+        name = "cpu" if device.type == "cpu" else str(device)
         path = self._folder / self._key(program, digests, shapes, name)
+        inputs = {
+            port: [axis for axis, size in enumerate(least) if size != most[axis]]
+            for port, (least, _, most) in shapes.items()
+        }
         # What an operator from elsewhere does can change without its name changing.
         is_known = all(str(node.target).startswith(("aten.", "prims.")) for node in exporting.operator_nodes(program))
-        if is_known:
-            with contextlib.suppress(tk.EngineError):
-                engine = tk.load(path, device=name, threads=threads)
-                log.info("Loaded the engine %s", path)
-                return engine
-        inputs = {
-            name: [axis for axis, size in enumerate(least) if size != most[axis]]
-            for name, (least, _, most) in shapes.items()
-        }
-        with exporting.onnx_file(program, inputs, outputs) as (model, _):
-            engine = tk.build(model, device=name, shapes=shapes, **self._options)
+        engine = _cached(path, name) if is_known else None
+        if engine is not None:
+            log.info("Loaded the engine %s", path)
+            # Only converting shows what is assumed about dynamic sizes.
+            if not any(inputs.values()):
+                return engine, Assumptions(program)
+        with exporting.onnx_file(program, inputs, outputs) as (model, converted):
+            return engine or self._build(model, shapes, name, path), Assumptions(converted)
+
+    def _build(self, model: Path, shapes: Ranges, device: str, path: Path) -> tk.Engine:
+        engine = tk.build(model, device=device, shapes=shapes, **self._options)
         log.info("Built an engine for %s", shapes)
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
             engine.save(path)
-            return tk.load(path, device=name, threads=threads)
         except (OSError, tk.EngineError) as error:
             log.warning("The engine will be built again next time, as it can't be cached: %s", error)
             return engine
+        return _cached(path, device) or engine
 
     def _key(self, program: ExportedProgram, digests: Iterable[bytes], shapes: Ranges, device: str) -> str:
         backend = select_backend(device)
@@ -107,6 +112,12 @@ class Store:
             (tk.__version__, torch.__version__, _version("onnxscript")),
         )
         return hashlib.sha256(repr(parts).encode()).hexdigest()
+
+
+def _cached(path: Path, device: str) -> tk.Engine | None:
+    with contextlib.suppress(tk.EngineError):
+        return tk.load(path, device=device, threads=torch.get_num_threads())
+    return None
 
 
 def _kind(node: torch.fx.Node) -> object:

@@ -29,8 +29,8 @@ _ADVICE = {
 _TERMINAL_COLOURS = re.compile(r"\x1b\[[\d;]*m")
 
 
-class _AttentionWithHeads(torch.overrides.TorchFunctionMode):
-    """The ONNX exporter takes attention only in four dimensions."""
+class _Respelling(torch.overrides.TorchFunctionMode):
+    """The ONNX exporter takes attention only in four dimensions, and a squeeze only if it removes one."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch.nn.functional.scaled_dot_product_attention and len(args) >= 3:
@@ -38,7 +38,10 @@ class _AttentionWithHeads(torch.overrides.TorchFunctionMode):
             if rank < 4:
                 padded = [tensor[(None,) * (4 - tensor.ndim)] for tensor in args[:3]]
                 return func(*padded, *args[3:], **kwargs or {})[(0,) * (4 - rank)]
-        return func(*args, **kwargs or {})
+        result = func(*args, **kwargs or {})
+        if func in (torch.squeeze, torch.Tensor.squeeze) and args and result.ndim == args[0].ndim:
+            return args[0]
+        return result
 
 
 class _Flat(torch.nn.Module):
@@ -47,7 +50,7 @@ class _Flat(torch.nn.Module):
         self.module, self.function, self.training = module, function, False
 
     def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        with _AttentionWithHeads():
+        with _Respelling():
             return tuple(self.function(*tensors))
 
 
