@@ -1,6 +1,7 @@
 """Building from PyTorch modules, and running under torch.compile."""
 
 import concurrent.futures
+import functools
 import gc
 import logging
 import re
@@ -20,6 +21,16 @@ pytest.importorskip("onnxscript")
 
 ROOT = Path(__file__).parents[1]
 nn = torch.nn
+
+
+@pytest.fixture(scope="module", autouse=True)
+def one_onnx_registry():
+    """torch takes most of a second to make the same table for each export."""
+    from torch.onnx._internal.exporter._registration import ONNXRegistry
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(ONNXRegistry, "from_torchlib", staticmethod(functools.cache(ONNXRegistry.from_torchlib)))
+        yield
 
 
 @pytest.fixture(autouse=True)
