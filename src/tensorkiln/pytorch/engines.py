@@ -1,0 +1,132 @@
+"""Building a traced graph's engine, or finding it on disk as `engines-1/KEY` in the cache."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import importlib.metadata
+import logging
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import torch
+from torch.export import ExportedProgram
+
+import tensorkiln as tk
+from tensorkiln.backends.selection import select_backend
+from tensorkiln.options import DEFAULT_LEVEL, Options
+from tensorkiln.pytorch import exporting, weights
+from tensorkiln.pytorch.assumptions import Assumptions
+from tensorkiln.tuning.cache import default_folder
+from tensorkiln.tuning.sources import TacticSources
+
+log = logging.getLogger(__name__)
+
+Ranges: TypeAlias = Mapping[str, Sequence[Sequence[int]]]
+"""By input, its min, opt and max."""
+
+_DEFAULTS: Mapping[str, Any] = {
+    "precision": "fp32",
+    "tf32": True,
+    "workspace": None,
+    "optimization_level": DEFAULT_LEVEL,
+    "tactic_sources": None,
+    "cache_dir": None,
+    "progress": False,
+}
+
+
+class Store:
+    """Makes engines with one set of `build`'s options. Raises BuildError if they are wrong."""
+
+    def __init__(self, options: Mapping[str, Any]) -> None:
+        if unknown := [name for name in options if name not in _DEFAULTS]:
+            raise tk.BuildError(
+                f"torch.compile's option {unknown[0]!r} is not one of tensorkiln's: {', '.join(_DEFAULTS)}. "
+                "For other build options, use tensorkiln.build(module, example_inputs=...)."
+            )
+        self._options = own = {**_DEFAULTS, **options}
+        checked = Options(
+            precision=own["precision"],
+            workspace=own["workspace"],
+            level=own["optimization_level"],
+            cache_dir=own["cache_dir"],
+            sources=TacticSources(own["tactic_sources"]),
+        )
+        if checked.precision in ("int8", "fp8"):
+            raise tk.BuildError(
+                f"{checked.precision} needs calibration data, which torch.compile can't pass on. "
+                "Use tensorkiln.build(module, example_inputs=..., calibration=...)."
+            )
+        self._flags = (checked.precision, bool(own["tf32"]), checked.tuning_flags)
+        self._folder = Path(own["cache_dir"] or default_folder(), "engines-1")
+
+    def engine(
+        self,
+        program: ExportedProgram,
+        digests: Iterable[bytes],
+        shapes: Ranges,
+        outputs: Sequence[str],
+        device: torch.device,
+    ) -> tuple[tk.Engine, Assumptions]:
+        """`digests` are those of the program's weights, and `shapes` has all its inputs in order."""
+        name = "cpu" if device.type == "cpu" else str(device)
+        path = self._folder / self._key(program, digests, shapes, name)
+        inputs = {
+            port: [axis for axis, size in enumerate(least) if size != most[axis]]
+            for port, (least, _, most) in shapes.items()
+        }
+        # What an operator from elsewhere does can change without its name changing.
+        is_known = all(str(node.target).startswith(("aten.", "prims.")) for node in exporting.operator_nodes(program))
+        engine = _cached(path, name) if is_known else None
+        if engine is not None:
+            log.info("Loaded the engine %s", path)
+            # Only converting shows what is assumed about dynamic sizes.
+            if not any(inputs.values()):
+                return engine, Assumptions(program)
+        with exporting.onnx_file(program, inputs, outputs) as (model, converted):
+            return engine or self._build(model, shapes, name, path), Assumptions(converted)
+
+    def _build(self, model: Path, shapes: Ranges, device: str, path: Path) -> tk.Engine:
+        engine = tk.build(model, device=device, shapes=shapes, **self._options)
+        log.info("Built an engine for %s", shapes)
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            engine.save(path)
+        except (OSError, tk.EngineError) as error:
+            log.warning("The engine will be built again next time, as it can't be cached: %s", error)
+            return engine
+        return _cached(path, device) or engine
+
+    def _key(self, program: ExportedProgram, digests: Iterable[bytes], shapes: Ranges, device: str) -> str:
+        backend = select_backend(device)
+        modules = [module for module in program.graph_module.modules() if isinstance(module, torch.fx.GraphModule)]
+        constants = [value for value in program.constants.values() if isinstance(value, torch.Tensor)]
+        parts = (
+            [(module.code, [_kind(node) for node in module.graph.nodes]) for module in modules],
+            [*digests, *map(weights.digest, constants)],
+            shapes,
+            self._flags,
+            (backend.target, backend.device_id),
+            (tk.__version__, torch.__version__, _version("onnxscript")),
+        )
+        return hashlib.sha256(repr(parts).encode()).hexdigest()
+
+
+def _cached(path: Path, device: str) -> tk.Engine | None:
+    with contextlib.suppress(tk.EngineError):
+        return tk.load(path, device=device, threads=torch.get_num_threads())
+    return None
+
+
+def _kind(node: torch.fx.Node) -> object:
+    """What the code does not show: autocast changes types, and strides decide whether a reshape is a view."""
+    value = node.meta.get("val")
+    return (value.dtype, value.stride()) if isinstance(value, torch.Tensor) else None
+
+
+def _version(package: str) -> str | None:
+    with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+        return importlib.metadata.version(package)
+    return None
