@@ -9,12 +9,14 @@ import sys
 import click
 
 from tensorkiln._version import __version__
+from tensorkiln.cli.batch import batch
 from tensorkiln.cli.bench import bench
 from tensorkiln.cli.bridge import bridge
 from tensorkiln.cli.build import build
 from tensorkiln.cli.doctor import doctor
 from tensorkiln.cli.inspect import inspect
 from tensorkiln.cli.run import run
+from tensorkiln.cli.serve import serve
 from tensorkiln.cli.shim import shim, shimmed_arguments
 from tensorkiln.cli.trtexec import trtexec
 from tensorkiln.cli.verify import verify
@@ -34,7 +36,7 @@ def command() -> None:
     """Compile ONNX models into fast engines for NVIDIA GPUs and CPUs, and run them."""
 
 
-for _subcommand in (build, run, bench, inspect, verify, doctor, shim, trtexec, bridge):
+for _subcommand in (build, run, bench, batch, serve, inspect, verify, doctor, shim, trtexec, bridge):
     command.add_command(_subcommand)
 
 

@@ -1,0 +1,63 @@
+"""What `batch` and `serve` share. They import Ray only when they run, as it is optional and slow to load."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+
+import click
+
+from tensorkiln.cli import options
+from tensorkiln.errors import Error
+
+
+def _check_plugins(_context: click.Context, _option: click.Parameter, paths: Sequence[str]) -> Sequence[str]:
+    options.run_plugins(paths)
+    return paths
+
+
+_OPTIONS = (
+    click.option(
+        "--address",
+        metavar="HOST:PORT",
+        help="A Ray cluster that this machine is a node of, or auto. The default starts Ray here, on loopback.",
+    ),
+    click.option(
+        "--batch-size",
+        type=click.IntRange(min=1),
+        metavar="ROWS",
+        help="The most rows to stack into one run. The default is the most that the engine takes.",
+    ),
+    click.option(
+        "--device",
+        metavar="DEVICE",
+        help="cpu, cuda, or one that the engine was built for. The default is the GPUs, if there are any.",
+    ),
+    click.option(
+        "--threads", type=click.IntRange(min=1), help="For each CPU engine. The default shares out every core."
+    ),
+    click.option(
+        "--plugins",
+        multiple=True,
+        callback=_check_plugins,
+        metavar="FILE.py",
+        help="Run this file first, here and in each worker, to register custom operators.",
+    ),
+)
+
+
+def cluster_options(command: options.Command) -> options.Command:
+    for option in reversed(_OPTIONS):
+        command = option(command)
+    return command
+
+
+@contextlib.contextmanager
+def needing_ray() -> Iterator[None]:
+    try:
+        yield
+    except ImportError as error:
+        raise Error(
+            f"This command needs Ray, with Data and Serve, but {error.name or 'part of it'} is not installed. "
+            'Run: pip install "tensorkiln[ray]"'
+        ) from None

@@ -1,0 +1,1 @@
+"""Running files of rows through Ray Data."""

@@ -1,0 +1,1 @@
+"""Answering the Open Inference Protocol from a Ray Serve deployment."""
