@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import logging
 import os
+import secrets
 import signal
 import socket
 from collections.abc import Iterator
@@ -70,7 +71,15 @@ def connected(address: str | None) -> Iterator[None]:
     if address is not None:
         _check_reachable(address)
     options = {"address": "local", **node_options()} if address is None else {"address": address}
-    with confined():
+    defaults = {"RAY_BACKEND_LOG_LEVEL": "fatal"}
+    if address is None:
+        defaults["RAY_AUTH_TOKEN"] = secrets.token_hex(32)  # Else Ray would leave one in the home folder.
+    with (
+        mock.patch.dict(os.environ, defaults | dict(os.environ)),
+        # Ray would print on standard output about every actor that it restarts or stops.
+        mock.patch("ray._private.worker._worker_logs_enabled", False),
+        confined(),
+    ):
         try:
             try:
                 ray.init(**options, logging_level=logging.CRITICAL, log_to_driver=False)

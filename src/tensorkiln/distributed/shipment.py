@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,6 +17,8 @@ from tensorkiln.distributed.signature import Signature
 from tensorkiln.errors import PluginError
 from tensorkiln.plan import archive
 from tensorkiln.runtime.engine import Engine
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -57,5 +60,8 @@ class Model:
     def ship(self, count: int | None, threads: int | None) -> Shipment:
         nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
         placement = place(nodes, self._devices, count, threads)
+        resource, each = ("GPU", 1) if placement.threads is None else ("CPU", placement.threads)
+        if (free := ray.available_resources().get(resource, 0)) < placement.count * each:
+            log.warning("Only %g of Ray's %ss are free, so engines will wait for other work to end.", free, resource)
         engine = Engine(self._bundle, path=self.path, device=placement.device, threads=placement.threads)
         return Shipment(ray.put(engine), self.signature, self._plugins, placement)

@@ -21,8 +21,6 @@ from tensorkiln.errors import Error, InputError
 
 log = logging.getLogger(__name__)
 
-_RETRIES = 3
-
 
 @dataclass(frozen=True)
 class _Report:
@@ -42,20 +40,20 @@ class _Actor:
 
     def _run(self, part: Part) -> _Report:
         try:
-            self._worker = self._worker or Worker(self._shipment.unpack(), self._shipment.signature, self._kept)
-            self._writer.check_visible(part)
-            self._writer.write(part, self._worker.run(part))
+            with self._writer.attempt(part):
+                self._worker = self._worker or Worker(self._shipment.unpack(), self._shipment.signature, self._kept)
+                self._writer.write(part, self._worker.run(part))
         except Error as error:
             return _Report(error)
         return _Report(rows_interact=self._worker.runner.rows_interact)
 
 
 def run_parts(parts: Sequence[Part], shipment: Shipment, kept: pa.Schema, writer: Writer) -> Iterator[Error | None]:
-    """As each part ends, None, or why its file could not be read. Raises Error for what would fail every part."""
+    """As each part ends, None, or why it could not be run. Raises Error for what would fail every part."""
     context = ray.data.DataContext.get_current()
     context.enable_progress_bars = context.print_on_execution_start = False
     logging.getLogger("ray.data").setLevel(logging.CRITICAL)
-    options: dict[str, Any] = {"max_restarts": -1, "max_task_retries": _RETRIES, **shipment.placement.resources}
+    options: dict[str, Any] = shipment.placement.resources
     pool = ray.data.ActorPoolStrategy(size=min(shipment.placement.count, len(parts)), max_tasks_in_flight_per_actor=2)
     todo = ray.data.from_items([{"part": pickle.dumps(part)} for part in parts], override_num_blocks=len(parts))
     done = todo.map_batches(_Actor, fn_constructor_args=(shipment, kept, writer), compute=pool, **options)

@@ -6,6 +6,7 @@ A part's file has a fixed name and appears whole, so a part that is run twice st
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 from collections.abc import Iterator, Sequence
@@ -16,9 +17,10 @@ import pyarrow.parquet as pq
 
 from tensorkiln import files
 from tensorkiln.distributed.batch.sources import ERROR, FILE, ROW, Part, Source, reading
-from tensorkiln.errors import Error
+from tensorkiln.errors import Error, InputError
 
 _JOB, _SUCCESS = "_job.json", "_SUCCESS"
+_MOST_TRIES = 3
 
 
 class Results:
@@ -51,6 +53,8 @@ class Results:
             except FileExistsError:
                 self._check_job()
             (self._folder / _SUCCESS).unlink(missing_ok=True)
+            for stale in self._folder.glob(".part-*.tries"):
+                stale.unlink(missing_ok=True)
 
     def writer(self) -> Writer:
         return Writer(self._folder)
@@ -91,10 +95,25 @@ class Writer:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
 
-    def check_visible(self, part: Part) -> None:
+    @contextlib.contextmanager
+    def attempt(self, part: Part) -> Iterator[None]:
+        """Ray retries a dead worker's part for ever, so tries are counted, in a file that only a death leaves."""
         for path in (part.source.path, self._folder / _JOB):
             if not os.access(path, os.F_OK):
                 raise Error(f"A worker can't see {str(path)!r}. Use folders that every node has at the same path.")
+        tries = self._folder / f".{_part_path(self._folder, part).stem}.tries"
+        with files.writing("the results", self._folder, Error), tries.open("ab") as stream:
+            stream.write(b".")
+            count = stream.tell()
+        try:
+            if count > _MOST_TRIES:
+                raise InputError(
+                    f"{part.source.name}, rows {part.start} to {part.stop - 1}: {_MOST_TRIES} workers died on these. "
+                    "Check their memory and any plugins, and run the command again."
+                )
+            yield
+        finally:
+            tries.unlink(missing_ok=True)
 
     def write(self, part: Part, table: pa.Table) -> None:
         path = _part_path(self._folder, part)

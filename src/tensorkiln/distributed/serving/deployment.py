@@ -58,11 +58,12 @@ class Replicas:
         self._warned = False
 
     async def send(self, requests: Sequence[Tensors]) -> Sequence[Answer]:
-        answers: Sequence[Answer]
         try:
-            answers, rows_interact = await self._handle.run.remote(requests)
+            reply: tuple[list[Answer], bool] = await self._handle.run.remote(requests)
         except (ray.exceptions.RayError, RayServeException) as error:
+            log.warning("A replica failed: %s", _cause(error))
             raise Error(f"A replica failed: {_cause(error)}") from None
+        answers, rows_interact = reply
         if rows_interact and not self._warned:
             log.warning("%s", ROWS_INTERACT)
             self._warned = True
