@@ -87,6 +87,7 @@ def deployed(name: str, shipment: Shipment) -> Iterator[Replicas]:
         ray_actor_options=shipment.placement.resources,
         max_ongoing_requests=_BATCHES_PER_REPLICA,
         max_constructor_retry_count=3,
+        health_check_period_s=2,
         graceful_shutdown_wait_loop_s=0.1,
         logging_config={"enable_access_log": False},
     )(Replica)

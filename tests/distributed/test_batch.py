@@ -1,0 +1,222 @@
+"""`tensorkiln batch`, with its parts run in this process and not on a cluster."""
+
+import contextlib
+import socket
+from pathlib import Path
+
+import pytest
+
+pytest.importorskip("ray")
+
+import ml_dtypes
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import ray
+from ray.data.extensions import ArrowTensorArray
+
+import tensorkiln as tk
+from tensorkiln.cli import command
+from tensorkiln.distributed import cluster
+from tensorkiln.distributed.batch import columns, job, sources
+from tensorkiln.distributed.batch.reader import Reader
+from tensorkiln.distributed.batch.results import Results
+from tensorkiln.distributed.batch.worker import Worker
+from tensorkiln.distributed.signature import Signature
+from tensorkiln.dtypes import DType
+from tests.distributed import engines
+
+X = np.arange(40 * 6, dtype=np.float32).reshape(40, 2, 3)
+
+
+@pytest.fixture
+def ran(monkeypatch, tmp_path):
+    """The numbers of the parts that have been run."""
+    numbers = []
+
+    def run_parts(parts, shipment, kept, writer):
+        worker = Worker(shipment.unpack(), shipment.signature, kept)
+        for part in parts:
+            numbers.append(part.number)
+            try:
+                with writer.attempt(part):
+                    writer.write(part, worker.run(part))
+                yield None
+            except tk.InputError as error:
+                yield error
+
+    monkeypatch.setattr(job, "run_parts", run_parts)
+    monkeypatch.setattr(cluster, "connected", contextlib.nullcontext)
+    monkeypatch.setattr(ray, "nodes", lambda: [{"Alive": True, "Resources": {"CPU": 1}}])
+    monkeypatch.setattr(ray, "available_resources", lambda: {"CPU": 1})
+    for name in ("put", "get"):
+        monkeypatch.setattr(ray, name, lambda value: value)
+    monkeypatch.chdir(tmp_path)
+    Path("in").mkdir()
+    engines.scaler().save("scaler.engine")
+    engines.negator().save("negator.engine")
+    Path("none.py").touch()  # This process has the plugin already.
+    return numbers
+
+
+def batch(engine="scaler", output="out"):
+    command(["batch", f"{engine}.engine", "-i", "in", "-o", output, "--plugins", "none.py"], standalone_mode=False)
+    return pq.read_table(output)
+
+
+def write(name="a", **own):
+    pq.write_table(pa.table({"x": X.tolist(), "k": [2] * 40} | own), f"in/{name}.parquet")
+
+
+def contents():
+    return {path.name: path.read_bytes() for path in Path("out").iterdir()}
+
+
+@pytest.mark.parametrize(
+    "column",
+    [
+        lambda: X.tolist(),
+        lambda: X[:, None].tolist(),
+        lambda: X.reshape(40, 6).astype(int).tolist(),
+        lambda: pa.FixedSizeListArray.from_arrays(X.ravel(), 6),
+        lambda: pa.FixedShapeTensorArray.from_numpy_ndarray(X),
+        lambda: pa.FixedShapeTensorArray.from_numpy_ndarray(X.swapaxes(1, 2).copy().swapaxes(1, 2)),
+        lambda: ArrowTensorArray.from_numpy(X),
+    ],
+    ids=["nested", "batches of one", "flat integers", "fixed size", "tensors", "permuted tensors", "Ray's tensors"],
+)
+def test_each_spelling_of_a_column(ran, column):
+    write(x=column(), id=range(40))
+    table = batch()
+    assert table.column_names == ["id", "y", "twice", "_file", "_row", "_error"]
+    assert table["y"].to_pylist() == (X * 2).tolist()
+    assert table["id"].to_pylist() == table["_row"].to_pylist() == list(range(40))
+
+
+def test_npy_files_and_rows_of_different_lengths(ran):
+    Path("in/b").mkdir()
+    np.save("in/a.npy", X[:, 0])
+    np.save("in/b/one.npy", np.ones(5))
+    pq.write_table(
+        pa.table({"x": ArrowTensorArray.from_numpy([np.ones(1), np.ones(2)]), "id": ["p", "q"]}), "in/c.parquet"
+    )
+    table = batch("negator")
+    assert table["y"].to_pylist() == [*(-X[:, 0]).tolist(), [-1] * 5, [-1], [-1, -1]]
+    assert table["_file"].to_pylist()[39:] == ["a.npy", "b/one.npy", "c.parquet", "c.parquet"]
+    assert table["id"].to_pylist() == [None] * 41 + ["p", "q"]
+
+
+def test_an_output_without_rows_comes_whole_for_each_row(ran):
+    engine = engines.build("main (float[1, 3] x) => (int64[2, n] y) { y = NonZero(x) }")
+    engine.save("finder.engine")
+    np.save("in/a.npy", np.array([[0, 1, 1], [0, 0, 0], [1, 0, 0]], "f"))
+    assert batch("finder")["y"].to_pylist() == [[[0, 0], [1, 2]], [[], []], [[0], [0]]]
+
+
+def test_bad_rows_are_reported_and_the_rest_are_run(ran):
+    x, k = X.tolist(), [2.0] * 40
+    x[0], x[1][0][0], x[2][1], x[3][0][0], x[4] = None, None, [1.0], 1e300, [[1.0, 2.0]] * 3
+    k[5], k[6], k[7] = 2.5, 2.0**40, None
+    write(x=x, k=k)
+    with pytest.raises(tk.InputError, match="8 of 40 rows are bad"):
+        batch()
+    table = pq.read_table("out")
+    reasons = ["null", "null", "different lengths", "1e+300", "size 3 on axis 1", "2.5", "1099511627776", "null"]
+    for error, reason in zip(table["_error"].to_pylist(), reasons, strict=False):
+        assert reason in error
+    assert table["y"].to_pylist() == [None] * 8 + (X[8:] * 2).tolist()
+
+
+def test_a_damaged_file_loses_no_other(ran):
+    write("a")
+    write("b")
+    with Path("in/a.parquet").open("r+b") as stream:
+        stream.seek(4)
+        stream.write(b"\xff" * 64)
+    with pytest.raises(tk.InputError, match=r"3 of 6 parts were not run.*\n.*a\.parquet"):
+        batch()
+    assert pq.read_table("out")["_file"].to_pylist() == ["b.parquet"] * 40
+    assert "_SUCCESS" not in contents()
+
+
+def test_the_same_job_is_finished_and_another_is_refused(ran):
+    write()
+    whole = batch()
+    Path("out/part-00000001.parquet").unlink()
+    assert batch() == whole
+    assert ran == [0, 1, 2, 1]
+    before = contents()
+    with pytest.raises(tk.Error, match="another job: its engine and plugins differ"):
+        batch("negator")
+    write("b")
+    with pytest.raises(tk.Error, match="another job: its input files differ"):
+        batch()
+    assert contents() == before
+
+
+def test_a_folder_with_other_files_is_refused(ran):
+    write()
+    Path("out").mkdir()
+    Path("out/part-00000000.parquet").write_text("precious")
+    with pytest.raises(tk.Error, match="already holds 'part-00000000"):
+        batch()
+    assert contents() == {"part-00000000.parquet": b"precious"}
+    with pytest.raises(tk.Error, match="within the input"):
+        batch(output="in/out")
+
+
+@pytest.mark.parametrize(
+    ("prepare", "message"),
+    [
+        (lambda: None, "has no rows"),
+        (Path("in").rmdir, "no such file or folder"),
+        (lambda: Path("in/a.parquet").write_text("text"), r"Can't read .*a\.parquet"),
+        (lambda: pq.write_table(pa.table({"x": [1]}), "in/a.parquet"), "needs one column for the input 'k'"),
+        (lambda: write(k=["two"] * 40), "Column 'k' .* is string"),
+        (lambda: write(y=range(40)), "has a column 'y', which the results need"),
+        (lambda: (write(id=range(40)), write("b", id=["text"] * 40)), "disagree on a column"),
+        (lambda: np.save("in/a.npy", X), "several inputs"),
+    ],
+)
+def test_unusable_inputs_are_refused_before_anything_is_written(ran, prepare, message):
+    prepare()
+    with pytest.raises(tk.InputError, match=message):
+        batch()
+    assert not Path("out").exists()
+
+
+def test_a_part_that_keeps_killing_workers_is_given_up(tmp_path):
+    source = sources.Source(tmp_path, "a.npy", 16, 0, 0)
+    part = sources.Part(0, source, 0, 16)
+    results = Results(tmp_path / "out", "digest", [source], [part])
+    results.claim()
+    unfinished = [results.writer().attempt(part) for _ in range(3)]
+    for attempt in unfinished:
+        attempt.__enter__()
+    with pytest.raises(tk.InputError, match="rows 0 to 15: 3 workers died"), results.writer().attempt(part):
+        pass
+
+
+@pytest.mark.parametrize("group_rows", [1, 7, 16, 100])
+def test_parts_can_be_read_in_any_order(tmp_path, group_rows):
+    pq.write_table(pa.table({"x": np.arange(100.0)}), tmp_path / "a.parquet", row_group_size=group_rows)
+    signature = Signature(engines.negator(), None)
+    parts = sources.cut(sources.survey(str(tmp_path), signature)[0], signature)
+    reader = Reader(signature.inputs)
+    for part in (parts[number] for number in (0, 1, 3, 3, 6, 2, 5, 4, 0)):
+        assert [row["x"].item() for row in reader.read(part)[0]] == list(range(part.start, part.stop))
+
+
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16, np.bool_, np.uint64])
+def test_each_type_of_output_can_be_stored(tmp_path, dtype):
+    column = columns.write_column([None, np.ones((1, 2), dtype), np.zeros((0, 2), dtype)], DType.of(dtype), 2)
+    pq.write_table(pa.table({"y": column}), tmp_path / "y.parquet")
+    assert pq.read_table(tmp_path / "y.parquet")["y"].to_pylist() == [None, [[1, 1]], []]
+
+
+def test_a_wrong_address_is_refused_at_once():
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        for address, message in (("head", "HOST:PORT"), (f"127.0.0.1:{deaf.getsockname()[1]}", "connection refused")):
+            with pytest.raises(tk.Error, match=message), cluster.connected(address):
+                pass
