@@ -26,6 +26,8 @@ from tensorkiln.distributed.signature import Signature
 from tensorkiln.dtypes import DType
 from tests.distributed import engines
 
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:ray")
+
 X = np.arange(40 * 6, dtype=np.float32).reshape(40, 2, 3)
 
 
@@ -75,18 +77,18 @@ def contents():
 @pytest.mark.parametrize(
     "column",
     [
-        lambda: X.tolist(),
-        lambda: X[:, None].tolist(),
-        lambda: X.reshape(40, 6).astype(int).tolist(),
-        lambda: pa.FixedSizeListArray.from_arrays(X.ravel(), 6),
-        lambda: pa.FixedShapeTensorArray.from_numpy_ndarray(X),
-        lambda: pa.FixedShapeTensorArray.from_numpy_ndarray(X.swapaxes(1, 2).copy().swapaxes(1, 2)),
-        lambda: ArrowTensorArray.from_numpy(X),
+        X.tolist(),
+        X[:, None].tolist(),
+        X.reshape(40, 6).astype(int).tolist(),
+        pa.FixedSizeListArray.from_arrays(X.ravel(), 6),
+        pa.FixedShapeTensorArray.from_numpy_ndarray(X),
+        pa.FixedShapeTensorArray.from_numpy_ndarray(X.swapaxes(1, 2).copy().swapaxes(1, 2)),
+        ArrowTensorArray.from_numpy(X),
     ],
     ids=["nested", "batches of one", "flat integers", "fixed size", "tensors", "permuted tensors", "Ray's tensors"],
 )
 def test_each_spelling_of_a_column(ran, column):
-    write(x=column(), id=range(40))
+    write(x=column, id=range(40))
     table = batch()
     assert table.column_names == ["id", "y", "twice", "_file", "_row", "_error"]
     assert table["y"].to_pylist() == (X * 2).tolist()

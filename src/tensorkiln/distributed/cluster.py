@@ -71,11 +71,10 @@ def connected(address: str | None) -> Iterator[None]:
     if address is not None:
         _check_reachable(address)
     options = {"address": "local", **node_options()} if address is None else {"address": address}
-    defaults = {"RAY_BACKEND_LOG_LEVEL": "fatal"}
-    if address is None:
-        defaults["RAY_AUTH_TOKEN"] = secrets.token_hex(32)  # Else Ray would leave one in the home folder.
+    # Without a token of its own, a new cluster leaves one in the home folder.
+    token = {"RAY_AUTH_TOKEN": secrets.token_hex(32)} if address is None else {}
     with (
-        mock.patch.dict(os.environ, defaults | dict(os.environ)),
+        mock.patch.dict(os.environ, token),
         # Ray would print on standard output about every actor that it restarts or stops.
         mock.patch("ray._private.worker._worker_logs_enabled", False),
         confined(),

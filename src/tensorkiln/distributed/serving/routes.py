@@ -22,7 +22,7 @@ from tensorkiln.distributed.serving import protocol
 from tensorkiln.distributed.serving.batcher import Batcher
 from tensorkiln.distributed.serving.metrics import Metrics
 from tensorkiln.distributed.signature import Signature, Tensors
-from tensorkiln.errors import Error, InputError
+from tensorkiln.errors import Error, InputError, PluginError
 
 _BODY_TIMEOUT_S = 60
 
@@ -114,7 +114,7 @@ class Routes:
             body = await self._read(request)
             inference = protocol.decode(body, request.headers.get(protocol.HEADER_LENGTH), self._signature)
             results = await self._batcher.run(inference.inputs)
-        except InputError as error:
+        except (InputError, PluginError) as error:
             raise HTTPException(HTTPStatus.BAD_REQUEST, str(error)) from None
         except Error as error:
             raise HTTPException(HTTPStatus.INTERNAL_SERVER_ERROR, str(error)) from None
