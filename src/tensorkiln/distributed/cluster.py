@@ -25,6 +25,7 @@ _ENVIRONMENT = {
     # Despite its name, this holds on Linux too. Without it, Ray swaps loopback for the address that routes to 8.8.8.8.
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     "RAY_enable_metrics_collection": "0",
+    "RAY_worker_niceness": "0",  # At Ray's 15, engines get almost nothing of a busy machine.
 }
 
 
