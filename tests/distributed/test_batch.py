@@ -3,6 +3,7 @@
 import contextlib
 import socket
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -156,6 +157,15 @@ def test_the_same_job_is_finished_and_another_is_refused(ran):
     assert contents() == before
 
 
+def test_a_job_that_fails_at_once_leaves_the_folder_free(ran, monkeypatch):
+    write()
+    with monkeypatch.context() as patch:
+        patch.setattr(Worker, "run", mock.Mock(side_effect=tk.DeviceError("no device")))
+        with pytest.raises(tk.DeviceError):
+            batch()
+    assert contents() == {}
+
+
 def test_a_folder_with_other_files_is_refused(ran):
     write()
     Path("out").mkdir()
@@ -190,13 +200,11 @@ def test_unusable_inputs_are_refused_before_anything_is_written(ran, prepare, me
 def test_a_part_that_keeps_killing_workers_is_given_up(tmp_path):
     source = sources.Source(tmp_path, "a.npy", 16, 0, 0)
     part = sources.Part(0, source, 0, 16)
-    results = Results(tmp_path / "out", "digest", [source], [part])
-    results.claim()
-    unfinished = [results.writer().attempt(part) for _ in range(3)]
-    for attempt in unfinished:
-        attempt.__enter__()
-    with pytest.raises(tk.InputError, match="rows 0 to 15: 3 workers died"), results.writer().attempt(part):
-        pass
+    with Results(tmp_path / "out", "digest", [source], [part]).claimed() as writer, contextlib.ExitStack() as open_ones:
+        for _ in range(3):
+            open_ones.enter_context(writer.attempt(part))
+        with pytest.raises(tk.InputError, match="rows 0 to 15: 3 workers died"), writer.attempt(part):
+            pass
 
 
 @pytest.mark.parametrize("group_rows", [1, 7, 16, 100])

@@ -73,10 +73,10 @@ def batch(
         progress = Progress(shown=not quiet)
         with cluster.connected(address):
             shipped = model.ship(workers, threads)
-            folder.claim()
-            progress.say(f"Starting {shipped.placement}")
-            ends = job.run_parts(missing, shipped, kept, folder.writer())
-            unread = [str(error) for error in progress.track(ends, "Running parts", len(missing)) if error]
+            with folder.claimed() as writer:
+                progress.say(f"Starting {shipped.placement}")
+                ends = job.run_parts(missing, shipped, kept, writer)
+                unread = [str(error) for error in progress.track(ends, "Running parts", len(missing)) if error]
         if unread:
             listed = _listed(iter(dict.fromkeys(unread)))[0]
             raise InputError(f"{len(unread)} of {len(parts)} parts were not run. The rest are in {output!r}.{listed}")

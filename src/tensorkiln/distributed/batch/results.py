@@ -44,7 +44,10 @@ class Results:
             raise Error(f"{str(self._folder)!r} already holds {foreign[0]!r}. Choose a new or empty folder.")
         return [part for part in self._parts if self._path(part).name not in names]
 
-    def claim(self) -> None:
+    @contextlib.contextmanager
+    def claimed(self) -> Iterator[Writer]:
+        """A run that makes the claim and then writes nothing gives it up, so that a mended job can use the folder."""
+        is_new = True
         with files.writing("the results", self._folder, Error):
             self._folder.mkdir(parents=True, exist_ok=True)
             try:
@@ -52,12 +55,15 @@ class Results:
                     json.dump(self._job, stream)
             except FileExistsError:
                 self._check_job()
+                is_new = False
             (self._folder / _SUCCESS).unlink(missing_ok=True)
             for stale in self._folder.glob(".part-*.tries"):
                 stale.unlink(missing_ok=True)
-
-    def writer(self) -> Writer:
-        return Writer(self._folder)
+        try:
+            yield Writer(self._folder)
+        finally:
+            if is_new and not any(self._folder.glob("*part-*")):
+                (self._folder / _JOB).unlink(missing_ok=True)
 
     def finish(self) -> None:
         if missing := self.missing():

@@ -70,12 +70,8 @@ class Replicas:
         return answers
 
     async def count_running(self) -> int:
-        try:
-            application = (await asyncio.to_thread(serve.status)).applications.get(self._name)
-        except (ray.exceptions.RayError, RayServeException):
-            return 0
-        deployments = application.deployments.values() if application else ()
-        return sum(count for each in deployments for state, count in each.replica_states.items() if state == "RUNNING")
+        statuses = await asyncio.to_thread(_statuses, self._name)
+        return sum(count for each in statuses for state, count in each.replica_states.items() if state == "RUNNING")
 
 
 @contextlib.contextmanager
@@ -97,7 +93,8 @@ def deployed(name: str, shipment: Shipment) -> Iterator[Replicas]:
             serve.start(proxy_location="Disabled")
             handle = serve.run(deployment.bind(shipment), name=name, route_prefix=None)
         except (RuntimeError, ray.exceptions.RayError, RayServeException) as error:
-            raise Error(f"The replicas can't start: {_cause(error)}") from None
+            messages = (each.message for each in _statuses(name))
+            raise Error(f"The replicas can't start: {_cause(''.join(messages) or error)}") from None
         yield Replicas(name, handle, shipment.placement.count)
     finally:
         with contextlib.suppress(ray.exceptions.RayError, RayServeException):
@@ -107,7 +104,15 @@ def deployed(name: str, shipment: Shipment) -> Iterator[Replicas]:
                 serve.shutdown()
 
 
-def _cause(error: Exception) -> str:
+def _statuses(name: str) -> list[Any]:
+    try:
+        application = serve.status().applications.get(name)
+    except (ray.exceptions.RayError, RayServeException):
+        return []
+    return list(application.deployments.values()) if application else []
+
+
+def _cause(error: Exception | str) -> str:
     """Ray gives a worker's error as the text of its traceback."""
     text = str(error).strip()
     *before, own = re.split(r"tensorkiln\.errors\.\w+: ", text)
