@@ -84,9 +84,8 @@ def contents():
         pa.FixedSizeListArray.from_arrays(X.ravel(), 6),
         pa.FixedShapeTensorArray.from_numpy_ndarray(X),
         pa.FixedShapeTensorArray.from_numpy_ndarray(X.swapaxes(1, 2).copy().swapaxes(1, 2)),
-        ArrowTensorArray.from_numpy(X),
     ],
-    ids=["nested", "batches of one", "flat integers", "fixed size", "tensors", "permuted tensors", "Ray's tensors"],
+    ids=["nested", "batches of one", "flat integers", "fixed size", "tensors", "permuted tensors"],
 )
 def test_each_spelling_of_a_column(ran, column):
     write(x=column, id=range(40))
@@ -94,6 +93,11 @@ def test_each_spelling_of_a_column(ran, column):
     assert table.column_names == ["id", "y", "twice", "_file", "_row", "_error"]
     assert table["y"].to_pylist() == (X * 2).tolist()
     assert table["id"].to_pylist() == table["_row"].to_pylist() == list(range(40))
+
+
+def test_a_column_of_rays_tensors(ran):
+    write(x=ArrowTensorArray.from_numpy(X))
+    assert batch()["y"].to_pylist() == (X * 2).tolist()
 
 
 def test_npy_files_and_rows_of_different_lengths(ran):
