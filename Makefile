@@ -5,6 +5,8 @@ VENV ?= .venv
 
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint requirements.lock
+# The CPU build: each CUDA build of torch pins its own Triton.
+TORCH := torch==2.13.0+cpu
 CUDA_IF_GPU = $(shell nvidia-smi --list-gpus 2>/dev/null | grep -q '^GPU' && echo $(VENV)/.extra-cuda)
 
 export ORT_DISABLE_TELEMETRY := 1
@@ -47,8 +49,8 @@ demo: $(VENV)/.extra-demo $(CUDA_IF_GPU)
 # Needs uv. Keeps the current pins where it can; `make lock ARGS=--upgrade` moves them.
 UV ?= uv
 lock:
-	$(UV) pip compile pyproject.toml --all-extras --group build --universal --python-version 3.11 \
-		--quiet --custom-compile-command "make lock" --output-file requirements.lock $(ARGS)
+	echo torch | $(UV) pip compile pyproject.toml --all-extras --group build --universal --python-version 3.11 \
+		--excludes /dev/stdin --quiet --custom-compile-command "make lock" --output-file requirements.lock $(ARGS)
 
 clean:
 	rm -rf build dist .venv .hypothesis .import_linter_cache .mypy_cache .pytest_cache .ruff_cache
@@ -58,6 +60,12 @@ $(VENV)/.base: requirements.lock pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
 	$(INSTALL) hatchling editables
 	@touch $@
+
+$(VENV)/.torch: $(VENV)/.base
+	$(INSTALL) $(TORCH) 2>/dev/null || $(INSTALL) $(TORCH) --extra-index-url https://download.pytorch.org/whl/cpu
+	@touch $@
+
+$(VENV)/.extra-test: $(VENV)/.torch
 
 $(VENV)/.extra-%: $(VENV)/.base
 	$(INSTALL) --no-build-isolation --editable ".[$*]"
