@@ -138,6 +138,14 @@ def test_blocks_that_are_alive_together_never_overlap(lives):
             assert start + one.bytes <= other_start or other_start + other.bytes <= start
 
 
+def test_residuals_leave_room_between_them_for_transformed_tiles():
+    blocks = []
+    for step in range(0, 15, 5):
+        lives = [(16, 0, 5), (4, 1, 2), (9, 2, 3), (9, 3, 4), (4, 4, 5)]
+        blocks += [memory.Block(size << 10, step + first, step + last) for size, first, last in lives]
+    assert memory.plan_arena(blocks)[1] <= 1.12 * memory.peak_live_bytes(blocks)
+
+
 def test_steps_wait_for_their_data_and_for_memory_that_is_used_again():
     def step(reads, writes):
         return [Access(Region("arena", offset, 256), offset == writes) for offset in (*reads, writes)]

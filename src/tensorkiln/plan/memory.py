@@ -2,7 +2,7 @@
 
 Blocks are placed in turn in the tightest gap among those that are alive at the same time (Pisarchyk and Lee,
 "Efficient Memory Management for Deep Neural Net Inference", 2020). No one order of placing is always best,
-so a few are tried.
+so a few are tried, and then repaired.
 """
 
 from __future__ import annotations
@@ -17,6 +17,9 @@ import numpy as np
 
 from tensorkiln.dtypes import Array
 from tensorkiln.plan.schema import BUFFER_ALIGNMENT
+
+_MOST_REPAIRS = 24
+_REPAIR_PLACEMENTS = 10_000
 
 
 @dataclass(frozen=True)
@@ -63,14 +66,24 @@ def plan_arena(blocks: Sequence[Block]) -> tuple[list[int], int]:
         sorted(places, key=lambda place: blocks[place].first),
     )
     floor = peak_live_bytes(blocks)
-    best = _place(blocks, orders[0])
-    for order in orders[1:]:
-        if best[1] > floor:
-            best = min(best, _place(blocks, order), key=lambda result: result[1])
+    tries = itertools.chain((_place(blocks, order) for order in orders), _repairs(blocks, orders[0], floor))
+    best = next(tries)
+    while best[1] > floor and (other := next(tries, None)):
+        best = min(best, other, key=lambda result: result[1])
     return best
 
 
-def _place(blocks: Sequence[Block], order: Sequence[int]) -> tuple[list[int], int]:
+def _repairs(blocks: Sequence[Block], order: list[int], floor: int) -> Iterator[tuple[list[int], int]]:
+    """Aims for the floor, and each time starts with the first block that did not fit under it."""
+    for _ in range(min(_MOST_REPAIRS, _REPAIR_PLACEMENTS // len(blocks))):
+        offsets, arena = _place(blocks, order, floor)
+        yield offsets, arena
+        late = next(place for place in order if offsets[place] + aligned(blocks[place].bytes) > floor)
+        order = [late, *(place for place in order if place != late)]
+
+
+def _place(blocks: Sequence[Block], order: Sequence[int], ceiling: int = 0) -> tuple[list[int], int]:
+    """Under a ceiling, blocks keep to the arena's two ends, which leaves the free bytes in one piece."""
     offsets = [0] * len(blocks)
     taken = _Taken(max((block.last for block in blocks), default=0))
     arena = 0
@@ -78,11 +91,13 @@ def _place(blocks: Sequence[Block], order: Sequence[int]) -> tuple[list[int], in
         size = aligned(blocks[place].bytes)
         gaps: list[tuple[int, int]] = []
         end = 0
-        for start, stop in taken.during(blocks[place]):
+        for start, stop in (*taken.during(blocks[place]), (ceiling, 0)):
             if start - end >= size:
                 gaps.append((start - end, end))
             end = max(end, stop)
-        offsets[place] = min(gaps)[1] if gaps else end
+        room, start = min(gaps, default=(size, end))
+        is_nearer_the_top = 0 <= ceiling - (start + room) < start
+        offsets[place] = start + room - size if is_nearer_the_top else start
         taken.add(blocks[place], offsets[place], offsets[place] + size)
         arena = max(arena, offsets[place] + size)
     return offsets, arena
