@@ -2,6 +2,7 @@ import compileall
 import gc
 import logging
 import os
+import signal
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
@@ -18,6 +19,12 @@ from tensorkiln.tuning.pool import Pool
 from tests.support import targets
 from tests.support.compilers import LastingPool
 from tests.support.fake_driver import FakeDriver
+
+
+def pytest_configure():
+    """A shell's background job ignores Ctrl-C, and so would the programs that tests start and then interrupt."""
+    if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_sessionstart():

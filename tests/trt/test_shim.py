@@ -100,5 +100,6 @@ def test_it_works_when_the_cache_cant_be_written(tmp_path):
 
 def test_installing_shadows_nothing():
     distribution = importlib.metadata.distribution("tensorkiln")
-    assert [entry.name for entry in distribution.entry_points] == ["tensorkiln"]
+    entries = {(entry.group, entry.name) for entry in distribution.entry_points}
+    assert entries == {("console_scripts", "tensorkiln"), ("torch_dynamo_backends", "tensorkiln")}
     assert not [path for path in distribution.files if path.parts[0].startswith("tensorrt")]
