@@ -6,20 +6,18 @@ batch, a CPU engine is also built from the same calibration cache, to show how c
 
 import argparse
 import tempfile
-from collections.abc import Callable
 from pathlib import Path
 
 import torch
 
+import networks
 import resnet50_gpu
 import tensorkiln as tk
-import transformers_gpu
 from gpu_timing import bound, median_ms, relative_error
+from networks import Inputs
 
 TOLERANCES = {"fp16": 1e-2, "int8": 0.15, "fp8": 0.3}
 CALIBRATION_SAMPLES = 32
-
-Inputs = Callable[[int], dict[str, torch.Tensor]]
 
 
 def resnet50(path: Path) -> tuple[torch.nn.Module, Inputs]:
@@ -29,7 +27,7 @@ def resnet50(path: Path) -> tuple[torch.nn.Module, Inputs]:
 
 
 def bert(path: Path) -> tuple[torch.nn.Module, Inputs]:
-    return transformers_gpu.export(transformers_gpu.MODELS["bert"], path), transformers_gpu.text
+    return networks.export(networks.MODELS["bert"], path), networks.text
 
 
 MODELS = {"resnet50": (resnet50, (1, 8, 128)), "bert": (bert, (1, 128))}
