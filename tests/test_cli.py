@@ -71,6 +71,21 @@ def test_build_run_and_bench(folder, device):
     assert "Latency: median" in text
 
 
+def test_bench_shares_floors_among_threads(folder):
+    tensorkiln(folder, f"build net.onnx -o floors.engine --device cpu {SHAPE} -O 0")
+    for threads in (1, 4):
+        report = json.loads(
+            tensorkiln(folder, f"bench floors.engine --layers --json --seconds 0 --threads {threads}").stdout
+        )
+        assert len(report["kernels"]) == 5
+        for kernel in report["kernels"]:
+            assert kernel["floor_us"] * threads == kernel["work"]["floor_us"] > 0
+
+
+def test_building_an_engine_asks_for_a_model(folder):
+    assert "'net.engine' is named like an engine" in tensorkiln(folder, "build net.engine", 1).stderr
+
+
 def test_tactic_sources_and_tactic_files(folder):
     listed = tensorkiln(folder, "build --tactic-sources list").stdout
     assert [line.split()[0] for line in listed.splitlines()] == list(FAMILIES)

@@ -92,4 +92,4 @@ def test_without_ray_the_commands_say_how_to_install_it(line):
     script = "import sys; sys.modules['ray'] = None; from tensorkiln.cli import main; main()"
     result = subprocess.run([sys.executable, "-c", script, *line.split()], capture_output=True, text=True, check=False)
     assert result.returncode == 1
-    assert result.stderr.endswith('Run: pip install "tensorkiln[ray]"\n')
+    assert result.stderr.endswith('In a clone of tensorkiln, run: pip install ".[ray]"\n')

@@ -11,6 +11,7 @@ import numpy as np
 
 from tensorkiln.cli import arrays, options
 from tensorkiln.cli.text import echo, echo_table, shape_text
+from tensorkiln.runtime.cpu import CpuDevice
 from tensorkiln.runtime.engine import load
 from tensorkiln.runtime.probe import Probe
 from tensorkiln.runtime.samples import random_inputs
@@ -69,7 +70,11 @@ def bench(
         program = (engine.device, probe.execution.number)
         own = [kernel for kernel in engine.inspect()["kernels"] if (kernel["device"], kernel["profile"]) == program]
         timed = zip(own, probe.kernels_us(seconds), strict=True)
-        report["kernels"] = [kernel | {"time_us": time_us} for kernel, time_us in timed]
+        # An engine's floors on the CPU are those of one core.
+        cores = loaded.device.threads if isinstance(loaded.device, CpuDevice) else 1
+        report["kernels"] = [
+            kernel | {"time_us": time_us, "floor_us": kernel["work"]["floor_us"] / cores} for kernel, time_us in timed
+        ]
     if as_json:
         click.echo(json.dumps(report, indent=2))
     else:
@@ -83,7 +88,7 @@ def _echo_report(report: dict[str, Any]) -> None:
             (
                 str(number),
                 f"{kernel['time_us']:.1f}",
-                f"{kernel['work']['floor_us']:.1f}",
+                f"{kernel['floor_us']:.1f}",
                 f"{kernel['time_us'] / total_us:.1%}",
                 kernel["kind"],
                 kernel["tactic"],

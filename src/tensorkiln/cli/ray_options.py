@@ -59,5 +59,5 @@ def needing_ray() -> Iterator[None]:
     except ImportError as error:
         raise Error(
             f"This command needs Ray, with Data and Serve, but {error.name or 'part of it'} is not installed. "
-            'Run: pip install "tensorkiln[ray]"'
+            'In a clone of tensorkiln, run: pip install ".[ray]"'
         ) from None
