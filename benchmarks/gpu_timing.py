@@ -3,6 +3,7 @@
 import itertools
 import statistics
 import time
+import warnings
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,15 @@ ROUNDS, RUNS_A_ROUND = 7, 30
 
 Runner = tuple[Callable[[], object], torch.Tensor]
 """Something that queues one inference on the current stream, and the tensor that it fills."""
+
+
+def write_onnx(network: torch.nn.Module, example: Mapping[str, torch.Tensor], path: Path) -> None:
+    """With a dynamic batch."""
+    axes = {name: {0: "batch"} for name in example}
+    arguments = {"input_names": list(example), "output_names": ["out"], "dynamic_axes": axes}
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        torch.onnx.export(network, tuple(example.values()), path, dynamo=False, opset_version=17, **arguments)
 
 
 def build(path: Path, shapes: Mapping[str, Any], title: str) -> tk.Engine:

@@ -1,7 +1,6 @@
 """The networks that are timed on a GPU, with random weights, and their inputs."""
 
 import os
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +11,8 @@ import torch
 import torchvision
 import transformers
 from torch import nn
+
+from gpu_timing import write_onnx
 
 TOKENS = 128
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -118,9 +119,5 @@ MODELS = {
 def export(model: Model, path: Path) -> nn.Module:
     torch.manual_seed(0)
     example, network = model.inputs(2), model.make().to(DEVICE).eval()
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        axes = {name: {0: "batch"} for name in example}
-        arguments = {"input_names": list(example), "output_names": ["out"], "dynamic_axes": axes}
-        torch.onnx.export(network, tuple(example.values()), path, dynamo=False, opset_version=17, **arguments)
+    write_onnx(network, example, path)
     return network

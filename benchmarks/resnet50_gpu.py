@@ -7,7 +7,6 @@ tensorkiln gets the model's own FP32 NCHW input, and converts it inside the time
 import argparse
 import copy
 import tempfile
-import warnings
 from collections.abc import Callable
 from pathlib import Path
 
@@ -16,7 +15,7 @@ import torchvision
 from torch.fx.experimental.optimization import fuse
 
 import tensorkiln as tk
-from gpu_timing import bound, build, compare, in_cuda_graph
+from gpu_timing import bound, build, compare, in_cuda_graph, write_onnx
 
 
 def random_resnet50() -> torch.nn.Module:
@@ -33,19 +32,7 @@ def random_resnet50() -> torch.nn.Module:
 
 
 def export(network: torch.nn.Module, path: Path) -> None:
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        example = torch.randn(2, 3, 224, 224, device="cuda")
-        torch.onnx.export(
-            network,
-            (example,),
-            path,
-            dynamo=False,
-            opset_version=17,
-            input_names=["x"],
-            output_names=["y"],
-            dynamic_axes={"x": {0: "batch"}},
-        )
+    write_onnx(network, {"x": torch.randn(2, 3, 224, 224, device="cuda")}, path)
 
 
 def with_fused_cudnn(network: torch.nn.Module) -> Callable[[torch.Tensor], torch.Tensor]:
