@@ -147,9 +147,10 @@ def test_everything_is_freed_with_the_engine(fake_driver):
     for _ in range(3):
         engine.run({"image": IMAGE})
     assert fake_driver.allocations
+    assert fake_driver.pinned
     del engine
     gc.collect()
-    assert (fake_driver.allocations, fake_driver.objects) == ({}, {})
+    assert (fake_driver.allocations, fake_driver.pinned, fake_driver.objects) == ({}, {}, {})
 
 
 def test_running_out_of_memory_is_an_error_that_passes(engine, fake_driver):

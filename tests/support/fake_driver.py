@@ -29,6 +29,10 @@ class FakeDriver:
         self.calls = collections.Counter()
         self.faults = []
         self.allocations = {}
+        self.pinned = {}
+        self.pinnable_bytes = memory_bytes
+        self.late_copies = None
+        """If it is a list, copies with pinned memory wait there until the host does, or other work needs them."""
         self.objects = {}
         self.captures = {}
         self._numbers = itertools.count(0x1000)
@@ -59,7 +63,7 @@ class FakeDriver:
     @property
     def depth(self):
         """How many contexts this thread has pushed."""
-        return getattr(self._thread, "depth", 0)
+        return len(getattr(self._thread, "contexts", ()))
 
     def is_mapped(self, first, last):
         return any(start <= first and last < start + block.size for start, block in self.allocations.items())
@@ -76,9 +80,22 @@ class FakeDriver:
     def _nothing(self, *_):
         pass
 
-    _StreamSynchronize = _FuncSetAttribute = _EventRecord = _ThreadExchangeStreamCaptureMode = _nothing
+    _FuncSetAttribute = _ThreadExchangeStreamCaptureMode = _StreamWaitEvent = _nothing
 
-    _EventSynchronize = _StreamWaitEvent = _nothing
+    def _catch_up(self, count=None):
+        for copy in (self.late_copies or [])[:count]:
+            if copy:
+                ctypes.memmove(*copy)
+                copy.clear()
+
+    def _StreamSynchronize(self, _):
+        self._catch_up()
+
+    def _EventRecord(self, event, _):
+        self.objects[event] = len(self.late_copies or [])
+
+    def _EventSynchronize(self, event):
+        self._catch_up(self.objects[event] or 0)
 
     def _Init(self, _):
         return 0 if self.capabilities else 100
@@ -96,7 +113,7 @@ class FakeDriver:
         result[0] = ordinal
 
     def _CtxGetCurrent(self, result):
-        result[0] = self.depth
+        result[0] = self._thread.contexts[-1] if self.depth else 0
 
     def _CtxGetDevice(self, result):
         result[0] = 0
@@ -111,11 +128,11 @@ class FakeDriver:
     def _DevicePrimaryCtxRetain(self, result, device):
         result[0] = 1 + device
 
-    def _CtxPushCurrent(self, _):
-        self._thread.depth = self.depth + 1
+    def _CtxPushCurrent(self, context):
+        self._thread.contexts = [*getattr(self._thread, "contexts", ()), context]
 
     def _CtxPopCurrent(self, _):
-        self._thread.depth -= 1
+        self._thread.contexts.pop()
 
     def _MemAlloc(self, result, size):
         if size + sum(block.size for block in self.allocations.values()) > self.memory_bytes:
@@ -126,17 +143,40 @@ class FakeDriver:
         return 0
 
     def _MemFree(self, address):
+        self._catch_up()
         del self.allocations[address]
+
+    def _MemHostAlloc(self, result, size, _):
+        if size + sum(block.size for block in self.pinned.values()) > self.pinnable_bytes:
+            return OUT_OF_MEMORY
+        block = aligned_bytes(size)
+        result[0] = block.ctypes.data
+        self.pinned[block.ctypes.data] = block
+        return 0
+
+    def _MemFreeHost(self, address):
+        self._catch_up()
+        del self.pinned[address]
+
+    def _copy(self, target, source, size, host):
+        room = [start + block.size - host for start, block in self.pinned.items() if 0 <= host - start < block.size]
+        assert all(size <= left for left in room)
+        self.calls["pinned copies" if room else "other copies"] += 1
+        if room and self.late_copies is not None:
+            self.late_copies.append([target, source, size])
+        else:
+            self._catch_up()
+            ctypes.memmove(target, source, size)
 
     def _MemcpyHtoDAsync(self, target, source, size, _):
         assert self.is_mapped(target, target + size - 1)
-        ctypes.memmove(target, source, size)
+        self._copy(target, source, size, source)
 
     _MemcpyDtoDAsync = _MemcpyHtoDAsync
 
     def _MemcpyDtoHAsync(self, target, source, size, _):
         assert self.is_mapped(source, source + size - 1)
-        ctypes.memmove(target, source, size)
+        self._copy(target, source, size, target)
 
     def _MemsetD8Async(self, address, byte, size, _):
         assert self.is_mapped(address, address + size - 1)
@@ -161,6 +201,7 @@ class FakeDriver:
         return (kernel, grid[0], [kind.from_address(place).value for kind, place in zip(kinds, places, strict=True)])
 
     def _run(self, kernel, grid, values):
+        self._catch_up()
         kernel.launch(grid, values, self.is_mapped)
 
     def _LaunchKernelEx(self, config, function, pointers, _):

@@ -13,7 +13,7 @@ import numpy as np
 from tensorkiln.errors import InputError, OutOfMemoryError, ShapeError
 from tensorkiln.plan.schema import Port
 from tensorkiln.runtime import shapes
-from tensorkiln.runtime.device import Memory
+from tensorkiln.runtime.device import Memory, Parcel, Replay
 from tensorkiln.runtime.execution import Execution
 from tensorkiln.runtime.loaded import LoadedEngine
 from tensorkiln.runtime.tensors import View, view_of
@@ -27,6 +27,8 @@ class Binding(NamedTuple):
     """By port, inputs first. An output whose shape only a run finds has none."""
     addresses: Sequence[int]
     """Where the kernels find each port: in its view itself, or in a staging buffer."""
+    staged_inputs: Sequence[Parcel]
+    staged_outputs: Sequence[Parcel]
     outputs: dict[str, Any]
     on_device: bool
 
@@ -46,9 +48,12 @@ class Context:
             self._workspace = loaded.new_workspace(arena)
             self._enqueued = self._device.new_marker()
         self._stream = self._workspace.stream
+        self._courier = self._device.new_courier(loaded.port_bytes)
         self._executions: collections.OrderedDict[object, Execution] = collections.OrderedDict()
         self._staging: dict[int, Memory] = {}
         self._binding: Binding | None = None
+        self._replay: Replay | None = None
+        """All that `enqueue` has to do, while nothing else has used the context since the last."""
         self._lock = threading.Lock()
 
     def run(self, inputs: Mapping[str, Any], outputs: Mapping[str, Any] | None = None) -> dict[str, Any]:
@@ -84,13 +89,19 @@ class Context:
         engine has sizes or branches that depend on data, or plugins.
         """
         handle = self._stream.handle if stream is None else _stream_handle(stream)
-        with self._lock, self._device.active():
-            if self._binding is None:
+        with self._lock:
+            if (binding := self._binding) is None:
                 raise InputError("No tensors are bound. Call bind() before enqueue().")
-            try:
-                return self._enqueue(self._binding, handle)
-            finally:
-                self._enqueued.place(handle)
+            if self._replay is not None and self._replay(handle):
+                return binding.outputs.copy()
+            with self._device.active():
+                try:
+                    outputs = self._enqueue(binding, handle)
+                finally:
+                    self._enqueued.place(handle)
+            if not (binding.staged_inputs or binding.staged_outputs):
+                self._replay = binding.execution.replay(self._enqueued)
+            return outputs
 
     def synchronize(self) -> None:
         """Wait for the last `enqueue` to finish."""
@@ -120,7 +131,7 @@ class Context:
         raise TypeError("A context belongs to its process. Send the engine, and call its context() there.")
 
     def _bind(self, inputs: Mapping[str, Any], given: Mapping[str, Any] | None, stream: int | None) -> Binding:
-        program = self._program
+        program, self._replay = self._program, None
         given = {} if given is None else given
         shapes.check_names(inputs, program.inputs, "input", all_needed=True)
         shapes.check_names(given, program.outputs, "output", all_needed=False)
@@ -149,7 +160,11 @@ class Context:
                     f"The shape of output {port.name!r} depends on data. Leave it out, and take the result."
                 )
         addresses = [self._address(port, views.get(port)) for port in range(len(self._loaded.port_bytes))]
-        return Binding(execution, views, addresses, outputs, on_device)
+        staged: tuple[list[Parcel], list[Parcel]] = ([], [])
+        for at, view in views.items():
+            if addresses[at] != view.address and view.bytes:
+                staged[at >= len(program.inputs)].append((addresses[at], view))
+        return Binding(execution, views, addresses, *staged, outputs, on_device)
 
     def _contents(self, tensor: Any, port: Port) -> tuple[int, ...]:
         view = view_of(tensor, f"Input {port.name!r}", self._stream.handle)
@@ -194,26 +209,22 @@ class Context:
 
     def _enqueue(self, binding: Binding, stream: int) -> dict[str, Any]:
         execution, addresses, count = binding.execution, binding.addresses, len(self._program.inputs)
-        staged = [
-            (port, view) for port, view in binding.views.items() if view.bytes and addresses[port] != view.address
-        ]
         self._enqueued.hold_back(stream)  # Runs on different streams share the arena.
-        for port, view in staged:
-            if port < count:
-                self._device.write(addresses[port], view, stream)
+        if binding.staged_inputs:
+            self._courier.send(binding.staged_inputs, stream)
         execution.addresses = addresses
         execution.run(stream)
-        for port, view in staged:
-            if port >= count:
-                self._device.read(view, addresses[port], stream)
         outputs: dict[str, Any] = {}
+        parcels = list(binding.staged_outputs)
         for place, output in enumerate(self._program.outputs):
             if output.name in binding.outputs:
                 outputs[output.name] = binding.outputs[output.name]
             else:
                 shape = execution.last_output_shape(place)
                 outputs[output.name] = self._new_output(shape, output, on_device=binding.on_device)
-                self._device.read(view_of(outputs[output.name], "", None), addresses[count + place], stream)
+                parcels.append((addresses[count + place], view_of(outputs[output.name], "", None)))
+        if parcels:
+            self._courier.fetch(parcels, stream)
         return outputs
 
 
@@ -232,6 +243,8 @@ def _check_output(place: int, views: Mapping[int, View], ports: Sequence[Port], 
 
 
 def _stream_handle(stream: Any) -> int:
+    if type(stream) is int:
+        return stream
     if hasattr(stream, "__cuda_stream__"):
         return int(stream.__cuda_stream__()[1])
     handle = getattr(stream, "cuda_stream", getattr(stream, "ptr", stream))

@@ -7,7 +7,7 @@ import contextlib
 import dataclasses
 import itertools
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol, Self
 
@@ -84,6 +84,10 @@ class Work(Protocol):
     def run(self, stream: int) -> None: ...
 
 
+Replay = Callable[[int], bool]
+"""Queues recorded work on a stream; or, if that stream is being captured, does nothing and returns False."""
+
+
 class Script(abc.ABC):
     """Launches that run in order, many times. Every argument takes eight bytes, of which an int32 is the first."""
 
@@ -106,6 +110,34 @@ class Script(abc.ABC):
     @abc.abstractmethod
     def run(self, stream: int) -> None: ...
 
+    def replay(self, turn: Marker) -> Replay | None:
+        """A quicker way to repeat the last run, if there is one, until an argument changes.
+
+        Each repeat waits for `turn` and then moves it. It needs no active device, and serves one thread at a time.
+        """
+        return None
+
+
+Parcel = tuple[int, View]
+"""An address of dense device memory, and the view that is copied to or from it."""
+
+
+class Courier:
+    """Copies one context's tensors in and out. Each call's stream must follow all the work of the call before."""
+
+    def __init__(self, device: Device) -> None:
+        self._device = device
+
+    def send(self, parcels: Sequence[Parcel], stream: int) -> None:
+        """Views of host memory have been read by the time it returns."""
+        for address, view in parcels:
+            self._device.write(address, view, stream)
+
+    def fetch(self, parcels: Sequence[Parcel], stream: int) -> None:
+        """Views of host memory have been written by the time it returns."""
+        for address, view in parcels:
+            self._device.read(view, address, stream)
+
 
 class Device(abc.ABC):
     """Call the methods inside `with device.active()`. Streams are given by their handles."""
@@ -125,6 +157,10 @@ class Device(abc.ABC):
 
     def new_stamp(self) -> Stamp:
         return Stamp()
+
+    def new_courier(self, port_bytes: Sequence[int]) -> Courier:
+        """For tensors of at most these sizes."""
+        return Courier(self)
 
     def is_capturing(self, stream: int) -> bool:
         """Whether the stream's work is being recorded in a graph, rather than run."""

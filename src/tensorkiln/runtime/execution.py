@@ -16,7 +16,7 @@ import numpy as np
 from tensorkiln.errors import InputError
 from tensorkiln.plan.schema import Assign, Check, Jump, Launch, Plugin, Read, Region
 from tensorkiln.runtime import shapes as checks
-from tensorkiln.runtime.device import Dispatch, Script
+from tensorkiln.runtime.device import Dispatch, Marker, Replay, Script
 from tensorkiln.runtime.loaded import LoadedEngine, Workspace
 from tensorkiln.runtime.shapes import Shapes
 from tensorkiln.runtime.tensors import view_of
@@ -71,8 +71,8 @@ class Execution:
         self._last = self._first
         self.addresses: Sequence[int] = ()
         """Where the ports are. Set this before a run."""
-        is_whole = self._first.end == len(program.steps)
-        late = set() if is_whole else {*self._table.variables, *self._table.following(self._table.variables)}
+        self._is_whole = self._first.end == len(program.steps)
+        late = set() if self._is_whole else {*self._table.variables, *self._table.following(self._table.variables)}
         self.output_shapes = [
             tuple(-1 if size in late else self._first.sizes[size] for size in port.shape) for port in program.outputs
         ]
@@ -80,6 +80,10 @@ class Execution:
 
     def last_output_shape(self, place: int) -> tuple[int, ...]:
         return tuple(self._last.sizes[size] for size in self.program.outputs[place].shape)
+
+    def replay(self, turn: Marker) -> Replay | None:
+        """As `Script.replay`, for a program that is one segment, until it runs with other addresses."""
+        return self._first.script.replay(turn) if self._is_whole else None
 
     def run(self, stream: int) -> None:
         for segment in self.segments(stream):

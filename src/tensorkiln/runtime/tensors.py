@@ -65,6 +65,11 @@ class View(NamedTuple):
             return self.owner
         return array_at(self.address, self.shape, f"u{self.itemsize}", self.strides_bytes, self.owner)
 
+    def dense_host_array(self) -> Array:
+        """Likewise, but row-major and in this machine's byte order, which may take a copy."""
+        array = self.host_array()
+        return array if self.strides_bytes is None else np.ascontiguousarray(array, array.dtype.newbyteorder("="))
+
 
 class _Interface:
     def __init__(self, interface: dict[str, Any], owner: object) -> None:

@@ -7,8 +7,7 @@ import functools
 import importlib.resources
 import math
 from collections.abc import Mapping, Sequence
-from ctypes import byref, c_float, c_void_p
-from typing import Self
+from ctypes import c_void_p
 
 import numpy as np
 
@@ -17,42 +16,17 @@ from tensorkiln.errors import InputError
 from tensorkiln.plan.schema import Entry
 from tensorkiln.runtime.cuda.array import DeviceArray
 from tensorkiln.runtime.cuda.driver import Card, driver
-from tensorkiln.runtime.cuda.handles import Handle, PrimaryContext, primary_context
+from tensorkiln.runtime.cuda.events import Event, TimedEvent
+from tensorkiln.runtime.cuda.handles import Handle, primary_context
+from tensorkiln.runtime.cuda.pinned import PinnedCourier
 from tensorkiln.runtime.cuda.script import NON_BLOCKING, CudaScript
-from tensorkiln.runtime.device import Device, Dispatch, Function, Marker, Memory, Script, Stamp, Stream, Work
+from tensorkiln.runtime.device import Courier, Device, Dispatch, Function, Marker, Memory, Script, Stamp, Stream, Work
 from tensorkiln.runtime.tensors import View, dense_strides
 
 _ALIGNMENT = 16
 _MOST_DYNAMIC_SHARED_BYTES = 8
-_WITH_TIMING, _WITHOUT_TIMING = 0, 2
 _COPY_THREADS = 256
 _COPY_RANK = 16
-
-
-class _Event(Marker):
-    def __init__(self, context: PrimaryContext, flags: int) -> None:
-        self._context = context
-        self._event = context.create("cuEventCreate", flags, destroyer="cuEventDestroy_v2")
-        self._stream: int | None = None
-
-    def place(self, stream: int) -> None:
-        if not self._context.is_capturing(stream):
-            self._context.api.call("cuEventRecord", self._event.value, stream)
-            self._stream = stream
-
-    def hold_back(self, stream: int) -> None:
-        if self._stream not in (None, stream) and not self._context.is_capturing(stream):
-            self._context.api.call("cuStreamWaitEvent", stream, self._event.value, 0)
-
-    def wait(self) -> None:
-        self._context.api.call("cuEventSynchronize", self._event.value)
-
-
-class _TimedEvent(_Event, Stamp):
-    def ms_since(self, earlier: Self) -> float:
-        milliseconds = c_float()
-        self._context.api.call("cuEventElapsedTime", byref(milliseconds), earlier._event.value, self._event.value)
-        return milliseconds.value
 
 
 class CudaDevice(Device):
@@ -71,10 +45,13 @@ class CudaDevice(Device):
         return Stream(stream.value, stream)
 
     def new_marker(self) -> Marker:
-        return _Event(self._context, _WITHOUT_TIMING)
+        return Event(self._context)
 
     def new_stamp(self) -> Stamp:
-        return _TimedEvent(self._context, _WITH_TIMING)
+        return TimedEvent(self._context)
+
+    def new_courier(self, port_bytes: Sequence[int]) -> Courier:
+        return PinnedCourier(self, self._context, port_bytes)
 
     def is_capturing(self, stream: int) -> bool:
         return self._context.is_capturing(stream)
@@ -104,8 +81,7 @@ class CudaDevice(Device):
             self._copy_on_device(source, address, None, source.address, source.strides_bytes, stream)
         elif source.bytes:
             # From pageable memory the driver has taken the data by the time it returns, so a temporary will do.
-            array = source.host_array()
-            dense = np.ascontiguousarray(array, array.dtype.newbyteorder("="))
+            dense = source.dense_host_array()
             self._api.call("cuMemcpyHtoDAsync_v2", address, dense.ctypes.data, source.bytes, stream)
 
     def read(self, target: View, address: int, stream: int) -> None:

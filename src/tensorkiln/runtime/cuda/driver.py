@@ -8,6 +8,7 @@ import os
 import re
 import sys
 from ctypes import POINTER, byref, c_char_p, c_float, c_int, c_size_t, c_ubyte, c_uint, c_uint64, c_void_p
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -57,6 +58,8 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {
     "cuThreadExchangeStreamCaptureMode": (POINTER(c_int),),
     "cuMemAlloc_v2": (_OUT, c_size_t),
     "cuMemFree_v2": (c_uint64,),
+    "cuMemHostAlloc": (_OUT, c_size_t, c_uint),
+    "cuMemFreeHost": (c_void_p,),
     "cuMemcpyHtoDAsync_v2": (c_uint64, c_void_p, c_size_t, c_void_p),
     "cuMemcpyDtoHAsync_v2": (c_void_p, c_uint64, c_size_t, c_void_p),
     "cuMemcpyDtoDAsync_v2": (c_uint64, c_uint64, c_size_t, c_void_p),
@@ -136,9 +139,10 @@ class Driver:
         except OSError:
             raise NoGpuError("No NVIDIA driver is installed.") from None
         self.process = os.getpid()
-        self._functions = {name: getattr(library, name) for name in SIGNATURES if hasattr(library, name)}
-        for name, function in self._functions.items():
+        found = {name: getattr(library, name) for name in SIGNATURES if hasattr(library, name)}
+        for name, function in found.items():
             function.argtypes, function.restype = SIGNATURES[name], c_int
+        self._functions: dict[str, Callable[..., int]] = found
         self.version = self.get(c_int, "cuDriverGetVersion")
         self.require_version(_OLDEST_VERSION)
         self.call("cuInit", 0)
@@ -151,13 +155,16 @@ class Driver:
                 f"CUDA {spelled(version)}{release}. Update the driver."
             )
 
-    def call(self, name: str, *arguments: Any) -> None:
+    def function(self, name: str) -> Callable[..., int]:
+        """It returns an error code, for `error`."""
         try:
-            function = self._functions[name]
+            return self._functions[name]
         except KeyError:
             raise DeviceError(f"The NVIDIA driver's library has no {name}. {_REINSTALL}") from None
-        if code := function(*arguments):
-            raise self._error(name, code)
+
+    def call(self, name: str, *arguments: Any) -> None:
+        if code := (self._functions.get(name) or self.function(name))(*arguments):
+            raise self.error(name, code)
 
     def get(self, kind: Any, name: str, *arguments: Any) -> int:
         """Call a function whose first parameter receives the result."""
@@ -165,7 +172,7 @@ class Driver:
         self.call(name, byref(result), *arguments)
         return int(result.value or 0)
 
-    def _error(self, name: str, code: int) -> DeviceError:
+    def error(self, name: str, code: int) -> DeviceError:
         if code == _OUT_OF_MEMORY:
             return OutOfMemoryError("The GPU is out of memory. Free some, or build for smaller shapes.")
         if code == _NO_DEVICE:

@@ -23,10 +23,10 @@ class PrimaryContext:
 
     def __init__(self, api: Driver, ordinal: int) -> None:
         self.api = api
-        self._handle = api.get(c_void_p, "cuDevicePrimaryCtxRetain", api.get(c_int, "cuDeviceGet", ordinal))
+        self.handle = api.get(c_void_p, "cuDevicePrimaryCtxRetain", api.get(c_int, "cuDeviceGet", ordinal))
 
     def __enter__(self) -> None:
-        self.api.call("cuCtxPushCurrent_v2", self._handle)
+        self.api.call("cuCtxPushCurrent_v2", self.handle)
 
     def __exit__(self, *_: object) -> None:
         self.api.call("cuCtxPopCurrent_v2", c_void_p())

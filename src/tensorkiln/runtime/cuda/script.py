@@ -8,8 +8,9 @@ from ctypes import byref, c_int, c_size_t, c_void_p
 
 from tensorkiln.errors import DeviceError
 from tensorkiln.runtime.cuda.driver import KernelNodeParameters, LaunchAttribute, LaunchConfig
+from tensorkiln.runtime.cuda.events import Event
 from tensorkiln.runtime.cuda.handles import RELAXED_CAPTURE, Handle, PrimaryContext
-from tensorkiln.runtime.device import Dispatch, Script
+from tensorkiln.runtime.device import Dispatch, Marker, Replay, Script
 
 NON_BLOCKING = 1
 _PROGRAMMATIC_SERIALISATION = 6
@@ -56,6 +57,10 @@ class CudaScript(Script):
             self._patch(self._replay, self._changed.pop())
         self._context.api.call("cuGraphLaunch", self._replay.value, stream)
 
+    def replay(self, turn: Marker) -> Replay | None:
+        assert isinstance(turn, Event)
+        return None if self._replay is None or self._changed else _Relaunch(self._context, self._replay, turn).run
+
     def _launch(self, step: int, stream: int) -> None:
         config = self._configs[step]
         config.stream = stream
@@ -87,3 +92,35 @@ class CudaScript(Script):
         arguments = ctypes.addressof(self._pointers[step])
         parameters = KernelNodeParameters(function.handle, config.grid, config.block, config.shared_bytes, arguments)
         self._context.api.call("cuGraphExecKernelNodeSetParams", replay.value, self._nodes[step], parameters)
+
+
+class _Relaunch:
+    """The driver takes a few microseconds to launch a graph, so all that Python can do beforehand is done once."""
+
+    def __init__(self, context: PrimaryContext, graph: Handle, turn: Event) -> None:
+        self._context, self._graph, self._turn = context, graph, turn
+        self._current, self._status = c_void_p(), c_int()
+        self._find_current, self._find_status, self._launch, self._record = map(
+            context.api.function, ("cuCtxGetCurrent", "cuStreamIsCapturing", "cuGraphLaunch", "cuEventRecord")
+        )
+
+    def run(self, stream: int) -> bool:
+        if not self._find_current(self._current) and self._current.value == self._context.handle:
+            return self._queue(stream)
+        with self._context:
+            return self._queue(stream)
+
+    def _queue(self, stream: int) -> bool:
+        api, turn = self._context.api, self._turn
+        if code := self._find_status(stream, self._status):
+            raise api.error("cuStreamIsCapturing", code)
+        if self._status.value:
+            return False
+        if turn.stream != stream:
+            turn.hold_back(stream)
+        if code := self._launch(self._graph.value, stream):
+            raise api.error("cuGraphLaunch", code)
+        if code := self._record(turn.handle.value, stream):
+            raise api.error("cuEventRecord", code)
+        turn.stream = stream
+        return True

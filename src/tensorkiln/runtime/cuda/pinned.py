@@ -1,0 +1,167 @@
+"""Copying a run's host tensors through pinned memory, which the GPU reads and writes at the bus's full speed.
+
+The memory is a ring of a few blocks. Small tensors share a block. A large one goes a block at a time, so that the host
+copies one block while the GPU moves another.
+"""
+
+from __future__ import annotations
+
+import concurrent.futures
+import contextlib
+import functools
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from tensorkiln.dtypes import Array
+from tensorkiln.errors import DeviceError
+from tensorkiln.runtime.cpu import usable_cores
+from tensorkiln.runtime.cuda.events import Event
+from tensorkiln.runtime.cuda.handles import PrimaryContext
+from tensorkiln.runtime.device import Courier, Device, Parcel
+from tensorkiln.runtime.tensors import array_at
+
+_BLOCKS, _LARGEST_BLOCK_BYTES = 3, 8 << 20
+_ALIGNMENT = 256
+_MOST_THREADS, _LEAST_BYTES_A_THREAD = 4, 1 << 20
+
+
+class _Block:
+    def __init__(self, context: PrimaryContext, size_bytes: int) -> None:
+        memory = context.create("cuMemHostAlloc", size_bytes, 0, destroyer="cuMemFreeHost")
+        self.address = memory.value
+        self.contents = array_at(memory.value, (size_bytes,), "u1", None, memory)
+        self.copied = Event(context)
+        """Follows the GPU's copies, once the ring has moved on."""
+        self.arriving: list[tuple[Array, Array]] = []
+        """Parts of the caller's tensors, each with the part of this block that the GPU is filling for it."""
+
+    def deliver(self) -> None:
+        for target, source in self.arriving:
+            _copy(target, source)
+        self.arriving.clear()
+
+
+class PinnedCourier(Courier):
+    """Blocks are pinned as they are first needed. If none can be, the copies are from pageable memory."""
+
+    def __init__(self, device: Device, context: PrimaryContext, port_bytes: Sequence[int]) -> None:
+        super().__init__(device)
+        self._context = context
+        self._block_bytes = min(sum(map(_aligned, port_bytes)), _LARGEST_BLOCK_BYTES)
+        self._ring: list[_Block] = []
+        """The block that is being filled comes last."""
+        self._used_bytes = 0
+        self._most_blocks = _BLOCKS
+
+    def send(self, parcels: Sequence[Parcel], stream: int) -> None:
+        if not self._can_pin(parcels, stream):
+            super().send(parcels, stream)
+            return
+        for address, view in parcels:
+            if view.gpu is not None:
+                self._device.write(address, view, stream)
+                continue
+            for offset, part, pinned, pinned_address in self._parts(view.dense_host_array(), stream):
+                _copy(pinned, part)
+                self._context.api.call("cuMemcpyHtoDAsync_v2", address + offset, pinned_address, part.size, stream)
+
+    def fetch(self, parcels: Sequence[Parcel], stream: int) -> None:
+        if not self._can_pin(parcels, stream):
+            super().fetch(parcels, stream)
+            return
+        strided: list[tuple[Array, Array]] = []
+        try:
+            for address, view in parcels:
+                if view.gpu is not None:
+                    self._device.read(view, address, stream)
+                    continue
+                dense = array = view.host_array()
+                if view.strides_bytes is not None:
+                    dense = np.empty(array.shape, array.dtype.newbyteorder("="))
+                    strided.append((array, dense))
+                for offset, part, pinned, pinned_address in self._parts(dense, stream):
+                    self._context.api.call("cuMemcpyDtoHAsync_v2", pinned_address, address + offset, part.size, stream)
+                    self._ring[-1].arriving.append((part, pinned))
+            self._drain(stream)
+        finally:
+            for block in self._ring:
+                block.arriving.clear()
+        for array, dense in strided:
+            array[...] = dense
+
+    def _can_pin(self, parcels: Sequence[Parcel], stream: int) -> bool:
+        """A captured copy would be replayed after the ring had moved on."""
+        if all(view.gpu is not None for _, view in parcels) or self._context.is_capturing(stream):
+            return False
+        return bool(self._ring) or self._grow()
+
+    def _grow(self) -> bool:
+        if len(self._ring) == self._most_blocks:
+            return False
+        try:
+            self._ring.append(_Block(self._context, self._block_bytes))
+        except DeviceError:
+            self._most_blocks = len(self._ring)
+            return False
+        return True
+
+    def _parts(self, dense: Array, stream: int) -> Iterator[tuple[int, Array, Array, int]]:
+        """Each part of the array's bytes, after its offset, and with room for it and that room's address."""
+        flat = dense.reshape(-1).view(np.uint8)
+        for offset in range(0, flat.size, self._block_bytes):
+            part = flat[offset : offset + self._block_bytes]
+            if self._used_bytes + part.size > self._block_bytes:
+                self._move_on(stream)
+            block, start = self._ring[-1], self._used_bytes
+            self._used_bytes += _aligned(part.size)
+            yield offset, part, block.contents[start : start + part.size], block.address + start
+
+    def _move_on(self, stream: int) -> None:
+        self._ring[-1].copied.place(stream)
+        if not self._grow():
+            self._reclaim(self._ring[0])
+            self._ring = [*self._ring[1:], self._ring[0]]
+        self._used_bytes = 0
+
+    def _reclaim(self, block: _Block) -> None:
+        with self._context.beside_captures():
+            block.copied.wait()
+        block.deliver()
+
+    def _drain(self, stream: int) -> None:
+        for block in self._ring[:-1]:
+            if block.arriving:
+                self._reclaim(block)
+        self._device.synchronize(stream)
+        self._ring[-1].deliver()
+        self._used_bytes = 0
+
+
+def _aligned(size_bytes: int) -> int:
+    return -(-size_bytes // _ALIGNMENT) * _ALIGNMENT
+
+
+@functools.cache
+def _helpers() -> tuple[concurrent.futures.Executor, int]:
+    count = min(usable_cores(), _MOST_THREADS)
+    return concurrent.futures.ThreadPoolExecutor(max(count - 1, 1), "tensorkiln-copy"), count
+
+
+def _copy(target: Array, source: Array) -> None:
+    """One core copies at a fraction of the bus's speed, so several share a large copy."""
+    if source.size < 2 * _LEAST_BYTES_A_THREAD:
+        target[...] = source
+        return
+    helpers, count = _helpers()
+    step = _aligned(-(-source.size // min(count, source.size // _LEAST_BYTES_A_THREAD)))
+    shares = [(target[start : start + step], source[start : start + step]) for start in range(0, source.size, step)]
+    started: list[concurrent.futures.Future[None]] = []
+    try:
+        with contextlib.suppress(RuntimeError):  # There are no threads to be had, as when Python is exiting.
+            for share in shares[:-1]:
+                started.append(helpers.submit(np.copyto, *share))
+        for share in shares[len(started) :]:
+            np.copyto(*share)
+    finally:
+        concurrent.futures.wait(started)
