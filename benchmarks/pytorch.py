@@ -15,7 +15,7 @@ import torch
 import transformers
 
 import tensorkiln as tk
-from gpu_timing import relative_error
+from gpu.timing import relative_error
 
 TOKENS = 128
 TOLERANCES = {"fp32": 1e-4, "fp16": 1e-2}

@@ -1,33 +1,24 @@
-"""The networks that are timed on a GPU, with random weights, and their inputs."""
+"""The networks that are timed, with random weights. They are made on the CPU, which leaves the card to others."""
 
-import os
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-os.environ |= {"HF_HUB_DISABLE_TELEMETRY": "1", "YOLO_OFFLINE": "True", "YOLO_AUTOINSTALL": "False"}
-
 import torch
 import torchvision
-import transformers
 from torch import nn
 
-from gpu_timing import write_onnx
-
 TOKENS = 128
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 Inputs = Callable[[int], dict[str, torch.Tensor]]
 
 
 @dataclass(frozen=True)
-class Model:
+class Network:
     make: Callable[[], nn.Module]
     """It takes the inputs in order, and returns one tensor."""
     inputs: Inputs
-    batches: tuple[int, ...]
-    peer: Callable[[nn.Module, torch.Tensor], torch.Tensor] = lambda network, first: network(first)
-    """Runs the network on its first input."""
 
 
 class FirstOutput(nn.Module):
@@ -63,24 +54,41 @@ class UNet(nn.Module):
         return self.head(x)
 
 
-def text(batch: int) -> dict[str, torch.Tensor]:
-    words = torch.randint(0, 30000, (batch, TOKENS), device=DEVICE)
+def text(batch: int, length: int = TOKENS) -> dict[str, torch.Tensor]:
+    words = torch.randint(0, 30000, (batch, length))
     return {"input_ids": words, "attention_mask": torch.ones_like(words), "token_type_ids": torch.zeros_like(words)}
 
 
 def images(side: int) -> Inputs:
-    return lambda batch: {"x": torch.randn(batch, 3, side, side, device=DEVICE)}
+    return lambda batch: {"x": torch.randn(batch, 3, side, side)}
 
 
 def settled(network: nn.Module) -> nn.Module:
-    """With batch norm statistics taken from data, so that activations have the range of a trained network's."""
+    """With batch norm statistics taken from data, so that activations have the range of a trained network's.
+
+    In a random network, activations centred on zero and residual branches of full size make rounding errors grow.
+    """
     for module in network.modules():
         if isinstance(module, nn.BatchNorm2d):
             module.momentum = None
-            # Centred on zero, each activation of a random network makes rounding errors grow.
-            module.bias.fill_(1)
-    network.to(DEVICE).train()(*images(224)(8).values())
+            module.bias.fill_(0 if isinstance(network, torchvision.models.ResNet) else 1)
+    for module in network.modules():
+        if isinstance(module, torchvision.models.resnet.Bottleneck):
+            module.bn3.weight.fill_(0.2)
+    network.train()(*images(224)(4).values())
     return network.eval()
+
+
+def bert() -> nn.Module:
+    from transformers import BertConfig, BertModel
+
+    return FirstOutput(BertModel(BertConfig(), add_pooling_layer=False))
+
+
+def vit() -> nn.Module:
+    from transformers import ViTConfig, ViTForImageClassification
+
+    return FirstOutput(ViTForImageClassification(ViTConfig(num_labels=1000)))
 
 
 def yolov8s() -> nn.Module:
@@ -96,28 +104,25 @@ def convnext() -> nn.Module:
     return torchvision.models.convnext_tiny(layer_scale=0.5)
 
 
-MODELS = {
-    "bert": Model(
-        lambda: FirstOutput(transformers.BertModel(transformers.BertConfig(), add_pooling_layer=False)),
-        text,
-        (1, 8, 128),
-        lambda own, words: own.network.encoder(own.network.embeddings(words))[0],
-    ),
-    "vit": Model(
-        lambda: FirstOutput(transformers.ViTForImageClassification(transformers.ViTConfig(num_labels=1000))),
-        images(224),
-        (1, 8, 64),
-    ),
-    "mobilenet": Model(lambda: settled(torchvision.models.mobilenet_v2()), images(224), (1, 8, 128)),
-    "yolov8s": Model(yolov8s, images(640), (1, 8, 32)),
-    "unet": Model(lambda: settled(UNet()), images(256), (1, 8)),
-    "convnext": Model(convnext, images(224), (1, 64)),
-    "densenet": Model(lambda: settled(torchvision.models.densenet121()), images(224), (1, 64)),
+NETWORKS = {
+    "resnet50": Network(lambda: settled(torchvision.models.resnet50()), images(224)),
+    "bert": Network(bert, text),
+    "vit": Network(vit, images(224)),
+    "mobilenet": Network(lambda: settled(torchvision.models.mobilenet_v2()), images(224)),
+    "yolov8s": Network(yolov8s, images(640)),
+    "unet": Network(lambda: settled(UNet()), images(256)),
+    "convnext": Network(convnext, images(224)),
+    "densenet": Network(lambda: settled(torchvision.models.densenet121()), images(224)),
 }
 
 
-def export(model: Model, path: Path) -> nn.Module:
+@torch.no_grad()
+def export(name: str, path: Path, axes: Mapping[int, str]) -> nn.Module:
+    """`axes` names the inputs' dynamic dimensions."""
     torch.manual_seed(0)
-    example, network = model.inputs(2), model.make().to(DEVICE).eval()
-    write_onnx(network, example, path)
+    example, network = NETWORKS[name].inputs(2), NETWORKS[name].make().eval()
+    arguments = {"input_names": list(example), "output_names": ["out"], "dynamic_axes": dict.fromkeys(example, axes)}
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        torch.onnx.export(network, tuple(example.values()), path, dynamo=False, opset_version=17, **arguments)
     return network

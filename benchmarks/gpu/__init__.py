@@ -1,0 +1,1 @@
+"""The GPU benchmarks, which `python -m benchmarks.gpu` runs."""

@@ -1,0 +1,10 @@
+"""Where a case's process starts, so that the scheduler's own needs no torch."""
+
+from .catalogue import Case, Settings
+from .jobs import Turns
+
+
+def measure(case: Case, settings: Settings, turns: Turns) -> None:
+    from . import cases
+
+    cases.measure(case, settings, turns)

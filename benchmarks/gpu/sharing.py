@@ -1,0 +1,69 @@
+"""Making both autotuners, ours and torch's, take turns on the card.
+
+Each holds the card for one trial at a time, and compiles outside its turns. The compilers are few and run at the lowest
+priority, so that whoever holds the card has a core to launch from.
+"""
+
+import concurrent.futures
+import functools
+import os
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+from unittest import mock
+
+from tensorkiln.backends.base import Backend
+from tensorkiln.tuning import tuner
+from tensorkiln.tuning.compiling import Compiler
+from tensorkiln.tuning.pool import Job, Pool
+from tensorkiln.tuning.trial import opened_device
+
+from .jobs import Turns
+
+_STARTING_S = 120
+
+
+def holding_card(turns: Turns, function: Callable[..., Any]) -> Callable[..., Any]:
+    def call(*arguments: Any, **named: Any) -> Any:
+        with turns.card():
+            return function(*arguments, **named)
+
+    return call
+
+
+def _gently(function: Callable[..., Any], *arguments: Any) -> Any:
+    """On Linux a thread has a priority of its own, which the processes that it starts inherit."""
+    with concurrent.futures.ThreadPoolExecutor(1, initializer=os.nice, initargs=(19,)) as thread:
+        return thread.submit(function, *arguments).result()
+
+
+def _open(backend: Backend) -> None:
+    opened_device(backend)
+
+
+def share_our_tuner(turns: Turns, workers: int) -> None:
+    enter, compile_sources = tuner.Tuner.__enter__, Compiler.compile
+
+    def in_turns(timer: Pool, backend: Backend, jobs: Sequence[Job]) -> Iterator[tuple[int, Any]]:
+        if jobs:  # A worker takes longer to start than dozens of trials take.
+            list(Pool.run(timer, [Job(_open, (backend,), _STARTING_S)]))
+        for place, job in enumerate(jobs):
+            with turns.card():
+                ((_, result),) = Pool.run(timer, [job])
+            yield place, result
+
+    def enter_shared(self: tuner.Tuner) -> tuner.Tuner:
+        self.timer.run = functools.partial(in_turns, self.timer, self.backend)
+        return enter(self)
+
+    mock.patch.object(tuner, "_MOST_WORKERS", workers).start()
+    mock.patch.object(tuner.Tuner, "__enter__", enter_shared).start()
+    mock.patch.object(Compiler, "compile", lambda *arguments: _gently(compile_sources, *arguments)).start()
+
+
+def share_torchs_tuner(turns: Turns, workers: int) -> None:
+    from torch._inductor import async_compile, config
+    from torch._inductor.runtime.benchmarking import benchmarker
+
+    config.compile_threads = workers
+    _gently(async_compile.AsyncCompile.warm_pool)
+    mock.patch.object(benchmarker, "benchmark_gpu", holding_card(turns, benchmarker.benchmark_gpu)).start()
