@@ -82,8 +82,11 @@ def test_bench_shares_floors_among_threads(folder):
             assert kernel["floor_us"] * threads == kernel["work"]["floor_us"] > 0
 
 
-def test_building_an_engine_asks_for_a_model(folder):
-    assert "'net.engine' is named like an engine" in tensorkiln(folder, "build net.engine", 1).stderr
+def test_an_engine_is_told_from_a_model_by_its_contents(folder):
+    (folder / "models").mkdir()
+    (folder / "models/odd.engine").write_bytes((folder / "net.onnx").read_bytes())
+    tensorkiln(folder, f"build models/odd.engine --device cpu {SHAPE} -O 0")
+    assert "'odd.engine' is an engine that this command reads" in tensorkiln(folder, "build odd.engine", 1).stderr
 
 
 def test_tactic_sources_and_tactic_files(folder):

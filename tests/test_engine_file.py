@@ -3,6 +3,7 @@
 import itertools
 import json
 import os
+import pickle
 import struct
 import zipfile
 from pathlib import Path
@@ -18,6 +19,7 @@ from tensorkiln.plan.archive import read_engine
 from tensorkiln.plan.hazards import Access, dependencies
 from tensorkiln.plan.schema import FORMAT_VERSION, Region
 from tests.support import targets
+from tests.support.fake_driver import FakeDriver
 from tests.support.onnx_models import assert_matches, small_network
 
 NET, MODEL = small_network()
@@ -152,3 +154,11 @@ def test_steps_wait_for_their_data_and_for_memory_that_is_used_again():
 
     branches = [step([], 0), step([0], 256), step([0], 512), step([256, 512], 0)]
     assert dependencies(branches) == [[], [0], [0], [0, 1, 2]]
+
+
+def test_a_lazy_load_needs_the_device_only_to_run(install_driver):
+    install_driver(FakeDriver(capabilities=()))
+    engine = pickle.loads(pickle.dumps(tk.load(SAMPLES / "version-1-sm_90.zip", lazy=True)))
+    assert engine.inspect()["kernels"]
+    with pytest.raises(tk.DeviceError):
+        engine.context()

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import tensorkiln as tk
+from tensorkiln import files
 from tensorkiln.backends.cpu.backend import CpuBackend
 from tensorkiln.backends.cpu.products import RegisterTile
 from tensorkiln.backends.selection import select_backend
@@ -17,7 +18,7 @@ from tensorkiln.network.profile import input_shapes
 from tensorkiln.passes import compile_graph
 from tensorkiln.tuning import tuner
 from tensorkiln.tuning.adviser import Adviser
-from tensorkiln.tuning.cache import Cache, default_folder
+from tensorkiln.tuning.cache import Cache
 from tensorkiln.tuning.programs import make_programs
 from tensorkiln.tuning.progress import Progress
 from tensorkiln.tuning.sources import TacticSources
@@ -210,7 +211,7 @@ def test_one_tuner_serves_both_phases_and_always_offers_a_tactic():
     graph = lower(network, input_shapes(network, NET.profile), {})
     profiles = [(graph, compile_graph(graph, backend.traits(DType.FLOAT32, tf32=False)))]
     selector = Recorder(lambda kernel, tactics: [0])
-    setting = backend, Cache(default_folder()), Progress(shown=False)
+    setting = backend, Cache(files.cache_folder()), Progress(shown=False)
     with tuner.Tuner(*setting, level=0, workspace_bytes=None, sources=TacticSources([])) as own:
         made = [
             make_programs(own, profiles, phase, adviser=Adviser(selector, strict=True))

@@ -15,10 +15,9 @@ import numpy as np
 import torch
 
 import tensorkiln as tk
-from tensorkiln import trt
+from tensorkiln import files, trt
 from tensorkiln.runtime.cpu import usable_cores
 from tensorkiln.runtime.device import Courier
-from tensorkiln.tuning.cache import default_folder
 
 from . import kernels, networks, peers, sharing
 from .catalogue import LATER_PEERS, MODELS, TOLERANCES, Case, Settings
@@ -160,7 +159,7 @@ def build(case: Case, turns: Turns, settings: Settings) -> Iterator[Result]:
             started = time.perf_counter()
             engines[name] = subject.build(case.batch, cache_dir=subject.folder / name, **options)
             seconds[name] = time.perf_counter() - started
-        shutil.copytree(subject.folder / "tuned", default_folder(), dirs_exist_ok=True)
+        shutil.copytree(subject.folder / "tuned", files.cache_folder(), dirs_exist_ok=True)
         figures = subject.race({name: bound(engine.context(), inputs) for name, engine in engines.items()}, wanted)
     yield {"ours": {name: figures[name] | _floor(engines[name]) | {"build_s": seconds[name]} for name in engines}}
 

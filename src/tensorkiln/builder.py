@@ -39,7 +39,7 @@ from tensorkiln.plan.schema import FORMAT_VERSION, Bundle, Plan
 from tensorkiln.plan.sharing import joined
 from tensorkiln.runtime.engine import Engine
 from tensorkiln.tuning import tactic_file
-from tensorkiln.tuning.cache import Cache, default_folder
+from tensorkiln.tuning.cache import Cache
 from tensorkiln.tuning.programs import make_programs
 from tensorkiln.tuning.progress import Progress
 from tensorkiln.tuning.replay import Replay, record
@@ -147,7 +147,7 @@ def build(
         if calibration_cache is not None and files.identity(calibration_cache) == files.identity(save_tactics):
             raise BuildError("calibration_cache and save_tactics are the same file. Choose another path for one.")
     name = Path(model).name if isinstance(model, str | os.PathLike) else "model.onnx"
-    cache = Cache(default_folder() if cache_dir is None else Path(cache_dir))
+    cache = Cache(files.cache_folder() if cache_dir is None else Path(cache_dir))
     network = _import(model, example_inputs, options)
     bundle = build_network(network, name, device, options, request, cache, Progress(shown=progress))
     return Engine(bundle, device=next((name for name in device_names(device) if name.startswith("cuda")), None))

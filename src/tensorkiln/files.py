@@ -141,3 +141,10 @@ def writing(subject: str, path: PathLike, kind: type[Error]) -> Iterator[None]:
         yield
     except OSError as error:
         raise kind(f"Can't write {subject} to {os.fspath(path)!r}: {explain(error)}. Choose another path.") from None
+
+
+def cache_folder() -> Path:
+    if chosen := os.environ.get("TENSORKILN_CACHE_DIR"):
+        return Path(chosen)
+    base = os.environ.get("LOCALAPPDATA" if sys.platform == "win32" else "XDG_CACHE_HOME")
+    return Path(base or os.path.expanduser("~/.cache"), "tensorkiln")  # noqa: PTH111

@@ -334,7 +334,7 @@ def test_version_8_has_its_own_flags_and_an_implicit_batch():
         ("--onnx=net.onnx --saveEngine=a --exportTimes=a", "would both write 'a'"),
         ("--onnx=net.onnx --saveEngine=none/a", "its folder does not exist"),
         ("--loadEngine=net.plan --saveEngine=a", "Copy the file instead"),
-        ("--loadEngine=net.plan --exportOutput=net.plan", "is a file that this command reads"),
+        ("--loadEngine=net.plan --exportOutput=net.plan", "is an engine that this command reads"),
         ("--loadEngine=net.onnx", "It may be an ONNX model"),
         ("--loadEngine=real.plan --skipInference", "a plan built by NVIDIA's TensorRT"),
         ("--loadEngine=net.plan --useProfile=1", "the engine's profiles are 0 to 0"),

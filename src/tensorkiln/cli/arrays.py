@@ -8,6 +8,7 @@ import tokenize
 import zipfile
 import zlib
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ import numpy as np
 from tensorkiln import files
 from tensorkiln.dtypes import Array, DType
 from tensorkiln.errors import Error, InputError
+from tensorkiln.plan.archive import is_engine
 from tensorkiln.runtime.engine import TensorInfo
 
 _DAMAGE = (ValueError, EOFError, NotImplementedError, zipfile.BadZipFile, zlib.error, tokenize.TokenError)
@@ -65,7 +67,8 @@ def refuse_to_overwrite(output: str, *sources: str | None) -> None:
     for source in sources:
         with contextlib.suppress(OSError):
             if source is not None and os.path.samefile(source, output):  # noqa: PTH121
-                raise Error(f"The output {output!r} is a file that this command reads. Choose another path.")
+                kind = "an engine" if Path(source).is_file() and is_engine(source) else "a file"
+                raise Error(f"The output {output!r} is {kind} that this command reads. Check both paths.")
 
 
 def check_build_paths(keywords: Mapping[str, Any], *sources: str | None, engine: str | None = None) -> None:

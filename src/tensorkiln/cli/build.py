@@ -13,7 +13,6 @@ import tensorkiln
 from tensorkiln.cli import options
 from tensorkiln.cli.arrays import check_build_paths
 from tensorkiln.cli.text import echo, size_text
-from tensorkiln.errors import Error
 from tensorkiln.plan.archive import check_destination
 
 
@@ -28,8 +27,6 @@ def build(*, model: str, output: str | None, verbose: bool, quiet: bool, **keywo
     """Compile an ONNX model into an engine."""
     started = time.perf_counter()
     logging.getLogger("tensorkiln").setLevel(logging.DEBUG if verbose else logging.WARNING if quiet else logging.INFO)
-    if output is None and Path(model).suffix == ".engine":
-        raise Error(f"{model!r} is named like an engine. Give an ONNX model or, if it is one, name the engine with -o.")
     output = f"{Path(model).stem}.engine" if output is None else output
     check_destination(output)
     check_build_paths(keywords, model, engine=output)

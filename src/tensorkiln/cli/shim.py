@@ -105,9 +105,7 @@ def _trtexec(trt: str) -> dict[str, bytes]:
 
 def _keep(stand_ins: Mapping[str, bytes]) -> Path:
     """The folder is named for its contents, so commands that run at the same time never disturb each other."""
-    from tensorkiln.tuning.cache import default_folder  # Other commands run without the compiler.
-
-    folder = default_folder().absolute() / "shims" / hashlib.sha256(ascii(stand_ins).encode()).hexdigest()[:16]
+    folder = files.cache_folder().absolute() / "shims" / hashlib.sha256(ascii(stand_ins).encode()).hexdigest()[:16]
     try:
         return _fill(folder, stand_ins)
     except OSError:

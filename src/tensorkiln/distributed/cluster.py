@@ -14,8 +14,7 @@ from unittest import mock
 
 import ray
 
-from tensorkiln import files
-from tensorkiln.errors import Error
+from tensorkiln import Error, files
 
 LOOPBACK = "127.0.0.1"
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from tensorkiln.errors import DeviceError
+from tensorkiln import DeviceError
 
 
 @dataclass(frozen=True)

@@ -8,10 +8,9 @@ from typing import TypeAlias
 
 import numpy as np
 
+from tensorkiln import Engine, InputError, PluginError
 from tensorkiln.distributed.signature import Signature, Tensors, rows_of
 from tensorkiln.dtypes import Array, DType
-from tensorkiln.errors import InputError, PluginError
-from tensorkiln.runtime.engine import Engine
 
 Answer: TypeAlias = Tensors | InputError | PluginError
 

@@ -11,12 +11,10 @@ from typing import Any
 
 import ray
 
+from tensorkiln import PluginError, load
 from tensorkiln.distributed.placement import Placement, place, usable_devices
 from tensorkiln.distributed.runner import Runner
 from tensorkiln.distributed.signature import Signature
-from tensorkiln.errors import PluginError
-from tensorkiln.plan import archive
-from tensorkiln.runtime.engine import Engine
 
 log = logging.getLogger(__name__)
 
@@ -43,8 +41,7 @@ class Model:
 
     def __init__(self, path: str, *, device: str | None, plugins: Sequence[str], batch_size: int | None) -> None:
         self.path = path
-        self._bundle = archive.read_engine(path)
-        engine = Engine(self._bundle, path=path)
+        engine = load(path, lazy=True)
         self._devices = usable_devices(engine.devices, device)
         if (needed := engine.inspect()["plugins"]) and not plugins:
             raise PluginError(f"This engine needs the plugins {', '.join(needed)}. Name their file with --plugins.")
@@ -63,5 +60,5 @@ class Model:
         resource, each = ("GPU", 1) if placement.threads is None else ("CPU", placement.threads)
         if (free := ray.available_resources().get(resource, 0)) < placement.count * each:
             log.warning("Only %g of Ray's %ss are free, so engines will wait for other work to end.", free, resource)
-        engine = Engine(self._bundle, path=self.path, device=placement.device, threads=placement.threads)
+        engine = load(self.path, device=placement.device, threads=placement.threads, lazy=True)
         return Shipment(ray.put(engine), self.signature, self._plugins, placement)

@@ -5,9 +5,8 @@ from __future__ import annotations
 from collections.abc import Hashable, Mapping
 from typing import TypeAlias
 
+from tensorkiln import Engine, ShapeError, TensorInfo
 from tensorkiln.dtypes import Array
-from tensorkiln.errors import ShapeError
-from tensorkiln.runtime.engine import Engine, TensorInfo
 
 Tensors: TypeAlias = Mapping[str, Array]
 

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
+from tensorkiln import InputError, TensorInfo
 from tensorkiln.dtypes import Array, DType
-from tensorkiln.errors import InputError
-from tensorkiln.runtime.engine import TensorInfo
 
 
 def converted(array: Array, info: TensorInfo) -> Array:

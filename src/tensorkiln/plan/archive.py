@@ -31,6 +31,7 @@ from tensorkiln.plan.validation import validate
 _PLAN, _KERNELS, _WEIGHTS, _EXTRAS = "plan.json", "kernels/", "weights.bin", "extras/"
 _TENSORRT_TAGS = (b"ptrt", b"ftrt")
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
+_START_BYTES = _LOCAL_HEADER.size + len(_PLAN)
 _ZIP64_EXTRA_BYTES = 20
 _PADDING_EXTRA = struct.Struct("<HH")
 _PADDING_ID = 0xD935
@@ -76,6 +77,16 @@ def _aligned_member(name: str, position: int) -> zipfile.ZipInfo:
     return member
 
 
+def is_engine(path: files.PathLike) -> bool:
+    """By how it starts. Raises OSError."""
+    with Path(path).open("rb") as stream:
+        return _starts_an_engine(stream.read(_START_BYTES))
+
+
+def _starts_an_engine(start: bytes) -> bool:
+    return start.startswith(b"PK") and start.endswith(_PLAN.encode())
+
+
 def read_engine(path: files.PathLike) -> Bundle:
     _check_is_path(path)
     subject = repr(os.fspath(path))
@@ -87,7 +98,7 @@ def read_engine(path: files.PathLike) -> Bundle:
 
 
 def read_from(stream: BinaryIO, subject: str) -> Bundle:
-    start = stream.read(_LOCAL_HEADER.size + len(_PLAN))
+    start = stream.read(_START_BYTES)
     if not start:
         raise EngineError(f"{subject} is empty. {_REBUILD}")
     if start.startswith(_TENSORRT_TAGS):
@@ -97,7 +108,7 @@ def read_from(stream: BinaryIO, subject: str) -> Bundle:
         )
     if found := files.stand_in(start):
         raise EngineError(f"{subject} is {found}.")
-    if not start.startswith(b"PK") or not start.endswith(_PLAN.encode()):
+    if not _starts_an_engine(start):
         hint = "It may be an ONNX model: build an engine from it" if start[0] == 8 else "Build one from an ONNX model"
         raise EngineError(f"{subject} is not a tensorkiln engine. {hint} with `tensorkiln build`.")
     try:

@@ -13,7 +13,7 @@ from typing import Any, TypeAlias
 import torch
 from torch.export import ExportedProgram
 
-from tensorkiln.errors import ModelError
+from tensorkiln import ModelError
 from tensorkiln.network.profile import Extent
 from tensorkiln.pytorch.exporting import traced_shapes
 

@@ -14,11 +14,10 @@ import torch
 from torch.export import ExportedProgram
 
 import tensorkiln as tk
-from tensorkiln.backends.selection import select_backend
+from tensorkiln import files
 from tensorkiln.options import DEFAULT_LEVEL, Options
 from tensorkiln.pytorch import exporting, weights
 from tensorkiln.pytorch.assumptions import Assumptions
-from tensorkiln.tuning.cache import default_folder
 from tensorkiln.tuning.sources import TacticSources
 
 log = logging.getLogger(__name__)
@@ -60,7 +59,7 @@ class Store:
                 "Use tensorkiln.build(module, example_inputs=..., calibration=...)."
             )
         self._flags = (checked.precision, bool(own["tf32"]), checked.tuning_flags)
-        self._folder = Path(own["cache_dir"] or default_folder(), "engines-1")
+        self._folder = Path(own["cache_dir"] or files.cache_folder(), "engines-1")
 
     def engine(
         self,
@@ -100,7 +99,6 @@ class Store:
         return _cached(path, device) or engine
 
     def _key(self, program: ExportedProgram, digests: Iterable[bytes], shapes: Ranges, device: str) -> str:
-        backend = select_backend(device)
         modules = [module for module in program.graph_module.modules() if isinstance(module, torch.fx.GraphModule)]
         constants = [value for value in program.constants.values() if isinstance(value, torch.Tensor)]
         parts = (
@@ -108,14 +106,14 @@ class Store:
             [*digests, *map(weights.digest, constants)],
             shapes,
             self._flags,
-            (backend.target, backend.device_id),
+            torch.backends.cpu.get_cpu_capability() if device == "cpu" else torch.cuda.get_device_name(device),
             (tk.__version__, torch.__version__, _version("onnxscript")),
         )
         return hashlib.sha256(repr(parts).encode()).hexdigest()
 
 
 def _cached(path: Path, device: str) -> tk.Engine | None:
-    with contextlib.suppress(tk.EngineError):
+    with contextlib.suppress(tk.EngineError, tk.DeviceError):
         return tk.load(path, device=device, threads=torch.get_num_threads())
     return None
 

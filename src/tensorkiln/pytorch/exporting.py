@@ -17,7 +17,7 @@ from torch.export import Dim, ExportedProgram
 from torch.export import _patches as patches
 from torch.export.graph_signature import OutputKind
 
-from tensorkiln.errors import BuildError, ModelError
+from tensorkiln import BuildError, ModelError
 
 _OPSET = 20
 _NOISY_LOGGERS = ("torch.onnx", "torch.export", "torch._export", "onnxscript", "onnx_ir")

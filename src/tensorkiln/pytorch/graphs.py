@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 
-from tensorkiln.errors import ModelError
+from tensorkiln import ModelError
 from tensorkiln.pytorch import exporting
 
 _LEAST_CAPACITY = 16

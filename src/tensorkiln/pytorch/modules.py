@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch.utils import _pytree as pytree
 
+from tensorkiln import BuildError, ModelError
 from tensorkiln.dtypes import DType
-from tensorkiln.errors import BuildError, ModelError
 from tensorkiln.frontends.onnx import import_model, read_model
 from tensorkiln.network.network import Network, NetworkInput, Tensor
 from tensorkiln.network.profile import Extent, input_shapes

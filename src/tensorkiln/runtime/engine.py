@@ -132,13 +132,15 @@ def _unpickled(contents: bytes, path: str, device: str | None, threads: int | No
     return Engine(bundle, path=path, device=device, threads=threads)
 
 
-def load(path: files.PathLike, *, device: str | None = None, threads: int | None = None) -> Engine:
+def load(path: files.PathLike, *, device: str | None = None, threads: int | None = None, lazy: bool = False) -> Engine:
     """Read an engine file and make it ready to run. It holds machine code, so load only files that you trust.
 
     It runs on the first GPU that it has code for, or else on the CPU. `device` narrows that to "cpu", "cuda", "cuda:N"
     or one of its `devices`. `threads` limits it on the CPU, where it otherwise uses every core.
+    With `lazy` it takes no device until it first runs, so any machine can inspect it, or pickle it for another.
     Raises EngineError for a bad file and DeviceError for the wrong machine.
     """
     engine = Engine(archive.read_engine(path), path=os.fspath(path), device=device, threads=threads)
-    engine._load()
+    if not lazy:
+        engine._load()
     return engine

@@ -8,12 +8,13 @@ from __future__ import annotations
 import json
 from collections.abc import Container
 
+from tensorkiln import files
 from tensorkiln.backends.base import Binary
 from tensorkiln.errors import BuildError
 from tensorkiln.plan import codec
 from tensorkiln.trt.conventions import Scoped, expect
 from tensorkiln.trt.values import IHostMemory
-from tensorkiln.tuning.cache import Cache, Verdict, default_folder
+from tensorkiln.tuning.cache import Cache, Verdict
 
 _FORMAT, _VERSION = "tensorkiln timings", 1
 
@@ -51,7 +52,7 @@ class BuildCache(Cache):
     """The usual folder behind a timing cache, as far as the builder flags of these names allow."""
 
     def __init__(self, timings: ITimingCache | None, flags: Container[str]) -> None:
-        super().__init__(default_folder())
+        super().__init__(files.cache_folder())
         self._verdicts = {} if timings is None else timings._verdicts
         self._keeps_code = "DISABLE_COMPILATION_CACHE" not in flags
         self._keeps_timings = "DISABLE_TIMING_CACHE" not in flags

@@ -14,8 +14,6 @@ from __future__ import annotations
 import hashlib
 import json
 import logging
-import os
-import sys
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
@@ -42,13 +40,6 @@ class Verdict:
 class _Resources:
     threads: int
     shared_bytes: int
-
-
-def default_folder() -> Path:
-    if chosen := os.environ.get("TENSORKILN_CACHE_DIR"):
-        return Path(chosen)
-    base = os.environ.get("LOCALAPPDATA" if sys.platform == "win32" else "XDG_CACHE_HOME")
-    return Path(base or os.path.expanduser("~/.cache"), "tensorkiln")  # noqa: PTH111
 
 
 class Cache:

@@ -19,7 +19,7 @@ from tensorkiln.cli.doctor.findings import Finding
 from tensorkiln.cli.doctor.probes import MEND_DRIVER, MEND_ENGINE, Package
 from tensorkiln.cli.text import size_text
 from tensorkiln.runtime import cpu
-from tensorkiln.tuning.cache import PARTS, default_folder
+from tensorkiln.tuning.cache import PARTS
 from tensorkiln.tuning.pool import Failure, Job, Pool
 
 _PACKAGES = (
@@ -112,7 +112,7 @@ def _processor() -> Finding:
 
 
 def _cache() -> Finding:
-    folder = default_folder().absolute()
+    folder = files.cache_folder().absolute()
     facts: dict[str, Any] = {"folder": str(folder)}
     try:
         nearest = next((path for path in (folder, *folder.parents) if path.exists()), folder)

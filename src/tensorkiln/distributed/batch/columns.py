@@ -9,10 +9,9 @@ from collections.abc import Sequence
 import numpy as np
 import pyarrow as pa
 
+from tensorkiln import InputError, ShapeError, TensorInfo
 from tensorkiln.distributed.values import converted
 from tensorkiln.dtypes import Array, DType
-from tensorkiln.errors import InputError, ShapeError
-from tensorkiln.runtime.engine import TensorInfo
 
 importlib.import_module("ray.data")  # It registers its tensor types, without which Parquet gives bare lists.
 

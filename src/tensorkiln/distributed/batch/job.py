@@ -12,12 +12,12 @@ import pyarrow as pa
 import ray
 import ray.data
 
+from tensorkiln import Error, InputError
 from tensorkiln.distributed.batch.results import Writer
 from tensorkiln.distributed.batch.sources import Part
 from tensorkiln.distributed.batch.worker import Worker
 from tensorkiln.distributed.runner import ROWS_INTERACT
 from tensorkiln.distributed.shipment import Shipment
-from tensorkiln.errors import Error, InputError
 
 log = logging.getLogger(__name__)
 

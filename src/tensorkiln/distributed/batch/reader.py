@@ -9,12 +9,11 @@ from collections.abc import Iterator, Sequence
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from tensorkiln import InputError, TensorInfo
 from tensorkiln.distributed.batch.columns import as_row, read_cell
 from tensorkiln.distributed.batch.sources import Part, Source, open_array, reading
 from tensorkiln.distributed.signature import Tensors
 from tensorkiln.dtypes import Array
-from tensorkiln.errors import InputError
-from tensorkiln.runtime.engine import TensorInfo
 
 _BUFFER_BYTES = 1 << 20
 

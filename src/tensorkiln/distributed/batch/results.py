@@ -15,9 +15,8 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from tensorkiln import files
+from tensorkiln import Error, InputError, files
 from tensorkiln.distributed.batch.sources import ERROR, FILE, ROW, Part, Source, reading
-from tensorkiln.errors import Error, InputError
 
 _JOB, _SUCCESS = "_job.json", "_SUCCESS"
 _MOST_TRIES = 3

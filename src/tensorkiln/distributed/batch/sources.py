@@ -14,12 +14,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from tensorkiln import files
+from tensorkiln import InputError, TensorInfo, files
 from tensorkiln.distributed.batch.columns import holds_numbers
 from tensorkiln.distributed.signature import Signature
 from tensorkiln.dtypes import Array, DType
-from tensorkiln.errors import InputError
-from tensorkiln.runtime.engine import TensorInfo
 
 FILE, ROW, ERROR = "_file", "_row", "_error"
 

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import pyarrow as pa
 
+from tensorkiln import Error
 from tensorkiln.distributed.batch.columns import write_column
 from tensorkiln.distributed.batch.reader import Reader
 from tensorkiln.distributed.batch.sources import ERROR, FILE, ROW, Part
 from tensorkiln.distributed.runner import Runner
 from tensorkiln.distributed.signature import Signature
 from tensorkiln.dtypes import DType
-from tensorkiln.errors import Error
 
 
 class Worker:

@@ -6,9 +6,9 @@ import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 
+from tensorkiln import Error
 from tensorkiln.distributed.runner import Answer
 from tensorkiln.distributed.signature import Signature, Tensors, rows_of
-from tensorkiln.errors import Error
 
 Send = Callable[[Sequence[Tensors]], Awaitable[Sequence[Answer]]]
 

@@ -18,11 +18,11 @@ import ray
 from ray import serve
 from ray.serve.exceptions import RayServeException
 
+from tensorkiln import DeviceError, Error
 from tensorkiln.distributed.cluster import confine_replica
 from tensorkiln.distributed.runner import ROWS_INTERACT, Answer
 from tensorkiln.distributed.shipment import Shipment
 from tensorkiln.distributed.signature import Tensors
-from tensorkiln.errors import DeviceError, Error
 
 log = logging.getLogger(__name__)
 

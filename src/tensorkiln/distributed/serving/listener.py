@@ -7,8 +7,7 @@ import socket
 import uvicorn
 from starlette.applications import Starlette
 
-from tensorkiln import files
-from tensorkiln.errors import Error
+from tensorkiln import Error, files
 
 _DRAIN_S = 30
 

@@ -10,11 +10,10 @@ from typing import Any
 
 import numpy as np
 
+from tensorkiln import InputError, ShapeError, TensorInfo
 from tensorkiln.distributed.signature import Signature, Tensors
 from tensorkiln.distributed.values import converted
 from tensorkiln.dtypes import Array, DType
-from tensorkiln.errors import InputError, ShapeError
-from tensorkiln.runtime.engine import TensorInfo
 
 HEADER_LENGTH = "Inference-Header-Content-Length"
 VERSION = "1"

@@ -16,13 +16,12 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
-from tensorkiln._version import __version__
+from tensorkiln import Error, InputError, PluginError, __version__
 from tensorkiln.distributed.runner import Answer
 from tensorkiln.distributed.serving import protocol
 from tensorkiln.distributed.serving.batcher import Batcher
 from tensorkiln.distributed.serving.metrics import Metrics
 from tensorkiln.distributed.signature import Signature, Tensors
-from tensorkiln.errors import Error, InputError, PluginError
 
 _BODY_TIMEOUT_S = 60
 
