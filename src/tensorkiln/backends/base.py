@@ -117,6 +117,7 @@ def packed(contents: Array, slot: Slot, packing: Packing | None) -> Array:
 FAMILIES = {
     "products": "convolutions and matrix products, a tile at a time",
     "resident": "large matrix products on resident blocks that are fed through tensor maps, from sm_90 on",
+    "chains": "neighbouring convolutions and matrix products as one kernel, on a GPU",
     "winograd": "3x3 convolutions on the CPU, with fewer multiplications but larger weights",
     "dots": "INT8 convolutions and matrix products by the CPU's dot-product instructions",
     "attention": "attention, a block of keys at a time",
@@ -155,7 +156,7 @@ class Tactic(abc.ABC):
 @dataclass(frozen=True)
 class Choices:
     plain: Tactic
-    """Simple, with no workspace, and always right: the others are checked against it."""
+    """Simple and always right: the others are checked against it. Only a chain's has a workspace."""
     others: Sequence[Tactic] = ()
 
 
@@ -190,6 +191,11 @@ class Backend(abc.ABC):
     @property
     def tunes_ends(self) -> bool:
         """Whether the best tactics change so much with the sizes that a profile's ends are worth tuning too."""
+        return False
+
+    @property
+    def chains_products(self) -> bool:
+        """Whether it has tactics for chains."""
         return False
 
     @property

@@ -25,6 +25,8 @@ class Assembled:
     programs: tuple[Program, ...]
     modules: Mapping[str, bytes]
     weights: Array
+    routines: tuple[Routine, ...]
+    """What each program was made from."""
 
 
 def assemble(
@@ -38,7 +40,7 @@ def assemble(
         _Assembly(graph, routine, [next(choices) for _ in routine.calls], entries, weights).program(backend, notes)
         for graph, routine in profiles
     )
-    return Assembled(programs, linked.modules, weights.packed())
+    return Assembled(programs, linked.modules, weights.packed(), tuple(routine for _, routine in profiles))
 
 
 @dataclass(frozen=True)
@@ -99,7 +101,7 @@ class _Assembly:
                 workspace = [Buffer(slot) for slot in implementation.workspace]
                 self._packings |= {step.buffers[slot]: packing for slot, packing in implementation.packings.items()}
                 self._steps += [
-                    _Launch(number, invocation, binary, [*step.buffers, *workspace], [step.written, *workspace])
+                    _Launch(number, invocation, binary, [*step.buffers, *workspace], [*step.all_written, *workspace])
                     for invocation, binary in zip(implementation.invocations, runnable.binaries, strict=True)
                 ]
             elif isinstance(step, steps.Label):

@@ -152,7 +152,8 @@ class TritonPrinter(Printer):
         self.write(f'tl.inline_asm_elementwise("{assembly}", "=&r,l", [{pointer}], tl.int32, False, 1)')
 
     @contextlib.contextmanager
-    def loop(self, count: Size) -> Iterator[Size]:
+    def loop(self, count: Size, stages: int | None = None) -> Iterator[Size]:
+        """With `stages`, all of its loads run that many steps less one ahead, and not only those for products."""
         if count == 1:
             yield 0
             return
@@ -163,7 +164,8 @@ class TritonPrinter(Printer):
         self.bind(step, self.emit(f"tl.cast({name}, {type_of(self.index_type)})", self.index_type, counter))
         yield step
         body = self.close_scope()
-        self.write(f"for {name} in range({stop}):", *(f"    {line}" for line in body))
+        steps = f"range({stop})" if stages is None else f"tl.range(0, {stop}, num_stages={stages})"
+        self.write(f"for {name} in {steps}:", *(f"    {line}" for line in body))
 
     @contextlib.contextmanager
     def shared_loop(self, count: Size, blocks: int) -> Iterator[Size]:
@@ -218,6 +220,10 @@ class TritonPrinter(Printer):
         return self.emit(f"tl.broadcast_to({operand}, {shape})", operand.dtype, operand, shape=shape)
 
     # Arithmetic
+
+    def round_as(self, kernel: Kernel) -> None:
+        """From here on, approximate only what that member of a chain would by itself."""
+        self._may_approximate = _may_approximate(kernel)
 
     def literal(self, value: float, dtype: DType) -> Operand:
         if repr(value) == "-0.0":
