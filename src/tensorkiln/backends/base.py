@@ -60,6 +60,10 @@ class SizeArgument:
     wide: bool
 
 
+BACKWARDS = SizeArgument(sizes.Symbol(-1, "backwards", 0, 0, 1), wide=False)
+"""1 if a launch is to take its blocks last first. It then starts on what the launch before left in the cache."""
+
+
 @dataclass(frozen=True)
 class Invocation:
     """One launch. An argument is a slot's number, a size, or None for a null pointer."""

@@ -13,7 +13,6 @@ import numpy as np
 from tensorkiln.backends.base import Backend, Binary, Implementation, Packing, SizeArgument, packed
 from tensorkiln.dtypes import Array, DType
 from tensorkiln.ir import sizes
-from tensorkiln.ir.evaluate import evaluate_size
 from tensorkiln.ir.kernels import Chain, Kernel, Slot
 from tensorkiln.runtime.device import Device, Dispatch, Memory, Script
 from tensorkiln.runtime.tensors import view_of
@@ -163,14 +162,14 @@ class _Bench:
         return int(counts.sum(dtype=np.int64))
 
     def _dispatches(
-        self, runnable: Runnable, address_sets: Sequence[Sequence[int]], known: Mapping[sizes.Atom, int] | None = None
+        self, runnable: Runnable, address_sets: Sequence[Sequence[int]], known: Mapping[sizes.Symbol, int] | None = None
     ) -> list[Dispatch]:
         backend = self._setting.backend
         linked = backend.link(self._setting.support, runnable.binaries)
         functions = self._device.load(linked.modules, linked.entries)
 
         def number(size: sizes.Size) -> int:
-            return sizes.typical(size) if known is None else int(evaluate_size(size, known))
+            return sizes.typical(sizes.with_symbols(size, known or {}))
 
         return [
             Dispatch(

@@ -7,7 +7,7 @@ import functools
 import math
 from collections.abc import Iterator, Sequence
 
-from tensorkiln.backends.base import Invocation, Source
+from tensorkiln.backends.base import BACKWARDS, Invocation, Source
 from tensorkiln.backends.cuda.byte_conversions import FIRST_CAPABILITY, byte_conversion
 from tensorkiln.backends.cuda.gpus import Gpu
 from tensorkiln.backends.cuda.triton_compiler import SCRATCH_OPTION
@@ -125,7 +125,9 @@ class TritonPrinter(Printer):
     def block(self, counts: Sequence[Size]) -> tuple[Size, sizes.Shape]:
         """The size of the grid, and this block's place among `counts`, of which the last changes fastest."""
         block = Axis("block", sizes.product(counts))
-        self.bind(block, self.as_index(self.emit("tl.program_id(0)", DType.INT32)))
+        self.arguments[BACKWARDS] = backwards = self._declare(len(self.arguments), DType.INT32, pointer=False)
+        number = f"tl.where({backwards} == 0, tl.program_id(0), tl.num_programs(0) - 1 - tl.program_id(0))"
+        self.bind(block, self.as_index(self.emit(number, DType.INT32)))
         return block.extent, sizes.split_index(block, counts)
 
     def lanes(self, count: int, *, down: bool) -> Size:
