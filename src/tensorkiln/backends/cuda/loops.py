@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from tensorkiln.backends.base import Choices, Implementation, Tactic
 from tensorkiln.backends.cuda.gpus import CYCLES_A_MICROSECOND, Gpu
+from tensorkiln.backends.cuda.patches import patch_tactics
 from tensorkiln.backends.cuda.triton_printer import TritonPrinter
 from tensorkiln.ir import scalars, sizes
 from tensorkiln.ir.functions import Function
@@ -37,7 +38,9 @@ def loop_tactics(kernel: LoopKernel, gpu: Gpu) -> Choices:
         return Choices(
             Rows(kernel, gpu, rows=1, width=128, warps=4), [item for item in _rows(kernel, gpu) if item.rows == 1]
         )
-    return Choices(plain, [*_tiles(kernel, gpu, atomic), *_rows(kernel, gpu)])
+    return Choices(
+        plain, [*_tiles(kernel, gpu, atomic), *_rows(kernel, gpu), *(() if atomic else patch_tactics(kernel, gpu))]
+    )
 
 
 def _without_steps(kernel: LoopKernel) -> tuple[LoopKernel, Function | None]:
