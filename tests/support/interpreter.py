@@ -67,6 +67,8 @@ def _assembly(text, _constraints, tiles, dtype, *_):
     """Reads the few instructions that kernels have in PTX."""
     if "prefetch" in text:
         return None
+    if "tanh" in text:
+        return _elementwise(np.tanh)(*tiles)
     (tile,), flips = tiles, "0x80808080" in text
     if packing := re.search(r"cvt\.pack\.sat\.(.)8", text):
         least = -128 * (packing[1] == "s")

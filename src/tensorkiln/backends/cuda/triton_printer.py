@@ -7,7 +7,7 @@ import functools
 import math
 from collections.abc import Iterator, Sequence
 
-from tensorkiln.backends.base import BACKWARDS, Invocation, Source
+from tensorkiln.backends.base import Invocation, Source
 from tensorkiln.backends.cuda.byte_conversions import FIRST_CAPABILITY, byte_conversion
 from tensorkiln.backends.cuda.gpus import Gpu
 from tensorkiln.backends.cuda.triton_compiler import SCRATCH_OPTION
@@ -71,6 +71,7 @@ SCRATCH_BYTES = 512
 # log2(erfc(x)) / x, highest power first. The fit keeps erfc within 8e-7, and up to x = 3 within 3e-5 of its own size.
 _LOG_ERFC_SLOPE = (0.000256772958, -0.00423464402, 0.0318720411, -0.150382731, -0.917986553, -1.62793595)
 _ERFC_VANISHES = 9.0
+_FIRST_WITH_TANH = 75
 
 
 def type_of(dtype: DType) -> str:
@@ -125,9 +126,7 @@ class TritonPrinter(Printer):
     def block(self, counts: Sequence[Size]) -> tuple[Size, sizes.Shape]:
         """The size of the grid, and this block's place among `counts`, of which the last changes fastest."""
         block = Axis("block", sizes.product(counts))
-        self.arguments[BACKWARDS] = backwards = self._declare(len(self.arguments), DType.INT32, pointer=False)
-        number = f"tl.where({backwards} == 0, tl.program_id(0), tl.num_programs(0) - 1 - tl.program_id(0))"
-        self.bind(block, self.as_index(self.emit(number, DType.INT32)))
+        self.bind(block, self.as_index(self.emit("tl.program_id(0)", DType.INT32)))
         return block.extent, sizes.split_index(block, counts)
 
     def lanes(self, count: int, *, down: bool) -> Size:
@@ -154,8 +153,7 @@ class TritonPrinter(Printer):
         self.write(f'tl.inline_asm_elementwise("{assembly}", "=&r,l", [{pointer}], tl.int32, False, 1)')
 
     @contextlib.contextmanager
-    def loop(self, count: Size, stages: int | None = None) -> Iterator[Size]:
-        """With `stages`, all of its loads run that many steps less one ahead, and not only those for products."""
+    def loop(self, count: Size) -> Iterator[Size]:
         if count == 1:
             yield 0
             return
@@ -166,8 +164,7 @@ class TritonPrinter(Printer):
         self.bind(step, self.emit(f"tl.cast({name}, {type_of(self.index_type)})", self.index_type, counter))
         yield step
         body = self.close_scope()
-        steps = f"range({stop})" if stages is None else f"tl.range(0, {stop}, num_stages={stages})"
-        self.write(f"for {name} in {steps}:", *(f"    {line}" for line in body))
+        self.write(f"for {name} in range({stop}):", *(f"    {line}" for line in body))
 
     @contextlib.contextmanager
     def shared_loop(self, count: Size, blocks: int) -> Iterator[Size]:
@@ -223,10 +220,6 @@ class TritonPrinter(Printer):
 
     # Arithmetic
 
-    def round_as(self, kernel: Kernel) -> None:
-        """From here on, approximate only what that member of a chain would by itself."""
-        self._may_approximate = _may_approximate(kernel)
-
     def literal(self, value: float, dtype: DType) -> Operand:
         if repr(value) == "-0.0":
             return self.apply(Function.NEGATE, self.literal(0.0, dtype))
@@ -249,6 +242,12 @@ class TritonPrinter(Printer):
                 | (scalars.Literal(value=1), scalars.Apply(function=Function.ERF, arguments=(x,))),
             ) if self._may_approximate and node.dtype is DType.FLOAT32:
                 return self._one_plus_erf(self.scalar(x))
+            case scalars.Apply(function=Function.MULTIPLY, arguments=factors) if (
+                self._may_approximate and node.dtype is DType.FLOAT32 and self._gpu.capability >= _FIRST_WITH_TANH
+            ):
+                for x, gate in (factors, factors[::-1]):
+                    if gate == _sigmoid(x):
+                        return self._silu(self.scalar(x))
         if self._gpu.capability >= FIRST_CAPABILITY and (found := byte_conversion(node)):
             conversion, source = found[0], self.scalar(found[1])
             # Triton pads a single number to four, but refuses a tile of fewer.
@@ -263,6 +262,13 @@ class TritonPrinter(Printer):
         slope = functools.reduce(lambda total, term: f"({total}) * {size} + {term}", map(str, _LOG_ERFC_SLOPE))
         tail = self.emit(f"tl.exp2(({slope}) * {size})", x.dtype, size)
         return self.emit(f"tl.where({x} < 0, {tail}, 2.0 - {tail})", x.dtype, tail)
+
+    def _silu(self, x: Operand) -> Operand:
+        """x * sigmoid(x) is h + h * tanh(h), where h is half of x: three instructions. It is within |x| / 4096."""
+        half = self.apply(Function.MULTIPLY, x, self.literal(0.5, x.dtype))
+        arguments = f'"tanh.approx.f32 $0, $1;", "=f,f", [{half}], tl.float32, True, 1'
+        bent = self.emit(f"tl.inline_asm_elementwise({arguments})", x.dtype, half)
+        return self.apply(Function.ADD, self.apply(Function.MULTIPLY, half, bent), half)
 
     def apply(self, function: Function, *operands: Operand) -> Operand:
         types = [operand.dtype for operand in operands]
@@ -331,6 +337,11 @@ class TritonPrinter(Printer):
         self.write(f"tl.store({pointer}, {value})" if mask is None else f"tl.store({pointer}, {value}, {mask})")
 
 
+def _sigmoid(x: scalars.Scalar) -> scalars.Scalar:
+    one, power = scalars.literal(1, x.dtype), scalars.apply(Function.EXP, scalars.apply(Function.NEGATE, x))
+    return scalars.apply(Function.DIVIDE, one, scalars.apply(Function.ADD, power, one))
+
+
 def _number(value: float, dtype: DType) -> str:
     if not dtype.is_float:
         return str(int(value))
@@ -338,7 +349,7 @@ def _number(value: float, dtype: DType) -> str:
 
 
 def _may_approximate(kernel: Kernel) -> bool:
-    """Whether fast division, square roots and erf, which may be off in their last few places, can go unseen.
+    """Whether fast division, square roots, erf and SiLU, which may be off in their last few places, can go unseen.
 
     They can when the result is rounded to half precision or to a code, and they feed no step, such as a floor. A
     model's own division by a scale is never approximated, as its ties are exact.
