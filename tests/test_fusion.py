@@ -1,5 +1,7 @@
 """What ends up in which kernel, and in which precision. The shared suite checks that the values are right."""
 
+import dataclasses
+
 import numpy as np
 import pytest
 
@@ -76,6 +78,40 @@ def test_a_concatenated_output_needs_no_copy(net, features):
         net, net.Concat(*(net.conv(features, 16, 4, size, size, auto_pad="SAME_UPPER") for size in (1, 3)), axis=1)
     )
     assert [call.kind for call in calls[2:]] == ["convolution"] * 2
+
+
+def test_growing_concatenations_share_one_buffer(net, features):
+    parts = [features]
+    for channels in (16, 32, 48):
+        parts.append(net.conv(net.Concat(*parts, axis=1), channels, 16, 3, 3, pads=[1] * 4))
+    calls = calls_of(net, net.conv(net.Concat(*parts, axis=1), 64, 8, 1, 1))
+    assert kinds(calls[1:]) == ["convolution"] * 5
+    assert len({call.written for call in calls[1:-1]}) == 1
+    assert all(call.kernel.left.buffer != call.kernel.store.buffer for call in calls[1:])
+
+
+@pytest.mark.parametrize(("order", "copies"), [(1, 0), (-1, 2)])
+def test_pieces_of_a_tensor_are_not_copied_if_they_stay_in_order(net, features, order, copies):
+    pieces = net.Split(features, [8, 8], axis=1, outputs=2)
+    joined = net.Concat(*pieces[::order], net.conv(pieces[1], 8, 8, 1, 1), axis=1)
+    assert kinds(calls_of(net, net.conv(joined, 24, 8, 1, 1))[1:]).count("map") == copies
+
+
+def test_work_on_a_concatenation_joins_the_epilogues_of_its_parts(net, features):
+    joined = net.Concat(*(net.conv(features, 16, 8, 1, 1) for _ in range(2)), axis=1)
+    worked = net.Sigmoid(net.batch_norm(joined, 16))
+    assert kinds(calls_of(net, worked)[2:]) == ["convolution"] * 2
+    assert "Sigmoid" in op_types(calls_of(net, worked, joined))[-1], "unless it is needed as it is too"
+
+
+@pytest.mark.parametrize(
+    ("bend", "taps", "maps", "fused"),
+    [("Relu", 1, 128, True), ("Relu", 3, 128, False), ("Relu", 1, 2048, False), ("Tanh", 1, 128, False)],
+)
+def test_light_work_is_done_as_a_pointwise_convolution_loads(net, features, bend, taps, maps, fused):
+    y = net.conv(getattr(net, bend)(net.batch_norm(features, 16)), 16, maps, taps, taps)
+    calls = calls_of(net, y, net.GlobalMaxPool(features), traits=dataclasses.replace(HALF, has_prologues=True))
+    assert (["BatchNormalization", "Conv", bend] in op_types(calls)) == fused
 
 
 def test_padding_and_slices_become_part_of_a_convolutions_loads(net, features):

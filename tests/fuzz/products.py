@@ -54,24 +54,18 @@ def convolution(grower):
     return Tensor(grower.net.batch_norm(name, maps) if grower.chance(4) else name, (x.shape[0], fixed(maps), *sizes))
 
 
-@layer(2)
-def residual_block(grower):
-    """With a shortcut that is its input or a projection of it, and the first layer of the next block."""
+@layer(3)
+def branches(grower):
+    """Pointwise convolutions side by side, and more after work on their concatenation."""
     if not (x := _picture(grower)):
         return None
-    net, channels, ones = grower.net, x.shape[1][0], [1] * (x.rank - 2)
-    (window, sizes), narrow, wide, following = _window(grower, x), *(grower.extent() for _ in range(3))
-    taps, skip = window["kernel_shape"], x.name
-    if sizes == x.shape[2:] and grower.chance(2):
-        wide = channels
-    elif sizes == x.shape[2:]:
-        skip = net.conv(x.name, channels, wide, *ones)
-    else:
-        skip = net.conv(x.name, channels, wide, *taps, **window)
-    inner = net.Relu(net.conv(x.name, channels, narrow, *taps, **window))
-    result = net.Relu(net.Add(net.conv(inner, narrow, wide, *ones), skip))
-    made = ((result, wide), (net.conv(result, wide, following, *ones), following))
-    return [Tensor(name, (x.shape[0], fixed(maps), *sizes)) for name, maps in made]
+    net, window = grower.net, [1] * (x.rank - 2)
+    widths = [grower.extent(24) for _ in range(grower.integer(1, 3))]
+    joined = net.Concat(*(net.conv(x.name, x.shape[1][0], width, *window) for width in widths), axis=1)
+    worked = grower.choice((net.Relu, net.Sigmoid, net.HardSigmoid))(net.batch_norm(joined, sum(widths)))
+    maps = grower.extent(24)
+    results = [(net.conv(worked, sum(widths), maps, *window), maps), (grower.choice((joined, worked)), sum(widths))]
+    return [Tensor(name, (x.shape[0], fixed(width), *x.shape[2:])) for name, width in results]
 
 
 @layer(2)

@@ -99,6 +99,24 @@ def concatenate(grower):
     return x.but(name, shape=with_dimension(x.shape, axis, size), exact=all(part.exact for part in parts))
 
 
+@layer(2)
+def growing_concatenations(grower):
+    """Of a tensor's pieces, and of ever more tensors that are each computed from the concatenation before."""
+    x = grower.pick(lambda own: own.rank > 1 and all(map(is_filled, own.shape)), ranks=range(2, 5))
+    if not x or (axis := grower.axis(x, is_fixed)) is None:
+        return None
+    net, size = grower.net, x.shape[axis][0]
+    cut = grower.integer(0, size)
+    parts = list(net.Split(x.name, [cut, size - cut], axis=axis, outputs=2))[:: grower.choice((1, 1, -1))]
+    results = []
+    for _ in range(grower.integer(1, 3)):
+        joined = net.Concat(*parts, axis=axis)
+        results.append(x.but(joined, shape=with_dimension(x.shape, axis, fixed(size)), exact=False))
+        parts.insert(grower.choice((len(parts), len(parts), 0)), net.ReduceMax(net.Tanh(joined), [axis]))
+        size += 1
+    return results
+
+
 @layer()
 def split(grower):
     x = grower.pick(dtype=None, ranks=_RANKS)

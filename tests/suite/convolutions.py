@@ -47,6 +47,22 @@ def dense_block(net):
     return x
 
 
+@case(halves=True)
+def growing_concatenations(net):
+    first = net.conv(net.input(BATCH, 16, 3, (2, 4, 5)), 16, 24, 1, 1)
+    parts = net.Split(first, [8, 16], axis=1, outputs=2)
+    for channels, bend in ((24, net.Relu), (32, net.HardSigmoid)):
+        parts.append(net.conv(bend(net.batch_norm(net.Concat(*parts, axis=1), channels)), channels, 8, 1, 1))
+    heads = [net.Reshape(net.conv(part, 8, 4, 1, 1), [0, 4, -1]) for part in parts[-2:]]
+    return [net.conv(net.Concat(*parts, axis=1), 40, 8, 1, 1), net.Sigmoid(net.Concat(*heads, axis=2))]
+
+
+@case()
+def reductions_of_a_concatenated_output(net):
+    joined = net.Concat(net.conv(net.input(2, 3, 9), 3, 7, 3), net.input(2, 7, 3), axis=2)
+    return [joined, net.ReduceLogSumExp(joined, [1, 2])]
+
+
 @case()
 def conv_1d(net):
     x = net.input(BATCH, 18, (11, 20, 40))

@@ -228,6 +228,22 @@ def choose(conditions: Iterable[Size], inside: Scalar, outside: Scalar) -> Scala
     return apply(Function.WHERE, Within(DType.BOOL, needed), inside, outside)
 
 
+def masked_beyond(scalar: Scalar, axis: Axis) -> Scalar:
+    """Zero past the end of `axis`, given that the loads along it are."""
+    keeps_zero = {Function.CAST, Function.ADD, Function.SUBTRACT, Function.MULTIPLY, Function.MINIMUM, Function.MAXIMUM}
+    if all(
+        (isinstance(node, Load) and axis in node.variables)
+        or (isinstance(node, Literal) and node.value == 0)
+        or (isinstance(node, Apply) and node.function in keeps_zero)
+        for node in walk(scalar)
+    ):
+        return scalar
+    wide = scalar.arguments[0] if isinstance(scalar, Apply) and scalar.function is Function.CAST else scalar
+    return cast(
+        apply(Function.WHERE, Within(DType.BOOL, (axis.extent - 1 - axis,)), wide, literal(0, wide.dtype)), scalar.dtype
+    )
+
+
 def walk(*roots: Scalar) -> Iterator[Scalar]:
     """Each distinct node once, after its operands and the lookups in its indices."""
     seen: set[Scalar] = set()

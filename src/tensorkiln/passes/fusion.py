@@ -31,6 +31,8 @@ class Group:
     """The anchor or first reduction, whose elements the kernel loops over."""
     views: tuple[Value, ...] = ()
     """The invertible views on the way from the leader to the root."""
+    source: Value | None = None
+    """With a prologue, the stored value that the anchor loads, and computes its data from."""
 
 
 def fuse(layout: Layout) -> list[Group]:

@@ -30,23 +30,29 @@ class Inliner:
         self._order_of = order_of
         self._done: dict[tuple[Value, Shape, Shape], Scalar] = {}
         self._parameters: dict[Value, Load] = {}
-        self.buffers: dict[Buffer, int] = {}
+        self._fold_orders: dict[Shape, orders.Order] = {}
+        self._slots: dict[tuple[Buffer, bool], int] = {}
         self.layers: dict[str, None] = {}
         self.source_indices: dict[Value, Shape] = {}
         """For views whose source element is known already: in an epilogue, it is the one being computed."""
         self.scores: tuple[Value, Shape] | None = None
         """In attention, the product of queries and keys, and the element of it that has been asked for."""
 
-    def slot(self, buffer: Buffer) -> int:
-        return self.buffers.setdefault(buffer, len(self.buffers))
+    @property
+    def buffers(self) -> tuple[Buffer, ...]:
+        return tuple(buffer for buffer, _ in self._slots)
+
+    def slot(self, buffer: Buffer, *, is_result: bool = False) -> int:
+        """The result has a slot to itself, even beside an operand in a concatenation, so that trials can check it."""
+        return self._slots.setdefault((buffer, is_result), len(self._slots))
 
     def credit(self, *values: Value) -> None:
         self.layers.update((layer, None) for value in values for layer in value.layers)
 
     def load(self, value: Value, index: Sequence[Size], conditions: Sequence[Size]) -> Load:
         placement = self._placements[value]
-        buffer = placement.buffer
-        return Load(buffer.slot.dtype, self.slot(buffer), placement.offset(index), scalars.unproved(conditions))
+        slot = self.slot(placement.buffer, is_result=value is self._root)
+        return Load(placement.buffer.slot.dtype, slot, placement.offset(index), scalars.unproved(conditions))
 
     def element(self, value: Value, index: Shape, conditions: Shape = ()) -> Scalar:
         """`value[index]`, in the type that it is computed in. It is only needed where `conditions` hold."""
@@ -156,8 +162,10 @@ class Inliner:
     def _fold(self, source: Value, reduce: primitives.Reduce, index: Shape, conditions: Shape) -> Scalar:
         running = axes_of(source.shape, "r")
         inner = tuple(running[axis] if axis in reduce.axes else position for axis, position in enumerate(index))
-        axes = [running[axis] for axis in self._order_of[source] if axis in reduce.axes]
         body = self.element(source, inner, conditions)
+        # Folds that share axes must agree on their order, for tactics to join them.
+        order = self._fold_orders.setdefault(source.shape, self._order_of[source])
+        axes = [running[axis] for axis in order if axis in reduce.axes]
         return scalars.Fold(body.dtype, reduce.function, tuple(axis for axis in axes if isinstance(axis, Axis)), body)
 
 

@@ -40,7 +40,7 @@ def kernelise(group: Group, placements: Mapping[Value, Placement], layout: Layou
     name = names.get(root) or (names.get(root.operands[0]) if isinstance(root.primitive, primitives.Copy) else None)
     return Call(
         kernel,
-        tuple(inliner.buffers),
+        inliner.buffers,
         tuple(inliner.layers),
         kind="map" if leader is None else type(leader.primitive).__name__.lower(),
         result=f"{kernel.store.value.dtype}{sizes.show(root.shape)}",
@@ -236,7 +236,11 @@ def _contraction(group: Group, anchor: Value, inliner: Inliner) -> Contraction:
         if isinstance(primitive, primitives.Convolution)
         else _matmul_product(anchor)
     )
-    left = _operand_load(anchor.operands[0], product.left_index, inliner)
+    if group.source is None:
+        left, data = _operand_load(anchor.operands[0], product.left_index, inliner), None
+    else:
+        left = inliner.load(group.source, product.left_index, ())
+        data = inliner.element(anchor.operands[0], product.left_index)
     depth = [axis for axis in product.depth if isinstance(axis, Axis)]
     split = len(depth) - _run_length(depth, left)
     (batch, m, n, tap, k), rename = _joined_roles(
@@ -253,7 +257,8 @@ def _contraction(group: Group, anchor: Value, inliner: Inliner) -> Contraction:
     inliner.credit(anchor)
     store = rename.store(_store(group, product.result_index, inliner))
     operands = (rename.load(left), right, primitive.arithmetic, product.weights is not None)
-    return Contraction(_slots(inliner), store, batch, m, n, tap, k, *operands, _plane(anchor))
+    prologue = data and rename.scalar(scalars.cast(data, primitive.arithmetic.operands))
+    return Contraction(_slots(inliner), store, batch, m, n, tap, k, *operands, _plane(anchor), prologue=prologue)
 
 
 def _plane(anchor: Value) -> tuple[Size, Size, Size] | None:

@@ -76,6 +76,7 @@ def place(layout: Layout, groups: Sequence[Group], stacks: Mapping[str, Stack]) 
         results[source.operands[0]][source.primitive.place] = placements[output].buffer
         placements[source] = placements[output]
     roots = {group.root for group in groups}
+    regrouped = {view.operands[0] for view in layout.operand_views if not _keeps_dimensions(view)}
     kept: list[Group] = []
     changing: set[Buffer] = set()
     """Those that are changed in place, and so can't hold a value that has other users."""
@@ -89,7 +90,7 @@ def place(layout: Layout, groups: Sequence[Group], stacks: Mapping[str, Stack]) 
             changing.add(placement.buffer)
         if isinstance(root.primitive, primitives.Update) and has_target(root):
             placements[root.operands[-1]] = placement
-        if isinstance(root.primitive, primitives.Concat) and all(map(_is_copy, root.operands)):
+        if isinstance(root.primitive, primitives.Concat) and _is_assembled(root):
             start = placement.start
             for part in root.operands:
                 placements[part] = dataclasses.replace(placement, start=start)
@@ -97,8 +98,13 @@ def place(layout: Layout, groups: Sequence[Group], stacks: Mapping[str, Stack]) 
         elif (
             _is_copy(root)
             and (source := root.operands[0]) in roots
+            and source not in placements
             and (placement.buffer not in changing or len(users[source]) == 1)
-            and _can_move(source, placement, layout, placements)
+            and _is_known_in_time(placement, source, layout)
+            and (
+                (_is_assembled(source) and len(users[source]) == 1)
+                or _suits_readers(placement, source, layout, is_regrouped=source in regrouped)
+            )
         ):
             placements[source] = placement
         elif 0 not in root.shape and root not in written.values() and not isinstance(root.primitive, control.Result):
@@ -110,6 +116,11 @@ def _is_copy(value: Value) -> bool:
     return isinstance(value.primitive, primitives.Copy)
 
 
+def _is_assembled(value: Value) -> bool:
+    """Whether it is a concatenation whose parts each store themselves, in whatever order and type it is given."""
+    return isinstance(value.primitive, primitives.Concat) and all(map(_is_copy, value.operands))
+
+
 def _copies_from_plugin(output: Value) -> bool:
     """Whether it copies what a plugin writes, which could be written to the output in the first place."""
     if not _is_copy(output):
@@ -118,21 +129,22 @@ def _copies_from_plugin(output: Value) -> bool:
     return isinstance(source.primitive, control.Result) and isinstance(source.operands[0].primitive, control.Plugin)
 
 
-def _can_move(source: Value, target: Placement, layout: Layout, placements: dict[Value, Placement]) -> bool:
-    """Whether `source` can be stored at `target` in the first place, with its readers none the worse."""
-    if source in placements or layout.types[source] is not target.buffer.slot.dtype:
-        return False
-    # A size that is read from data may not be known yet when the source is computed.
+def _is_known_in_time(target: Placement, source: Value, layout: Layout) -> bool:
+    """A size that is read from data may not be known yet when the source is computed."""
     late = sizes.unknowns(target.start, *target.strides) - sizes.unknowns(*source.shape)
-    if late and any(late.intersection(control.of(effect).defines) for effect in layout.graph.effects):
+    return not late or not any(late.intersection(control.of(effect).defines) for effect in layout.graph.effects)
+
+
+def _suits_readers(target: Placement, source: Value, layout: Layout, *, is_regrouped: bool) -> bool:
+    """Whether `source` can be stored at `target` in the first place, with its readers none the worse."""
+    if layout.types[source] is not target.buffer.slot.dtype:
         return False
     order = orders.significant(layout.orders[source], source.shape)
     if order != orders.significant(target.order, source.shape):
         return False
     # Anchors were promised dense runs, which a slice of a concatenation may break up.
     dense = target.strides == orders.strides_of(source.shape, target.order)
-    viewed = any(view.operands[0] is source and not _keeps_dimensions(view) for view in layout.operand_views)
-    return dense or not order or (target.strides[order[-1]] == 1 and not viewed)
+    return dense or not order or (target.strides[order[-1]] == 1 and not is_regrouped)
 
 
 def _keeps_dimensions(view: Value) -> bool:

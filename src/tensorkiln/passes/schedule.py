@@ -26,18 +26,28 @@ from tensorkiln.ir.steps import (
     rebound,
 )
 from tensorkiln.passes.attention import recognise_attention
+from tensorkiln.passes.concatenations import arrange_concatenations
 from tensorkiln.passes.decompose import decompose
 from tensorkiln.passes.fusion import fuse
 from tensorkiln.passes.kernelise import kernelise
 from tensorkiln.passes.layout import lay_out
 from tensorkiln.passes.placement import Stack, place
 from tensorkiln.passes.precision import choose_arithmetic
+from tensorkiln.passes.prologues import fuse_prologues
 from tensorkiln.passes.quantised import multiply_codes
 from tensorkiln.passes.siblings import merge_sibling_products
 from tensorkiln.passes.simplify import simplify
 from tensorkiln.passes.traits import Traits
 
-GRAPH_PASSES = (simplify, choose_arithmetic, recognise_attention, merge_sibling_products, multiply_codes, decompose)
+GRAPH_PASSES = (
+    simplify,
+    choose_arithmetic,
+    recognise_attention,
+    merge_sibling_products,
+    multiply_codes,
+    arrange_concatenations,
+    decompose,
+)
 
 
 def compile_graph(graph: ModelGraph, traits: Traits) -> Routine:
@@ -65,7 +75,8 @@ def _compile(graph: Graph, traits: Traits, stacks: Mapping[str, Stack]) -> Routi
     for graph_pass in GRAPH_PASSES:
         graph = graph_pass(graph, traits)
     layout = lay_out(graph, traits)
-    placed = place(layout, fuse(layout), stacks)
+    groups = fuse(layout)
+    placed = place(layout, fuse_prologues(layout, groups) if traits.has_prologues else groups, stacks)
     undefined = {symbol for effect in layout.graph.effects for symbol in control.of(effect).defines}
     guards = {guard: sizes.symbols(guard.left, guard.right) for guard in graph.guards}
 

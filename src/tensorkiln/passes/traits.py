@@ -35,6 +35,8 @@ class Traits:
     """The alignment that an anchor's loads need in order to be fast."""
     needs_contiguous_columns: bool = False
     """Whether an anchor's right operand must be contiguous along n; otherwise k will do too."""
+    has_prologues: bool = False
+    """Whether a product can do elementwise work on its data as it loads them."""
     rates: Rates = Rates()
     layer_types: Mapping[str, DType] = field(default_factory=dict)
     """What takes the place of `float_type` in some layers. With float32, it also rules out TF32."""

@@ -8,13 +8,12 @@ from dataclasses import dataclass
 from tensorkiln.backends.base import Backend, Binary, Choices, Linked, Source
 from tensorkiln.backends.cuda import triton_compiler
 from tensorkiln.backends.cuda.attention import attention_tactics
-from tensorkiln.backends.cuda.chains import chain_tactics
 from tensorkiln.backends.cuda.gpus import CYCLES_A_MICROSECOND, GPUS, Gpu
 from tensorkiln.backends.cuda.loops import loop_tactics
 from tensorkiln.backends.cuda.products import product_tactics
 from tensorkiln.backends.cuda.resident import resident_tactics
 from tensorkiln.dtypes import DType
-from tensorkiln.ir.kernels import AttentionKernel, Chain, Contraction, Kernel, LoopKernel
+from tensorkiln.ir.kernels import AttentionKernel, Contraction, Kernel, LoopKernel
 from tensorkiln.ir.primitives import Arithmetic
 from tensorkiln.passes.traits import Rates, Traits
 from tensorkiln.plan.schema import Entry, Target
@@ -51,10 +50,6 @@ class CudaBackend(Backend):
         return True
 
     @property
-    def chains_products(self) -> bool:
-        return self.gpu.has_async_copies
-
-    @property
     def candidates_per_level(self) -> int:
         return 4
 
@@ -79,14 +74,22 @@ class CudaBackend(Backend):
             launches=0.6,
             depth_bytes=32 if gpu.has_tensor_cores_for(Arithmetic(DType.INT8)) else 1,
         )
-        return Traits(usable, tf32 and gpu.capability >= 80, gpu.half_types, gpu.code_types, load_bytes=16, rates=rates)
+        return Traits(
+            usable,
+            tf32 and gpu.capability >= 80,
+            gpu.half_types,
+            gpu.code_types,
+            load_bytes=16,
+            has_prologues=True,
+            rates=rates,
+        )
 
     def tactics(self, kernel: Kernel) -> Choices:
+        if isinstance(kernel, Contraction) and kernel.prologue:
+            return product_tactics(kernel, self.gpu)
         if isinstance(kernel, Contraction):
             tiles = product_tactics(kernel, self.gpu)
             return Choices(tiles.plain, [*tiles.others, *resident_tactics(kernel, self.gpu)])
-        if isinstance(kernel, Chain):
-            return chain_tactics(kernel, self.gpu)
         if isinstance(kernel, AttentionKernel):
             return attention_tactics(kernel, self.gpu)
         assert isinstance(kernel, LoopKernel)
