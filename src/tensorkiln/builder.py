@@ -196,7 +196,7 @@ def build_network(
     # Every target is fused before any is tuned, so that what can't be built is known early.
     fused = list(_fuse(network, graphs, layer_types, backends, options, request, tuner_for, stages))
     level, tuning_flags = (0, replay.file.tuning_flags) if replay else (options.level, options.tuning_flags)
-    parts = []
+    parts, routines = [], list[Routine]()
     for own in fused:
         with tuner_for(own.backend, progress=stages, level=level) as tuner, _naming(own.backend, backends):
             if len(backends) > 1:
@@ -211,9 +211,9 @@ def build_network(
         )
         plan = Plan(FORMAT_VERSION, f"tensorkiln {__version__}", name, precision, flags, made.programs)
         parts.append(Bundle(plan, made.modules, made.weights))
+        routines += made.routines
     bundle = joined(parts)
     if options.save_tactics is not None:
-        routines = [routine for own in fused for routine in own.routines]
         tactic_file.write(record(bundle.plan, routines, tuning_flags), options.save_tactics)
     return bundle
 

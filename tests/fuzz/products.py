@@ -69,6 +69,26 @@ def branches(grower):
 
 
 @layer(2)
+def residual_block(grower):
+    """With a shortcut that is its input or a projection of it, and the first layer of the next block."""
+    if not (x := _picture(grower)):
+        return None
+    net, channels, ones = grower.net, x.shape[1][0], [1] * (x.rank - 2)
+    (window, sizes), narrow, wide, following = _window(grower, x), *(grower.extent() for _ in range(3))
+    taps, skip = window["kernel_shape"], x.name
+    if sizes == x.shape[2:] and grower.chance(2):
+        wide = channels
+    elif sizes == x.shape[2:]:
+        skip = net.conv(x.name, channels, wide, *ones)
+    else:
+        skip = net.conv(x.name, channels, wide, *taps, **window)
+    inner = net.Relu(net.conv(x.name, channels, narrow, *taps, **window))
+    result = net.Relu(net.Add(net.conv(inner, narrow, wide, *ones), skip))
+    made = ((result, wide), (net.conv(result, wide, following, *ones), following))
+    return [Tensor(name, (x.shape[0], fixed(maps), *sizes)) for name, maps in made]
+
+
+@layer(2)
 def transposed_convolution(grower):
     if not (x := _picture(grower)):
         return None

@@ -60,6 +60,10 @@ class SizeArgument:
     wide: bool
 
 
+BACKWARDS = SizeArgument(sizes.Symbol(-1, "backwards", 0, 0, 1), wide=False)
+"""1 if a launch is to take its blocks last first. It then starts on what the launch before left in the cache."""
+
+
 @dataclass(frozen=True)
 class Invocation:
     """One launch. An argument is a slot's number, a size, or None for a null pointer."""
@@ -117,6 +121,7 @@ def packed(contents: Array, slot: Slot, packing: Packing | None) -> Array:
 FAMILIES = {
     "products": "convolutions and matrix products, a tile at a time",
     "resident": "large matrix products on resident blocks that are fed through tensor maps, from sm_90 on",
+    "chains": "neighbouring convolutions and matrix products as one kernel, on a GPU",
     "winograd": "3x3 convolutions on the CPU, with fewer multiplications but larger weights",
     "dots": "INT8 convolutions and matrix products by the CPU's dot-product instructions",
     "attention": "attention, a block of keys at a time",
@@ -155,7 +160,7 @@ class Tactic(abc.ABC):
 @dataclass(frozen=True)
 class Choices:
     plain: Tactic
-    """Simple, with no workspace, and always right: the others are checked against it."""
+    """Simple and always right: the others are checked against it. Only a chain's has a workspace."""
     others: Sequence[Tactic] = ()
 
 
@@ -190,6 +195,11 @@ class Backend(abc.ABC):
     @property
     def tunes_ends(self) -> bool:
         """Whether the best tactics change so much with the sizes that a profile's ends are worth tuning too."""
+        return False
+
+    @property
+    def chains_products(self) -> bool:
+        """Whether it has tactics for chains."""
         return False
 
     @property

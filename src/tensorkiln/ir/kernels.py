@@ -46,6 +46,11 @@ class Kernel:
         raise NotImplementedError
 
     @property
+    def stores(self) -> tuple[Store, ...]:
+        """Each is to a slot of its own, and `store` is the last."""
+        return (self.store,)
+
+    @property
     def expressions(self) -> tuple[Scalar, ...]:
         return (self.store.value, self.store.address)
 
@@ -173,6 +178,57 @@ class Contraction(Kernel):
     @property
     def _form(self) -> object:
         return self.arithmetic, self.has_weights, self.plane and sizes.fingerprint(*self.plane)
+
+
+@dataclass(frozen=True)
+class Chain(Kernel):
+    """Products with weights over the same rows `m`, which hand their results on without a trip through memory.
+
+    The `head` makes the left operand of the `side` or the `body`. The body's epilogue reads the side's result at its
+    own element, and its result is the left operand of the `tail`. Results that nothing else reads are `hidden`: the
+    members number those slots on from the chain's.
+    """
+
+    head: Contraction | None
+    side: Contraction | None
+    body: Contraction
+    tail: Contraction | None
+
+    @property
+    def members(self) -> tuple[Contraction, ...]:
+        return tuple(filter(None, (self.head, self.side, self.body, self.tail)))
+
+    @property
+    def hidden(self) -> tuple[Slot, ...]:
+        return self.body.slots[len(self.slots) :]
+
+    @property
+    def arithmetic(self) -> Arithmetic:
+        return self.body.arithmetic
+
+    @property
+    def stores(self) -> tuple[Store, ...]:
+        return tuple(member.store for member in self.members if member.store.buffer < len(self.slots))
+
+    @property
+    def all_axes(self) -> tuple[Axis, ...]:
+        return (self.body.m, *(axis for member in self.members for axis in (member.n, member.tap, member.k)))
+
+    @property
+    def expressions(self) -> tuple[Scalar, ...]:
+        return tuple(expression for member in self.members for expression in member.expressions)
+
+    @property
+    def loads(self) -> list[Load]:
+        return [load for load in super().loads if load.buffer < len(self.slots)]
+
+    def is_fed(self, member: Contraction) -> bool:
+        """Whether the head makes its left operand."""
+        return self.head is not None and member.left.buffer == self.head.store.buffer
+
+    @property
+    def _form(self) -> object:
+        return [member and member.fingerprint for member in (self.head, self.side, self.body, self.tail)]
 
 
 @dataclass(frozen=True)

@@ -54,6 +54,10 @@ class Call:
     def written(self) -> Buffer:
         return self.buffers[self.kernel.store.buffer]
 
+    @property
+    def all_written(self) -> list[Buffer]:
+        return [self.buffers[store.buffer] for store in self.kernel.stores]
+
 
 @dataclass(frozen=True)
 class ReadSizes:

@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from tensorkiln.backends.base import Backend, Binary, Invocation, Packing, SizeArgument
+from tensorkiln.backends.base import BACKWARDS, Backend, Binary, Invocation, Packing, SizeArgument
 from tensorkiln.dtypes import Array
 from tensorkiln.ir import sizes, steps
 from tensorkiln.ir.graph import Guard, ModelGraph
@@ -25,6 +25,8 @@ class Assembled:
     programs: tuple[Program, ...]
     modules: Mapping[str, bytes]
     weights: Array
+    routines: tuple[Routine, ...]
+    """What each program was made from."""
 
 
 def assemble(
@@ -38,7 +40,7 @@ def assemble(
         _Assembly(graph, routine, [next(choices) for _ in routine.calls], entries, weights).program(backend, notes)
         for graph, routine in profiles
     )
-    return Assembled(programs, linked.modules, weights.packed())
+    return Assembled(programs, linked.modules, weights.packed(), tuple(routine for _, routine in profiles))
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,7 @@ class _Launch:
     binary: Binary
     slots: Sequence[Buffer]
     written: Sequence[Buffer]
+    backwards: bool
 
     @property
     def buffers(self) -> list[Buffer]:
@@ -90,7 +93,7 @@ class _Assembly:
 
     def _spell_out(self) -> None:
         """Turn calls into their launches, and labels into places."""
-        numbers = itertools.count()
+        numbers, backwards = itertools.count(), True
         for step in self._routine.steps:
             if isinstance(step, Call):
                 number = next(numbers)
@@ -98,8 +101,10 @@ class _Assembly:
                 implementation = runnable.implementation
                 workspace = [Buffer(slot) for slot in implementation.workspace]
                 self._packings |= {step.buffers[slot]: packing for slot, packing in implementation.packings.items()}
+                backwards = not backwards and BACKWARDS in implementation.invocations[0].arguments
+                slots, written = [*step.buffers, *workspace], [*step.all_written, *workspace]
                 self._steps += [
-                    _Launch(number, invocation, binary, [*step.buffers, *workspace], [step.written, *workspace])
+                    _Launch(number, invocation, binary, slots, written, backwards)
                     for invocation, binary in zip(implementation.invocations, runnable.binaries, strict=True)
                 ]
             elif isinstance(step, steps.Label):
@@ -204,7 +209,8 @@ class _Assembly:
 
     def _argument(self, launch: _Launch, item: int | SizeArgument | None) -> Argument:
         if isinstance(item, SizeArgument):
-            return Argument("int64" if item.wide else "int32", self._table.refer(item.size))
+            size = int(launch.backwards) if item == BACKWARDS else item.size
+            return Argument("int64" if item.wide else "int32", self._table.refer(size))
         return Argument("null") if item is None else Argument("buffer", self._region(launch.slots[item]))
 
     def _input_checks(self) -> Iterator[schema.Check]:

@@ -7,7 +7,7 @@ import functools
 from tensorkiln.dtypes import DType
 from tensorkiln.ir import scalars, sizes
 from tensorkiln.ir.functions import Function
-from tensorkiln.ir.kernels import AttentionKernel, Kernel, LoopKernel, Slot
+from tensorkiln.ir.kernels import AttentionKernel, Chain, Kernel, LoopKernel, Slot
 from tensorkiln.ir.scalars import Load, Scalar, apply
 
 CHUNK = 64
@@ -25,15 +25,15 @@ _TOLERANCES = {
 }
 
 
-def comparison_for(kernel: Kernel) -> LoopKernel:
-    dtype = kernel.store.value.dtype
+def comparison_for(kernel: Kernel, store: scalars.Store) -> LoopKernel:
+    dtype = store.value.dtype
     tolerance = _TOLERANCES.get(dtype, 0)
-    if isinstance(kernel.store.value, scalars.Apply) and kernel.store.value.function is Function.QUANTISE:
+    if isinstance(store.value, scalars.Apply) and store.value.function is Function.QUANTISE:
         tolerance = 1
-    elif isinstance(kernel, AttentionKernel) and dtype is not DType.FLOAT8:
-        # Its weights are rounded for the second product, and how depends on the blocks that a tactic takes.
+    elif isinstance(kernel, AttentionKernel | Chain) and dtype.is_float and dtype is not DType.FLOAT8:
+        # One product's results are rounded for the next, and which way may depend on the tactic.
         rounded = DType.FLOAT16 if kernel.arithmetic.tf32 else kernel.arithmetic.operands
-        tolerance = 8 * max(tolerance, _TOLERANCES[rounded])
+        tolerance = 8 * max(tolerance, _TOLERANCES[rounded] if rounded.bits > 8 else 0)
     return _comparison(dtype, tolerance)
 
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 
 from tensorkiln.dtypes import DType
 from tensorkiln.ir import sizes
-from tensorkiln.ir.kernels import AttentionKernel, Contraction, Kernel, Slot
+from tensorkiln.ir.kernels import AttentionKernel, Chain, Contraction, Kernel, Slot
 from tensorkiln.ir.primitives import Arithmetic
 from tensorkiln.ir.steps import Call, Landing, Routine
 from tensorkiln.tuning.selector import KernelInfo, OperandInfo, Phase
@@ -18,7 +18,7 @@ def title(kind: str, layers: Sequence[str]) -> str:
 
 
 def precision_of(kernel: Kernel) -> str:
-    if isinstance(kernel, Contraction | AttentionKernel):
+    if isinstance(kernel, Contraction | AttentionKernel | Chain):
         return repr(kernel.arithmetic)
     # The codes that it reads, or else the narrowest floats that it reads or writes. It computes with 32 bits or more.
     codes: list[DType] = [
@@ -39,7 +39,7 @@ def _describe(routine: Routine, profile: int, phase: Phase, device: str) -> Iter
     for index, call in enumerate(routine.calls):
         slot = call.written.slot
         output = _dense(slot) if call.landing is None else _landed(slot, call.landing)
-        inputs = (operands.get(buffer) or _dense(buffer.slot) for buffer in call.buffers if buffer is not call.written)
+        inputs = (operands.get(own) or _dense(own.slot) for own in call.buffers if own not in call.all_written)
         info = KernelInfo(
             phase=phase,
             device=device,

@@ -54,9 +54,11 @@ def _sources(routine: Routine) -> Iterator[tuple[int, ...]]:
     number = 0
     for step in routine.steps:
         if isinstance(step, Call):
-            read = [step.buffers[load.buffer] for load in step.kernel.loads if load != step.kernel.store.address]
+            stored = [store.address for store in step.kernel.stores]
+            read = [step.buffers[load.buffer] for load in step.kernel.loads if load not in stored]
             yield tuple(writers_of(read))
-            writers.setdefault(step.written, []).append(number)
+            for buffer in step.all_written:
+                writers.setdefault(buffer, []).append(number)
             number += 1
         elif isinstance(step, CallPlugin):
             for buffer in step.buffers[step.input_count :]:

@@ -7,13 +7,13 @@ from collections.abc import Sequence
 
 from tensorkiln.ir.graph import ModelGraph
 from tensorkiln.ir.steps import Routine
-from tensorkiln.tuning import ends
+from tensorkiln.tuning import chaining, ends
 from tensorkiln.tuning.adviser import Adviser
 from tensorkiln.tuning.assembly import Assembled, assemble
 from tensorkiln.tuning.overlap import with_best_overlap, with_overlap
 from tensorkiln.tuning.replay import Replay
 from tensorkiln.tuning.selector import Phase
-from tensorkiln.tuning.tuner import Tuner
+from tensorkiln.tuning.tuner import Tuned, Tuner
 
 
 def make_programs(
@@ -28,17 +28,28 @@ def make_programs(
     """A program for each profile. The tuner can be used again; to follow `replay`, it must be one of level 0."""
     backend, routines = tuner.backend, [routine for _, routine in profiles]
     if replay is not None:
+        routines = replay.chained(backend.target, routines)
         tuned = replay.tune(tuner, routines)
     elif adviser is not None:
+        routines = chaining.by_estimates(tuner, routines)
         tuned = adviser.tune(tuner, routines, phase)
     else:
-        tuned = tuner.tune([call for routine in routines for call in routine.calls])
+        routines, tuned = _tune(tuner, routines)
         if backend.tunes_ends and tuner.level >= ends.LEAST_LEVEL:
             tuned = ends.with_ends(tuner, routines, tuned)
-    assembled = assemble(profiles, tuned, backend, notes)
+    assembled = assemble(
+        [(graph, own) for (graph, _), own in zip(profiles, routines, strict=True)], tuned, backend, notes
+    )
     programs = assembled.programs
     if backend.overlaps_launches and replay is not None:
         programs = tuple(map(with_overlap, programs, replay.overlapping(backend.target, routines)))
     elif backend.overlaps_launches and tuner.measures:
         programs = tuple(with_best_overlap(own, assembled, backend, tuner.cache, tuner.timer) for own in programs)
     return dataclasses.replace(assembled, programs=programs)
+
+
+def _tune(tuner: Tuner, routines: Sequence[Routine]) -> tuple[list[Routine], Tuned]:
+    if tuner.measures:
+        return chaining.by_timings(tuner, routines)
+    chained = chaining.by_estimates(tuner, routines)
+    return chained, tuner.tune([call for routine in chained for call in routine.calls])

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import dataclasses
 import os
+from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
 
 from tensorkiln import files
 from tensorkiln.errors import BuildError
 from tensorkiln.ir.steps import Routine
+from tensorkiln.passes.chaining import CHAIN
 from tensorkiln.plan.schema import Plan, Target, Trial
 from tensorkiln.tuning import tactic_file
+from tensorkiln.tuning.chaining import as_recorded
 from tensorkiln.tuning.descriptions import describe, title
 from tensorkiln.tuning.ends import with_ends
 from tensorkiln.tuning.offers import Candidate, Offer, Picks
@@ -63,6 +66,13 @@ class Replay:
                     f"Build with --{flag} {theirs}, or write a new one with --save-tactics."
                 )
 
+    def chained(self, target: Target, routines: Sequence[Routine]) -> list[Routine]:
+        """With the chains that the file has."""
+        return [
+            as_recorded(routine, Counter(frozenset(own.layers) for own in profile.kernels if own.kind == CHAIN))
+            for routine, profile in zip(routines, self._profiles(target, routines), strict=True)
+        ]
+
     def tune(self, tuner: Tuner, routines: Sequence[Routine]) -> Tuned:
         assert not tuner.measures
         entries = [entry for own in self._entries(tuner.backend.target, routines) for entry in own]
@@ -87,10 +97,13 @@ class Replay:
         return [{place for place, entry in enumerate(own) if entry.overlap} for own in self._entries(target, routines)]
 
     def _entries(self, target: Target, routines: Sequence[Routine]) -> Iterator[Iterator[KernelEntry]]:
+        return map(self._matched, routines, self._profiles(target, routines))
+
+    def _profiles(self, target: Target, routines: Sequence[Routine]) -> list[ProfileEntry]:
         profiles = [profile for profile in self.file.profiles if profile.device == target.name]
         if len(routines) != len(profiles):
             raise self._misfit(f"it has {len(profiles)} profiles, where this build has {len(routines)}")
-        return map(self._matched, routines, profiles)
+        return profiles
 
     def _matched(self, routine: Routine, profile: ProfileEntry) -> Iterator[KernelEntry]:
         """An entry for each call. Their order matters only among those that look alike."""

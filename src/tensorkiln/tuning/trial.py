@@ -13,9 +13,8 @@ import numpy as np
 from tensorkiln.backends.base import Backend, Binary, Implementation, Packing, SizeArgument, packed
 from tensorkiln.dtypes import Array, DType
 from tensorkiln.ir import sizes
-from tensorkiln.ir.evaluate import evaluate_size
-from tensorkiln.ir.kernels import Slot
-from tensorkiln.runtime.device import Device, Dispatch, Memory
+from tensorkiln.ir.kernels import Chain, Kernel, Slot
+from tensorkiln.runtime.device import Device, Dispatch, Memory, Script
 from tensorkiln.runtime.tensors import view_of
 from tensorkiln.tuning import comparison
 from tensorkiln.tuning.cache import Verdict
@@ -27,6 +26,7 @@ _PATTERN_LENGTH = 100_003
 _CHECKS = 3
 _TIMING_US = 20_000
 _MOST_WEIGHT_COPIES = 8
+_MOST_HALVINGS = 5
 
 
 @dataclass(frozen=True)
@@ -44,9 +44,20 @@ class Setting:
     backend: Backend
     support: tuple[Binary, ...]
     slots: tuple[Slot, ...]
-    result: int
+    comparers: Mapping[int, Runnable]
+    """For each slot that it stores to."""
     reference: Runnable
-    comparer: Runnable
+    scales: Mapping[int, float]
+    """What the made-up data in some slots are multiplied by."""
+
+
+def weight_scales(kernel: Kernel) -> dict[int, float]:
+    """Powers of two that keep a chain's results near 1, so that a rounding in one product stays small in the next."""
+    members = kernel.members if isinstance(kernel, Chain) and kernel.arithmetic.operands.is_float else ()
+    return {
+        member.right.buffer: 2.0 ** -min(math.prod(member.typical_extents[-2:]).bit_length() // 2, _MOST_HALVINGS)
+        for member in members
+    }
 
 
 def run_trial(setting: Setting, candidate: Runnable) -> Verdict:
@@ -71,18 +82,27 @@ def _bench(setting: Setting) -> _Bench:
 
 
 @functools.lru_cache(maxsize=64)
-def _pattern(dtype: DType, seed: int) -> Array:
+def _pattern(dtype: DType, seed: int, scale: float = 1) -> Array:
     """Small multiples of a quarter, never zero. Their products and sums are exact in every precision.
 
     Kernels clamp the indices that they read, so any integers are valid ones.
     """
     generator = np.random.default_rng(seed)
     if dtype.is_float:
-        return np.asarray(generator.choice([-4, -3, -2, -1, 1, 2, 3, 4], _PATTERN_LENGTH) / 4, dtype.numpy)
+        return np.asarray(generator.choice([-4, -3, -2, -1, 1, 2, 3, 4], _PATTERN_LENGTH) / 4 * scale, dtype.numpy)
     if dtype is DType.INT8:
         # Sums of larger codes would mostly saturate as they are quantised, and hide what is wrong with them.
         return np.asarray(generator.choice([-2, -1, 1, 2], _PATTERN_LENGTH), dtype.numpy)
     return generator.integers(0, 2 if dtype is DType.BOOL else 16, _PATTERN_LENGTH).astype(dtype.numpy)
+
+
+@dataclass(frozen=True)
+class _Result:
+    got: Memory
+    wanted: Memory
+    counts: Memory
+    count_bytes: int
+    compare: Script
 
 
 class _Bench:
@@ -92,27 +112,30 @@ class _Bench:
         self._own_stream = device.new_stream()
         self._stream = self._own_stream.handle
         self._packed: dict[tuple[int, Packing], Memory] = {}
-        self._buffers = {
-            place: self._filled(place, slot) for place, slot in enumerate(setting.slots) if place != setting.result
-        }
-        slot = setting.slots[setting.result]
-        block_bytes = comparison.CHUNK * comparison.WIDTH * slot.dtype.itemsize
-        self._chunks = -(-(slot.typical_bytes + 2 * _GUARD_BYTES) // block_bytes)
-        self._wanted, self._got = (self._guarded(self._chunks * block_bytes - 2 * _GUARD_BYTES) for _ in range(2))
-        self._counts = device.allocate(self._chunks * comparison.WIDTH)
-        addresses = [self._got.address - _GUARD_BYTES, self._wanted.address - _GUARD_BYTES, self._counts.address]
-        self._compare = device.script(
-            self._dispatches(setting.comparer, [addresses], {comparison.CHUNKS: self._chunks})
-        )
-        memory = self._memory(setting.reference.implementation, self._wanted)
+        slots = enumerate(setting.slots)
+        self._buffers = {place: self._filled(place, slot) for place, slot in slots if place not in setting.comparers}
+        self._results = {place: self._result(setting.slots[place], own) for place, own in setting.comparers.items()}
+        wanted = {place: result.wanted for place, result in self._results.items()}
+        memory = self._memory(setting.reference.implementation, wanted)
         device.script(self._dispatches(setting.reference, [[item.address for item in memory]])).run(self._stream)
         device.synchronize(self._stream)
 
+    def _result(self, slot: Slot, comparer: Runnable) -> _Result:
+        block_bytes = comparison.CHUNK * comparison.WIDTH * slot.dtype.itemsize
+        chunks = -(-(slot.typical_bytes + 2 * _GUARD_BYTES) // block_bytes)
+        got, wanted = (self._guarded(chunks * block_bytes - 2 * _GUARD_BYTES) for _ in range(2))
+        counts = self._device.allocate(chunks * comparison.WIDTH)
+        addresses = [got.address - _GUARD_BYTES, wanted.address - _GUARD_BYTES, counts.address]
+        compare = self._device.script(self._dispatches(comparer, [addresses], {comparison.CHUNKS: chunks}))
+        return _Result(got, wanted, counts, chunks * comparison.WIDTH, compare)
+
     def judge(self, candidate: Runnable) -> Verdict:
         device, implementation = self._device, candidate.implementation
-        memory = self._memory(implementation, self._got)
+        got = {place: result.got for place, result in self._results.items()}
+        memory = self._memory(implementation, got)
         # In a network each kernel finds its weights cold, so each launch that is timed gets a copy of its own.
-        copies = _MOST_WEIGHT_COPIES if device.gpu is not None and self._got.bytes < 16 << 20 else 1
+        is_small = all(result.bytes < 16 << 20 for result in got.values())
+        copies = _MOST_WEIGHT_COPIES if device.gpu is not None and is_small else 1
         versions = [memory] + [
             [self._duplicate(item) if place in implementation.packings else item for place, item in enumerate(memory)]
             for _ in range(copies - 1)
@@ -122,31 +145,31 @@ class _Bench:
         )
         times: list[float] = []
         for _ in range(_CHECKS):
-            for scratch in (self._got, *memory[len(self._setting.slots) :]):
+            for scratch in (*got.values(), *memory[len(self._setting.slots) :]):
                 self._poison(scratch)
             times += device.time_us(script, self._stream, 1, cold=True)
-            if wrong := self._count_differences():
+            if wrong := sum(map(self._count_differences, self._results.values())):
                 return Verdict(failure=f"it gave {wrong:,} wrong values")
         more = min(int(_TIMING_US / max(min(times), 1)) - _CHECKS, 12)
         times += device.time_us(script, self._stream, more, cold=True) if more > 0 else []
         # Other work only ever adds to a CPU's time. So do a GPU's late launches, but its clock wanders both ways.
         return Verdict(round(sorted(times)[0 if device.gpu is None else len(times) // 4] / copies, 3))
 
-    def _count_differences(self) -> int:
-        counts = np.empty(self._counts.bytes, np.uint8)[: self._chunks * comparison.WIDTH]
-        self._compare.run(self._stream)
-        self._device.read(view_of(counts, "", None), self._counts.address, self._stream)
+    def _count_differences(self, result: _Result) -> int:
+        counts = np.empty(result.count_bytes, np.uint8)
+        result.compare.run(self._stream)
+        self._device.read(view_of(counts, "", None), result.counts.address, self._stream)
         return int(counts.sum(dtype=np.int64))
 
     def _dispatches(
-        self, runnable: Runnable, address_sets: Sequence[Sequence[int]], known: Mapping[sizes.Atom, int] | None = None
+        self, runnable: Runnable, address_sets: Sequence[Sequence[int]], known: Mapping[sizes.Symbol, int] | None = None
     ) -> list[Dispatch]:
         backend = self._setting.backend
         linked = backend.link(self._setting.support, runnable.binaries)
         functions = self._device.load(linked.modules, linked.entries)
 
         def number(size: sizes.Size) -> int:
-            return sizes.typical(size) if known is None else int(evaluate_size(size, known))
+            return sizes.typical(sizes.with_symbols(size, known or {}))
 
         return [
             Dispatch(
@@ -163,15 +186,14 @@ class _Bench:
             if number(invocation.grid) > 0
         ]
 
-    def _memory(self, implementation: Implementation, result: Memory) -> list[Memory]:
-        buffers = self._buffers | {self._setting.result: result}
+    def _memory(self, implementation: Implementation, results: dict[int, Memory]) -> list[Memory]:
+        buffers = self._buffers | results
         for place, packing in implementation.packings.items():
             if (place, packing) not in self._packed:
                 slot = self._setting.slots[place]
-                contents = packed(
-                    np.resize(_pattern(slot.dtype, place), math.prod(map(sizes.low, slot.shape))), slot, packing
-                )
-                if len(self._packed) > 2:
+                pattern = _pattern(slot.dtype, place, self._setting.scales.get(place, 1))
+                contents = packed(np.resize(pattern, math.prod(map(sizes.low, slot.shape))), slot, packing)
+                if len(self._packed) > 2 * len(implementation.packings):
                     self._packed.clear()
                 self._packed[place, packing] = self._guarded(contents.nbytes)
                 self._device.write(self._packed[place, packing].address, view_of(contents, "", None), self._stream)

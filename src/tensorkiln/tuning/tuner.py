@@ -30,7 +30,7 @@ from tensorkiln.tuning.offers import Candidate, Offer, Picks
 from tensorkiln.tuning.pool import Failure, Job, Pool
 from tensorkiln.tuning.progress import Progress
 from tensorkiln.tuning.sources import TacticSources
-from tensorkiln.tuning.trial import Runnable, Setting, run_trial
+from tensorkiln.tuning.trial import Runnable, Setting, run_trial, weight_scales
 
 log = logging.getLogger(__name__)
 
@@ -219,7 +219,7 @@ class Tuner:
 
     def _judge(self, entries: Sequence[tuple[_Contest, Candidate]]) -> None:
         contests = dict.fromkeys(contest for contest, _ in entries if contest.is_timed)
-        helpers = [helper for contest in contests for helper in (contest.plain, self._comparer(contest))]
+        helpers = [helper for contest in contests for helper in (contest.plain, *self._comparers(contest))]
         needed = (*(candidate for _, candidate in entries), *helpers)
         self.compiler.compile(
             [*self.backend.support_code, *(source for candidate in needed for source in candidate.sources)]
@@ -273,22 +273,22 @@ class Tuner:
         tried = tuple(Trial(own.tactic.id, own.time_us) for own in contest.entered if contest.is_timed)
         return Choice(winner.tactic.id, runnable, winner.time_us, tried)
 
-    def _comparer(self, contest: _Contest) -> Candidate:
-        return self.offer(comparison_for(contest.kernel)).plain
+    def _comparers(self, contest: _Contest) -> list[Candidate]:
+        return [self.offer(comparison_for(contest.kernel, store)).plain for store in contest.kernel.stores]
 
     def _setting(self, contest: _Contest) -> Setting:
         kernel = contest.kernel
-        reference, comparer = (
-            self._required(helper, contest.name) for helper in (contest.plain, self._comparer(contest))
+        reference, *comparers = (
+            self._required(helper, contest.name) for helper in (contest.plain, *self._comparers(contest))
         )
         return Setting(
             self._key(contest, contest.plain),
             self.backend,
             self._support(),
             kernel.slots,
-            kernel.store.buffer,
+            {store.buffer: comparer for store, comparer in zip(kernel.stores, comparers, strict=True)},
             reference,
-            comparer,
+            weight_scales(kernel),
         )
 
     def _runnable(self, candidate: Candidate) -> Runnable | Failure:

@@ -8,12 +8,13 @@ from dataclasses import dataclass
 from tensorkiln.backends.base import Backend, Binary, Choices, Linked, Source
 from tensorkiln.backends.cuda import triton_compiler
 from tensorkiln.backends.cuda.attention import attention_tactics
+from tensorkiln.backends.cuda.chains import chain_tactics
 from tensorkiln.backends.cuda.gpus import CYCLES_A_MICROSECOND, GPUS, Gpu
 from tensorkiln.backends.cuda.loops import loop_tactics
 from tensorkiln.backends.cuda.products import product_tactics
 from tensorkiln.backends.cuda.resident import resident_tactics
 from tensorkiln.dtypes import DType
-from tensorkiln.ir.kernels import AttentionKernel, Contraction, Kernel, LoopKernel
+from tensorkiln.ir.kernels import AttentionKernel, Chain, Contraction, Kernel, LoopKernel
 from tensorkiln.ir.primitives import Arithmetic
 from tensorkiln.passes.traits import Rates, Traits
 from tensorkiln.plan.schema import Entry, Target
@@ -48,6 +49,10 @@ class CudaBackend(Backend):
     @property
     def tunes_ends(self) -> bool:
         return True
+
+    @property
+    def chains_products(self) -> bool:
+        return self.gpu.has_async_copies
 
     @property
     def candidates_per_level(self) -> int:
@@ -90,6 +95,8 @@ class CudaBackend(Backend):
         if isinstance(kernel, Contraction):
             tiles = product_tactics(kernel, self.gpu)
             return Choices(tiles.plain, [*tiles.others, *resident_tactics(kernel, self.gpu)])
+        if isinstance(kernel, Chain):
+            return chain_tactics(kernel, self.gpu)
         if isinstance(kernel, AttentionKernel):
             return attention_tactics(kernel, self.gpu)
         assert isinstance(kernel, LoopKernel)

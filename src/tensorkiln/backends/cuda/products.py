@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from tensorkiln.backends.base import Choices, Implementation, Invocation, Packing, Tactic
@@ -15,6 +15,7 @@ from tensorkiln.backends.printer import Operand
 from tensorkiln.dtypes import DType
 from tensorkiln.ir import scalars, sizes
 from tensorkiln.ir.functions import Function
+from tensorkiln.ir.graph import binding
 from tensorkiln.ir.kernels import Contraction, LoopKernel, Slot
 from tensorkiln.ir.primitives import Arithmetic
 from tensorkiln.ir.scalars import Accumulator, Load, Store, Substitution
@@ -25,8 +26,11 @@ _MOST_PREFETCHING_WAVES = 8
 
 
 def product_tactics(kernel: Contraction, gpu: Gpu) -> Choices:
-    plain = BlockTile(kernel, gpu, rows=32, columns=32, depth=least_depth(kernel.arithmetic), warps=4, stages=1)
-    return Choices(plain, list(_tiles(kernel, gpu)))
+    return Choices(plain_tile(kernel, gpu), list(_tiles(kernel, gpu)))
+
+
+def plain_tile(kernel: Contraction, gpu: Gpu) -> BlockTile:
+    return BlockTile(kernel, gpu, rows=32, columns=32, depth=least_depth(kernel.arithmetic), warps=4, stages=1)
 
 
 def least_depth(arithmetic: Arithmetic) -> int:
@@ -64,6 +68,40 @@ def _tiles(kernel: Contraction, gpu: Gpu) -> Iterator[Tactic]:
                     tactic = BlockTile(kernel, gpu, rows, columns, depth, warps, stages, split)
                     if tactic.shared_bytes <= gpu.shared_bytes:
                         yield tactic
+
+
+def operand(
+    printer: TritonPrinter,
+    kernel: Contraction,
+    load: Load,
+    places: Mapping[Axis, Size],
+    lanes: Mapping[Axis, Size],
+    *shape: int,
+) -> Operand:
+    """A tile of an operand, with zeros where its `lanes` overhang their axes."""
+    limits = {axis: axis.extent - 1 - place for axis, place in lanes.items()}
+    values = binding([*places, *lanes], [*places.values(), *lanes.values()])
+    if kernel.prologue and load is kernel.left:
+        data = Substitution(values, limits).scalar(scalars.masked_beyond(kernel.prologue, kernel.k))
+        return printer.rounded_for(kernel.arithmetic, printer.spread(printer.scalar(data), shape))
+    beyond = limits.pop(kernel.k)
+    tile = Substitution(values, limits).load(load)
+    masked = dataclasses.replace(tile, conditions=scalars.unproved((*tile.conditions, beyond)))
+    return printer.rounded_for(kernel.arithmetic, printer.spread(printer.load(masked), shape))
+
+
+def weights(printer: TritonPrinter, kernel: Contraction, packing: Packing, index: sizes.Shape, *shape: int) -> Operand:
+    tile = Load(kernel.right.dtype, kernel.right.buffer, sizes.flatten_index(index, packing.padded))
+    return printer.spread(printer.load(tile), shape)
+
+
+def prefetch_weights(printer: TritonPrinter, gpu: Gpu, grid: Size, load: Load, packing: Packing) -> None:
+    """While the kernel before still runs, each block fetches a share of the weights from memory."""
+    blocks, count = max(sizes.typical(grid), 1), packing.length
+    if gpu.has_dependent_launch and blocks <= _MOST_PREFETCHING_WAVES * gpu.processors:
+        share = min(sizes.round_up(-(-count // blocks), 128), count)
+        start = sizes.minimum(Axis("block", grid) * share, count - share) if grid != 1 else 0
+        printer.prefetch(Load(load.dtype, load.buffer, start), share * load.dtype.itemsize)
 
 
 @dataclass(frozen=True)
@@ -130,7 +168,7 @@ class BlockTile(Tactic):
 
     def implement(self) -> Implementation:
         kernel = self.kernel
-        packings = {kernel.right.buffer: self._packing()} if kernel.has_weights else {}
+        packings = {kernel.right.buffer: self.packing} if kernel.has_weights else {}
         if self.split == 1:
             return Implementation((self._product(kernel, Axis("part", 1)),), packings)
         part = Axis("part", self.split)
@@ -150,7 +188,8 @@ class BlockTile(Tactic):
         )
         return Implementation((self._product(summing, part), *adding.implement().invocations), packings, (workspace,))
 
-    def _packing(self) -> Packing:
+    @property
+    def packing(self) -> Packing:
         """[batch, n, tap, k], padded to whole tiles so that no load of weights needs a mask."""
         batch, _, n, taps, k = self.kernel.typical_extents
         padded = (batch, sizes.round_up(n, self.columns), taps, sizes.round_up(k, self.depth))
@@ -165,37 +204,35 @@ class BlockTile(Tactic):
         values: dict[Atom, Size] = {kernel.batch: batch, part_axis: part, kernel.m: m, kernel.n: n}
         limits = {kernel.m: kernel.m.extent - 1 - m, kernel.n: kernel.n.extent - 1 - n}
         store = Substitution(values, limits).store(kernel.store)
-        self._prefetch_weights(printer, Axis("block", grid))
+        if kernel.has_weights:
+            prefetch_weights(printer, self.gpu, grid, kernel.right, self.packing)
         self._start_epilogue_loads(printer, kernel, store)
-        total = printer.variable(0, kernel.arithmetic.sums, (self.rows, self.columns))
+        (total,) = self.sums(printer, m, [(n, self.columns)], batch, part)
+        printer.bind(Accumulator(total.dtype), total)
+        printer.run(store)
+        return printer.finish(grid, warps=self.warps, stages=self.stages)
+
+    def sums(
+        self, printer: TritonPrinter, m: Size, spans: Sequence[tuple[Size, int]], batch: Size = 0, part: Size = 0
+    ) -> list[Operand]:
+        """Print the loop over the steps, with a tile of sums for each span of columns: its `n`, and its width."""
+        kernel = self.kernel
+        totals = [printer.variable(0, kernel.arithmetic.sums, (self.rows, width)) for _, width in spans]
         runs = sizes.ceil_divide(kernel.k.extent, self.depth)
         steps = sizes.floor_divide(kernel.tap.extent * runs, self.split)
         with printer.loop(steps) as step:
             tap, run = sizes.split_index(part * steps + step, (kernel.tap.extent, runs))
-
-            def operand(load: Load, shape: tuple[int, int], *, k_down: bool) -> Operand:
-                k = run * self.depth + printer.lanes(self.depth, down=k_down)
-                if k_down and kernel.has_weights:
-                    tile = Load(
-                        load.dtype, load.buffer, sizes.flatten_index((batch, n, tap, k), self._packing().padded)
-                    )
-                    return printer.spread(printer.load(tile), shape)
-                if kernel.prologue and not k_down:
-                    ends = limits | {kernel.k: kernel.k.extent - 1 - k}
-                    here = Substitution(values | {kernel.tap: tap, kernel.k: k}, ends)
-                    data = printer.scalar(here.scalar(scalars.masked_beyond(kernel.prologue, kernel.k)))
-                    return printer.rounded_for(kernel.arithmetic, printer.spread(data, shape))
-                tile = Substitution(values | {kernel.tap: tap, kernel.k: k}, limits).load(load)
-                conditions = scalars.unproved((*tile.conditions, kernel.k.extent - 1 - k))
-                loaded = printer.spread(printer.load(dataclasses.replace(tile, conditions=conditions)), shape)
-                return printer.rounded_for(kernel.arithmetic, loaded)
-
-            left = operand(kernel.left, (self.rows, self.depth), k_down=False)
-            right = operand(kernel.right, (self.depth, self.columns), k_down=True)
-            self._add_product(printer, left, right, total)
-        printer.bind(Accumulator(total.dtype), total)
-        printer.run(store)
-        return printer.finish(grid, warps=self.warps, stages=self.stages)
+            across, down = (run * self.depth + printer.lanes(self.depth, down=side) for side in (False, True))
+            places = {kernel.batch: batch, kernel.tap: tap}
+            left = operand(printer, kernel, kernel.left, places, {kernel.m: m, kernel.k: across}, self.rows, self.depth)
+            for (n, width), total in zip(spans, totals, strict=True):
+                if kernel.has_weights:
+                    right = weights(printer, kernel, self.packing, (batch, n, tap, down), self.depth, width)
+                else:
+                    lanes = {kernel.n: n, kernel.k: down}
+                    right = operand(printer, kernel, kernel.right, places, lanes, self.depth, width)
+                self._add_product(printer, left, right, total)
+        return totals
 
     def _add_product(self, printer: TritonPrinter, left: Operand, right: Operand, total: Operand) -> None:
         arithmetic = self.kernel.arithmetic
@@ -205,19 +242,6 @@ class BlockTile(Tactic):
             # Triton multiplies integers on tensor cores only. One step's sums are small enough to be exact as floats.
             step = dot(Arithmetic(DType.FLOAT32), *(printer.cast(tile, DType.FLOAT32) for tile in (left, right)))
             printer.write(f"{total} += {step}.to(tl.int32)")
-
-    def _prefetch_weights(self, printer: TritonPrinter, block: Axis) -> None:
-        """While the kernel before still runs, each block fetches a share of the weights from memory."""
-        kernel, blocks = self.kernel, max(sizes.typical(block.extent), 1)
-        if (
-            kernel.has_weights
-            and self.gpu.has_dependent_launch
-            and blocks <= _MOST_PREFETCHING_WAVES * self.gpu.processors
-        ):
-            count = self._packing().length
-            share = min(sizes.round_up(-(-count // blocks), 128), count)
-            start = sizes.minimum(block * share, count - share) if block.extent != 1 else 0
-            printer.prefetch(Load(kernel.right.dtype, kernel.right.buffer, start), share * kernel.right.dtype.itemsize)
 
     def _start_epilogue_loads(self, printer: TritonPrinter, kernel: Contraction, store: Store) -> None:
         """Where registers allow, the epilogue's loads go before the products, which hides their latency."""

@@ -97,7 +97,7 @@ class ResidentTile(BlockTile):
         )
 
     def implement(self) -> Implementation:
-        kernel, packing = self.kernel, self._packing()
+        kernel, packing = self.kernel, self.packing
         printer, dtype = TritonPrinter(kernel, self.gpu), kernel.arithmetic.operands
         _, all_columns, _, all_depth = packing.padded
         counts = (sizes.ceil_divide(kernel.m.extent, self.rows), all_columns // self.columns)

@@ -7,7 +7,7 @@ import functools
 import math
 from collections.abc import Iterator, Sequence
 
-from tensorkiln.backends.base import Invocation, Source
+from tensorkiln.backends.base import BACKWARDS, Invocation, Source
 from tensorkiln.backends.cuda.byte_conversions import FIRST_CAPABILITY, byte_conversion
 from tensorkiln.backends.cuda.gpus import Gpu
 from tensorkiln.backends.cuda.triton_compiler import SCRATCH_OPTION
@@ -126,7 +126,9 @@ class TritonPrinter(Printer):
     def block(self, counts: Sequence[Size]) -> tuple[Size, sizes.Shape]:
         """The size of the grid, and this block's place among `counts`, of which the last changes fastest."""
         block = Axis("block", sizes.product(counts))
-        self.bind(block, self.as_index(self.emit("tl.program_id(0)", DType.INT32)))
+        self.arguments[BACKWARDS] = backwards = self._declare(len(self.arguments), DType.INT32, pointer=False)
+        number = f"tl.where({backwards} == 0, tl.program_id(0), tl.num_programs(0) - 1 - tl.program_id(0))"
+        self.bind(block, self.as_index(self.emit(number, DType.INT32)))
         return block.extent, sizes.split_index(block, counts)
 
     def lanes(self, count: int, *, down: bool) -> Size:
@@ -153,7 +155,8 @@ class TritonPrinter(Printer):
         self.write(f'tl.inline_asm_elementwise("{assembly}", "=&r,l", [{pointer}], tl.int32, False, 1)')
 
     @contextlib.contextmanager
-    def loop(self, count: Size) -> Iterator[Size]:
+    def loop(self, count: Size, stages: int | None = None) -> Iterator[Size]:
+        """With `stages`, all of its loads run that many steps less one ahead, and not only those for products."""
         if count == 1:
             yield 0
             return
@@ -164,7 +167,8 @@ class TritonPrinter(Printer):
         self.bind(step, self.emit(f"tl.cast({name}, {type_of(self.index_type)})", self.index_type, counter))
         yield step
         body = self.close_scope()
-        self.write(f"for {name} in range({stop}):", *(f"    {line}" for line in body))
+        steps = f"range({stop})" if stages is None else f"tl.range(0, {stop}, num_stages={stages})"
+        self.write(f"for {name} in {steps}:", *(f"    {line}" for line in body))
 
     @contextlib.contextmanager
     def shared_loop(self, count: Size, blocks: int) -> Iterator[Size]:
@@ -219,6 +223,10 @@ class TritonPrinter(Printer):
         return self.emit(f"tl.broadcast_to({operand}, {shape})", operand.dtype, operand, shape=shape)
 
     # Arithmetic
+
+    def round_as(self, kernel: Kernel) -> None:
+        """From here on, approximate only what that member of a chain would by itself."""
+        self._may_approximate = _may_approximate(kernel)
 
     def literal(self, value: float, dtype: DType) -> Operand:
         if repr(value) == "-0.0":

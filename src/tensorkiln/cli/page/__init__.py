@@ -156,6 +156,6 @@ class _Program:
         if not found and asked in ("int8", "fp8") and kernel["precision"] != asked:
             yield f"Not in {asked.upper()}: " + (
                 "its layer was given another precision, or the device lacks this one."
-                if kernel["kind"] in ("convolution", "matmul")
+                if kernel["kind"] in ("convolution", "matmul", "chain")
                 else "only products with weights, and the tensors between them, are quantised."
             )

@@ -1,0 +1,165 @@
+"""Finding the products in a routine that could run as one kernel, and joining them. The tuner decides which do."""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from tensorkiln.ir import scalars, sizes
+from tensorkiln.ir.kernels import Chain, Contraction
+from tensorkiln.ir.scalars import Load, Scalar, Store
+from tensorkiln.ir.steps import Buffer, Call, Routine, Step, buffers_of
+
+CHAIN = "chain"
+"""The kind of call that this makes."""
+_REACH = 12
+"""How many steps a member may be from the body."""
+
+
+@dataclass(frozen=True)
+class Linkage:
+    """Some of a routine's steps, by their places, and the one call that could run at the place of the `body`."""
+
+    places: tuple[int, ...]
+    body: int
+    call: Call
+
+
+def linkages(routine: Routine) -> Iterator[Linkage]:
+    """They may overlap."""
+    finder = _Finder(routine)
+    for body in finder.products:
+        for side, tail in itertools.product((None, *finder.sides(body)), (None, *finder.tails(body))):
+            fed = [place for place in (side, body) if place is not None]
+            for head in (None, *dict.fromkeys(head for place in fed for head in finder.heads(place))):
+                if (head, side, tail) != (None, None, None) and (call := finder.joined(head, side, body, tail)):
+                    yield Linkage(tuple(place for place in (head, *fed, tail) if place is not None), body, call)
+
+
+def chained(routine: Routine, chosen: Sequence[Linkage]) -> Routine:
+    steps: list[Step | None] = list(routine.steps)
+    for linkage in chosen:
+        for place in linkage.places:
+            steps[place] = linkage.call if place == linkage.body else None
+    return dataclasses.replace(routine, steps=[step for step in steps if step is not None])
+
+
+class _Finder:
+    def __init__(self, routine: Routine) -> None:
+        self._steps = routine.steps
+        self._ports = {*routine.inputs.values(), *routine.outputs.values()}
+        self._users: dict[Buffer, set[int]] = collections.defaultdict(set)
+        self.products: dict[int, tuple[Call, Contraction]] = {}
+        for place, step in enumerate(routine.steps):
+            for buffer in buffers_of(step):
+                self._users[buffer].add(place)
+            if isinstance(step, Call) and isinstance(step.kernel, Contraction) and _can_link(step, step.kernel):
+                self.products[place] = step, step.kernel
+
+    def _near(self, place: int, direction: int) -> Iterator[int]:
+        """The products over the same rows, up to the first step that is not a call."""
+        _, kernel = self.products[place]
+        for other in range(place + direction, place + direction * _REACH, direction):
+            if not (0 <= other < len(self._steps) and isinstance(self._steps[other], Call)):
+                return
+            if other in self.products:
+                _, own = self.products[other]
+                if (own.m, own.arithmetic) == (kernel.m, kernel.arithmetic):
+                    yield other
+
+    def _feeds(self, maker: int, taker: int) -> bool:
+        """Whether one's result is exactly the other's left operand."""
+        (making, made), (taking, taken) = self.products[maker], self.products[taker]
+        if making.written is not taking.buffers[taken.left.buffer] or made.store.conditions or taken.left.conditions:
+            return False
+        offset = sizes.substitute(taken.left.offset, {taken.k: made.n})
+        return (taken.tap.extent, taken.k.extent, offset) == (1, made.n.extent, made.store.offset)
+
+    def heads(self, place: int) -> Iterator[int]:
+        return (other for other in self._near(place, -1) if self._feeds(other, place))
+
+    def tails(self, place: int) -> Iterator[int]:
+        return (other for other in self._near(place, 1) if self._feeds(place, other))
+
+    def sides(self, place: int) -> Iterator[int]:
+        call, kernel = self.products[place]
+        for other in self._near(place, -1):
+            making, made = self.products[other]
+            reads = {load.indices for load in _epilogue_loads(kernel) if call.buffers[load.buffer] is making.written}
+            if made.n == kernel.n and reads == {(made.store.offset,)} and not made.store.conditions:
+                yield other
+
+    def joined(self, head: int | None, side: int | None, body: int, tail: int | None) -> Call | None:
+        roles = (head, side, body, tail)
+        places = [place for place in roles if place is not None]
+        calls = [self.products[place][0] for place in places]
+        written = [call.written for call in calls]
+        hidden = [own for own in written[:-1] if own not in self._ports and self._users[own] <= set(places)]
+        if (
+            len(set(written)) < len(written)
+            or any(buffer not in hidden for buffer in written[: places.index(body)])
+            or not all(self._can_move(place, body, places) for place in places)
+            or not self._has_only_links(head, side, body, tail)
+        ):
+            return None
+        slots = {buffer: slot for call in calls for buffer, slot in zip(call.buffers, call.kernel.slots, strict=True)}
+        buffers = [buffer for buffer in slots if buffer not in hidden]
+        numbers = {buffer: number for number, buffer in enumerate(buffers + hidden)}
+        all_slots = tuple(slots[buffer] for buffer in numbers)
+        members = {
+            place: dataclasses.replace(_renumbered(*self.products[place], numbers), slots=all_slots) for place in places
+        }
+        first, beside, last = (None if place is None else members[place] for place in (head, side, tail))
+        kernel = Chain(all_slots[: len(buffers)], members[places[-1]].store, first, beside, members[body], last)
+        layers = tuple(dict.fromkeys(layer for call in calls for layer in call.layers))
+        return dataclasses.replace(calls[-1], kernel=kernel, buffers=tuple(buffers), layers=layers, kind=CHAIN)
+
+    def _can_move(self, place: int, to: int, members: Sequence[int]) -> bool:
+        call, _ = self.products[place]
+        between = (self._steps[at] for at in range(min(place, to), max(place, to)) if at not in members)
+        return all(
+            isinstance(other, Call) and call.written not in other.buffers and other.written not in call.buffers
+            for other in between
+        )
+
+    def _has_only_links(self, head: int | None, side: int | None, body: int, tail: int | None) -> bool:
+        """Whether the members read what they write in no other way than their roles say."""
+        makers = {self.products[place][0].written: place for place in (head, side, body, tail) if place is not None}
+        for place in makers.values():
+            call, kernel = self.products[place]
+            feeder = makers.get(call.buffers[kernel.left.buffer])
+            allowed = {side: head, body: head, tail: body}.get(place)
+            if feeder is not None and not (feeder == allowed and self._feeds(feeder, place)):
+                return False
+            read = {makers.get(call.buffers[load.buffer]) for load in _epilogue_loads(kernel)}
+            if read - {None, side if place == body else None}:
+                return False
+        return True
+
+
+def _can_link(call: Call, kernel: Contraction) -> bool:
+    if kernel.prologue:
+        return False
+    is_plain = kernel.has_weights and kernel.batch.extent == 1 and not kernel.folds and not kernel.needs_wide_indices
+    has_lookups = any(isinstance(variable, scalars.Lookup) for variable in kernel.left.variables)
+    return call.is_timeable and is_plain and not has_lookups and kernel.arithmetic.operands.bits <= 16
+
+
+def _epilogue_loads(kernel: Contraction) -> Iterator[Load]:
+    return (node for node in scalars.walk(kernel.store.value) if isinstance(node, Load))
+
+
+def _renumbered(call: Call, kernel: Contraction, numbers: Mapping[Buffer, int]) -> Contraction:
+    def moved(load: Load) -> Load:
+        return dataclasses.replace(rewriter.load(load), buffer=numbers[call.buffers[load.buffer]])
+
+    def replace(node: Scalar) -> Scalar | None:
+        return moved(node) if isinstance(node, Load) else None
+
+    rewriter = scalars.Substitution({}, replace=replace)
+    address = moved(kernel.store.address)
+    store = Store(address.buffer, address.offset, rewriter.scalar(kernel.store.value), address.conditions)
+    return dataclasses.replace(kernel, store=store, left=moved(kernel.left), right=moved(kernel.right))

@@ -1,0 +1,101 @@
+"""Deciding which products run as chains: those where the chain's best tactic beats the members' best together."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+
+from tensorkiln.ir.steps import Call, Routine
+from tensorkiln.passes.chaining import Linkage, chained, linkages
+from tensorkiln.tuning.offers import Candidate
+from tensorkiln.tuning.tuner import Choice, Tuned, Tuner
+
+_SOURCE = "chains"
+_PROMISING = 1.25
+"""A chain is not timed if the cost model puts it this far behind its members."""
+_WORTHWHILE = 0.97
+"""Timed apart, the members don't find each other's results in the cache, as they would in the network."""
+
+
+def by_estimates(tuner: Tuner, routines: Sequence[Routine]) -> list[Routine]:
+    def estimate_us(call: Call) -> float:
+        return _estimate_us(tuner, call)
+
+    wanted = [_best(routine, _offered(tuner, routine), estimate_us) for routine in routines]
+    calls = {own.call.kernel: own.call for chosen in wanted for own in chosen}
+    tried = tuner.best_of(list(calls.values()), [_fused(tuner, call)[:1] for call in calls.values()])
+    working = {kernel for kernel, choice in zip(calls, tried, strict=True) if choice}
+    return [
+        chained(routine, [own for own in chosen if own.call.kernel in working])
+        for routine, chosen in zip(routines, wanted, strict=True)
+    ]
+
+
+def by_timings(tuner: Tuner, routines: Sequence[Routine]) -> tuple[list[Routine], Tuned]:
+    """With a choice for each of the new routines' calls."""
+    apart = [call for routine in routines for call in routine.calls]
+    tuned = tuner.tune(apart)
+    choices: dict[int, Choice] = dict(zip(map(id, apart), tuned.choices, strict=True))
+    offered = [[own for own in _offered(tuner, routine) if _is_promising(tuner, routine, own)] for routine in routines]
+    calls = {own.call.kernel: own.call for found in offered for own in found}
+    shortlists = [_fused(tuner, call)[: tuner.level + 1] for call in calls.values()]
+    trials = dict(zip(calls, tuner.best_of(list(calls.values()), shortlists), strict=True))
+
+    def time_us(call: Call) -> float | None:
+        choice = trials[call.kernel] if call.kernel in trials else choices[id(call)]
+        return choice.time_us if choice else None
+
+    routines = [chained(own, _best(own, found, time_us)) for own, found in zip(routines, offered, strict=True)]
+    chains = [call for routine in routines for call in routine.calls if id(call) not in choices]
+    choices |= zip(map(id, chains), tuner.tune(chains).choices, strict=True)
+    return routines, Tuned(tuple(choices[id(call)] for own in routines for call in own.calls), tuned.support)
+
+
+def as_recorded(routine: Routine, chains: Mapping[frozenset[str], int]) -> Routine:
+    """`chains` counts them by their layers."""
+    left, taken, chosen = dict(chains), set[int](), []
+    for own in sorted(linkages(routine) if chains else (), key=lambda own: -len(own.places)):
+        layers = frozenset(own.call.layers)
+        if left.get(layers) and taken.isdisjoint(own.places):
+            left[layers] -= 1
+            taken.update(own.places)
+            chosen.append(own)
+    return chained(routine, chosen)
+
+
+def _offered(tuner: Tuner, routine: Routine) -> list[Linkage]:
+    if not tuner.backend.chains_products or _SOURCE in tuner.sources.switched_off:
+        return []
+    return [own for own in linkages(routine) if _fused(tuner, own.call)]
+
+
+def _fused(tuner: Tuner, call: Call) -> list[Candidate]:
+    offer = tuner.offer(call.kernel)
+    return [own for own in offer.ranked if own is not offer.plain]
+
+
+def _estimate_us(tuner: Tuner, call: Call) -> float:
+    return tuner.offer(call.kernel).ranked[0].tactic.estimate_us()
+
+
+def _members(routine: Routine, linkage: Linkage) -> Iterator[Call]:
+    return (step for place in linkage.places if isinstance(step := routine.steps[place], Call))
+
+
+def _is_promising(tuner: Tuner, routine: Routine, linkage: Linkage) -> bool:
+    apart_us = sum(_estimate_us(tuner, call) for call in _members(routine, linkage))
+    return _estimate_us(tuner, linkage.call) < _PROMISING * apart_us
+
+
+def _best(routine: Routine, offered: Sequence[Linkage], time_us: Callable[[Call], float | None]) -> list[Linkage]:
+    """Those that save time and share no member, the largest savings first."""
+    savings = []
+    for own in offered:
+        together, *apart = map(time_us, (own.call, *_members(routine, own)))
+        if together is not None and None not in apart:
+            savings.append((_WORTHWHILE * sum(filter(None, apart)) - together, own))
+    taken, chosen = set[int](), []
+    for saving, own in sorted(savings, key=lambda pair: -pair[0]):
+        if saving > 0 and taken.isdisjoint(own.places):
+            taken.update(own.places)
+            chosen.append(own)
+    return chosen
