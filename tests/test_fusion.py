@@ -142,6 +142,19 @@ def test_upsampling_is_read_in_place_by_the_sum(net, features):
     assert op_types(calls_of(net, y))[-1] == ["Add", "Conv", "Resize"]
 
 
+@pytest.mark.parametrize(("taps", "wanted"), [(1, ["convolution"] * 2), (3, ["map", "convolution"])])
+def test_a_pointwise_convolution_takes_a_part_before_it_is_enlarged(net, features, taps, wanted):
+    enlarged = net.Resize(net.conv(features, 16, 16, 2, 2, strides=[2, 2]), None, [1.0, 1.0, 2.0, 2.0])
+    calls = calls_of(net, net.conv(net.Concat(features, enlarged, axis=1), 32, 16, taps, taps))
+    assert kinds(calls[3:]) == wanted
+
+
+@pytest.mark.parametrize(("pool", "wanted"), [("AveragePool", "convolution"), ("MaxPool", "reduce")])
+def test_an_average_is_taken_before_a_pointwise_convolution(net, features, pool, wanted):
+    y = getattr(net, pool)(net.Conv(features, net.weights(8, 16, 1, 1)), kernel_shape=[2, 2], strides=[2, 2])
+    assert calls_of(net, y)[-1].kind == wanted
+
+
 def test_work_under_overlapping_windows_is_done_once(net):
     calls = calls_of(net, net.MaxPool(net.Exp(net.input(1, 2, 8, 8)), kernel_shape=[3, 3]))
     assert [call.kind for call in calls] == ["map", "reduce"]

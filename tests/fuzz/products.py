@@ -89,6 +89,20 @@ def residual_block(grower):
 
 
 @layer(2)
+def pyramid(grower):
+    """Pointwise convolutions before an average pool, and after a concatenation with what has been enlarged."""
+    if not (x := _picture(grower)):
+        return None
+    net, channels, ones = grower.net, x.shape[1][0], [1] * (x.rank - 2)
+    factors, width, maps = [grower.choice((2, 4, 1)) for _ in ones], grower.extent(16), grower.extent(16)
+    large = net.Resize(x.name, None, np.array([1, 1, *factors], np.float32))
+    parts = [large, net.conv(net.Resize(net.Neg(x.name), None, np.float32([1, 1, *factors])), channels, width, *ones)]
+    joined = net.Concat(*parts[:: grower.choice((1, -1))], axis=1)
+    y = net.Conv(net.Relu(net.conv(joined, channels + width, maps, *ones)), net.weights(maps, maps, *ones))
+    return Tensor(net.AveragePool(y, kernel_shape=factors, strides=factors), (x.shape[0], fixed(maps), *x.shape[2:]))
+
+
+@layer(2)
 def transposed_convolution(grower):
     if not (x := _picture(grower)):
         return None

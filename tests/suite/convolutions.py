@@ -57,6 +57,14 @@ def growing_concatenations(net):
     return [net.conv(net.Concat(*parts, axis=1), 40, 8, 1, 1), net.Sigmoid(net.Concat(*heads, axis=2))]
 
 
+@case(halves=True)
+def pointwise_convolutions_beside_resampling(net):
+    top = net.conv(net.input(BATCH, 16, (2, 4, 6), 6), 16, 24, 1, 1)
+    low = net.AveragePool(net.Conv(net.Relu(top), net.weights(16, 24, 1, 1)), kernel_shape=[2, 2], strides=[2, 2])
+    spread = net.Expand(net.GlobalMaxPool(top), net.Shape(top))
+    return net.conv(net.Concat(top, net.Resize(low, None, [1.0, 1.0, 2.0, 2.0]), spread, axis=1), 64, 8, 1, 1)
+
+
 @case()
 def reductions_of_a_concatenated_output(net):
     joined = net.Concat(net.conv(net.input(2, 3, 9), 3, 7, 3), net.input(2, 7, 3), axis=2)

@@ -35,6 +35,7 @@ from tensorkiln.passes.placement import Stack, place
 from tensorkiln.passes.precision import choose_arithmetic
 from tensorkiln.passes.prologues import fuse_prologues
 from tensorkiln.passes.quantised import multiply_codes
+from tensorkiln.passes.resampling import convolve_where_small
 from tensorkiln.passes.siblings import merge_sibling_products
 from tensorkiln.passes.simplify import simplify
 from tensorkiln.passes.traits import Traits
@@ -45,6 +46,7 @@ GRAPH_PASSES = (
     recognise_attention,
     merge_sibling_products,
     multiply_codes,
+    convolve_where_small,
     arrange_concatenations,
     decompose,
 )
