@@ -17,6 +17,7 @@ with mock.patch.dict(os.environ, TRITON_INTERPRET="1"):
     from triton.runtime import interpreter
 
     from tests.support.translating import translated
+    from tests.support.warp_roles import gluon_names
 
 _KEPT_AS_BITS = {"bf16": ml_dtypes.bfloat16, "fp8e4nv": ml_dtypes.float8_e4m3fn}
 
@@ -160,7 +161,7 @@ class Kernel:
             atan=_elementwise(np.arctan),
             fmod=_elementwise(np.fmod),
         )
-        names = {"jit": lambda function: function, "tl": tl, "libdevice": libdevice}
+        names = {"jit": lambda function: function, "tl": tl, "libdevice": libdevice} | gluon_names(_as_float)
         self._function = define_kernel(text, names | dict.fromkeys(("gdc_wait", "gdc_launch_dependents"), lambda: None))
         self.types = list(self._function.__annotations__.values())
 

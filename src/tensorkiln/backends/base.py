@@ -122,6 +122,7 @@ FAMILIES = {
     "products": "convolutions and matrix products, a tile at a time",
     "resident": "large matrix products on resident blocks that are fed through tensor maps, from sm_90 on",
     "chains": "neighbouring convolutions and matrix products as one kernel, on a GPU",
+    "specialised": "large products and convolutions on sm_90, in which some warps only copy and others only multiply",
     "winograd": "3x3 convolutions on the CPU, with fewer multiplications but larger weights",
     "dots": "INT8 convolutions and matrix products by the CPU's dot-product instructions",
     "attention": "attention, a block of keys at a time",

@@ -20,6 +20,8 @@ from tensorkiln.backends.base import Source
 ENTRY = "kernel"
 SCRATCH_OPTION = "scratch_bytes"
 """Among a source's options, how much scratch memory each block is given."""
+GLUON_OPTION = "gluon"
+"""Among a source's options, whether it is in Triton's Gluon dialect."""
 _TURING, _AMPERE = 75, 80
 _STORE = re.compile(r"^[ \t]*((?:@!?%p\d+ )?st\.[\w.:]*\.b(8|16|32)\s+\[[^]]*\],)([^;]*);", re.MULTILINE)
 _REGISTER_BITS = {"%r": 32, "%rd": 64}
@@ -47,26 +49,27 @@ def compile_triton(source: Source, capability: int) -> Compiled:
     from triton._C.libtriton import ir
     from triton.backends.compiler import GPUTarget, Language
     from triton.backends.nvidia.compiler import CUDABackend
+    from triton.experimental.gluon._runtime import GluonASTSource
     from triton.language.extra import cuda, libdevice
 
     # Line information would put paths and times into the cubin.
     triton.knobs.compilation.disable_line_info = True
-    names = {"jit": triton.jit, "tl": triton.language, "libdevice": libdevice}
+    settings = dict(source.options)
+    scratch_bytes, is_gluon = settings.pop(SCRATCH_OPTION, 0), settings.pop(GLUON_OPTION, False)
+    names = {"jit": triton.jit, "tl": triton.language, "libdevice": libdevice} | (_gluon_names() if is_gluon else {})
     function = define_kernel(
         source.text, names | {"gdc_wait": cuda.gdc_wait, "gdc_launch_dependents": cuda.gdc_launch_dependents}
     )
     signature = dict(function.fn.__annotations__)
     # Without this promise, loads are neither vectorised nor pipelined.
     aligned = {(place,): [["tt.divisibility", 16]] for place, kind in enumerate(signature.values()) if kind[0] == "*"}
-    settings = dict(source.options)
-    scratch_bytes = settings.pop(SCRATCH_OPTION, 0)
     context, metadata = ir.context(), dict[str, Any]()
 
     def stages_for(architecture: int) -> tuple[Any, Any, dict[str, Any]]:
         backend = CUDABackend(GPUTarget("cuda", architecture, 32))
         options = backend.parse_options({**settings, "sanitize_overflow": False})
         stages: dict[str, Any] = {}
-        backend.add_stages(stages, options, Language.TRITON)
+        backend.add_stages(stages, options, Language.GLUON if is_gluon else Language.TRITON)
         return backend, options, stages
 
     # Triton gives Turing no tensor cores, but still lowers Ampere's plan, relabelled, to Turing's instructions.
@@ -74,10 +77,10 @@ def compile_triton(source: Source, capability: int) -> Compiled:
     backend, options, stages = stages_for(_AMPERE if relabel else capability)
     ir.load_dialects(context)
     backend.load_dialects(context)
-    module = triton.compiler.ASTSource(function, signature, {}, aligned).make_ir(
+    module = (GluonASTSource if is_gluon else triton.compiler.ASTSource)(function, signature, {}, aligned).make_ir(
         backend.target, options, backend.get_codegen_implementation(options), backend.get_module_map(), context
     )
-    module = stages["ttgir"](stages["ttir"](module, metadata), metadata)
+    module = stages["ttgir"](module if is_gluon else stages["ttir"](module, metadata), metadata)
     if relabel:
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder, "kernel.ttgir")
@@ -91,6 +94,15 @@ def compile_triton(source: Source, capability: int) -> Compiled:
     with contextlib.redirect_stdout(io.StringIO()):
         cubin = stages["cubin"](ptx, metadata)
     return Compiled(ptx, cubin, 32 * metadata.get("num_warps", options.num_warps), metadata["shared"])
+
+
+def _gluon_names() -> dict[str, Any]:
+    from triton.experimental import gluon
+    from triton.experimental.gluon import language
+    from triton.experimental.gluon.language.nvidia import hopper
+
+    modules = {name: getattr(hopper, name) for name in ("mbarrier", "tma")}
+    return {"jit": gluon.jit, "gl": language, "hopper": hopper, **modules}
 
 
 def _narrow_first(store: re.Match[str]) -> str:

@@ -1,0 +1,106 @@
+"""A warp group's epilogue, run straight from the registers that the tensor cores leave their sums in.
+
+Of every eight columns a thread holds two. The weights' columns are packed in such an order that the pairs of one
+thread are neighbours in the result, so it loads and stores whole vectors and no value moves between threads.
+"""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tensorkiln.backends.cuda.gluon_printer import SLAB_ROWS, GluonPrinter
+from tensorkiln.backends.cuda.windows import VECTOR_BYTES
+from tensorkiln.backends.printer import Operand
+from tensorkiln.ir import scalars
+from tensorkiln.ir.kernels import Contraction
+from tensorkiln.ir.scalars import Accumulator, Load, Store, Substitution
+from tensorkiln.ir.sizes import Size
+
+ROW_THREADS = 4
+"""How many threads share a row of sums."""
+_THREAD_ROWS = 2
+_REGISTER_BYTES = 4
+
+
+@dataclass(frozen=True, eq=False)
+class _Sums(Accumulator):
+    """Those of one piece, so that the printer doesn't take one piece's arithmetic for another's."""
+
+    piece: int
+
+    def _identity(self) -> str:
+        return str(self.piece)
+
+
+def run_length(kernel: Contraction, columns: int) -> int:
+    """How many neighbouring columns of the result a thread gets."""
+    return min(VECTOR_BYTES // kernel.store.value.dtype.itemsize, columns // ROW_THREADS)
+
+
+def layout_of_runs(run: int) -> str:
+    registers = [*([0, 1 << bit] for bit in range(run.bit_length() - 1)), [8, 0]]
+    lanes, warps = [[0, run], [0, 2 * run], [1, 0], [2, 0], [4, 0]], [[16, 0], [32, 0]]
+    return f"gl.DistributedLinearLayout({registers}, {lanes}, {warps}, [], {[SLAB_ROWS, ROW_THREADS * run]})"
+
+
+class Epilogue:
+    """Works in pieces, each one slab high and one run of each thread wide.
+
+    Their loads start in order, as soon as there are registers for them: the first before the products do, and the
+    others as finished pieces give theirs up.
+    """
+
+    def __init__(
+        self,
+        printer: GluonPrinter,
+        kernel: Contraction,
+        rows: Sequence[tuple[Size, Size]],
+        start: Size,
+        columns: int,
+        spare_registers: int,
+    ) -> None:
+        """`rows` has the `m` of each slab's rows, with what is negative beyond the last. Columns begin at `start`."""
+        self._printer, self._spare = printer, spare_registers
+        self._run = run_length(kernel, columns)
+        width = ROW_THREADS * self._run
+        self._across = printer.lanes(width, down=False)
+        self._pieces: list[Store] = []
+        for chunk in range(0, columns, width):
+            n = start + chunk + self._across
+            for m, margin in rows:
+                limits = {kernel.m: margin, kernel.n: kernel.n.extent - 1 - n}
+                self._pieces.append(Substitution({kernel.m: m, kernel.n: n}, limits).store(kernel.store))
+        self._last_use = {load: place for place, piece in enumerate(self._pieces) for load in _loads(piece)}
+        self._waiting = collections.deque(self._last_use)
+        self._start_loads()
+
+    def finish(self, totals: Sequence[Operand], layout: str) -> None:
+        printer, run = self._printer, self._run
+        chunks = [printer.column_chunks(total, len(self._pieces) // len(totals)) for total in totals]
+        in_order = (chunk for slabs in zip(*chunks, strict=True) for chunk in slabs)
+        for place, (piece, sums) in enumerate(zip(self._pieces, in_order, strict=True)):
+            pairs = f"gl.permute(gl.reshape({sums}, {(SLAB_ROWS, run // 2, ROW_THREADS, 2)}), (0, 2, 1, 3))"
+            runs = printer.emit(f"gl.convert_layout(gl.reshape({pairs}, {sums.shape}), {layout}, True)", sums.dtype, sums)
+            own = _Sums(sums.dtype, place)
+            printer.bind(own, runs)
+            printer.run(Substitution({}, replace=scalars.replacing(Accumulator, own)).store(piece))
+            ended = (load for load, last in self._last_use.items() if last == place)
+            self._spare += _THREAD_ROWS * run + sum(map(self._registers, ended))
+            self._start_loads()
+
+    def _start_loads(self) -> None:
+        while self._waiting and self._registers(self._waiting[0]) <= self._spare:
+            load = self._waiting.popleft()
+            self._spare -= self._registers(load)
+            self._printer.scalar(load)
+
+    def _registers(self, load: Load) -> int:
+        has_rows = any(getattr(variable, "name", "").startswith("down") for variable in load.variables)
+        count = (self._run if self._across in load.variables else 1) * (_THREAD_ROWS if has_rows else 1)
+        return -(-count * load.dtype.itemsize // _REGISTER_BYTES)
+
+
+def _loads(store: Store) -> list[Load]:
+    return [node for node in scalars.walk(store.value) if isinstance(node, Load)]

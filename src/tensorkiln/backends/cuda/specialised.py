@@ -1,0 +1,254 @@
+"""The tactic for large products on sm_90: resident blocks, in which some warps only copy and the others multiply."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from tensorkiln.backends.base import Implementation, Packing, Tactic
+from tensorkiln.backends.cuda.epilogues import ROW_THREADS, Epilogue, layout_of_runs, run_length
+from tensorkiln.backends.cuda.feeds import Feed, Step
+from tensorkiln.backends.cuda.gluon_printer import GROUP_WARPS, SLAB_ROWS, GluonPrinter, Ring, Role
+from tensorkiln.backends.cuda.gpus import CYCLES_A_MICROSECOND, Gpu
+from tensorkiln.backends.cuda.triton_printer import type_of
+from tensorkiln.backends.printer import Operand
+from tensorkiln.dtypes import DType
+from tensorkiln.ir import sizes
+from tensorkiln.ir.kernels import Contraction, Slot
+from tensorkiln.ir.scalars import Load
+from tensorkiln.ir.sizes import Size
+
+_GROUP_THREADS = 32 * GROUP_WARPS
+_REGISTERS = 65536
+_MOST_REGISTERS = 240
+_LOADING_REGISTERS = 24
+_WORKING_REGISTERS = 48
+_MOST_STAGES = 12
+_BOOKKEEPING_BYTES = 2048
+
+
+def step_depth(kernel: Contraction) -> int:
+    itemsize, k = kernel.arithmetic.operands.itemsize, sizes.high(kernel.k.extent)
+    depths = [size // itemsize for size in (128, 64, 32)]
+    return next(depth for depth in depths if sizes.round_up(k, depth) <= 1.2 * sizes.round_up(k, depths[-1]))
+
+
+def specialised_tactics(kernel: Contraction, gpu: Gpu) -> Iterator[Tactic]:
+    yield from ()
+
+
+@dataclass(frozen=True)
+class SpecialisedTile(Tactic):
+    """One warp copies data and another weights into rings of stages, which warp groups multiply and hand back.
+
+    `groups` warp groups, one above another, are a team that shares a tile. `teams` teams take turns at the tensor
+    cores, so that one's epilogue hides behind another's products. With `keeps_weights`, all of a block's tiles have
+    the same columns, whose weights it copies once.
+    """
+
+    family = "specialised"
+    kernel: Contraction
+    gpu: Gpu
+    feed: Feed
+    columns: int
+    groups: int
+    teams: int
+    keeps_weights: bool = False
+    flags: str = ""
+
+    @property
+    def settings(self) -> str:
+        feed = self.feed
+        box = f"-{'halo' if feed.has_halo else 'box'}{'x'.join(map(str, feed.box))}" * (feed.window.plane[:2] != (1, 1))
+        kept = "-kept" * self.keeps_weights
+        return f"{feed.rows}x{self.columns}x{feed.depth}-g{self.groups}-t{self.teams}{box}{kept}{self.flags}"
+
+    @property
+    def _slabs(self) -> int:
+        """For each warp group."""
+        return self.feed.rows // SLAB_ROWS // self.groups
+
+    @functools.cached_property
+    def _counts(self) -> tuple[Size, int]:
+        """Of tiles, down and across."""
+        return self.feed.tile_count, -(-sizes.high(self.kernel.n.extent) // self.columns)
+
+    @property
+    def _runs(self) -> int:
+        """How many times a tile goes through the taps."""
+        return -(-sizes.high(self.kernel.k.extent) // self.feed.depth)
+
+    @property
+    def _products(self) -> int:
+        return self._runs * len(self.feed.window.taps)
+
+    @property
+    def _blocks(self) -> int:
+        return self.gpu.processors - (self.gpu.processors % self._counts[1] if self.keeps_weights else 0)
+
+    @property
+    def _row_bytes(self) -> int:
+        return self.feed.depth * self.kernel.arithmetic.operands.itemsize
+
+    @functools.cached_property
+    def rings(self) -> tuple[Ring, Ring]:
+        """For data and for weights, as far ahead as shared memory lets both be. Where they keep pace, they are one."""
+        feed, room = self.feed, (self.gpu.shared_bytes - _BOOKKEEPING_BYTES) // self._row_bytes
+        if self.keeps_weights:
+            stages = min((room - self._products * self.columns) // feed.stage_rows, _MOST_STAGES)
+            return Ring("data", stages), Ring("weights", self._products)
+        if not feed.has_halo:
+            both = Ring("both", min(room // (feed.rows + self.columns), _MOST_STAGES))
+            return both, both
+        uses = len(feed.window.taps) / len(feed.steps)
+        splits = [(stages, (room - stages * feed.stage_rows) // self.columns) for stages in range(2, _MOST_STAGES)]
+        data, weights = max(splits, key=lambda split: min((split[0] - 1) * uses, split[1] - 1))
+        return Ring("data", data), Ring("weights", min(weights, 3 * _MOST_STAGES))
+
+    @property
+    def _registers(self) -> int:
+        """For each thread that multiplies. A block is launched with an even share for all, in multiples of eight."""
+        count = self.groups * self.teams
+        whole = _REGISTERS // _GROUP_THREADS // (count + 1) // 8 * 8 * (count + 1)
+        return min((whole - _LOADING_REGISTERS) // count // 8 * 8, _MOST_REGISTERS)
+
+    @property
+    def spare_registers(self) -> int:
+        return self._registers - self._slabs * SLAB_ROWS * self.columns // _GROUP_THREADS - _WORKING_REGISTERS
+
+    def estimate_us(self) -> float:
+        return 1 / CYCLES_A_MICROSECOND
+
+    def implement(self) -> Implementation:
+        kernel, feed, packing, (data, weights) = self.kernel, self.feed, self._packing(), self.rings
+        printer, dtype = GluonPrinter(kernel, self.gpu), kernel.arithmetic.operands
+        printer.allocate_rows("data", dtype, data.stages * feed.stage_rows, feed.depth)
+        printer.allocate_rows("weights", dtype, weights.stages * self.columns, feed.depth)
+        for ring in dict.fromkeys(self.rings):
+            ring.allocate(printer, writers=self.rings.count(ring), readers=self.groups)
+        if self.teams > 1:
+            printer.barriers("turns", self.teams, self.groups)
+        if "P" in self.flags:
+            count = packing.length
+            share = min(sizes.round_up(-(-count // self._blocks), 128), count)
+            start = sizes.minimum(self._block(printer) * share, count - share)
+            printer.prefetch(Load(dtype, kernel.right.buffer, start), share * dtype.itemsize)
+        # Tensor maps are written to the workspace, which the kernel before may still be using.
+        printer.wait_for_inputs()
+        count = self.groups * self.teams
+        with printer.function("multiply", count) as number:
+            self._multiply(printer, *sizes.split_index(number, (self.teams, self.groups)))
+        with printer.function("load_data"):
+            self._load_data(printer)
+        with printer.function("load_weights"):
+            self._load_weights(printer)
+        roles = [Role("multiply", GROUP_WARPS, self._registers, number) for number in range(count)]
+        roles += [Role(name, 1, _LOADING_REGISTERS) for name in ("load_data", "load_weights")]
+        grid = sizes.minimum(sizes.product(self._counts), self._blocks)
+        invocation = printer.fork(grid, roles, scratch=len(kernel.slots))
+        workspace = Slot(DType.UINT8, (self._blocks, printer.scratch_bytes))
+        return Implementation((invocation,), {kernel.right.buffer: packing}, (workspace,))
+
+    def _packing(self) -> Packing:
+        """[across, tap, run, column, depth], with the columns in the order that the epilogue needs."""
+        across, taps, depth = self._counts[1], len(self.feed.window.taps), self.feed.depth
+        run = run_length(self.kernel, self.columns)
+        split = (across, self.columns // (ROW_THREADS * run), ROW_THREADS, run // 2, 2, self._products, depth)
+        return Packing((1, across * self.columns, taps, self._runs * depth), split, (0, 5, 1, 3, 2, 4, 6))
+
+    def _block(self, printer: GluonPrinter) -> Size:
+        return printer.named("block", "tl.program_id(0)", self._blocks)
+
+    def _turn_count(self, printer: GluonPrinter) -> Size:
+        return sizes.ceil_divide(sizes.product(self._counts) - self._block(printer), self._blocks)
+
+    def _tile(self, printer: GluonPrinter, turn: Size) -> sizes.Shape:
+        number = printer.size(turn * self._blocks + self._block(printer))
+        return sizes.split_index(printer.named("tile", str(number), sizes.product(self._counts)), self._counts)
+
+    def _load_data(self, printer: GluonPrinter) -> None:
+        feed, ring = self.feed, self.rings[0]
+        with printer.strided_loop(0, self._turn_count(printer), 1) as turn, printer.loop(self._runs) as run:
+            down, _ = self._tile(printer, turn)
+            for place, step in enumerate(feed.steps):
+                position = (turn * self._runs + run) * len(feed.steps) + place
+                barrier = ring.claim(printer, position)
+                feed.copy(printer, step, down, run * feed.depth, position % ring.stages * feed.stage_rows, barrier)
+
+    def _load_weights(self, printer: GluonPrinter) -> None:
+        right, depth, ring = self.kernel.right, self.feed.depth, self.rings[1]
+        shape, taps = (self.columns, depth), [tap for step in self.feed.steps for tap in step.taps]
+        matrix = printer.box_map(Load(right.dtype, right.buffer, 0), (self._packing().length // depth, depth), [depth], shape)
+        turns = 1 if self.keeps_weights else self._turn_count(printer)
+        with printer.strided_loop(0, turns, 1) as turn, printer.loop(self._runs) as run:
+            _, across = self._tile(printer, turn)
+            for place, tap in enumerate(taps):
+                position = (turn * self._runs + run) * len(taps) + place
+                barrier = ring.claim(printer, position)
+                printer.write(f"mbarrier.expect({barrier}, {self.columns * self._row_bytes})")
+                corner = ((across * self._products + tap.number * self._runs + run) * self.columns, 0)
+                printer.copy(matrix, corner, printer.rows("weights", position % ring.stages * self.columns, shape), barrier)
+
+    def _multiply(self, printer: GluonPrinter, team: Size, group: Size) -> None:
+        kernel, sums = self.kernel, self.kernel.arithmetic.sums
+        instruction = [16, self.columns, 32 // kernel.arithmetic.operands.itemsize]
+        sums_layout = printer.use_layout(f"gl.NVMMADistributedLayout([3, 0], [{GROUP_WARPS}, 1], {instruction})")
+        layout = printer.use_layout(layout_of_runs(run_length(kernel, self.columns)))
+        shape, slabs = (SLAB_ROWS, self.columns), [group * self._slabs + slab for slab in range(self._slabs)]
+        with printer.strided_loop(team, self._turn_count(printer), self.teams) as turn:
+            (down, across), lanes = self._tile(printer, turn), printer.lanes(SLAB_ROWS, down=True)
+            rows = [self.feed.row(down, slab, lanes) for slab in slabs]
+            epilogue = Epilogue(printer, kernel, rows, across * self.columns, self.columns, self.spare_registers)
+            totals = [Operand(printer.fresh_name("total"), sums, shape, printer.level) for _ in slabs]
+            for total in totals:
+                printer.write(f"{total} = hopper.warpgroup_mma_init(gl.full({shape}, 0, {type_of(sums)}, {sums_layout}))")
+            if self.teams > 1:
+                # The first team's first turn waits for the phase before a new barrier's first, which counts as over.
+                lap = (turn + self.teams - 1) // self.teams + 1
+                printer.write(f"mbarrier.wait({printer.at('turns', team)}, {printer.size(lap % 2)})")
+            self._add_products(printer, turn, slabs, totals)
+            if self.teams > 1:
+                printer.write(f"mbarrier.arrive({printer.at('turns', (team + 1) % self.teams)})")
+            listed = ", ".join(map(str, totals))
+            printer.write(f"{listed} = hopper.warpgroup_mma_wait(0, [{listed}])")
+            ends = (self._runs * len(self.feed.steps), self._products)
+            for ring, count in dict(zip(self.rings[: 2 - self.keeps_weights], ends, strict=False)).items():
+                ring.release(printer, (turn + 1) * count - 1)
+            epilogue.finish(totals, layout)
+
+    def _add_products(self, printer: GluonPrinter, turn: Size, slabs: Sequence[Size], totals: Sequence[Operand]) -> None:
+        """One tap's products start before the stages of the tap before are handed back."""
+        feed, (data, weights), listed = self.feed, self.rings, ", ".join(map(str, totals))
+        pattern = _repeating(feed.steps)
+        laps, taps = self._runs * len(feed.steps) // len(pattern), sum(len(step.taps) for step in pattern)
+        with printer.loop(laps) as lap:
+            product = (lap if self.keeps_weights else turn * laps + lap) * taps
+            is_under_way = f"{printer.size(lap)} > 0"
+            for place, step in enumerate(pattern):
+                position = (turn * laps + lap) * len(pattern) + place
+                data.receive(printer, position)
+                for drop in step.drops:
+                    if weights != data:
+                        weights.receive(printer, product)
+                    right = printer.rows("weights", product % weights.stages * self.columns, (self.columns, feed.depth))
+                    for slab, total in zip(slabs, totals, strict=True):
+                        first = position % data.stages * feed.stage_rows + feed.first_row(step, slab, drop)
+                        left = printer.rows("data", first, (SLAB_ROWS, feed.depth))
+                        printer.write(f"{total} = hopper.warpgroup_mma({left}, {right}.permute((1, 0)), {total}, is_async=True)")
+                    done = {} if self.keeps_weights else {weights: product - 1}
+                    done |= {} if drop else {data: position - 1}
+                    if done:
+                        printer.write(
+                            f"{listed} = hopper.warpgroup_mma_wait({len(totals)}, [{listed}])",
+                            *(f"{total} = hopper.warpgroup_mma_init({total})" for total in totals),
+                        )
+                    for ring, before in done.items():
+                        ring.release(printer, before, is_under_way)
+                    product, is_under_way = product + 1, "True"
+
+
+def _repeating(steps: Sequence[Step]) -> Sequence[Step]:
+    """The fewest first steps that the others repeat, as far as the tensor cores can tell."""
+    drops = [step.drops for step in steps]
+    return next(steps[:count] for count in range(1, len(steps) + 1) if drops[:count] * (len(steps) // count) == drops)

@@ -1,0 +1,133 @@
+"""Seeing a product's data as images under a sliding window, which is how tensor maps can copy them.
+
+Each tap reads an evenly strided view of the images, moved by a few pixels, and a map's bounds supply the padding. With
+a stride of one, all the taps move over one view. A plain matrix is one image, one pixel high, under one tap.
+"""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import functools
+from dataclasses import dataclass
+
+from tensorkiln.ir import sizes
+from tensorkiln.ir.kernels import Contraction
+from tensorkiln.ir.sizes import Axis, Shape, Size
+
+VECTOR_BYTES = 16
+_MOST_TAPS = 49
+_MOST_VIEWS = 4
+
+
+@dataclass(frozen=True)
+class View:
+    origin: Size
+    extents: Shape
+    """Images, height and width."""
+
+
+@dataclass(frozen=True)
+class Tap:
+    number: int
+    view: View
+    shift: tuple[int, ...]
+    """From a pixel of the result to the one that it reads."""
+
+
+@dataclass(frozen=True)
+class Window:
+    plane: Shape
+    """The images, height and width that `m` counts."""
+    strides: Shape
+    taps: tuple[Tap, ...]
+
+
+def window_of(kernel: Contraction) -> Window | None:
+    left, count = kernel.left, kernel.tap.extent
+    if not isinstance(count, int) or count > _MOST_TAPS or sizes.stride_along(left.offset, kernel.k) != 1:
+        return None
+    if (plane := _plane(kernel)) is None:
+        return None
+    pixel = [Axis(name, extent) for name, extent in zip(("image", "y", "x"), plane, strict=True)]
+    m = sizes.flatten_index([0 if axis.extent == 1 else axis for axis in pixel], plane)
+    reads = [
+        [sizes.substitute(index, {kernel.m: m, kernel.tap: tap, kernel.k: 0}) for index in left.indices]
+        for tap in range(count)
+    ]
+    strides = tuple(sizes.stride_along(reads[0][0], axis) or 0 for axis in pixel)
+    moving = sizes.total(stride * axis for stride, axis in zip(strides, pixel, strict=True))
+    taps: list[Tap] = []
+    for number, (offset, *conditions) in enumerate(reads):
+        tap = _tap(number, offset - moving, offset - reads[0][0], conditions, pixel, strides)
+        if tap is None:
+            return None
+        taps.append(tap)
+    window = Window(plane, strides, _with_shared_views(taps, plane))
+    return window if _is_mappable(window, VECTOR_BYTES // left.dtype.itemsize) else None
+
+
+def _plane(kernel: Contraction) -> Shape | None:
+    """From what the data's indices divide `m` by."""
+    periods: set[Size] = set()
+    for atom in (atom for index in kernel.left.indices for atom in sizes.atoms(index)):
+        if isinstance(atom, sizes.Quotient | sizes.Remainder) and atom.left == kernel.m:
+            periods.add(atom.right)
+        elif isinstance(atom, sizes.Remainder) and isinstance(atom.left, sizes.Quotient) and atom.left.left == kernel.m:
+            periods.add(atom.left.right * atom.right)
+    if len(periods) > 2 or any(map(sizes.variables, periods)):
+        return None
+    width, area, *_ = *sorted(periods, key=sizes.high), kernel.m.extent, kernel.m.extent
+    images, height = sizes.divide_exactly(kernel.m.extent, area), sizes.divide_exactly(area, width)
+    return None if images is None or height is None else (images, height, width)
+
+
+def _tap(
+    number: int, origin: Size, from_first: Size, conditions: list[Size], pixel: list[Axis], strides: Shape
+) -> Tap | None:
+    """With the largest view that it could read. `from_first` is how far its elements lie from the first tap's."""
+    shifts, extents, unexplained = list[int](), list[Size](), set(conditions)
+    for axis, stride in zip(pixel, strides, strict=True):
+        lowers, uppers = list[Size](), list[Size]()
+        for condition in conditions:
+            if sizes.variables(condition) == {axis} and isinstance(slope := sizes.stride_along(condition, axis), int):
+                (lowers if slope > 0 else uppers).append((condition - slope * axis) // abs(slope))
+                unexplained.discard(condition)
+        shift = functools.reduce(sizes.minimum, lowers) if lowers else sizes.floor_divide(from_first, stride)
+        if not lowers and not (isinstance(shift, int) and shift < sizes.high(axis.extent)):
+            shift = 0
+        if not isinstance(shift, int):
+            return None
+        from_first, origin = from_first - shift * stride, origin - shift * stride
+        shifts.append(shift)
+        extents.append(functools.reduce(sizes.minimum, uppers, axis.extent - 1) + shift + 1)
+    if not all(map(sizes.is_nonnegative, unexplained)):
+        return None
+    return Tap(number, View(origin, tuple(extents)), tuple(shifts))
+
+
+def _with_shared_views(taps: list[Tap], plane: Shape) -> tuple[Tap, ...]:
+    """Views with one origin become the largest of them, if that uncovers nothing that a tap should see as zero."""
+    alike = collections.defaultdict(list)
+    for tap in taps:
+        alike[tap.view.origin].append(tap.view.extents)
+
+    def shared(tap: Tap) -> Tap:
+        whole = tuple(functools.reduce(sizes.maximum, along) for along in zip(*alike[tap.view.origin], strict=True))
+        sides = zip(tap.view.extents, whole, plane, tap.shift, strict=True)
+        is_safe = whole in alike[tap.view.origin] and all(own in (most, size + shift) for own, most, size, shift in sides)
+        return dataclasses.replace(tap, view=View(tap.view.origin, whole)) if is_safe else tap
+
+    return tuple(map(shared, taps))
+
+
+def _is_mappable(window: Window, vector: int) -> bool:
+    views = {tap.view for tap in window.taps}
+    strides = [stride for stride, extent in zip(window.strides, window.plane, strict=True) if extent != 1]
+    offsets = (*strides, *(view.origin for view in views))
+    return (
+        len(views) <= _MOST_VIEWS
+        and all(sizes.low(stride) > 0 for stride in strides)
+        and all(not sizes.variables(offset) and sizes.divisor(offset) % vector == 0 for offset in offsets)
+        and all(sizes.low(extent) > 0 for view in views for extent in view.extents)
+    )

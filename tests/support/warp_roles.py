@@ -1,0 +1,212 @@
+"""Gluon for the interpreter: roles that take turns, barriers, tensor maps and products that finish late.
+
+Layouts are ignored. A role runs until it blocks or signals, and then the last role goes first, so copies land as early
+as the barriers allow. A product fails if its operands change before it is waited for.
+"""
+
+import math
+import threading
+import types
+
+import numpy as np
+import triton.language as tl
+from triton.runtime import interpreter
+
+_GRAIN_BYTES = 16
+_LONGEST_BOX_SIDE = 256
+
+
+def _tile(data, dtype):
+    handle = interpreter.TensorHandle(np.ascontiguousarray(data), dtype)
+    return tl.tensor(handle, tl.block_type(dtype, list(data.shape)))
+
+
+def _number(value):
+    return int(value.handle.data.item()) if isinstance(value, tl.tensor) else int(value)
+
+
+class _Shared:
+    """Shared memory, which starts as poison."""
+
+    def __init__(self, dtype, shape, memory=None, order=None):
+        self.dtype, self.shape, self._order = dtype, shape, order or range(len(shape))
+        size = math.prod(shape)
+        if memory is None:
+            stored = np.dtype(interpreter._get_np_dtype(dtype))
+            memory = np.full(size * stored.itemsize, 0x7F, np.uint8).view(stored)
+        self._memory = memory
+
+    @property
+    def array(self):
+        return self._memory[: math.prod(self.shape)].reshape(self.shape).transpose(self._order)
+
+    def index(self, place):
+        assert 0 <= _number(place) < self.shape[0], "illegal address"
+        return _Shared(self.dtype, self.shape[1:], self._memory[_number(place) * math.prod(self.shape[1:]) :])
+
+    def _reinterpret(self, dtype, shape, _):
+        return _Shared(dtype, shape, self._memory)
+
+    def permute(self, order):
+        return _Shared(self.dtype, self.shape, self._memory, order)
+
+
+class _Barrier:
+    def __init__(self):
+        self.arrivals = self.waiting = self.bytes = self.phase = 0
+
+    def signal(self, arrivals, size_bytes):
+        self.waiting, self.bytes = self.waiting - arrivals, self.bytes + size_bytes
+        assert self.waiting >= 0, "too many arrivals"
+        if self.waiting == self.bytes == 0:
+            self.waiting, self.phase = self.arrivals, self.phase + 1
+
+
+class _Barriers(list):
+    def index(self, place):
+        return self[_number(place)]
+
+
+class _Abandoned(Exception):
+    pass
+
+
+class _Roles:
+    """Threads, of which one runs at a time."""
+
+    def __init__(self):
+        self._own = threading.local()
+
+    def run(self, calls, *_):
+        self._turns = [threading.Semaphore(0) for _ in calls]
+        self._is_ready = dict.fromkeys(range(len(calls)), lambda: True)
+        self._errors = []
+        threads = [threading.Thread(target=self._play, args=(number, *call)) for number, call in enumerate(calls)]
+        for thread in threads:
+            thread.start()
+        self._pass_on()
+        for thread in threads:
+            thread.join()
+        if self._errors:
+            raise self._errors[0]
+
+    @property
+    def products(self):
+        """This role's that are under way."""
+        return self._own.products
+
+    def pause(self, until=lambda: True):
+        self._is_ready[self._own.number] = until
+        self._pass_on()
+        self._take_turn()
+
+    def _play(self, number, function, arguments):
+        self._own.number, self._own.products = number, []
+        try:
+            self._take_turn()
+            with np.errstate(all="ignore"):
+                function(*arguments)
+        except Exception as error:
+            self._errors.append(error)
+        del self._is_ready[number]
+        self._pass_on()
+
+    def _take_turn(self):
+        self._turns[self._own.number].acquire()
+        if self._errors:
+            raise _Abandoned
+
+    def _pass_on(self):
+        ready = [number for number, is_ready in self._is_ready.items() if is_ready()]
+        if self._is_ready:
+            if not ready:
+                self._errors.append(AssertionError("deadlock"))
+            self._turns[max(ready or self._is_ready)].release()
+
+
+class _TensorMap:
+    def __init__(self, start, extents, strides, box, _):
+        self.start, self.box = start, box
+        self.extents, self.strides = list(map(_number, extents)), list(map(_number, strides))
+        self.itemsize = start.dtype.element_ty.primitive_bitwidth // 8
+        assert not any(stride * self.itemsize % _GRAIN_BYTES for stride in self.strides[:-1]), "misaligned stride"
+        assert _number(start) % _GRAIN_BYTES == 0, "misaligned map"
+        assert min(self.extents) > 0
+        assert max(box) <= _LONGEST_BOX_SIDE
+
+    def read(self, corner):
+        places = np.ix_(*(_number(first) + np.arange(side) for first, side in zip(corner, self.box, strict=True)))
+        offsets, inside = np.zeros(self.box, np.int64), np.ones(self.box, bool)
+        for place, extent, stride in zip(places, self.extents, self.strides, strict=True):
+            offsets, inside = offsets + place * stride, inside & (place >= 0) & (place < extent)
+        pointers = _tile((_number(self.start) + offsets * self.itemsize).astype(np.uint64), self.start.dtype)
+        return tl.load(pointers, _tile(inside, tl.int1), other=0.0).handle.data
+
+
+def gluon_names(as_float):
+    """`as_float` gives the numbers that a handle holds."""
+    roles = _Roles()
+
+    def allocate(dtype, shape, _):
+        return _Barriers(_Barrier() for _ in range(shape[0])) if dtype == tl.int64 else _Shared(dtype, shape)
+
+    def init(barrier, arrivals):
+        barrier.arrivals = barrier.waiting = arrivals
+
+    def arrive(barrier, pred=True):
+        if _number(pred):
+            barrier.signal(1, 0)
+            roles.pause()
+
+    def copy(tensor_map, corner, barrier, target):
+        target.array[...] = tensor_map.read(corner)
+        barrier.signal(0, -target.array.nbytes)
+
+    def multiply(left, right, total, use_acc=True, is_async=False):
+        shared = [(operand, operand.array.copy()) for operand in (left, right) if isinstance(operand, _Shared)]
+        handles = [
+            interpreter.TensorHandle(operand.array, operand.dtype) if isinstance(operand, _Shared) else operand.handle
+            for operand in (left, right)
+        ]
+        first, second = (as_float(handle).astype(np.float64) for handle in handles)
+        roles.products.append(shared)
+        assert is_async
+        sums = total.handle.data
+        return _tile((first @ second + (sums if use_acc else 0)).astype(sums.dtype), total.dtype)
+
+    def finish_products(under_way, totals):
+        while len(roles.products) > under_way:
+            for operand, before in roles.products.pop(0):
+                assert operand.array.tobytes() == before.tobytes(), "an operand was overwritten"
+        return totals if len(totals) > 1 else totals[0]
+
+    def ignored(*_):
+        return None
+
+    layouts = ("NVMMASharedLayout", "NVMMADistributedLayout", "DistributedLinearLayout", "SliceLayout")
+    gl = types.SimpleNamespace(
+        **dict.fromkeys(layouts, ignored),
+        constexpr=None,
+        static_range=range,
+        allocate_shared_memory=allocate,
+        warp_specialize=roles.run,
+        full=lambda shape, value, dtype, _=None: tl.full(shape, value, dtype),
+        arange=lambda start, stop, _: tl.arange(start, stop),
+        broadcast=lambda tile, like: (tl.broadcast_to(tile, like.shape), like),
+        convert_layout=lambda tile, *_: tile,
+        reshape=lambda tile, shape: _tile(tile.handle.data.reshape(shape), tile.dtype),
+        permute=lambda tile, order: _tile(tile.handle.data.transpose(order), tile.dtype),
+        split=lambda tile: tuple(_tile(tile.handle.data[..., half], tile.dtype) for half in range(2)),
+    )
+    mbarrier = types.SimpleNamespace(
+        MBarrierLayout=ignored,
+        init=init,
+        arrive=arrive,
+        expect=lambda barrier, size_bytes: barrier.signal(1, size_bytes),
+        wait=lambda barrier, parity: roles.pause(lambda: barrier.phase % 2 != _number(parity)),
+    )
+    hopper = types.SimpleNamespace(
+        warpgroup_mma=multiply, warpgroup_mma_wait=finish_products, warpgroup_mma_init=lambda total: total
+    )
+    tma = types.SimpleNamespace(make_tensor_descriptor=_TensorMap, async_copy_global_to_shared=copy)
+    return {"gl": gl, "mbarrier": mbarrier, "hopper": hopper, "tma": tma}

@@ -1,0 +1,85 @@
+"""The tactics whose warps have roles, on problems that are small, and so on a GPU of three processors."""
+
+import dataclasses
+
+import ml_dtypes
+import numpy as np
+import pytest
+from onnx.reference import ReferenceEvaluator
+
+from tensorkiln.backends.cuda.feeds import feeds_for
+from tensorkiln.backends.cuda.specialised import SpecialisedTile, step_depth
+from tensorkiln.backends.cuda.windows import window_of
+from tensorkiln.ir import sizes
+from tensorkiln.ir.kernels import Contraction
+from tests.support import targets
+from tests.support.onnx_models import Net, assert_matches, reference, relative_error
+
+pytestmark = pytest.mark.usefixtures("lasting_compilers")
+
+GPUS = pytest.mark.parametrize("target", ["interpreter", targets.CARD], indirect=True)
+
+
+def force(monkeypatch, rows, columns, groups, teams, *, halo=False, kept=False):
+    def pick(tactics):
+        kernel, gpu = tactics[0].kernel, dataclasses.replace(tactics[0].gpu, processors=3)
+        if not isinstance(kernel, Contraction):
+            return tactics[0]
+        feeds = [own for own in feeds_for(kernel, window_of(kernel), rows, step_depth(kernel)) if own.has_halo == halo]
+        feed = min(feeds, key=lambda own: (sizes.typical(own.tile_count), own.stage_rows))
+        return SpecialisedTile(kernel, gpu, feed, columns, groups, teams, kept)
+
+    targets.pick_tactics(monkeypatch, pick)
+
+
+def check(target, net, result):
+    model = net.model(result)
+    engine = targets.build_on(target, model, precision="fp16", shapes=net.profile)
+    for inputs in net.feeds():
+        assert_matches(targets.run_guarded(engine, inputs), reference(model)(inputs), 5e-3)
+
+
+@GPUS
+@pytest.mark.parametrize(("groups", "teams", "kept"), [(1, 2, False), (2, 1, True)])
+def test_matrix_products(groups, teams, kept, target, monkeypatch):
+    force(monkeypatch, 128, 64, groups, teams, kept=kept)
+    net, rows = Net(), ("rows", 1, 130, 650)
+    product = net.MatMul(net.input(rows, 312), net.weights(312, 76) / 3)
+    check(target, net, net.Add(net.Relu(net.Add(product, net.weights(76))), net.input(rows, 76)))
+
+
+@GPUS
+@pytest.mark.parametrize(
+    ("shape", "taps", "attributes", "tile"),
+    [
+        (((1, 2, 3), 32, 13, (8, 9, 17)), (3, 3), {"pads": [1] * 4}, {"rows": 128, "halo": True, "kept": True}),
+        ((3, 48, 17, 22), (3, 3), {"pads": [1] * 4, "strides": [2, 2]}, {"rows": 64, "halo": True}),
+        ((1, 16, 21, 30), (3, 2), {"pads": [2, 0, 1, 3], "dilations": [2, 3]}, {"rows": 192, "halo": True}),
+        ((2, 3, 30, 34), (7, 7), {"pads": [3] * 4, "strides": [2, 2]}, {"rows": 128, "halo": True, "kept": True}),
+        ((5, 32, 7, 7), (3, 3), {"pads": [1] * 4}, {"rows": 192}),
+        ((2, 32, 19, 19), (1, 1), {"strides": [2, 2]}, {"rows": 64}),
+    ],
+    ids=["dynamic", "strided", "dilated", "stem", "no-halo", "pointwise"],
+)
+def test_convolutions(shape, taps, attributes, tile, target, monkeypatch):
+    force(monkeypatch, columns=32, groups=1, teams=2, **tile)
+    net = Net()
+    check(target, net, net.Relu(net.conv(net.input(*shape), shape[1], 40, *taps, **attributes)))
+
+
+@GPUS
+@pytest.mark.parametrize("dtype", [np.int8, ml_dtypes.float8_e4m3fn])
+def test_products_of_codes(dtype, target, monkeypatch):
+    force(monkeypatch, 64, 64, 1, 3)
+    net, zero = Net(), np.zeros((), dtype)
+
+    def through(x, scale):
+        return net.DequantizeLinear(net.QuantizeLinear(x, scale, zero), scale, zero)
+
+    x = through(net.input(400, 256, sample=lambda shape: net.rng.integers(-8, 9, shape) / 4), 2**-2)
+    weights = net.DequantizeLinear(net.rng.integers(-8, 9, (256, 128)).astype(dtype), 2**-4)
+    model = net.model(through(net.MatMul(x, weights), 2**-2))
+    engine, (inputs,) = targets.build_on(target, model), net.feeds()
+    (wanted,), (got,) = ReferenceEvaluator(model).run(None, inputs), targets.run_guarded(engine, inputs).values()
+    assert targets.product_precisions(engine) == ["int8" if dtype is np.int8 else "fp8"]
+    assert relative_error(got, wanted) < 1e-2
