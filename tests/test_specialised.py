@@ -9,9 +9,10 @@ from onnx.reference import ReferenceEvaluator
 
 from tensorkiln.backends.cuda.feeds import feeds_for
 from tensorkiln.backends.cuda.specialised import SpecialisedTile, step_depth
+from tensorkiln.backends.cuda.specialised_attention import SpecialisedQueries, stacks_of
 from tensorkiln.backends.cuda.windows import window_of
 from tensorkiln.ir import sizes
-from tensorkiln.ir.kernels import Contraction
+from tensorkiln.ir.kernels import AttentionKernel, Contraction
 from tests.support import targets
 from tests.support.onnx_models import Net, assert_matches, reference, relative_error
 
@@ -83,3 +84,25 @@ def test_products_of_codes(dtype, target, monkeypatch):
     (wanted,), (got,) = ReferenceEvaluator(model).run(None, inputs), targets.run_guarded(engine, inputs).values()
     assert targets.product_precisions(engine) == ["int8" if dtype is np.int8 else "fp8"]
     assert relative_error(got, wanted) < 1e-2
+
+
+@GPUS
+@pytest.mark.parametrize(("tokens", "depth", "is_masked"), [(170, 24, False), (("tokens", 1, 64, 140), 128, True)])
+def test_attention(tokens, depth, is_masked, target, monkeypatch):
+    def pick(tactics):
+        kernel, gpu = tactics[0].kernel, dataclasses.replace(tactics[0].gpu, processors=3)
+        if not isinstance(kernel, AttentionKernel):
+            return tactics[0]
+        picked.append(kernel)
+        return SpecialisedQueries(kernel, gpu, stacks_of(kernel), groups=2, keys=64)
+
+    targets.pick_tactics(monkeypatch, pick)
+    net, picked = Net(), []
+    queries, keys, values = (
+        net.Transpose(net.input(2, tokens, 2, depth, dtype=np.float16), perm=order)
+        for order in ([0, 2, 1, 3], [0, 2, 3, 1], [0, 2, 1, 3])
+    )
+    scores = net.Mul(net.MatMul(queries, keys), np.float16(1 / 8))
+    scores = net.Add(scores, net.input(2, 1, 1, tokens, dtype=np.float16)) if is_masked else scores
+    check(target, net, net.Transpose(net.MatMul(net.Softmax(scores), values), perm=[0, 2, 1, 3]))
+    assert picked

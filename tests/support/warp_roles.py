@@ -47,6 +47,9 @@ class _Shared:
     def _reinterpret(self, dtype, shape, _):
         return _Shared(dtype, shape, self._memory)
 
+    def slice(self, start, rows):
+        return _Shared(self.dtype, [rows, *self.shape[1:]], self._memory[start * math.prod(self.shape[1:]) :])
+
     def permute(self, order):
         return _Shared(self.dtype, self.shape, self._memory, order)
 
@@ -184,6 +187,7 @@ def gluon_names(as_float):
         return None
 
     layouts = ("NVMMASharedLayout", "NVMMADistributedLayout", "DistributedLinearLayout", "SliceLayout")
+    layouts += ("DotOperandLayout",)
     gl = types.SimpleNamespace(
         **dict.fromkeys(layouts, ignored),
         constexpr=None,

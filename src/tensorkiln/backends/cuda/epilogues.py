@@ -14,7 +14,7 @@ from tensorkiln.backends.cuda.gluon_printer import SLAB_ROWS, GluonPrinter
 from tensorkiln.backends.cuda.windows import VECTOR_BYTES
 from tensorkiln.backends.printer import Operand
 from tensorkiln.ir import scalars
-from tensorkiln.ir.kernels import Contraction
+from tensorkiln.ir.kernels import Contraction, Kernel
 from tensorkiln.ir.scalars import Accumulator, Load, Store, Substitution
 from tensorkiln.ir.sizes import Size
 
@@ -34,15 +34,17 @@ class _Sums(Accumulator):
         return str(self.piece)
 
 
-def run_length(kernel: Contraction, columns: int) -> int:
+def run_length(kernel: Kernel, columns: int) -> int:
     """How many neighbouring columns of the result a thread gets."""
     return min(VECTOR_BYTES // kernel.store.value.dtype.itemsize, columns // ROW_THREADS)
 
 
-def layout_of_runs(run: int) -> str:
-    registers = [*([0, 1 << bit] for bit in range(run.bit_length() - 1)), [8, 0]]
-    lanes, warps = [[0, run], [0, 2 * run], [1, 0], [2, 0], [4, 0]], [[16, 0], [32, 0]]
-    return f"gl.DistributedLinearLayout({registers}, {lanes}, {warps}, [], {[SLAB_ROWS, ROW_THREADS * run]})"
+def layout_of_runs(run: int, columns: int) -> str:
+    """Of a slab whose rows stay with the threads that hold their sums."""
+    bits = [[0, 1 << bit] for bit in range(columns.bit_length() - 1)]
+    first = run.bit_length() - 1
+    registers, lanes = [*bits[:first], [8, 0], *bits[first + 2 :]], [*bits[first : first + 2], [1, 0], [2, 0], [4, 0]]
+    return f"gl.DistributedLinearLayout({registers}, {lanes}, [[16, 0], [32, 0]], [], {[SLAB_ROWS, columns]})"
 
 
 class Epilogue:
@@ -76,13 +78,13 @@ class Epilogue:
         self._waiting = collections.deque(self._last_use)
         self._start_loads()
 
-    def finish(self, totals: Sequence[Operand], layout: str) -> None:
+    def finish(self, totals: Sequence[Operand]) -> None:
         printer, run = self._printer, self._run
         chunks = [printer.column_chunks(total, len(self._pieces) // len(totals)) for total in totals]
         in_order = (chunk for slabs in zip(*chunks, strict=True) for chunk in slabs)
         for place, (piece, sums) in enumerate(zip(self._pieces, in_order, strict=True)):
             pairs = f"gl.permute(gl.reshape({sums}, {(SLAB_ROWS, run // 2, ROW_THREADS, 2)}), (0, 2, 1, 3))"
-            runs = printer.emit(f"gl.convert_layout(gl.reshape({pairs}, {sums.shape}), {layout}, True)", sums.dtype, sums)
+            runs = printer.laid_out(printer.emit(f"gl.reshape({pairs}, {sums.shape})", sums.dtype, sums))
             own = _Sums(sums.dtype, place)
             printer.bind(own, runs)
             printer.run(Substitution({}, replace=scalars.replacing(Accumulator, own)).store(piece))

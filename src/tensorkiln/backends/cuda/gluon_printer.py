@@ -12,68 +12,113 @@ from tensorkiln.backends.cuda.triton_compiler import GLUON_OPTION, SCRATCH_OPTIO
 from tensorkiln.backends.cuda.triton_printer import TritonPrinter, type_of
 from tensorkiln.backends.printer import Operand, Scope
 from tensorkiln.dtypes import DType
-from tensorkiln.ir.kernels import Kernel
+from tensorkiln.ir import sizes
+from tensorkiln.ir.kernels import Kernel, Slot
+from tensorkiln.ir.primitives import Arithmetic
 from tensorkiln.ir.scalars import Load
-from tensorkiln.ir.sizes import Axis, Size
+from tensorkiln.ir.sizes import Axis, Shape, Size
 
-GROUP_WARPS = 4
+GROUP_THREADS = 128
 SLAB_ROWS = 64
 """How many rows a warp group multiplies in one instruction."""
 GRAIN_ROWS = 8
 """Shared memory is swizzled in runs of this many rows, so an operand may start at any multiple."""
-MAP_BYTES = 128
+BOOKKEEPING_BYTES = 2048
+"""Of shared memory, for barriers and for making tensor maps."""
+_GROUP_WARPS = GROUP_THREADS // 32
+_REGISTERS, _MOST_REGISTERS, _LOADER_REGISTERS = 65536, 240, 24
+_MAP_BYTES = 128
+_WIDEST_SWIZZLE_BYTES = 128
+_WIDEST_INTEGER_PRODUCT = 128
+
+
+def group_registers(count: int) -> int:
+    """For each thread of that many warp groups. With the loaders' group, they start on even shares in eights."""
+    whole = _REGISTERS // GROUP_THREADS // (count + 1) // 8 * 8 * (count + 1)
+    return min((whole - _LOADER_REGISTERS) // count // 8 * 8, _MOST_REGISTERS)
+
+
+def layout_of_sums(columns: int, operands: DType) -> str:
+    instruction = [16, columns if operands.is_float else min(columns, _WIDEST_INTEGER_PRODUCT), 32 // operands.itemsize]
+    return f"gl.NVMMADistributedLayout([3, 0], [{_GROUP_WARPS}, 1], {instruction})"
+
+
+def _swizzled(dtype: DType, depth: int, rank: int = 2) -> str:
+    """The layout in shared memory that tensor maps write and tensor cores read."""
+    return f"gl.NVMMASharedLayout({min(depth * dtype.itemsize, _WIDEST_SWIZZLE_BYTES)}, {dtype.bits}, {rank})"
 
 
 @dataclass(frozen=True)
-class Role:
-    """Some of a block's warps, and the function that they run."""
-
+class _Role:
     function: str
     warps: int
     registers: int
-    """For each thread."""
     number: int = 0
     """Tells apart the roles that run one function."""
 
 
-def swizzled(dtype: DType, depth: int, rank: int = 2) -> str:
-    """The layout in shared memory that tensor maps write and tensor cores read."""
-    return f"gl.NVMMASharedLayout({depth * dtype.itemsize}, {dtype.bits}, {rank})"
-
-
 class GluonPrinter(TritonPrinter):
-    """The kernel sets up shared memory and forks into roles, which all see its arguments and what it set up."""
+    """Each of `blocks` resident blocks sets up shared memory, then forks into roles that see all that it set up."""
 
-    def __init__(self, kernel: Kernel, gpu: Gpu) -> None:
+    def __init__(self, kernel: Kernel, gpu: Gpu, blocks: int) -> None:
         super().__init__(kernel, gpu)
-        self._shared: list[str] = []
+        self._blocks = blocks
+        self._shared: dict[str, DType] = {}
         self._functions: dict[str, list[str]] = {}
+        self._roles: list[_Role] = []
         self._layout = ""
-        self._rows: dict[str, DType] = {}
-        self.scratch_bytes = 0
-        """For each block."""
+        self._map_count = 0
 
-    def fork(self, grid: Size, roles: Sequence[Role], scratch: int) -> Invocation:
-        """The first role is a warp group, and gets the registers that the others leave."""
+    def fork(self, tiles: Size, scratch: int) -> tuple[Invocation, Slot]:
+        """With the workspace that its tensor maps are written to, which is the slot `scratch`."""
         names = ", ".join((*map(str, self.arguments.values()), *self._shared))
-        calls = ", ".join(f"({role.function}, ({names}, {role.number}))" for role in roles)
-        warps, registers = [role.warps for role in roles[1:]], [role.registers for role in roles[1:]]
+        calls = ", ".join(f"({role.function}, ({names}, {role.number}))" for role in self._roles)
+        # The first role gets the registers that the others leave.
+        warps, registers = [role.warps for role in self._roles[1:]], [role.registers for role in self._roles[1:]]
         self.write(f"gl.warp_specialize([{calls}], {warps}, {registers})")
         for name, lines in self._functions.items():
             body = "".join(f"    {line}\n" for line in lines)
             self._helpers[name] = f"@jit\ndef {name}({names}, number: gl.constexpr):\n{body}\n"
-        plain = self.finish(grid, warps=GROUP_WARPS, scratch=scratch)
-        options = (("num_warps", GROUP_WARPS), (SCRATCH_OPTION, self.scratch_bytes), (GLUON_OPTION, 1))
-        return Invocation(Source(plain.source.text, options), grid, plain.arguments)
+        plain = self.finish(sizes.minimum(tiles, self._blocks), warps=_GROUP_WARPS, scratch=scratch)
+        options = (("num_warps", _GROUP_WARPS), (SCRATCH_OPTION, self._map_count * _MAP_BYTES), (GLUON_OPTION, 1))
+        invocation = Invocation(Source(plain.source.text, options), plain.grid, plain.arguments)
+        return invocation, Slot(DType.UINT8, (self._blocks, self._map_count * _MAP_BYTES))
+
+    # Roles
 
     @contextlib.contextmanager
-    def function(self, name: str, count: int = 1) -> Iterator[Size]:
-        """The body of a function for `count` roles. Gives the number of the role that runs it."""
+    def groups(self, name: str, count: int) -> Iterator[Size]:
+        """What each of that many warp groups does. Gives its number. It must come before the loaders."""
+        self._roles += [_Role(name, _GROUP_WARPS, group_registers(count), number) for number in range(count)]
+        with self._function(name):
+            yield self._named("number", "tl.cast(number, tl.int32)", count)
+
+    def loader(self, name: str) -> contextlib.AbstractContextManager[None]:
+        """What a single warp does, with few registers."""
+        self._roles.append(_Role(name, 1, _LOADER_REGISTERS))
+        return self._function(name)
+
+    @contextlib.contextmanager
+    def _function(self, name: str) -> Iterator[None]:
         outer, self._scopes = self._scopes, [Scope()]
-        yield self.named("number", "tl.cast(number, tl.int32)", count)
+        yield
         self._functions[name], self._scopes = self.close_scope(), outer
 
-    def named(self, name: str, expression: str, extent: Size) -> Size:
+    @contextlib.contextmanager
+    def turns(
+        self, counts: Shape, first: Size = 0, stride: int = 1, *, once: bool = False
+    ) -> Iterator[tuple[Size, Shape]]:
+        """A loop over this block's tiles. Gives the number of each within the block, and its place among `counts`."""
+        block, tiles = self._named("block", "tl.program_id(0)", self._blocks), sizes.product(counts)
+        stop = 1 if once else sizes.ceil_divide(tiles - block, self._blocks)
+        name, ends = self.fresh_name("turn"), f"{self.size(first)}, {self.size(stop)}"
+        self.open_scope()
+        turn = self._named("turn", name, sizes.ceil_divide(tiles, self._blocks))
+        yield turn, sizes.split_index(self._named("tile", str(self.size(turn * self._blocks + block)), tiles), counts)
+        body = self.close_scope()
+        self.write(f"for {name} in range({ends}, {stride}):", *(f"    {line}" for line in body))
+
+    def _named(self, name: str, expression: str, extent: Size) -> Size:
         """An index below `extent`, computed here."""
         if extent == 1:
             return 0
@@ -81,51 +126,61 @@ class GluonPrinter(TritonPrinter):
         self.bind(axis, self.define(axis.name, expression, self.index_type, (), self.level))
         return axis
 
-    @contextlib.contextmanager
-    def strided_loop(self, start: Size, stop: Size, stride: int) -> Iterator[Size]:
-        name, ends = self.fresh_name("turn"), f"{self.size(start)}, {self.size(stop)}"
-        self.open_scope()
-        yield self.named("turn", name, stop + 1)
-        body = self.close_scope()
-        self.write(f"for {name} in range({ends}, {stride}):", *(f"    {line}" for line in body))
-
     # Shared memory
 
     def allocate_rows(self, name: str, dtype: DType, count: int, depth: int) -> None:
-        self._rows[name] = dtype
-        self._allocate(name, f"{type_of(dtype)}, {[count // GRAIN_ROWS, GRAIN_ROWS, depth]}, {swizzled(dtype, depth)}")
+        self._allocate(name, dtype, [count // GRAIN_ROWS, GRAIN_ROWS, depth], _swizzled(dtype, depth))
 
-    def rows(self, name: str, first: Size, shape: Sequence[int]) -> str:
+    def rows(self, name: str, first: Size, shape: Sequence[Size]) -> str:
         """Some of the rows of that name, as a tile or a box."""
-        layout = swizzled(dtype := self._rows[name], shape[-1], len(shape))
+        layout = _swizzled(dtype := self._shared[name], sizes.high(shape[-1]), len(shape))
         return f"{self.at(name, first // GRAIN_ROWS)}._reinterpret({type_of(dtype)}, {list(shape)}, {layout})"
 
-    def barriers(self, name: str, count: int, arrivals: int) -> None:
-        self._allocate(name, f"tl.int64, {[count, 1]}, mbarrier.MBarrierLayout()")
+    def allocate_barriers(self, name: str, count: int, arrivals: int) -> None:
+        self._allocate(name, DType.INT64, [count, 1], "mbarrier.MBarrierLayout()")
         self.write(f"for place in gl.static_range({count}):", f"    mbarrier.init({name}.index(place), {arrivals})")
 
-    def _allocate(self, name: str, arguments: str) -> None:
-        self._shared.append(name)
-        self.write(f"{name} = gl.allocate_shared_memory({arguments})")
+    def _allocate(self, name: str, dtype: DType, shape: list[int], layout: str) -> None:
+        self._shared[name] = dtype
+        self.write(f"{name} = gl.allocate_shared_memory({type_of(dtype)}, {shape}, {layout})")
 
     def at(self, name: str, index: Size) -> str:
-        """One of the barriers of that name."""
         return f"{name}.index({self.size(index)})"
 
-    def box_map(self, start: Load, shape: Sequence[Size], strides: Sequence[Size], box: Sequence[int]) -> str:
+    def box_map(self, start: Load, shape: Sequence[Size], strides: Sequence[Size], box: Sequence[Size]) -> str:
         """A descriptor that boxes of a tensor are copied through. Beyond the tensor they hold zeros."""
-        (pointer, _), layout = self._access(start), swizzled(start.dtype, box[-1], len(box))
-        geometry = f"{self.listed(shape)}, {self.listed(strides).removesuffix(']')}, 1], {list(box)}"
+        (pointer, _), layout = self._access(start), _swizzled(start.dtype, sizes.high(box[-1]), len(box))
+        geometry = f"[{self._listed(shape)}], [{self._listed(strides)}, 1], {list(box)}"
         name = self.fresh_name("map")
         made = self.define(name, f"tma.make_tensor_descriptor({pointer}, {geometry}, {layout})", start.dtype, (), 0)
-        self.scratch_bytes += MAP_BYTES * (made.text == name)
+        self._map_count += made.text == name
         return made.text
 
     def copy(self, box_map: str, corner: Sequence[Size], target: str, barrier: str) -> None:
-        self.write(f"tma.async_copy_global_to_shared({box_map}, {self.listed(corner)}, {barrier}, {target})")
+        self.write(f"tma.async_copy_global_to_shared({box_map}, [{self._listed(corner)}], {barrier}, {target})")
 
-    def listed(self, indices: Sequence[Size]) -> str:
-        return f"[{', '.join(str(self.size(index)) for index in indices)}]"
+    def _listed(self, indices: Sequence[Size]) -> str:
+        return ", ".join(str(self.size(index)) for index in indices)
+
+    # Tensor cores
+
+    def start_sums(self, arithmetic: Arithmetic, columns: int, first: Operand | None = None) -> Operand:
+        """A slab of sums for `multiply` to add to."""
+        name, shape, layout = self.fresh_name("total"), (SLAB_ROWS, columns), layout_of_sums(columns, arithmetic.operands)
+        zeros = f"gl.full({shape}, 0, {type_of(arithmetic.sums)}, {layout})"
+        start = zeros if first is None else f"gl.convert_layout({first}, {layout}, True)"
+        self.write(f"{name} = hopper.warpgroup_mma_init({start})")
+        return Operand(name, arithmetic.sums, shape, self.level)
+
+    def multiply(self, left: str, right: str, total: Operand, adding: str = "True") -> None:
+        """Start a product. Its operands must stay as they are until it is finished."""
+        self.write(f"{total} = hopper.warpgroup_mma({left}, {right}, {total}, use_acc={adding}, is_async=True)")
+
+    def finish_products(self, totals: Sequence[Operand], *, but_last: bool = False) -> None:
+        """Wait for all products, after which the totals are plain tiles; or for all but each total's latest."""
+        listed = ", ".join(map(str, totals))
+        self.write(f"{listed} = hopper.warpgroup_mma_wait({len(totals) * but_last}, [{listed}])")
+        self.write(*(f"{total} = hopper.warpgroup_mma_init({total})" for total in totals if but_last))
 
     # Tiles in registers
 
@@ -135,6 +190,10 @@ class GluonPrinter(TritonPrinter):
         self._scopes[0].lines.append(f"{self._layout}: gl.constexpr = {layout}")
         return self._layout
 
+    def laid_out(self, tile: Operand) -> Operand:
+        """The tile under the name of the layout in use, which must leave every value where it is."""
+        return self.emit(f"gl.convert_layout({tile}, {self._layout}, True)", tile.dtype, tile)
+
     def lanes(self, count: int, *, down: bool) -> Size:
         """What is computed from these stays in the loop that is open now, as registers are scarce."""
         axis = Axis(self.fresh_name("down" if down else "across"), count)
@@ -143,14 +202,14 @@ class GluonPrinter(TritonPrinter):
         self.bind(axis, self.define(axis.name, expression, DType.INT32, shape, self.level))
         return axis
 
+    def _filled(self, shape: tuple[int, ...], number: str, dtype: DType) -> str:
+        return f"gl.full({shape}, {number}, {type_of(dtype)}{f', {self._layout}' * bool(shape)})"
+
     def spread(self, operand: Operand, shape: tuple[int, ...]) -> Operand:
         if operand.shape or not shape:
             return super().spread(operand, shape)
-        expression = f"gl.broadcast({operand}, gl.full({shape}, 0, tl.int32, {self._layout}))[0]"
+        expression = f"gl.broadcast({operand}, {self._filled(shape, '0', DType.INT32)})[0]"
         return self.emit(expression, operand.dtype, operand, shape=shape)
-
-    def emit(self, expression: str, dtype: DType, *operands: Operand, shape: tuple[int, ...] | None = None) -> Operand:
-        return super().emit(expression.replace("tl.full(", "gl.full("), dtype, *operands, shape=shape)
 
     def column_chunks(self, tile: Operand, count: int) -> list[Operand]:
         """A tile cut into that many, side by side. Each thread must hold the same part of every one."""
@@ -171,8 +230,8 @@ class Ring:
     stages: int
 
     def allocate(self, printer: GluonPrinter, writers: int, readers: int) -> None:
-        printer.barriers(f"{self.name}_filled", self.stages, writers)
-        printer.barriers(f"{self.name}_emptied", self.stages, readers)
+        printer.allocate_barriers(f"{self.name}_filled", self.stages, writers)
+        printer.allocate_barriers(f"{self.name}_emptied", self.stages, readers)
 
     def claim(self, printer: GluonPrinter, position: Size) -> str:
         """Wait until a stage may be written. Gives the barrier for the copies.

@@ -9,23 +9,23 @@ from dataclasses import dataclass
 from tensorkiln.backends.base import Implementation, Packing, Tactic
 from tensorkiln.backends.cuda.epilogues import ROW_THREADS, Epilogue, layout_of_runs, run_length
 from tensorkiln.backends.cuda.feeds import Feed, Step
-from tensorkiln.backends.cuda.gluon_printer import GROUP_WARPS, SLAB_ROWS, GluonPrinter, Ring, Role
+from tensorkiln.backends.cuda.gluon_printer import (
+    BOOKKEEPING_BYTES,
+    GROUP_THREADS,
+    SLAB_ROWS,
+    GluonPrinter,
+    Ring,
+    group_registers,
+)
 from tensorkiln.backends.cuda.gpus import CYCLES_A_MICROSECOND, Gpu
-from tensorkiln.backends.cuda.triton_printer import type_of
 from tensorkiln.backends.printer import Operand
-from tensorkiln.dtypes import DType
 from tensorkiln.ir import sizes
-from tensorkiln.ir.kernels import Contraction, Slot
+from tensorkiln.ir.kernels import Contraction
 from tensorkiln.ir.scalars import Load
 from tensorkiln.ir.sizes import Size
 
-_GROUP_THREADS = 32 * GROUP_WARPS
-_REGISTERS = 65536
-_MOST_REGISTERS = 240
-_LOADING_REGISTERS = 24
 _WORKING_REGISTERS = 48
 _MOST_STAGES = 12
-_BOOKKEEPING_BYTES = 2048
 
 
 def step_depth(kernel: Contraction) -> int:
@@ -94,7 +94,7 @@ class SpecialisedTile(Tactic):
     @functools.cached_property
     def rings(self) -> tuple[Ring, Ring]:
         """For data and for weights, as far ahead as shared memory lets both be. Where they keep pace, they are one."""
-        feed, room = self.feed, (self.gpu.shared_bytes - _BOOKKEEPING_BYTES) // self._row_bytes
+        feed, room = self.feed, (self.gpu.shared_bytes - BOOKKEEPING_BYTES) // self._row_bytes
         if self.keeps_weights:
             stages = min((room - self._products * self.columns) // feed.stage_rows, _MOST_STAGES)
             return Ring("data", stages), Ring("weights", self._products)
@@ -107,47 +107,36 @@ class SpecialisedTile(Tactic):
         return Ring("data", data), Ring("weights", min(weights, 3 * _MOST_STAGES))
 
     @property
-    def _registers(self) -> int:
-        """For each thread that multiplies. A block is launched with an even share for all, in multiples of eight."""
-        count = self.groups * self.teams
-        whole = _REGISTERS // _GROUP_THREADS // (count + 1) // 8 * 8 * (count + 1)
-        return min((whole - _LOADING_REGISTERS) // count // 8 * 8, _MOST_REGISTERS)
-
-    @property
     def spare_registers(self) -> int:
-        return self._registers - self._slabs * SLAB_ROWS * self.columns // _GROUP_THREADS - _WORKING_REGISTERS
+        sums = self._slabs * SLAB_ROWS * self.columns // GROUP_THREADS
+        return group_registers(self.groups * self.teams) - sums - _WORKING_REGISTERS
 
     def estimate_us(self) -> float:
         return 1 / CYCLES_A_MICROSECOND
 
     def implement(self) -> Implementation:
         kernel, feed, packing, (data, weights) = self.kernel, self.feed, self._packing(), self.rings
-        printer, dtype = GluonPrinter(kernel, self.gpu), kernel.arithmetic.operands
+        printer, dtype = GluonPrinter(kernel, self.gpu, self._blocks), kernel.arithmetic.operands
         printer.allocate_rows("data", dtype, data.stages * feed.stage_rows, feed.depth)
         printer.allocate_rows("weights", dtype, weights.stages * self.columns, feed.depth)
         for ring in dict.fromkeys(self.rings):
             ring.allocate(printer, writers=self.rings.count(ring), readers=self.groups)
         if self.teams > 1:
-            printer.barriers("turns", self.teams, self.groups)
+            printer.allocate_barriers("turns", self.teams, self.groups)
         if "P" in self.flags:
             count = packing.length
             share = min(sizes.round_up(-(-count // self._blocks), 128), count)
-            start = sizes.minimum(self._block(printer) * share, count - share)
+            start = sizes.minimum(printer._named("block", "tl.program_id(0)", self._blocks) * share, count - share)
             printer.prefetch(Load(dtype, kernel.right.buffer, start), share * dtype.itemsize)
         # Tensor maps are written to the workspace, which the kernel before may still be using.
         printer.wait_for_inputs()
-        count = self.groups * self.teams
-        with printer.function("multiply", count) as number:
+        with printer.groups("multiply", self.groups * self.teams) as number:
             self._multiply(printer, *sizes.split_index(number, (self.teams, self.groups)))
-        with printer.function("load_data"):
+        with printer.loader("load_data"):
             self._load_data(printer)
-        with printer.function("load_weights"):
+        with printer.loader("load_weights"):
             self._load_weights(printer)
-        roles = [Role("multiply", GROUP_WARPS, self._registers, number) for number in range(count)]
-        roles += [Role(name, 1, _LOADING_REGISTERS) for name in ("load_data", "load_weights")]
-        grid = sizes.minimum(sizes.product(self._counts), self._blocks)
-        invocation = printer.fork(grid, roles, scratch=len(kernel.slots))
-        workspace = Slot(DType.UINT8, (self._blocks, printer.scratch_bytes))
+        invocation, workspace = printer.fork(sizes.product(self._counts), scratch=len(kernel.slots))
         return Implementation((invocation,), {kernel.right.buffer: packing}, (workspace,))
 
     def _packing(self) -> Packing:
@@ -157,20 +146,9 @@ class SpecialisedTile(Tactic):
         split = (across, self.columns // (ROW_THREADS * run), ROW_THREADS, run // 2, 2, self._products, depth)
         return Packing((1, across * self.columns, taps, self._runs * depth), split, (0, 5, 1, 3, 2, 4, 6))
 
-    def _block(self, printer: GluonPrinter) -> Size:
-        return printer.named("block", "tl.program_id(0)", self._blocks)
-
-    def _turn_count(self, printer: GluonPrinter) -> Size:
-        return sizes.ceil_divide(sizes.product(self._counts) - self._block(printer), self._blocks)
-
-    def _tile(self, printer: GluonPrinter, turn: Size) -> sizes.Shape:
-        number = printer.size(turn * self._blocks + self._block(printer))
-        return sizes.split_index(printer.named("tile", str(number), sizes.product(self._counts)), self._counts)
-
     def _load_data(self, printer: GluonPrinter) -> None:
         feed, ring = self.feed, self.rings[0]
-        with printer.strided_loop(0, self._turn_count(printer), 1) as turn, printer.loop(self._runs) as run:
-            down, _ = self._tile(printer, turn)
+        with printer.turns(self._counts) as (turn, (down, _)), printer.loop(self._runs) as run:
             for place, step in enumerate(feed.steps):
                 position = (turn * self._runs + run) * len(feed.steps) + place
                 barrier = ring.claim(printer, position)
@@ -180,9 +158,7 @@ class SpecialisedTile(Tactic):
         right, depth, ring = self.kernel.right, self.feed.depth, self.rings[1]
         shape, taps = (self.columns, depth), [tap for step in self.feed.steps for tap in step.taps]
         matrix = printer.box_map(Load(right.dtype, right.buffer, 0), (self._packing().length // depth, depth), [depth], shape)
-        turns = 1 if self.keeps_weights else self._turn_count(printer)
-        with printer.strided_loop(0, turns, 1) as turn, printer.loop(self._runs) as run:
-            _, across = self._tile(printer, turn)
+        with printer.turns(self._counts, once=self.keeps_weights) as (turn, (_, across)), printer.loop(self._runs) as run:
             for place, tap in enumerate(taps):
                 position = (turn * self._runs + run) * len(taps) + place
                 barrier = ring.claim(printer, position)
@@ -191,18 +167,14 @@ class SpecialisedTile(Tactic):
                 printer.copy(matrix, corner, printer.rows("weights", position % ring.stages * self.columns, shape), barrier)
 
     def _multiply(self, printer: GluonPrinter, team: Size, group: Size) -> None:
-        kernel, sums = self.kernel, self.kernel.arithmetic.sums
-        instruction = [16, self.columns, 32 // kernel.arithmetic.operands.itemsize]
-        sums_layout = printer.use_layout(f"gl.NVMMADistributedLayout([3, 0], [{GROUP_WARPS}, 1], {instruction})")
-        layout = printer.use_layout(layout_of_runs(run_length(kernel, self.columns)))
-        shape, slabs = (SLAB_ROWS, self.columns), [group * self._slabs + slab for slab in range(self._slabs)]
-        with printer.strided_loop(team, self._turn_count(printer), self.teams) as turn:
-            (down, across), lanes = self._tile(printer, turn), printer.lanes(SLAB_ROWS, down=True)
+        kernel, run = self.kernel, run_length(self.kernel, self.columns)
+        printer.use_layout(layout_of_runs(run, ROW_THREADS * run))
+        slabs = [group * self._slabs + slab for slab in range(self._slabs)]
+        with printer.turns(self._counts, team, self.teams) as (turn, (down, across)):
+            lanes = printer.lanes(SLAB_ROWS, down=True)
             rows = [self.feed.row(down, slab, lanes) for slab in slabs]
             epilogue = Epilogue(printer, kernel, rows, across * self.columns, self.columns, self.spare_registers)
-            totals = [Operand(printer.fresh_name("total"), sums, shape, printer.level) for _ in slabs]
-            for total in totals:
-                printer.write(f"{total} = hopper.warpgroup_mma_init(gl.full({shape}, 0, {type_of(sums)}, {sums_layout}))")
+            totals = [printer.start_sums(kernel.arithmetic, self.columns) for _ in slabs]
             if self.teams > 1:
                 # The first team's first turn waits for the phase before a new barrier's first, which counts as over.
                 lap = (turn + self.teams - 1) // self.teams + 1
@@ -210,16 +182,15 @@ class SpecialisedTile(Tactic):
             self._add_products(printer, turn, slabs, totals)
             if self.teams > 1:
                 printer.write(f"mbarrier.arrive({printer.at('turns', (team + 1) % self.teams)})")
-            listed = ", ".join(map(str, totals))
-            printer.write(f"{listed} = hopper.warpgroup_mma_wait(0, [{listed}])")
+            printer.finish_products(totals)
             ends = (self._runs * len(self.feed.steps), self._products)
             for ring, count in dict(zip(self.rings[: 2 - self.keeps_weights], ends, strict=False)).items():
                 ring.release(printer, (turn + 1) * count - 1)
-            epilogue.finish(totals, layout)
+            epilogue.finish(totals)
 
     def _add_products(self, printer: GluonPrinter, turn: Size, slabs: Sequence[Size], totals: Sequence[Operand]) -> None:
         """One tap's products start before the stages of the tap before are handed back."""
-        feed, (data, weights), listed = self.feed, self.rings, ", ".join(map(str, totals))
+        feed, (data, weights) = self.feed, self.rings
         pattern = _repeating(feed.steps)
         laps, taps = self._runs * len(feed.steps) // len(pattern), sum(len(step.taps) for step in pattern)
         with printer.loop(laps) as lap:
@@ -235,14 +206,11 @@ class SpecialisedTile(Tactic):
                     for slab, total in zip(slabs, totals, strict=True):
                         first = position % data.stages * feed.stage_rows + feed.first_row(step, slab, drop)
                         left = printer.rows("data", first, (SLAB_ROWS, feed.depth))
-                        printer.write(f"{total} = hopper.warpgroup_mma({left}, {right}.permute((1, 0)), {total}, is_async=True)")
+                        printer.multiply(left, f"{right}.permute((1, 0))", total)
                     done = {} if self.keeps_weights else {weights: product - 1}
                     done |= {} if drop else {data: position - 1}
                     if done:
-                        printer.write(
-                            f"{listed} = hopper.warpgroup_mma_wait({len(totals)}, [{listed}])",
-                            *(f"{total} = hopper.warpgroup_mma_init({total})" for total in totals),
-                        )
+                        printer.finish_products(totals, but_last=True)
                     for ring, before in done.items():
                         ring.release(printer, before, is_under_way)
                     product, is_under_way = product + 1, "True"

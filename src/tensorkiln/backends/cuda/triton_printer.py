@@ -194,8 +194,11 @@ class TritonPrinter(Printer):
     def variable(self, value: float, dtype: DType, shape: tuple[int, ...]) -> Operand:
         """A tile that statements may assign to. Compute with it only once it has its last value."""
         name = self.fresh_name("total")
-        self.write(f"{name} = tl.full({shape}, {_number(value, dtype)}, {type_of(dtype)})")
+        self.write(f"{name} = {self._filled(shape, _number(value, dtype), dtype)}")
         return Operand(name, dtype, shape, self.level)
+
+    def _filled(self, shape: tuple[int, ...], number: str, dtype: DType) -> str:
+        return f"tl.full({shape}, {number}, {type_of(dtype)})"
 
     def current(self, variable: Operand) -> Operand:
         """A variable's value at this place, to compute with before it changes."""
@@ -231,7 +234,7 @@ class TritonPrinter(Printer):
     def literal(self, value: float, dtype: DType) -> Operand:
         if repr(value) == "-0.0":
             return self.apply(Function.NEGATE, self.literal(0.0, dtype))
-        return self.emit(f"tl.full((), {_number(value, dtype)}, {type_of(dtype)})", dtype)
+        return self.emit(self._filled((), _number(value, dtype), dtype), dtype)
 
     def _format(self, function: Function, dtype: DType) -> str:
         if dtype is DType.FLOAT32 and not self._may_approximate and function in _CORRECTLY_ROUNDED_FORMATS:

@@ -47,7 +47,7 @@ def window_of(kernel: Contraction) -> Window | None:
     left, count = kernel.left, kernel.tap.extent
     if not isinstance(count, int) or count > _MOST_TAPS or sizes.stride_along(left.offset, kernel.k) != 1:
         return None
-    if (plane := _plane(kernel)) is None:
+    if (plane := factors_of(kernel.m, left.indices)) is None:
         return None
     pixel = [Axis(name, extent) for name, extent in zip(("image", "y", "x"), plane, strict=True)]
     m = sizes.flatten_index([0 if axis.extent == 1 else axis for axis in pixel], plane)
@@ -67,19 +67,19 @@ def window_of(kernel: Contraction) -> Window | None:
     return window if _is_mappable(window, VECTOR_BYTES // left.dtype.itemsize) else None
 
 
-def _plane(kernel: Contraction) -> Shape | None:
-    """From what the data's indices divide `m` by."""
+def factors_of(axis: Axis, indices: Shape) -> Shape | None:
+    """Three extents that the axis runs over, going by what the indices divide it by. The first two may be one."""
     periods: set[Size] = set()
-    for atom in (atom for index in kernel.left.indices for atom in sizes.atoms(index)):
-        if isinstance(atom, sizes.Quotient | sizes.Remainder) and atom.left == kernel.m:
+    for atom in (atom for index in indices for atom in sizes.atoms(index)):
+        if isinstance(atom, sizes.Quotient | sizes.Remainder) and atom.left == axis:
             periods.add(atom.right)
-        elif isinstance(atom, sizes.Remainder) and isinstance(atom.left, sizes.Quotient) and atom.left.left == kernel.m:
+        elif isinstance(atom, sizes.Remainder) and isinstance(atom.left, sizes.Quotient) and atom.left.left == axis:
             periods.add(atom.left.right * atom.right)
     if len(periods) > 2 or any(map(sizes.variables, periods)):
         return None
-    width, area, *_ = *sorted(periods, key=sizes.high), kernel.m.extent, kernel.m.extent
-    images, height = sizes.divide_exactly(kernel.m.extent, area), sizes.divide_exactly(area, width)
-    return None if images is None or height is None else (images, height, width)
+    inner, both, *_ = *sorted(periods, key=sizes.high), axis.extent, axis.extent
+    outer, middle = sizes.divide_exactly(axis.extent, both), sizes.divide_exactly(both, inner)
+    return None if outer is None or middle is None else (outer, middle, inner)
 
 
 def _tap(
