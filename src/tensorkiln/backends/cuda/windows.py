@@ -59,7 +59,7 @@ def window_of(kernel: Contraction) -> Window | None:
     moving = sizes.total(stride * axis for stride, axis in zip(strides, pixel, strict=True))
     taps: list[Tap] = []
     for number, (offset, *conditions) in enumerate(reads):
-        tap = _tap(number, offset - moving, offset - reads[0][0], conditions, pixel, strides)
+        tap = _tap(number, offset - moving, conditions, pixel, strides, taps[0].view if taps else None)
         if tap is None:
             return None
         taps.append(tap)
@@ -82,28 +82,26 @@ def factors_of(axis: Axis, indices: Shape) -> Shape | None:
     return None if outer is None or middle is None else (outer, middle, inner)
 
 
-def _tap(
-    number: int, origin: Size, from_first: Size, conditions: list[Size], pixel: list[Axis], strides: Shape
-) -> Tap | None:
-    """With the largest view that it could read. `from_first` is how far its elements lie from the first tap's."""
-    shifts, extents, unexplained = list[int](), list[Size](), set(conditions)
-    for axis, stride in zip(pixel, strides, strict=True):
-        lowers, uppers = list[Size](), list[Size]()
-        for condition in conditions:
-            if sizes.variables(condition) == {axis} and isinstance(slope := sizes.stride_along(condition, axis), int):
-                (lowers if slope > 0 else uppers).append((condition - slope * axis) // abs(slope))
-                unexplained.discard(condition)
-        shift = functools.reduce(sizes.minimum, lowers) if lowers else sizes.floor_divide(from_first, stride)
-        if not lowers and not (isinstance(shift, int) and shift < sizes.high(axis.extent)):
-            shift = 0
-        if not isinstance(shift, int):
+def _tap(number: int, origin: Size, conditions: list[Size], pixel: list[Axis], strides: Shape, first: View | None) -> Tap | None:
+    """With the largest view that it reads. That starts where its padding ends, or else as near as it can to `first`."""
+    lowers, uppers = dict[Axis, Size](), {axis: axis.extent - 1 for axis in pixel}
+    for condition in conditions:
+        axis = next((axis for axis in pixel if sizes.variables(condition) == {axis}), None)
+        if axis and isinstance(slope := sizes.stride_along(condition, axis), int):
+            bounds, bound = lowers if slope > 0 else uppers, (condition - slope * axis) // abs(slope)
+            bounds[axis] = sizes.minimum(bounds.get(axis, bound), bound)
+        elif not sizes.is_nonnegative(condition):
             return None
-        from_first, origin = from_first - shift * stride, origin - shift * stride
-        shifts.append(shift)
-        extents.append(functools.reduce(sizes.minimum, uppers, axis.extent - 1) + shift + 1)
-    if not all(map(sizes.is_nonnegative, unexplained)):
+    origin -= sizes.total(lowers.get(axis, 0) * stride for axis, stride in zip(pixel, strides, strict=True))
+    for axis, stride in zip(pixel, strides, strict=True):
+        shift = sizes.floor_divide(origin - first.origin, stride) if first else 0
+        if axis not in lowers and isinstance(shift, int) and 0 < shift < sizes.high(axis.extent):
+            lowers[axis], origin = shift, origin - shift * stride
+    shifts = [own for axis in pixel if isinstance(own := lowers.get(axis, 0), int)]
+    if len(shifts) < len(pixel):
         return None
-    return Tap(number, View(origin, tuple(extents)), tuple(shifts))
+    extents = tuple(uppers[axis] + shift + 1 for axis, shift in zip(pixel, shifts, strict=True))
+    return Tap(number, View(origin, extents), tuple(shifts))
 
 
 def _with_shared_views(taps: list[Tap], plane: Shape) -> tuple[Tap, ...]:
