@@ -264,6 +264,6 @@ def test_each_family_of_tactics_has_the_gpus_own_instruction(capability, dtype, 
 
     monkeypatch.setattr(CudaBackend, "tactics", tactics)
     tk.build(wide_product(np.zeros((), dtype)), device=f"sm_{capability}")
-    assert set(best) >= ({"products", "resident"} if capability == 90 else {"products"})
+    assert set(best) >= ({"products", "resident", "specialised"} if capability == 90 else {"products"})
     for tactic in best.values():
         assert re.search(instruction, ptx_of(tactic.implement().invocations[0].source, capability))

@@ -23,7 +23,9 @@ def random_products(seed):
     net, own = Net(), random.Random(seed)
     rank, channels = own.choice([1, 2, 2, 2, 3]), own.choice([3, 16, 32])
     x = net.Relu(net.input(own.randint(1, 3), channels, *(own.randint(7, 10) for _ in range(rank))))
-    taps, strides, dilations = ([own.choice(choices) for _ in range(rank)] for choices in ([1, 2, 3, 3], [1, 2], [1, 1, 2]))
+    taps, strides, dilations = (
+        [own.choice(choices) for _ in range(rank)] for choices in ([1, 2, 3, 3], [1, 2], [1, 1, 2])
+    )
     pads = [own.randint(0, count - 1) for count in taps * 2]
     layer = own.choice([net.conv, net.conv, net.deconv])
     model = net.model(layer(x, channels, 16, *taps, strides=strides, dilations=dilations, pads=pads))

@@ -70,10 +70,6 @@ class _Barriers(list):
         return self[_number(place)]
 
 
-class _Abandoned(Exception):
-    pass
-
-
 class _Roles:
     """Threads, of which one runs at a time."""
 
@@ -116,8 +112,7 @@ class _Roles:
 
     def _take_turn(self):
         self._turns[self._own.number].acquire()
-        if self._errors:
-            raise _Abandoned
+        assert not self._errors, "another role has failed"
 
     def _pass_on(self):
         ready = [number for number, is_ready in self._is_ready.items() if is_ready()]

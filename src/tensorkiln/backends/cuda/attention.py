@@ -107,7 +107,9 @@ class QueryBlock(Tactic):
 
         def attend(first: Size, count: int) -> None:
             across, along = (first + printer.lanes(count, down=side) for side in (False, True))
-            keys = tile(kernel.keys, (depth, count), {kernel.key: across, kernel.depth: printer.lanes(depth, down=True)})
+            keys = tile(
+                kernel.keys, (depth, count), {kernel.key: across, kernel.depth: printer.lanes(depth, down=True)}
+            )
             values = tile(kernel.values, (count, columns), {kernel.key: along, kernel.n: n})
             dots = printer.emit(dot(kernel.arithmetic, queries, keys), _FLOAT, queries, keys, shape=(self.rows, count))
             (weights,), decayed = softmax.weigh([(dots, across)])

@@ -13,6 +13,8 @@ from tensorkiln.backends.cuda.gpus import CYCLES_A_MICROSECOND, GPUS, Gpu
 from tensorkiln.backends.cuda.loops import loop_tactics
 from tensorkiln.backends.cuda.products import product_tactics
 from tensorkiln.backends.cuda.resident import resident_tactics
+from tensorkiln.backends.cuda.specialised import specialised_tactics
+from tensorkiln.backends.cuda.specialised_attention import specialised_attention_tactics
 from tensorkiln.dtypes import DType
 from tensorkiln.ir.kernels import AttentionKernel, Chain, Contraction, Kernel, LoopKernel
 from tensorkiln.ir.primitives import Arithmetic
@@ -94,11 +96,15 @@ class CudaBackend(Backend):
             return product_tactics(kernel, self.gpu)
         if isinstance(kernel, Contraction):
             tiles = product_tactics(kernel, self.gpu)
-            return Choices(tiles.plain, [*tiles.others, *resident_tactics(kernel, self.gpu)])
+            return Choices(
+                tiles.plain,
+                [*tiles.others, *resident_tactics(kernel, self.gpu), *specialised_tactics(kernel, self.gpu)],
+            )
         if isinstance(kernel, Chain):
             return chain_tactics(kernel, self.gpu)
         if isinstance(kernel, AttentionKernel):
-            return attention_tactics(kernel, self.gpu)
+            blocks = attention_tactics(kernel, self.gpu)
+            return Choices(blocks.plain, [*blocks.others, *specialised_attention_tactics(kernel, self.gpu)])
         assert isinstance(kernel, LoopKernel)
         return loop_tactics(kernel, self.gpu)
 

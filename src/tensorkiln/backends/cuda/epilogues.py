@@ -13,10 +13,10 @@ from dataclasses import dataclass
 from tensorkiln.backends.cuda.gluon_printer import SLAB_ROWS, GluonPrinter
 from tensorkiln.backends.cuda.windows import VECTOR_BYTES
 from tensorkiln.backends.printer import Operand
-from tensorkiln.ir import scalars
+from tensorkiln.ir import scalars, sizes
 from tensorkiln.ir.kernels import Contraction, Kernel
 from tensorkiln.ir.scalars import Accumulator, Load, Store, Substitution
-from tensorkiln.ir.sizes import Size
+from tensorkiln.ir.sizes import Axis, Size
 
 ROW_THREADS = 4
 """How many threads share a row of sums."""
@@ -51,32 +51,36 @@ class Epilogue:
     """Works in pieces, each one slab high and one run of each thread wide.
 
     Their loads start in order, as soon as there are registers for them: the first before the products do, and the
-    others as finished pieces give theirs up.
+    others as finished pieces give theirs up. Those that must wait are fetched into the cache meanwhile.
     """
 
     def __init__(
         self,
         printer: GluonPrinter,
         kernel: Contraction,
+        down: Axis,
         rows: Sequence[tuple[Size, Size]],
-        start: Size,
+        first_column: Size,
         columns: int,
         spare_registers: int,
     ) -> None:
-        """`rows` has the `m` of each slab's rows, with what is negative beyond the last. Columns begin at `start`."""
-        self._printer, self._spare = printer, spare_registers
+        """`rows` has the `m` of each slab's rows `down`, with what is negative beyond the last."""
+        self._printer, self._down, self._spare = printer, down, spare_registers
         self._run = run_length(kernel, columns)
         width = ROW_THREADS * self._run
         self._across = printer.lanes(width, down=False)
         self._pieces: list[Store] = []
         for chunk in range(0, columns, width):
-            n = start + chunk + self._across
+            n = first_column + chunk + self._across
             for m, margin in rows:
                 limits = {kernel.m: margin, kernel.n: kernel.n.extent - 1 - n}
                 self._pieces.append(Substitution({kernel.m: m, kernel.n: n}, limits).store(kernel.store))
         self._last_use = {load: place for place, piece in enumerate(self._pieces) for load in _loads(piece)}
         self._waiting = collections.deque(self._last_use)
         self._start_loads()
+        for load in self._waiting:
+            if self._down in load.variables and sizes.stride_along(load.offset, self._across) == 1:
+                printer.prefetch_runs(load, self._run)
 
     def finish(self, totals: Sequence[Operand]) -> None:
         printer, run = self._printer, self._run
@@ -99,8 +103,9 @@ class Epilogue:
             self._printer.scalar(load)
 
     def _registers(self, load: Load) -> int:
-        has_rows = any(getattr(variable, "name", "").startswith("down") for variable in load.variables)
-        count = (self._run if self._across in load.variables else 1) * (_THREAD_ROWS if has_rows else 1)
+        count = (self._run if self._across in load.variables else 1) * (
+            _THREAD_ROWS if self._down in load.variables else 1
+        )
         return -(-count * load.dtype.itemsize // _REGISTER_BYTES)
 
 

@@ -151,3 +151,15 @@ def feeds_for(kernel: Contraction, window: Window, rows: int, depth: int) -> Ite
             yield Feed(kernel, window, rows, depth, box, has_halo=False)
             if is_tall and box[1] > 1 and box[0] * box[2] >= GRAIN_ROWS:
                 yield Feed(kernel, window, rows, depth, box, has_halo=True)
+
+
+def best_feeds(kernel: Contraction, window: Window, rows: int, depth: int) -> list[Feed]:
+    """Without a halo and with one: the least work and copying, and then the largest and widest box."""
+
+    def cost(feed: Feed) -> tuple[int, ...]:
+        work = 3 * len(window.taps) * rows + sum(map(feed.copied_rows, feed.steps))
+        return sizes.typical(feed.tile_count) * work, -math.prod(feed.box), -feed.box[2]
+
+    feeds = list(feeds_for(kernel, window, rows, depth))
+    kinds = ([feed for feed in feeds if feed.has_halo == has_halo] for has_halo in (False, True))
+    return [min(kind, key=cost) for kind in kinds if kind]

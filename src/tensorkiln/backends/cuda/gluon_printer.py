@@ -109,14 +109,18 @@ class GluonPrinter(TritonPrinter):
         self, counts: Shape, first: Size = 0, stride: int = 1, *, once: bool = False
     ) -> Iterator[tuple[Size, Shape]]:
         """A loop over this block's tiles. Gives the number of each within the block, and its place among `counts`."""
-        block, tiles = self._named("block", "tl.program_id(0)", self._blocks), sizes.product(counts)
+        block, tiles = self.own_block(), sizes.product(counts)
         stop = 1 if once else sizes.ceil_divide(tiles - block, self._blocks)
         name, ends = self.fresh_name("turn"), f"{self.size(first)}, {self.size(stop)}"
         self.open_scope()
         turn = self._named("turn", name, sizes.ceil_divide(tiles, self._blocks))
-        yield turn, sizes.split_index(self._named("tile", str(self.size(turn * self._blocks + block)), tiles), counts)
+        number = self._in_order(self.size(turn * self._blocks + block), self.size(tiles))
+        yield turn, sizes.split_index(self._named("tile", number, tiles), counts)
         body = self.close_scope()
         self.write(f"for {name} in range({ends}, {stride}):", *(f"    {line}" for line in body))
+
+    def own_block(self) -> Size:
+        return self._named("block", "tl.program_id(0)", self._blocks)
 
     def _named(self, name: str, expression: str, extent: Size) -> Size:
         """An index below `extent`, computed here."""
@@ -166,7 +170,11 @@ class GluonPrinter(TritonPrinter):
 
     def start_sums(self, arithmetic: Arithmetic, columns: int, first: Operand | None = None) -> Operand:
         """A slab of sums for `multiply` to add to."""
-        name, shape, layout = self.fresh_name("total"), (SLAB_ROWS, columns), layout_of_sums(columns, arithmetic.operands)
+        name, shape, layout = (
+            self.fresh_name("total"),
+            (SLAB_ROWS, columns),
+            layout_of_sums(columns, arithmetic.operands),
+        )
         zeros = f"gl.full({shape}, 0, {type_of(arithmetic.sums)}, {layout})"
         start = zeros if first is None else f"gl.convert_layout({first}, {layout}, True)"
         self.write(f"{name} = hopper.warpgroup_mma_init({start})")
@@ -194,7 +202,7 @@ class GluonPrinter(TritonPrinter):
         """The tile under the name of the layout in use, which must leave every value where it is."""
         return self.emit(f"gl.convert_layout({tile}, {self._layout}, True)", tile.dtype, tile)
 
-    def lanes(self, count: int, *, down: bool) -> Size:
+    def lanes(self, count: int, *, down: bool) -> Axis:
         """What is computed from these stays in the loop that is open now, as registers are scarce."""
         axis = Axis(self.fresh_name("down" if down else "across"), count)
         spread, shape = ("[:, None]", (count, 1)) if down else ("[None, :]", (1, count))
@@ -210,6 +218,13 @@ class GluonPrinter(TritonPrinter):
             return super().spread(operand, shape)
         expression = f"gl.broadcast({operand}, {self._filled(shape, '0', DType.INT32)})[0]"
         return self.emit(expression, operand.dtype, operand, shape=shape)
+
+    def prefetch_runs(self, load: Load, run: int) -> None:
+        """Start to bring a tile into the second-level cache. Each thread has runs of that many neighbours in it."""
+        pointer, mask = self._access(load)
+        pointers = pointer if mask is None else f"tl.where({mask}, {pointer}, {self.buffer(load.buffer, load.dtype)})"
+        assembly, constraints = f"prefetch.global.L2 [${run}];", ",".join(["=r"] * run + ["l"] * run)
+        self.write(f'tl.inline_asm_elementwise("{assembly}", "{constraints}", [{pointers}], tl.int32, False, {run})')
 
     def column_chunks(self, tile: Operand, count: int) -> list[Operand]:
         """A tile cut into that many, side by side. Each thread must hold the same part of every one."""

@@ -7,6 +7,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from tensorkiln.backends.cuda.gelu import split_scale
 from tensorkiln.backends.cuda.triton_printer import TritonPrinter
 from tensorkiln.backends.printer import Operand
 from tensorkiln.dtypes import DType
@@ -14,7 +15,7 @@ from tensorkiln.ir import scalars
 from tensorkiln.ir.functions import Function
 from tensorkiln.ir.graph import binding
 from tensorkiln.ir.kernels import AttentionKernel
-from tensorkiln.ir.scalars import Apply, Dot, Literal, Scalar, Substitution
+from tensorkiln.ir.scalars import Dot, Scalar, Substitution
 from tensorkiln.ir.sizes import Axis, Size
 
 _FLOAT = DType.FLOAT32
@@ -39,7 +40,9 @@ def placed(kernel: AttentionKernel, batch: Size, places: dict[Axis, Size]) -> Su
 class RunningSoftmax:
     """For each query: the largest score so far, and the total weight and weighted sums relative to that."""
 
-    def __init__(self, printer: TritonPrinter, kernel: AttentionKernel, batch: Size, m: Size, shape: tuple[int, int]):
+    def __init__(
+        self, printer: TritonPrinter, kernel: AttentionKernel, batch: Size, m: Size, shape: tuple[int, int]
+    ) -> None:
         self._printer, self._kernel, self._batch, self._m = printer, kernel, batch, m
         self._largest, self._total = (printer.variable(start, _FLOAT, (shape[0], 1)) for start in (-math.inf, 0))
         self.sums = printer.variable(0, _FLOAT, shape)
@@ -91,12 +94,7 @@ class RunningSoftmax:
 
 def _scale_of(score: Scalar) -> float | None:
     """The positive number that the score is the dot product times, if there is one."""
-    match score:
-        case Dot():
-            return 1.0
-        case (
-            Apply(function=Function.MULTIPLY | Function.DIVIDE, arguments=(inner, Literal(value=by)))
-            | Apply(function=Function.MULTIPLY, arguments=(Literal(value=by), inner))
-        ) if 1e-6 < by < 1e6 and (scale := _scale_of(inner)):
-            return scale / by if score.function is Function.DIVIDE else scale * by
-    return None
+    inner, scale = split_scale(score)
+    if inner is score:
+        return 1.0 if isinstance(score, Dot) else None
+    return (rest := _scale_of(inner)) and rest * scale

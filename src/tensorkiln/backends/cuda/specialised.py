@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from tensorkiln.backends.base import Implementation, Packing, Tactic
 from tensorkiln.backends.cuda.epilogues import ROW_THREADS, Epilogue, layout_of_runs, run_length
-from tensorkiln.backends.cuda.feeds import Feed, Step
+from tensorkiln.backends.cuda.feeds import Feed, Step, best_feeds
 from tensorkiln.backends.cuda.gluon_printer import (
     BOOKKEEPING_BYTES,
     GROUP_THREADS,
@@ -18,14 +19,24 @@ from tensorkiln.backends.cuda.gluon_printer import (
     group_registers,
 )
 from tensorkiln.backends.cuda.gpus import CYCLES_A_MICROSECOND, Gpu
+from tensorkiln.backends.cuda.windows import window_of
 from tensorkiln.backends.printer import Operand
 from tensorkiln.ir import sizes
 from tensorkiln.ir.kernels import Contraction
-from tensorkiln.ir.scalars import Load
+from tensorkiln.ir.scalars import Apply, Load
 from tensorkiln.ir.sizes import Size
 
 _WORKING_REGISTERS = 48
-_MOST_STAGES = 12
+_FEWEST_STAGES, _MOST_STAGES = 3, 12
+_FEWEST_MACS = 1 << 28
+_MOST_OFFERED = 4
+# Rows, columns, warp groups in a team, and teams.
+_SHAPES = (
+    *((192, 128, 1, 2), (128, 128, 1, 2), (64, 128, 1, 3), (64, 256, 1, 2)),
+    *((128, 256, 2, 1), (256, 128, 2, 1), (384, 128, 2, 1), (128, 128, 2, 1)),
+    *((256, 64, 1, 2), (128, 64, 1, 2), (64, 64, 1, 2), (192, 64, 3, 1), (256, 32, 1, 2), (128, 32, 1, 2)),
+)
+_BAND_BYTES, _NARROWEST_BAND = 12 << 20, 8
 
 
 def step_depth(kernel: Contraction) -> int:
@@ -34,8 +45,25 @@ def step_depth(kernel: Contraction) -> int:
     return next(depth for depth in depths if sizes.round_up(k, depth) <= 1.2 * sizes.round_up(k, depths[-1]))
 
 
-def specialised_tactics(kernel: Contraction, gpu: Gpu) -> Iterator[Tactic]:
-    yield from ()
+def specialised_tactics(kernel: Contraction, gpu: Gpu) -> list[SpecialisedTile]:
+    """The few that the cost model likes best, for weights by data that tensor maps can describe."""
+    return sorted(all_tiles(kernel, gpu), key=SpecialisedTile.estimate_us)[:_MOST_OFFERED]
+
+
+def all_tiles(kernel: Contraction, gpu: Gpu) -> Iterator[SpecialisedTile]:
+    operands, (batch, m, n, taps, k) = kernel.arithmetic.operands, kernel.typical_extents
+    if not (
+        gpu.has_warp_group_products and kernel.has_weights and kernel.left.dtype is operands and operands.bits <= 16
+    ):
+        return
+    if batch != 1 or kernel.needs_wide_indices or m * n * taps * k < _FEWEST_MACS or not (window := window_of(kernel)):
+        return
+    feeds = functools.cache(lambda rows: best_feeds(kernel, window, rows, step_depth(kernel)))
+    for rows, columns, groups, teams in _SHAPES:
+        for feed, keeps_weights in itertools.product(feeds(rows) if columns < 2 * max(n, 17) else (), (True, False)):
+            tile = SpecialisedTile(kernel, gpu, feed, columns, groups, teams, keeps_weights)
+            if tile.fits:
+                yield tile
 
 
 @dataclass(frozen=True)
@@ -55,24 +83,34 @@ class SpecialisedTile(Tactic):
     groups: int
     teams: int
     keeps_weights: bool = False
-    flags: str = ""
 
     @property
     def settings(self) -> str:
         feed = self.feed
         box = f"-{'halo' if feed.has_halo else 'box'}{'x'.join(map(str, feed.box))}" * (feed.window.plane[:2] != (1, 1))
         kept = "-kept" * self.keeps_weights
-        return f"{feed.rows}x{self.columns}x{feed.depth}-g{self.groups}-t{self.teams}{box}{kept}{self.flags}"
+        return f"{feed.rows}x{self.columns}x{feed.depth}-g{self.groups}-t{self.teams}{box}{kept}"
+
+    @property
+    def kin(self) -> str:
+        return self.family
 
     @property
     def _slabs(self) -> int:
         """For each warp group."""
         return self.feed.rows // SLAB_ROWS // self.groups
 
+    @property
+    def _across(self) -> int:
+        return -(-sizes.high(self.kernel.n.extent) // self.columns)
+
     @functools.cached_property
-    def _counts(self) -> tuple[Size, int]:
-        """Of tiles, down and across."""
-        return self.feed.tile_count, -(-sizes.high(self.kernel.n.extent) // self.columns)
+    def _counts(self) -> tuple[int, Size, int]:
+        """Of bands of columns whose weights fit in the cache, and of a band's tiles, down and across."""
+        most = max(_BAND_BYTES // (self._products * self.columns * self._row_bytes), _NARROWEST_BAND)
+        width = max(count for count in range(1, most + 1) if self._across % count == 0)
+        width = self._across if self.keeps_weights or width < _NARROWEST_BAND / 2 else width
+        return self._across // width, self.feed.tile_count, width
 
     @property
     def _runs(self) -> int:
@@ -85,7 +123,7 @@ class SpecialisedTile(Tactic):
 
     @property
     def _blocks(self) -> int:
-        return self.gpu.processors - (self.gpu.processors % self._counts[1] if self.keeps_weights else 0)
+        return self.gpu.processors - (self.gpu.processors % self._across if self.keeps_weights else 0)
 
     @property
     def _row_bytes(self) -> int:
@@ -111,8 +149,46 @@ class SpecialisedTile(Tactic):
         sums = self._slabs * SLAB_ROWS * self.columns // GROUP_THREADS
         return group_registers(self.groups * self.teams) - sums - _WORKING_REGISTERS
 
+    @property
+    def fits(self) -> bool:
+        """Kept weights must be used again, and leave no more than a tenth of the processors idle."""
+        if self.keeps_weights and not 0.9 * self.gpu.processors < self._blocks < sizes.typical(
+            sizes.product(self._counts)
+        ):
+            return False
+        return min(ring.stages for ring in self.rings[: 2 - self.keeps_weights]) >= _FEWEST_STAGES
+
     def estimate_us(self) -> float:
-        return 1 / CYCLES_A_MICROSECOND
+        """The largest, softly, of the times of the tensor cores, the copies, the epilogues and memory.
+
+        The constants are in cycles, and were fitted to timings on an H100. A row costs the second-level cache about the
+        same however short it is, and less if other blocks read it at the same time.
+        """
+        kernel, feed, gpu = self.kernel, self.feed, self.gpu
+        tiles = max(sizes.typical(sizes.product(self._counts)), 1)
+        turns, busy = -(-tiles // self._blocks), min(tiles / self._blocks, 1)
+        data_rows = self._runs * sum(map(feed.copied_rows, feed.steps))
+        weight_rows = self._products * self.columns / (turns if self.keeps_weights else 1)
+        operand_rows = self._products * feed.rows * (1 + self.columns / SLAB_ROWS) + data_rows
+        multiplying = self._products * 25 + 0.85 * max(
+            self._products * feed.rows * self.columns * feed.depth / gpu.macs_a_cycle(kernel.arithmetic),
+            operand_rows * self._row_bytes / 128,
+        )
+        copying = (data_rows * (3.8 if self._across == 1 else 3.6) + weight_rows * 2.2) * busy
+        waiting = 1400 * self._runs * len(feed.steps) / (self.rings[0].stages - 1)
+        moved_bytes = sum(load.dtype.itemsize for load in kernel.loads if {kernel.m, kernel.n} <= load.variables)
+        work = sum(isinstance(node, Apply) for node in kernel.nodes) * 2.0 + moved_bytes * 1.8
+        epilogue = feed.rows * self.columns / GROUP_THREADS * work + 300
+        hidden = epilogue * (0.3 if self.teams > 1 else 1.15)
+        times = (
+            turns * (multiplying + hidden) + epilogue * 1.15 - hidden,
+            turns * copying,
+            turns * waiting,
+            turns * epilogue,
+            kernel.typical_bytes / gpu.memory_bytes_a_cycle * 1.05,
+        )
+        cycles: float = sum(time**6 for time in times) ** (1 / 6)
+        return (6300 + 800 * feed.map_count + cycles) / CYCLES_A_MICROSECOND
 
     def implement(self) -> Implementation:
         kernel, feed, packing, (data, weights) = self.kernel, self.feed, self._packing(), self.rings
@@ -123,11 +199,7 @@ class SpecialisedTile(Tactic):
             ring.allocate(printer, writers=self.rings.count(ring), readers=self.groups)
         if self.teams > 1:
             printer.allocate_barriers("turns", self.teams, self.groups)
-        if "P" in self.flags:
-            count = packing.length
-            share = min(sizes.round_up(-(-count // self._blocks), 128), count)
-            start = sizes.minimum(printer._named("block", "tl.program_id(0)", self._blocks) * share, count - share)
-            printer.prefetch(Load(dtype, kernel.right.buffer, start), share * dtype.itemsize)
+        self._prefetch_weights(printer)
         # Tensor maps are written to the workspace, which the kernel before may still be using.
         printer.wait_for_inputs()
         with printer.groups("multiply", self.groups * self.teams) as number:
@@ -141,14 +213,23 @@ class SpecialisedTile(Tactic):
 
     def _packing(self) -> Packing:
         """[across, tap, run, column, depth], with the columns in the order that the epilogue needs."""
-        across, taps, depth = self._counts[1], len(self.feed.window.taps), self.feed.depth
+        across, taps, depth = self._across, len(self.feed.window.taps), self.feed.depth
         run = run_length(self.kernel, self.columns)
         split = (across, self.columns // (ROW_THREADS * run), ROW_THREADS, run // 2, 2, self._products, depth)
         return Packing((1, across * self.columns, taps, self._runs * depth), split, (0, 5, 1, 3, 2, 4, 6))
 
+    def _prefetch_weights(self, printer: GluonPrinter) -> None:
+        """While the kernel before still runs, each block fetches a share of the weights, if they fit in the cache."""
+        right, count = self.kernel.right, self._packing().length
+        blocks = min(sizes.typical(sizes.product(self._counts)), self._blocks)
+        share = min(sizes.round_up(-(-count // max(blocks, 1)), 128), count)
+        start = sizes.minimum(printer.own_block() * share, count - share)
+        if self._counts[0] == 1:
+            printer.prefetch(Load(right.dtype, right.buffer, start), share * right.dtype.itemsize)
+
     def _load_data(self, printer: GluonPrinter) -> None:
         feed, ring = self.feed, self.rings[0]
-        with printer.turns(self._counts) as (turn, (down, _)), printer.loop(self._runs) as run:
+        with printer.turns(self._counts) as (turn, (_, down, _)), printer.loop(self._runs) as run:
             for place, step in enumerate(feed.steps):
                 position = (turn * self._runs + run) * len(feed.steps) + place
                 barrier = ring.claim(printer, position)
@@ -157,23 +238,34 @@ class SpecialisedTile(Tactic):
     def _load_weights(self, printer: GluonPrinter) -> None:
         right, depth, ring = self.kernel.right, self.feed.depth, self.rings[1]
         shape, taps = (self.columns, depth), [tap for step in self.feed.steps for tap in step.taps]
-        matrix = printer.box_map(Load(right.dtype, right.buffer, 0), (self._packing().length // depth, depth), [depth], shape)
-        with printer.turns(self._counts, once=self.keeps_weights) as (turn, (_, across)), printer.loop(self._runs) as run:
+        matrix = printer.box_map(
+            Load(right.dtype, right.buffer, 0), (self._packing().length // depth, depth), [depth], shape
+        )
+        with (
+            printer.turns(self._counts, once=self.keeps_weights) as (turn, (band, _, across)),
+            printer.loop(self._runs) as run,
+        ):
             for place, tap in enumerate(taps):
                 position = (turn * self._runs + run) * len(taps) + place
                 barrier = ring.claim(printer, position)
                 printer.write(f"mbarrier.expect({barrier}, {self.columns * self._row_bytes})")
-                corner = ((across * self._products + tap.number * self._runs + run) * self.columns, 0)
-                printer.copy(matrix, corner, printer.rows("weights", position % ring.stages * self.columns, shape), barrier)
+                corner = (
+                    ((band * self._counts[2] + across) * self._products + tap.number * self._runs + run) * self.columns,
+                    0,
+                )
+                printer.copy(
+                    matrix, corner, printer.rows("weights", position % ring.stages * self.columns, shape), barrier
+                )
 
     def _multiply(self, printer: GluonPrinter, team: Size, group: Size) -> None:
         kernel, run = self.kernel, run_length(self.kernel, self.columns)
         printer.use_layout(layout_of_runs(run, ROW_THREADS * run))
         slabs = [group * self._slabs + slab for slab in range(self._slabs)]
-        with printer.turns(self._counts, team, self.teams) as (turn, (down, across)):
+        with printer.turns(self._counts, team, self.teams) as (turn, (band, down, across)):
             lanes = printer.lanes(SLAB_ROWS, down=True)
             rows = [self.feed.row(down, slab, lanes) for slab in slabs]
-            epilogue = Epilogue(printer, kernel, rows, across * self.columns, self.columns, self.spare_registers)
+            first_column = (band * self._counts[2] + across) * self.columns
+            epilogue = Epilogue(printer, kernel, lanes, rows, first_column, self.columns, self.spare_registers)
             totals = [printer.start_sums(kernel.arithmetic, self.columns) for _ in slabs]
             if self.teams > 1:
                 # The first team's first turn waits for the phase before a new barrier's first, which counts as over.
@@ -188,7 +280,9 @@ class SpecialisedTile(Tactic):
                 ring.release(printer, (turn + 1) * count - 1)
             epilogue.finish(totals)
 
-    def _add_products(self, printer: GluonPrinter, turn: Size, slabs: Sequence[Size], totals: Sequence[Operand]) -> None:
+    def _add_products(
+        self, printer: GluonPrinter, turn: Size, slabs: Sequence[Size], totals: Sequence[Operand]
+    ) -> None:
         """One tap's products start before the stages of the tap before are handed back."""
         feed, (data, weights) = self.feed, self.rings
         pattern = _repeating(feed.steps)

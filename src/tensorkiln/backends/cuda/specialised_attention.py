@@ -11,7 +11,15 @@ from dataclasses import dataclass
 from tensorkiln.backends.base import Implementation, Tactic
 from tensorkiln.backends.cuda.attention import padded
 from tensorkiln.backends.cuda.epilogues import layout_of_runs, run_length
-from tensorkiln.backends.cuda.gluon_printer import BOOKKEEPING_BYTES, SLAB_ROWS, GluonPrinter, Ring, layout_of_sums
+from tensorkiln.backends.cuda.gluon_printer import (
+    BOOKKEEPING_BYTES,
+    GROUP_THREADS,
+    SLAB_ROWS,
+    GluonPrinter,
+    Ring,
+    group_registers,
+    layout_of_sums,
+)
 from tensorkiln.backends.cuda.gpus import CYCLES_A_MICROSECOND, Gpu
 from tensorkiln.backends.cuda.softmax import RunningSoftmax, placed
 from tensorkiln.backends.cuda.windows import VECTOR_BYTES, factors_of
@@ -22,6 +30,11 @@ from tensorkiln.ir.sizes import Axis, Shape, Size
 
 _FEWEST_KEYS = 16
 _MOST_STAGES = 6
+_WIDEST_HEAD = 128
+_WORKING_REGISTERS = 32
+_MOST_OFFERED = 2
+# Warp groups, and keys in a step.
+_SHAPES = ((2, 128), (3, 128), (4, 64), (2, 256), (2, 64), (3, 64))
 
 
 @dataclass(frozen=True)
@@ -49,7 +62,7 @@ class _Stack:
 
 
 def _stack(name: str, load: Load, batch: Axis, row: Axis, column: Axis) -> _Stack | None:
-    if load.conditions or (extents := factors_of(batch, [load.offset])) is None:
+    if load.conditions or (extents := factors_of(batch, load.indices)) is None:
         return None
     axes = [Axis(f"part{place}", extent) for place, extent in enumerate(extents)]
     whole = sizes.flatten_index([0 if axis.extent == 1 else axis for axis in axes], extents)
@@ -72,7 +85,16 @@ def stacks_of(kernel: AttentionKernel) -> tuple[_Stack, ...]:
 
 
 def specialised_attention_tactics(kernel: AttentionKernel, gpu: Gpu) -> Iterator[Tactic]:
-    yield from ()
+    """For half-precision operands that tensor maps can describe, with a slab of queries for most processors."""
+    batch, m, keys, depth, n = kernel.typical_extents
+    if not (gpu.has_warp_group_products and kernel.arithmetic.operands.is_half) or kernel.needs_wide_indices:
+        return
+    if max(depth, n) > _WIDEST_HEAD or m <= SLAB_ROWS / 2 or sizes.low(kernel.key.extent) < 1:
+        return
+    if 2 * batch * -(-m // SLAB_ROWS) < gpu.processors or len(stacks := stacks_of(kernel)) < 3:
+        return
+    tactics = (SpecialisedQueries(kernel, gpu, stacks, *shape) for shape in _SHAPES if shape[1] < 2 * max(keys, 64))
+    yield from sorted((tactic for tactic in tactics if tactic.fits), key=SpecialisedQueries.estimate_us)[:_MOST_OFFERED]
 
 
 @dataclass(frozen=True)
@@ -118,18 +140,43 @@ class SpecialisedQueries(Tactic):
         kernel, itemsize = self.kernel, self.kernel.arithmetic.operands.itemsize
         query_bytes = self._rows * padded(kernel.depth) * itemsize
         step_bytes = self.keys * (padded(kernel.depth) + padded(kernel.n)) * itemsize
-        room = self.gpu.shared_bytes - BOOKKEEPING_BYTES - self._rows * padded(kernel.n) * kernel.store.value.dtype.itemsize
+        room = (
+            self.gpu.shared_bytes
+            - BOOKKEEPING_BYTES
+            - self._rows * padded(kernel.n) * kernel.store.value.dtype.itemsize
+        )
         tiles = max(room // (query_bytes + step_bytes * sizes.typical(self._steps)), 2)
         stages = (room - min(tiles, _MOST_STAGES) * query_bytes) // step_bytes
         return Ring("queries", min(tiles, _MOST_STAGES)), Ring("keys", min(stages, _MOST_STAGES))
 
+    @property
+    def fits(self) -> bool:
+        """Registers must hold a step's scores and the sums."""
+        scores = min(self.keys, sizes.round_up(sizes.high(self.kernel.key.extent), _FEWEST_KEYS))
+        needed = SLAB_ROWS * (scores + padded(self.kernel.n)) // GROUP_THREADS + _WORKING_REGISTERS
+        return needed <= group_registers(self.groups) and self.rings[1].stages > 1
+
     def estimate_us(self) -> float:
-        return 1 / CYCLES_A_MICROSECOND
+        """The largest, softly, of one warp group's time, the time of a processor's share of the work, and memory's."""
+        kernel, gpu = self.kernel, self.gpu
+        turns, steps = -(-sizes.typical(sizes.product(self._counts)) // gpu.processors), sizes.typical(self._steps)
+        keys = (steps - 1) * self.keys + (sum(self._last_pieces) or self.keys)
+        width = padded(kernel.depth) + padded(kernel.n)
+        work = SLAB_ROWS * keys * (width / gpu.macs_a_cycle(kernel.arithmetic) + 0.1)
+        times = (
+            turns * (work + steps * 700 + 900),
+            turns * self.groups * work * 0.75,
+            kernel.typical_bytes / gpu.memory_bytes_a_cycle,
+        )
+        cycles: float = sum(time**4 for time in times) ** 0.25
+        return (5500 + cycles) / CYCLES_A_MICROSECOND
 
     def implement(self) -> Implementation:
         kernel, printer = self.kernel, GluonPrinter(self.kernel, self.gpu, self.gpu.processors)
         queries, keys = self.rings
-        for stack, count in zip(self.stacks, (queries.stages * self._rows, *[keys.stages * self.keys] * 2), strict=True):
+        for stack, count in zip(
+            self.stacks, (queries.stages * self._rows, *[keys.stages * self.keys] * 2), strict=True
+        ):
             printer.allocate_rows(stack.name, stack.start.dtype, count, padded(stack.column))
         queries.allocate(printer, writers=self.groups, readers=self.groups)
         keys.allocate(printer, writers=2, readers=self.groups)
@@ -176,7 +223,10 @@ class SpecialisedQueries(Tactic):
             computed = printer.spread(printer.scalar(value), (SLAB_ROWS, columns))
             layout = printer.use_layout(layout_of_runs(run_length(kernel, columns), columns))
             printer.bind(value, printer.emit(f"gl.convert_layout({computed}, {layout})", value.dtype, computed))
-            places = {kernel.m: first + printer.lanes(SLAB_ROWS, down=True), kernel.n: printer.lanes(columns, down=False)}
+            places = {
+                kernel.m: first + printer.lanes(SLAB_ROWS, down=True),
+                kernel.n: printer.lanes(columns, down=False),
+            }
             printer.run(dataclasses.replace(placed(kernel, batch, places).store(kernel.store), value=value))
 
     def _step(
@@ -190,7 +240,8 @@ class SpecialisedQueries(Tactic):
             return [f"{stage}.slice({start}, {width})" for start, width in zip(starts, widths, strict=True)]
 
         keys = [
-            step * self.keys + start + printer.lanes(width, down=False) for start, width in zip(starts, widths, strict=True)
+            step * self.keys + start + printer.lanes(width, down=False)
+            for start, width in zip(starts, widths, strict=True)
         ]
         for load in scalars.walk(*map(softmax.score, keys)):
             if isinstance(load, Load):
@@ -200,7 +251,9 @@ class SpecialisedQueries(Tactic):
         for total, piece in zip(dots, pieces(self.stacks[1]), strict=True):
             printer.multiply(slab, f"{piece}.permute((1, 0))", total, adding="False")
         printer.finish_products(dots)
-        weights, decayed = softmax.weigh([(printer.laid_out(total), own) for total, own in zip(dots, keys, strict=True)])
+        weights, decayed = softmax.weigh(
+            [(printer.laid_out(total), own) for total, own in zip(dots, keys, strict=True)]
+        )
         sums = printer.start_sums(kernel.arithmetic, padded(kernel.n), decayed)
         layout = f"gl.DotOperandLayout(0, {layout_of_sums(padded(kernel.n), kernel.arithmetic.operands)}, 2)"
         for tile, piece in zip(weights, pieces(self.stacks[2]), strict=True):

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 
 from tensorkiln.backends.base import BACKWARDS, Invocation, Source
 from tensorkiln.backends.cuda.byte_conversions import FIRST_CAPABILITY, byte_conversion
+from tensorkiln.backends.cuda.gelu import Gelu, as_gelu
 from tensorkiln.backends.cuda.gpus import Gpu
 from tensorkiln.backends.cuda.triton_compiler import SCRATCH_OPTION
 from tensorkiln.backends.printer import Operand, Printer, joint_shape
@@ -126,10 +127,16 @@ class TritonPrinter(Printer):
     def block(self, counts: Sequence[Size]) -> tuple[Size, sizes.Shape]:
         """The size of the grid, and this block's place among `counts`, of which the last changes fastest."""
         block = Axis("block", sizes.product(counts))
-        self.arguments[BACKWARDS] = backwards = self._declare(len(self.arguments), DType.INT32, pointer=False)
-        number = f"tl.where({backwards} == 0, tl.program_id(0), tl.num_programs(0) - 1 - tl.program_id(0))"
-        self.bind(block, self.as_index(self.emit(number, DType.INT32)))
+        self.bind(
+            block, self.as_index(self.emit(self._in_order("tl.program_id(0)", "tl.num_programs(0)"), DType.INT32))
+        )
         return block.extent, sizes.split_index(block, counts)
+
+    def _in_order(self, number: object, count: object) -> str:
+        """The number of a piece of work, counted from the end if the launch goes backwards."""
+        if BACKWARDS not in self.arguments:
+            self.arguments[BACKWARDS] = self._declare(len(self.arguments), DType.INT32, pointer=False)
+        return f"tl.where({self.arguments[BACKWARDS]} == 0, {number}, {count} - 1 - {number})"
 
     def lanes(self, count: int, *, down: bool) -> Size:
         """The positions in a tile, down its rows or across its columns."""
@@ -247,12 +254,10 @@ class TritonPrinter(Printer):
                 self._may_approximate and node.dtype is DType.FLOAT32 and 1e-30 < abs(by) < 1e30
             ):
                 return self.apply(Function.MULTIPLY, self.scalar(x), self.literal(1 / by, node.dtype))
-            case scalars.Apply(
-                function=Function.ADD,
-                arguments=(scalars.Apply(function=Function.ERF, arguments=(x,)), scalars.Literal(value=1))
-                | (scalars.Literal(value=1), scalars.Apply(function=Function.ERF, arguments=(x,))),
-            ) if self._may_approximate and node.dtype is DType.FLOAT32:
-                return self._one_plus_erf(self.scalar(x))
+            case scalars.Apply(function=Function.MULTIPLY) if (
+                self._may_approximate and node.dtype is DType.FLOAT32 and (gelu := as_gelu(node))
+            ):
+                return self._gelu(gelu)
             case scalars.Apply(function=Function.MULTIPLY, arguments=factors) if (
                 self._may_approximate and node.dtype is DType.FLOAT32 and self._gpu.capability >= _FIRST_WITH_TANH
             ):
@@ -267,12 +272,16 @@ class TritonPrinter(Printer):
                 return self.emit(f"tl.inline_asm_elementwise({arguments}, True, 4)", node.dtype, source)
         return super()._print_scalar(node)
 
-    def _one_plus_erf(self, x: Operand) -> Operand:
-        """As GELU needs it, in under half of the instructions that erf takes."""
-        size = self.apply(Function.MINIMUM, self.apply(Function.ABSOLUTE, x), self.literal(_ERFC_VANISHES, x.dtype))
-        slope = functools.reduce(lambda total, term: f"({total}) * {size} + {term}", map(str, _LOG_ERFC_SLOPE))
-        tail = self.emit(f"tl.exp2(({slope}) * {size})", x.dtype, size)
-        return self.emit(f"tl.where({x} < 0, {tail}, 2.0 - {tail})", x.dtype, tail)
+    def _gelu(self, gelu: Gelu) -> Operand:
+        """It is max(x, 0) - |x| * erfc(slope * |x|) / 2: ten instructions, where erf alone takes over twenty."""
+        x, terms = self.scalar(gelu.x), reversed(list(enumerate(reversed(_LOG_ERFC_SLOPE), 1)))
+        limit = self.literal(_ERFC_VANISHES / gelu.slope, x.dtype)
+        size = self.apply(Function.MINIMUM, self.apply(Function.ABSOLUTE, x), limit)
+        coefficients = [*(str(term * gelu.slope**power) for power, term in terms), "-1.0"]
+        logarithm = functools.reduce(lambda total, term: f"({total}) * {size} + {term}", coefficients)
+        positive = self.apply(Function.MAXIMUM, x, self.literal(0, x.dtype))
+        result = self.emit(f"{positive} - {size} * tl.exp2({logarithm})", x.dtype, size)
+        return result if gelu.scale == 1 else self.apply(Function.MULTIPLY, result, self.literal(gelu.scale, x.dtype))
 
     def _silu(self, x: Operand) -> Operand:
         """x * sigmoid(x) is h + h * tanh(h), where h is half of x: three instructions. It is within |x| / 4096."""

@@ -82,7 +82,9 @@ def factors_of(axis: Axis, indices: Shape) -> Shape | None:
     return None if outer is None or middle is None else (outer, middle, inner)
 
 
-def _tap(number: int, origin: Size, conditions: list[Size], pixel: list[Axis], strides: Shape, first: View | None) -> Tap | None:
+def _tap(
+    number: int, origin: Size, conditions: list[Size], pixel: list[Axis], strides: Shape, first: View | None
+) -> Tap | None:
     """With the largest view that it reads. That starts where its padding ends, or else as near as it can to `first`."""
     lowers, uppers = dict[Axis, Size](), {axis: axis.extent - 1 for axis in pixel}
     for condition in conditions:
@@ -113,7 +115,9 @@ def _with_shared_views(taps: list[Tap], plane: Shape) -> tuple[Tap, ...]:
     def shared(tap: Tap) -> Tap:
         whole = tuple(functools.reduce(sizes.maximum, along) for along in zip(*alike[tap.view.origin], strict=True))
         sides = zip(tap.view.extents, whole, plane, tap.shift, strict=True)
-        is_safe = whole in alike[tap.view.origin] and all(own in (most, size + shift) for own, most, size, shift in sides)
+        is_safe = whole in alike[tap.view.origin] and all(
+            own in (most, size + shift) for own, most, size, shift in sides
+        )
         return dataclasses.replace(tap, view=View(tap.view.origin, whole)) if is_safe else tap
 
     return tuple(map(shared, taps))
