@@ -5,7 +5,7 @@ import pytest
 
 import tensorkiln as tk
 from tensorkiln.backends.cuda.backend import CudaBackend
-from tensorkiln.backends.cuda.chains import Apart, RowBlock
+from tensorkiln.backends.cuda.chains import RowBlock
 from tensorkiln.backends.cuda.gpus import GPUS
 from tensorkiln.dtypes import DType
 from tensorkiln.frontends.onnx import import_model
@@ -112,7 +112,9 @@ def test_codes_are_the_same_together_and_apart(target, monkeypatch):
     (chain,) = chains_of(engine)
     assert members <= set(chain["layers"])
     assert chain["precision"] == "int8"
-    monkeypatch.setattr(RowBlock, "implement", lambda self: Apart(self.kernel, self.gpu).implement())
+    monkeypatch.setattr(
+        RowBlock, "implement", lambda self: CudaBackend(self.gpu).tactics(self.kernel).plain.implement()
+    )
     apart = targets.build_on(target, model, **options)
     assert chains_of(apart)[0]["workspace_bytes"] > 0
     assert_matches(targets.run_guarded(engine, inputs), targets.run_guarded(apart, inputs), 1e-6)

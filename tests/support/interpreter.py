@@ -68,6 +68,8 @@ def _assembly(text, _constraints, tiles, dtype, *_):
     """Reads the few instructions that kernels have in PTX."""
     if "prefetch" in text:
         return None
+    if "shfl" in text:  # Four threads share a row, and a warp has eight rows.
+        return _elementwise(lambda data: data[np.minimum(np.arange(len(data)) + 1, np.arange(len(data)) | 7)])(*tiles)
     if "tanh" in text:
         return _elementwise(np.tanh)(*tiles)
     (tile,), flips = tiles, "0x80808080" in text

@@ -15,7 +15,7 @@ from tensorkiln.backends.cpu.isa import INSTRUCTION_SETS
 from tensorkiln.backends.cuda.backend import CudaBackend
 from tensorkiln.backends.cuda.gpus import GPUS
 from tensorkiln.backends.cuda.triton_compiler import compile_triton
-from tensorkiln.ir.kernels import Chain
+from tensorkiln.ir.kernels import Joint
 from tensorkiln.plan.schema import Target
 from tensorkiln.runtime import cpu
 from tensorkiln.runtime.cuda import driver
@@ -82,7 +82,7 @@ def pick_tactics(monkeypatch, pick):
 
         def tactics(self, kernel):
             choices = offer(self, kernel)
-            if isinstance(kernel, Chain):  # With its plain tactic alone, it would never be made.
+            if isinstance(kernel, Joint):  # With its plain tactic alone, it would never be made.
                 return Choices(choices.plain, choices.others and [pick(choices.others)])
             return Choices(pick([choices.plain, *choices.others]))
 

@@ -1,7 +1,8 @@
 """Gluon for the interpreter: roles that take turns, barriers, tensor maps and products that finish late.
 
 Layouts are ignored. A role runs until it blocks or signals, and then the last role goes first, so copies land as early
-as the barriers allow. A product fails if its operands change before it is waited for.
+as the barriers allow. A group's own copies land as late as they may. A product fails if its operands change before
+it is waited for.
 """
 
 import math
@@ -12,6 +13,7 @@ import numpy as np
 import triton.language as tl
 from triton.runtime import interpreter
 
+_POISON = 0x7F
 _GRAIN_BYTES = 16
 _LONGEST_BOX_SIDE = 256
 
@@ -33,7 +35,7 @@ class _Shared:
         size = math.prod(shape)
         if memory is None:
             stored = np.dtype(interpreter._get_np_dtype(dtype))
-            memory = np.full(size * stored.itemsize, 0x7F, np.uint8).view(stored)
+            memory = np.full(size * stored.itemsize, _POISON, np.uint8).view(stored)
         self._memory = memory
 
     @property
@@ -49,6 +51,12 @@ class _Shared:
 
     def slice(self, start, rows):
         return _Shared(self.dtype, [rows, *self.shape[1:]], self._memory[start * math.prod(self.shape[1:]) :])
+
+    def load(self, _):
+        return _tile(self.array.copy(), self.dtype)
+
+    def store(self, tile):
+        self.array[...] = tile.handle.data
 
     def permute(self, order):
         return _Shared(self.dtype, self.shape, self._memory, order)
@@ -70,11 +78,18 @@ class _Barriers(list):
         return self[_number(place)]
 
 
+class _Own(threading.local):
+    """What a role has under way. Its copies are in sets, of which the last is still open."""
+
+    def __init__(self):
+        self.products, self.copies = [], [[]]
+
+
 class _Roles:
     """Threads, of which one runs at a time."""
 
     def __init__(self):
-        self._own = threading.local()
+        self._own = _Own()
 
     def run(self, calls, *_):
         self._turns = [threading.Semaphore(0) for _ in calls]
@@ -94,13 +109,17 @@ class _Roles:
         """This role's that are under way."""
         return self._own.products
 
+    @property
+    def copies(self):
+        return self._own.copies
+
     def pause(self, until=lambda: True):
         self._is_ready[self._own.number] = until
         self._pass_on()
         self._take_turn()
 
     def _play(self, number, function, arguments):
-        self._own.number, self._own.products = number, []
+        self._own.number = number
         try:
             self._take_turn()
             with np.errstate(all="ignore"):
@@ -178,15 +197,27 @@ def gluon_names(as_float):
                 assert operand.array.tobytes() == before.tobytes(), "an operand was overwritten"
         return totals if len(totals) > 1 else totals[0]
 
+    def start_copy(target, pointers, mask):
+        loaded = tl.load(pointers) if mask is None else tl.load(pointers, mask, other=0.0)
+        roles.copies[-1].append((target, loaded))
+        target.array.view(np.uint8)[...] = _POISON
+
+    def finish_copies(under_way):
+        while len(roles.copies) - 1 > under_way:
+            for target, loaded in roles.copies.pop(0):
+                target.store(loaded)
+
     def ignored(*_):
         return None
 
     layouts = ("NVMMASharedLayout", "NVMMADistributedLayout", "DistributedLinearLayout", "SliceLayout")
-    layouts += ("DotOperandLayout",)
+    layouts += ("DotOperandLayout", "BlockedLayout", "SwizzledSharedLayout")
     gl = types.SimpleNamespace(
         **dict.fromkeys(layouts, ignored),
         constexpr=None,
         static_range=range,
+        thread_barrier=ignored,
+        join=lambda *tiles: _tile(np.stack([tile.handle.data for tile in tiles], -1), tiles[0].dtype),
         allocate_shared_memory=allocate,
         warp_specialize=roles.run,
         full=lambda shape, value, dtype, _=None: tl.full(shape, value, dtype),
@@ -205,7 +236,13 @@ def gluon_names(as_float):
         wait=lambda barrier, parity: roles.pause(lambda: barrier.phase % 2 != _number(parity)),
     )
     hopper = types.SimpleNamespace(
-        warpgroup_mma=multiply, warpgroup_mma_wait=finish_products, warpgroup_mma_init=lambda total: total
+        warpgroup_mma=multiply,
+        warpgroup_mma_wait=finish_products,
+        warpgroup_mma_init=lambda total: total,
+        fence_async_shared=ignored,
     )
     tma = types.SimpleNamespace(make_tensor_descriptor=_TensorMap, async_copy_global_to_shared=copy)
-    return {"gl": gl, "mbarrier": mbarrier, "hopper": hopper, "tma": tma}
+    async_copy = types.SimpleNamespace(
+        async_copy_global_to_shared=start_copy, commit_group=lambda: roles.copies.append([]), wait_group=finish_copies
+    )
+    return {"async_copy": async_copy, "gl": gl, "mbarrier": mbarrier, "hopper": hopper, "tma": tma}

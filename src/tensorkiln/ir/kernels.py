@@ -181,30 +181,27 @@ class Contraction(Kernel):
 
 
 @dataclass(frozen=True)
-class Chain(Kernel):
-    """Products with weights over the same rows `m`, which hand their results on without a trip through memory.
+class Joint(Kernel):
+    """Kernels that hand their results on without a trip through memory. The first is a product with weights.
 
-    The `head` makes the left operand of the `side` or the `body`. The body's epilogue reads the side's result at its
-    own element, and its result is the left operand of the `tail`. Results that nothing else reads are `hidden`: the
-    members number those slots on from the chain's.
+    Results that nothing else reads are `hidden`: the members number those slots on from the joint kernel's own.
     """
 
-    head: Contraction | None
-    side: Contraction | None
-    body: Contraction
-    tail: Contraction | None
+    @property
+    def members(self) -> tuple[Kernel, ...]:
+        raise NotImplementedError
 
     @property
-    def members(self) -> tuple[Contraction, ...]:
-        return tuple(filter(None, (self.head, self.side, self.body, self.tail)))
+    def products(self) -> list[Contraction]:
+        return [member for member in self.members if isinstance(member, Contraction)]
 
     @property
     def hidden(self) -> tuple[Slot, ...]:
-        return self.body.slots[len(self.slots) :]
+        return self.members[0].slots[len(self.slots) :]
 
     @property
     def arithmetic(self) -> Arithmetic:
-        return self.body.arithmetic
+        return self.products[0].arithmetic
 
     @property
     def stores(self) -> tuple[Store, ...]:
@@ -212,7 +209,7 @@ class Chain(Kernel):
 
     @property
     def all_axes(self) -> tuple[Axis, ...]:
-        return (self.body.m, *(axis for member in self.members for axis in (member.n, member.tap, member.k)))
+        return (self.products[0].m, *(axis for own in self.products for axis in (own.n, own.tap, own.k)))
 
     @property
     def expressions(self) -> tuple[Scalar, ...]:
@@ -222,13 +219,51 @@ class Chain(Kernel):
     def loads(self) -> list[Load]:
         return [load for load in super().loads if load.buffer < len(self.slots)]
 
+    @property
+    def _form(self) -> object:
+        return [member.fingerprint for member in self.members]
+
+
+@dataclass(frozen=True)
+class Chain(Joint):
+    """Products over the same rows `m`. The `head` makes the left operand of the `side` or the `body`. The body's
+    epilogue reads the side's result at its own element, and its result is the left operand of the `tail`.
+    """
+
+    head: Contraction | None
+    side: Contraction | None
+    body: Contraction
+    tail: Contraction | None
+
+    @property
+    def members(self) -> tuple[Kernel, ...]:
+        return tuple(filter(None, (self.head, self.side, self.body, self.tail)))
+
+    @property
+    def middle(self) -> list[Contraction]:
+        return [member for member in (self.side, self.body) if member]
+
     def is_fed(self, member: Contraction) -> bool:
         """Whether the head makes its left operand."""
         return self.head is not None and member.left.buffer == self.head.store.buffer
 
+
+@dataclass(frozen=True)
+class Pooled(Joint):
+    """A convolution, and a pool that takes the maxima of its results in windows that lie two pixels apart."""
+
+    product: Contraction
+    pool: LoopKernel
+    """Its axes end with the height, the width and the channel."""
+    plane: tuple[int, int]
+    """The height and width of the convolution's result."""
+    window: tuple[int, int]
+    padding: tuple[int, int]
+    """Above and to the left. No window holds padding alone."""
+
     @property
-    def _form(self) -> object:
-        return [member and member.fingerprint for member in (self.head, self.side, self.body, self.tail)]
+    def members(self) -> tuple[Kernel, ...]:
+        return self.product, self.pool
 
 
 @dataclass(frozen=True)

@@ -1,17 +1,18 @@
-"""Finding the products in a routine that could run as one kernel, and joining them. The tuner decides which do."""
+"""Finding the products and pools in a routine that could run as one kernel, and joining them. The tuner picks."""
 
 from __future__ import annotations
 
 import collections
 import dataclasses
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from tensorkiln.ir import scalars, sizes
-from tensorkiln.ir.kernels import Chain, Contraction
+from tensorkiln.ir.kernels import Chain, Contraction, Joint, Kernel, LoopKernel, Pooled, Slot
 from tensorkiln.ir.scalars import Load, Scalar, Store
 from tensorkiln.ir.steps import Buffer, Call, Routine, Step, buffers_of
+from tensorkiln.passes.pools import max_pool_of
 
 CHAIN = "chain"
 """The kind of call that this makes."""
@@ -32,6 +33,7 @@ def linkages(routine: Routine) -> Iterator[Linkage]:
     """They may overlap."""
     finder = _Finder(routine)
     for body in finder.products:
+        yield from finder.pooled(body)
         for side, tail in itertools.product((None, *finder.sides(body)), (None, *finder.tails(body))):
             fed = [place for place in (side, body) if place is not None]
             for head in (None, *dict.fromkeys(head for place in fed for head in finder.heads(place))):
@@ -105,17 +107,26 @@ class _Finder:
             or not self._has_only_links(head, side, body, tail)
         ):
             return None
-        slots = {buffer: slot for call in calls for buffer, slot in zip(call.buffers, call.kernel.slots, strict=True)}
-        buffers = [buffer for buffer in slots if buffer not in hidden]
-        numbers = {buffer: number for number, buffer in enumerate(buffers + hidden)}
-        all_slots = tuple(slots[buffer] for buffer in numbers)
-        members = {
-            place: dataclasses.replace(_renumbered(*self.products[place], numbers), slots=all_slots) for place in places
-        }
+        buffers, slots, kernels = _on_shared_slots(calls, hidden)
+        members = {place: own for place, own in zip(places, kernels, strict=True) if isinstance(own, Contraction)}
         first, beside, last = (None if place is None else members[place] for place in (head, side, tail))
-        kernel = Chain(all_slots[: len(buffers)], members[places[-1]].store, first, beside, members[body], last)
-        layers = tuple(dict.fromkeys(layer for call in calls for layer in call.layers))
-        return dataclasses.replace(calls[-1], kernel=kernel, buffers=tuple(buffers), layers=layers, kind=CHAIN)
+        return _call(Chain(slots, kernels[-1].store, first, beside, members[body], last), buffers, calls)
+
+    def pooled(self, place: int) -> Iterator[Linkage]:
+        call, _ = self.products[place]
+        last = max(self._users[call.written])
+        if call.written in self._ports or len(self._users[call.written]) != 2 or not 0 < last - place < _REACH:
+            return
+        taker = self._steps[last]
+        if not (isinstance(taker, Call) and isinstance(taker.kernel, LoopKernel) and taker.kernel.folds):
+            return
+        if taker.is_timeable and taker.written not in call.buffers and self._can_move(place, last, [place]):
+            buffers, slots, (product, pool) = _on_shared_slots([call, taker], [call.written])
+            assert isinstance(product, Contraction)
+            assert isinstance(pool, LoopKernel)
+            if geometry := max_pool_of(product, pool):
+                kernel = Pooled(slots, pool.store, product, pool, *geometry)
+                yield Linkage((place, last), last, _call(kernel, buffers, [call, taker]))
 
     def _can_move(self, place: int, to: int, members: Sequence[int]) -> bool:
         call, _ = self.products[place]
@@ -152,14 +163,35 @@ def _epilogue_loads(kernel: Contraction) -> Iterator[Load]:
     return (node for node in scalars.walk(kernel.store.value) if isinstance(node, Load))
 
 
-def _renumbered(call: Call, kernel: Contraction, numbers: Mapping[Buffer, int]) -> Contraction:
+def _call(kernel: Joint, buffers: tuple[Buffer, ...], members: Sequence[Call]) -> Call:
+    layers = tuple(dict.fromkeys(layer for call in members for layer in call.layers))
+    return dataclasses.replace(members[-1], kernel=kernel, buffers=buffers, layers=layers, kind=CHAIN)
+
+
+def _on_shared_slots(
+    calls: Sequence[Call], hidden: Sequence[Buffer]
+) -> tuple[tuple[Buffer, ...], tuple[Slot, ...], list[Kernel]]:
+    """The buffers that are not hidden, their slots, and the calls' kernels over those slots and then the hidden."""
+    slots = {buffer: slot for call in calls for buffer, slot in zip(call.buffers, call.kernel.slots, strict=True)}
+    shown = tuple(buffer for buffer in slots if buffer not in hidden)
+    numbers = {buffer: number for number, buffer in enumerate((*shown, *hidden))}
+    all_slots = tuple(slots[buffer] for buffer in numbers)
+    kernels = [_renumbered(call.kernel, all_slots, [numbers[own] for own in call.buffers]) for call in calls]
+    return shown, all_slots[: len(shown)], kernels
+
+
+def _renumbered(kernel: Kernel, slots: tuple[Slot, ...], numbers: Sequence[int]) -> Kernel:
     def moved(load: Load) -> Load:
-        return dataclasses.replace(rewriter.load(load), buffer=numbers[call.buffers[load.buffer]])
+        return dataclasses.replace(rewriter.load(load), buffer=numbers[load.buffer])
 
     def replace(node: Scalar) -> Scalar | None:
+        if isinstance(node, scalars.Fold):
+            return dataclasses.replace(node, body=rewriter.scalar(node.body))
         return moved(node) if isinstance(node, Load) else None
 
     rewriter = scalars.Substitution({}, replace=replace)
     address = moved(kernel.store.address)
     store = Store(address.buffer, address.offset, rewriter.scalar(kernel.store.value), address.conditions)
-    return dataclasses.replace(kernel, store=store, left=moved(kernel.left), right=moved(kernel.right))
+    if isinstance(kernel, Contraction):
+        kernel = dataclasses.replace(kernel, left=moved(kernel.left), right=moved(kernel.right))
+    return dataclasses.replace(kernel, slots=slots, store=store)

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 
 from tensorkiln.dtypes import DType
 from tensorkiln.ir import sizes
-from tensorkiln.ir.kernels import AttentionKernel, Chain, Contraction, Kernel, Slot
+from tensorkiln.ir.kernels import AttentionKernel, Contraction, Joint, Kernel, Slot
 from tensorkiln.ir.primitives import Arithmetic
 from tensorkiln.ir.steps import Call, Landing, Routine
 from tensorkiln.tuning.selector import KernelInfo, OperandInfo, Phase
@@ -18,7 +18,7 @@ def title(kind: str, layers: Sequence[str]) -> str:
 
 
 def precision_of(kernel: Kernel) -> str:
-    if isinstance(kernel, Contraction | AttentionKernel | Chain):
+    if isinstance(kernel, Contraction | AttentionKernel | Joint):
         return repr(kernel.arithmetic)
     # The codes that it reads, or else the narrowest floats that it reads or writes. It computes with 32 bits or more.
     codes: list[DType] = [

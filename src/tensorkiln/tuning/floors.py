@@ -7,22 +7,22 @@ import math
 
 from tensorkiln.backends.base import Backend
 from tensorkiln.ir import sizes
-from tensorkiln.ir.kernels import AttentionKernel, Chain, Contraction, Kernel
+from tensorkiln.ir.kernels import AttentionKernel, Contraction, Joint, Kernel
 from tensorkiln.plan.schema import Work
 
 
 def work_of(kernel: Kernel, backend: Backend) -> Work:
     moved_bytes = _moved_bytes(kernel)
     multiply_adds, floor_us = 0, moved_bytes / backend.peak_bytes_a_microsecond
-    if isinstance(kernel, Contraction | AttentionKernel | Chain):
+    if isinstance(kernel, Contraction | AttentionKernel | Joint):
         multiply_adds = _multiply_adds(kernel)
         floor_us = max(floor_us, multiply_adds / backend.peak_macs_a_microsecond(kernel.arithmetic))
     return Work(multiply_adds, moved_bytes, round(floor_us, 3))
 
 
-def _multiply_adds(kernel: Contraction | AttentionKernel | Chain) -> int:
-    if isinstance(kernel, Chain):
-        return sum(map(_multiply_adds, kernel.members))
+def _multiply_adds(kernel: Contraction | AttentionKernel | Joint) -> int:
+    if isinstance(kernel, Joint):
+        return sum(map(_multiply_adds, kernel.products))
     *outer, depth, width = kernel.typical_extents
     return math.prod(outer) * (depth * width if isinstance(kernel, Contraction) else depth + width)
 

@@ -8,15 +8,18 @@ from dataclasses import dataclass
 from tensorkiln.backends.base import Backend, Binary, Choices, Linked, Source
 from tensorkiln.backends.cuda import triton_compiler
 from tensorkiln.backends.cuda.attention import attention_tactics
-from tensorkiln.backends.cuda.chains import chain_tactics
+from tensorkiln.backends.cuda.chains import row_block_tactics
 from tensorkiln.backends.cuda.gpus import CYCLES_A_MICROSECOND, GPUS, Gpu
+from tensorkiln.backends.cuda.joints import Apart
 from tensorkiln.backends.cuda.loops import loop_tactics
 from tensorkiln.backends.cuda.products import product_tactics
 from tensorkiln.backends.cuda.resident import resident_tactics
 from tensorkiln.backends.cuda.specialised import specialised_tactics
 from tensorkiln.backends.cuda.specialised_attention import specialised_attention_tactics
+from tensorkiln.backends.cuda.specialised_chains import specialised_chain_tactics
+from tensorkiln.backends.cuda.stems import stem_tactics
 from tensorkiln.dtypes import DType
-from tensorkiln.ir.kernels import AttentionKernel, Chain, Contraction, Kernel, LoopKernel
+from tensorkiln.ir.kernels import AttentionKernel, Chain, Contraction, Joint, Kernel, LoopKernel, Pooled
 from tensorkiln.ir.primitives import Arithmetic
 from tensorkiln.passes.traits import Rates, Traits
 from tensorkiln.plan.schema import Entry, Target
@@ -100,8 +103,12 @@ class CudaBackend(Backend):
                 tiles.plain,
                 [*tiles.others, *resident_tactics(kernel, self.gpu), *specialised_tactics(kernel, self.gpu)],
             )
-        if isinstance(kernel, Chain):
-            return chain_tactics(kernel, self.gpu)
+        if isinstance(kernel, Joint):
+            apart = Apart(kernel, tuple(self.tactics(member).plain for member in kernel.members))
+            if isinstance(kernel, Pooled):
+                return Choices(apart, list(stem_tactics(kernel, self.gpu)))
+            assert isinstance(kernel, Chain)
+            return Choices(apart, [*row_block_tactics(kernel, self.gpu), *specialised_chain_tactics(kernel, self.gpu)])
         if isinstance(kernel, AttentionKernel):
             blocks = attention_tactics(kernel, self.gpu)
             return Choices(blocks.plain, [*blocks.others, *specialised_attention_tactics(kernel, self.gpu)])

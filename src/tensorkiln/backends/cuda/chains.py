@@ -3,22 +3,22 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from tensorkiln.backends.base import Choices, Implementation, Tactic
+from tensorkiln.backends.base import Implementation, Tactic
 from tensorkiln.backends.cuda.gpus import CYCLES_A_MICROSECOND, Gpu
+from tensorkiln.backends.cuda.joints import as_operand, epilogue, held
 from tensorkiln.backends.cuda.loops import power_of_two_from
-from tensorkiln.backends.cuda.products import BlockTile, least_depth, operand, plain_tile, prefetch_weights, weights
+from tensorkiln.backends.cuda.products import BlockTile, least_depth, operand, prefetch_weights, weights
 from tensorkiln.backends.cuda.triton_printer import TritonPrinter, dot
 from tensorkiln.backends.printer import Operand
-from tensorkiln.dtypes import DType
 from tensorkiln.ir import scalars, sizes
 from tensorkiln.ir.kernels import Chain, Contraction
-from tensorkiln.ir.scalars import Accumulator, Load, Scalar, Store, Substitution
+from tensorkiln.ir.scalars import Load, Store
 from tensorkiln.ir.sizes import Size
 
-_SHAPES = ((32, 4), (64, 4), (128, 4), (128, 8), (256, 8))
+_SHAPES = ((32, 4), (64, 4), (128, 4), (128, 8))
 """Rows and warps."""
 _DEPTH_BYTES = 128
 _MOST_TILE_REGISTERS = 224
@@ -28,61 +28,25 @@ _Spans = Sequence[tuple[int, int]]
 """The start and width of each of the tiles that lie side by side along an axis."""
 
 
-def chain_tactics(kernel: Chain, gpu: Gpu) -> Choices:
-    return Choices(Apart(kernel, gpu), list(_row_blocks(kernel, gpu)))
-
-
-def _row_blocks(kernel: Chain, gpu: Gpu) -> Iterator[Tactic]:
+def row_block_tactics(kernel: Chain, gpu: Gpu) -> Iterator[Tactic]:
     _, m, n, _, _ = kernel.body.typical_extents
     least = least_depth(kernel.arithmetic)
-    sweeps = all(member.tap.extent == 1 for member in (kernel.side, kernel.body) if member)
+    sweeps = all(member.tap.extent == 1 for member in kernel.middle)
     spreads = kernel.head is None and kernel.tail is None
-    for (rows, warps), columns, stages, spread in itertools.product(_SHAPES, (16, 32, 64, 128), (2, 3, 4), (0, 1)):
-        is_snug = rows <= max(power_of_two_from(m), 32) and least <= columns <= max(power_of_two_from(n), least)
-        if is_snug and (spreads if spread else sweeps):
-            tactic = RowBlock(kernel, gpu, rows, columns, warps, stages, bool(spread))
-            if tactic.tile_registers <= _MOST_TILE_REGISTERS and tactic.shared_bytes <= gpu.shared_bytes:
+    depths = [(2, 2), (3, 2), (3, 3), (4, 3)] if kernel.head else [(2, 2), (3, 3)]
+    depths = depths * sweeps + [(3, 0), (4, 0)] * spreads
+    for (rows, warps), columns, stages in itertools.product(_SHAPES, (16, 32, 64, 128), depths):
+        if rows <= max(power_of_two_from(m), 32) and min(n, 32) <= columns <= max(power_of_two_from(n), least):
+            tactic = RowBlock(kernel, gpu, rows, columns, warps, *stages)
+            fits = tactic.tile_registers <= _MOST_TILE_REGISTERS and tactic.shared_bytes <= gpu.shared_bytes
+            if fits and columns >= least:
                 yield tactic
-
-
-@dataclass(frozen=True)
-class Apart(Tactic):
-    """The members one after another, with what passes between them in the workspace."""
-
-    family = "chains"
-    kernel: Chain
-    gpu: Gpu
-
-    @property
-    def settings(self) -> str:
-        return "apart"
-
-    def estimate_us(self) -> float:
-        return sum(plain_tile(member, self.gpu).estimate_us() for member in self.kernel.members)
-
-    def implement(self) -> Implementation:
-        parts = [plain_tile(member, self.gpu).implement() for member in self.kernel.members]
-        return Implementation(
-            tuple(invocation for part in parts for invocation in part.invocations),
-            {slot: packing for part in parts for slot, packing in part.packings.items()},
-            self.kernel.hidden,
-        )
-
-
-@dataclass(frozen=True, eq=False)
-class _Held(Scalar):
-    """A tile that the block has computed."""
-
-    name: str
-
-    def _identity(self) -> str:
-        return self.name
 
 
 @dataclass(frozen=True)
 class RowBlock(Tactic):
     """A block makes all of the head's results for its `rows`, and then the body's, `columns` at a time. It adds what
-    each such chunk gives to the tail's sums. With `spread`, each chunk has a block of its own.
+    each such chunk gives to the tail's sums. With no `chunk_stages`, each chunk has a block of its own.
     """
 
     family = "chains"
@@ -92,11 +56,15 @@ class RowBlock(Tactic):
     columns: int
     warps: int
     stages: int
-    spread: bool
+    chunk_stages: int
+
+    @property
+    def spread(self) -> bool:
+        return not self.chunk_stages
 
     @property
     def settings(self) -> str:
-        return f"{self.rows}x{self.columns}-w{self.warps}-s{self.stages}" + "-spread" * self.spread
+        return f"{self.rows}x{self.columns}-w{self.warps}-s{self.stages}-c{self.chunk_stages}"
 
     @property
     def kin(self) -> str:
@@ -105,10 +73,6 @@ class RowBlock(Tactic):
     @property
     def _itemsize(self) -> int:
         return self.kernel.arithmetic.operands.itemsize
-
-    @property
-    def _middle(self) -> list[Contraction]:
-        return [member for member in (self.kernel.side, self.kernel.body) if member]
 
     def _spans(self, extent: Size) -> _Spans:
         """One or two, as their widths must be powers of two."""
@@ -137,7 +101,7 @@ class RowBlock(Tactic):
     def tile_registers(self) -> int:
         """For each thread, at the worse of the two loops."""
         head, tail = (self._tile(member).columns if member else 0 for member in (self.kernel.head, self.kernel.tail))
-        chunk = self.columns * (len(self._middle) + self._itemsize / 4)
+        chunk = self.columns * (len(self.kernel.middle) + self._itemsize / 4)
         return int(max(head, head * self._itemsize / 4 + chunk + tail) * self.rows / (32 * self.warps))
 
     @property
@@ -152,23 +116,24 @@ class RowBlock(Tactic):
         )
 
     @property
-    def _chunk_stages(self) -> int:
-        return min(self.stages, 2 + (self.stages > 3))
-
-    @property
     def shared_bytes(self) -> int:
-        kernel, tiles = self.kernel, [self._tile(member) for member in self._middle]
+        kernel, tiles = self.kernel, [self._tile(member) for member in self.kernel.middle]
         if self.spread:
             return max(tile.shared_bytes for tile in tiles)
-        held = sum(self.rows * tile.depth for tile in tiles if not kernel.is_fed(tile.kernel)) * self._itemsize
+        lefts = sum(self.rows * tile.depth for tile in tiles if not kernel.is_fed(tile.kernel)) * self._itemsize
         tiles += [self._tile(kernel.tail)] if kernel.tail else []
         area = self.rows * self.columns
         chunk = sum(tile.columns * tile.depth for tile in tiles) * self._itemsize
-        sweeping = held + self._chunk_stages * (chunk + area * self._epilogue_bytes) + area * self._itemsize
+        sweeping = (
+            lefts + self.chunk_stages * chunk + area * ((self.chunk_stages - 1) * self._epilogue_bytes + self._itemsize)
+        )
         return max(sweeping, self._tile(kernel.head).shared_bytes if kernel.head else 0)
 
     def estimate_us(self) -> float:
-        """As for a single product: the largest, softly, of waves of blocks, busy processors, and memory."""
+        """As for a single product: the largest, softly, of waves of blocks, busy processors, and memory.
+
+        The constants were fitted to about 500 timings of residual blocks on an H100.
+        """
         kernel, gpu = self.kernel, self.gpu
         _, m, n, _, _ = kernel.body.typical_extents
         chunks = -(-n // self.columns)
@@ -177,39 +142,40 @@ class RowBlock(Tactic):
         resident = max(min(gpu.shared_bytes // self.shared_bytes, 65536 // registers), 1)
         macs = gpu.macs_a_cycle(kernel.arithmetic) / (3 if gpu.has_warp_group_products and self.rows < 64 else 1)
         busy = waiting = 0.0
-        for member in kernel.members:
+        for member in kernel.products:
             tile, (_, _, own_n, taps, k) = self._tile(member), member.typical_extents
             is_stepped = member is kernel.head or self.spread
             steps = taps * -(-k // tile.depth) if is_stepped else chunks
             multiplying = self.rows * tile.columns * tile.depth / macs
-            loading = (tile.columns + self.rows * is_stepped) * tile.depth * self._itemsize / 56
+            loading = (tile.columns + self.rows * is_stepped) * tile.depth * self._itemsize / 54
             results = self.rows * (self.columns if self.spread else sizes.round_up(own_n, tile.columns))
             accesses = sum(load.buffer < len(kernel.slots) for load in member.loads) - 1 - is_stepped
-            busy += steps * (max(multiplying, loading) + 0.5 * min(multiplying, loading) + 115)
-            busy += results * max(accesses, 1) / 54
-            waiting += 300 + steps * (850 if is_stepped and self.stages < 3 else 100)
+            busy += steps * (max(multiplying, loading) + 0.3 * min(multiplying, loading) + 55)
+            busy += results * max(accesses, 1) / 30
+            stages = self.stages if is_stepped else self.chunk_stages
+            waiting += 270 + steps * (75 if stages > 2 else 800)
         times = (
-            -(-per_processor // resident) * (busy + waiting),
+            -(-per_processor // resident) * (0.9 * busy + waiting),
             per_processor * busy,
-            kernel.typical_bytes / gpu.memory_bytes_a_cycle * (1 + 0.4 / resident),
+            kernel.typical_bytes / gpu.memory_bytes_a_cycle * (1.04 + 0.36 / resident),
         )
         cycles: float = sum(time**5 for time in times) ** 0.2
         return (2800 + cycles) / CYCLES_A_MICROSECOND
 
     def implement(self) -> Implementation:
         kernel, body, printer = self.kernel, self.kernel.body, TritonPrinter(self.kernel, self.gpu)
-        packings = {member.right.buffer: self._tile(member).packing for member in kernel.members}
+        packings = {member.right.buffer: self._tile(member).packing for member in kernel.products}
         chunks = sizes.ceil_divide(body.n.extent, self.columns)
         grid, (down, across) = printer.block(
             (sizes.ceil_divide(body.m.extent, self.rows), chunks if self.spread else 1)
         )
         m = down * self.rows + printer.lanes(self.rows, down=True)
-        for member in kernel.members:
+        for member in kernel.products:
             prefetch_weights(printer, self.gpu, grid, member.right, packings[member.right.buffer])
         printer.wait_for_inputs()
         if self.spread:
             n = across * self.columns + printer.lanes(self.columns, down=False)
-            sums = [self._tile(member).sums(printer, m, [(n, self.columns)])[0] for member in self._middle]
+            sums = [self._tile(member).sums(printer, m, [(n, self.columns)])[0] for member in self.kernel.middle]
             printer.run(self._middle_store(printer, m, n, sums))
         else:
             self._sweep(printer, m, chunks)
@@ -217,25 +183,25 @@ class RowBlock(Tactic):
 
     def _sweep(self, printer: TritonPrinter, m: Size, chunks: Size) -> None:
         kernel, tail = self.kernel, self.kernel.tail
-        lefts = [self._loaded(printer, member, m) for member in self._middle if not kernel.is_fed(member)]
+        lefts = [self._loaded(printer, member, m) for member in kernel.middle if not kernel.is_fed(member)]
         made = self._head(printer, kernel.head, m) if kernel.head else []
-        lefts = [made if kernel.is_fed(member) else lefts.pop(0) for member in self._middle]
+        lefts = [made if kernel.is_fed(member) else lefts.pop(0) for member in self.kernel.middle]
         spans = _columns(printer, self._spans(tail.n.extent)) if tail else []
         totals = [printer.variable(0, kernel.arithmetic.sums, (self.rows, width)) for _, width in spans]
-        with printer.loop(chunks, self._chunk_stages) as chunk:
+        with printer.loop(chunks, self.chunk_stages) as chunk:
             n, k = (chunk * self.columns + printer.lanes(self.columns, down=side) for side in (False, True))
-            sums = [self._chunk(printer, member, own, n) for member, own in zip(self._middle, lefts, strict=True)]
+            sums = [self._chunk(printer, member, own, n) for member, own in zip(kernel.middle, lefts, strict=True)]
             store = self._middle_store(printer, m, n, sums)
             if store.buffer < len(kernel.slots):
                 printer.run(store)
             if tail:
-                left = _as_operand(printer, kernel.body, store, n, sums[-1].shape)
+                left = as_operand(printer, kernel.body, store, n, sums[-1].shape)
                 for (own_n, width), total in zip(spans, totals, strict=True):
                     right = weights(printer, tail, self._tile(tail).packing, (0, own_n, 0, k), self.columns, width)
                     printer.write(f"{total} = {dot(kernel.arithmetic, left, right, total)}")
         for (own_n, _), total in zip(spans, totals, strict=True):
             assert tail is not None
-            printer.run(_epilogue(printer, tail, m, own_n, total))
+            printer.run(epilogue(printer, tail, m, own_n, total))
 
     def _loaded(self, printer: TritonPrinter, member: Contraction, m: Size) -> list[Operand]:
         return [
@@ -246,7 +212,7 @@ class RowBlock(Tactic):
     def _head(self, printer: TritonPrinter, head: Contraction, m: Size) -> list[Operand]:
         spans = _columns(printer, self._spans(head.n.extent))
         return [
-            _as_operand(printer, head, _epilogue(printer, head, m, n, total), n, total.shape)
+            as_operand(printer, head, epilogue(printer, head, m, n, total), n, total.shape)
             for (n, _), total in zip(spans, self._tile(head).sums(printer, m, spans), strict=True)
         ]
 
@@ -260,41 +226,11 @@ class RowBlock(Tactic):
         return total[0]
 
     def _middle_store(self, printer: TritonPrinter, m: Size, n: Size, sums: Sequence[Operand]) -> Store:
-        side, held = self.kernel.side, {}
+        side, beside = self.kernel.side, {}
         if side is not None:
-            held[side.store.buffer] = _held(printer, printer.scalar(_epilogue(printer, side, m, n, sums[0]).value))
-        return _epilogue(printer, self.kernel.body, m, n, sums[-1], held)
+            beside[side.store.address] = held(printer, printer.scalar(epilogue(printer, side, m, n, sums[0]).value))
+        return epilogue(printer, self.kernel.body, m, n, sums[-1], beside)
 
 
 def _columns(printer: TritonPrinter, spans: _Spans) -> list[tuple[Size, int]]:
     return [(start + printer.lanes(width, down=False), width) for start, width in spans]
-
-
-def _held(printer: TritonPrinter, tile: Operand) -> Scalar:
-    node = _Held(tile.dtype, tile.text)
-    printer.bind(node, tile)
-    return node
-
-
-def _epilogue(
-    printer: TritonPrinter, member: Contraction, m: Size, n: Size, total: Operand, held: Mapping[int, Scalar] = {}
-) -> Store:
-    """The member's store for one tile. `held` takes the place of what it loads from some slots."""
-
-    def replace(node: Scalar) -> Scalar | None:
-        if isinstance(node, Accumulator):
-            return _held(printer, total)
-        return held.get(node.buffer) if isinstance(node, Load) else None
-
-    printer.round_as(member)
-    limits = {member.m: member.m.extent - 1 - m, member.n: member.n.extent - 1 - n}
-    return Substitution({member.m: m, member.n: n}, limits, replace).store(member.store)
-
-
-def _as_operand(printer: TritonPrinter, member: Contraction, store: Store, n: Size, shape: tuple[int, ...]) -> Operand:
-    """Beyond the last column the next product's weights are zeros, which would not cancel a NaN."""
-    value, inside = store.value, scalars.unproved([member.n.extent - 1 - n])
-    if inside and value.dtype.is_float:
-        real = scalars.cast(value, DType.FLOAT32)
-        value = scalars.cast(scalars.choose(inside, real, scalars.literal(0, real.dtype)), value.dtype)
-    return printer.rounded_for(member.arithmetic, printer.spread(printer.scalar(value), shape))

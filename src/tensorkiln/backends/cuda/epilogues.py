@@ -39,12 +39,13 @@ def run_length(kernel: Kernel, columns: int) -> int:
     return min(VECTOR_BYTES // kernel.store.value.dtype.itemsize, columns // ROW_THREADS)
 
 
-def layout_of_runs(run: int, columns: int) -> str:
-    """Of a slab whose rows stay with the threads that hold their sums."""
+def layout_of_runs(run: int, columns: int, rows: int = SLAB_ROWS) -> str:
+    """Of a slab whose rows stay with the threads that hold their sums, or of half of one, with a row for each."""
     bits = [[0, 1 << bit] for bit in range(columns.bit_length() - 1)]
     first = run.bit_length() - 1
-    registers, lanes = [*bits[:first], [8, 0], *bits[first + 2 :]], [*bits[first : first + 2], [1, 0], [2, 0], [4, 0]]
-    return f"gl.DistributedLinearLayout({registers}, {lanes}, [[16, 0], [32, 0]], [], {[SLAB_ROWS, columns]})"
+    registers = [*bits[:first], *[[8, 0]] * (rows == SLAB_ROWS), *bits[first + 2 :]]
+    lanes, warps = [*bits[first : first + 2], [1, 0], [2, 0], [4, 0]], [[rows // 4, 0], [rows // 2, 0]]
+    return f"gl.DistributedLinearLayout({registers}, {lanes}, {warps}, [], {[rows, columns]})"
 
 
 class Epilogue:

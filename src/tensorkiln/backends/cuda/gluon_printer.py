@@ -27,7 +27,7 @@ BOOKKEEPING_BYTES = 2048
 """Of shared memory, for barriers and for making tensor maps."""
 _GROUP_WARPS = GROUP_THREADS // 32
 _REGISTERS, _MOST_REGISTERS, _LOADER_REGISTERS = 65536, 240, 24
-_MAP_BYTES = 128
+_MAP_BYTES, _VECTOR_BYTES = 128, 16
 _WIDEST_SWIZZLE_BYTES = 128
 _WIDEST_INTEGER_PRODUCT = 128
 
@@ -84,6 +84,13 @@ class GluonPrinter(TritonPrinter):
         invocation = Invocation(Source(plain.source.text, options), plain.grid, plain.arguments)
         return invocation, Slot(DType.UINT8, (self._blocks, self._map_count * _MAP_BYTES))
 
+    def alone(self, grid: Size) -> Invocation:
+        """For blocks of one warp group, with no roles."""
+        plain = self.finish(grid, warps=_GROUP_WARPS)
+        return Invocation(
+            Source(plain.source.text, (("num_warps", _GROUP_WARPS), (GLUON_OPTION, 1))), grid, plain.arguments
+        )
+
     # Roles
 
     @contextlib.contextmanager
@@ -122,6 +129,15 @@ class GluonPrinter(TritonPrinter):
     def own_block(self) -> Size:
         return self._named("block", "tl.program_id(0)", self._blocks)
 
+    def tile_in_turn(self, turn: Size, tiles: Size) -> tuple[Size, Size]:
+        """What `turns` gives in any turn, and what is negative if that is after this block's last."""
+        number = turn * self._blocks + self.own_block()
+        return self._named("tile", self._in_order(self.size(number), self.size(tiles)), tiles), tiles - 1 - number
+
+    def index(self, value: Size, extent: Size) -> Size:
+        """The value, known to lie below `extent`."""
+        return self._named("index", str(self.size(value)), extent)
+
     def _named(self, name: str, expression: str, extent: Size) -> Size:
         """An index below `extent`, computed here."""
         if extent == 1:
@@ -139,6 +155,10 @@ class GluonPrinter(TritonPrinter):
         """Some of the rows of that name, as a tile or a box."""
         layout = _swizzled(dtype := self._shared[name], sizes.high(shape[-1]), len(shape))
         return f"{self.at(name, first // GRAIN_ROWS)}._reinterpret({type_of(dtype)}, {list(shape)}, {layout})"
+
+    def allocate_tiles(self, name: str, dtype: DType, count: int, shape: tuple[int, int]) -> None:
+        """For `start_copy` and `fetch`."""
+        self._allocate(name, dtype, [count, *shape], "gl.SwizzledSharedLayout(1, 1, 1, [1, 0])")
 
     def allocate_barriers(self, name: str, count: int, arrivals: int) -> None:
         self._allocate(name, DType.INT64, [count, 1], "mbarrier.MBarrierLayout()")
@@ -165,6 +185,30 @@ class GluonPrinter(TritonPrinter):
 
     def _listed(self, indices: Sequence[Size]) -> str:
         return ", ".join(str(self.size(index)) for index in indices)
+
+    # A warp group's own copies
+
+    def use_layout_for_copying(self, dtype: DType, depth: int) -> None:
+        vector = _VECTOR_BYTES // dtype.itemsize
+        across = depth // vector
+        self.use_layout(f"gl.BlockedLayout([1, {vector}], [{32 // across}, {across}], [{_GROUP_WARPS}, 1], [1, 0])")
+
+    def start_copy(self, load: Load, target: str, shape: tuple[int, int]) -> None:
+        pointer, mask = self._access(load)
+        self.write(f"async_copy.async_copy_global_to_shared({target}, {self.spread(pointer, shape)}, {mask})")
+
+    def end_set_of_copies(self) -> None:
+        self.write("async_copy.commit_group()")
+
+    def wait_for_copies(self, unfinished_sets: int) -> None:
+        self.write(f"async_copy.wait_group({unfinished_sets})")
+
+    def fetch(self, source: str, dtype: DType, shape: tuple[int, int]) -> Operand:
+        return self.current(Operand(f"{source}.load({self._layout})", dtype, shape))
+
+    def synchronise(self) -> None:
+        """The group's threads wait for each other."""
+        self.write("gl.thread_barrier()")
 
     # Tensor cores
 

@@ -101,7 +101,7 @@ def _gluon_names() -> dict[str, Any]:
     from triton.experimental.gluon import language
     from triton.experimental.gluon.language.nvidia import hopper
 
-    modules = {name: getattr(hopper, name) for name in ("mbarrier", "tma")}
+    modules = {name: getattr(hopper, name) for name in ("async_copy", "mbarrier", "tma")}
     return {"jit": gluon.jit, "gl": language, "hopper": hopper, **modules}
 
 

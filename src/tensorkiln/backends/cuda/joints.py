@@ -1,0 +1,79 @@
+"""What the tactics for joint kernels share: the plain one, and a member's epilogue on a tile that is at hand."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from tensorkiln.backends.base import Implementation, Tactic
+from tensorkiln.backends.cuda.triton_printer import TritonPrinter
+from tensorkiln.backends.printer import Operand
+from tensorkiln.dtypes import DType
+from tensorkiln.ir import scalars
+from tensorkiln.ir.kernels import Contraction, Joint
+from tensorkiln.ir.scalars import Accumulator, Load, Scalar, Store, Substitution
+from tensorkiln.ir.sizes import Size
+
+
+@dataclass(frozen=True)
+class Apart(Tactic):
+    """The members one after another, with what passes between them in the workspace."""
+
+    family = "chains"
+    kernel: Joint
+    tactics: tuple[Tactic, ...]
+    """The members' plain ones."""
+
+    @property
+    def settings(self) -> str:
+        return "apart"
+
+    def estimate_us(self) -> float:
+        return sum(tactic.estimate_us() for tactic in self.tactics)
+
+    def implement(self) -> Implementation:
+        parts = [tactic.implement() for tactic in self.tactics]
+        return Implementation(
+            tuple(invocation for part in parts for invocation in part.invocations),
+            {slot: packing for part in parts for slot, packing in part.packings.items()},
+            self.kernel.hidden,
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class _Held(Scalar):
+    name: str
+
+    def _identity(self) -> str:
+        return self.name
+
+
+def held(printer: TritonPrinter, tile: Operand) -> Scalar:
+    """An expression that stands for a tile which the block has computed."""
+    node = _Held(tile.dtype, tile.text)
+    printer.bind(node, tile)
+    return node
+
+
+def epilogue(
+    printer: TritonPrinter, member: Contraction, m: Size, n: Size, total: Operand, loaded: Mapping[Load, Scalar] = {}
+) -> Store:
+    """The member's store for one tile of sums. `loaded` takes the place of some of its loads."""
+
+    def replace(node: Scalar) -> Scalar | None:
+        if isinstance(node, Accumulator):
+            return held(printer, total)
+        return loaded.get(node) if isinstance(node, Load) else None
+
+    printer.round_as(member)
+    limits = {member.m: member.m.extent - 1 - m, member.n: member.n.extent - 1 - n}
+    return Substitution({member.m: m, member.n: n}, limits, replace).store(member.store)
+
+
+def as_operand(printer: TritonPrinter, member: Contraction, store: Store, n: Size, shape: tuple[int, ...]) -> Operand:
+    """Beyond the last column the next product's weights are zeros, which would not cancel a NaN."""
+    value, inside = store.value, scalars.unproved([member.n.extent - 1 - n])
+    if inside and value.dtype.is_float:
+        real = scalars.cast(value, DType.FLOAT32)
+        value = scalars.cast(scalars.choose(inside, real, scalars.literal(0, real.dtype)), value.dtype)
+    return printer.rounded_for(member.arithmetic, printer.spread(printer.scalar(value), shape))
