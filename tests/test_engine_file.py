@@ -1,4 +1,4 @@
-"""The engine file: its layout, its checks, and the arena and dependencies that it plans."""
+"""The engine file: its layout, its checks, and the arena that it plans."""
 
 import itertools
 import json
@@ -16,8 +16,7 @@ from hypothesis import strategies as st
 import tensorkiln as tk
 from tensorkiln.plan import memory
 from tensorkiln.plan.archive import read_engine
-from tensorkiln.plan.hazards import Access, dependencies
-from tensorkiln.plan.schema import FORMAT_VERSION, Region
+from tensorkiln.plan.schema import FORMAT_VERSION
 from tests.support import targets
 from tests.support.fake_driver import FakeDriver
 from tests.support.onnx_models import assert_matches, small_network
@@ -146,14 +145,6 @@ def test_residuals_leave_room_between_them_for_transformed_tiles():
         lives = [(16, 0, 5), (4, 1, 2), (9, 2, 3), (9, 3, 4), (4, 4, 5)]
         blocks += [memory.Block(size << 10, step + first, step + last) for size, first, last in lives]
     assert memory.plan_arena(blocks)[1] <= 1.12 * memory.peak_live_bytes(blocks)
-
-
-def test_steps_wait_for_their_data_and_for_memory_that_is_used_again():
-    def step(reads, writes):
-        return [Access(Region("arena", offset, 256), offset == writes) for offset in (*reads, writes)]
-
-    branches = [step([], 0), step([0], 256), step([0], 512), step([256, 512], 0)]
-    assert dependencies(branches) == [[], [0], [0], [0, 1, 2]]
 
 
 def test_a_lazy_load_needs_the_device_only_to_run(install_driver):

@@ -11,7 +11,7 @@ namespace {
 using cuda::Call;
 using Handle = std::shared_ptr<void>;
 
-constexpr int relaxed_capture = 2, most_dynamic_shared_bytes = 8;
+constexpr int relaxed_capture = 2, most_dynamic_shared_bytes = 8, preferred_shared_percent = 9;
 constexpr unsigned non_blocking = 1;
 constexpr cuda::LaunchAttribute programmatic_serialisation{6, 0, {1}};
 
@@ -91,12 +91,13 @@ public:
     }
 
     Function load(const Entry& entry, std::string_view module) override {
-        Handle& loaded = modules_[entry.module];
+        Handle& loaded = modules_[{entry.module, entry.most_shared}];
         // PTX must end in a zero.
         if (!loaded) loaded = create(api.load_module, api.unload_module, std::string(module).c_str());
         void* handle = nullptr;
         api.module_function(&handle, loaded.get(), entry.symbol.c_str());
         api.set_function_attribute(handle, most_dynamic_shared_bytes, static_cast<int>(entry.shared_bytes));
+        if (entry.most_shared) api.set_function_attribute(handle, preferred_shared_percent, 100);
         return {handle, loaded.get(), static_cast<unsigned>(entry.threads), static_cast<unsigned>(entry.shared_bytes)};
     }
 
@@ -104,7 +105,7 @@ public:
 
 private:
     void* context_ = nullptr;
-    std::map<std::string, Handle> modules_;
+    std::map<std::pair<std::string, bool>, Handle> modules_;
 };
 
 // It launches plainly the first time, and from a CUDA graph once it repeats.

@@ -54,6 +54,11 @@ size_t natural(const Json& item) {
     return item.get<size_t>();
 }
 
+bool truth(const Json& item) {
+    require(item.is_boolean(), "a field that should be true or false is not");
+    return item.get<bool>();
+}
+
 std::string words(const Json& item) {
     require(item.is_string(), "a field that should be text is not");
     return item.get<std::string>();
@@ -112,14 +117,18 @@ Region region(const Json& item) {
 }
 
 Entry entry(const Json& item) {
-    Entry entry{{}, {}, natural(at(item, "offset")), natural(at(item, "threads")), natural(at(item, "shared_bytes"))};
+    Entry entry{};
     entry.module = "kernels/" + words(at(item, "module"));
     entry.symbol = words(at(item, "symbol"));
+    entry.offset = natural(at(item, "offset"));
+    entry.threads = natural(at(item, "threads"));
+    entry.shared_bytes = natural(at(item, "shared_bytes"));
+    entry.most_shared = truth(at(item, "most_shared"));
     return entry;
 }
 
 Argument argument(const Json& item) {
-    return {one_of<Argument::Type>(at(item, "type"), {"buffer", "null", "int32", "int64"}), natural(at(item, "value"))};
+    return {one_of<Argument::Type>(at(item, "type"), {"buffer", "null", "int32", "int64", "waits"}), natural(at(item, "value"))};
 }
 
 Operand operand(const Json& item) {
@@ -173,9 +182,8 @@ Step step(const Json& item) {
     enum class Kind { launch, check, read, assign, jump, plugin };
     switch (one_of<Kind>(at(item, "step"), {"launch", "check", "read", "assign", "jump", "plugin"})) {
         case Kind::launch: {
-            require(at(item, "overlap").is_boolean(), "a field that should be true or false is not");
             return Launch{natural(at(item, "entry")), natural(at(item, "grid")), natural(at(item, "kernel")),
-                          list(at(item, "arguments"), argument), at(item, "overlap").get<bool>()};
+                          list(at(item, "arguments"), argument), truth(at(item, "overlap"))};
         }
         case Kind::check:
             return Check{natural(at(item, "left")), natural(at(item, "right")),

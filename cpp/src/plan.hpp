@@ -49,10 +49,11 @@ struct Region {
 struct Entry {
     std::string module, symbol;
     size_t offset, threads, shared_bytes;
+    bool most_shared;
 };
 
 struct Argument {
-    enum class Type { buffer, null, int32, int64 } type;
+    enum class Type { buffer, null, int32, int64, waits } type;
     size_t value;
 };
 

@@ -46,6 +46,7 @@ from tensorkiln.tuning.replay import Replay, record
 from tensorkiln.tuning.selector import Selector
 from tensorkiln.tuning.sources import TacticSources
 from tensorkiln.tuning.tuner import Tuner
+from tensorkiln.tuning.waves import in_waves
 
 if TYPE_CHECKING:
     import torch
@@ -250,6 +251,7 @@ def _fuse(
                 traits, notes = _traits(backend, options, layer_types)
                 settled = settler.settle(traits, workshop(backend))
                 routines = [compile_graph(graph, settled.traits) for graph in settled.graphs]
+                routines = list(map(in_waves, routines)) if backend.overlaps_launches else routines
                 calls = [call for routine in routines for call in routine.calls]
                 notes += [*settled.notes, *unmet_quantising(graphs[0], calls)]
                 check_constraints(calls, layer_types, notes, request)

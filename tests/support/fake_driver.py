@@ -239,7 +239,14 @@ class FakeDriver:
         self.objects[graph][node - 1] = self._node(parameters[0].function, parameters[0].grid, parameters[0].arguments)
 
     def _GraphLaunch(self, graph, _):
-        for node in self.objects[graph]:
+        """Launches that don't wait may run in any order, so each wave runs backwards."""
+        waves = [[]]
+        for kernel, grid, values in self.objects[graph]:
+            if dict(zip(getattr(kernel, "names", ()), values, strict=False)).get("waits", 1):
+                waves.append([])
+            waves[-1].insert(0, (kernel, grid, values))
+        self.wave_sizes = [len(wave) for wave in waves if wave]
+        for node in itertools.chain(*waves):
             self._run(*node)
 
 

@@ -66,7 +66,7 @@ def _reduce(tile, axis, combine, keep_dims):
 
 def _assembly(text, _constraints, tiles, dtype, *_):
     """Reads the few instructions that kernels have in PTX."""
-    if "prefetch" in text:
+    if "prefetch" in text or "griddepcontrol" in text:
         return None
     if "shfl" in text:  # Four threads share a row, and a warp has eight rows.
         return _elementwise(lambda data: data[np.minimum(np.arange(len(data)) + 1, np.arange(len(data)) | 7)])(*tiles)
@@ -165,7 +165,7 @@ class Kernel:
         )
         names = {"jit": lambda function: function, "tl": tl, "libdevice": libdevice} | gluon_names(_as_float)
         self._function = define_kernel(text, names | dict.fromkeys(("gdc_wait", "gdc_launch_dependents"), lambda: None))
-        self.types = list(self._function.__annotations__.values())
+        self.names, self.types = map(list, zip(*self._function.__annotations__.items(), strict=True))
 
     def launch(self, grid, values, is_mapped):
         arguments = []

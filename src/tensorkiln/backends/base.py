@@ -73,6 +73,10 @@ class Invocation:
     arguments: tuple[int | SizeArgument | None, ...]
 
 
+WAITS = SizeArgument(sizes.Symbol(-2, "waits", 0, 1, 1), wide=False)
+"""0 if a launch needs nothing from those that may still be running as it starts."""
+
+
 @dataclass(frozen=True)
 class Packing:
     """How a tactic wants a constant: padded with zeros, seen in the shape `split`, then transposed."""

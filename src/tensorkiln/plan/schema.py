@@ -64,13 +64,18 @@ class Entry:
     offset: int = 0
     threads: int = 1
     shared_bytes: int = 0
+    most_shared: bool = False
+    """Whether processors that run it are to use as much of their cache as they can for shared memory."""
 
 
 @dataclass(frozen=True)
 class Argument:
-    """A pointer to region `value`, a null pointer, or size `value` as an integer."""
+    """A pointer to region `value`, a null pointer, or size `value` as an integer.
 
-    type: Literal["buffer", "null", "int32", "int64"]
+    "waits" is an int32 that is 0 if the launch needs nothing from those that it may overlap. 1 is always safe.
+    """
+
+    type: Literal["buffer", "null", "int32", "int64", "waits"]
     value: int = 0
 
 
@@ -92,8 +97,6 @@ class Launch:
     entry: int
     grid: SizeRef
     arguments: tuple[Argument, ...]
-    after: tuple[int, ...]
-    """The earlier steps that must finish first, because of data or of memory that is used again."""
     kernel: int
     overlap: bool = False
     """Whether it may start while the step before it ends; its code waits before it touches their memory."""

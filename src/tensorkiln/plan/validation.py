@@ -106,8 +106,8 @@ def _validate_memory(program: Program, bundle: Bundle) -> None:
 
 
 def _validate_steps(program: Program) -> None:
-    for place, step in enumerate(program.steps):
-        _require_in(_validate_step(program, step, place), program.sizes, "a size")
+    for step in program.steps:
+        _require_in(_validate_step(program, step), program.sizes, "a size")
 
 
 def _validate_notes(program: Program) -> None:
@@ -122,7 +122,7 @@ def _validate_notes(program: Program) -> None:
         )
 
 
-def _validate_step(program: Program, step: Step, place: int) -> list[int]:
+def _validate_step(program: Program, step: Step) -> list[int]:
     """Returns the sizes that it refers to."""
     match step:
         case Check():
@@ -144,7 +144,6 @@ def _validate_step(program: Program, step: Step, place: int) -> list[int]:
         case Launch():
             _require_in([step.entry], program.entries, "an entry")
             _require_in([step.kernel], program.kernels, "a kernel")
-            _require_in(step.after, range(place), "an earlier step")
             _require_in((item.value for item in step.arguments if item.type == "buffer"), program.regions, "a buffer")
             return [step.grid, *(item.value for item in step.arguments if item.type not in ("buffer", "null"))]
 

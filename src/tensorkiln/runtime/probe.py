@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import dataclasses
 import statistics
 from collections.abc import Iterator, Mapping
 
 import numpy as np
 
 from tensorkiln.dtypes import Array
-from tensorkiln.plan.schema import KernelNote, TensorNote
+from tensorkiln.plan.schema import KernelNote, Launch, TensorNote
 from tensorkiln.runtime import shapes
 from tensorkiln.runtime.device import Device, Dispatch, Work
 from tensorkiln.runtime.execution import Execution
@@ -78,11 +79,17 @@ def time_kernels(execution: Execution, device: Device, stream: int, seconds: flo
     for segment in execution.segments(stream):
         segment.script.run(stream)
         for step, launch in enumerate(segment.launches):
-            launches[launch.kernel].append(segment.script.current(step))
+            launches[launch.kernel].append(_waiting(launch, segment.script.current(step)))
     # On a GPU, one launch is too short to time by itself.
     copies = 1 if device.gpu is None else _REPEATED_LAUNCHES
     scripts = (device.script(own * copies) for own in launches)
     return [statistics.median(_repeat(own, device, stream, seconds / len(launches))) / copies for own in scripts]
+
+
+def _waiting(launch: Launch, dispatch: Dispatch) -> Dispatch:
+    """So that it does not run beside copies of itself."""
+    pairs = zip(launch.arguments, dispatch.arguments, strict=True)
+    return dataclasses.replace(dispatch, arguments=[1 if kind.type == "waits" else value for kind, value in pairs])
 
 
 def _repeat(work: Work, device: Device, stream: int, seconds: float) -> list[float]:

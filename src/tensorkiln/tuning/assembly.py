@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from tensorkiln.backends.base import BACKWARDS, Backend, Binary, Invocation, Packing, SizeArgument
+from tensorkiln.backends.base import BACKWARDS, WAITS, Backend, Binary, Invocation, Packing, SizeArgument
 from tensorkiln.dtypes import Array
 from tensorkiln.ir import sizes, steps
 from tensorkiln.ir.graph import Guard, ModelGraph
 from tensorkiln.ir.steps import Buffer, Call, Routine
 from tensorkiln.plan import memory, schema
-from tensorkiln.plan.hazards import Access, dependencies
 from tensorkiln.plan.schema import Argument, Entry, Program, Region, ShapeRange, SizeNode
+from tensorkiln.tuning import waves
 from tensorkiln.tuning.notes import kernel_notes
 from tensorkiln.tuning.size_table import SizeTableWriter
 from tensorkiln.tuning.tuner import Choice, Tuned
@@ -51,8 +52,9 @@ class _Launch:
     invocation: Invocation
     binary: Binary
     slots: Sequence[Buffer]
-    written: Sequence[Buffer]
     backwards: bool
+    beside: tuple[sizes.Size, ...] = ()
+    """The grids of the launches before it in its wave."""
 
     @property
     def buffers(self) -> list[Buffer]:
@@ -76,6 +78,7 @@ class _Assembly:
         self._steps: list[_Launch | steps.Step] = []
         self._labels: dict[steps.Label, int] = {}
         self._spell_out()
+        self._wave_ends = self._form_waves()
         self._regions: dict[Buffer, Region] = {}
         for space, buffers in (("input", routine.inputs), ("output", routine.outputs)):
             for place, buffer in enumerate(buffers.values()):
@@ -102,15 +105,35 @@ class _Assembly:
                 workspace = [Buffer(slot) for slot in implementation.workspace]
                 self._packings |= {step.buffers[slot]: packing for slot, packing in implementation.packings.items()}
                 backwards = not backwards and BACKWARDS in implementation.invocations[0].arguments
-                slots, written = [*step.buffers, *workspace], [*step.all_written, *workspace]
                 self._steps += [
-                    _Launch(number, invocation, binary, slots, written, backwards)
+                    _Launch(number, invocation, binary, [*step.buffers, *workspace], backwards)
                     for invocation, binary in zip(implementation.invocations, runnable.binaries, strict=True)
                 ]
             elif isinstance(step, steps.Label):
                 self._labels[step] = len(self._steps)
             elif not isinstance(step, steps.AssignSizes) or step.symbols:
                 self._steps.append(step)
+
+    def _form_waves(self) -> list[int]:
+        """Returns, for each step, the last of its wave."""
+        calls, entered, starts = self._routine.calls, set(self._labels.values()), list[int]()
+        wave: list[_Launch] = []
+        for place, step in enumerate(self._steps):
+            if not isinstance(step, _Launch):
+                wave = []
+            elif (
+                wave
+                and place not in entered
+                and WAITS in step.invocation.arguments
+                and waves.can_join([calls[own.kernel] for own in wave], calls[step.kernel])
+            ):
+                self._steps[place] = dataclasses.replace(step, beside=tuple(own.invocation.grid for own in wave))
+                wave.append(step)
+                continue
+            else:
+                wave = [step]
+            starts.append(place)
+        return [stop - 1 for start, stop in itertools.pairwise([*starts, len(self._steps)]) for _ in range(start, stop)]
 
     def _lives(self) -> dict[Buffer, memory.Block]:
         lives: dict[Buffer, memory.Block] = {}
@@ -119,14 +142,14 @@ class _Assembly:
             for buffer in _used(step):
                 if buffer not in self._regions:
                     first = lives[buffer].first if buffer in lives else place
-                    lives[buffer] = memory.Block(max(buffer.slot.most_bytes, 1), first, place)
+                    lives[buffer] = memory.Block(max(buffer.slot.most_bytes, 1), first, self._wave_ends[place])
             if isinstance(step, steps.JumpTo) and self._labels[step.label] <= place:
                 loops.append((self._labels[step.label], place))
         return {buffer: memory.through_loops(block, loops) for buffer, block in lives.items()}
 
     def program(self, backend: Backend, notes: Sequence[str]) -> Program:
         graph, table = self._graph, self._table
-        own_steps = [self._step(step, after) for step, after in zip(self._steps, self._dependencies(), strict=True)]
+        own_steps = list(map(self._step, self._steps))
         inputs, outputs = (
             tuple(
                 schema.Port(name, value.dtype, table.refer_to_all(value.shape), tuple(map(str, value.shape)))
@@ -161,25 +184,13 @@ class _Assembly:
     def _region(self, buffer: Buffer) -> int:
         return self._numbers[self._regions[buffer]]
 
-    def _dependencies(self) -> Iterator[tuple[int, ...]]:
-        """Within each run of steps that no jump enters or leaves, and in which the host does not wait."""
-        ends = (at + 1 for at, step in enumerate(self._steps) if not isinstance(step, _Launch | Guard))
-        for start, stop in itertools.pairwise(sorted({0, *ends, *self._labels.values(), len(self._steps)})):
-            accesses = [
-                [Access(self._regions[buffer], buffer in step.written) for buffer in step.buffers]
-                if isinstance(step, _Launch)
-                else []
-                for step in self._steps[start:stop]
-            ]
-            yield from (tuple(len(self._checks) + start + earlier for earlier in own) for own in dependencies(accesses))
-
-    def _step(self, step: _Launch | steps.Step, after: tuple[int, ...]) -> schema.Step:
+    def _step(self, step: _Launch | steps.Step) -> schema.Step:
         refer, refer_to_all = self._table.refer, self._table.refer_to_all
         match step:
             case _Launch():
                 entry = self._entries.setdefault(self._all_entries[step.binary], len(self._entries))
                 arguments = tuple(self._argument(step, item) for item in step.invocation.arguments)
-                return schema.Launch(entry, refer(step.invocation.grid), arguments, after, step.kernel)
+                return schema.Launch(entry, refer(step.invocation.grid), arguments, step.kernel)
             case Guard():
                 message = f"at layer {step.layer!r}, {step.message}"
                 return schema.Check(
@@ -208,6 +219,8 @@ class _Assembly:
         raise AssertionError(f"{step} is not spelled out")
 
     def _argument(self, launch: _Launch, item: int | SizeArgument | None) -> Argument:
+        if item == WAITS:  # A launch with an empty grid is skipped, and the next takes its place.
+            return Argument("waits", self._table.refer(1 - sizes.minimum(sizes.total(launch.beside), 1)))
         if isinstance(item, SizeArgument):
             size = int(launch.backwards) if item == BACKWARDS else item.size
             return Argument("int64" if item.wide else "int32", self._table.refer(size))

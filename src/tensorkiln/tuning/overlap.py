@@ -1,7 +1,11 @@
 """Deciding which of a program's kernels start while the one before them ends.
 
 That hides a kernel's launch, but its blocks then settle wherever there is room rather than evenly. Which matters more
-shows only in the whole program. So that is timed both ways, and then with each set of equal kernels changed in turn.
+shows only in the whole program. So that is timed with the short kernels overlapping, then the rest, and then with each
+set of equal kernels changed in turn.
+
+A processor must be idle to move the border between its cache and its shared memory, so two kernels that want it in
+different places can't overlap there. All that overlap therefore ask for the same.
 """
 
 from __future__ import annotations
@@ -14,7 +18,7 @@ import time
 from collections.abc import Collection, Mapping, Sequence
 
 from tensorkiln.backends.base import Backend, digest
-from tensorkiln.plan.schema import Launch, Plugin, Program, Read
+from tensorkiln.plan.schema import Entry, Launch, Plugin, Program, Read
 from tensorkiln.runtime.device import Device, Script
 from tensorkiln.runtime.execution import Execution, Segment
 from tensorkiln.runtime.loaded import LoadedEngine
@@ -26,7 +30,9 @@ from tensorkiln.tuning.trial import opened_device
 log = logging.getLogger(__name__)
 
 _DEADLINE_S, _REFINING_S = 120.0, 2.0
-_ROUNDS, _RUNS_A_ROUND = 3, 12
+_SHORT_US = 10
+"""Of a floor. Where nothing is timed, such kernels overlap."""
+_ROUNDS, _RUNS_A_ROUND = 3, 8
 _NOISE = 0.002
 """A change must save this share of the whole time."""
 _FILLER = 0x1D
@@ -35,7 +41,7 @@ _FILLER = 0x1D
 
 def with_best_overlap(program: Program, assembled: Assembled, backend: Backend, cache: Cache, timer: Pool) -> Program:
     if any(isinstance(step, Read | Plugin) for step in program.steps):
-        return program  # Made-up data would not take the path that real data takes.
+        return with_likely_overlap(program)  # Made-up data would not take the path that real data takes.
     groups, subject = _equal_kernels(program), digest(backend.device_id, *assembled.modules.values(), program)
     keys = [digest(subject, number) for number in range(len(groups))]
     savings = [verdict.time_us for verdict in map(cache.verdict, keys) if verdict and verdict.time_us is not None]
@@ -52,16 +58,28 @@ def with_best_overlap(program: Program, assembled: Assembled, backend: Backend, 
     return with_overlap(program, kernels)
 
 
+def with_likely_overlap(program: Program) -> Program:
+    return with_overlap(program, _short_kernels(program))
+
+
+def _short_kernels(program: Program) -> frozenset[int]:
+    return frozenset(place for place, kernel in enumerate(program.kernels) if kernel.work.floor_us < _SHORT_US)
+
+
 def overlapping_kernels(program: Program) -> set[int]:
     return {step.kernel for step in program.steps if isinstance(step, Launch) and step.overlap}
 
 
 def with_overlap(program: Program, kernels: Collection[int]) -> Program:
-    steps = (
-        dataclasses.replace(step, overlap=step.kernel in kernels) if isinstance(step, Launch) else step
-        for step in program.steps
-    )
-    return dataclasses.replace(program, steps=tuple(steps))
+    entries: dict[Entry, int] = {}
+
+    def changed(launch: Launch) -> Launch:
+        overlap = launch.kernel in kernels
+        entry = dataclasses.replace(program.entries[launch.entry], most_shared=overlap)
+        return dataclasses.replace(launch, entry=entries.setdefault(entry, len(entries)), overlap=overlap)
+
+    steps = tuple(changed(step) if isinstance(step, Launch) else step for step in program.steps)
+    return dataclasses.replace(program, steps=steps, entries=tuple(entries))
 
 
 def _equal_kernels(program: Program) -> list[frozenset[int]]:
@@ -82,18 +100,22 @@ def _savings_us(
     device = opened_device(backend)
     with device.active():
         constants, *ports = map(device.allocate, [weights, *(region.bytes for region in program.ports)])
-        engine = LoadedEngine([program], modules, constants, device)
+        programs = [program, with_overlap(program, range(len(program.kernels)))]
+        engine = LoadedEngine(programs, modules, constants, device)
         workspace = engine.new_workspace()
         stream = workspace.stream.handle
         for buffer in (constants, workspace.arena, *ports):
             device.fill(buffer.address, _FILLER, buffer.bytes, stream)
         shapes, contents = (tuple(bounds.opt for bounds in own) for own in (program.profile, program.value_profile))
-        execution = Execution(engine, workspace, shapes, contents)
-        execution.addresses = [port.address for port in ports]
-        segment, deadline = next(execution.segments(stream)), time.monotonic() + _REFINING_S
-        savings, chosen, best = [0.0] * len(groups), frozenset[int](), segment.script
-        for change in (frozenset[int]().union(*groups), *groups):
-            rival = _script(segment, chosen ^ change, device)
+        executions = [Execution(engine, workspace, shapes, contents, profile) for profile in range(len(programs))]
+        for execution in executions:
+            execution.addresses = [port.address for port in ports]
+        plain, overlapping = (next(execution.segments(stream)) for execution in executions)
+        savings, chosen, best = [0.0] * len(groups), frozenset[int](), plain.script
+        short, deadline = _short_kernels(program), time.monotonic() + _REFINING_S
+        kinds = (frozenset[int]().union(*(own for own in groups if (own <= short) == kind)) for kind in (True, False))
+        for change in filter(None, (*kinds, *groups)):
+            rival = _script(plain, overlapping, chosen ^ change, device)
             before, after = _in_turns(device, stream, best, rival)
             if after < before * (1 - _NOISE):
                 chosen, best = chosen ^ change, rival
@@ -105,15 +127,15 @@ def _savings_us(
     return savings
 
 
-def _script(segment: Segment, kernels: Collection[int], device: Device) -> Script:
-    return device.script(
-        [
-            dataclasses.replace(segment.script.current(step), overlap=launch.kernel in kernels)
-            for step, launch in enumerate(segment.launches)
-        ]
-    )
+def _script(plain: Segment, overlapping: Segment, kernels: Collection[int], device: Device) -> Script:
+    segments = (overlapping if launch.kernel in kernels else plain for launch in plain.launches)
+    return device.script([segment.script.current(step) for step, segment in enumerate(segments)])
 
 
-def _in_turns(device: Device, stream: int, *scripts: Script) -> list[float]:
-    rounds = [[device.time_us(script, stream, _RUNS_A_ROUND) for script in scripts] for _ in range(_ROUNDS)]
-    return [statistics.median(sample for own in turns for sample in own) for turns in zip(*rounds, strict=True)]
+def _in_turns(device: Device, stream: int, best: Script, rival: Script) -> tuple[float, float]:
+    """Their times. It stops as soon as the rival is behind."""
+    before, after = list[float](), list[float]()
+    while len(after) < _ROUNDS * _RUNS_A_ROUND and not (after and statistics.median(after) > statistics.median(before)):
+        before += device.time_us(best, stream, _RUNS_A_ROUND)
+        after += device.time_us(rival, stream, _RUNS_A_ROUND)
+    return statistics.median(before), statistics.median(after)

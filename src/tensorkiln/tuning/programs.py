@@ -10,7 +10,7 @@ from tensorkiln.ir.steps import Routine
 from tensorkiln.tuning import chaining, ends
 from tensorkiln.tuning.adviser import Adviser
 from tensorkiln.tuning.assembly import Assembled, assemble
-from tensorkiln.tuning.overlap import with_best_overlap, with_overlap
+from tensorkiln.tuning.overlap import with_best_overlap, with_likely_overlap, with_overlap
 from tensorkiln.tuning.replay import Replay
 from tensorkiln.tuning.selector import Phase
 from tensorkiln.tuning.tuner import Tuned, Tuner
@@ -45,6 +45,8 @@ def make_programs(
         programs = tuple(map(with_overlap, programs, replay.overlapping(backend.target, routines)))
     elif backend.overlaps_launches and tuner.measures:
         programs = tuple(with_best_overlap(own, assembled, backend, tuner.cache, tuner.timer) for own in programs)
+    elif backend.overlaps_launches:
+        programs = tuple(map(with_likely_overlap, programs))
     return dataclasses.replace(assembled, programs=programs)
 
 

@@ -7,7 +7,7 @@ import functools
 import math
 from collections.abc import Iterator, Sequence
 
-from tensorkiln.backends.base import BACKWARDS, Invocation, Source
+from tensorkiln.backends.base import BACKWARDS, WAITS, Invocation, Source
 from tensorkiln.backends.cuda.byte_conversions import FIRST_CAPABILITY, byte_conversion
 from tensorkiln.backends.cuda.gelu import Gelu, as_gelu
 from tensorkiln.backends.cuda.gpus import Gpu
@@ -104,6 +104,8 @@ class TritonPrinter(Printer):
 
     def finish(self, grid: Size, *, warps: int, stages: int = 1, scratch: int | None = None) -> Invocation:
         """Triton passes two scratch pointers after a kernel's own parameters. `scratch` is a slot for the first."""
+        if WAITS in self.arguments:  # The next launch waits only for this one, which must not end before the last.
+            self._wait_if("(tl.program_id(0) == tl.num_programs(0) - 1).to(tl.int32)")
         body = "".join(f"    {line}\n" for line in self.close_scope())
         text = "".join(self._helpers.values()) + f"@jit\ndef kernel({', '.join(self._parameters)}):\n{body}"
         options = (("num_warps", warps), ("num_stages", stages))
@@ -148,9 +150,18 @@ class TritonPrinter(Printer):
         return axis
 
     def wait_for_inputs(self) -> None:
-        """From here on the kernel before this one has finished, and the one after may start its own preamble."""
+        """From here on the kernels that this one needs have finished, and the next may start its own preamble."""
         if self._gpu.has_dependent_launch:
-            self.write("gdc_wait()", "gdc_launch_dependents()")
+            self.arguments[WAITS] = Operand("waits", DType.INT32)
+            self._parameters.append('waits: "i32"')
+            self._wait_if("waits", otherwise="fence.acquire.gpu")
+            self.write("gdc_launch_dependents()")
+
+    def _wait_if(self, number: str, otherwise: str = "") -> None:
+        """For the launch before to end, unless that is 0."""
+        assembly = "{ .reg .pred waits; setp.ne.u32 waits, $1, 0; @waits griddepcontrol.wait; "
+        assembly += f"@!waits {otherwise}; }}" if otherwise else "}"
+        self.write(f'tl.inline_asm_elementwise("{assembly}", "=r,r", [{number}], tl.int32, False, 1)')
 
     def prefetch(self, start: scalars.Load, size_bytes: int) -> None:
         """Have one thread start to bring a run of memory into the second-level cache. Needs sm_90."""

@@ -24,7 +24,7 @@ from tensorkiln.runtime.device import Courier, Device, Dispatch, Function, Marke
 from tensorkiln.runtime.tensors import View, dense_strides
 
 _ALIGNMENT = 16
-_MOST_DYNAMIC_SHARED_BYTES = 8
+_MOST_DYNAMIC_SHARED_BYTES, _PREFERRED_SHARED_PERCENT = 8, 9
 _COPY_THREADS = 256
 _COPY_RANK = 16
 
@@ -129,16 +129,18 @@ class CudaDevice(Device):
             self._api.call("cuMemsetD8Async", address, byte, size_bytes, stream)
 
     def load(self, modules: Mapping[str, bytes], entries: Sequence[Entry]) -> list[Function]:
-        loaded: dict[str, Handle] = {}
+        loaded: dict[tuple[str, bool], Handle] = {}
         functions: list[Function] = []
         for entry in entries:
-            if entry.module not in loaded:
-                loaded[entry.module] = self._context.create(
+            if (key := (entry.module, entry.most_shared)) not in loaded:
+                loaded[key] = self._context.create(
                     "cuModuleLoadData", modules[entry.module], destroyer="cuModuleUnload"
                 )
-            handle = self._api.get(c_void_p, "cuModuleGetFunction", loaded[entry.module].value, entry.symbol.encode())
+            handle = self._api.get(c_void_p, "cuModuleGetFunction", loaded[key].value, entry.symbol.encode())
             self._api.call("cuFuncSetAttribute", handle, _MOST_DYNAMIC_SHARED_BYTES, entry.shared_bytes)
-            functions.append(Function(handle, entry, loaded[entry.module]))
+            if entry.most_shared:
+                self._api.call("cuFuncSetAttribute", handle, _PREFERRED_SHARED_PERCENT, 100)
+            functions.append(Function(handle, entry, loaded[key]))
         return functions
 
     def script(self, dispatches: Sequence[Dispatch]) -> Script:

@@ -1,0 +1,94 @@
+"""Running small, independent kernels side by side, as a wave.
+
+A launch that overlaps the one before it starts once that one has waited for its own inputs, so all earlier work is done
+by then. If it needs nothing from that launch it can go straight on, and so can the next. Only a wave's first launch
+waits. The graph stays one chain, which the driver launches far more quickly than one with branches.
+"""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+import heapq
+from collections.abc import Iterator, Sequence
+
+from tensorkiln.ir.steps import Buffer, Call, Routine, Step
+
+_MOST_BYTES = 16 << 20
+"""Of a wave's results. Larger kernels fill a GPU alone, and would push each other's results out of its cache."""
+_MOST_EXAMINED = 32
+
+
+def _read(call: Call) -> set[Buffer]:
+    """It may read one part of a buffer and write another."""
+    stored = [store.address for store in call.kernel.stores]
+    return {call.buffers[load.buffer] for load in call.kernel.loads if load not in stored}
+
+
+def _written(call: Call) -> set[Buffer]:
+    return set(call.all_written)
+
+
+def _result_bytes(call: Call) -> int:
+    if call.landing is None:
+        return call.written.slot.typical_bytes
+    return dataclasses.replace(call.written.slot, shape=call.landing.shape).typical_bytes
+
+
+def are_independent(one: Call, other: Call) -> bool:
+    """Calls that write one buffer fill different parts of it, unless one works in place, and so is not timeable."""
+    are_parts = one is not other and one.is_timeable and other.is_timeable
+    shared = not are_parts and _written(one) & _written(other)
+    return not (shared or _read(one) & _written(other) or _written(one) & _read(other))
+
+
+def can_join(wave: Sequence[Call], call: Call) -> bool:
+    fits = sum(map(_result_bytes, (*wave, call))) <= _MOST_BYTES
+    return fits and all(are_independent(call, other) for other in wave)
+
+
+def in_waves(routine: Routine) -> Routine:
+    """With calls moved up beside earlier ones that they can run with, but never past any other kind of step."""
+    steps: list[Step] = []
+    calls: list[Call] = []
+    for step in routine.steps:
+        if isinstance(step, Call):
+            calls.append(step)
+        else:
+            steps += [*_reordered(calls), step]
+            calls = []
+    return dataclasses.replace(routine, steps=[*steps, *_reordered(calls)])
+
+
+def _reordered(calls: Sequence[Call]) -> Iterator[Call]:
+    followers = _followers(calls)
+    awaited = collections.Counter(place for own in followers for place in own)
+    ready = [place for place in range(len(calls)) if not awaited[place]]
+    while ready:
+        wave = [heapq.heappop(ready)]
+        for place in [heapq.heappop(ready) for _ in range(min(len(ready), _MOST_EXAMINED))]:
+            if can_join([calls[member] for member in wave], calls[place]):
+                wave.append(place)
+            else:
+                heapq.heappush(ready, place)
+        for member in wave:
+            yield calls[member]
+            for place in followers[member]:
+                awaited[place] -= 1
+                if not awaited[place]:
+                    heapq.heappush(ready, place)
+
+
+def _followers(calls: Sequence[Call]) -> list[set[int]]:
+    """For each call, the later ones that must wait for it."""
+    followers: list[set[int]] = [set() for _ in calls]
+    users, writers = (collections.defaultdict[Buffer, list[int]](list) for _ in range(2))
+    for place, call in enumerate(calls):
+        for buffer in _read(call) | _written(call):
+            writes = buffer in _written(call)
+            for earlier in (users if writes else writers)[buffer]:
+                if earlier != place and not are_independent(calls[earlier], call):
+                    followers[earlier].add(place)
+            users[buffer].append(place)
+            writers[buffer] += [place] * writes
+    return followers
