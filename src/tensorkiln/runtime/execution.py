@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from tensorkiln.errors import InputError
-from tensorkiln.plan.schema import Assign, Check, Jump, Launch, Plugin, Read, Region
+from tensorkiln.plan.schema import Assign, Check, Launch, Plugin, Read, Region
 from tensorkiln.runtime import shapes as checks
 from tensorkiln.runtime.device import Dispatch, Marker, Replay, Script
 from tensorkiln.runtime.loaded import LoadedEngine, Workspace
@@ -24,6 +24,7 @@ from tensorkiln.runtime.tensors import view_of
 _LONGEST_SEGMENT = 4096
 """In steps."""
 _MOST_SEGMENTS = 128
+_HOST_WAITS = (Read, Plugin)
 
 
 @dataclass
@@ -66,6 +67,9 @@ class Execution:
             "weights": loaded.weights.address,
             "state": workspace.state.address,
         }
+        self._starts = [self._bases.get(region.space, 0) + region.offset for region in program.regions]
+        """Of the regions, but for the ports, which come first."""
+        self._port_count = len(program.ports)
         self._later: collections.OrderedDict[tuple[int, ...], Segment] = collections.OrderedDict()
         self._first = self._segment(0, self._table.evaluate(shapes, contents))
         self._last = self._first
@@ -115,7 +119,7 @@ class Execution:
         program, device = self.program, self._loaded.device
         step, start = program.steps[segment.end], segment.end
         found: dict[int, int] = {}
-        if isinstance(step, Read | Plugin):
+        if isinstance(step, _HOST_WAITS):
             if device.is_capturing(stream):
                 raise InputError(
                     "This engine has the host read sizes or call plugins as it runs, so it can't be captured in a "
@@ -146,19 +150,20 @@ class Execution:
         dispatches: list[Dispatch] = []
         uses: dict[int, list[tuple[int, int]]] = {}
         for _ in range(len(program.steps) + _LONGEST_SEGMENT):
-            if place == len(program.steps) or isinstance(step := program.steps[place], Read | Plugin):
+            if place == len(program.steps) or isinstance(step := program.steps[place], _HOST_WAITS):
                 break
             place += 1
-            if isinstance(step, Check):
+            if isinstance(step, Launch):
+                if sizes[step.grid] > 0:
+                    arguments = self._arguments(step, sizes, uses, len(launches))
+                    launches.append(step)
+                    dispatches.append(Dispatch(functions[step.entry], sizes[step.grid], arguments, step.overlap))
+            elif isinstance(step, Check):
                 checks.enforce(step, sizes, program, self._shapes)
             elif isinstance(step, Assign):
                 self._table.assign(sizes, step.variables, [sizes[value] for value in step.values])
-            elif isinstance(step, Jump):
+            else:
                 place = place if sizes[step.unless] > 0 else step.to
-            elif sizes[step.grid] > 0:
-                arguments = self._arguments(step, sizes, uses, len(launches))
-                launches.append(step)
-                dispatches.append(Dispatch(functions[step.entry], sizes[step.grid], arguments, step.overlap))
         return Segment(self._loaded.device.script(dispatches), launches, sizes, place, uses)
 
     def _arguments(
@@ -167,11 +172,10 @@ class Execution:
         values = [0] * len(launch.arguments)
         for place, argument in enumerate(launch.arguments):
             if argument.type == "buffer":
-                region = self.program.regions[argument.value]
-                if (port := self._port(region)) is None:
-                    values[place] = self._bases[region.space] + region.offset
+                if argument.value < self._port_count:
+                    uses.setdefault(argument.value, []).append((number, place))
                 else:
-                    uses.setdefault(port, []).append((number, place))
+                    values[place] = self._starts[argument.value]
             elif argument.type != "null":
                 values[place] = sizes[argument.value]
         return values

@@ -6,6 +6,8 @@ import ctypes
 from collections.abc import Sequence
 from ctypes import byref, c_int, c_size_t, c_void_p
 
+import numpy as np
+
 from tensorkiln.errors import DeviceError
 from tensorkiln.runtime.cuda.driver import KernelNodeParameters, LaunchAttribute, LaunchConfig
 from tensorkiln.runtime.cuda.events import Event
@@ -22,19 +24,10 @@ class CudaScript(Script):
     def __init__(self, dispatches: Sequence[Dispatch], context: PrimaryContext) -> None:
         super().__init__(dispatches)
         self._context = context
-        self._configs: list[LaunchConfig] = []
-        self._pointers: list[ctypes.Array[c_void_p]] = []
-        for step, dispatch in enumerate(dispatches):
-            if dispatch.grid > _LARGEST_GRID:
-                raise DeviceError(
-                    f"A kernel needs {dispatch.grid:,} blocks, more than a GPU can launch. Use smaller shapes."
-                )
-            entry, start, count = (dispatch.function.entry, self.arguments_address(step), len(dispatch.arguments))
-            overlap = dispatch.overlap and step > 0
-            self._configs.append(
-                LaunchConfig((dispatch.grid, 1, 1), (entry.threads, 1, 1), entry.shared_bytes, None, _OVERLAP, overlap)
-            )
-            self._pointers.append((c_void_p * count)(*range(start, start + 8 * count, 8)))
+        if (grid := max((dispatch.grid for dispatch in dispatches), default=0)) > _LARGEST_GRID:
+            raise DeviceError(f"A kernel needs {grid:,} blocks, more than a GPU can launch. Use smaller shapes.")
+        self._pointers = self.arguments_address(0) + 8 * np.arange(self._starts[-1], dtype=np.uint64)
+        self._pointers_address = int(self._pointers.ctypes.data)
         self._has_run = False
         self._graph: Handle | None = None
         self._replay: Handle | None = None
@@ -62,11 +55,17 @@ class CudaScript(Script):
         return None if self._replay is None or self._changed else _Relaunch(self._context, self._replay, turn).run
 
     def _launch(self, step: int, stream: int) -> None:
-        config = self._configs[step]
-        config.stream = stream
-        self._context.api.call(
-            "cuLaunchKernelEx", config, self.dispatches[step].function.handle, self._pointers[step], None
-        )
+        function = self.dispatches[step].function.handle
+        self._context.api.call("cuLaunchKernelEx", self._config(step, stream), function, self._pointers_of(step), None)
+
+    def _config(self, step: int, stream: int | None) -> LaunchConfig:
+        """Made as it is needed, so that a new shape's first kernels are running meanwhile."""
+        dispatch = self.dispatches[step]
+        entry, overlap = dispatch.function.entry, dispatch.overlap and step > 0
+        return LaunchConfig((dispatch.grid, 1, 1), (entry.threads, 1, 1), entry.shared_bytes, stream, _OVERLAP, overlap)
+
+    def _pointers_of(self, step: int) -> int:
+        return self._pointers_address + 8 * self._starts[step]
 
     def _capture(self) -> Handle:
         """Record on a stream of our own, as the caller's may be one that can't capture."""
@@ -88,8 +87,8 @@ class CudaScript(Script):
         return context.create("cuGraphInstantiateWithFlags", graph, 0, destroyer="cuGraphExecDestroy")
 
     def _patch(self, replay: Handle, step: int) -> None:
-        config, function = self._configs[step], self.dispatches[step].function
-        arguments = ctypes.addressof(self._pointers[step])
+        config, function = self._config(step, None), self.dispatches[step].function
+        arguments = self._pointers_of(step)
         parameters = KernelNodeParameters(function.handle, config.grid, config.block, config.shared_bytes, arguments)
         self._context.api.call("cuGraphExecKernelNodeSetParams", replay.value, self._nodes[step], parameters)
 
