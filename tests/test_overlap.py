@@ -11,14 +11,9 @@ from tests.support.onnx_models import Net, assert_matches, reference
 pytestmark = pytest.mark.usefixtures("lasting_compilers")
 
 
-def run_twice(engine, model, feeds):
-    """The second run is from a graph, in which the fake driver takes each wave backwards."""
-    context, wanted = engine.context(), reference(model)(feeds)
-    for _ in range(2):
-        with context._device.active():
-            arena = context._workspace.arena
-            context._device.fill(arena.address, 0xFF, arena.bytes, context._stream.handle)
-        assert_matches(context.run(feeds), wanted, 5e-3)
+def check(engine, model, feeds):
+    """The fake driver runs each wave backwards."""
+    assert_matches(targets.run_guarded(engine, feeds), reference(model)(feeds), 5e-3)
 
 
 def branches():
@@ -30,7 +25,7 @@ def branches():
 
 def test_branches_run_side_by_side_even_into_one_concatenation(fake_driver):
     net, model = branches()
-    run_twice(targets.build_on("interpreter", model), model, net.feeds()[0])
+    check(targets.build_on("interpreter", model), model, net.feeds()[0])
     assert fake_driver.wave_sizes == [3, 3, 1]
 
 
@@ -38,14 +33,14 @@ def test_a_part_of_a_concatenation_waits_for_the_part_that_it_reads(fake_driver)
     net = Net()
     first = net.Softmax(net.input(4, 16))
     model = net.model(net.Softmax(net.Concat(first, net.MatMul(first, net.weights(16, 16)), axis=1)))
-    run_twice(targets.build_on("interpreter", model), model, net.feeds()[0])
+    check(targets.build_on("interpreter", model), model, net.feeds()[0])
     assert fake_driver.wave_sizes == [1, 1, 1]
 
 
 def test_large_kernels_run_alone(fake_driver, monkeypatch):
     monkeypatch.setattr(waves, "_MOST_BYTES", 4 * 16 * 4)
     net, model = branches()
-    run_twice(targets.build_on("interpreter", model), model, net.feeds()[0])
+    check(targets.build_on("interpreter", model), model, net.feeds()[0])
     assert fake_driver.wave_sizes == [1] * 7
 
 
@@ -53,7 +48,7 @@ def test_a_scatter_waits_for_the_copy_that_it_changes(fake_driver):
     net = Net()
     data, updates = net.input(8, 4), net.input(2, 4)
     model = net.model(net.ScatterND(net.Exp(data), np.array([[1], [5]]), updates))
-    run_twice(targets.build_on("interpreter", model), model, net.feeds()[0])
+    check(targets.build_on("interpreter", model), model, net.feeds()[0])
     assert fake_driver.wave_sizes == [1, 1]
 
 
@@ -63,7 +58,7 @@ def test_a_launch_waits_in_place_of_one_that_is_skipped(rows, sizes, fake_driver
     x, some = net.Softmax(net.input(16, name="x")), net.input(("rows", 0, 2, 4), 16, name="some")
     model = net.model(net.Add(some, x), net.Mul(net.weights(3, 16), x))
     feeds = {"x": np.arange(16, dtype=np.float32), "some": np.ones((rows, 16), np.float32)}
-    run_twice(targets.build_on("interpreter", model, shapes=net.profile), model, feeds)
+    check(targets.build_on("interpreter", model, shapes=net.profile), model, feeds)
     assert fake_driver.wave_sizes == sizes
 
 
@@ -72,7 +67,8 @@ def test_on_a_card_waves_give_the_same_values_on_every_run():
     net, model = branches()
     engine = targets.build_on("cuda", model)
     for _ in range(20):
-        run_twice(engine, model, net.feeds()[0])
+        feeds = net.feeds()[0]
+        assert_matches(engine.run(feeds), reference(model)(feeds), 5e-3)
 
 
 @pytest.mark.parametrize(("device", "overlaps"), [("sm_90", [True, False]), ("sm_80", [False, False])])

@@ -35,6 +35,8 @@ class FakeDriver:
         """If it is a list, copies with pinned memory wait there until the host does, or other work needs them."""
         self.objects = {}
         self.captures = {}
+        self.wave_sizes = []
+        self._wave = []
         self._numbers = itertools.count(0x1000)
         self._thread = threading.local()
         self._lock = threading.RLock()
@@ -53,6 +55,8 @@ class FakeDriver:
                 if not name.startswith(_NEED_NO_CONTEXT) and not self.depth:
                     return INVALID_CONTEXT
                 try:
+                    if name != "cuLaunchKernelEx":
+                        self._run_wave()
                     return behaviour(*arguments) or 0
                 except Exception as error:
                     self.faults.append(error)
@@ -200,16 +204,25 @@ class FakeDriver:
         kinds = [ctypes.c_int32 if kind == "i32" else ctypes.c_int64 for kind in kernel.types]
         return (kernel, grid[0], [kind.from_address(place).value for kind, place in zip(kinds, places, strict=True)])
 
-    def _run(self, kernel, grid, values):
-        self._catch_up()
-        kernel.launch(grid, values, self.is_mapped)
+    def _queue(self, kernel, grid, values):
+        if dict(zip(getattr(kernel, "names", ()), values, strict=False)).get("waits", 1):
+            self._run_wave()
+        self._wave.append((kernel, grid, values))
+
+    def _run_wave(self):
+        """Launches that don't wait for each other may run in any order, so they run backwards."""
+        wave, self._wave = self._wave, []
+        self.wave_sizes += [len(wave)] * bool(wave)
+        for kernel, grid, values in reversed(wave):
+            self._catch_up()
+            kernel.launch(grid, values, self.is_mapped)
 
     def _LaunchKernelEx(self, config, function, pointers, _):
         node = self._node(function, config[0].grid, pointers)
         if config[0].stream in self.captures:
             self.captures[config[0].stream].append(node)
         else:
-            self._run(*node)
+            self._queue(*node)
 
     def _StreamCreate(self, result, _):
         self._new(result)
@@ -239,15 +252,9 @@ class FakeDriver:
         self.objects[graph][node - 1] = self._node(parameters[0].function, parameters[0].grid, parameters[0].arguments)
 
     def _GraphLaunch(self, graph, _):
-        """Launches that don't wait may run in any order, so each wave runs backwards."""
-        waves = [[]]
-        for kernel, grid, values in self.objects[graph]:
-            if dict(zip(getattr(kernel, "names", ()), values, strict=False)).get("waits", 1):
-                waves.append([])
-            waves[-1].insert(0, (kernel, grid, values))
-        self.wave_sizes = [len(wave) for wave in waves if wave]
-        for node in itertools.chain(*waves):
-            self._run(*node)
+        for node in self.objects[graph]:
+            self._queue(*node)
+        self._run_wave()
 
 
 class _StridedCopy:
