@@ -243,3 +243,17 @@ def test_products_by_resident_blocks(mapped, target, monkeypatch):
     engine = targets.build_on(target, model, precision="fp16", shapes=net.profile)
     for inputs in net.feeds():
         assert_matches(targets.run_guarded(engine, inputs), reference(model)(inputs), 5e-3)
+
+
+@pytest.mark.parametrize("split", [1, 2])
+@pytest.mark.parametrize("target", ["interpreter", targets.CARD], indirect=True)
+def test_tiles_whose_width_is_no_power_of_two(split, target, monkeypatch):
+    def pick(tactics):
+        tile = tactics[0]
+        return dataclasses.replace(tile, rows=64, columns=80, split=split) if tile.family == "products" else tile
+
+    targets.pick_tactics(monkeypatch, pick)
+    net = Net()
+    model = net.model(net.Add(net.MatMul(net.input(70, 64), net.weights(64, 150)), net.input(70, 150)))
+    engine, (inputs,) = targets.build_on(target, model, precision="fp16"), net.feeds()
+    assert_matches(targets.run_guarded(engine, inputs), reference(model)(inputs), 4e-3)

@@ -10,7 +10,7 @@ from tensorkiln.backends.base import Implementation, Tactic
 from tensorkiln.backends.cuda.gpus import CYCLES_A_MICROSECOND, Gpu
 from tensorkiln.backends.cuda.joints import as_operand, epilogue, held
 from tensorkiln.backends.cuda.loops import power_of_two_from
-from tensorkiln.backends.cuda.products import BlockTile, least_depth, operand, prefetch_weights, weights
+from tensorkiln.backends.cuda.products import BlockTile, least_depth, operand, prefetch_weights, spans_of, weights
 from tensorkiln.backends.cuda.triton_printer import TritonPrinter, dot
 from tensorkiln.backends.printer import Operand
 from tensorkiln.ir import scalars, sizes
@@ -75,11 +75,7 @@ class RowBlock(Tactic):
         return self.kernel.arithmetic.operands.itemsize
 
     def _spans(self, extent: Size) -> _Spans:
-        """One or two, as their widths must be powers of two."""
-        padded = sizes.round_up(max(sizes.high(extent), 1), least_depth(self.kernel.arithmetic))
-        first = power_of_two_from(padded + 1) // 2
-        second = power_of_two_from(padded - first) if padded > first else 0
-        return [(0, first + second)] if second in (0, first) else [(0, first), (first, second)]
+        return spans_of(sizes.round_up(max(sizes.high(extent), 1), least_depth(self.kernel.arithmetic)))
 
     def _width(self, extent: Size) -> int:
         return sum(width for _, width in self._spans(extent))

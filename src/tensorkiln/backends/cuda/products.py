@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from tensorkiln.backends.base import Choices, Implementation, Invocation, Packing, Tactic
 from tensorkiln.backends.cuda.gpus import CYCLES_A_MICROSECOND, Gpu
+from tensorkiln.backends.cuda.joints import held
 from tensorkiln.backends.cuda.loops import Tiles, power_of_two_from
 from tensorkiln.backends.cuda.triton_printer import TritonPrinter, dot
 from tensorkiln.backends.printer import Operand
@@ -22,6 +23,7 @@ from tensorkiln.ir.scalars import Accumulator, Load, Store, Substitution
 from tensorkiln.ir.sizes import Atom, Axis, Size
 
 _SMALLEST_TILE = 16
+_UNEVEN_COLUMNS = (48, 80, 96, 144, 160, 192)
 _MOST_PREFETCHING_WAVES = 8
 
 
@@ -38,6 +40,29 @@ def least_depth(arithmetic: Arithmetic) -> int:
     return max(32 // arithmetic.operands.itemsize, _SMALLEST_TILE)
 
 
+def spans_of(columns: int) -> list[tuple[int, int]]:
+    """The start and width of the one or two tiles that cover them, as a tile's sides must be powers of two."""
+    first = power_of_two_from(columns + 1) // 2
+    second = power_of_two_from(columns - first) if columns > first else 0
+    return [(0, first + second)] if second in (0, first) else [(0, first), (first, second)]
+
+
+def _uneven_shapes(kernel: Contraction, gpu: Gpu) -> Iterator[tuple[int, int]]:
+    """Those that leave the busiest processor clearly less to do than either power of two beside them does."""
+    batch, m, n, _, _ = kernel.typical_extents
+
+    def work(rows: int, columns: int, split: int) -> float:
+        return -(-batch * -(-m // rows) * -(-n // columns) * split // gpu.processors) * (columns + rows / 2)
+
+    for rows, columns in itertools.product((64, 128), _UNEVEN_COLUMNS):
+        wider = power_of_two_from(columns)
+        gains = (
+            work(rows, columns, split) / min(work(rows, own, split) for own in (wider // 2, wider)) for split in (1, 2)
+        )
+        if rows <= m and columns <= sizes.round_up(n, _SMALLEST_TILE) and min(gains) < 0.9:
+            yield rows, columns
+
+
 def _tiles(kernel: Contraction, gpu: Gpu) -> Iterator[Tactic]:
     batch, m, n, taps, k = kernel.typical_extents
     tensor_cores = gpu.has_tensor_cores_for(kernel.arithmetic)
@@ -49,7 +74,8 @@ def _tiles(kernel: Contraction, gpu: Gpu) -> Iterator[Tactic]:
     least = least_depth(kernel.arithmetic)
     depths = spans(max(k, least), tuple(size // itemsize for size in (32, 64, 128, 256, 512) if size >= 16 * itemsize))
     depths = [depth for depth in depths if sizes.round_up(k, depth) <= 1.34 * sizes.round_up(k, least)]
-    for rows, columns in itertools.product(spans(m, (16, 32, 64, 128, 256)), spans(n, (16, 32, 64, 128, 256))):
+    shapes = list(itertools.product(spans(m, (16, 32, 64, 128, 256)), spans(n, (16, 32, 64, 128, 256))))
+    for rows, columns in (*shapes, *(_uneven_shapes(kernel, gpu) if tensor_cores else ())):
         blocks = batch * -(-m // rows) * -(-n // columns)
         for warps, depth in itertools.product((4, 8), depths[-3:] if tensor_cores else depths[:2]):
             sums_a_thread = rows * columns // (32 * warps)
@@ -200,16 +226,20 @@ class BlockTile(Tactic):
         tiles = (sizes.ceil_divide(kernel.m.extent, self.rows), sizes.ceil_divide(kernel.n.extent, self.columns))
         grid, (batch, part, down, across) = printer.block((kernel.batch.extent, self.split, *tiles))
         m = down * self.rows + printer.lanes(self.rows, down=True)
-        n = across * self.columns + printer.lanes(self.columns, down=False)
-        values: dict[Atom, Size] = {kernel.batch: batch, part_axis: part, kernel.m: m, kernel.n: n}
-        limits = {kernel.m: kernel.m.extent - 1 - m, kernel.n: kernel.n.extent - 1 - n}
-        store = Substitution(values, limits).store(kernel.store)
+        spans = [
+            (across * self.columns + start + printer.lanes(width, down=False), width)
+            for start, width in spans_of(self.columns)
+        ]
+        stores = []
+        for n, _ in spans:
+            values: dict[Atom, Size] = {kernel.batch: batch, part_axis: part, kernel.m: m, kernel.n: n}
+            limits = {kernel.m: kernel.m.extent - 1 - m, kernel.n: kernel.n.extent - 1 - n}
+            stores.append(Substitution(values, limits).store(kernel.store))
         if kernel.has_weights:
             prefetch_weights(printer, self.gpu, grid, kernel.right, self.packing)
-        self._start_epilogue_loads(printer, kernel, store)
-        (total,) = self.sums(printer, m, [(n, self.columns)], batch, part)
-        printer.bind(Accumulator(total.dtype), total)
-        printer.run(store)
+        self._start_epilogue_loads(printer, kernel, stores)
+        for store, total in zip(stores, self.sums(printer, m, spans, batch, part), strict=True):
+            printer.run(Substitution({}, replace=scalars.replacing(Accumulator, held(printer, total))).store(store))
         return printer.finish(grid, warps=self.warps, stages=self.stages)
 
     def sums(
@@ -243,9 +273,9 @@ class BlockTile(Tactic):
             step = dot(Arithmetic(DType.FLOAT32), *(printer.cast(tile, DType.FLOAT32) for tile in (left, right)))
             printer.write(f"{total} += {step}.to(tl.int32)")
 
-    def _start_epilogue_loads(self, printer: TritonPrinter, kernel: Contraction, store: Store) -> None:
+    def _start_epilogue_loads(self, printer: TritonPrinter, kernel: Contraction, stores: Sequence[Store]) -> None:
         """Where registers allow, the epilogue's loads go before the products, which hides their latency."""
-        loads = [node for node in scalars.walk(store.value) if isinstance(node, Load)]
+        loads = [node for node in scalars.walk(*(store.value for store in stores)) if isinstance(node, Load)]
         loads = [load for load in loads if not any(isinstance(item, scalars.Lookup) for item in load.variables)]
         early = loads if self.rows * self.columns <= 32 * 32 * self.warps else []
         for load in early:
