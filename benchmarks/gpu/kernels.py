@@ -11,6 +11,7 @@ import itertools
 import json
 import statistics
 import tempfile
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -28,6 +29,7 @@ _RUNS = 8
 
 def _traced(run: Callable[[], object]) -> list[list[dict[str, Any]]]:
     """For each replay of a graph, its kernels in the order that they start. The profiler may miss some."""
+    warnings.filterwarnings("ignore", ".*Profiler clears events")
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as trace:
         for _ in range(_RUNS):
             run()

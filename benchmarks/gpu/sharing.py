@@ -41,21 +41,23 @@ def _open(backend: Backend) -> None:
 
 
 def share_our_tuner(turns: Turns, workers: int) -> None:
+    """A case's builds also share their workers, which end with its process."""
     enter, compile_sources = tuner.Tuner.__enter__, Compiler.compile
+    compilers, timer = Pool(workers), Pool(1, fragile=True)
 
-    def in_turns(timer: Pool, backend: Backend, jobs: Sequence[Job]) -> Iterator[tuple[int, Any]]:
+    def in_turns(backend: Backend, jobs: Sequence[Job]) -> Iterator[tuple[int, Any]]:
         if jobs:  # A worker takes longer to start than dozens of trials take.
-            list(Pool.run(timer, [Job(_open, (backend,), _STARTING_S)]))
+            list(timer.run([Job(_open, (backend,), _STARTING_S)]))
         for place, job in enumerate(jobs):
             with turns.card():
-                ((_, result),) = Pool.run(timer, [job])
+                ((_, result),) = timer.run([job])
             yield place, result
 
     def enter_shared(self: tuner.Tuner) -> tuner.Tuner:
-        self.timer.run = functools.partial(in_turns, self.timer, self.backend)
+        self.timer.run = functools.partial(in_turns, self.backend)
+        self.compiler._pool = compilers
         return enter(self)
 
-    mock.patch.object(tuner, "_MOST_WORKERS", workers).start()
     mock.patch.object(tuner.Tuner, "__enter__", enter_shared).start()
     mock.patch.object(Compiler, "compile", lambda *arguments: _gently(compile_sources, *arguments)).start()
 
