@@ -26,6 +26,6 @@ def test_patches_that_overhang_are_right(height, target, monkeypatch):
     model = net.model(net.conv(x, 12, 4, 1, 1))
     targets.pick_tactics(monkeypatch, pick)
     engine = targets.build_on(target, model, shapes=net.profile, precision="fp16")
-    assert len(picked) == 4, "the input's shuffle, and the three windows"
+    assert len(picked) == 3, "one for each window"
     for inputs in net.feeds():
         assert_matches(targets.run_guarded(engine, inputs), reference(model)(inputs), 5e-3)

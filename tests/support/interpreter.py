@@ -72,6 +72,8 @@ def _assembly(text, _constraints, tiles, dtype, *_):
         return _elementwise(lambda data: data[np.minimum(np.arange(len(data)) + 1, np.arange(len(data)) | 7)])(*tiles)
     if "tanh" in text:
         return _elementwise(np.tanh)(*tiles)
+    if "16x2" in text:
+        return tl.maximum(*tiles)
     (tile,), flips = tiles, "0x80808080" in text
     if packing := re.search(r"cvt\.pack\.sat\.(.)8", text):
         least = -128 * (packing[1] == "s")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import functools
 import math
 from collections.abc import Iterable, Sequence
@@ -85,7 +86,12 @@ class Kernel:
 
     @functools.cached_property
     def typical_bytes(self) -> int:
-        return sum(slot.typical_bytes for slot in self.slots)
+        """Each element counts once. A kernel may touch little of a buffer, such as a table's rows or a joined part."""
+        touched: collections.Counter[int] = collections.Counter()
+        for load in self.loads:
+            extents = (axis.extent for axis in sizes.variables(load.offset) if isinstance(axis, Axis))
+            touched[load.buffer] += math.prod(max(sizes.typical(own), 0) for own in extents) * load.dtype.itemsize
+        return sum(min(size_bytes, self.slots[slot].typical_bytes) for slot, size_bytes in touched.items())
 
     @functools.cached_property
     def fingerprint(self) -> str:

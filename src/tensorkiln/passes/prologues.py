@@ -29,7 +29,7 @@ def fuse_prologues(layout: Layout, groups: Sequence[Group]) -> list[Group]:
 def _source(
     group: Group, layout: Layout, stored: Mapping[Value, Group], users: Mapping[Value, Sequence[Value]]
 ) -> Value | None:
-    """The one large tensor that the anchor's data are computed from, if the anchor could read that in their place."""
+    """The one tensor with rows that the anchor's data are computed from, if the anchor could read that in their place."""
     anchor = group.leader
     if anchor is None or (columns := _pointwise_columns(anchor)) is None:
         return None
@@ -39,8 +39,11 @@ def _source(
     work = ordered([data], stop=lambda value: value is not data and _is_in_memory(value, stored))
     if len(work) * -(-columns // _TILE_COLUMNS) > _MOST_OPERATIONS or not all(map(_is_light, work)):
         return None
-    large = {operand for value in work for operand in value.operands if operand.shape == data.shape}.difference(work)
-    if len(large) != 1 or (source := large.pop()).array is not None:
+    # Any other operand that varies from row to row takes whole tiles of loads too, which costs more than is saved.
+    depth = 1 if isinstance(anchor.primitive, primitives.Convolution) else -1
+    operands = {operand for value in work for operand in value.operands}.difference(work)
+    large = {operand for operand in operands if sizes.product(operand.shape) != operand.shape[depth]}
+    if len(large) != 1 or (source := large.pop()).array is not None or source.shape != data.shape:
         return None
     source_order, data_order = (orders.significant(layout.orders[value], data.shape) for value in (source, data))
     is_no_wider = layout.types[source].bits <= layout.types[data].bits

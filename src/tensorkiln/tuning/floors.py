@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import collections
 import math
 
 from tensorkiln.backends.base import Backend
-from tensorkiln.ir import sizes
 from tensorkiln.ir.kernels import AttentionKernel, Contraction, Joint, Kernel
 from tensorkiln.plan.schema import Work
 
 
 def work_of(kernel: Kernel, backend: Backend) -> Work:
-    moved_bytes = _moved_bytes(kernel)
+    moved_bytes = kernel.typical_bytes
     multiply_adds, floor_us = 0, moved_bytes / backend.peak_bytes_a_microsecond
     if isinstance(kernel, Contraction | AttentionKernel | Joint):
         multiply_adds = _multiply_adds(kernel)
@@ -25,12 +23,3 @@ def _multiply_adds(kernel: Contraction | AttentionKernel | Joint) -> int:
         return sum(map(_multiply_adds, kernel.products))
     *outer, depth, width = kernel.typical_extents
     return math.prod(outer) * (depth * width if isinstance(kernel, Contraction) else depth + width)
-
-
-def _moved_bytes(kernel: Kernel) -> int:
-    """Each element counts once. A kernel may touch little of a buffer, such as a table's rows or a joined part."""
-    touched: collections.Counter[int] = collections.Counter()
-    for load in kernel.loads:
-        extents = (axis.extent for axis in sizes.variables(load.offset) if isinstance(axis, sizes.Axis))
-        touched[load.buffer] += math.prod(max(sizes.typical(extent), 0) for extent in extents) * load.dtype.itemsize
-    return sum(min(size_bytes, kernel.slots[slot].typical_bytes) for slot, size_bytes in touched.items())

@@ -1,4 +1,4 @@
-"""PTX that converts four 8-bit codes at a time, since conversions are most of an INT8 product's epilogue."""
+"""PTX for four 8-bit codes at a time: conversions, which are most of an INT8 product's epilogue, and maxima."""
 
 from __future__ import annotations
 
@@ -62,6 +62,13 @@ def byte_conversion(node: Scalar) -> tuple[Conversion, Scalar] | None:
             if zero in range(-128, 256) and (found := byte_conversion(real)):
                 return Conversion(found[1].dtype, node.dtype, -int(zero)), found[1]
     return None
+
+
+def byte_maximum(dtype: DType) -> str:
+    """From sm_90 on. The larger of two halves of a word has the larger high byte, whatever the low bytes are."""
+    larger = f"max.{'s' if dtype.is_signed else 'u'}16x2"
+    lines = ("shl.b32 t0, $1, 8", "shl.b32 t1, $2, 8", f"{larger} t0, t0, t1", f"{larger} t1, $1, $2")
+    return f"{{ .reg .b32 t<2>; {'; '.join(lines)}; prmt.b32 $0, t0, t1, 0x7351; }}"
 
 
 def _without_relu(steps: Scalar) -> Scalar:

@@ -8,7 +8,7 @@ import math
 from collections.abc import Iterator, Sequence
 
 from tensorkiln.backends.base import BACKWARDS, WAITS, Invocation, Source
-from tensorkiln.backends.cuda.byte_conversions import FIRST_CAPABILITY, byte_conversion
+from tensorkiln.backends.cuda.byte_conversions import FIRST_CAPABILITY, byte_conversion, byte_maximum
 from tensorkiln.backends.cuda.gelu import Gelu, as_gelu
 from tensorkiln.backends.cuda.gpus import Gpu
 from tensorkiln.backends.cuda.triton_compiler import SCRATCH_OPTION
@@ -73,6 +73,7 @@ SCRATCH_BYTES = 512
 _LOG_ERFC_SLOPE = (0.000256772958, -0.00423464402, 0.0318720411, -0.150382731, -0.917986553, -1.62793595)
 _ERFC_VANISHES = 9.0
 _FIRST_WITH_TANH = 75
+_FIRST_WITH_PAIRED_MAXIMA = 90
 
 
 def type_of(dtype: DType) -> str:
@@ -225,7 +226,12 @@ class TritonPrinter(Printer):
         return Operand(name, variable.dtype, variable.shape, self.level)
 
     def accumulate(self, function: Function, total: Operand, term: Operand) -> None:
-        self.write(f"{total} = {self._format(function, total.dtype).format(total, term)}")
+        expression = self._format(function, total.dtype).format(total, term)
+        is_in_words = total.dtype in (DType.INT8, DType.UINT8) and total.shape[-1] % 4 == 0
+        if function is Function.MAXIMUM and is_in_words and self._gpu.capability >= _FIRST_WITH_PAIRED_MAXIMA:
+            arguments = f'"{byte_maximum(total.dtype)}", "=r,r,r", [{total}, {term}], {type_of(total.dtype)}'
+            expression = f"tl.inline_asm_elementwise({arguments}, True, 4)"
+        self.write(f"{total} = {expression}")
 
     def combine_columns(self, function: Function, tile: Operand) -> Operand:
         if function is Function.ADD:
