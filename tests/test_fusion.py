@@ -233,6 +233,23 @@ def test_attention_is_recognised(name, count):
     assert kinds(calls_of(net, *([outputs] if isinstance(outputs, str) else outputs))).count("attention") == count
 
 
+def test_a_class_token_and_positions_leave_the_patches_narrow_and_uncopied(net):
+    calls = calls_of(net, net.LayerNormalization(transformers.embedded_patches(net), net.weights(16)))
+    assert sorted(kinds(calls)) == ["convolution", "map", "map", "reduce"], "maps of the input and of the token"
+    assert {call.kernel.store.value.dtype for call in calls[:-1]} == {DType.FLOAT16}
+
+
+def test_a_concatenation_of_slices_is_computed_where_it_is_read(net):
+    calls = calls_of(net, transformers.rotated(net, net.MatMul(net.input(4, 16), net.weights(16, 16))))
+    assert kinds(calls[1:]) == ["matmul", "map"]
+
+
+def test_positions_are_wrapped_inside_a_gather_but_not_computed_there(net):
+    table, words = net.weights(50, 16), net.integers(-50, 50, 8)
+    assert len(calls_of(net, net.Gather(table, words))) == 1
+    assert len(calls_of(net, net.Gather(table, net.Div(words, 3)))) == 2
+
+
 def test_near_misses_of_attention(net):
     scores, values = net.MatMul(net.input(8, 8), net.input(8, 8)), net.input(8, 8)
     weights = net.Softmax(scores)

@@ -1,5 +1,6 @@
 """The GPU tactic in which a thread computes a patch of results."""
 
+import numpy as np
 import pytest
 
 from tensorkiln.backends.cuda.patches import Patches
@@ -29,3 +30,15 @@ def test_patches_that_overhang_are_right(height, target, monkeypatch):
     assert len(picked) == 3, "one for each window"
     for inputs in net.feeds():
         assert_matches(targets.run_guarded(engine, inputs), reference(model)(inputs), 5e-3)
+
+
+@pytest.mark.parametrize("target", ["interpreter", targets.CARD], indirect=True)
+@pytest.mark.parametrize("dtype", [np.int8, np.uint8])
+def test_maxima_of_bytes_are_exact(dtype, target, monkeypatch):
+    net = Net()
+    codes = net.integers(np.iinfo(dtype).min, np.iinfo(dtype).max + 1, 3, 5, 16, dtype=dtype)
+    model = net.model(net.ReduceMax(codes, [1]))
+    targets.pick_tactics(monkeypatch, lambda tactics: next(own for own in tactics if isinstance(own, Patches)))
+    (inputs,) = net.feeds()
+    (got,) = targets.run_guarded(targets.build_on(target, model), inputs).values()
+    np.testing.assert_array_equal(got, inputs[codes].max(1, keepdims=True))

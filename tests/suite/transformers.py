@@ -64,6 +64,23 @@ def new_encoder(net, layers):
     return x
 
 
+def embedded_patches(net):
+    patches = net.conv(net.input(BATCH, 3, 8, 8), 3, 16, 4, 4, strides=[4, 4])
+    tokens = net.Transpose(net.Reshape(patches, [0, 16, 4]), perm=[0, 2, 1])
+    first = net.Expand(net.weights(1, 1, 16), net.Concat(net.Shape(tokens, end=1), [1, 1], axis=0))
+    return net.Add(net.Concat(first, tokens, axis=1), net.weights(1, 5, 16))
+
+
+def rotated(net, x):
+    low, high = net.Split(x, axis=-1, num_outputs=2, outputs=2)
+    return net.Add(net.Mul(x, net.weights(16)), net.Mul(net.Concat(net.Neg(high), low, axis=-1), net.weights(16)))
+
+
+@case(halves=True)
+def embeddings_of_patches_and_rotations(net):
+    return rotated(net, net.MatMul(net.LayerNormalization(embedded_patches(net), net.weights(16)), net.weights(16, 16)))
+
+
 @case(opset=11, halves=True)
 def encoder_in_an_old_opset(net):
     return old_encoder(net, 1)

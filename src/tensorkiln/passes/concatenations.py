@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 from tensorkiln.ir import primitives, sizes
 from tensorkiln.ir.graph import Graph, Value
-from tensorkiln.ir.ops import views
+from tensorkiln.ir.ops import core, views
 from tensorkiln.passes.rewriting import Context, rewrite
 from tensorkiln.passes.traits import Traits
 
@@ -56,7 +56,8 @@ def work_on_parts(value: Value, context: Context) -> Value | None:
         value.shape,
     ):
         return None
-    if not all(map(context.is_exclusive, (concat, *concat.operands))) or not all(map(_follows_anchor, concat.operands)):
+    parts = [part for part in concat.operands if not _is_constant(part)]
+    if not parts or not all(map(context.is_exclusive, (concat, *parts))) or not all(map(_follows_anchor, parts)):
         return None
     axis = concat.primitive.axis
 
@@ -64,11 +65,18 @@ def work_on_parts(value: Value, context: Context) -> Value | None:
         def share(constant: Value) -> Value:
             return constant if constant.shape[axis] == 1 else views.narrow(constant, axis, start, part.shape[axis])
 
-        operands = tuple(part if operand is concat else share(operand) for operand in value.operands)
-        return dataclasses.replace(value, operands=operands, shape=part.shape)
+        operands = [part if operand is concat else share(operand) for operand in value.operands]
+        return core.make(value.primitive, operands, value.dtype, part.shape)
 
     starts = itertools.accumulate((part.shape[axis] for part in concat.operands), initial=0)
     return concat.with_operands(list(map(worked, concat.operands, starts)))
+
+
+def _is_constant(value: Value) -> bool:
+    """Or one that is repeated, such as a class token for each image."""
+    while isinstance(value.primitive, primitives.Reindex):
+        value = value.operands[0]
+    return value.array is not None
 
 
 def _follows_anchor(value: Value) -> bool:

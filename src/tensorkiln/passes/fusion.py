@@ -20,6 +20,7 @@ from tensorkiln.passes.layout import Layout, expression_cost, has_target
 # Bounds on the length of one kernel's expression, which keep code and compile time small.
 _LONGEST_EPILOGUE = 48
 _DEEPEST_PROLOGUE = 32
+_SHIFTING = frozenset({Function.LESS, Function.ADD, Function.WHERE})
 
 
 @dataclass(frozen=True)
@@ -115,7 +116,7 @@ class _Fusion:
         return members[: last if is_wasteful else accepted]
 
     def store_what_would_repeat(self) -> None:
-        generated = self._generated_values()
+        cheap = self._generated_values() | self._positions()
         # A value's frames are the distinct ways in which its elements get asked for; None stands for many.
         frames: dict[Value, set[Value | None]] = {}
         depths: dict[Value, int] = {}
@@ -124,7 +125,7 @@ class _Fusion:
                 continue
             asked = {frame for user in self.users[value] for frame in _frames_from(user, value, frames[user])}
             depth = expression_cost(value) + max((depths[user] for user in self.users[value]), default=0)
-            is_free = value in generated or _widens_codes(value)
+            is_free = value in cheap or _widens_codes(value)
             computes = isinstance(value.primitive, primitives.Elementwise | primitives.Search) and not is_free
             too_deep = depth > _DEEPEST_PROLOGUE and value not in self._layout.operand_views
             if value in self._roots:
@@ -147,6 +148,24 @@ class _Fusion:
             ):
                 generated.add(value)
         return generated
+
+    def _positions(self) -> set[Value]:
+        """Those that only shift the positions that are looked up, as counting negative ones from the end does."""
+        found: set[Value] = set()
+        for value in reversed(self._values):
+            primitive, users = value.primitive, self.users[value]
+            shifts = isinstance(primitive, primitives.Elementwise) and primitive.function in _SHIFTING
+            if (
+                (shifts or isinstance(primitive, primitives.Reindex))
+                and not any(operand.dtype.is_float for operand in value.operands)
+                and all(user in found or _looks_up(user, value) for user in users)
+            ):
+                found.add(value)
+        return found
+
+
+def _looks_up(user: Value, operand: Value) -> bool:
+    return isinstance(user.primitive, primitives.Reindex) and operand is not user.operands[0]
 
 
 def _widens_codes(value: Value) -> bool:

@@ -20,6 +20,7 @@ _DIVIDING_VIEW_COST = 6
 _SEARCH_COST = 12
 _MOST_TRACED_COST = 32
 _MOST_SELECTED_PARTS = 8
+_MOST_SELECTED_HEAVY_PARTS = 4
 _LONGEST_NARROW_SUM = 256
 
 
@@ -85,6 +86,8 @@ class _Planner:
         """Values whose order and type an anchor relies on."""
         self._heavy: set[Value] = set()
         """Values that come from an anchor or a reduction."""
+        self._written: set[Value] = set()
+        """Those of them that its kernel could write, as no view on the way picks or repeats elements."""
         self._foreign: set[Value] = set()
         """Values of unknown range, such as masks and coordinates, that no anchor has had a part in."""
         self._copies: dict[tuple[Value, Order, DType], Value] = {}
@@ -142,11 +145,19 @@ class _Planner:
             self._heavy.add(value)
         elif _is_foreign_source(value) or self._foreign & set(value.operands):
             self._foreign.add(value)
+        if self._may_end_epilogue(value):
+            self._written.add(value)
         if isinstance(value.primitive, primitives.Elementwise):
             for operand in value.operands:
                 if operand.array is not None and operand not in self._settled:
                     self._settle(operand, layout.orders[value], operand.dtype)
         return value
+
+    def _may_end_epilogue(self, value: Value) -> bool:
+        primitive = value.primitive
+        if isinstance(primitive, primitives.Reindex):
+            return primitive.inverse is not None and value.operands[0] in self._written
+        return isinstance(primitive, primitives.Anchor | primitives.Reduce) or bool(self._written & set(value.operands))
 
     def _natural_type(self, value: Value) -> DType:
         """What comes from a narrow anchor is stored in half precision, unless its range may grow."""
@@ -168,13 +179,18 @@ class _Planner:
                 return value.dtype
         types = [self.layout.types[operand] for operand in value.operands]
         narrow = [dtype.is_half for dtype in types]
-        # One wide part, such as box coordinates beside scores, keeps a whole concatenation wide.
-        inherits = all(narrow) if isinstance(primitive, primitives.Concat) else any(narrow)
-        return types[narrow.index(True)] if inherits else value.dtype
+        # One wide part, such as box coordinates beside scores, keeps a whole concatenation wide. Weights don't.
+        stays_wide = isinstance(primitive, primitives.Concat) and any(
+            not is_narrow and (part in self._heavy or part in self._foreign)
+            for part, is_narrow in zip(value.operands, narrow, strict=True)
+        )
+        return types[narrow.index(True)] if any(narrow) and not stays_wide else value.dtype
 
     def _is_worth_assembling(self, concat: Value) -> bool:
         """Parts that have kernels anyway write straight into the result. Others are selected where it is read."""
-        return len(concat.operands) > _MOST_SELECTED_PARTS or bool(self._heavy & set(concat.operands))
+        parts = concat.operands
+        most = _MOST_SELECTED_PARTS if self._heavy.isdisjoint(parts) else _MOST_SELECTED_HEAVY_PARTS
+        return len(parts) > most or not self._written.isdisjoint(parts)
 
     def _with_readable_operands(self, anchor: Value, dtype: DType) -> Value:
         left, right = anchor.operands

@@ -29,7 +29,7 @@ def fuse_prologues(layout: Layout, groups: Sequence[Group]) -> list[Group]:
 def _source(
     group: Group, layout: Layout, stored: Mapping[Value, Group], users: Mapping[Value, Sequence[Value]]
 ) -> Value | None:
-    """The one tensor with rows that the anchor's data are computed from, if the anchor could read that in their place."""
+    """The one tensor with rows that the anchor's data come from, if the anchor could read that in their place."""
     anchor = group.leader
     if anchor is None or (columns := _pointwise_columns(anchor)) is None:
         return None
