@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from tensorkiln.backends.cuda.gluon_printer import SLAB_ROWS, GluonPrinter
 from tensorkiln.backends.cuda.windows import VECTOR_BYTES
 from tensorkiln.backends.printer import Operand
-from tensorkiln.ir import scalars, sizes
+from tensorkiln.ir import scalars
 from tensorkiln.ir.kernels import Contraction, Kernel
 from tensorkiln.ir.scalars import Accumulator, Load, Store, Substitution
 from tensorkiln.ir.sizes import Axis, Size
@@ -52,7 +52,7 @@ class Epilogue:
     """Works in pieces, each one slab high and one run of each thread wide.
 
     Their loads start in order, as soon as there are registers for them: the first before the products do, and the
-    others as finished pieces give theirs up. Those that must wait are fetched into the cache meanwhile.
+    others as finished pieces give theirs up.
     """
 
     def __init__(
@@ -79,9 +79,6 @@ class Epilogue:
         self._last_use = {load: place for place, piece in enumerate(self._pieces) for load in _loads(piece)}
         self._waiting = collections.deque(self._last_use)
         self._start_loads()
-        for load in self._waiting:
-            if self._down in load.variables and sizes.stride_along(load.offset, self._across) == 1:
-                printer.prefetch_runs(load, self._run)
 
     def finish(self, totals: Sequence[Operand]) -> None:
         printer, run = self._printer, self._run

@@ -263,13 +263,6 @@ class GluonPrinter(TritonPrinter):
         expression = f"gl.broadcast({operand}, {self._filled(shape, '0', DType.INT32)})[0]"
         return self.emit(expression, operand.dtype, operand, shape=shape)
 
-    def prefetch_runs(self, load: Load, run: int) -> None:
-        """Start to bring a tile into the second-level cache. Each thread has runs of that many neighbours in it."""
-        pointer, mask = self._access(load)
-        pointers = pointer if mask is None else f"tl.where({mask}, {pointer}, {self.buffer(load.buffer, load.dtype)})"
-        assembly, constraints = f"prefetch.global.L2 [${run}];", ",".join(["=r"] * run + ["l"] * run)
-        self.write(f'tl.inline_asm_elementwise("{assembly}", "{constraints}", [{pointers}], tl.int32, False, {run})')
-
     def column_chunks(self, tile: Operand, count: int) -> list[Operand]:
         """A tile cut into that many, side by side. Each thread must hold the same part of every one."""
         if count == 1:
@@ -310,3 +303,24 @@ class Ring:
     def _wait(self, printer: GluonPrinter, event: str, position: Size, parity: Size) -> None:
         barrier = printer.at(f"{self.name}_{event}", position % self.stages)
         printer.write(f"mbarrier.wait({barrier}, {printer.size(parity)})")
+
+
+@dataclass(frozen=True)
+class Rota:
+    """Teams of warp groups that take turns at some part of their work, so that they don't all want one unit at once."""
+
+    teams: int
+
+    def allocate(self, printer: GluonPrinter, groups: int) -> None:
+        if self.teams > 1:
+            printer.allocate_barriers("rota", self.teams, groups)
+
+    def wait(self, printer: GluonPrinter, turn: Size, team: Size) -> None:
+        """Turns count those of all teams. The very first waits for the phase before a new barrier's first."""
+        if self.teams > 1:
+            parity = (sizes.ceil_divide(turn, self.teams) + 1) % 2
+            printer.write(f"mbarrier.wait({printer.at('rota', team)}, {printer.size(parity)})")
+
+    def pass_on(self, printer: GluonPrinter, team: Size) -> None:
+        if self.teams > 1:
+            printer.write(f"mbarrier.arrive({printer.at('rota', (team + 1) % self.teams)})")

@@ -16,6 +16,7 @@ from tensorkiln.backends.cuda.gluon_printer import (
     SLAB_ROWS,
     GluonPrinter,
     Ring,
+    Rota,
     group_registers,
 )
 from tensorkiln.backends.cuda.gpus import CYCLES_A_MICROSECOND, Gpu
@@ -28,13 +29,13 @@ from tensorkiln.ir.sizes import Size
 
 _WORKING_REGISTERS = 48
 _FEWEST_STAGES, _MOST_STAGES = 3, 12
-_FEWEST_MACS = 1 << 28
+_FEWEST_MACS = 1 << 29
 _MOST_OFFERED = 4
 # Rows, columns, warp groups in a team, and teams.
 _SHAPES = (
-    *((192, 128, 1, 2), (128, 128, 1, 2), (64, 128, 1, 3), (64, 256, 1, 2)),
-    *((128, 256, 2, 1), (256, 128, 2, 1), (384, 128, 2, 1), (128, 128, 2, 1)),
-    *((256, 64, 1, 2), (128, 64, 1, 2), (64, 64, 1, 2), (192, 64, 3, 1), (256, 32, 1, 2), (128, 32, 1, 2)),
+    *((192, 128, 1, 2), (128, 128, 1, 2), (64, 128, 1, 2), (64, 256, 1, 2)),
+    *((256, 64, 1, 2), (128, 64, 1, 2), (64, 64, 1, 2), (256, 32, 1, 2), (128, 32, 1, 2)),
+    *((128, 256, 2, 1), (384, 128, 2, 1), (192, 128, 3, 1), (128, 128, 2, 1), (192, 64, 3, 1)),
 )
 _BAND_BYTES, _NARROWEST_BAND = 12 << 20, 8
 
@@ -47,10 +48,10 @@ def step_depth(kernel: Contraction) -> int:
 
 def specialised_tactics(kernel: Contraction, gpu: Gpu) -> list[SpecialisedTile]:
     """The few that the cost model likes best, for weights by data that tensor maps can describe."""
-    return sorted(all_tiles(kernel, gpu), key=SpecialisedTile.estimate_us)[:_MOST_OFFERED]
+    return sorted(_tiles(kernel, gpu), key=SpecialisedTile.estimate_us)[:_MOST_OFFERED]
 
 
-def all_tiles(kernel: Contraction, gpu: Gpu) -> Iterator[SpecialisedTile]:
+def _tiles(kernel: Contraction, gpu: Gpu) -> Iterator[SpecialisedTile]:
     operands, (batch, m, n, taps, k) = kernel.arithmetic.operands, kernel.typical_extents
     if not (
         gpu.has_warp_group_products and kernel.has_weights and kernel.left.dtype is operands and operands.bits <= 16
@@ -93,7 +94,7 @@ class SpecialisedTile(Tactic):
 
     @property
     def kin(self) -> str:
-        return self.family
+        return f"{self.family}-{self.teams}"
 
     @property
     def _slabs(self) -> int:
@@ -130,7 +131,7 @@ class SpecialisedTile(Tactic):
         return self.feed.depth * self.kernel.arithmetic.operands.itemsize
 
     @functools.cached_property
-    def rings(self) -> tuple[Ring, Ring]:
+    def _rings(self) -> tuple[Ring, Ring]:
         """For data and for weights, as far ahead as shared memory lets both be. Where they keep pace, they are one."""
         feed, room = self.feed, (self.gpu.shared_bytes - BOOKKEEPING_BYTES) // self._row_bytes
         if self.keeps_weights:
@@ -145,60 +146,69 @@ class SpecialisedTile(Tactic):
         return Ring("data", data), Ring("weights", min(weights, 3 * _MOST_STAGES))
 
     @property
-    def spare_registers(self) -> int:
-        sums = self._slabs * SLAB_ROWS * self.columns // GROUP_THREADS
-        return group_registers(self.groups * self.teams) - sums - _WORKING_REGISTERS
+    def _sums_a_thread(self) -> int:
+        return self._slabs * SLAB_ROWS * self.columns // GROUP_THREADS
+
+    @property
+    def _spare_registers(self) -> int:
+        return max(group_registers(self.groups * self.teams) - self._sums_a_thread - _WORKING_REGISTERS, 0)
+
+    @functools.cached_property
+    def _typical_tiles(self) -> int:
+        return max(sizes.typical(sizes.product(self._counts)), 1)
 
     @property
     def fits(self) -> bool:
         """Kept weights must be used again, and leave no more than a tenth of the processors idle."""
-        if self.keeps_weights and not 0.9 * self.gpu.processors < self._blocks < sizes.typical(
-            sizes.product(self._counts)
-        ):
+        if self.keeps_weights and not 0.9 * self.gpu.processors < self._blocks < self._typical_tiles:
             return False
-        return min(ring.stages for ring in self.rings[: 2 - self.keeps_weights]) >= _FEWEST_STAGES
+        return all(ring.stages >= _FEWEST_STAGES for ring in self._circulating)
+
+    @property
+    def _circulating(self) -> dict[Ring, int]:
+        """The rings whose stages are handed back, with how many a tile takes."""
+        data, weights = self._rings
+        return {data: self._runs * len(self.feed.steps)} | ({} if self.keeps_weights else {weights: self._products})
 
     def estimate_us(self) -> float:
         """The largest, softly, of the times of the tensor cores, the copies, the epilogues and memory.
 
-        The constants are in cycles, and were fitted to timings on an H100. A row costs the second-level cache about the
-        same however short it is, and less if other blocks read it at the same time.
+        The constants are in cycles, and were fitted to about 400 timings on an H100. A row costs the second-level cache
+        the same however short it is, and less if other blocks read it at the same time.
         """
         kernel, feed, gpu = self.kernel, self.feed, self.gpu
-        tiles = max(sizes.typical(sizes.product(self._counts)), 1)
-        turns, busy = -(-tiles // self._blocks), min(tiles / self._blocks, 1)
+        turns, busy = -(-self._typical_tiles // self._blocks), min(self._typical_tiles / self._blocks, 1)
         data_rows = self._runs * sum(map(feed.copied_rows, feed.steps))
         weight_rows = self._products * self.columns / (turns if self.keeps_weights else 1)
-        operand_rows = self._products * feed.rows * (1 + self.columns / SLAB_ROWS) + data_rows
-        multiplying = self._products * 25 + 0.85 * max(
-            self._products * feed.rows * self.columns * feed.depth / gpu.macs_a_cycle(kernel.arithmetic),
-            operand_rows * self._row_bytes / 128,
-        )
-        copying = (data_rows * (3.8 if self._across == 1 else 3.6) + weight_rows * 2.2) * busy
-        waiting = 1400 * self._runs * len(feed.steps) / (self.rings[0].stages - 1)
+        # Narrow tiles wait for shared memory, which moves 128 bytes a cycle.
+        shared_rows = self._products * feed.rows * (1 + self.columns / SLAB_ROWS) + data_rows
+        macs = self._products * feed.rows * self.columns * feed.depth
+        multiplying = 0.87 * max(macs / gpu.macs_a_cycle(kernel.arithmetic), shared_rows * self._row_bytes / 128)
+
         moved_bytes = sum(load.dtype.itemsize for load in kernel.loads if {kernel.m, kernel.n} <= load.variables)
-        work = sum(isinstance(node, Apply) for node in kernel.nodes) * 2.0 + moved_bytes * 1.8
-        epilogue = feed.rows * self.columns / GROUP_THREADS * work + 300
-        hidden = epilogue * (0.3 if self.teams > 1 else 1.15)
+        work = 2.7 * sum(isinstance(node, Apply) for node in kernel.nodes) + 2.4 * moved_bytes
+        epilogue = work * feed.rows * self.columns / GROUP_THREADS
+        exposed = epilogue * (0.35 if self.teams > 1 else 1.4)
+        loaded_registers = (moved_bytes - kernel.store.value.dtype.itemsize) * self._sums_a_thread / 4
+        late_share = max(1 - self._spare_registers / loaded_registers, 0) if loaded_registers > 0 else 0
         times = (
-            turns * (multiplying + hidden) + epilogue * 1.15 - hidden,
-            turns * copying,
-            turns * waiting,
+            turns * (multiplying + 30 * self._products) + (turns - 1) * exposed + 1.4 * epilogue,
+            turns * busy * (data_rows * (2.6 + 1.2 / self._across) + weight_rows * 2.1),
+            turns * self._runs * len(feed.steps) * 1250 / (self._rings[0].stages - 1),
             turns * epilogue,
-            kernel.typical_bytes / gpu.memory_bytes_a_cycle * 1.05,
+            kernel.typical_bytes / gpu.memory_bytes_a_cycle * (1 + 0.16 * late_share),
         )
         cycles: float = sum(time**6 for time in times) ** (1 / 6)
-        return (6300 + 800 * feed.map_count + cycles) / CYCLES_A_MICROSECOND
+        return (5200 + 1100 * feed.map_count + cycles) / CYCLES_A_MICROSECOND
 
     def implement(self) -> Implementation:
-        kernel, feed, packing, (data, weights) = self.kernel, self.feed, self._packing(), self.rings
+        kernel, feed, packing, (data, weights) = self.kernel, self.feed, self._packing, self._rings
         printer, dtype = GluonPrinter(kernel, self.gpu, self._blocks), kernel.arithmetic.operands
         printer.allocate_rows("data", dtype, data.stages * feed.stage_rows, feed.depth)
         printer.allocate_rows("weights", dtype, weights.stages * self.columns, feed.depth)
-        for ring in dict.fromkeys(self.rings):
-            ring.allocate(printer, writers=self.rings.count(ring), readers=self.groups)
-        if self.teams > 1:
-            printer.allocate_barriers("turns", self.teams, self.groups)
+        for ring in dict.fromkeys(self._rings):
+            ring.allocate(printer, writers=self._rings.count(ring), readers=self.groups)
+        Rota(self.teams).allocate(printer, self.groups)
         self._prefetch_weights(printer)
         # Tensor maps are written to the workspace, which the kernel before may still be using.
         printer.wait_for_inputs()
@@ -211,24 +221,30 @@ class SpecialisedTile(Tactic):
         invocation, workspace = printer.fork(sizes.product(self._counts), scratch=len(kernel.slots))
         return Implementation((invocation,), {kernel.right.buffer: packing}, (workspace,))
 
+    @functools.cached_property
     def _packing(self) -> Packing:
-        """[across, tap, run, column, depth], with the columns in the order that the epilogue needs."""
-        across, taps, depth = self._across, len(self.feed.window.taps), self.feed.depth
-        run = run_length(self.kernel, self.columns)
-        split = (across, self.columns // (ROW_THREADS * run), ROW_THREADS, run // 2, 2, self._products, depth)
-        return Packing((1, across * self.columns, taps, self._runs * depth), split, (0, 5, 1, 3, 2, 4, 6))
+        """[across, tap, run, column, depth], with the columns in the order that the epilogue needs.
+
+        With dynamic sizes it is the plain [column, tap, k], which the tactics for a profile's ends can share. The copies
+        then put the columns in order, which costs up to a fiftieth of the time.
+        """
+        depth, run = self.feed.depth, run_length(self.kernel, self.columns)
+        padded = (1, self._across * self.columns, len(self.feed.window.taps), self._runs * depth)
+        if not isinstance(self.kernel.m.extent, int):
+            return Packing(padded, padded, (0, 1, 2, 3))
+        split = (self._across, self.columns // (ROW_THREADS * run), ROW_THREADS, run // 2, 2, self._products, depth)
+        return Packing(padded, split, (0, 5, 1, 3, 2, 4, 6))
 
     def _prefetch_weights(self, printer: GluonPrinter) -> None:
         """While the kernel before still runs, each block fetches a share of the weights, if they fit in the cache."""
-        right, count = self.kernel.right, self._packing().length
-        blocks = min(sizes.typical(sizes.product(self._counts)), self._blocks)
-        share = min(sizes.round_up(-(-count // max(blocks, 1)), 128), count)
-        start = sizes.minimum(printer.own_block() * share, count - share)
-        if self._counts[0] == 1:
+        right, count = self.kernel.right, self._packing.length
+        if count * right.dtype.itemsize <= _BAND_BYTES:
+            share = min(sizes.round_up(-(-count // min(self._typical_tiles, self._blocks)), 128), count)
+            start = sizes.minimum(printer.own_block() * share, count - share)
             printer.prefetch(Load(right.dtype, right.buffer, start), share * right.dtype.itemsize)
 
     def _load_data(self, printer: GluonPrinter) -> None:
-        feed, ring = self.feed, self.rings[0]
+        feed, ring = self.feed, self._rings[0]
         with printer.turns(self._counts) as (turn, (_, down, _)), printer.loop(self._runs) as run:
             for place, step in enumerate(feed.steps):
                 position = (turn * self._runs + run) * len(feed.steps) + place
@@ -236,11 +252,7 @@ class SpecialisedTile(Tactic):
                 feed.copy(printer, step, down, run * feed.depth, position % ring.stages * feed.stage_rows, barrier)
 
     def _load_weights(self, printer: GluonPrinter) -> None:
-        right, depth, ring = self.kernel.right, self.feed.depth, self.rings[1]
-        shape, taps = (self.columns, depth), [tap for step in self.feed.steps for tap in step.taps]
-        matrix = printer.box_map(
-            Load(right.dtype, right.buffer, 0), (self._packing().length // depth, depth), [depth], shape
-        )
+        ring, taps = self._rings[1], [tap for step in self.feed.steps for tap in step.taps]
         with (
             printer.turns(self._counts, once=self.keeps_weights) as (turn, (band, _, across)),
             printer.loop(self._runs) as run,
@@ -248,35 +260,39 @@ class SpecialisedTile(Tactic):
             for place, tap in enumerate(taps):
                 position = (turn * self._runs + run) * len(taps) + place
                 barrier = ring.claim(printer, position)
-                printer.write(f"mbarrier.expect({barrier}, {self.columns * self._row_bytes})")
-                corner = (
-                    ((band * self._counts[2] + across) * self._products + tap.number * self._runs + run) * self.columns,
-                    0,
-                )
-                printer.copy(
-                    matrix, corner, printer.rows("weights", position % ring.stages * self.columns, shape), barrier
-                )
+                strip, product = band * self._counts[2] + across, tap.number * self._runs + run
+                self._copy_weights(printer, strip, product, position % ring.stages, barrier)
+
+    def _copy_weights(self, printer: GluonPrinter, strip: Size, product: Size, stage: Size, barrier: str) -> None:
+        """One product's, for one strip of columns."""
+        right, depth, run = self.kernel.right, self.feed.depth, run_length(self.kernel, self.columns)
+        if self._packing.split == self._packing.padded:
+            chunks, terms = self.columns // (ROW_THREADS * run), self._products * depth
+            box, corner = [chunks, run // 2, ROW_THREADS, 2, depth], [strip * chunks, 0, 0, 0, product * depth]
+            extents = [self._across * chunks, *box[1:-1], terms]
+            strides = [columns * terms for columns in (ROW_THREADS * run, 2, run, 1)]
+        else:
+            box, corner = [self.columns, depth], [(strip * self._products + product) * self.columns, 0]
+            extents, strides = [self._packing.length // depth, depth], [depth]
+        weights = printer.box_map(Load(right.dtype, right.buffer, 0), extents, strides, box)
+        printer.write(f"mbarrier.expect({barrier}, {self.columns * self._row_bytes})")
+        printer.copy(weights, corner, printer.rows("weights", stage * self.columns, box), barrier)
 
     def _multiply(self, printer: GluonPrinter, team: Size, group: Size) -> None:
-        kernel, run = self.kernel, run_length(self.kernel, self.columns)
+        kernel, rota, run = self.kernel, Rota(self.teams), run_length(self.kernel, self.columns)
         printer.use_layout(layout_of_runs(run, ROW_THREADS * run))
         slabs = [group * self._slabs + slab for slab in range(self._slabs)]
         with printer.turns(self._counts, team, self.teams) as (turn, (band, down, across)):
             lanes = printer.lanes(SLAB_ROWS, down=True)
             rows = [self.feed.row(down, slab, lanes) for slab in slabs]
             first_column = (band * self._counts[2] + across) * self.columns
-            epilogue = Epilogue(printer, kernel, lanes, rows, first_column, self.columns, self.spare_registers)
+            epilogue = Epilogue(printer, kernel, lanes, rows, first_column, self.columns, self._spare_registers)
             totals = [printer.start_sums(kernel.arithmetic, self.columns) for _ in slabs]
-            if self.teams > 1:
-                # The first team's first turn waits for the phase before a new barrier's first, which counts as over.
-                lap = (turn + self.teams - 1) // self.teams + 1
-                printer.write(f"mbarrier.wait({printer.at('turns', team)}, {printer.size(lap % 2)})")
+            rota.wait(printer, turn, team)
             self._add_products(printer, turn, slabs, totals)
-            if self.teams > 1:
-                printer.write(f"mbarrier.arrive({printer.at('turns', (team + 1) % self.teams)})")
+            rota.pass_on(printer, team)
             printer.finish_products(totals)
-            ends = (self._runs * len(self.feed.steps), self._products)
-            for ring, count in dict(zip(self.rings[: 2 - self.keeps_weights], ends, strict=False)).items():
+            for ring, count in self._circulating.items():
                 ring.release(printer, (turn + 1) * count - 1)
             epilogue.finish(totals)
 
@@ -284,7 +300,7 @@ class SpecialisedTile(Tactic):
         self, printer: GluonPrinter, turn: Size, slabs: Sequence[Size], totals: Sequence[Operand]
     ) -> None:
         """One tap's products start before the stages of the tap before are handed back."""
-        feed, (data, weights) = self.feed, self.rings
+        feed, (data, weights) = self.feed, self._rings
         pattern = _repeating(feed.steps)
         laps, taps = self._runs * len(feed.steps) // len(pattern), sum(len(step.taps) for step in pattern)
         with printer.loop(laps) as lap:
