@@ -225,8 +225,8 @@ class SpecialisedTile(Tactic):
     def _packing(self) -> Packing:
         """[across, tap, run, column, depth], with the columns in the order that the epilogue needs.
 
-        With dynamic sizes it is the plain [column, tap, k], which the tactics for a profile's ends can share. The copies
-        then put the columns in order, which costs up to a fiftieth of the time.
+        With dynamic sizes it is the plain [column, tap, k], which the tactics for a profile's ends can share. The
+        copies then put the columns in order, which is a little slower.
         """
         depth, run = self.feed.depth, run_length(self.kernel, self.columns)
         padded = (1, self._across * self.columns, len(self.feed.window.taps), self._runs * depth)
