@@ -15,7 +15,7 @@ from tensorkiln.dtypes import DType
 from tensorkiln.ir import sizes
 from tensorkiln.ir.kernels import Kernel, Slot
 from tensorkiln.ir.primitives import Arithmetic
-from tensorkiln.ir.scalars import Load
+from tensorkiln.ir.scalars import Load, unproved
 from tensorkiln.ir.sizes import Axis, Shape, Size
 
 GROUP_THREADS = 128
@@ -29,6 +29,7 @@ _GROUP_WARPS = GROUP_THREADS // 32
 _REGISTERS, _MOST_REGISTERS, _LOADER_REGISTERS = 65536, 240, 24
 _MAP_BYTES, _VECTOR_BYTES = 128, 16
 _WIDEST_SWIZZLE_BYTES = 128
+_UNSWIZZLED = "gl.SwizzledSharedLayout(1, 1, 1, [1, 0])"
 _WIDEST_INTEGER_PRODUCT = 128
 
 
@@ -68,6 +69,7 @@ class GluonPrinter(TritonPrinter):
         self._roles: list[_Role] = []
         self._layout = ""
         self._map_count = 0
+        self._tables: dict[int, tuple[str, int]] = {}
 
     def fork(self, tiles: Size, scratch: int) -> tuple[Invocation, Slot]:
         """With the workspace that its tensor maps are written to, which is the slot `scratch`."""
@@ -158,7 +160,27 @@ class GluonPrinter(TritonPrinter):
 
     def allocate_tiles(self, name: str, dtype: DType, count: int, shape: tuple[int, int]) -> None:
         """For `start_copy` and `fetch`."""
-        self._allocate(name, dtype, [count, *shape], "gl.SwizzledSharedLayout(1, 1, 1, [1, 0])")
+        self._allocate(name, dtype, [count, *shape], _UNSWIZZLED)
+
+    def keep_table(self, slot: int, dtype: DType, length: int, shape: tuple[int, int]) -> None:
+        """Serve a constant vector from shared memory, in rows of `shape`, with zeros after its end.
+
+        A load from global memory, even one that hits the cache, returns only after the copies that started before it.
+        """
+        name = f"table{slot}"
+        self._allocate(name, dtype, list(shape), "gl.SwizzledSharedLayout(1, 1, 1, [0])")
+        self.use_layout_for_copying(dtype, shape[1])
+        place = self.lanes(shape[0], down=True) * shape[1] + self.lanes(shape[1], down=False)
+        whole = self.load(Load(dtype, slot, place, unproved([length - 1 - place])))
+        self.write(f"{name}._reinterpret({type_of(dtype)}, {list(shape)}, {_UNSWIZZLED}).store({whole})")
+        self._tables[slot] = name, shape[1]
+
+    def load(self, load: Load) -> Operand:
+        if load.buffer not in self._tables:
+            return super().load(load)
+        name, width = self._tables[load.buffer]
+        row = f"{self.at(name, load.offset // width)}.load(gl.SliceLayout(0, {self._layout}))[None, :]"
+        return self.current(Operand(row, load.dtype, (1, width)))
 
     def allocate_barriers(self, name: str, count: int, arrivals: int) -> None:
         self._allocate(name, DType.INT64, [count, 1], "mbarrier.MBarrierLayout()")

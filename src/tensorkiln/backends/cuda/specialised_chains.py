@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -27,13 +28,14 @@ from tensorkiln.backends.cuda.loops import power_of_two_from
 from tensorkiln.backends.cuda.specialised import step_depth
 from tensorkiln.backends.cuda.windows import VECTOR_BYTES
 from tensorkiln.backends.printer import Operand
+from tensorkiln.dtypes import DType
 from tensorkiln.ir import scalars, sizes
 from tensorkiln.ir.kernels import Chain, Contraction
 from tensorkiln.ir.scalars import Load, Scalar, Substitution
 from tensorkiln.ir.sizes import Axis, Size
 
 _WIDEST_TAIL = 256
-_WORKING_REGISTERS = 56
+_WORKING_REGISTERS = 48
 _MOST_STAGES, _MOST_AHEAD = 6, 4
 
 
@@ -120,6 +122,21 @@ class SpecialisedChain(Tactic):
         loads = (node for node in nodes if isinstance(node, Load) and node.buffer < count)
         return [load for load in loads if body.m in load.variables and _is_in_vectors(load, body.n)]
 
+    @functools.cached_property
+    def _tables(self) -> dict[Load, tuple[int, int]]:
+        """The scales and biases, each with the shape that holds a piece's in each row."""
+        kernel, tables = self.kernel, dict[Load, tuple[int, int]]()
+        for member in kernel.products:
+            _, columns, _ = self.weights(member)
+            is_tail = member is kernel.tail
+            width = ROW_THREADS * run_length(member, columns) if is_tail else self.width
+            count = power_of_two_from(columns * (1 if is_tail else self.chunks) // width)
+            for node in scalars.walk(member.store.value):
+                if isinstance(node, Load) and node.indices == (member.n,) and node.dtype is DType.FLOAT32:
+                    is_shared = sum(load.buffer == node.buffer for own in kernel.products for load in own.loads) > 1
+                    tables |= {node: (count, width)} if member.slots[node.buffer].constant and not is_shared else {}
+        return tables
+
     def weights(self, member: Contraction) -> tuple[int, int, int]:
         """For one chunk: how many tiles, and their columns and depth."""
         if member is self.kernel.tail:
@@ -135,13 +152,14 @@ class SpecialisedChain(Tactic):
         rows = self.groups * SLAB_ROWS
         depth = sum(count * depth for count, _, depth in map(self.weights, self.kernel.middle))
         stream_bytes = rows * self.columns * sum(load.dtype.itemsize for load in self.streams)
+        table_bytes = sum(math.prod(shape) * load.dtype.itemsize for load, shape in self._tables.items())
         stages = [self.chunks, *range(min(self.chunks - 1, _MOST_STAGES), 1, -1)]
         aheads = range(min(self.chunks, _MOST_AHEAD), 0, -1) if self.streams else [1]
         rooms = [
             _Room(count, ahead, lefts)
             for count, ahead, lefts in itertools.product(stages, aheads, (2, 1))
             if count * self._stage_bytes + ahead * stream_bytes + lefts * rows * depth * self._itemsize
-            <= self.gpu.shared_bytes - BOOKKEEPING_BYTES
+            <= self.gpu.shared_bytes - BOOKKEEPING_BYTES - table_bytes
         ]
 
         def merit(room: _Room) -> tuple[int, ...]:
@@ -182,6 +200,8 @@ class SpecialisedChain(Tactic):
         for place, load in enumerate(self.streams):
             count = self.groups * room.ahead * self.columns // self.width
             printer.allocate_tiles(f"stream{place}", load.dtype, count, (SLAB_ROWS, self.width))
+        for load, shape in self._tables.items():
+            printer.keep_table(load.buffer, load.dtype, sizes.high(load.offset) + 1, shape)
         printer.wait_for_inputs()
         with printer.groups("multiply", self.groups) as group:
             _Group(self, printer, rings, room, group).print()
