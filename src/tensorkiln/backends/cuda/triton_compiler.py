@@ -16,12 +16,15 @@ from pathlib import Path
 from typing import Any
 
 from tensorkiln.backends.base import Source
+from tensorkiln.backends.cuda.hoisting import hoisted
 
 ENTRY = "kernel"
 SCRATCH_OPTION = "scratch_bytes"
 """Among a source's options, how much scratch memory each block is given."""
 GLUON_OPTION = "gluon"
 """Among a source's options, whether it is in Triton's Gluon dialect."""
+WEIGHTS_OPTION = "weights"
+"""Among them, a bit for each parameter that points to constants. With it, work is moved above the kernel's wait."""
 _TURING, _AMPERE = 75, 80
 _STORE = re.compile(r"^[ \t]*((?:@!?%p\d+ )?st\.[\w.:]*\.b(8|16|32)\s+\[[^]]*\],)([^;]*);", re.MULTILINE)
 _REGISTER_BITS = {"%r": 32, "%rd": 64}
@@ -56,6 +59,7 @@ def compile_triton(source: Source, capability: int) -> Compiled:
     triton.knobs.compilation.disable_line_info = True
     settings = dict(source.options)
     scratch_bytes, is_gluon = settings.pop(SCRATCH_OPTION, 0), settings.pop(GLUON_OPTION, False)
+    weight_bits = settings.pop(WEIGHTS_OPTION, None)
     names = {"jit": triton.jit, "tl": triton.language, "libdevice": libdevice} | (_gluon_names() if is_gluon else {})
     function = define_kernel(
         source.text, names | {"gdc_wait": cuda.gdc_wait, "gdc_launch_dependents": cuda.gdc_launch_dependents}
@@ -89,6 +93,10 @@ def compile_triton(source: Source, capability: int) -> Compiled:
         module.context = context
         _, _, stages = stages_for(capability)
     ptx = _STORE.sub(_narrow_first, stages["ptx"](stages["llir"](module, metadata), metadata))
+    if weight_bits is not None:
+        pointers = {place for (place,) in aligned}
+        weights = {place for place in pointers if weight_bits >> place & 1}
+        ptx = hoisted(ptx, weights, pointers - weights)
     if metadata["global_scratch_size"] > scratch_bytes or metadata["profile_scratch_size"]:
         raise RuntimeError("it needs more scratch memory than it is given")
     with contextlib.redirect_stdout(io.StringIO()):

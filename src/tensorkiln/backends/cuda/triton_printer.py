@@ -11,7 +11,7 @@ from tensorkiln.backends.base import BACKWARDS, WAITS, Invocation, Source
 from tensorkiln.backends.cuda.byte_conversions import FIRST_CAPABILITY, byte_conversion, byte_maximum
 from tensorkiln.backends.cuda.gelu import Gelu, as_gelu
 from tensorkiln.backends.cuda.gpus import Gpu
-from tensorkiln.backends.cuda.triton_compiler import SCRATCH_OPTION
+from tensorkiln.backends.cuda.triton_compiler import SCRATCH_OPTION, WEIGHTS_OPTION
 from tensorkiln.backends.printer import Operand, Printer, joint_shape
 from tensorkiln.dtypes import DType
 from tensorkiln.ir import scalars, sizes
@@ -98,6 +98,7 @@ class TritonPrinter(Printer):
     def __init__(self, kernel: Kernel, gpu: Gpu) -> None:
         super().__init__(DType.INT64 if kernel.needs_wide_indices else DType.INT32)
         self._gpu = gpu
+        self._constants = {place for place, slot in enumerate(kernel.slots) if slot.constant}
         self.has_float8 = DType.FLOAT8 in gpu.code_types
         self._parameters: list[str] = []
         self._helpers: dict[str, str] = {}
@@ -109,9 +110,12 @@ class TritonPrinter(Printer):
             self._wait_if("(tl.program_id(0) == tl.num_programs(0) - 1).to(tl.int32)")
         body = "".join(f"    {line}\n" for line in self.close_scope())
         text = "".join(self._helpers.values()) + f"@jit\ndef kernel({', '.join(self._parameters)}):\n{body}"
-        options = (("num_warps", warps), ("num_stages", stages))
-        source = Source(text, options if scratch is None else (*options, (SCRATCH_OPTION, SCRATCH_BYTES)))
-        return Invocation(source, grid, (*self.arguments, scratch, None))
+        options = {"num_warps": warps, "num_stages": stages}
+        if scratch is not None:
+            options[SCRATCH_OPTION] = SCRATCH_BYTES
+        if WAITS in self.arguments:
+            options[WEIGHTS_OPTION] = sum(1 << at for at, item in enumerate(self.arguments) if item in self._constants)
+        return Invocation(Source(text, tuple(options.items())), grid, (*self.arguments, scratch, None))
 
     def emit(self, expression: str, dtype: DType, *operands: Operand, shape: tuple[int, ...] | None = None) -> Operand:
         level = max((operand.level for operand in operands), default=0)
