@@ -6,6 +6,7 @@ no mask. A floor is the sum of an engine's kernels' floors, at the peak rates of
 """
 
 import argparse
+import dataclasses
 import functools
 import os
 import signal
@@ -52,7 +53,10 @@ def _measure(cases: list[Case], known: results.Results, options: argparse.Namesp
     settings = Settings(options.peers, options.precisions, options.level, options.profile, workers)
     if options.missing:
         cases = [case for case in cases if not results.is_complete(known, case, settings)]
-    scheduler = Scheduler({str(case): functools.partial(measure, case, settings) for case in cases}, options.jobs)
+    # Compiling takes most of the time. Earlier cases get more of the cores, so few are half done when the time is up.
+    ranked = (dataclasses.replace(settings, niceness=4 + 16 * place // len(cases)) for place in range(len(cases)))
+    works = {str(case): functools.partial(measure, case, own) for case, own in zip(cases, ranked, strict=True)}
+    scheduler = Scheduler(works, options.jobs)
     started, fresh, told, is_sound = time.monotonic(), {}, {}, True
     for name, result in scheduler.run(options.minutes and options.minutes * 60):
         if isinstance(result, Failure):

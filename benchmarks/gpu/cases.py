@@ -39,9 +39,10 @@ class Subject:
     def __init__(self, name: str, turns: Turns, settings: Settings, axes: Mapping[int, str] | None = None) -> None:
         self.name, self.turns = name, turns
         self.folder = Path(tempfile.mkdtemp())
-        self._path = self.folder / f"{name}.onnx"
+        axes = axes or {0: "batch"}
+        self._path = self.folder.parent / f"{'-'.join((name, *axes.values()))}.onnx"
         self._options = {} if settings.level is None else {"optimization_level": settings.level}
-        self.network = networks.export(name, self._path, axes or {0: "batch"})
+        self.network = networks.export(name, self._path, axes)
         self._make_inputs = networks.NETWORKS[name].inputs
 
     def inputs(self, batch: int) -> Tensors:
@@ -111,7 +112,6 @@ def model(case: Case, turns: Turns, settings: Settings) -> Iterator[Result]:
     notes = {precision: _floor(engine) for precision, engine in engines.items()}
     network, names = peers.halved(case.part, subject.network, DEVICE), settings.peers_of(case.part)
     del subject.network
-    shutil.rmtree(subject.folder)
     stages = [[name for name in names if (name in LATER_PEERS) == later] for later in (False, True)]
     for number, stage in enumerate(list(filter(None, stages)) or [[]]):
         if number:
@@ -272,9 +272,9 @@ def measure(case: Case, settings: Settings, turns: Turns) -> None:
     torch.backends.cudnn.benchmark = True
     if settings.workers and case.part != "build":
         torch.set_num_threads(2)
-        sharing.share_our_tuner(turns, settings.workers)
+        sharing.share_our_tuner(turns, settings.workers, settings.niceness)
         if case.part in (*MODELS, "lengths") and settings.peers_of("bert") not in ([], ["torch"]):
-            sharing.share_torchs_tuner(turns, settings.workers)
+            sharing.share_torchs_tuner(turns, settings.workers, settings.niceness)
     machine = {
         "card": torch.cuda.get_device_name(),
         "cores": usable_cores(),

@@ -61,6 +61,8 @@ class Settings:
     profile: bool = False
     workers: int | None = None
     """The most compiler processes for one case, where several cases share the machine."""
+    niceness: int = 19
+    """Of those processes."""
 
     def peers_of(self, part: str) -> list[str]:
         if self.peers is None:

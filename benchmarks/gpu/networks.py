@@ -1,5 +1,6 @@
 """The networks that are timed, with random weights. They are made on the CPU, which leaves the card to others."""
 
+import fcntl
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -118,11 +119,14 @@ NETWORKS = {
 
 @torch.no_grad()
 def export(name: str, path: Path, axes: Mapping[int, str]) -> nn.Module:
-    """`axes` names the inputs' dynamic dimensions."""
+    """`axes` names the inputs' dynamic dimensions. Of the processes that ask for one path, the first writes it."""
     torch.manual_seed(0)
     example, network = NETWORKS[name].inputs(2), NETWORKS[name].make().eval()
     arguments = {"input_names": list(example), "output_names": ["out"], "dynamic_axes": dict.fromkeys(example, axes)}
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        torch.onnx.export(network, tuple(example.values()), path, dynamo=False, opset_version=17, **arguments)
+    with path.with_suffix(".lock").open("w") as lock, warnings.catch_warnings(action="ignore"):
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not path.exists():
+            partial = path.with_suffix(".partial")
+            torch.onnx.export(network, tuple(example.values()), partial, dynamo=False, opset_version=17, **arguments)
+            partial.replace(path)
     return network

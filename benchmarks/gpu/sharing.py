@@ -1,6 +1,6 @@
 """Making both autotuners, ours and torch's, take turns on the card.
 
-Each holds the card for one trial at a time, and compiles outside its turns. The compilers are few and run at the lowest
+Each holds the card for one trial at a time, and compiles outside its turns. The compilers are few and run at a low
 priority, so that whoever holds the card has a core to launch from.
 """
 
@@ -30,9 +30,9 @@ def holding_card(turns: Turns, function: Callable[..., Any]) -> Callable[..., An
     return call
 
 
-def _gently(function: Callable[..., Any], *arguments: Any) -> Any:
+def _gently(niceness: int, function: Callable[..., Any], *arguments: Any) -> Any:
     """On Linux a thread has a priority of its own, which the processes that it starts inherit."""
-    with concurrent.futures.ThreadPoolExecutor(1, initializer=os.nice, initargs=(19,)) as thread:
+    with concurrent.futures.ThreadPoolExecutor(1, initializer=os.nice, initargs=(niceness,)) as thread:
         return thread.submit(function, *arguments).result()
 
 
@@ -40,7 +40,7 @@ def _open(backend: Backend) -> None:
     opened_device(backend)
 
 
-def share_our_tuner(turns: Turns, workers: int) -> None:
+def share_our_tuner(turns: Turns, workers: int, niceness: int) -> None:
     """A case's builds also share their workers, which end with its process."""
     enter, compile_sources = tuner.Tuner.__enter__, Compiler.compile
     compilers, timer = Pool(workers), Pool(1, fragile=True)
@@ -59,13 +59,13 @@ def share_our_tuner(turns: Turns, workers: int) -> None:
         return enter(self)
 
     mock.patch.object(tuner.Tuner, "__enter__", enter_shared).start()
-    mock.patch.object(Compiler, "compile", lambda *arguments: _gently(compile_sources, *arguments)).start()
+    mock.patch.object(Compiler, "compile", lambda *arguments: _gently(niceness, compile_sources, *arguments)).start()
 
 
-def share_torchs_tuner(turns: Turns, workers: int) -> None:
+def share_torchs_tuner(turns: Turns, workers: int, niceness: int) -> None:
     from torch._inductor import async_compile, config
     from torch._inductor.runtime.benchmarking import benchmarker
 
     config.compile_threads = workers
-    _gently(async_compile.AsyncCompile.warm_pool)
+    _gently(niceness, async_compile.AsyncCompile.warm_pool)
     mock.patch.object(benchmarker, "benchmark_gpu", holding_card(turns, benchmarker.benchmark_gpu)).start()
