@@ -12,7 +12,7 @@ CUDA_IF_GPU = $(shell nvidia-smi --list-gpus 2>/dev/null | grep -q '^GPU' && ech
 export ORT_DISABLE_TELEMETRY := 1
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: setup test test-windows lint fuzz docs conformance demo lock clean
+.PHONY: setup test test-windows lint fuzz sanitize docs conformance demo lock clean
 .NOTPARALLEL:
 
 # Tests always take the cuda extra: without a GPU, kernels are still compiled and interpreted.
@@ -34,6 +34,13 @@ lint: setup
 # Random graphs and damaged files, for about an hour. `make fuzz ARGS=--help` shows how to run a part.
 fuzz: setup
 	$(BIN)/python -m tests.fuzz $(ARGS)
+
+# Every family of GPU kernels under NVIDIA's compute-sanitizer. `make sanitize TOOL=synccheck` picks another of its tools.
+TOOL ?= memcheck
+sanitize: setup
+	compute-sanitizer --tool $(TOOL) --target-processes application-only --error-exitcode 1 \
+		$(BIN)/pytest -m gpu -k "not ptx and not every_tactic" $(ARGS) \
+		$(patsubst %,tests/test_%.py,chains joint_tactics numerics patches specialised suite)
 
 docs: setup
 	$(BIN)/python -m tests.support.api_page > docs/api.md

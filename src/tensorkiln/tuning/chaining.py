@@ -12,7 +12,7 @@ from tensorkiln.tuning.tuner import Choice, Tuned, Tuner
 _SOURCE = "chains"
 _PROMISING = 1.25
 """A chain is not timed if the cost model puts it this far behind its members."""
-_WORTHWHILE = 0.97
+_WORTHWHILE = 0.95
 """Timed apart, the members don't find each other's results in the cache, as they would in the network."""
 
 

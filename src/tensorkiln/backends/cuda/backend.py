@@ -41,7 +41,7 @@ class CudaBackend(Backend):
 
     @property
     def compiler_id(self) -> str:
-        return f"triton {TRITON_VERSION} for sm_{self.gpu.capability}"
+        return f"triton {TRITON_VERSION} for sm_{self.gpu.capability}, {triton_compiler.rewriting_id()}"
 
     @property
     def device_id(self) -> str | None:

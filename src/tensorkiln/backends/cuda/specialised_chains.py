@@ -178,11 +178,11 @@ class SpecialisedChain(Tactic):
         kernel, gpu, room = self.kernel, self.gpu, self.room
         assert room is not None
         multiplying = SLAB_ROWS * self._stage_bytes / self._itemsize / gpu.macs_a_cycle(kernel.arithmetic)
-        arithmetic = self.columns * sum(len(list(scalars.walk(own.store.value))) for own in kernel.middle) / 3
-        moving = self._stage_bytes / 128 * (1.5 + (room.stages < self.chunks) / self.groups) + 3 * self.columns
-        chunk = max(multiplying + arithmetic + 500, self.groups * max(multiplying, arithmetic, moving))
+        arithmetic = self.columns * sum(len(list(scalars.walk(own.store.value))) for own in kernel.middle) / 2
+        moving = self._stage_bytes / 90 * (1.5 + (room.stages < self.chunks) / self.groups) + 3 * self.columns
+        chunk = max(multiplying + 1.6 * arithmetic + 700, self.groups * max(multiplying, arithmetic, moving))
         turns = -(-max(sizes.typical(self.tiles), 1) // gpu.processors)
-        times = turns * (self.chunks * chunk + 1500 / room.lefts), kernel.typical_bytes / gpu.memory_bytes_a_cycle
+        times = turns * (self.chunks * chunk + 3000 / room.lefts), kernel.typical_bytes / gpu.memory_bytes_a_cycle
         cycles: float = sum(time**5 for time in times) ** 0.2
         return (6000 + cycles) / CYCLES_A_MICROSECOND
 

@@ -7,16 +7,17 @@ replaces, and lets Turing's plan be made as Ampere's. It ties this module to the
 from __future__ import annotations
 
 import contextlib
+import functools
 import io
 import linecache
-import re
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tensorkiln.backends.base import Source
+from tensorkiln.backends.base import Source, digest
 from tensorkiln.backends.cuda.hoisting import hoisted
+from tensorkiln.backends.cuda.ptx_repairs import repaired
 
 ENTRY = "kernel"
 SCRATCH_OPTION = "scratch_bytes"
@@ -26,8 +27,6 @@ GLUON_OPTION = "gluon"
 WEIGHTS_OPTION = "weights"
 """Among them, a bit for each parameter that points to constants. With it, work is moved above the kernel's wait."""
 _TURING, _AMPERE = 75, 80
-_STORE = re.compile(r"^[ \t]*((?:@!?%p\d+ )?st\.[\w.:]*\.b(8|16|32)\s+\[[^]]*\],)([^;]*);", re.MULTILINE)
-_REGISTER_BITS = {"%r": 32, "%rd": 64}
 
 
 @dataclass(frozen=True)
@@ -36,6 +35,13 @@ class Compiled:
     cubin: bytes
     threads: int
     shared_bytes: int
+
+
+@functools.cache
+def rewriting_id() -> str:
+    """Differs whenever what is done to Triton's PTX could."""
+    names = ("hoisting.py", "ptx_repairs.py", "triton_compiler.py")
+    return digest(*(Path(__file__).with_name(name).read_bytes() for name in names))
 
 
 def define_kernel(text: str, names: dict[str, Any]) -> Any:
@@ -92,7 +98,7 @@ def compile_triton(source: Source, capability: int) -> Compiled:
             module = ir.parse_mlir_module(str(path), context)
         module.context = context
         _, _, stages = stages_for(capability)
-    ptx = _STORE.sub(_narrow_first, stages["ptx"](stages["llir"](module, metadata), metadata))
+    ptx = repaired(stages["ptx"](stages["llir"](module, metadata), metadata))
     if weight_bits is not None:
         pointers = {place for (place,) in aligned}
         weights = {place for place in pointers if weight_bits >> place & 1}
@@ -111,18 +117,3 @@ def _gluon_names() -> dict[str, Any]:
 
     modules = {name: getattr(hopper, name) for name in ("async_copy", "mbarrier", "tma")}
     return {"jit": gluon.jit, "gl": language, "hopper": hopper, **modules}
-
-
-def _narrow_first(store: re.Match[str]) -> str:
-    """LLVM stores the low bits of a register by naming all of it. If it holds a float, ptxas converts that instead."""
-    bits, narrowing = max(int(store[2]), 16), list[str]()
-
-    def narrowed(register: re.Match[str]) -> str:
-        if (wide := _REGISTER_BITS[register[1]]) <= bits:
-            return register[0]
-        name = f"low{len(narrowing)}"
-        narrowing.append(f".reg .b{bits} {name}; cvt.u{bits}.u{wide} {name}, {register[0]};")
-        return name
-
-    values = re.sub(r"(%rd?)\d+", narrowed, store[3])
-    return f"{{ {' '.join(narrowing)} {store[1]}{values}; }}" if narrowing else store[0]
