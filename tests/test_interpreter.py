@@ -1,5 +1,7 @@
 """The interpreter that stands in for a card finds what the tests rely on it to find."""
 
+import contextlib
+
 import pytest
 
 from tensorkiln.plan.memory import aligned_bytes
@@ -34,3 +36,34 @@ def test_calls_that_differ_in_a_type_or_a_constant_are_told_apart():
     launch("at + at")
     with pytest.raises(ValueError, match="incompatible dimensions"):
         launch("at + tl.arange(0, 8)")
+
+
+@pytest.mark.parametrize(
+    ("reading", "fault"),
+    [("wait product finish release", None), ("wait product release finish", "overwritten"), ("wait", "deadlock")],
+)
+def test_roles_that_misuse_a_barrier_are_caught(reading, fault):
+    from tests.support.interpreter import Kernel
+
+    steps = {
+        "wait": "mbarrier.wait(barriers.index(0), 0)",
+        "product": "hopper.warpgroup_mma(tile, tile, gl.full((2, 2), 0, tl.float32), is_async=True)",
+        "finish": "hopper.warpgroup_mma_wait(0, [None])",
+        "release": "mbarrier.arrive(barriers.index(1))",
+    }
+    kernel = Kernel(f"""
+def kernel(unused: "i32"):
+    tile = gl.allocate_shared_memory(tl.float32, [2, 2], None)
+    barriers = gl.allocate_shared_memory(tl.int64, [2, 1], None)
+    for place in range(2):
+        mbarrier.init(barriers.index(place), 1)
+    def read():
+        {"; ".join(map(steps.get, reading.split()))}
+    def write():
+        mbarrier.arrive(barriers.index(0))
+        mbarrier.wait(barriers.index(1), 0)
+        tile.store(gl.full((2, 2), 1, tl.float32))
+    gl.warp_specialize([(read, ()), (write, ())])
+""")
+    with pytest.raises(AssertionError, match=fault) if fault else contextlib.nullcontext():
+        kernel.launch(1, [0], None)

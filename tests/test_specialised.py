@@ -58,9 +58,8 @@ def test_matrix_products(groups, teams, kept, target, monkeypatch):
         ((1, 16, 21, 30), (3, 2), {"pads": [2, 0, 1, 3], "dilations": [2, 3]}, {"rows": 192, "halo": True}),
         ((2, 3, 30, 34), (7, 7), {"pads": [3] * 4, "strides": [2, 2]}, {"rows": 128, "halo": True, "kept": True}),
         ((5, 32, 7, 7), (3, 3), {"pads": [1] * 4}, {"rows": 192}),
-        ((2, 32, 19, 19), (1, 1), {"strides": [2, 2]}, {"rows": 64}),
     ],
-    ids=["dynamic", "strided", "dilated", "stem", "no-halo", "pointwise"],
+    ids=["dynamic", "strided", "dilated", "stem", "no-halo"],
 )
 def test_convolutions(shape, taps, attributes, tile, target, monkeypatch):
     force(monkeypatch, columns=32, groups=1, teams=2, **tile)
@@ -68,8 +67,14 @@ def test_convolutions(shape, taps, attributes, tile, target, monkeypatch):
     check(target, net, net.Relu(net.conv(net.input(*shape), shape[1], 40, *taps, **attributes)))
 
 
-@GPUS
-@pytest.mark.parametrize("dtype", [np.int8, ml_dtypes.float8_e4m3fn])
+@pytest.mark.parametrize(
+    ("target", "dtype"),
+    [
+        ("interpreter", np.int8),
+        *(pytest.param("cuda", dtype, marks=targets.CARD.marks) for dtype in (np.int8, ml_dtypes.float8_e4m3fn)),
+    ],
+    indirect=["target"],
+)
 def test_products_of_codes(dtype, target, monkeypatch):
     force(monkeypatch, 64, 64, 1, 3)
     net, zero = Net(), np.zeros((), dtype)

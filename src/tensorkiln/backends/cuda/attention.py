@@ -40,7 +40,7 @@ def _blocks(kernel: AttentionKernel, gpu: Gpu) -> Iterator[Tactic]:
         if rows <= padded(kernel.m) and keys <= padded(kernel.key) and sums_a_thread <= 160:
             is_pipelined = gpu.has_async_copies and keys < sizes.high(kernel.key.extent)
             tactics = (
-                QueryBlock(kernel, gpu, rows, keys, warps, stages) for stages in ((2, 3) if is_pipelined else (1,))
+                QueryBlock(kernel, gpu, rows, keys, warps, stages) for stages in ((3, 2) if is_pipelined else (1,))
             )
             yield from (tactic for tactic in tactics if tactic.shared_bytes <= gpu.shared_bytes)
 

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from tensorkiln.ir.functions import Function
 from tensorkiln.ir.scalars import Apply, Literal, Scalar
+
+_MOST_FACTORS = 6
+"""Repeated squaring makes a great many."""
 
 
 @dataclass(frozen=True)
@@ -20,11 +24,11 @@ class Gelu:
 
 
 def as_gelu(node: Scalar) -> Gelu | None:
-    for gate in _factors(node):
+    for gate in itertools.islice(_factors(node), _MOST_FACTORS):
         if found := _gated(gate):
-            factors = list(_factors(node, whole=found[0]))
+            factors = list(itertools.islice(_factors(node, whole=found[0]), _MOST_FACTORS + 1))
             others = [factor for factor in factors if not isinstance(factor, Literal)]
-            if others in ([found[0], gate], [gate, found[0]]):
+            if len(factors) <= _MOST_FACTORS and others in ([found[0], gate], [gate, found[0]]):
                 return Gelu(*found, 2 * math.prod(factor.value for factor in factors if isinstance(factor, Literal)))
     return None
 

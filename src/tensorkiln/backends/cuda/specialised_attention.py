@@ -17,6 +17,7 @@ from tensorkiln.backends.cuda.gluon_printer import (
     SLAB_ROWS,
     GluonPrinter,
     Ring,
+    Rota,
     group_registers,
     layout_of_sums,
 )
@@ -31,10 +32,11 @@ from tensorkiln.ir.sizes import Axis, Shape, Size
 _FEWEST_KEYS = 16
 _MOST_STAGES = 6
 _WIDEST_HEAD = 128
+_FEWEST_SLABS = 6
 _WORKING_REGISTERS = 32
 _MOST_OFFERED = 2
 # Warp groups, and keys in a step.
-_SHAPES = ((2, 128), (3, 128), (4, 64), (2, 256), (2, 64), (3, 64))
+_SHAPES = ((2, 128), (3, 128), (4, 64), (2, 256), (2, 64))
 
 
 @dataclass(frozen=True)
@@ -85,13 +87,13 @@ def stacks_of(kernel: AttentionKernel) -> tuple[_Stack, ...]:
 
 
 def specialised_attention_tactics(kernel: AttentionKernel, gpu: Gpu) -> Iterator[Tactic]:
-    """For half-precision operands that tensor maps can describe, with a slab of queries for most processors."""
+    """For half-precision operands that tensor maps can describe, where each processor gets several slabs of queries."""
     batch, m, keys, depth, n = kernel.typical_extents
     if not (gpu.has_warp_group_products and kernel.arithmetic.operands.is_half) or kernel.needs_wide_indices:
         return
     if max(depth, n) > _WIDEST_HEAD or m <= SLAB_ROWS / 2 or sizes.low(kernel.key.extent) < 1:
         return
-    if 2 * batch * -(-m // SLAB_ROWS) < gpu.processors or len(stacks := stacks_of(kernel)) < 3:
+    if batch * -(-m // SLAB_ROWS) < _FEWEST_SLABS * gpu.processors or len(stacks := stacks_of(kernel)) < 3:
         return
     tactics = (SpecialisedQueries(kernel, gpu, stacks, *shape) for shape in _SHAPES if shape[1] < 2 * max(keys, 64))
     yield from sorted((tactic for tactic in tactics if tactic.fits), key=SpecialisedQueries.estimate_us)[:_MOST_OFFERED]
@@ -101,7 +103,8 @@ def specialised_attention_tactics(kernel: AttentionKernel, gpu: Gpu) -> Iterator
 class SpecialisedQueries(Tactic):
     """Each of `groups` warp groups has a slab of a tile's queries. They share a ring of `keys` keys and values a stage.
 
-    The copies run ahead into the next tiles, so memory stays busy even where a tile has a single step.
+    The copies run ahead into the next tiles, so memory stays busy even where a tile has a single step. The groups
+    take turns at the dot products, which keeps one's softmax out of step with another's.
     """
 
     family = "specialised"
@@ -135,7 +138,7 @@ class SpecialisedQueries(Tactic):
         return [1 << bit for bit in reversed(range(rest.bit_length())) if rest >> bit & 1]
 
     @functools.cached_property
-    def rings(self) -> tuple[Ring, Ring]:
+    def _rings(self) -> tuple[Ring, Ring]:
         """For queries, and for keys with their values. The epilogue needs room to change its layout."""
         kernel, itemsize = self.kernel, self.kernel.arithmetic.operands.itemsize
         query_bytes = self._rows * padded(kernel.depth) * itemsize
@@ -154,7 +157,7 @@ class SpecialisedQueries(Tactic):
         """Registers must hold a step's scores and the sums."""
         scores = min(self.keys, sizes.round_up(sizes.high(self.kernel.key.extent), _FEWEST_KEYS))
         needed = SLAB_ROWS * (scores + padded(self.kernel.n)) // GROUP_THREADS + _WORKING_REGISTERS
-        return needed <= group_registers(self.groups) and self.rings[1].stages > 1
+        return needed <= group_registers(self.groups) and self._rings[1].stages > 1
 
     def estimate_us(self) -> float:
         """The largest, softly, of one warp group's time, the time of a processor's share of the work, and memory's."""
@@ -173,13 +176,14 @@ class SpecialisedQueries(Tactic):
 
     def implement(self) -> Implementation:
         kernel, printer = self.kernel, GluonPrinter(self.kernel, self.gpu, self.gpu.processors)
-        queries, keys = self.rings
+        queries, keys = self._rings
         for stack, count in zip(
             self.stacks, (queries.stages * self._rows, *[keys.stages * self.keys] * 2), strict=True
         ):
             printer.allocate_rows(stack.name, stack.start.dtype, count, padded(stack.column))
         queries.allocate(printer, writers=self.groups, readers=self.groups)
         keys.allocate(printer, writers=2, readers=self.groups)
+        Rota(self.groups).allocate(printer, 1)
         printer.wait_for_inputs()
         with printer.groups("attend", self.groups) as group:
             self._attend(printer, group)
@@ -201,7 +205,7 @@ class SpecialisedQueries(Tactic):
         return Implementation((invocation,), workspace=(workspace,))
 
     def _attend(self, printer: GluonPrinter, group: Size) -> None:
-        kernel, queries, columns = self.kernel, self.rings[0], padded(self.kernel.n)
+        kernel, queries, columns = self.kernel, self._rings[0], padded(self.kernel.n)
         with printer.turns(self._counts) as (turn, (batch, down)):
             # Every width of sums has this layout, under a name of its own.
             printer.use_layout(layout_of_sums(_FEWEST_KEYS, kernel.arithmetic.operands))
@@ -213,9 +217,9 @@ class SpecialisedQueries(Tactic):
             slab = printer.rows("queries", row, (SLAB_ROWS, padded(kernel.depth)))
             if (whole_steps := self._steps - bool(self._last_pieces)) != 0:
                 with printer.loop(whole_steps) as step:
-                    self._step(printer, softmax, slab, turn, step, [self.keys])
+                    self._step(printer, softmax, slab, group, turn, step, [self.keys])
             if self._last_pieces:
-                self._step(printer, softmax, slab, turn, whole_steps, self._last_pieces)
+                self._step(printer, softmax, slab, group, turn, whole_steps, self._last_pieces)
             queries.release(printer, turn)
             softmax.finish()
             places = {kernel.m: m, kernel.n: printer.lanes(columns, down=False)}
@@ -230,9 +234,16 @@ class SpecialisedQueries(Tactic):
             printer.run(dataclasses.replace(placed(kernel, batch, places).store(kernel.store), value=value))
 
     def _step(
-        self, printer: GluonPrinter, softmax: RunningSoftmax, slab: str, turn: Size, step: Size, widths: Sequence[int]
+        self,
+        printer: GluonPrinter,
+        softmax: RunningSoftmax,
+        slab: str,
+        group: Size,
+        turn: Size,
+        step: Size,
+        widths: Sequence[int],
     ) -> None:
-        kernel, ring, position = self.kernel, self.rings[1], turn * self._steps + step
+        kernel, ring, position = self.kernel, self._rings[1], turn * self._steps + step
         starts = list(itertools.accumulate(widths[:-1], initial=0))
 
         def pieces(stack: _Stack) -> list[str]:
@@ -247,10 +258,13 @@ class SpecialisedQueries(Tactic):
             if isinstance(load, Load):
                 printer.scalar(load)
         ring.receive(printer, position)
+        rota = Rota(self.groups)
+        rota.wait(printer, position * self.groups + group, group)
         dots = [printer.start_sums(kernel.arithmetic, width) for width in widths]
         for total, piece in zip(dots, pieces(self.stacks[1]), strict=True):
             printer.multiply(slab, f"{piece}.permute((1, 0))", total, adding="False")
         printer.finish_products(dots)
+        rota.pass_on(printer, group)
         weights, decayed = softmax.weigh(
             [(printer.laid_out(total), own) for total, own in zip(dots, keys, strict=True)]
         )
