@@ -4,6 +4,9 @@ import numpy as np
 import pytest
 
 import tensorkiln as tk
+from tensorkiln.plan.schema import Entry
+from tensorkiln.runtime.cuda import driver
+from tensorkiln.runtime.cuda.script import shared_bytes_for
 from tensorkiln.tuning import waves
 from tests.support import targets
 from tests.support.onnx_models import Net, assert_matches, reference
@@ -79,3 +82,17 @@ def test_untimed_only_short_kernels_overlap_and_they_ask_for_the_most_shared_mem
     )._bundle.plan.programs
     assert [step.overlap for step in program.steps] == overlaps
     assert [program.entries[step.entry].most_shared for step in program.steps] == overlaps
+
+
+@pytest.mark.parametrize(("grid", "share"), [(1, 1), (132, 1), (133, 2), (528, 4), (529, 25)])
+def test_a_processor_has_room_for_only_its_share_of_a_few_overlapping_blocks(grid, share, fake_driver):
+    entry, (card,) = Entry("module", shared_bytes=8192, most_shared=True), driver.cards()
+    # The driver keeps a kilobyte for each block.
+    assert (card.shared_bytes + 1024) // (shared_bytes_for(entry, grid, card) + 1024) == share
+    assert shared_bytes_for(Entry("module", shared_bytes=8192), grid, card) == 8192
+
+
+def test_launches_claim_that_memory(fake_driver):
+    net, model = branches()
+    targets.build_on("interpreter", model).run(net.feeds()[0])
+    assert set(fake_driver.shared_bytes) == {227 * 1024 // 2}

@@ -18,6 +18,7 @@ struct Function {
     // On the CPU, the start of its blob.
     void* module;
     unsigned threads, shared_bytes;
+    bool most_shared = false;
 };
 
 // A launch with every number known. Every argument takes eight bytes, of which an int32 is the first four.

@@ -1,5 +1,6 @@
 // A GPU as a device. It works in the primary context, so other libraries' memory and streams work here.
 
+#include <algorithm>
 #include <set>
 
 #include "device.hpp"
@@ -12,6 +13,7 @@ using cuda::Call;
 using Handle = std::shared_ptr<void>;
 
 constexpr int relaxed_capture = 2, most_dynamic_shared_bytes = 8, preferred_shared_percent = 9;
+constexpr int processor_count_attribute = 16, shared_bytes_attribute = 97, most_spread_blocks = 4;
 constexpr unsigned non_blocking = 1;
 constexpr cuda::LaunchAttribute programmatic_serialisation{6, 0, {1}};
 
@@ -34,6 +36,16 @@ public:
         int device = 0;
         api.device(&device, ordinal);
         api.retain_context(&context_, device);
+        api.device_attribute(&processors_, processor_count_attribute, device);
+        api.device_attribute(&shared_bytes_, shared_bytes_attribute, device);
+    }
+
+    // Blocks that start early would crowd onto the processors that are free first. So each claims enough shared memory
+    // that no processor takes more than its share. A grid of one claims the most.
+    unsigned shared_bytes_for(const Function& function, int64_t grid) const {
+        const int64_t share = (grid + processors_ - 1) / processors_;
+        if (!function.most_shared || share > most_spread_blocks) return function.shared_bytes;
+        return std::max(function.shared_bytes, static_cast<unsigned>(shared_bytes_ / (share + 1)));
     }
 
     bool is_gpu() const override { return true; }
@@ -96,15 +108,18 @@ public:
         if (!loaded) loaded = create(api.load_module, api.unload_module, std::string(module).c_str());
         void* handle = nullptr;
         api.module_function(&handle, loaded.get(), entry.symbol.c_str());
-        api.set_function_attribute(handle, most_dynamic_shared_bytes, static_cast<int>(entry.shared_bytes));
+        const Function function{handle, loaded.get(), static_cast<unsigned>(entry.threads),
+                                static_cast<unsigned>(entry.shared_bytes), entry.most_shared};
+        api.set_function_attribute(handle, most_dynamic_shared_bytes, static_cast<int>(shared_bytes_for(function, 1)));
         if (entry.most_shared) api.set_function_attribute(handle, preferred_shared_percent, 100);
-        return {handle, loaded.get(), static_cast<unsigned>(entry.threads), static_cast<unsigned>(entry.shared_bytes)};
+        return function;
     }
 
     std::unique_ptr<Script> script(std::vector<Dispatch> dispatches) override;
 
 private:
     void* context_ = nullptr;
+    int processors_ = 1, shared_bytes_ = 0;
     std::map<std::pair<std::string, bool>, Handle> modules_;
 };
 
@@ -168,7 +183,8 @@ private:
         const std::array<unsigned, 3> grid{static_cast<unsigned>(dispatch.grid), 1, 1};
         const std::array<unsigned, 3> block{dispatch.function.threads, 1, 1};
         const unsigned attributes = may_overlap && dispatch.overlap ? 1 : 0;
-        return {grid, block, dispatch.function.shared_bytes, stream, &programmatic_serialisation, attributes};
+        const unsigned shared_bytes = device_.shared_bytes_for(dispatch.function, dispatch.grid);
+        return {grid, block, shared_bytes, stream, &programmatic_serialisation, attributes};
     }
 
     void launch(size_t step, Stream stream, bool may_overlap) {

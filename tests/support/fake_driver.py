@@ -36,6 +36,9 @@ class FakeDriver:
         self.objects = {}
         self.captures = {}
         self.wave_sizes = []
+        self.attributes = {}
+        self.shared_bytes = []
+        """Of each launch."""
         self._wave = []
         self._numbers = itertools.count(0x1000)
         self._thread = threading.local()
@@ -84,7 +87,10 @@ class FakeDriver:
     def _nothing(self, *_):
         pass
 
-    _FuncSetAttribute = _ThreadExchangeStreamCaptureMode = _StreamWaitEvent = _nothing
+    _ThreadExchangeStreamCaptureMode = _StreamWaitEvent = _nothing
+
+    def _FuncSetAttribute(self, function, attribute, value):
+        self.attributes[function, attribute] = value
 
     def _catch_up(self, count=None):
         for copy in (self.late_copies or [])[:count]:
@@ -218,6 +224,8 @@ class FakeDriver:
             kernel.launch(grid, values, self.is_mapped)
 
     def _LaunchKernelEx(self, config, function, pointers, _):
+        assert config[0].shared_bytes <= self.attributes[function, 8], "more shared memory than it was allowed"
+        self.shared_bytes.append(config[0].shared_bytes)
         node = self._node(function, config[0].grid, pointers)
         if config[0].stream in self.captures:
             self.captures[config[0].stream].append(node)

@@ -1,6 +1,6 @@
 """Deciding which of a program's kernels start while the one before them ends.
 
-That hides a kernel's launch, but its blocks then settle wherever there is room rather than evenly. Which matters more
+That hides a kernel's launch, but its blocks then settle wherever there is room, and have less cache. Which matters more
 shows only in the whole program. So that is timed with the short kernels overlapping, then the rest, and then with each
 set of equal kernels changed in turn.
 

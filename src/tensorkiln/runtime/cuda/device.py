@@ -19,7 +19,7 @@ from tensorkiln.runtime.cuda.driver import Card, driver
 from tensorkiln.runtime.cuda.events import Event, TimedEvent
 from tensorkiln.runtime.cuda.handles import Handle, primary_context
 from tensorkiln.runtime.cuda.pinned import PinnedCourier
-from tensorkiln.runtime.cuda.script import NON_BLOCKING, CudaScript
+from tensorkiln.runtime.cuda.script import NON_BLOCKING, CudaScript, shared_bytes_for
 from tensorkiln.runtime.device import Courier, Device, Dispatch, Function, Marker, Memory, Script, Stamp, Stream, Work
 from tensorkiln.runtime.tensors import View, dense_strides
 
@@ -137,14 +137,16 @@ class CudaDevice(Device):
                     "cuModuleLoadData", modules[entry.module], destroyer="cuModuleUnload"
                 )
             handle = self._api.get(c_void_p, "cuModuleGetFunction", loaded[key].value, entry.symbol.encode())
-            self._api.call("cuFuncSetAttribute", handle, _MOST_DYNAMIC_SHARED_BYTES, entry.shared_bytes)
+            self._api.call(
+                "cuFuncSetAttribute", handle, _MOST_DYNAMIC_SHARED_BYTES, shared_bytes_for(entry, 1, self.card)
+            )
             if entry.most_shared:
                 self._api.call("cuFuncSetAttribute", handle, _PREFERRED_SHARED_PERCENT, 100)
             functions.append(Function(handle, entry, loaded[key]))
         return functions
 
     def script(self, dispatches: Sequence[Dispatch]) -> Script:
-        return CudaScript(dispatches, self._context)
+        return CudaScript(dispatches, self._context, self.card)
 
     @functools.cached_property
     def _cache_sweep(self) -> Memory:

@@ -9,7 +9,8 @@ from ctypes import byref, c_int, c_size_t, c_void_p
 import numpy as np
 
 from tensorkiln.errors import DeviceError
-from tensorkiln.runtime.cuda.driver import KernelNodeParameters, LaunchAttribute, LaunchConfig
+from tensorkiln.plan.schema import Entry
+from tensorkiln.runtime.cuda.driver import Card, KernelNodeParameters, LaunchAttribute, LaunchConfig
 from tensorkiln.runtime.cuda.events import Event
 from tensorkiln.runtime.cuda.handles import RELAXED_CAPTURE, Handle, PrimaryContext
 from tensorkiln.runtime.device import Dispatch, Marker, Replay, Script
@@ -18,12 +19,23 @@ NON_BLOCKING = 1
 _PROGRAMMATIC_SERIALISATION = 6
 _OVERLAP = ctypes.pointer(LaunchAttribute(_PROGRAMMATIC_SERIALISATION, 0, (1,)))
 _LARGEST_GRID = 2**31 - 1
+_MOST_SPREAD_BLOCKS = 4
+
+
+def shared_bytes_for(entry: Entry, grid: int, card: Card) -> int:
+    """Blocks that start early would crowd onto the processors that are free first.
+
+    So each claims enough shared memory that no processor takes more than its share. A grid of one claims the most.
+    """
+    share = -(-grid // card.processors)
+    spreads = entry.most_shared and share <= _MOST_SPREAD_BLOCKS
+    return max(entry.shared_bytes, card.shared_bytes // (share + 1) if spreads else 0)
 
 
 class CudaScript(Script):
-    def __init__(self, dispatches: Sequence[Dispatch], context: PrimaryContext) -> None:
+    def __init__(self, dispatches: Sequence[Dispatch], context: PrimaryContext, card: Card) -> None:
         super().__init__(dispatches)
-        self._context = context
+        self._context, self._card = context, card
         if (grid := max((dispatch.grid for dispatch in dispatches), default=0)) > _LARGEST_GRID:
             raise DeviceError(f"A kernel needs {grid:,} blocks, more than a GPU can launch. Use smaller shapes.")
         self._pointers = self.arguments_address(0) + 8 * np.arange(self._starts[-1], dtype=np.uint64)
@@ -62,7 +74,8 @@ class CudaScript(Script):
         """Made as it is needed, so that a new shape's first kernels are running meanwhile."""
         dispatch = self.dispatches[step]
         entry, overlap = dispatch.function.entry, dispatch.overlap and step > 0
-        return LaunchConfig((dispatch.grid, 1, 1), (entry.threads, 1, 1), entry.shared_bytes, stream, _OVERLAP, overlap)
+        shared_bytes = shared_bytes_for(entry, dispatch.grid, self._card)
+        return LaunchConfig((dispatch.grid, 1, 1), (entry.threads, 1, 1), shared_bytes, stream, _OVERLAP, overlap)
 
     def _pointers_of(self, step: int) -> int:
         return self._pointers_address + 8 * self._starts[step]
