@@ -105,6 +105,8 @@ def main() -> None:
         # torch would keep its cache among the temporary files.
         os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(Path(tempfile.gettempdir(), f"inductor-{os.getuid()}")))
         os.environ |= _OFFLINE | {"TMPDIR": scratch}
+        if os.environ.pop("PYTHONDONTWRITEBYTECODE", None):  # Each case and worker would compile torch or Triton anew.
+            os.environ["PYTHONPYCACHEPREFIX"] = str(Path(scratch, "bytecode"))
         is_sound = options.report or _measure(cases, known, options)
     print(tables.markdown(known))
     if options.chart:
