@@ -50,6 +50,7 @@ def replaying(engine, fake_driver):
 def small_blocks(monkeypatch):
     monkeypatch.setattr(pinned, "_LARGEST_BLOCK_BYTES", 2048)
     monkeypatch.setattr(pinned, "_LEAST_BYTES_A_THREAD", 300)
+    monkeypatch.setattr(pinned, "_LEAST_SHARED_BYTES", 5000)
 
 
 def test_a_replay_takes_four_driver_calls_and_waits_only_for_another_stream(replaying, fake_driver):

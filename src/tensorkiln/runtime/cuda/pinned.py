@@ -1,7 +1,7 @@
 """Copying a run's host tensors through pinned memory, which the GPU reads and writes at the bus's full speed.
 
-The memory is a ring of a few blocks. Small tensors share a block. A large one goes a block at a time, so that the host
-copies one block while the GPU moves another.
+The memory is a ring of a few blocks. Small tensors share a block. A large one goes a part at a time, so that the host
+copies one part while the GPU moves another.
 """
 
 from __future__ import annotations
@@ -24,6 +24,8 @@ from tensorkiln.runtime.tensors import array_at
 _BLOCKS, _LARGEST_BLOCK_BYTES = 3, 8 << 20
 _ALIGNMENT = 256
 _MOST_THREADS, _LEAST_BYTES_A_THREAD = 4, 1 << 20
+_LEAST_SHARED_BYTES = 16 << 20
+"""Waking threads costs more than they save on a smaller tensor, so this thread copies it, in small parts."""
 
 
 class _Block:
@@ -109,8 +111,9 @@ class PinnedCourier(Courier):
     def _parts(self, dense: Array, stream: int) -> Iterator[tuple[int, Array, Array, int]]:
         """Each part of the array's bytes, after its offset, and with room for it and that room's address."""
         flat = dense.reshape(-1).view(np.uint8)
-        for offset in range(0, flat.size, self._block_bytes):
-            part = flat[offset : offset + self._block_bytes]
+        step = self._block_bytes if flat.size >= _LEAST_SHARED_BYTES else min(self._block_bytes, _LEAST_BYTES_A_THREAD)
+        for offset in range(0, flat.size, step):
+            part = flat[offset : offset + step]
             if self._used_bytes + part.size > self._block_bytes:
                 self._move_on(stream)
             block, start = self._ring[-1], self._used_bytes
