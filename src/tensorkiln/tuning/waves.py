@@ -16,7 +16,7 @@ from tensorkiln.ir.steps import Buffer, Call, Routine, Step
 
 _MOST_BYTES = 16 << 20
 """Of a wave's results. Larger kernels fill a GPU alone, and would push each other's results out of its cache."""
-_MOST_EXAMINED = 32
+_MOST_CALLS = 32
 
 
 def _read(call: Call) -> set[Buffer]:
@@ -35,16 +35,19 @@ def _result_bytes(call: Call) -> int:
     return dataclasses.replace(call.written.slot, shape=call.landing.shape).typical_bytes
 
 
-def are_independent(one: Call, other: Call) -> bool:
+def _fill_parts(one: Call, other: Call) -> bool:
     """Calls that write one buffer fill different parts of it, unless one works in place, and so is not timeable."""
-    are_parts = one is not other and one.is_timeable and other.is_timeable
-    shared = not are_parts and _written(one) & _written(other)
+    return one is not other and one.is_timeable and other.is_timeable
+
+
+def _are_independent(one: Call, other: Call) -> bool:
+    shared = not _fill_parts(one, other) and _written(one) & _written(other)
     return not (shared or _read(one) & _written(other) or _written(one) & _read(other))
 
 
 def can_join(wave: Sequence[Call], call: Call) -> bool:
-    fits = sum(map(_result_bytes, (*wave, call))) <= _MOST_BYTES
-    return fits and all(are_independent(call, other) for other in wave)
+    fits = len(wave) < _MOST_CALLS and sum(map(_result_bytes, (*wave, call))) <= _MOST_BYTES
+    return fits and all(_are_independent(call, other) for other in wave)
 
 
 def in_waves(routine: Routine) -> Routine:
@@ -66,7 +69,7 @@ def _reordered(calls: Sequence[Call]) -> Iterator[Call]:
     ready = [place for place in range(len(calls)) if not awaited[place]]
     while ready:
         wave = [heapq.heappop(ready)]
-        for place in [heapq.heappop(ready) for _ in range(min(len(ready), _MOST_EXAMINED))]:
+        for place in [heapq.heappop(ready) for _ in range(min(len(ready), _MOST_CALLS))]:
             if can_join([calls[member] for member in wave], calls[place]):
                 wave.append(place)
             else:
@@ -82,13 +85,16 @@ def _reordered(calls: Sequence[Call]) -> Iterator[Call]:
 def _followers(calls: Sequence[Call]) -> list[set[int]]:
     """For each call, the later ones that must wait for it."""
     followers: list[set[int]] = [set() for _ in calls]
-    users, writers = (collections.defaultdict[Buffer, list[int]](list) for _ in range(2))
+    readers, writers = (collections.defaultdict[Buffer, list[int]](list) for _ in range(2))
     for place, call in enumerate(calls):
-        for buffer in _read(call) | _written(call):
-            writes = buffer in _written(call)
-            for earlier in (users if writes else writers)[buffer]:
-                if earlier != place and not are_independent(calls[earlier], call):
-                    followers[earlier].add(place)
-            users[buffer].append(place)
-            writers[buffer] += [place] * writes
+        read, written = _read(call), _written(call)
+        awaited = [earlier for buffer in read for earlier in writers[buffer]]
+        for buffer in written:
+            awaited += readers[buffer]
+            awaited += (earlier for earlier in writers[buffer] if not _fill_parts(calls[earlier], call))
+            writers[buffer].append(place)
+        for buffer in read:
+            readers[buffer].append(place)
+        for earlier in awaited:
+            followers[earlier].add(place)
     return followers
