@@ -81,6 +81,11 @@ def embeddings_of_patches_and_rotations(net):
     return rotated(net, net.MatMul(net.LayerNormalization(embedded_patches(net), net.weights(16)), net.weights(16, 16)))
 
 
+@case(halves=True)
+def norms_of_rows_in_three_runs(net):
+    return [net.LayerNormalization(net.input(BATCH, 5, width), net.weights(width)) for width in (96, 768)]
+
+
 @case(opset=11, halves=True)
 def encoder_in_an_old_opset(net):
     return old_encoder(net, 1)

@@ -19,6 +19,8 @@ from tensorkiln.ir.scalars import Store, Substitution
 from tensorkiln.ir.sizes import Axis, Size
 
 _MOST_UNROLLED_TERMS = 16
+_MOST_WRITTEN_RUNS = 6
+_MOST_HELD_TERMS = 48
 _LATENCY_CYCLES = 600
 _RESIDENT_WARPS = 32
 
@@ -80,6 +82,10 @@ def _rows(kernel: LoopKernel, gpu: Gpu) -> Iterator[Rows]:
             rows = min(elements // width, most_rows)
             if 2 * rows * width > elements or warps == 1:
                 yield Rows(kernel, gpu, rows, width, warps)
+    # Runs that fit the row exactly, and within a warp, waste no lanes and need no barriers.
+    whole = kernel.folds[0].length
+    if isinstance(whole, int) and 1 < whole // (width := _snug_width(whole)) <= _MOST_WRITTEN_RUNS and width >= 32:
+        yield from (Rows(kernel, gpu, min(elements // width, most_rows), width, 4) for elements in (1024, 2048))
 
 
 def _spanning(axes: Sequence[Axis], position: Size) -> Substitution:
@@ -111,17 +117,38 @@ def _compute(
     for fold in scalars.folds_of(store):
         identity = scalars.literal(fold.function.identity(fold.dtype), fold.dtype)
         varies = {axis.name for axis in fold.variables if isinstance(axis, Axis)}
-        shape = (tile[0] if "down" in varies else 1, tile[1] if "across" in varies or width > 1 else 1)
+        shape = tile if width > 1 else (tile[0] if "down" in varies else 1, tile[1] if "across" in varies else 1)
         total = printer.variable(identity.value, fold.dtype, shape)
-        with printer.loop(sizes.ceil_divide(fold.length, width)) as step:
+        for step in _runs(printer, fold.length, width):
             position = step * width + across
             term = scalars.choose(
                 [fold.length - 1 - position], _spanning(fold.axes, position).scalar(fold.body), identity
             )
             printer.accumulate(fold.function, total, printer.scalar(term))
         printer.bind(fold, printer.combine_columns(fold.function, total) if width > 1 else total)
-    with printer.loop(sizes.ceil_divide(_length(row), width)) as step:
+    for step in _runs(printer, _length(row), width):
         printer.run(_spanning(row, step * width + across).store(store) if row else store)
+
+
+def _snug_width(length: int) -> int:
+    """The longest run that divides a row evenly, and that one warp loads at once."""
+    return math.gcd(length, 256)
+
+
+def _is_written_out(length: Size, width: int) -> bool:
+    return (
+        width > 1 and isinstance(length, int) and _snug_width(length) <= width and length <= _MOST_WRITTEN_RUNS * width
+    )
+
+
+def _runs(printer: TritonPrinter, length: Size, width: int) -> Iterator[Size]:
+    """A loop over runs of `width`. A few are written out, so that what one pass loads stays there for the next."""
+    count = sizes.ceil_divide(length, width)
+    if _is_written_out(length, width):
+        yield from range(sizes.high(count))
+    else:
+        with printer.loop(count) as step:
+            yield step
 
 
 @dataclass(frozen=True)
@@ -190,14 +217,17 @@ class Rows(Tactic):
         inner = [(axes[-1], self.width) for axes in (kernel.row, *(fold.axes for fold in kernel.folds)) if axes]
         runs = inner + [(axis, self.rows) for axis in kernel.axes[-1:]]
         blocks = -(-sizes.typical(_length(kernel.axes)) // self.rows)
-        # A row that fits in the tile is loaded once for all the passes; a longer one is loaded again, from a cache.
-        rereading = 1 + 0.2 * (len(lengths) - 1) * (steps > len(lengths))
+        # A row that stays in registers is loaded once for all the passes; a longer one is loaded again, from a cache.
+        is_held = self.rows * max(map(sizes.high, lengths)) <= _MOST_HELD_TERMS * 32 * self.warps
+        waits = len(lengths) if is_held and all(_is_written_out(own, self.width) for own in lengths) else steps
+        rereading = 1 + 0.2 * (len(lengths) - 1) * (waits > len(lengths))
         elements = self.rows * self.width
-        return rereading * _estimate_us(kernel, self.gpu, runs, blocks, self.warps, elements, steps + 2, steps + 0.5)
+        return rereading * _estimate_us(kernel, self.gpu, runs, blocks, self.warps, elements, steps + 2, waits + 0.5)
 
     def implement(self) -> Implementation:
         kernel = self.kernel
         printer = TritonPrinter(kernel, self.gpu)
+        printer.loaded_rows = self.rows
         grid, (block,) = printer.block([sizes.ceil_divide(_length(kernel.axes), self.rows)])
         store = _spanning(kernel.axes, block * self.rows + printer.lanes(self.rows, down=True)).store(kernel.store)
         printer.wait_for_inputs()

@@ -101,6 +101,8 @@ class TritonPrinter(Printer):
         self._constants = {place for place, slot in enumerate(kernel.slots) if slot.constant}
         self.has_float8 = DType.FLOAT8 in gpu.code_types
         self._parameters: list[str] = []
+        self.loaded_rows = 1
+        """A load of one row is repeated this often. Otherwise Triton spreads it later, through shared memory."""
         self._helpers: dict[str, str] = {}
         self._may_approximate = _may_approximate(kernel)
 
@@ -359,6 +361,8 @@ class TritonPrinter(Printer):
 
     def load(self, load: scalars.Load) -> Operand:
         pointer, mask = self._access(load)
+        if pointer.shape[:1] == (1,) and pointer.shape[1] > 1:
+            pointer = self.spread(pointer, (self.loaded_rows, pointer.shape[1]))
         zero = 0.0 if load.dtype is DType.FLOAT8 else 0  # Triton can't convert an integer to that type.
         expression = f"tl.load({pointer})" if mask is None else f"tl.load({pointer}, {mask}, other={zero})"
         stored = DType.UINT8 if load.dtype is DType.BOOL else load.dtype
