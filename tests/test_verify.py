@@ -64,7 +64,7 @@ def test_cancellation_in_fp16_is_cured_by_the_layers_that_feed_it(target):
     result = tk.verify(model, targets.build_on(target, model, precision="fp16"))
     assert (result.passed, result.finding.cause) == (False, "mismatch")
     cured = targets.build_on(target, model, precision="fp16", layer_precisions=result.finding.layer_precisions)
-    assert tk.verify(model, cured).passed
+    assert tk.verify(model, cured, tolerance=result.tolerance).passed
 
 
 def test_a_nan_that_the_model_makes_is_told_from_ours():

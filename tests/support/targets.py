@@ -134,6 +134,7 @@ def run_guarded(engine, inputs):
 
 
 def product_precisions(engine):
-    """Of each kernel that convolves or multiplies matrices, in order."""
+    """Of each convolution and matrix product, in order."""
     kernels = engine.inspect()["kernels"]
-    return [kernel["precision"] for kernel in kernels if kernel["kind"] in ("convolution", "matmul")]
+    parts = ((kernel["precision"], part["kind"]) for kernel in kernels for part in kernel["members"] or [kernel])
+    return [precision for precision, kind in parts if kind in ("convolution", "matmul")]

@@ -49,6 +49,8 @@ class Call:
     landing: Landing | None = None
     is_timeable: bool = True
     """Whether made-up data at the typical sizes give it one right result."""
+    members: tuple[Call, ...] = ()
+    """Those that a joint kernel was made of, for reports."""
 
     @property
     def written(self) -> Buffer:

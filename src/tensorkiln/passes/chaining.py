@@ -165,7 +165,9 @@ def _epilogue_loads(kernel: Contraction) -> Iterator[Load]:
 
 def _call(kernel: Joint, buffers: tuple[Buffer, ...], members: Sequence[Call]) -> Call:
     layers = tuple(dict.fromkeys(layer for call in members for layer in call.layers))
-    return dataclasses.replace(members[-1], kernel=kernel, buffers=buffers, layers=layers, kind=CHAIN)
+    return dataclasses.replace(
+        members[-1], kernel=kernel, buffers=buffers, layers=layers, kind=CHAIN, members=tuple(members)
+    )
 
 
 def _on_shared_slots(

@@ -195,6 +195,16 @@ class ArenaNote:
 
 
 @dataclass(frozen=True)
+class MemberNote:
+    """A part of a chain, with the model's name for its result, and the type that it rounds that to."""
+
+    kind: str
+    layers: tuple[str, ...]
+    tensor: str | None
+    dtype: DType
+
+
+@dataclass(frozen=True)
 class KernelNote:
     """What a kernel does and how it was chosen. Only reports read this."""
 
@@ -213,6 +223,7 @@ class KernelNote:
     at_min: Trial | None = None
     at_max: Trial | None = None
     """The tactics that take the place of `tactic` towards the ends of the profile."""
+    members: tuple[MemberNote, ...] = ()
 
 
 def plain_name(device: str) -> str:

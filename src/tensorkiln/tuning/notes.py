@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from tensorkiln.backends.base import Backend
 from tensorkiln.ir.steps import Buffer, Call, CallPlugin, Routine
-from tensorkiln.plan.schema import KernelNote, Operand, TensorNote
+from tensorkiln.plan.schema import KernelNote, MemberNote, Operand, TensorNote
 from tensorkiln.tuning.descriptions import precision_of
 from tensorkiln.tuning.floors import work_of
 from tensorkiln.tuning.size_table import SizeTableWriter
@@ -41,6 +41,12 @@ def kernel_notes(
             tried=choice.tried,
             at_min=choice.at_min,
             at_max=choice.at_max,
+            members=tuple(
+                MemberNote(
+                    own.kind, own.layers, own.landing.tensor if own.landing else None, own.kernel.store.value.dtype
+                )
+                for own in call.members
+            ),
         )
 
 

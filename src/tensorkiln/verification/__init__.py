@@ -13,7 +13,7 @@ from tensorkiln.errors import BuildError, EngineError, InputError
 from tensorkiln.frontends.onnx import ModelSource, import_model, read_model
 from tensorkiln.runtime.engine import Engine
 from tensorkiln.runtime.samples import random_inputs
-from tensorkiln.verification.diagnosis import Finding, diagnose, relative_error
+from tensorkiln.verification.diagnosis import Finding, diagnose, parts_of, relative_error
 from tensorkiln.verification.reference import run_reference
 
 __all__ = ["Finding", "Verification", "verify"]
@@ -103,7 +103,8 @@ def verify(
     kernels = [kernel for program in loaded.programs for kernel in program.kernels]
     if tolerance is None:
         tolerance = max((_TOLERANCES.get(kernel.precision, 0) for kernel in kernels), default=0) or _STRICT_TOLERANCE
-    reference, wanted = run_reference(proto, path, arrays, {kernel.tensor.name for kernel in kernels if kernel.tensor})
+    names = {part.tensor for kernel in kernels for part in parts_of(kernel) if part.tensor}
+    reference, wanted = run_reference(proto, path, arrays, names)
     errors = {name: relative_error(array, wanted[name]) for name, array in got.items()}
     passed = all(error <= tolerance for error in errors.values())
     finding = diagnose(loaded, network, arrays, wanted, None if passed else tolerance)

@@ -12,7 +12,7 @@ import numpy as np
 from tensorkiln import shell
 from tensorkiln.dtypes import Array, DType
 from tensorkiln.network.network import Network
-from tensorkiln.plan.schema import KernelNote
+from tensorkiln.plan.schema import KernelNote, MemberNote
 from tensorkiln.runtime.loaded import LoadedEngine
 from tensorkiln.runtime.probe import Probe
 
@@ -67,14 +67,15 @@ def diagnose(
     earlier: list[KernelNote] = []
     shared_nan: Finding | None = None
     for kernel, got in probe.results():
+        for part in parts_of(kernel):
+            if part.tensor and (largest := _overflow(part, wanted)) is not None:
+                lifted = _in_order(network, _overflowing(network, program.kernels, wanted))
+                detail, layers = f"reaches {largest:.3g}, which overflows FP16", _in_order(network, [*suspects, part])
+                return Finding("overflow", layers, part.tensor, detail, dict.fromkeys(lifted, "fp32"))
         suspects.append(kernel)
         if kernel.tensor is None or got is None or kernel.tensor.name not in wanted:
             continue
         name, right = kernel.tensor.name, wanted[kernel.tensor.name]
-        if (largest := _overflow(kernel, right)) is not None:
-            lifted = _in_order(network, _overflowing(network, program.kernels, wanted))
-            detail = f"reaches {largest:.3g}, which overflows FP16"
-            return Finding("overflow", _in_order(network, suspects), name, detail, dict.fromkeys(lifted, "fp32"))
         error, has_nan = relative_error(got, right), DType.of(got.dtype).is_float and bool(np.isnan(got).any())
         if has_nan and error < math.inf:
             detail = "has NaNs in the reference too, so they come from the model or its inputs"
@@ -104,24 +105,29 @@ def _largest(array: Array) -> float:
     return float(sizes[np.isfinite(sizes)].max(initial=0))
 
 
-def _overflow(kernel: KernelNote, right: Array) -> float | None:
-    is_narrow = kernel.tensor is not None and kernel.tensor.stored.dtype is DType.FLOAT16
-    return largest if is_narrow and (largest := _largest(right)) > _LARGEST_FLOAT16 else None
+def parts_of(kernel: KernelNote) -> Sequence[MemberNote]:
+    """A chain's members, or else the whole kernel as one."""
+    if kernel.members or kernel.tensor is None:
+        return kernel.members or [MemberNote(kernel.kind, kernel.layers, None, DType.FLOAT32)]
+    return [MemberNote(kernel.kind, kernel.layers, kernel.tensor.name, kernel.tensor.stored.dtype)]
 
 
-def _overflowing(network: Network, kernels: Sequence[KernelNote], wanted: Mapping[str, Array]) -> list[KernelNote]:
-    """The kernels that write a tensor beyond FP16's range in FP16, and those that read one."""
-    names = {
-        kernel.tensor.name
-        for kernel in kernels
-        if kernel.tensor and kernel.tensor.name in wanted and _overflow(kernel, wanted[kernel.tensor.name])
-    }
+def _overflow(part: MemberNote, wanted: Mapping[str, Array]) -> float | None:
+    if part.dtype is not DType.FLOAT16 or part.tensor is None or part.tensor not in wanted:
+        return None
+    return largest if (largest := _largest(wanted[part.tensor])) > _LARGEST_FLOAT16 else None
+
+
+def _overflowing(network: Network, kernels: Sequence[KernelNote], wanted: Mapping[str, Array]) -> list[MemberNote]:
+    """The parts that round a tensor beyond FP16's range to FP16, and those that read one."""
+    parts = [part for kernel in kernels for part in parts_of(kernel)]
+    names = {part.tensor for part in parts if _overflow(part, wanted)}
     touching = {
         layer.name
         for layer in network.layers
         if any(tensor and tensor.name in names for tensor in layer.inputs + layer.outputs)
     }
-    return [kernel for kernel in kernels if touching.intersection(kernel.layers)]
+    return [part for part in parts if touching.intersection(part.layers)]
 
 
 def _sources(network: Network, readers: Sequence[KernelNote], kernels: Sequence[KernelNote]) -> list[KernelNote]:
@@ -132,6 +138,6 @@ def _sources(network: Network, readers: Sequence[KernelNote], kernels: Sequence[
     return [kernel for kernel in kernels if kernel.precision in _REDUCED and writers.intersection(kernel.layers)]
 
 
-def _in_order(network: Network, kernels: Iterable[KernelNote]) -> tuple[str, ...]:
+def _in_order(network: Network, kernels: Iterable[KernelNote | MemberNote]) -> tuple[str, ...]:
     names = {name for kernel in kernels for name in kernel.layers}
     return tuple(layer.name for layer in network.all_layers() if layer.name in names)
