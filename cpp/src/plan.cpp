@@ -128,7 +128,8 @@ Entry entry(const Json& item) {
 }
 
 Argument argument(const Json& item) {
-    return {one_of<Argument::Type>(at(item, "type"), {"buffer", "null", "int32", "int64", "waits"}), natural(at(item, "value"))};
+    return {one_of<Argument::Type>(at(item, "type"), {"buffer", "null", "int32", "int64", "waits"}),
+            natural(at(item, "value"))};
 }
 
 Operand operand(const Json& item) {
