@@ -2,15 +2,33 @@
 
 from __future__ import annotations
 
+import functools
 import re
 
 _STORE = re.compile(r"^[ \t]*((?:@!?%p\d+ )?st\.[\w.:]*\.b(8|16|32)\s+\[[^]]*\],)([^;]*);", re.MULTILINE)
 _PAIRED = re.compile(r"^[ \t]*((?:add|min|max)\.[su]16)x2\s+(%r\d+), ([^,;]+), ([^,;]+);", re.MULTILINE)
+_FLOAT8_PAIR = re.compile(r"cvt\.[\w.]*e4m3x2\.f\w+\s+(%rs\d+),")
+_JOINING = re.compile(r"^[ \t]*((?:@!?%p\d+ )?(?:mov|st)\.[^,;{]*, *)\{([^}]*)\};", re.MULTILINE)
 _REGISTER_BITS = {"%r": 32, "%rd": 64}
 
 
 def repaired(ptx: str) -> str:
+    if codes := frozenset(_FLOAT8_PAIR.findall(ptx)):
+        ptx = _JOINING.sub(functools.partial(_joined_apart, codes), ptx)
     return _PAIRED.sub(_in_halves, _STORE.sub(_narrow_first, ptx))
+
+
+def _joined_apart(codes: frozenset[str], statement: re.Match[str]) -> str:
+    """ptxas merges two conversions to FP8 that fill one register. If it finds them equal, it leaves one half unset."""
+    halves, lines = [name.strip() for name in statement[2].split(",")], []
+    for place in range(0, len(halves) - 1, 2):
+        low, high = halves[place : place + 2]
+        if low in codes and high in codes:
+            halves[place : place + 2] = f"half{place}", f"half{place + 1}"
+            lines += [f"cvt.u32.u16 word0, {low}", f"cvt.u32.u16 word1, {high}", "prmt.b32 word0, word0, word1, 0x5410"]
+            lines.append(f"mov.b32 {{half{place}, half{place + 1}}}, word0")
+    declared = f".reg .b32 word<2>; .reg .b16 half<{len(halves)}>"
+    return f"{{ {declared}; {'; '.join(lines)}; {statement[1]}{{{', '.join(halves)}}}; }}" if lines else statement[0]
 
 
 def _in_halves(instruction: re.Match[str]) -> str:
