@@ -57,6 +57,12 @@ class Call:
         return self.buffers[self.kernel.store.buffer]
 
     @property
+    def all_read(self) -> list[Buffer]:
+        """It may read one part of a buffer and write another."""
+        stored = [store.address for store in self.kernel.stores]
+        return [self.buffers[load.buffer] for load in self.kernel.loads if load not in stored]
+
+    @property
     def all_written(self) -> list[Buffer]:
         return [self.buffers[store.buffer] for store in self.kernel.stores]
 

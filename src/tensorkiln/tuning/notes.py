@@ -60,9 +60,7 @@ def _sources(routine: Routine) -> Iterator[tuple[int, ...]]:
     number = 0
     for step in routine.steps:
         if isinstance(step, Call):
-            stored = [store.address for store in step.kernel.stores]
-            read = [step.buffers[load.buffer] for load in step.kernel.loads if load not in stored]
-            yield tuple(writers_of(read))
+            yield tuple(writers_of(step.all_read))
             for buffer in step.all_written:
                 writers.setdefault(buffer, []).append(number)
             number += 1

@@ -19,16 +19,6 @@ _MOST_BYTES = 16 << 20
 _MOST_CALLS = 32
 
 
-def _read(call: Call) -> set[Buffer]:
-    """It may read one part of a buffer and write another."""
-    stored = [store.address for store in call.kernel.stores]
-    return {call.buffers[load.buffer] for load in call.kernel.loads if load not in stored}
-
-
-def _written(call: Call) -> set[Buffer]:
-    return set(call.all_written)
-
-
 def _result_bytes(call: Call) -> int:
     if call.landing is None:
         return call.written.slot.typical_bytes
@@ -41,8 +31,9 @@ def _fill_parts(one: Call, other: Call) -> bool:
 
 
 def _are_independent(one: Call, other: Call) -> bool:
-    shared = not _fill_parts(one, other) and _written(one) & _written(other)
-    return not (shared or _read(one) & _written(other) or _written(one) & _read(other))
+    ours, theirs = set(one.all_written), set(other.all_written)
+    shared = not _fill_parts(one, other) and ours & theirs
+    return not (shared or theirs.intersection(one.all_read) or ours.intersection(other.all_read))
 
 
 def can_join(wave: Sequence[Call], call: Call) -> bool:
@@ -87,7 +78,7 @@ def _followers(calls: Sequence[Call]) -> list[set[int]]:
     followers: list[set[int]] = [set() for _ in calls]
     readers, writers = (collections.defaultdict[Buffer, list[int]](list) for _ in range(2))
     for place, call in enumerate(calls):
-        read, written = _read(call), _written(call)
+        read, written = set(call.all_read), set(call.all_written)
         awaited = [earlier for buffer in read for earlier in writers[buffer]]
         for buffer in written:
             awaited += readers[buffer]

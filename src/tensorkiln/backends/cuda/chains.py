@@ -128,7 +128,7 @@ class RowBlock(Tactic):
     def estimate_us(self) -> float:
         """As for a single product: the largest, softly, of waves of blocks, busy processors, and memory.
 
-        The constants were fitted to about 500 timings of residual blocks on an H100.
+        The constants were fitted to timings of residual blocks on an H100.
         """
         kernel, gpu = self.kernel, self.gpu
         _, m, n, _, _ = kernel.body.typical_extents

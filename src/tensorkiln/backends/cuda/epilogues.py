@@ -8,9 +8,9 @@ from __future__ import annotations
 
 import collections
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from tensorkiln.backends.cuda.gluon_printer import SLAB_ROWS, GluonPrinter
+from tensorkiln.backends.cuda.joints import held
 from tensorkiln.backends.cuda.windows import VECTOR_BYTES
 from tensorkiln.backends.printer import Operand
 from tensorkiln.ir import scalars
@@ -22,16 +22,6 @@ ROW_THREADS = 4
 """How many threads share a row of sums."""
 _THREAD_ROWS = 2
 _REGISTER_BYTES = 4
-
-
-@dataclass(frozen=True, eq=False)
-class _Sums(Accumulator):
-    """Those of one piece, so that the printer doesn't take one piece's arithmetic for another's."""
-
-    piece: int
-
-    def _identity(self) -> str:
-        return str(self.piece)
 
 
 def run_length(kernel: Kernel, columns: int) -> int:
@@ -87,9 +77,7 @@ class Epilogue:
         for place, (piece, sums) in enumerate(zip(self._pieces, in_order, strict=True)):
             pairs = f"gl.permute(gl.reshape({sums}, {(SLAB_ROWS, run // 2, ROW_THREADS, 2)}), (0, 2, 1, 3))"
             runs = printer.laid_out(printer.emit(f"gl.reshape({pairs}, {sums.shape})", sums.dtype, sums))
-            own = _Sums(sums.dtype, place)
-            printer.bind(own, runs)
-            printer.run(Substitution({}, replace=scalars.replacing(Accumulator, own)).store(piece))
+            printer.run(Substitution({}, replace=scalars.replacing(Accumulator, held(printer, runs))).store(piece))
             ended = (load for load, last in self._last_use.items() if last == place)
             self._spare += _THREAD_ROWS * run + sum(map(self._registers, ended))
             self._start_loads()

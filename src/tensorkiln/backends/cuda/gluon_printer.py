@@ -10,6 +10,7 @@ from tensorkiln.backends.base import Invocation, Source
 from tensorkiln.backends.cuda.gpus import Gpu
 from tensorkiln.backends.cuda.triton_compiler import GLUON_OPTION, SCRATCH_OPTION
 from tensorkiln.backends.cuda.triton_printer import TritonPrinter, type_of
+from tensorkiln.backends.cuda.windows import VECTOR_BYTES
 from tensorkiln.backends.printer import Operand, Scope
 from tensorkiln.dtypes import DType
 from tensorkiln.ir import sizes
@@ -27,7 +28,7 @@ BOOKKEEPING_BYTES = 2048
 """Of shared memory, for barriers and for making tensor maps."""
 _GROUP_WARPS = GROUP_THREADS // 32
 _REGISTERS, _MOST_REGISTERS, _LOADER_REGISTERS = 65536, 240, 24
-_MAP_BYTES, _VECTOR_BYTES = 128, 16
+_MAP_BYTES = 128
 _WIDEST_SWIZZLE_BYTES = 128
 _UNSWIZZLED = "gl.SwizzledSharedLayout(1, 1, 1, [1, 0])"
 _WIDEST_INTEGER_PRODUCT = 128
@@ -165,7 +166,7 @@ class GluonPrinter(TritonPrinter):
     def keep_table(self, slot: int, dtype: DType, length: int, shape: tuple[int, int]) -> None:
         """Serve a constant vector from shared memory, in rows of `shape`, with zeros after its end.
 
-        A load from global memory, even one that hits the cache, returns only after the copies that started before it.
+        That keeps its loads off the path to global memory, where they could wait behind the copies.
         """
         name = f"table{slot}"
         self._allocate(name, dtype, list(shape), "gl.SwizzledSharedLayout(1, 1, 1, [0])")
@@ -211,7 +212,7 @@ class GluonPrinter(TritonPrinter):
     # A warp group's own copies
 
     def use_layout_for_copying(self, dtype: DType, depth: int) -> None:
-        vector = _VECTOR_BYTES // dtype.itemsize
+        vector = VECTOR_BYTES // dtype.itemsize
         across = depth // vector
         self.use_layout(f"gl.BlockedLayout([1, {vector}], [{32 // across}, {across}], [{_GROUP_WARPS}, 1], [1, 0])")
 

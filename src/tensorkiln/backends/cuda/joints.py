@@ -49,7 +49,7 @@ class _Held(Scalar):
 
 
 def held(printer: TritonPrinter, tile: Operand) -> Scalar:
-    """An expression that stands for a tile which the block has computed."""
+    """An expression that stands for a tile which the block has computed. The printer shares no work between two."""
     node = _Held(tile.dtype, tile.text)
     printer.bind(node, tile)
     return node

@@ -28,11 +28,8 @@ _MOST_PREFETCHING_WAVES = 8
 
 
 def product_tactics(kernel: Contraction, gpu: Gpu) -> Choices:
-    return Choices(plain_tile(kernel, gpu), list(_tiles(kernel, gpu)))
-
-
-def plain_tile(kernel: Contraction, gpu: Gpu) -> BlockTile:
-    return BlockTile(kernel, gpu, rows=32, columns=32, depth=least_depth(kernel.arithmetic), warps=4, stages=1)
+    plain = BlockTile(kernel, gpu, rows=32, columns=32, depth=least_depth(kernel.arithmetic), warps=4, stages=1)
+    return Choices(plain, list(_tiles(kernel, gpu)))
 
 
 def least_depth(arithmetic: Arithmetic) -> int:

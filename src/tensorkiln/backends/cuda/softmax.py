@@ -5,9 +5,9 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 
 from tensorkiln.backends.cuda.gelu import split_scale
+from tensorkiln.backends.cuda.joints import held
 from tensorkiln.backends.cuda.triton_printer import TritonPrinter
 from tensorkiln.backends.printer import Operand
 from tensorkiln.dtypes import DType
@@ -19,16 +19,6 @@ from tensorkiln.ir.scalars import Dot, Scalar, Substitution
 from tensorkiln.ir.sizes import Axis, Size
 
 _FLOAT = DType.FLOAT32
-
-
-@dataclass(frozen=True, eq=False)
-class _Dots(Dot):
-    """Those of one tile, so that the printer doesn't take one tile's arithmetic for another's."""
-
-    name: str
-
-    def _identity(self) -> str:
-        return self.name
 
 
 def placed(kernel: AttentionKernel, batch: Size, places: dict[Axis, Size]) -> Substitution:
@@ -82,7 +72,7 @@ class RunningSoftmax:
 
     def _scores(self, tiles: Sequence[tuple[Operand, Size]]) -> Iterator[Operand]:
         for dots, keys in tiles:
-            self._printer.bind(own := _Dots(_FLOAT, dots.text), dots)
+            own = held(self._printer, dots)
             yield self._printer.scalar(Substitution({}, replace=scalars.replacing(Dot, own)).scalar(self.score(keys)))
 
     def _exponential(self, score: Operand, shift: Operand) -> Operand:
