@@ -12,6 +12,7 @@ from onnxruntime import quantization
 import tensorkiln as tk
 from tensorkiln.backends.base import Source
 from tensorkiln.backends.cuda.backend import CudaBackend
+from tensorkiln.backends.cuda.resident import resident_tactics
 from tensorkiln.ir.kernels import Contraction
 from tests.support import targets
 from tests.support.compilers import machine_code_of, ptx_of
@@ -259,7 +260,8 @@ def test_each_family_of_tactics_has_the_gpus_own_instruction(capability, dtype, 
     def tactics(backend, kernel):
         choices = offer(backend, kernel)
         if isinstance(kernel, Contraction):
-            best.update({own.family: own for own in sorted(choices.others, key=lambda own: -own.estimate_us())})
+            others = [*choices.others, *resident_tactics(kernel, backend.gpu)]
+            best.update({own.family: own for own in sorted(others, key=lambda own: -own.estimate_us())})
         return choices
 
     monkeypatch.setattr(CudaBackend, "tactics", tactics)

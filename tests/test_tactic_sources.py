@@ -70,7 +70,7 @@ def test_a_gpu_offers_only_the_sources_that_are_on():
 
     net = Net()
     model = net.model(net.MatMul(net.input(4096, 256, dtype="float16"), net.weights(256, 2048, dtype="float16")))
-    for given, offered in ((None, "'products', 'resident', 'specialised'"), ("-resident,-specialised", "'products'")):
+    for given, offered in ((None, "'products', 'specialised'"), ("-specialised", "'products'")):
         with pytest.raises(tk.BuildError, match=rf"\[{offered}\]"):
             tk.build(model, device="sm_90", tactic_sources=given, selector=Watcher())
 

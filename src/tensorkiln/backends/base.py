@@ -124,9 +124,9 @@ def packed(contents: Array, slot: Slot, packing: Packing | None) -> Array:
 
 FAMILIES = {
     "products": "convolutions and matrix products, a tile at a time",
-    "resident": "large matrix products on resident blocks that are fed through tensor maps, from sm_90 on",
-    "chains": "neighbouring convolutions and matrix products as one kernel, on a GPU",
-    "specialised": "large products and convolutions on sm_90, in which some warps only copy and others only multiply",
+    "resident": "large matrix products fed through tensor maps, from sm_90 on, where no specialised tactic applies",
+    "chains": "neighbouring convolutions and matrix products, or a stem and its pool, as one kernel on a GPU",
+    "specialised": "large products, chains and attention on sm_90, in which some warps only copy and others compute",
     "winograd": "3x3 convolutions on the CPU, with fewer multiplications but larger weights",
     "dots": "INT8 convolutions and matrix products by the CPU's dot-product instructions",
     "attention": "attention, a block of keys at a time",

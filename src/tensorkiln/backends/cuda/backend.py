@@ -99,10 +99,9 @@ class CudaBackend(Backend):
             return product_tactics(kernel, self.gpu)
         if isinstance(kernel, Contraction):
             tiles = product_tactics(kernel, self.gpu)
-            return Choices(
-                tiles.plain,
-                [*tiles.others, *resident_tactics(kernel, self.gpu), *specialised_tactics(kernel, self.gpu)],
-            )
+            # On an H100, the specialised tactics beat the resident ones wherever both apply.
+            large = list(specialised_tactics(kernel, self.gpu)) or resident_tactics(kernel, self.gpu)
+            return Choices(tiles.plain, [*tiles.others, *large])
         if isinstance(kernel, Joint):
             apart = Apart(kernel, tuple(self.tactics(member).plain for member in kernel.members))
             if isinstance(kernel, Pooled):
