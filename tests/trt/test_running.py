@@ -237,6 +237,24 @@ def test_on_a_gpu_a_run_neither_waits_nor_allocates(fake_driver, monkeypatch):
     np.testing.assert_allclose(got, np.maximum(x @ WEIGHTS, 0), atol=1e-2)
 
 
+def test_new_addresses_are_used_whether_they_are_aligned_or_not_and_a_null_one_is_refused(fake_driver, monkeypatch):
+    monkeypatch.setenv("TENSORKILN_DEVICE", "sm_90")
+    engine = dense()
+    context, device, kept = engine.create_execution_context(), engine._loaded.device, []
+    context.set_input_shape("x", (2, 8))
+    for skip in (0, 0, 0, 1, 0, 0):
+        x, y = tensors(2)
+        with device.active():
+            kept += [device.hold(np.append(np.zeros(skip, np.float32), array)) for array in (x, y)]
+        for name, block in zip("xy", kept[-2:], strict=True):
+            context.set_tensor_address(name, block.address + 4 * skip)
+        assert all(context.execute_async_v3(0) for _ in range(2))
+        got = fake_driver.allocations[kept[-1].address].view(np.float32)[skip:].reshape(y.shape)
+        np.testing.assert_allclose(got, np.maximum(x @ WEIGHTS, 0), atol=1e-2)
+    context.set_tensor_address("y", 0)
+    assert not any(context.execute_async_v3(0) for _ in range(2))
+
+
 def test_a_cpu_engine_is_refused_where_pointers_are_a_gpus(fake_driver, monkeypatch):
     plan = dense().serialize()
     monkeypatch.delenv("TENSORKILN_DEVICE")

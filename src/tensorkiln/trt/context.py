@@ -69,7 +69,7 @@ class IExecutionContext(Logged, Scoped):
         self._addresses: list[int | None] = [None] * len(self._fixed)
         self._allocators: dict[str, IOutputAllocator] = {}
         self._size_inputs = list(filter(engine._holds_sizes, range(engine._input_count)))
-        self._is_bound = False
+        self._is_bound = self._has_moved = False
         self._stream = 0
         self._times_us: list[float] = []
 
@@ -192,7 +192,7 @@ class IExecutionContext(Logged, Scoped):
     def _set_address(self, place: int, memory: Any) -> None:
         address = int(memory or 0)
         if address != self._addresses[place]:
-            self._addresses[place], self._is_bound = address, False
+            self._addresses[place], self._has_moved = address, True
 
     @reported(0)
     def get_tensor_address(self, name: str) -> int:
@@ -266,8 +266,10 @@ class IExecutionContext(Logged, Scoped):
         runner, self._stream = self._ready_runner(), stream
         runner.place = self._place_output
         try:
-            if not self._is_bound or self._allocators or self._size_inputs:
+            is_stale = not self._is_bound or self._allocators or self._size_inputs
+            if is_stale or (self._has_moved and not runner.move(self._addresses)):
                 self._bind(runner)
+            self._has_moved = False
             outputs = runner.enqueue(stream)
             if self.profiler is not None and not runner._device.is_capturing(stream):
                 self._times_us = runner.kernels_us(stream)

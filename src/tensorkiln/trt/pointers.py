@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from tensorkiln.plan.schema import Port
-from tensorkiln.runtime.context import Context
+from tensorkiln.runtime.context import Binding, Context
 from tensorkiln.runtime.device import Memory
 from tensorkiln.runtime.loaded import LoadedEngine
 from tensorkiln.runtime.probe import time_kernels
@@ -32,6 +32,20 @@ class PointerContext(Context):
         """An empty tensor's pointer may be null."""
         gpu = None if on_host else self._device.gpu
         return View(address or _SOMEWHERE, port.dtype.value, shape, port.dtype.itemsize, None, gpu, None)
+
+    def move(self, addresses: Sequence[int | None]) -> bool:
+        """Give every port a new address, much faster than `bind`. False if one is not to be used just as it is."""
+        with self._lock:
+            binding = self._binding
+            if binding is None or binding.staged_inputs or binding.staged_outputs:
+                return False
+            views = {at: own._replace(address=addresses[at] or 0) for at, own in sorted(binding.views.items())}
+            usable = [own.address for own in views.values() if own.address and self._device.can_use(own)]
+            if len(usable) < len(addresses):
+                return False
+            outputs = dict(zip(binding.outputs, list(views.values())[len(self._program.inputs) :], strict=True))
+            self._binding, self._replay = Binding(binding.execution, views, usable, (), (), outputs, True), None
+            return True
 
     def _new_output(self, shape: tuple[int, ...], port: Port, *, on_device: bool) -> View:
         assert self.place is not None
