@@ -80,6 +80,16 @@ def loop_whose_state_grows(net):
 
 
 @case()
+def loop_whose_state_starts_empty_and_is_dropped(net):
+    def step(_number, proceed, x, seen):
+        new = net.Softmax(net.MatMul(net.Softmax(x), net.weights(16, 16)))
+        return [proceed, net.Add(new, net.ReduceSum(seen, [0])), net.Concat(seen, new, axis=0)]
+
+    body = net.body(step, COUNTER, FLAG, np.float32, np.float32)
+    return net.Loop(3, True, net.input(4, 16), np.zeros((0, 16), np.float32), body=body, outputs=2)[0]
+
+
+@case()
 def nested_loops_with_a_branch(net):
     x = net.Exp(net.input(4))
 

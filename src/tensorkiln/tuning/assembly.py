@@ -71,6 +71,7 @@ class _Assembly:
         weights: Weights,
     ) -> None:
         self._graph, self._routine, self._choices, self._all_entries = graph, routine, choices, entries
+        self._calls = routine.calls
         self._table = SizeTableWriter(graph)
         self._entries: dict[Entry, int] = {}
         self._packings: dict[Buffer, Packing] = {}
@@ -116,7 +117,7 @@ class _Assembly:
 
     def _form_waves(self) -> list[int]:
         """Returns, for each step, the last of its wave."""
-        calls, entered, starts = self._routine.calls, set(self._labels.values()), list[int]()
+        calls, entered, starts = self._calls, set(self._labels.values()), list[int]()
         wave: list[_Launch] = []
         for place, step in enumerate(self._steps):
             if not isinstance(step, _Launch):
@@ -141,11 +142,17 @@ class _Assembly:
         for place, step in enumerate(self._steps):
             for buffer in _used(step):
                 if buffer not in self._regions:
-                    first = lives[buffer].first if buffer in lives else place
+                    # Only a loop's state that starts empty is read before it is written. It must outlast each turn.
+                    first = lives[buffer].first if buffer in lives else 0 if self._reads(step, buffer) else place
                     lives[buffer] = memory.Block(max(buffer.slot.most_bytes, 1), first, self._wave_ends[place])
             if isinstance(step, steps.JumpTo) and self._labels[step.label] <= place:
                 loops.append((self._labels[step.label], place))
         return {buffer: memory.through_loops(block, loops) for buffer, block in lives.items()}
+
+    def _reads(self, step: _Launch | steps.Step, buffer: Buffer) -> bool:
+        if isinstance(step, _Launch):
+            return buffer in self._calls[step.kernel].all_read
+        return buffer in (step.buffers[: step.input_count] if isinstance(step, steps.CallPlugin) else _used(step))
 
     def program(self, backend: Backend, notes: Sequence[str]) -> Program:
         graph, table = self._graph, self._table
