@@ -85,6 +85,10 @@ def longest_chains(monkeypatch):
     monkeypatch.setattr(chaining, "_estimate_us", lambda *_: 1)
 
 
+def prefer_chains(monkeypatch, is_preferred):
+    monkeypatch.setattr(chaining, "_estimate_us", lambda _, call: 1 - (call.kind == "chain" and is_preferred(call)))
+
+
 def options_for(net, precision):
     quantising = {"calibration": net.feeds()[-1:], "layer_precisions": {"*": precision}}
     return {"shapes": net.profile, "precision": precision} | (quantising if "8" in precision else {})
@@ -143,6 +147,36 @@ def test_a_tactic_file_says_which_products_are_chained(tmp_path):
         engine = tk.build(model, save_tactics=path, tactic_sources=sources, **options)
         assert len(chains_of(engine)) == count
         assert tk.build(model, load_tactics=path, **options).inspect() == engine.inspect()
+
+
+@pytest.mark.parametrize(("taps", "has_head"), [(3, True), (1, True), (1, False)])
+def test_a_tactic_file_says_which_of_two_products_is_the_body(taps, has_head, tmp_path, monkeypatch):
+    prefer_chains(monkeypatch, lambda call: bool(call.kernel.head) == has_head)
+    net, path = Net(), tmp_path / "tactics.json"
+    x = net.conv(net.Relu(net.conv(start(net, 32), 32, 160, taps, taps)), 160, 32, 1, 1)
+    model, options = net.model(end(net, x, 32)), {"device": "sm_90", "precision": "fp16"}
+    engine = tk.build(model, save_tactics=path, **options)
+    assert len(chains_of(engine)) == 1
+    assert tk.build(model, load_tactics=path, **options)._bundle.modules == engine._bundle.modules
+
+
+@on_gpus
+def test_a_chain_does_not_overwrite_a_state_that_another_has_yet_to_read(target, monkeypatch):
+    prefer_chains(monkeypatch, lambda call: bool(call.kernel.head) == ("reader" in call.layers))
+    net = Net()
+
+    def perceptron(x, name):
+        first, second = (net.weights(32, 32, dtype=np.float16) for _ in range(2))
+        return net.MatMul(net.Relu(net.MatMul(x, first, name=name)), second)
+
+    def step(_number, proceed, _result, state, source):
+        return [proceed, perceptron(state, "reader"), perceptron(source, "writer"), net.Neg(source)]
+
+    body = net.body(step, (np.int64, 0), (bool, 0), *[np.float16] * 3)
+    model = net.model(*net.Loop(2, True, *[net.input(16, 32, dtype=np.float16)] * 3, body=body, outputs=3))
+    engine, (inputs,) = targets.build_on(target, model), net.feeds()
+    assert_matches(targets.run_guarded(engine, inputs), reference(model)(inputs), 1e-2)
+    assert chains_of(engine)
 
 
 def linked_layers(net, *outputs):

@@ -42,11 +42,24 @@ def linkages(routine: Routine) -> Iterator[Linkage]:
 
 
 def chained(routine: Routine, chosen: Sequence[Linkage]) -> Routine:
+    """One that can't be made beside those before it is left out."""
     steps: list[Step | None] = list(routine.steps)
+    made: list[Linkage] = []
     for linkage in chosen:
-        for place in linkage.places:
-            steps[place] = linkage.call if place == linkage.body else None
+        if not any(_overtakes(linkage, other) or _overtakes(other, linkage) for other in made):
+            made.append(linkage)
+            for place in linkage.places:
+                steps[place] = linkage.call if place == linkage.body else None
     return dataclasses.replace(routine, steps=[step for step in steps if step is not None])
+
+
+def _overtakes(one: Linkage, other: Linkage) -> bool:
+    """Whether it would change a buffer, such as a loop's state, too soon for the other, as their members both move."""
+    return one.body < other.body and any(
+        earlier < place and writer.written in reader.all_read
+        for place, writer in zip(one.places, one.call.members, strict=True)
+        for earlier, reader in zip(other.places, other.call.members, strict=True)
+    )
 
 
 class _Finder:

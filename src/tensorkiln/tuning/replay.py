@@ -9,16 +9,16 @@ from collections.abc import Hashable, Iterator, Sequence
 
 from tensorkiln import files
 from tensorkiln.errors import BuildError
-from tensorkiln.ir.steps import Routine
-from tensorkiln.passes.chaining import CHAIN
+from tensorkiln.ir.kernels import Chain
+from tensorkiln.ir.steps import Call, Routine
+from tensorkiln.passes.chaining import CHAIN, Linkage, chained, linkages
 from tensorkiln.plan.schema import Plan, Target, Trial
 from tensorkiln.tuning import tactic_file
-from tensorkiln.tuning.chaining import as_recorded
 from tensorkiln.tuning.descriptions import describe, title
 from tensorkiln.tuning.ends import with_ends
 from tensorkiln.tuning.offers import Candidate, Offer, Picks
 from tensorkiln.tuning.overlap import overlapping_kernels
-from tensorkiln.tuning.selector import KernelInfo, OperandInfo
+from tensorkiln.tuning.selector import OperandInfo
 from tensorkiln.tuning.tactic_file import SAVE_AGAIN, KernelEntry, ProfileEntry, TacticFile
 from tensorkiln.tuning.tuner import Tuned, Tuner
 
@@ -28,11 +28,11 @@ _MOST_LISTED = 8
 def record(plan: Plan, routines: Sequence[Routine], tuning_flags: Sequence[str]) -> TacticFile:
     profiles = []
     for routine, program in zip(routines, plan.programs, strict=True):
-        noted = zip(describe([routine], "engine", program.target.name), program.kernels, strict=True)
+        noted = zip(_blank_entries(routine), program.kernels, strict=True)
         overlapping = overlapping_kernels(program)
         entries = (
             dataclasses.replace(
-                _entry(info),
+                entry,
                 tactic=note.tactic,
                 time_us=note.time_us,
                 overlap=place in overlapping,
@@ -40,7 +40,7 @@ def record(plan: Plan, routines: Sequence[Routine], tuning_flags: Sequence[str])
                 at_max=note.at_max,
                 tried=note.tried,
             )
-            for place, (info, note) in enumerate(noted)
+            for place, (entry, note) in enumerate(noted)
         )
         profiles.append(ProfileEntry(program.target.name, tuple(entries)))
     return TacticFile(plan.precision, tuple(tuning_flags), tuple(profiles))
@@ -68,10 +68,7 @@ class Replay:
 
     def chained(self, target: Target, routines: Sequence[Routine]) -> list[Routine]:
         """With the chains that the file has."""
-        return [
-            as_recorded(routine, Counter(frozenset(own.layers) for own in profile.kernels if own.kind == CHAIN))
-            for routine, profile in zip(routines, self._profiles(target, routines), strict=True)
-        ]
+        return list(map(_as_recorded, routines, self._profiles(target, routines)))
 
     def tune(self, tuner: Tuner, routines: Sequence[Routine]) -> Tuned:
         assert not tuner.measures
@@ -110,7 +107,7 @@ class Replay:
         unused: dict[Hashable, list[KernelEntry]] = {}
         for entry in profile.kernels:
             unused.setdefault(_identity(entry), []).append(entry)
-        for wanted in map(_entry, describe([routine], "engine", profile.device)):
+        for wanted in _blank_entries(routine):
             if not (alike := unused.get(_identity(wanted))):
                 rivals = (entry for own in unused.values() for entry in own if entry.layers == wanted.layers)
                 rival = next(rivals, None)
@@ -135,6 +132,22 @@ class Replay:
         )
 
 
+def _as_recorded(routine: Routine, profile: ProfileEntry) -> Routine:
+    def identity(entry: KernelEntry) -> Hashable:
+        """How its inputs are spelled depends on which other chains are made."""
+        return _identity(dataclasses.replace(entry, inputs=()))
+
+    left = Counter(identity(entry) for entry in profile.kernels if entry.kind.endswith(CHAIN))
+    taken, chosen = set[int](), list[Linkage]()
+    for linkage in sorted(linkages(routine) if left else (), key=lambda own: -len(own.places)):
+        (key,) = map(identity, _blank_entries(Routine([linkage.call], {}, {})))
+        if left[key] and taken.isdisjoint(linkage.places):
+            left[key] -= 1
+            taken.update(linkage.places)
+            chosen.append(linkage)
+    return chained(routine, chosen)
+
+
 def _as_built(trial: Trial) -> Trial:
     return Trial(trial.tactic, _as_float(trial.time_us))
 
@@ -144,9 +157,15 @@ def _as_float(time_us: float | None) -> float | None:
     return None if time_us is None else float(time_us)
 
 
-def _entry(kernel: KernelInfo) -> KernelEntry:
-    inputs = tuple(map(_operand, kernel.inputs))
-    return KernelEntry(kernel.layers, "", None, False, kernel.kind, kernel.precision, inputs, _operand(kernel.output))
+def _blank_entries(routine: Routine) -> Iterator[KernelEntry]:
+    for kernel, call in describe([routine], "engine", "").items():
+        inputs, output = tuple(map(_operand, kernel.inputs)), _operand(kernel.output)
+        yield KernelEntry(kernel.layers, "", None, False, _kind(call), kernel.precision, inputs, output)
+
+
+def _kind(call: Call) -> str:
+    """Two products make different kernels as a head and a body, and as a body and a tail."""
+    return f"headless {CHAIN}" if isinstance(call.kernel, Chain) and call.kernel.head is None else call.kind
 
 
 def _operand(operand: OperandInfo) -> str:
