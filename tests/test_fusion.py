@@ -155,6 +155,18 @@ def test_an_average_is_taken_before_a_pointwise_convolution(net, features, pool,
     assert calls_of(net, y)[-1].kind == wanted
 
 
+def test_a_pool_that_is_kept_wide_stays_after_its_convolution(net, features):
+    y = net.AveragePool(net.Conv(features, net.weights(8, 16, 1, 1)), kernel_shape=[2, 2], strides=[2, 2], name="pool")
+    calls = calls_of(net, net.Softmax(y), traits=dataclasses.replace(HALF, layer_types={"pool": DType.FLOAT32}))
+    assert [call.kernel.store.value.dtype for call in calls if "pool" in call.layers] == [DType.FLOAT32]
+
+
+@pytest.mark.parametrize(("divisor", "wanted"), [(64.0, "convolution"), (1e-4, "reduce")])
+def test_a_quotient_that_could_overflow_is_not_taken_before_a_convolution(net, features, divisor, wanted):
+    total = net.ReduceSum(net.Conv(features, net.weights(8, 16, 1, 1)), [2, 3])
+    assert calls_of(net, net.Div(total, divisor))[-1].kind == wanted
+
+
 def test_work_under_overlapping_windows_is_done_once(net):
     calls = calls_of(net, net.MaxPool(net.Exp(net.input(1, 2, 8, 8)), kernel_shape=[3, 3]))
     assert [call.kind for call in calls] == ["map", "reduce"]
@@ -268,6 +280,17 @@ def test_products_with_epilogues_of_their_own_are_not_joined(net):
     x = net.input(4, 16)
     gate, up = (net.MatMul(x, net.weights(16, 32)) for _ in range(2))
     assert kinds(calls_of(net, net.Mul(net.Sigmoid(gate), up))).count("matmul") == 2
+
+
+@pytest.mark.parametrize(("pinned", "count"), [("", 1), ("product", 2), ("bias", 2)])
+def test_products_that_are_given_different_precisions_are_not_joined(net, pinned, count):
+    x = net.input(4, 16)
+    one, other = (
+        net.Add(net.MatMul(x, net.weights(16, 16), name=f"product{end}"), net.weights(16), name=f"bias{end}")
+        for end in ("", "2")
+    )
+    traits = dataclasses.replace(HALF, layer_types={pinned: DType.FLOAT16})
+    assert kinds(calls_of(net, net.Transpose(one), net.Transpose(other), traits=traits)).count("matmul") == count
 
 
 def test_a_loop_changes_its_state_in_place(net):

@@ -55,7 +55,11 @@ def average_before_convolving(value: Value, context: Context) -> Value | None:
     if not _is_pointwise(product) or not (context.is_exclusive(total) and context.is_exclusive(product)):
         return None
     data, weights = product.operands
-    if count.array is None or count.array.size != 1 or sums.rank != data.rank:
+    # The quotient is stored in the data's type, which only a mean is sure to fit.
+    terms = sizes.product(total.operands[0].shape[axis] for axis in reduce.axes)
+    if count.array is None or count.array.size != 1 or count.array.item() != terms:
+        return None
+    if sums.rank != data.rank or len({context.traits.chosen_type(own.layers) for own in (product, total, value)}) > 1:
         return None
     # The pool must not move more memory than it did.
     if 2 * _count(sums, data.shape[1]) > _count(product):

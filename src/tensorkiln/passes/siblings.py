@@ -33,7 +33,8 @@ def merge_sibling_products(graph: Graph, traits: Traits) -> Graph:
     families: dict[Hashable, list[_Sibling]] = {}
     for value in users:
         if (sibling := _as_sibling(value, users)) and outputs.isdisjoint((value, sibling.result)):
-            key = (value.operands[0], value.primitive, traits.chosen_type(sibling.result.layers))
+            chosen = (traits.chosen_type(own.layers) for own in (value, sibling.result))
+            key = (value.operands[0], value.primitive, *chosen)
             families.setdefault(key, []).append(sibling)
     family_of = {member.result: family for family in families.values() if len(family) > 1 for member in family}
     data: dict[Value, Value] = {}
