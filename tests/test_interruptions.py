@@ -1,17 +1,20 @@
 """Builds that are stopped, run out of room, or share their cache, each in a process of its own."""
 
 import contextlib
+import itertools
 import os
 import signal
 import subprocess
 import sys
 import time
+import types
 from pathlib import Path
 
 import onnx
 import pytest
 
 import tensorkiln as tk
+from tensorkiln.tuning import pool
 from tests.support.onnx_models import Net, assert_matches, reference
 
 NET = Net()
@@ -76,6 +79,36 @@ def test_a_stopped_build_leaves_nothing_behind(stop, moment, folder):
     assert "Traceback" not in process.communicate()[1]
     assert process.returncode != 0
     assert_nothing_is_left(process, folder)
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP])
+def test_nor_does_one_whose_workers_get_the_signal_too(number, folder):
+    """As from `timeout`, or a terminal that is closed."""
+    process = start(folder, *BUILD)
+    wait_until(lambda: any(folder.glob("cache/timings*/[!.]*")))
+    os.killpg(process.pid, number)
+    process.communicate()
+    assert process.returncode == -number
+    assert_nothing_is_left(process, folder)
+
+
+def test_a_failure_that_is_the_machines_is_not_held_against_a_tactic():
+    calls = [
+        (int, "a fault of the tactic's"),
+        (Path("/dev/full").write_bytes, b"code"),
+        (subprocess.check_call, ["sh", "-c", "kill -9 $$"]),
+        (exec, "import shutil, types; shutil.disk_usage = lambda _: types.SimpleNamespace(free=0); 1 / 0", {}),
+    ]
+    with contextlib.closing(pool.Pool(1)) as workers:
+        results = workers.run([pool.Job(function, tuple(arguments), 60) for function, *arguments in calls])
+        assert [failure.lasting for _, failure in results] == [True, False, False, False]
+
+
+def test_time_spent_suspended_does_not_count_towards_a_deadline(monkeypatch):
+    readings = itertools.chain([0, 0], itertools.repeat(3600))
+    monkeypatch.setattr(pool, "time", types.SimpleNamespace(monotonic=readings.__next__))
+    with contextlib.closing(pool.Pool(1)) as workers:
+        assert list(workers.run([pool.Job(abs, (-1,), 60)])) == [(0, 1)]
 
 
 def test_a_kill_while_the_engine_is_being_written(folder):

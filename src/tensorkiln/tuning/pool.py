@@ -22,10 +22,11 @@ from tensorkiln.errors import BuildError
 
 # On Windows, Ctrl-C is noticed only between waits.
 _LONGEST_WAIT_S = 0.2
+_LONGEST_GAP_S = 2.0
 _DYING_S = 5.0
 _WINDOWS_CRASHES = {0xC0000005: "access violation", 0xC000001D: "illegal instruction", 0xC00000FD: "stack overflow"}
 # Ended from outside, as when the system is out of memory.
-_KILLED = (1, 0xC0000017, 0xC000012D) if sys.platform == "win32" else (-9,)
+_KILLED = (1, 0xC0000017, 0xC000012D) if sys.platform == "win32" else (-1, -2, -9, -15)
 
 
 @dataclass(frozen=True)
@@ -118,12 +119,25 @@ def _ending(code: int) -> str | None:
     return _WINDOWS_CRASHES.get(code, f"exit code {code:#x}" if code > 0xFFFF else f"exit code {code}")
 
 
+class _Clock:
+    """It leaves out time spent suspended, as by Ctrl-Z, or a tactic would be cached as one that hangs."""
+
+    def __init__(self) -> None:
+        self._read_s, self._passed_s = time.monotonic(), 0.0
+
+    def now_s(self) -> float:
+        earlier_s, self._read_s = self._read_s, time.monotonic()
+        self._passed_s += min(self._read_s - earlier_s, _LONGEST_GAP_S)
+        return self._passed_s
+
+
 class Pool:
     """Workers start when they are needed. With `fragile`, one is replaced after any failure, not only a fatal one."""
 
     def __init__(self, size: int, *, fragile: bool = False) -> None:
         self._size = size
         self._fragile = fragile
+        self._clock = _Clock()
         self._idle: list[_Worker] = []
         self._busy: dict[_Worker, tuple[int, float]] = {}
         self._replies: queue.SimpleQueue[tuple[_Worker, Any]] = queue.SimpleQueue()
@@ -135,10 +149,10 @@ class Pool:
             while waiting and len(self._busy) < self._size:
                 place, job = waiting.popleft()
                 worker = self._idle.pop() if self._idle else _Worker(self._replies)
-                self._busy[worker] = (place, time.monotonic() + job.deadline_s)
+                self._busy[worker] = (place, self._clock.now_s() + job.deadline_s)
                 worker.send(job)
             worker = min(self._busy, key=lambda busy: self._busy[busy][1])
-            left_s = max(self._busy[worker][1] - time.monotonic(), 0)
+            left_s = max(self._busy[worker][1] - self._clock.now_s(), 0)
             try:
                 worker, reply = self._replies.get(timeout=min(left_s, _LONGEST_WAIT_S))
             except queue.Empty:

@@ -11,16 +11,22 @@ import pickle
 import queue
 import shutil
 import signal
+import subprocess
 import sys
 import threading
 from typing import BinaryIO
 
 from tensorkiln.errors import OutOfMemoryError
 
+_GROUP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]
+"""A terminal or a supervisor sends these to every process of a build. They are the parent's to handle."""
+_LEAST_FREE_BYTES = 16 << 20
+
 
 def main() -> None:
-    # Ctrl-C is the parent's to handle. Whatever compilers print must stay out of the replies.
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    for number in _GROUP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
+    # Whatever compilers print must stay out of the replies.
     calls, replies = os.fdopen(os.dup(sys.stdin.fileno()), "rb"), os.fdopen(os.dup(sys.stdout.fileno()), "wb")
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
     # On Windows, a library that looks at standard input as it loads would wait for the thread that is reading it.
@@ -32,10 +38,8 @@ def main() -> None:
         try:
             function, arguments = pickle.loads(requests.get())
             reply = ("done", function(*arguments))
-        except (OutOfMemoryError, MemoryError) as error:
-            reply = ("no room", str(error))
         except Exception as error:
-            reply = ("failed", _summary(error))
+            reply = ("no room" if _is_the_machines(error) or _disk_is_full() else "failed", _summary(error))
         pickle.dump(reply, replies)
         replies.flush()
 
@@ -60,6 +64,22 @@ def _listen(stream: BinaryIO, requests: queue.SimpleQueue[bytes]) -> None:
     finally:
         shutil.rmtree(sys.argv[1], ignore_errors=True)
         os._exit(0)
+
+
+def _is_the_machines(error: BaseException | None) -> bool:
+    """Rather than the tactic's, so that it must not be cached."""
+    if isinstance(error, subprocess.CalledProcessError) and error.returncode == -9:
+        return True
+    is_lack = isinstance(error, OutOfMemoryError | MemoryError | OSError)
+    return error is not None and (is_lack or _is_the_machines(error.__cause__ or error.__context__))
+
+
+def _disk_is_full() -> bool:
+    """An assembler that can't write its result fails as it would for bad code."""
+    try:
+        return shutil.disk_usage(sys.argv[1]).free < _LEAST_FREE_BYTES
+    except OSError:
+        return True
 
 
 def _summary(error: BaseException) -> str:
