@@ -1,6 +1,7 @@
 """An engine inside a service: many threads, many runs and shapes, many loads, and worker processes."""
 
 import concurrent.futures
+import contextlib
 import gc
 import multiprocessing
 import pickle
@@ -12,7 +13,7 @@ import pytest
 import tensorkiln as tk
 from tests.support import targets
 from tests.support.memory_use import growth_bytes
-from tests.support.onnx_models import Net, assert_matches, small_network
+from tests.support.onnx_models import Net, assert_matches, reference, small_network
 
 pytestmark = pytest.mark.usefixtures("lasting_compilers")
 
@@ -82,6 +83,36 @@ def test_an_engine_is_freed_without_the_garbage_collector(fake_driver):
         assert (fake_driver.allocations, fake_driver.objects) == ({}, {})
     finally:
         gc.enable()
+
+
+@contextlib.contextmanager
+def with_no_room(device):
+    held = []
+    try:
+        with device.active():
+            for power in range(40, 19, -1):
+                with contextlib.suppress(tk.OutOfMemoryError):
+                    while True:
+                        held.append(device.allocate(1 << power))
+        yield
+    finally:
+        held.clear()
+
+
+@pytest.mark.parametrize("target", ["interpreter", targets.CARD], indirect=True)
+def test_an_engine_outlives_a_gpu_that_is_really_full(target, worker_id):
+    if target == "cuda" and worker_id != "master":
+        pytest.skip("it takes the memory that other tests need, so run it with -n0")
+    net = Net()
+    # A context's buffers are for the largest shape, so they are far larger than any gap that is left.
+    model = net.model(net.Relu(net.MatMul(net.input((1, 4, 1 << 18), 64), net.weights(64, 64))))
+    engine, inputs = targets.build_on(target, model, shapes=net.profile), {"x0": net.sample((4, 64))}
+    wanted = reference(model)(inputs)
+    for run in (engine.run, engine.context().run):
+        with with_no_room(engine._load().device), pytest.raises(tk.OutOfMemoryError, match="GPU is out of memory"):
+            run(inputs)
+        for _ in range(3):  # Launched plainly, recorded in a graph, and replayed.
+            assert_matches(run(inputs), wanted, 2e-5)
 
 
 @real_devices
