@@ -96,6 +96,25 @@ def test_each_limit_is_a_refusal_under_a_memory_cap(tmp_path):
         assert cause in line.replace("\\'", "'")
 
 
+def test_nesting_too_deep_for_protobuf_is_not_called_damage():
+    model = nested_branches(Net(), 1)
+    graph = model.graph
+    for _ in range(40):
+        graph = graph.node.add(op_type="If").attribute.add(name="then_branch").g
+    with pytest.raises(tk.ModelError, match="nest deeper than the limit of 16"):
+        tk.build(model.SerializeToString(), device="cpu")
+
+
+@pytest.mark.parametrize("places", [[0, 1, 2], [0], [0, -1]])
+def test_a_sparse_tensor_has_a_position_for_each_value(places):
+    net = Net()
+    model = net.model(net.Add(net.input(4), "sparse"))
+    parts = (onnx.numpy_helper.from_array(own, "sparse") for own in (np.ones(2, np.float32), np.array(places)))
+    model.graph.sparse_initializer.append(helper.make_sparse_tensor(*parts, [4]))
+    with pytest.raises(tk.ModelError, match="one position for each value"):
+        tk.build(model, device="cpu")
+
+
 def test_tensorrts_parser_has_the_same_limits():
     logger = trt.Logger(trt.Logger.INTERNAL_ERROR)
     parser = trt.OnnxParser(trt.Builder(logger).create_network(), logger)

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import logging
+import os
 import zipfile
 
 import numpy as np
@@ -64,6 +65,23 @@ def test_the_cpp_runtime_has_the_same_names(tmp_path):
     engine, inputs = targets.build_on("cpu", model, shapes=net.profile), net.feeds()[-1]
     engine.save(tmp_path / "engine")
     assert_identical(run_natively(tmp_path / "engine", inputs), engine.run(inputs))
+
+
+def test_a_model_whose_file_is_not_named_in_utf8_gives_an_engine_that_cpp_loads(tmp_path):
+    net, model = named("plain")
+    (path := tmp_path / os.fsdecode(b"mod\xe8le.onnx")).write_bytes(model.SerializeToString())
+    engine, inputs = targets.build_on("cpu", path, shapes=net.profile), net.feeds()[-1]
+    engine.save(tmp_path / "engine")
+    assert tk.load(tmp_path / "engine").inspect()["model"] == "mod?le.onnx"
+    assert_identical(run_natively(tmp_path / "engine", inputs), engine.run(inputs))
+
+
+@pytest.mark.parametrize("names", [("a", "a "), ("a\n", "a\\n")])
+def test_names_that_a_calibration_cache_spells_alike_never_share_a_range(names):
+    net = Net()
+    model = net.model(*(net.MatMul(net.input(64, 64, name=name), net.weights(64, 64)) for name in names))
+    with pytest.raises(tk.BuildError, match=r"can't tell the tensors 'a.*' and 'a.*' apart.*Rename one"):
+        targets.build_on("cpu", model, precision="int8", calibration=net.feeds())
 
 
 def test_errors_spell_out_what_a_terminal_would_obey():

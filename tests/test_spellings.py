@@ -3,13 +3,16 @@
 import json
 
 import numpy as np
+import onnx
 import pytest
 
 import tensorkiln as tk
 from tensorkiln import trt
+from tensorkiln.cli.arrays import read_inputs
 from tensorkiln.cli.options import parse_profiles
 from tensorkiln.cli.trtexec.grammar import SHAPES
 from tensorkiln.trt.wts import read_wts
+from tests.cpp.support import Job
 from tests.support import targets
 from tests.support.calibrating import batches, build_int8, saved
 from tests.support.onnx_models import Net
@@ -52,7 +55,7 @@ def test_a_weights_file(encoding, tmp_path):
     assert {name: own.tolist() for name, own in read_wts(tmp_path / "wts").items()} == {"conv:0": [1, -0.5]}
 
 
-@pytest.mark.parametrize("text", ["1x3x8", "1X3X8", "1,3,8", "[1, 3, 8]", "(1, 3, 8)"])
+@pytest.mark.parametrize("text", ["1x3x8", "1X3X8", "1,3,8", "[1, 3, 8]", "(1, 3, 8)", "(1, 3, 8,)"])
 def test_a_shape(text):
     assert parse_profiles(None, None, [f"input:0={text}", f"b={text}:{text}:{text}"]) == [
         {"input:0": (1, 3, 8), "b": [(1, 3, 8)] * 3}
@@ -75,7 +78,24 @@ def test_calibration_data_in_any_layout(tmp_path):
     ("contents", "cause"),
     [(b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"), (b"\n<!DOCTYPE html>", "a web page")],
 )
-def test_an_engine_that_was_not_really_downloaded(contents, cause, tmp_path):
-    (tmp_path / "model.engine").write_bytes(contents)
-    with pytest.raises(tk.EngineError, match=cause):
-        tk.load(tmp_path / "model.engine")
+def test_a_file_that_was_not_really_downloaded(contents, cause, tmp_path):
+    (path := tmp_path / "file.npz").write_bytes(contents)
+    for read in (
+        tk.load,
+        read_wts,
+        lambda path: read_inputs(str(path), ()),
+        lambda path: targets.build_on("cpu", MODEL, load_tactics=path),
+        lambda path: build_int8(NET, MODEL, calibration=path),
+        lambda path: build_int8(NET, MODEL, calibration_cache=path),
+    ):
+        with pytest.raises(tk.Error, match=rf"file\.npz' is .*{cause}"):
+            read(path)
+    assert cause in Job().load(path).results()[0].message
+
+
+def test_external_data_that_was_not_really_downloaded(tmp_path):
+    model = onnx.ModelProto.FromString(MODEL.SerializeToString())
+    onnx.save(model, tmp_path / "model.onnx", save_as_external_data=True, location="data")
+    (tmp_path / "data").write_bytes(b"version https://git-lfs.github.com/spec/v1\n")
+    with pytest.raises(tk.ModelError, match="'data' is a Git LFS pointer"):
+        targets.build_on("cpu", tmp_path / "model.onnx")

@@ -2,6 +2,7 @@
 
 #include <array>
 #include <cstring>
+#include <set>
 
 #include "error.hpp"
 
@@ -67,6 +68,10 @@ void check_kind(std::string_view file, const std::string& subject) {
         fail(TK_ERROR_ENGINE, subject, " is a plan built by NVIDIA's TensorRT, which tensorkiln can't run. ",
              "Delete it, and build the engine again from its model with tensorkiln.");
     }
+    if (has_at(file, 0, "version https://git-lfs"))
+        fail(TK_ERROR_ENGINE, subject, " is a Git LFS pointer, not the file itself. Run `git lfs pull`.");
+    if (has_at(file, file.find_first_not_of("\xEF\xBB\xBF \t\r\n"), "<"))
+        fail(TK_ERROR_ENGINE, subject, " is a web page or XML. Download the raw file.");
     if (!has_at(file, 0, "PK") || !has_at(file, local_header_bytes, "plan.json")) {
         fail(TK_ERROR_ENGINE, subject, " is not a tensorkiln engine. ",
              file[0] == 8 ? "It may be an ONNX model: build an engine from it" : "Build one from an ONNX model",
@@ -98,6 +103,7 @@ std::string_view zip64_field(std::string_view extra) {
 Members read_archive(std::string_view file, const std::string& subject) {
     check_kind(file, subject);
     Members members;
+    std::set<uint64_t> starts, ends;
     for (std::string_view index = find_index(file); !index.empty();) {
         require(has_at(index, 0, "PK\1\2"), cut_short);
         require(number(index, 10, 2) == 0, "it has been compressed");
@@ -108,12 +114,19 @@ Members read_archive(std::string_view file, const std::string& subject) {
         size_t wide = 0;
         for (uint64_t& field : fields) field = field == see_zip64 ? number(zip64_field(extra), 8 * wide++, 8) : field;
         const std::string_view header = part(file, fields[2], local_header_bytes);
+        // No checksum covers the index, and without this a flipped bit would hide an optional member.
+        require(part(file, fields[2] + header.size(), number(header, 26, 2)) == name, cut_short);
         const uint64_t start = fields[2] + header.size() + number(header, 26, 2) + number(header, 28, 2);
         const std::string_view data = part(file, start, fields[0]);
         if (crc32(data) != number(index, 16, 4)) throw Damage(text("the checksum of ", quote(name), " is wrong"));
         members[std::string(name)] = data;
+        starts.insert(fields[2]);
+        ends.insert(start + data.size());
         index.remove_prefix(
             part(index, 0, index_entry_bytes + name.size() + extra.size() + number(index, 32, 2)).size());
+    }
+    for (const uint64_t end : ends) {
+        require(starts.count(end) > 0 || !has_at(file, end, "PK\3\4"), "a part is missing from its index");
     }
     return members;
 }

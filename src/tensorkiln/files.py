@@ -19,8 +19,11 @@ from tensorkiln.errors import Error
 
 PathLike: TypeAlias = "str | os.PathLike[str]"
 
+LFS_POINTER = "a Git LFS pointer, not the file itself. Run `git lfs pull`"
+
 _DESCRIPTORS = Path("/proc/self/fd")
 _NOT_IN_WINDOWS_NAMES = '<>:"|?*'
+_START_BYTES = 512
 _RETRY_DELAYS_S = (0.01, 0.02, 0.05, 0.1, 0.2, 0.5)
 
 
@@ -108,8 +111,17 @@ def stand_in(start: bytes) -> str | None:
     """What a file is, and the way out, if it starts as those do that a download leaves in the real one's place."""
     start = start.removeprefix(codecs.BOM_UTF8).lstrip()
     if start.startswith(b"version https://git-lfs"):
-        return "a Git LFS pointer, not the file itself. Run `git lfs pull`"
+        return LFS_POINTER
     return "a web page or XML. Download the raw file" if start.startswith(b"<") else None
+
+
+def stand_in_at(path: PathLike) -> str | None:
+    """Likewise. A pipe is left alone, as what is read from it is gone."""
+    with contextlib.suppress(OSError):
+        if Path(path).is_file():
+            with Path(path).open("rb") as stream:
+                return stand_in(stream.read(_START_BYTES))
+    return None
 
 
 def identity(path: PathLike) -> str:

@@ -4,6 +4,7 @@ It returns how many were refused, and raises whatever a reader raises that is no
 """
 
 import contextlib
+import dataclasses
 import itertools
 import json
 
@@ -30,6 +31,7 @@ READERS = {}
 NET, MODEL = small_network()
 _INPUTS = NET.feeds()[1]
 _FILES_A_PROCESS = 500
+_EXTRAS = {"tensorrt.json": b"{}", "refit/0.bin": b"1234"}
 
 
 def reader(function):
@@ -58,18 +60,23 @@ def _natively(samples, folder, add):
         yield from job.results()
 
 
+def with_extras(engine):
+    """An engine runs without these, so their loss would not show in its answers."""
+    return tk.Engine(dataclasses.replace(engine._bundle, extras=_EXTRAS))
+
+
 def _damaged_engines(count, rng, folder):
-    engine = targets.build_on("cpu", MODEL, shapes=NET.profile)
+    engine = with_extras(targets.build_on("cpu", MODEL, shapes=NET.profile))
     whole = support.saved(engine, folder).read_bytes()
     return (damage.cut_or_flipped(whole, rng) for _ in range(count)), engine.run(_INPUTS)
 
 
 def _changed_plans(count, rng, folder):
-    """Between them, the engines have every kind of step but a plugin's, and two profiles."""
+    """Between them, the engines have every kind of step but a plugin's, two profiles, and a GPU's programs."""
     net, model = CASES["suppression_by_class"].make()
     engines = [
         targets.build_on("cpu", model, shapes=net.profile, bounds=net.bounds),
-        targets.build_on("cpu", MODEL, shapes=[NET.profile, {"image": (9, 3, 12, 12)}]),
+        targets.build_on("cpu,sm_90", MODEL, shapes=[NET.profile, {"image": (9, 3, 12, 12)}]),
     ]
     wholes = [support.saved(engine, folder).read_bytes() for engine in engines]
     return (damage.with_changed_plan(rng.choice(wholes), rng) for _ in range(count))
@@ -77,10 +84,13 @@ def _changed_plans(count, rng, folder):
 
 @reader
 def engines(count, rng, folder):
+    def read(path):
+        engine = tk.load(path)
+        assert_matches(engine.run(_INPUTS), wanted, 0)
+        assert engine._bundle.extras == _EXTRAS
+
     samples, wanted = _damaged_engines(count, rng, folder)
-    return _refusals(
-        samples, folder, lambda path: assert_matches(tk.load(path).run(_INPUTS), wanted, 0), tk.EngineError
-    )
+    return _refusals(samples, folder, read, tk.EngineError)
 
 
 @reader
@@ -98,7 +108,7 @@ def engines_in_cpp(count, rng, folder):
 @reader
 def plans(count, rng, folder):
     def read(path):
-        engine = tk.load(path)
+        engine = tk.load(path, device="cpu")
         json.dumps([engine.inspect(), repr(engine), repr(engine.inputs + engine.outputs)])
         page(engine.inspect())
         engine.context().output_shapes({item["name"]: item["opt"] for item in engine.inspect()["inputs"]})
@@ -108,7 +118,7 @@ def plans(count, rng, folder):
 
 @reader
 def plans_in_cpp(count, rng, folder):
-    results = _natively(_changed_plans(count, rng, folder), folder, support.Job.load)
+    results = _natively(_changed_plans(count, rng, folder), folder, lambda job, path: job.load(path, "cpu"))
     statuses = [result.status for result in results if isinstance(result, support.Failure)]
     assert set(statuses) <= {support.ENGINE, support.DEVICE}
     return len(statuses)

@@ -166,6 +166,8 @@ def _from_files(root: Path, paths: Sequence[Path], profiles: Profiles, preproces
                 arrays = _open(path, inputs, preprocess, closing)
             except samples.DAMAGE as error:
                 if path == root:
+                    if found := files.stand_in_at(path):
+                        raise BuildError(f"The calibration data {str(path)!r} is {found}.") from None
                     raise BuildError(f"{where()} can't be read: {_explain(error)}. Write it again.") from None
                 log.warning("Skipping the calibration file %r: %s.", str(path), _explain(error))
                 continue

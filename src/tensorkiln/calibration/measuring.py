@@ -8,6 +8,7 @@ import logging
 import math
 from collections.abc import Iterable, Mapping, Sequence
 
+from tensorkiln import files
 from tensorkiln.calibration import ranges
 from tensorkiln.calibration.constraints import listed
 from tensorkiln.calibration.methods import is_minmax, parse_method
@@ -31,6 +32,7 @@ def find_ranges(
     network: Network, profiles: Sequence[Routes], request: Request, batches: Iterable[Batch], workshop: Workshop
 ) -> dict[str, Range]:
     """By `spelled` name."""
+    _check_spellings(profiles)
     model = _digest(network)
     cache = None if request.cache is None else _read(request.cache, model, profiles)
     if cache is not None and request.cache is not None:
@@ -59,6 +61,17 @@ def find_ranges(
             Range.reaching(max(map(abs, ends))), channels=earlier.channels, ends=ends
         )
     return found
+
+
+def _check_spellings(profiles: Sequence[Routes]) -> None:
+    """Tensors that are spelled alike would share one range."""
+    owners: dict[str, str] = {}
+    for name in (name for routes in profiles for name in routes.names.values()):
+        if (other := owners.setdefault(spelled(name), name)) != name:
+            raise BuildError(
+                f"Calibration can't tell the tensors {other!r} and {name!r} apart, as their names differ only in "
+                "white space. Rename one in the model."
+            )
 
 
 def _by_first_names(given: Mapping[str, Range], graph: ModelGraph) -> dict[str, Range]:
@@ -100,6 +113,8 @@ def _read(store: Store, model: str, profiles: Sequence[Routes]) -> Cache | None:
     name, contents = store.name, store.read()
     if not contents.strip():
         return None
+    if found := files.stand_in(contents):
+        raise BuildError(f"The calibration cache {name} is {found}.")
     try:
         cache = ranges.decode(contents)
     except ValueError as error:

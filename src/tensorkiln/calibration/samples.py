@@ -17,6 +17,7 @@ from typing import IO, Any
 import numpy as np
 from numpy.lib import format as npy
 
+from tensorkiln import files
 from tensorkiln.dtypes import Array
 
 SUFFIXES = (".npy", ".npz")
@@ -48,6 +49,8 @@ class Stored:
 
 def open_arrays(path: Path, default_name: str, closing: contextlib.ExitStack) -> dict[str, Stored]:
     """The arrays of an .npz by name, or that of an .npy as `default_name`. Raises one of DAMAGE."""
+    if found := files.stand_in_at(path):
+        raise ValueError(f"it is {found}")
     stream = closing.enter_context(path.open("rb"))
     if path.suffix.lower() == ".npy":
         return {default_name: _read_header(stream, path.stat().st_size)}

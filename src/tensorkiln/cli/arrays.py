@@ -24,6 +24,8 @@ _DAMAGE = (ValueError, EOFError, NotImplementedError, zipfile.BadZipFile, zlib.e
 
 def read_inputs(path: str, inputs: Sequence[TensorInfo]) -> dict[str, Array]:
     """The arrays of an .npz by name; or the array of an .npy, for an engine with one input."""
+    if found := files.stand_in_at(path):
+        raise InputError(f"{path!r} is {found}.")
     try:
         loaded = np.load(path, allow_pickle=False)
         if isinstance(loaded, np.ndarray):

@@ -38,7 +38,7 @@ trt_option = click.option(
 def _parse_rows(flag: str, number: str, example: str) -> tuple[str, list[tuple[int, ...]]]:
     """NAME=1x3x224x224, or three such rows joined by colons. Names may hold any character."""
     name, _, text = flag.rpartition("=")
-    parts = [re.split(r"\s*[xX,]\s*", part.strip(" []()")) for part in text.split(":")]
+    parts = [re.split(r"\s*[xX,]\s*", part.strip(" [](),")) for part in text.split(":")]
     if not name or len(parts) not in (1, 3) or not all(re.fullmatch(number, size) for part in parts for size in part):
         raise click.BadParameter(f"{flag!r} should be like {example} for min:opt:max.")
     return name, [tuple(map(int, part)) for part in parts]

@@ -23,6 +23,7 @@ LONGEST_FORMULA = 20_000
 """Of a dynamic size, in characters."""
 FREE_FOLDED_BYTES = 1 << 30
 FOLDED_PER_STORED_BYTE = 16
+TOO_DEEP = f"its branches and loops nest deeper than the limit of {DEEPEST_BODY}. Flatten some of them"
 
 
 class LimitError(ModelError):
@@ -39,7 +40,7 @@ def check_layers(count: int) -> None:
 
 def check_nesting(bodies: int, calls: int) -> None:
     if bodies > DEEPEST_BODY:
-        raise LimitError(f"its branches and loops nest deeper than the limit of {DEEPEST_BODY}. Flatten some of them")
+        raise LimitError(TOO_DEEP)
     if calls > DEEPEST_CALL:
         raise LimitError(f"its functions nest deeper than the limit of {DEEPEST_CALL}. Inline some with onnx.inliner")
 

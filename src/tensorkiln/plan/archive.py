@@ -7,7 +7,8 @@ It is an uncompressed ZIP64 archive whose members' data start on 256-byte bounda
     weights.bin     every constant, packed for its kernel; targets share those that are equal
     extras/NAME     what a front end keeps with the engine, if anything
 
-ZIP's CRC-32 of each member is checked. Nothing depends on the time or the machine that wrote it.
+ZIP's CRC-32 of each member is checked. Its index has none, so that is checked against the members' own headers.
+Nothing depends on the time or the machine that wrote it.
 """
 
 from __future__ import annotations
@@ -17,6 +18,7 @@ import os
 import struct
 import zipfile
 import zlib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
@@ -31,6 +33,7 @@ from tensorkiln.plan.validation import validate
 _PLAN, _KERNELS, _WEIGHTS, _EXTRAS = "plan.json", "kernels/", "weights.bin", "extras/"
 _TENSORRT_TAGS = (b"ptrt", b"ftrt")
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
+_LOCAL_TAG = b"PK\3\4"
 _START_BYTES = _LOCAL_HEADER.size + len(_PLAN)
 _ZIP64_EXTRA_BYTES = 20
 _PADDING_EXTRA = struct.Struct("<HH")
@@ -56,9 +59,9 @@ def write_engine(bundle: Bundle, path: files.PathLike) -> None:
 
 
 def write_to(stream: BinaryIO, bundle: Bundle) -> None:
-    members: dict[str, bytes | memoryview] = {
-        _PLAN: json.dumps(codec.encode(bundle.plan), separators=(",", ":")).encode()
-    }
+    plan = json.dumps(codec.encode(bundle.plan), separators=(",", ":"), ensure_ascii=False)
+    # A file's name need not be Unicode, and the C++ runtime takes nothing else.
+    members: dict[str, bytes | memoryview] = {_PLAN: plan.encode(errors="replace")}
     members |= {_KERNELS + name: code for name, code in bundle.modules.items()}
     members[_WEIGHTS] = bundle.weights.data
     members |= {_EXTRAS + name: contents for name, contents in bundle.extras.items()}
@@ -112,9 +115,7 @@ def read_from(stream: BinaryIO, subject: str) -> Bundle:
         hint = "It may be an ONNX model: build an engine from it" if start[0] == 8 else "Build one from an ONNX model"
         raise EngineError(f"{subject} is not a tensorkiln engine. {hint} with `tensorkiln build`.")
     try:
-        size = stream.seek(0, os.SEEK_END)
-        with zipfile.ZipFile(stream) as archive:
-            members = {member.filename: _member_bytes(stream, member, size) for member in archive.infolist()}
+        members = dict(_members(stream))
         if _PLAN not in members or _WEIGHTS not in members:
             raise ValueError("a part is missing")
         plan = _decode_plan(members[_PLAN].tobytes(), subject)
@@ -131,6 +132,17 @@ def read_from(stream: BinaryIO, subject: str) -> Bundle:
     return bundle
 
 
+def _members(stream: BinaryIO) -> Iterator[tuple[str, Array]]:
+    size = stream.seek(0, os.SEEK_END)
+    with zipfile.ZipFile(stream) as archive:
+        starts = {member.header_offset for member in archive.infolist()}
+        for member in archive.infolist():
+            data = _member_bytes(stream, member, size)
+            if stream.tell() not in starts and stream.read(len(_LOCAL_TAG)) == _LOCAL_TAG:
+                raise ValueError("a part is missing from its index")
+            yield member.filename, data
+
+
 def _member_bytes(stream: BinaryIO, member: zipfile.ZipInfo, file_bytes: int) -> Array:
     """Read a member straight into aligned memory, so that the weights are never copied."""
     if member.compress_type != zipfile.ZIP_STORED:
@@ -139,7 +151,9 @@ def _member_bytes(stream: BinaryIO, member: zipfile.ZipInfo, file_bytes: int) ->
         raise zipfile.BadZipFile
     stream.seek(member.header_offset)
     _, name_bytes, extra_bytes = _LOCAL_HEADER.unpack(stream.read(_LOCAL_HEADER.size))
-    stream.seek(name_bytes + extra_bytes, os.SEEK_CUR)
+    if stream.read(name_bytes) != member.filename.encode():
+        raise zipfile.BadZipFile
+    stream.seek(extra_bytes, os.SEEK_CUR)
     data = aligned_bytes(member.file_size)
     count = stream.readinto(data.data)  # type: ignore[attr-defined]
     if count != data.size or zlib.crc32(data.data) != member.CRC:

@@ -6,6 +6,7 @@ Serialised, one is JSON: "format", "version", and "verdicts", which are the reco
 from __future__ import annotations
 
 import json
+import math
 from collections.abc import Container
 
 from tensorkiln import files
@@ -42,10 +43,18 @@ def _decode(serialized: bytes) -> dict[str, Verdict]:
     try:
         data = json.loads(serialized)
         if data["format"] == _FORMAT and data["version"] <= _VERSION:
-            return {key: codec.decode(Verdict, item) for key, item in data["verdicts"].items()}
+            return {key: _verdict(item) for key, item in data["verdicts"].items()}
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
         raise ValueError("it is damaged, or was written by NVIDIA's TensorRT") from None
     raise ValueError("it is of a format that this tensorkiln does not know")
+
+
+def _verdict(item: object) -> Verdict:
+    """Times are copied into the engine's plan, and JSON has no NaN or infinity."""
+    verdict = codec.decode(Verdict, item)
+    if not (verdict.failure if verdict.time_us is None else math.isfinite(verdict.time_us)):
+        raise ValueError
+    return verdict
 
 
 class BuildCache(Cache):

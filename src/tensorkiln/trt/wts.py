@@ -14,16 +14,18 @@ from pathlib import Path
 
 import numpy as np
 
+from tensorkiln import files
 from tensorkiln.dtypes import Array
 from tensorkiln.errors import ModelError
-from tensorkiln.files import PathLike
 
 _CHUNK_CHARACTERS = 1 << 20
 _LONGEST_COUNT = 18
 
 
-def read_wts(path: PathLike) -> dict[str, Array]:
+def read_wts(path: files.PathLike) -> dict[str, Array]:
     """Each tensor as a flat float32 array. Raises ModelError if the file can't be read or is damaged."""
+    if found := files.stand_in_at(path):
+        raise ModelError(f"{str(path)!r} is {found}.")
     try:
         with Path(path).open("rb") as file:
             # PowerShell's redirection writes UTF-16.

@@ -74,6 +74,8 @@ def write(contents: TacticFile, path: files.PathLike) -> None:
 def read(path: files.PathLike) -> TacticFile:
     """Raises BuildError unless the file is whole, and of a version that this release knows."""
     name = os.fspath(path)
+    if found := files.stand_in_at(path):
+        raise BuildError(f"{name!r} is {found}.")
     try:
         data = json.loads(Path(path).read_bytes())
         if not isinstance(data, dict) or data.pop("format", None) != _FORMAT:

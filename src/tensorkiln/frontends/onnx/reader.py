@@ -11,6 +11,7 @@ from google.protobuf.message import DecodeError
 
 from tensorkiln import files
 from tensorkiln.errors import ModelError
+from tensorkiln.ir import limits
 
 ModelSource: TypeAlias = "str | os.PathLike[str] | bytes | bytearray | memoryview | onnx.ModelProto"
 
@@ -47,8 +48,10 @@ def _parse(contents: bytes, subject: str) -> onnx.ModelProto:
     model = onnx.ModelProto()
     try:
         model.ParseFromString(contents)
-    except DecodeError:
-        pass
+    except DecodeError as error:
+        # Protobuf has a limit of its own, at about twice ours.
+        if "MaxDepth" in str(error) and contents.startswith(_IR_VERSION_TAG):
+            raise ModelError(f"The model is too large: {limits.TOO_DEEP}.") from None
     else:
         if model.HasField("graph") and model.opset_import:
             return model

@@ -9,6 +9,7 @@ import numpy as np
 import onnx
 from onnx import external_data_helper, numpy_helper
 
+from tensorkiln import files
 from tensorkiln.dtypes import Array, DType
 from tensorkiln.errors import ModelError
 from tensorkiln.frontends.onnx.registry import element_type
@@ -17,6 +18,8 @@ from tensorkiln.frontends.onnx.registry import element_type
 def read_array(tensor: onnx.TensorProto | onnx.SparseTensorProto, model_path: Path | None) -> Array:
     if isinstance(tensor, onnx.SparseTensorProto):
         values, places = read_array(tensor.values, model_path), read_array(tensor.indices, model_path)
+        if values.shape != places.shape[:1] or (places < 0).any():
+            raise ModelError("a sparse tensor needs one position for each value, and none that is negative")
         try:
             dense = np.zeros(tuple(tensor.dims), values.dtype)
             dense.put(places if places.ndim == 1 else np.ravel_multi_index(tuple(places.T), dense.shape), values)
@@ -44,6 +47,8 @@ def _read_external(tensor: onnx.TensorProto, dtype: DType, model_path: Path) -> 
         inside = any(map(path.is_relative_to, (model_path.parent.resolve(), model_path.resolve().parent)))
         size_bytes = count * dtype.itemsize
         whole = int(entries.get("length", size_bytes)) == size_bytes and min(offset, *tensor.dims, 0) == 0
+        if inside and files.stand_in_at(path) == files.LFS_POINTER:  # Weights may start as a web page does.
+            raise ModelError(f"the data file {location!r} is {files.LFS_POINTER}")
         if inside and whole and path.is_file() and offset + size_bytes <= path.stat().st_size:
             return np.fromfile(path, dtype.numpy, count, offset=offset).reshape(tuple(tensor.dims))
     except (OSError, ValueError, TypeError, RuntimeError):
