@@ -160,3 +160,18 @@ def test_by_default_ray_starts_on_loopback_and_leaves_nothing_behind(machine):
     assert finish(server, 0) == ("", "Starting 1 engine with 1 CPU thread\n")
     wait_until(lambda: not machine.processes())
     assert not (machine.folder / ".ray").exists()
+
+
+def test_ray_gives_each_command_its_gpu(machine):
+    def start(line):
+        return machine.start(Path(__file__).with_name("pretend_gpu.py"), *line.split(), "--plugins", engines.PLUGINS)
+
+    inputs = engines.numbered(5, rows=40)
+    pq.write_table(pa.table({"x": inputs["x"].tolist(), "k": inputs["k"]}), machine.folder / "in.parquet")
+    assert "1 engine with a GPU" in finish(start("batch model.engine -i in.parquet -o out"), 0)[1]
+    assert pq.read_table(machine.folder / "out")["y"].to_pylist() == (inputs["x"] * 5).tolist()
+
+    server, inputs = start("serve model.engine --port 0"), engines.numbered(5)
+    engines.assert_scaled(client.infer(last_word(server), inputs), inputs)
+    server.terminate()
+    assert finish(server, 0) == ("", "Starting 1 engine with a GPU\n")

@@ -53,7 +53,8 @@ def run_parts(parts: Sequence[Part], shipment: Shipment, kept: pa.Schema, writer
     context = ray.data.DataContext.get_current()
     context.enable_progress_bars = context.print_on_execution_start = False
     logging.getLogger("ray.data").setLevel(logging.CRITICAL)
-    options: dict[str, Any] = shipment.placement.resources
+    # A batch is one part. Ray gives no GPU to a worker unless it is told that size.
+    options: dict[str, Any] = {"batch_size": 1, **shipment.placement.resources}
     pool = ray.data.ActorPoolStrategy(size=min(shipment.placement.count, len(parts)), max_tasks_in_flight_per_actor=2)
     todo = ray.data.from_items([{"part": pickle.dumps(part)} for part in parts], override_num_blocks=len(parts))
     done = todo.map_batches(_Actor, fn_constructor_args=(shipment, kept, writer), compute=pool, **options)
