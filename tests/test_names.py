@@ -9,11 +9,13 @@ import zipfile
 import numpy as np
 import onnx
 import pytest
+from click.testing import CliRunner
 
 import tensorkiln as tk
 from tensorkiln import trt
+from tensorkiln.cli import command
 from tensorkiln.cli.arrays import write_outputs
-from tests.cpp.support import assert_identical, run_natively
+from tests.cpp.support import Job, assert_identical, run_natively
 from tests.support import targets
 from tests.support.onnx_models import Net, assert_matches, reference
 
@@ -105,6 +107,23 @@ def test_errors_spell_out_what_a_terminal_would_obey():
 def test_so_does_tensorrts_logger(capsys):
     trt.Logger().log(trt.Logger.ERROR, ODD)
     assert is_text(capsys.readouterr().out)
+
+
+def test_the_cpp_runtimes_errors_hold_nothing_that_a_terminal_would_obey(tmp_path):
+    net, model = named("\x1b[2J\x9b31m")
+    targets.build_on("cpu", model, shapes=net.profile).save(path := tmp_path / "engine")
+    _, *failures = Job().load(path).run(array[0] for array in net.feeds()[0].values()).load(path, "cuda").results()
+    for failure in failures:
+        assert is_text(failure.message)
+        assert "?[2J??31m" in failure.message
+
+
+def test_a_name_cannot_start_a_line_of_trtexecs_report(tmp_path):
+    onnx.save(named("\n&&&& FAILED")[1], tmp_path / "model.onnx")
+    flags = "--builderOptimizationLevel=0 --duration=0 --warmUp=0 --dumpOutput --dumpProfile --dumpLayerInfo"
+    printed = CliRunner().invoke(command, ["trtexec", f"--onnx={tmp_path / 'model.onnx'}", *flags.split()]).output
+    assert "\\n&&&& FAILEDsoftmax" in printed
+    assert [line.split()[1] for line in printed.splitlines() if line.startswith("&&&&")] == ["RUNNING", "PASSED"]
 
 
 @pytest.mark.parametrize("name", [ODD, ODD.replace("\0", "")])

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <array>
-#include <cstring>
 
 namespace tk {
 namespace {
@@ -12,7 +11,13 @@ thread_local std::array<char, 4096> last_error;
 
 tk_status keep(tk_status status, std::string_view message) {
     const size_t size = std::min(message.size(), last_error.size() - 1);
-    std::memcpy(last_error.data(), message.data(), size);
+    // Names come from models, and messages go to terminals. UTF-8 has further control characters after 0xC2.
+    for (size_t at = 0; at < size; ++at) {
+        const auto letter = static_cast<unsigned char>(message[at]);
+        const bool is_further = at > 0 && message[at - 1] == '\xC2' && letter >= 0x80 && letter < 0xA0;
+        if (is_further) last_error[at - 1] = '?';
+        last_error[at] = is_further || letter == 0x7F || (letter < ' ' && letter != '\n') ? '?' : message[at];
+    }
     last_error[size] = '\0';
     return status;
 }

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from tensorkiln.dtypes import DType
 from tensorkiln.plan.schema import Launch, Operand, Port, Program
+from tensorkiln.text import printable
 from tensorkiln.trt.conventions import pick
 from tensorkiln.trt.enums import LayerInformationFormat, ProfilingVerbosity
 from tensorkiln.trt.naming import KernelNames, number_for
@@ -40,15 +41,15 @@ class EngineInspector:
     def get_engine_information(self, format: LayerInformationFormat) -> str:
         if format is LayerInformationFormat.JSON:
             return json.dumps({"Layers": self._layers, "Bindings": list(self._engine)}, indent=2)
-        return "\n".join(["Layers:", *map(_line, self._layers), "", "Bindings:", *self._engine, ""])
+        return "\n".join(["Layers:", *map(_line, self._layers), "", "Bindings:", *map(_line, self._engine), ""])
 
 
 def _line(item: Any) -> str:
     if isinstance(item, dict):
         return ", ".join(f"{key}: {_line(value)}" for key, value in item.items())
     if isinstance(item, list):
-        return "[" + ", ".join(f"{{ {_line(own)} }}" if isinstance(own, dict) else str(own) for own in item) + "]"
-    return str(item)
+        return "[" + ", ".join(f"{{ {_line(own)} }}" if isinstance(own, dict) else _line(own) for own in item) + "]"
+    return printable(str(item))
 
 
 def kernel_names(profile: int, program: Program) -> list[str]:

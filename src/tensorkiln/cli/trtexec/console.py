@@ -7,7 +7,7 @@ from typing import TypeVar
 import click
 
 from tensorkiln.errors import Error
-from tensorkiln.text import printable_lines
+from tensorkiln.text import printable, printable_lines
 from tensorkiln.trt.enums import Severity
 from tensorkiln.trt.logger import ILogger, severity_mark, time_mark
 
@@ -23,8 +23,9 @@ class Console(ILogger):
     def log(self, severity: Severity, msg: str) -> None:
         self._write(severity, msg, "[TRT] ")
 
-    def info(self, text: str = "") -> None:
-        self._write(Severity.INFO, text)
+    def info(self, *lines: str) -> None:
+        """Scripts read these by line, so a name must not start one."""
+        self._write(Severity.INFO, "\n".join(map(printable, lines)))
 
     def warn(self, text: str) -> None:
         self._write(Severity.WARNING, text)

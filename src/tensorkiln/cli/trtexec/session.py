@@ -110,7 +110,8 @@ def _load(path: str, console: Console) -> bytes:
 def _describe(trt: Any, engine: ICudaEngine, general: General, console: Console) -> None:
     if general.dumps_layers:
         console.info("Layer Information:")
-        console.info(engine.create_engine_inspector().get_engine_information(LayerInformationFormat.ONELINE).rstrip())
+        text = engine.create_engine_inspector().get_engine_information(LayerInformationFormat.ONELINE)
+        console.info(*text.splitlines())
     if general.layers_file:
         text = engine.create_engine_inspector().get_engine_information(LayerInformationFormat.JSON)
         paths.write("exportLayerInfo", general.layers_file, text.encode())
