@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import tensorkiln as tk
+from tensorkiln import trt
 from tensorkiln.backends.cuda.backend import CudaBackend
 from tensorkiln.backends.cuda.chains import RowBlock
 from tensorkiln.backends.cuda.gpus import GPUS
@@ -16,6 +17,7 @@ from tensorkiln.passes.chaining import linkages
 from tensorkiln.tuning import chaining
 from tests.support import targets
 from tests.support.onnx_models import Net, assert_matches, reference
+from tests.trt import support
 
 pytestmark = pytest.mark.usefixtures("lasting_compilers")
 on_gpus = pytest.mark.parametrize("target", ["interpreter", targets.CARD], indirect=True)
@@ -158,6 +160,21 @@ def test_a_tactic_file_says_which_of_two_products_is_the_body(taps, has_head, tm
     engine = tk.build(model, save_tactics=path, **options)
     assert len(chains_of(engine)) == 1
     assert tk.build(model, load_tactics=path, **options)._bundle.modules == engine._bundle.modules
+
+
+@pytest.mark.parametrize("was_chained", [True, False])
+def test_a_refit_keeps_the_chains_whatever_the_cost_model_thinks(was_chained, fake_driver, monkeypatch):
+    monkeypatch.setenv("TENSORKILN_DEVICE", "sm_90")
+    monkeypatch.setattr(chaining, "_estimate_us", lambda _, call: 9 if call.kind == "chain" and not was_chained else 1)
+    builder, network, config = support.start()
+    assert trt.OnnxParser(network, builder.logger).parse(model_of(shortcut_with_a_window)[1].SerializeToString())
+    config.flags = 1 << int(trt.BuilderFlag.REFIT) | 1 << int(trt.BuilderFlag.FP16)
+    engine = support.reloaded(builder, network, config)
+    (before,) = engine._bundle.plan.programs
+    assert any(note.kind == "chain" for note in before.kernels) == was_chained
+    was_chained = not was_chained
+    assert trt.Refitter(engine, builder.logger).refit_cuda_engine()
+    assert engine._bundle.plan.programs == (before,)
 
 
 @on_gpus

@@ -11,7 +11,6 @@ import numpy as np
 from tensorkiln.calibration import ranges
 from tensorkiln.dtypes import Array, DType
 from tensorkiln.errors import EngineError, InputError
-from tensorkiln.plan.schema import Plan
 from tensorkiln.runtime.tensors import view_of
 from tensorkiln.trt import keeping
 from tensorkiln.trt.calibrators import KeptCache
@@ -22,9 +21,8 @@ from tensorkiln.trt.logger import ILogger, listening
 from tensorkiln.trt.recipe import Calibration, network_of
 from tensorkiln.trt.timing import BuildCache
 from tensorkiln.trt.values import Weights, flat_weights
-from tensorkiln.tuning.overlap import overlapping_kernels, with_overlap
+from tensorkiln.tuning.precedent import Precedent
 from tensorkiln.tuning.progress import Progress
-from tensorkiln.tuning.selector import KernelInfo, Selector, TacticInfo
 
 
 class Refitter(Logged, Scoped):
@@ -149,6 +147,7 @@ class Refitter(Logged, Scoped):
         )
         recipe = dataclasses.replace(self._recipe, device=old.plan.device)
         cache = KeptCache(self._ranges) if self._ranges else None
+        precedent = Precedent(old.plan)
         with listening(self._logger):
             new = recipe.follow(
                 network_of(blueprint),
@@ -156,9 +155,9 @@ class Refitter(Logged, Scoped):
                 BuildCache(None, ()),
                 Progress(shown=False),
                 level=0,
-                selector=_AsBefore(old.plan),
+                selector=precedent,
             )
-        programs = tuple(map(with_overlap, new.plan.programs, map(overlapping_kernels, old.plan.programs)))
+        programs = tuple(precedent.overlapped(new.plan.programs))
         extras = {**old.extras, **keeping.pack(blueprint, self._recipe, cache)}
         self._engine._replace(
             dataclasses.replace(new, plan=dataclasses.replace(old.plan, programs=programs), extras=extras)
@@ -171,19 +170,3 @@ class Refitter(Logged, Scoped):
         with device.active():
             device.synchronize(stream_handle)
         return self.refit_cuda_engine()
-
-
-class _AsBefore(Selector):
-    """New weights may fold differently, and a kernel that is new takes the cost model's choice."""
-
-    def __init__(self, plan: Plan) -> None:
-        self._tactics: dict[object, list[str]] = {}
-        for target in plan.targets:
-            for profile, program in enumerate(plan.programs_for(target)):
-                for note in program.kernels:
-                    self._tactics.setdefault((target.name, profile, note.kind, note.layers), []).append(note.tactic)
-
-    def select(self, kernel: KernelInfo, tactics: Sequence[TacticInfo]) -> Iterable[int]:
-        earlier = self._tactics.get((kernel.device, kernel.profile, kernel.kind, kernel.layers))
-        wanted = earlier.pop(0) if earlier else None
-        return [place for place, tactic in enumerate(tactics) if tactic.id == wanted]

@@ -9,8 +9,10 @@ from dataclasses import dataclass
 
 from tensorkiln.errors import BuildError
 from tensorkiln.ir.steps import Routine
+from tensorkiln.tuning import chaining
 from tensorkiln.tuning.descriptions import describe, title
 from tensorkiln.tuning.offers import Candidate, Offer, Picks
+from tensorkiln.tuning.precedent import Precedent
 from tensorkiln.tuning.selector import KernelInfo, Phase, Selector, TacticInfo
 from tensorkiln.tuning.tuner import Tuned, Tuner
 
@@ -21,6 +23,11 @@ class Adviser:
     strict: bool
     first_profile: int = 0
     """The number of the first routine that it is given."""
+
+    def chained(self, tuner: Tuner, routines: Sequence[Routine]) -> list[Routine]:
+        if isinstance(self.selector, Precedent):
+            return [self.selector.chained(tuner, own, at) for at, own in enumerate(routines, self.first_profile)]
+        return chaining.by_estimates(tuner, routines)
 
     def tune(self, tuner: Tuner, routines: Sequence[Routine], phase: Phase) -> Tuned:
         calls = describe(routines, phase, tuner.backend.target.name, self.first_profile)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from tensorkiln.ir.steps import Call, Routine
 from tensorkiln.passes.chaining import Linkage, chained, linkages
@@ -20,7 +20,7 @@ def by_estimates(tuner: Tuner, routines: Sequence[Routine]) -> list[Routine]:
     def estimate_us(call: Call) -> float:
         return _estimate_us(tuner, call)
 
-    wanted = [_best(routine, _offered(tuner, routine), estimate_us) for routine in routines]
+    wanted = [_best(routine, offered_chains(tuner, routine), estimate_us) for routine in routines]
     calls = {own.call.kernel: own.call for chosen in wanted for own in chosen}
     tried = tuner.best_of(list(calls.values()), [_fused(tuner, call)[:1] for call in calls.values()])
     working = {kernel for kernel, choice in zip(calls, tried, strict=True) if choice}
@@ -35,7 +35,9 @@ def by_timings(tuner: Tuner, routines: Sequence[Routine]) -> tuple[list[Routine]
     apart = [call for routine in routines for call in routine.calls]
     tuned = tuner.tune(apart)
     choices: dict[int, Choice] = dict(zip(map(id, apart), tuned.choices, strict=True))
-    offered = [[own for own in _offered(tuner, routine) if _is_promising(tuner, routine, own)] for routine in routines]
+    offered = [
+        [own for own in offered_chains(tuner, routine) if _is_promising(tuner, routine, own)] for routine in routines
+    ]
     calls = {own.call.kernel: own.call for found in offered for own in found}
     shortlists = [_fused(tuner, call)[: tuner.level + 1] for call in calls.values()]
     trials = dict(zip(calls, tuner.best_of(list(calls.values()), shortlists), strict=True))
@@ -50,19 +52,7 @@ def by_timings(tuner: Tuner, routines: Sequence[Routine]) -> tuple[list[Routine]
     return routines, Tuned(tuple(choices[id(call)] for own in routines for call in own.calls), tuned.support)
 
 
-def as_recorded(routine: Routine, chains: Mapping[frozenset[str], int]) -> Routine:
-    """`chains` counts them by their layers."""
-    left, taken, chosen = dict(chains), set[int](), []
-    for own in sorted(linkages(routine) if chains else (), key=lambda own: -len(own.places)):
-        layers = frozenset(own.call.layers)
-        if left.get(layers) and taken.isdisjoint(own.places):
-            left[layers] -= 1
-            taken.update(own.places)
-            chosen.append(own)
-    return chained(routine, chosen)
-
-
-def _offered(tuner: Tuner, routine: Routine) -> list[Linkage]:
+def offered_chains(tuner: Tuner, routine: Routine) -> list[Linkage]:
     if not tuner.backend.chains_products or _SOURCE in tuner.sources.switched_off:
         return []
     return [own for own in linkages(routine) if _fused(tuner, own.call)]

@@ -31,7 +31,7 @@ def make_programs(
         routines = replay.chained(backend.target, routines)
         tuned = replay.tune(tuner, routines)
     elif adviser is not None:
-        routines = chaining.by_estimates(tuner, routines)
+        routines = adviser.chained(tuner, routines)
         tuned = adviser.tune(tuner, routines, phase)
     else:
         routines, tuned = _tune(tuner, routines)
