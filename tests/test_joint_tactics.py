@@ -4,6 +4,7 @@ import dataclasses
 
 import pytest
 
+import tensorkiln as tk
 from tensorkiln.backends.cuda.backend import CudaBackend
 from tensorkiln.ir.kernels import Joint
 from tensorkiln.tuning import chaining
@@ -95,3 +96,28 @@ def test_stems(target, precision, taps, maps, pool, lines, monkeypatch):
     x = net.Relu(x) if taps == 7 else net.Mul(x, net.Sigmoid(x))
     pooled = net.MaxPool(x, strides=[2, 2], **pool)
     check(target, monkeypatch, net, [end(net, pooled, maps)], precision, f"chains/stem-{lines}")
+
+
+@pytest.mark.parametrize("target", ["interpreter", targets.CARD], indirect=True)
+def test_a_stem_whose_data_are_also_its_shortcut(target, monkeypatch):
+    monkeypatch.setattr(chaining, "_estimate_us", lambda *_: 1)
+    monkeypatch.setattr("tensorkiln.backends.cuda.joints.Apart.estimate_us", lambda _: 1e9)
+    net = Net()
+    x = net.Relu(net.conv(net.input(2, 4, 13, 13), 4, 32, 2, 2))
+    pooled = net.MaxPool(net.Relu(net.conv(x, 32, 32, 1, 1)), kernel_shape=[2, 2], strides=[2, 2])
+    model = net.model(end(net, net.Add(pooled, net.Slice(x, [0, 0], [12, 12], [2, 3], [2, 2])), 32))
+    engine, (inputs,) = targets.build_on(target, model, precision="fp16"), net.feeds()
+    assert_matches(targets.run_guarded(engine, inputs), reference(model)(inputs), 1e-2)
+
+
+def test_a_large_chain_with_a_mask_compiles():
+    class Specialised(tk.Selector):
+        def select(self, kernel, tactics):
+            return [place for place, own in enumerate(tactics) if own.source == "specialised"][:1]
+
+    net = Net()
+    inner = net.MatMul(net.input(200_000, 64, dtype="float16"), net.weights(64, 256, dtype="float16"))
+    masked = net.Where(net.input(200_000, 256, dtype=bool), inner, net.Neg(inner))
+    model = net.model(net.MatMul(masked, net.weights(256, 64, dtype="float16")))
+    (chain,) = chains_of(tk.build(model, device="sm_90", selector=Specialised()))
+    assert chain["tactic"].startswith("specialised/")

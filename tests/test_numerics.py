@@ -257,3 +257,16 @@ def test_tiles_whose_width_is_no_power_of_two(split, target, monkeypatch):
     model = net.model(net.Add(net.MatMul(net.input(70, 64), net.weights(64, 150)), net.input(70, 150)))
     engine, (inputs,) = targets.build_on(target, model, precision="fp16"), net.feeds()
     assert_matches(targets.run_guarded(engine, inputs), reference(model)(inputs), 4e-3)
+
+
+@GPUS
+def test_attention_takes_the_largest_of_huge_scores(target):
+    net = Net()
+    queries, keys = (
+        net.input(2, *shape, sample=lambda own: net.rng.integers(-3, 4, own) * 16384.0)
+        for shape in ((40, 64), (64, 99))
+    )
+    weights = net.Softmax(net.Mul(net.MatMul(queries, keys), np.float32(0.125)))
+    model = net.model(net.MatMul(weights, net.input(2, 99, 64)))
+    engine, (inputs,) = targets.build_on(target, model, precision="fp16"), net.feeds()
+    assert_matches(targets.run_guarded(engine, inputs), reference(model)(inputs), 2e-3)

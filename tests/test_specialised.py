@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from onnx.reference import ReferenceEvaluator
 
+import tensorkiln as tk
 from tensorkiln.backends.cuda.feeds import feeds_for
 from tensorkiln.backends.cuda.specialised import SpecialisedTile, step_depth
 from tensorkiln.backends.cuda.specialised_attention import SpecialisedQueries, stacks_of
@@ -111,3 +112,15 @@ def test_attention(tokens, depth, is_masked, target, monkeypatch):
     scores = net.Add(scores, net.input(2, 1, 1, tokens, dtype=np.float16)) if is_masked else scores
     check(target, net, net.Transpose(net.MatMul(net.Softmax(scores), values), perm=[0, 2, 1, 3]))
     assert picked
+
+
+@pytest.mark.parametrize(("function", "is_offered"), [("Tanh", True), ("Sin", False)])
+def test_an_epilogue_that_would_take_minutes_to_compile_is_left_to_other_tactics(function, is_offered):
+    class Watcher(tk.Selector):
+        def select(self, kernel, tactics):
+            raise LookupError("specialised" in {tactic.source for tactic in tactics})
+
+    net = Net()
+    product = net.MatMul(net.input(32768, 512, dtype="float16"), net.weights(512, 512, dtype="float16"))
+    with pytest.raises(tk.BuildError, match=str(is_offered)):
+        tk.build(net.model(getattr(net, function)(product)), device="sm_90", selector=Watcher())

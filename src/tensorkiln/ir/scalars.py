@@ -263,6 +263,10 @@ def walk(*roots: Scalar) -> Iterator[Scalar]:
         yield from visit(root)
 
 
+def loads(*roots: Scalar) -> list[Load]:
+    return [node for node in walk(*roots) if isinstance(node, Load)]
+
+
 class Substitution:
     """Puts index expressions in the place of axes, throughout scalar expressions.
 

@@ -103,7 +103,11 @@ class _Finder:
         call, kernel = self.products[place]
         for other in self._near(place, -1):
             making, made = self.products[other]
-            reads = {load.indices for load in _epilogue_loads(kernel) if call.buffers[load.buffer] is making.written}
+            reads = {
+                load.indices
+                for load in scalars.loads(kernel.store.value)
+                if call.buffers[load.buffer] is making.written
+            }
             if made.n == kernel.n and reads == {(made.store.offset,)} and not made.store.conditions:
                 yield other
 
@@ -158,7 +162,7 @@ class _Finder:
             allowed = {side: head, body: head, tail: body}.get(place)
             if feeder is not None and not (feeder == allowed and self._feeds(feeder, place)):
                 return False
-            read = {makers.get(call.buffers[load.buffer]) for load in _epilogue_loads(kernel)}
+            read = {makers.get(call.buffers[load.buffer]) for load in scalars.loads(kernel.store.value)}
             if read - {None, side if place == body else None}:
                 return False
         return True
@@ -170,10 +174,6 @@ def _can_link(call: Call, kernel: Contraction) -> bool:
     is_plain = kernel.has_weights and kernel.batch.extent == 1 and not kernel.folds and not kernel.needs_wide_indices
     has_lookups = any(isinstance(variable, scalars.Lookup) for variable in kernel.left.variables)
     return call.is_timeable and is_plain and not has_lookups and kernel.arithmetic.operands.bits <= 16
-
-
-def _epilogue_loads(kernel: Contraction) -> Iterator[Load]:
-    return (node for node in scalars.walk(kernel.store.value) if isinstance(node, Load))
 
 
 def _call(kernel: Joint, buffers: tuple[Buffer, ...], members: Sequence[Call]) -> Call:

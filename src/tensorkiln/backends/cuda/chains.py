@@ -15,7 +15,7 @@ from tensorkiln.backends.cuda.triton_printer import TritonPrinter, dot
 from tensorkiln.backends.printer import Operand
 from tensorkiln.ir import scalars, sizes
 from tensorkiln.ir.kernels import Chain, Contraction
-from tensorkiln.ir.scalars import Load, Store
+from tensorkiln.ir.scalars import Store
 from tensorkiln.ir.sizes import Size
 
 _SHAPES = ((32, 4), (64, 4), (128, 4), (128, 8))
@@ -104,7 +104,7 @@ class RowBlock(Tactic):
     def _epilogue_bytes(self) -> int:
         """What the body's epilogue loads for each of its results."""
         body = self.kernel.body
-        loads = (node for node in scalars.walk(body.store.value) if isinstance(node, Load))
+        loads = scalars.loads(body.store.value)
         return sum(
             load.dtype.itemsize
             for load in loads

@@ -9,6 +9,7 @@ from __future__ import annotations
 import collections
 from collections.abc import Sequence
 
+from tensorkiln.backends.cuda.fragments import ROW_THREADS, WORD_BYTES, in_runs
 from tensorkiln.backends.cuda.gluon_printer import SLAB_ROWS, GluonPrinter
 from tensorkiln.backends.cuda.joints import held
 from tensorkiln.backends.cuda.windows import VECTOR_BYTES
@@ -18,10 +19,7 @@ from tensorkiln.ir.kernels import Contraction, Kernel
 from tensorkiln.ir.scalars import Accumulator, Load, Store, Substitution
 from tensorkiln.ir.sizes import Axis, Size
 
-ROW_THREADS = 4
-"""How many threads share a row of sums."""
 _THREAD_ROWS = 2
-_REGISTER_BYTES = 4
 
 
 def run_length(kernel: Kernel, columns: int) -> int:
@@ -66,7 +64,9 @@ class Epilogue:
             for m, margin in rows:
                 limits = {kernel.m: margin, kernel.n: kernel.n.extent - 1 - n}
                 self._pieces.append(Substitution({kernel.m: m, kernel.n: n}, limits).store(kernel.store))
-        self._last_use = {load: place for place, piece in enumerate(self._pieces) for load in _loads(piece)}
+        self._last_use = {
+            load: place for place, piece in enumerate(self._pieces) for load in scalars.loads(piece.value)
+        }
         self._waiting = collections.deque(self._last_use)
         self._start_loads()
 
@@ -75,8 +75,7 @@ class Epilogue:
         chunks = [printer.column_chunks(total, len(self._pieces) // len(totals)) for total in totals]
         in_order = (chunk for slabs in zip(*chunks, strict=True) for chunk in slabs)
         for place, (piece, sums) in enumerate(zip(self._pieces, in_order, strict=True)):
-            pairs = f"gl.permute(gl.reshape({sums}, {(SLAB_ROWS, run // 2, ROW_THREADS, 2)}), (0, 2, 1, 3))"
-            runs = printer.laid_out(printer.emit(f"gl.reshape({pairs}, {sums.shape})", sums.dtype, sums))
+            runs = in_runs(printer, sums, run)
             printer.run(Substitution({}, replace=scalars.replacing(Accumulator, held(printer, runs))).store(piece))
             ended = (load for load, last in self._last_use.items() if last == place)
             self._spare += _THREAD_ROWS * run + sum(map(self._registers, ended))
@@ -92,8 +91,4 @@ class Epilogue:
         count = (self._run if self._across in load.variables else 1) * (
             _THREAD_ROWS if self._down in load.variables else 1
         )
-        return -(-count * load.dtype.itemsize // _REGISTER_BYTES)
-
-
-def _loads(store: Store) -> list[Load]:
-    return [node for node in scalars.walk(store.value) if isinstance(node, Load)]
+        return -(-count * load.dtype.itemsize // WORD_BYTES)

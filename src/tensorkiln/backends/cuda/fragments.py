@@ -6,11 +6,12 @@ runs has that thread's fragments as neighbours instead. Weights are packed in th
 
 from __future__ import annotations
 
-from tensorkiln.backends.cuda.epilogues import ROW_THREADS
 from tensorkiln.backends.cuda.gluon_printer import SLAB_ROWS, GluonPrinter, layout_of_sums
 from tensorkiln.backends.printer import Operand
 from tensorkiln.dtypes import DType
 
+ROW_THREADS = 4
+"""How many threads share a row of sums."""
 WORD_BYTES = 4
 _SUMS_FRAGMENT = 2
 

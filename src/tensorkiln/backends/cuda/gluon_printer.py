@@ -14,9 +14,10 @@ from tensorkiln.backends.cuda.windows import VECTOR_BYTES
 from tensorkiln.backends.printer import Operand, Scope
 from tensorkiln.dtypes import DType
 from tensorkiln.ir import sizes
+from tensorkiln.ir.functions import Function
 from tensorkiln.ir.kernels import Kernel, Slot
 from tensorkiln.ir.primitives import Arithmetic
-from tensorkiln.ir.scalars import Load, unproved
+from tensorkiln.ir.scalars import Apply, Load, unproved
 from tensorkiln.ir.sizes import Axis, Shape, Size
 
 GROUP_THREADS = 128
@@ -32,6 +33,13 @@ _MAP_BYTES = 128
 _WIDEST_SWIZZLE_BYTES = 128
 _UNSWIZZLED = "gl.SwizzledSharedLayout(1, 1, 1, [1, 0])"
 _WIDEST_INTEGER_PRODUCT = 128
+_LONG_FUNCTIONS = frozenset({Function.SIN, Function.COS, Function.ATAN, Function.REMAINDER})
+
+
+def suits_gluon(kernel: Kernel, gpu: Gpu) -> bool:
+    """An epilogue is written out for each of a thread's hundreds of sums, so a long one takes minutes to compile."""
+    is_long = any(isinstance(node, Apply) and node.function in _LONG_FUNCTIONS for node in kernel.nodes)
+    return gpu.has_warp_group_products and not kernel.needs_wide_indices and not is_long
 
 
 def group_registers(count: int) -> int:
@@ -228,6 +236,10 @@ class GluonPrinter(TritonPrinter):
 
     def fetch(self, source: str, dtype: DType, shape: tuple[int, int]) -> Operand:
         return self.current(Operand(f"{source}.load({self._layout})", dtype, shape))
+
+    def show_to_tensor_cores(self) -> None:
+        """What this thread has put in shared memory. They read it by another path, which a barrier doesn't order."""
+        self.write("hopper.fence_async_shared()")
 
     def synchronise(self) -> None:
         """The group's threads wait for each other."""

@@ -120,11 +120,16 @@ def weights(printer: TritonPrinter, kernel: Contraction, packing: Packing, index
 
 def prefetch_weights(printer: TritonPrinter, gpu: Gpu, grid: Size, load: Load, packing: Packing) -> None:
     """While the kernel before still runs, each block fetches a share of the weights from memory."""
-    blocks, count = max(sizes.typical(grid), 1), packing.length
+    blocks = max(sizes.typical(grid), 1)
     if gpu.has_dependent_launch and blocks <= _MOST_PREFETCHING_WAVES * gpu.processors:
-        share = min(sizes.round_up(-(-count // blocks), 128), count)
-        start = sizes.minimum(Axis("block", grid) * share, count - share) if grid != 1 else 0
-        printer.prefetch(Load(load.dtype, load.buffer, start), share * load.dtype.itemsize)
+        prefetch_share(printer, load, packing.length, 0 if grid == 1 else Axis("block", grid), blocks)
+
+
+def prefetch_share(printer: TritonPrinter, load: Load, count: int, block: Size, blocks: int) -> None:
+    """One block's share of the `count` elements in the load's buffer."""
+    share = min(sizes.round_up(-(-count // blocks), 128), count)
+    start = sizes.minimum(block * share, count - share)
+    printer.prefetch(Load(load.dtype, load.buffer, start), share * load.dtype.itemsize)
 
 
 @dataclass(frozen=True)
@@ -272,7 +277,7 @@ class BlockTile(Tactic):
 
     def _start_epilogue_loads(self, printer: TritonPrinter, kernel: Contraction, stores: Sequence[Store]) -> None:
         """Where registers allow, the epilogue's loads go before the products, which hides their latency."""
-        loads = [node for node in scalars.walk(*(store.value for store in stores)) if isinstance(node, Load)]
+        loads = scalars.loads(*(store.value for store in stores))
         loads = [load for load in loads if not any(isinstance(item, scalars.Lookup) for item in load.variables)]
         early = loads if self.rows * self.columns <= 32 * 32 * self.warps else []
         for load in early:

@@ -10,6 +10,7 @@ from tensorkiln.backends.base import Implementation, Tactic
 from tensorkiln.backends.cuda.gpus import Gpu
 from tensorkiln.backends.cuda.products import BlockTile
 from tensorkiln.backends.cuda.triton_printer import SCRATCH_BYTES, TritonPrinter
+from tensorkiln.backends.cuda.windows import VECTOR_BYTES
 from tensorkiln.backends.printer import Operand
 from tensorkiln.dtypes import DType
 from tensorkiln.ir import scalars, sizes
@@ -17,7 +18,6 @@ from tensorkiln.ir.kernels import Contraction, Slot
 from tensorkiln.ir.scalars import Accumulator, Load, Substitution
 from tensorkiln.ir.sizes import Axis, Size
 
-_ALIGNMENT_BYTES = 16
 _DEPTH_BYTES = 128
 # Rows, columns, warps, stages, and blocks on each processor.
 _SHAPES = ((128, 256, 8, 3, 1), (128, 128, 8, 5, 1), (128, 128, 4, 4, 1), (128, 128, 4, 2, 2), (64, 128, 4, 3, 2))
@@ -52,16 +52,16 @@ def _matrix(access: Load, row: Axis, column: Axis) -> tuple[int, int] | None:
         or stride < sizes.high(column.extent)
     ):
         return None
-    start, grain = access.offset - stride * row - column, _ALIGNMENT_BYTES // access.dtype.itemsize
+    start, grain = access.offset - stride * row - column, VECTOR_BYTES // access.dtype.itemsize
     return (start, stride) if isinstance(start, int) and start % grain == stride % grain == 0 else None
 
 
 def _tile_accesses(kernel: Contraction) -> list[Load]:
     """Those of the epilogue that can go through tensor maps: the store, and then one load, such as a residual's."""
-    loads = (node for node in scalars.walk(kernel.store.value) if isinstance(node, Load))
+    loads = scalars.loads(kernel.store.value)
     mappable = [access for access in (kernel.store.address, *loads) if _matrix(access, kernel.m, kernel.n)]
     # A tensor map clips its stores in whole 16-byte units.
-    is_whole = sizes.high(kernel.n.extent) * kernel.store.value.dtype.itemsize % _ALIGNMENT_BYTES == 0
+    is_whole = sizes.high(kernel.n.extent) * kernel.store.value.dtype.itemsize % VECTOR_BYTES == 0
     return mappable[:2] if is_whole and mappable[:1] == [kernel.store.address] else []
 
 

@@ -76,10 +76,9 @@ class RunningSoftmax:
             yield self._printer.scalar(Substitution({}, replace=scalars.replacing(Dot, own)).scalar(self.score(keys)))
 
     def _exponential(self, score: Operand, shift: Operand) -> Operand:
-        """Scaling both terms first makes it one multiply-add, but a mask's huge numbers would not cancel."""
+        """Scaling both terms first would make it one multiply-add, in which huge scores would not cancel."""
         factor = math.log2(math.e) * (self._scale or 1)
-        power = f"{score} * {factor} - {shift} * {factor}" if self._scale else f"({score} - {shift}) * {factor}"
-        return self._printer.emit(f"tl.exp2({power})", _FLOAT, score, shift)
+        return self._printer.emit(f"tl.exp2(({score} - {shift}) * {factor})", _FLOAT, score, shift)
 
 
 def _scale_of(score: Scalar) -> float | None:

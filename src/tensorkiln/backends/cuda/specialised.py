@@ -8,8 +8,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from tensorkiln.backends.base import Implementation, Packing, Tactic
-from tensorkiln.backends.cuda.epilogues import ROW_THREADS, Epilogue, layout_of_runs, run_length
+from tensorkiln.backends.cuda.epilogues import Epilogue, layout_of_runs, run_length
 from tensorkiln.backends.cuda.feeds import Feed, Step, best_feeds
+from tensorkiln.backends.cuda.fragments import ROW_THREADS, column_split
 from tensorkiln.backends.cuda.gluon_printer import (
     BOOKKEEPING_BYTES,
     GROUP_THREADS,
@@ -18,8 +19,10 @@ from tensorkiln.backends.cuda.gluon_printer import (
     Ring,
     Rota,
     group_registers,
+    suits_gluon,
 )
 from tensorkiln.backends.cuda.gpus import CYCLES_A_MICROSECOND, Gpu
+from tensorkiln.backends.cuda.products import prefetch_share
 from tensorkiln.backends.cuda.windows import window_of
 from tensorkiln.backends.printer import Operand
 from tensorkiln.ir import sizes
@@ -53,11 +56,9 @@ def specialised_tactics(kernel: Contraction, gpu: Gpu) -> list[SpecialisedTile]:
 
 def _tiles(kernel: Contraction, gpu: Gpu) -> Iterator[SpecialisedTile]:
     operands, (batch, m, n, taps, k) = kernel.arithmetic.operands, kernel.typical_extents
-    if not (
-        gpu.has_warp_group_products and kernel.has_weights and kernel.left.dtype is operands and operands.bits <= 16
-    ):
+    if not (suits_gluon(kernel, gpu) and kernel.has_weights and kernel.left.dtype is operands and operands.bits <= 16):
         return
-    if batch != 1 or kernel.needs_wide_indices or m * n * taps * k < _FEWEST_MACS or not (window := window_of(kernel)):
+    if batch != 1 or m * n * taps * k < _FEWEST_MACS or not (window := window_of(kernel)):
         return
     feeds = functools.cache(lambda rows: best_feeds(kernel, window, rows, step_depth(kernel)))
     for rows, columns, groups, teams in _SHAPES:
@@ -232,16 +233,14 @@ class SpecialisedTile(Tactic):
         padded = (1, self._across * self.columns, len(self.feed.window.taps), self._runs * depth)
         if not isinstance(self.kernel.m.extent, int):
             return Packing(padded, padded, (0, 1, 2, 3))
-        split = (self._across, self.columns // (ROW_THREADS * run), ROW_THREADS, run // 2, 2, self._products, depth)
+        split = (self._across, *column_split(self.columns, run), self._products, depth)
         return Packing(padded, split, (0, 5, 1, 3, 2, 4, 6))
 
     def _prefetch_weights(self, printer: GluonPrinter) -> None:
         """While the kernel before still runs, each block fetches a share of the weights, if they fit in the cache."""
         right, count = self.kernel.right, self._packing.length
         if count * right.dtype.itemsize <= _BAND_BYTES:
-            share = min(sizes.round_up(-(-count // min(self._typical_tiles, self._blocks)), 128), count)
-            start = sizes.minimum(printer.own_block() * share, count - share)
-            printer.prefetch(Load(right.dtype, right.buffer, start), share * right.dtype.itemsize)
+            prefetch_share(printer, right, count, printer.own_block(), min(self._typical_tiles, self._blocks))
 
     def _load_data(self, printer: GluonPrinter) -> None:
         feed, ring = self.feed, self._rings[0]

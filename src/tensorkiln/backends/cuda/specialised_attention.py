@@ -20,6 +20,7 @@ from tensorkiln.backends.cuda.gluon_printer import (
     Rota,
     group_registers,
     layout_of_sums,
+    suits_gluon,
 )
 from tensorkiln.backends.cuda.gpus import CYCLES_A_MICROSECOND, Gpu
 from tensorkiln.backends.cuda.softmax import RunningSoftmax, placed
@@ -89,7 +90,7 @@ def stacks_of(kernel: AttentionKernel) -> tuple[_Stack, ...]:
 def specialised_attention_tactics(kernel: AttentionKernel, gpu: Gpu) -> Iterator[Tactic]:
     """For half-precision operands that tensor maps can describe, where each processor gets several slabs of queries."""
     batch, m, keys, depth, n = kernel.typical_extents
-    if not (gpu.has_warp_group_products and kernel.arithmetic.operands.is_half) or kernel.needs_wide_indices:
+    if not (suits_gluon(kernel, gpu) and kernel.arithmetic.operands.is_half):
         return
     if max(depth, n) > _WIDEST_HEAD or m <= SLAB_ROWS / 2 or sizes.low(kernel.key.extent) < 1:
         return

@@ -12,8 +12,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from tensorkiln.backends.base import Implementation, Packing, Tactic
-from tensorkiln.backends.cuda.epilogues import ROW_THREADS, Epilogue, layout_of_runs, run_length
-from tensorkiln.backends.cuda.fragments import as_left, column_split, depth_split, in_runs
+from tensorkiln.backends.cuda.epilogues import Epilogue, layout_of_runs, run_length
+from tensorkiln.backends.cuda.fragments import ROW_THREADS, as_left, column_split, depth_split, in_runs
 from tensorkiln.backends.cuda.gluon_printer import (
     BOOKKEEPING_BYTES,
     GROUP_THREADS,
@@ -21,6 +21,7 @@ from tensorkiln.backends.cuda.gluon_printer import (
     GluonPrinter,
     Ring,
     group_registers,
+    suits_gluon,
 )
 from tensorkiln.backends.cuda.gpus import CYCLES_A_MICROSECOND, Gpu
 from tensorkiln.backends.cuda.joints import as_operand, epilogue, held
@@ -41,11 +42,11 @@ _MOST_STAGES, _MOST_AHEAD = 6, 4
 
 def specialised_chain_tactics(kernel: Chain, gpu: Gpu) -> Iterator[Tactic]:
     body, tail, operands = kernel.body, kernel.tail, kernel.arithmetic.operands
-    if not gpu.has_warp_group_products or kernel.head or kernel.needs_wide_indices:
+    if kernel.head or not suits_gluon(kernel, gpu):
         return
     if any(own.tap.extent != 1 or own.left.dtype is not operands for own in kernel.products):
         return
-    if not all(_is_in_vectors(own.left, own.k) for own in kernel.middle) or body.store.value.dtype is not operands:
+    if not all(_can_be_copied(own.left, own.k) for own in kernel.middle) or body.store.value.dtype is not operands:
         return
     if tail and sizes.high(tail.n.extent) > _WIDEST_TAIL:
         return
@@ -57,14 +58,13 @@ def specialised_chain_tactics(kernel: Chain, gpu: Gpu) -> Iterator[Tactic]:
                 yield tactic
 
 
-def _is_in_vectors(load: Load, column: Axis) -> bool:
+def _can_be_copied(load: Load, column: Axis) -> bool:
     """Whether asynchronous copies can fetch it."""
     vector, rest = VECTOR_BYTES // load.dtype.itemsize, load.offset - column
     is_looked_up = any(isinstance(variable, scalars.Lookup) for variable in load.variables)
     is_even = not is_looked_up and all(column not in sizes.variables(size) for size in (rest, *load.conditions))
-    return (
-        is_even and load.dtype.bits >= 8 and sizes.divisor(rest) % vector == sizes.divisor(column.extent) % vector == 0
-    )
+    is_aligned = sizes.divisor(rest) % vector == sizes.divisor(column.extent) % vector == 0
+    return is_even and is_aligned and load.dtype is not DType.BOOL
 
 
 @dataclass(frozen=True)
@@ -117,10 +117,14 @@ class SpecialisedChain(Tactic):
     @functools.cached_property
     def streams(self) -> list[Load]:
         """What the epilogues read a tile of, such as a residual."""
-        body, count = self.kernel.body, len(self.kernel.slots)
-        nodes = scalars.walk(*(own.store.value for own in self.kernel.middle))
-        loads = (node for node in nodes if isinstance(node, Load) and node.buffer < count)
-        return [load for load in loads if body.m in load.variables and _is_in_vectors(load, body.n)]
+        body = self.kernel.body
+        return [load for load in self.middle_loads if body.m in load.variables and _can_be_copied(load, body.n)]
+
+    @functools.cached_property
+    def middle_loads(self) -> list[Load]:
+        """What the epilogues of the side and the body read from memory."""
+        loads = scalars.loads(*(own.store.value for own in self.kernel.middle))
+        return [load for load in loads if load.buffer < len(self.kernel.slots)]
 
     @functools.cached_property
     def _tables(self) -> dict[Load, tuple[int, int]]:
@@ -256,6 +260,7 @@ class _Group:
             self._copy_streams(0, position)
         with printer.turns((tactic.tiles,)) as (turn, _):
             printer.wait_for_copies(room.ahead - 1 if room.lefts > 1 else 0)
+            printer.show_to_tensor_cores()
             printer.synchronise()
             if room.lefts > 1:
                 self._copy_lefts(turn + 1)
@@ -376,11 +381,8 @@ class _Group:
 
     def _start_loads(self, n: Size) -> None:
         """Those of a piece's scales and biases that there are registers for, while the products run."""
-        body, count = self.tactic.kernel.body, len(self.tactic.kernel.slots)
-        nodes = scalars.walk(*(own.store.value for own in self.tactic.kernel.middle))
-        loads = [
-            node for node in nodes if isinstance(node, Load) and node.buffer < count and body.m not in node.variables
-        ]
+        body = self.tactic.kernel.body
+        loads = [load for load in self.tactic.middle_loads if body.m not in load.variables]
         for load in loads[: (self.tactic.spare_registers + 16) // self.tactic.run]:
             self.printer.scalar(Substitution({body.n: n}, {body.n: body.n.extent - 1 - n}).load(load))
 

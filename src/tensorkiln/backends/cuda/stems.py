@@ -11,9 +11,9 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from tensorkiln.backends.base import Implementation, Packing, Tactic
-from tensorkiln.backends.cuda.epilogues import ROW_THREADS, layout_of_runs, run_length
-from tensorkiln.backends.cuda.fragments import WORD_BYTES, as_left, column_split, depth_split, in_runs
-from tensorkiln.backends.cuda.gluon_printer import SLAB_ROWS, GluonPrinter
+from tensorkiln.backends.cuda.epilogues import layout_of_runs, run_length
+from tensorkiln.backends.cuda.fragments import ROW_THREADS, WORD_BYTES, as_left, column_split, depth_split, in_runs
+from tensorkiln.backends.cuda.gluon_printer import SLAB_ROWS, GluonPrinter, suits_gluon
 from tensorkiln.backends.cuda.gpus import CYCLES_A_MICROSECOND, Gpu
 from tensorkiln.backends.cuda.joints import held
 from tensorkiln.backends.cuda.loops import power_of_two_from
@@ -51,7 +51,10 @@ class _Data:
 
 def stem_tactics(kernel: Pooled, gpu: Gpu) -> Iterator[Tactic]:
     product, height = kernel.product, sizes.high(kernel.pool.axes[-3].extent)
-    if not gpu.has_warp_group_products or kernel.needs_wide_indices or product.m in product.store.value.variables:
+    if not suits_gluon(kernel, gpu) or product.m in product.store.value.variables:
+        return
+    # The data are read as words, and a buffer has one type.
+    if any(load.buffer == product.left.buffer and load != product.left for load in kernel.loads):
         return
     if _before_maximum(product.store.value).dtype in _WORDS and (data := _data_of(kernel)):
         for lines in sorted({-(-height // count) for count in range(1, height + 1)}):
@@ -201,7 +204,7 @@ class Stem(Tactic):
         start = chunk * taps * self._columns * k + inside
         tiles = [printer.load(Load(right.dtype, right.buffer, start + tap * self._columns * k)) for tap in range(taps)]
         printer.write(*(f"{target}.store({tile})" for target, tile in zip(rights, tiles, strict=True)))
-        printer.write("hopper.fence_async_shared()")
+        printer.show_to_tensor_cores()
         printer.synchronise()
         return rights
 

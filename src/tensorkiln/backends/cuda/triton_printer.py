@@ -131,6 +131,11 @@ class TritonPrinter(Printer):
         self._parameters.append(f'{name}: "{"*" * pointer}{_signature_type(declared)}"')
         return Operand(name, dtype)
 
+    def buffer(self, slot: int, dtype: DType) -> Operand:
+        pointer = super().buffer(slot, dtype)
+        assert pointer.dtype is dtype, "a pointer has one type"
+        return pointer
+
     # The shape of a kernel
 
     def block(self, counts: Sequence[Size]) -> tuple[Size, sizes.Shape]:
