@@ -118,6 +118,8 @@ def test_a_module_builds_with_named_ports_and_dynamic_shapes():
         (lambda x: x * len(x), "Axis 0 of 'x' can't vary"),
         (lambda x: x if x.sum() > 0 else -x, "torch.export can't trace it"),
         (lambda x: (x, "label"), "'output_1' is a str"),
+        (lambda x: (x.t() * 2).as_strided((2,), (1,)), "as_strided on a tensor that is permuted"),
+        (lambda x: (x * 2)[1:].as_strided((2,), (1,), 1), "as_strided on a tensor that is permuted or part"),
         (nn.Dropout(), r"random numbers in aten.dropout.*eval\(\)"),
         (nn.BatchNorm1d(2), r"changes its own 'function.*eval\(\)"),
     ],
@@ -155,6 +157,33 @@ def test_results_keep_their_structure_strides_and_aliases(device, compiled, said
         torch.testing.assert_close(got, function(x, extra), check_stride=True)
         assert [view.data_ptr() for view in got["views"]] == [got["y"][1:].data_ptr(), x[1].data_ptr()]
     assert said() == (1, 0, [])
+
+
+def test_results_that_overlap_share_their_memory(device, compiled, said):
+    def function(x):
+        y = x * 2
+        return y[:-1], y[1:]
+
+    fast = compiled(function, dynamic=True)
+    for rows in (4, 6):
+        x = torch.randn(rows, 3, device=device)
+        got, wanted = fast(x), function(x)
+        for first, _ in (got, wanted):
+            first.add_(1)
+        close(got, wanted)
+    assert said() == (1, 0, [])
+
+
+def test_as_strided_reads_memory_as_torch_does(compiled, said):
+    def function(x):
+        return x.as_strided((2, 2), (1, 2)) + 1
+
+    fast = compiled(function, dynamic=False)
+    for x in (torch.randn(4, 4), torch.randn(4, 4).t(), torch.randn(4, 8)[:, ::2]):
+        close(fast(x), function(x))
+    built, _, (warning,) = said()
+    assert built == 1
+    assert "calls as_strided" in warning
 
 
 def test_new_shapes_seldom_need_a_build(device, compiled, said):
@@ -288,7 +317,14 @@ def test_training_runs_in_torch(compiled, said):
 
 @pytest.mark.parametrize(
     ("options", "message"),
-    [({"shapes": {}}, "'shapes' is not one of"), ({"precision": "int8"}, "calibration"), ({"precision": 3}, "Choose")],
+    [
+        ({"shapes": {}}, "'shapes' is not one of"),
+        ({"precision": "int8"}, "calibration"),
+        ({"precision": 3}, "Choose"),
+        ({"optimization_level": 9}, "from 0 to 5"),
+        ({"tactic_sources": "-none"}, "'none'"),
+        ({"workspace": "1M"}, "number of bytes"),
+    ],
 )
 def test_wrong_options_are_errors(options, message, compiled):
     with pytest.raises(torch._dynamo.exc.BackendCompilerFailed, match=message):

@@ -8,7 +8,7 @@ import logging
 import re
 import tempfile
 import warnings
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -89,6 +89,19 @@ def operator_nodes(program: ExportedProgram) -> Iterator[torch.fx.Node]:
             yield from (node for node in module.graph.nodes if isinstance(node.target, torch._ops.OpOverload))
 
 
+def check_strides(nodes: Iterable[torch.fx.Node]) -> None:
+    """The ONNX exporter takes a tensor's memory to be its elements in row-major order."""
+    for node in nodes:
+        if node.op in ("call_function", "call_method") and "as_strided" in str(node.target):
+            notes = node.all_input_nodes[0].meta
+            source = notes["example_value" if "example_value" in notes else "val"]
+            if not source.is_contiguous() or source.untyped_storage().nbytes() != source.numel() * source.itemsize:
+                raise ModelError(
+                    "It calls as_strided on a tensor that is permuted or part of another, but an engine lays out "
+                    "its own memory. Call it on a clone(memory_format=torch.contiguous_format)."
+                )
+
+
 def _check_effects(program: ExportedProgram, inputs: Sequence[str]) -> None:
     """The ONNX exporter would drop a change to an input without a word."""
     with _in_torch("torch.export can't trace it"):
@@ -142,6 +155,7 @@ def onnx_file(
     if importlib.util.find_spec("onnxscript") is None:
         raise BuildError("Exporting from PyTorch needs onnxscript. Install tensorkiln's `torch` extra.")
     _check_deterministic(program)
+    check_strides(operator_nodes(program))
     _check_dynamic(program, inputs)
     _check_effects(program, list(inputs))
     with tempfile.TemporaryDirectory(prefix="tensorkiln-") as folder:

@@ -48,10 +48,13 @@ class Graph:
         (output,) = module.graph.find_nodes(op="output")
         results = [item.meta["example_value"] if isinstance(item, torch.fx.Node) else item for item in output.args[0]]
         _check_effects(module, results)
+        exporting.check_strides(module.graph.nodes)
         _fix_floats(module, nodes)
         tensors = {at: value for at, value in enumerate(values) if isinstance(value, torch.Tensor) and nodes[at].users}
         self.device = _device([*tensors.values(), *(value for value in results if isinstance(value, torch.Tensor))])
-        self._module = module
+        count, wholes = len(results), _shared_wholes(module, results)
+        results += [node.meta["example_value"] for node in wholes]
+        self._module = _also_returning(module, wholes) if wholes else module
         self.names = [_name(node) for node in nodes]
         self._numbers = _fix_numbers(nodes, values, tensors)
         self.sizes = {
@@ -65,7 +68,7 @@ class Graph:
         bases = tensors | {len(nodes) + order: results[at] for order, at in enumerate(self.computed)}
         self.results = [
             _result(value, bases, len(nodes) + list(self.computed).index(at) if at in self.computed else None)
-            for at, value in enumerate(results)
+            for at, value in enumerate(results[:count])
         ]
         """Each is an Alias, a size or a constant."""
 
@@ -167,6 +170,25 @@ def _bounds(size: Any) -> tuple[int, float]:
         return size, size
     found = size.node.shape_env.bound_sympy(size.node.expr)
     return int(max(found.lower, 0)), float(found.upper)
+
+
+def _shared_wholes(module: torch.fx.GraphModule, results: Sequence[Any]) -> list[torch.fx.Node]:
+    """The tensors that several results are parts of. The parts may overlap, and a write to one must show in all."""
+    parts = [value.untyped_storage() for value in results if isinstance(value, torch.Tensor) and not _is_whole(value)]
+    shared, wholes = {storage for storage in parts if parts.count(storage) > 1}, []
+    for node in module.graph.nodes:
+        value = node.meta.get("example_value")
+        if shared and isinstance(value, torch.Tensor) and value.untyped_storage() in shared and _is_whole(value):
+            shared.remove(value.untyped_storage())
+            wholes.append(node)
+    return wholes
+
+
+def _also_returning(module: torch.fx.GraphModule, nodes: Sequence[torch.fx.Node]) -> torch.fx.GraphModule:
+    graph, copies = torch.fx.Graph(), dict[torch.fx.Node, torch.fx.Node]()
+    results: Any = graph.graph_copy(module.graph, copies)
+    graph.output((*results, *(copies[node] for node in nodes)))
+    return torch.fx.GraphModule(module, graph)
 
 
 def _computed(results: Sequence[Any], arguments: Mapping[int, torch.Tensor]) -> dict[int, Layout]:
