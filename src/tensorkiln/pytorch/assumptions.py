@@ -8,14 +8,20 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch.export import ExportedProgram
 
 from tensorkiln import ModelError
-from tensorkiln.network.profile import Extent
 from tensorkiln.pytorch.exporting import traced_shapes
+
+
+class Extent(NamedTuple):
+    low: int
+    typical: int
+    high: int
+
 
 Extents: TypeAlias = Sequence[Sequence[Extent]]
 """By input and axis."""

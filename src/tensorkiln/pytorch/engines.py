@@ -15,51 +15,39 @@ from torch.export import ExportedProgram
 
 import tensorkiln as tk
 from tensorkiln import files
-from tensorkiln.options import DEFAULT_LEVEL, Options
 from tensorkiln.pytorch import exporting, weights
 from tensorkiln.pytorch.assumptions import Assumptions
-from tensorkiln.tuning.sources import TacticSources
 
 log = logging.getLogger(__name__)
 
 Ranges: TypeAlias = Mapping[str, Sequence[Sequence[int]]]
 """By input, its min, opt and max."""
 
-_DEFAULTS: Mapping[str, Any] = {
-    "precision": "fp32",
-    "tf32": True,
-    "workspace": None,
-    "optimization_level": DEFAULT_LEVEL,
-    "tactic_sources": None,
-    "cache_dir": None,
-    "progress": False,
-}
+_SHAPING = ("precision", "tf32", "workspace", "optimization_level", "tactic_sources")
+"""The options that change an engine."""
+_OPTIONS = (*_SHAPING, "cache_dir", "progress")
 
 
 class Store:
     """Makes engines with one set of `build`'s options. Raises BuildError if they are wrong."""
 
     def __init__(self, options: Mapping[str, Any]) -> None:
-        if unknown := [name for name in options if name not in _DEFAULTS]:
+        if unknown := [name for name in options if name not in _OPTIONS]:
             raise tk.BuildError(
-                f"torch.compile's option {unknown[0]!r} is not one of tensorkiln's: {', '.join(_DEFAULTS)}. "
+                f"torch.compile's option {unknown[0]!r} is not one of tensorkiln's: {', '.join(_OPTIONS)}. "
                 "For other build options, use tensorkiln.build(module, example_inputs=...)."
             )
-        self._options = own = {**_DEFAULTS, **options}
-        checked = Options(
-            precision=own["precision"],
-            workspace=own["workspace"],
-            level=own["optimization_level"],
-            cache_dir=own["cache_dir"],
-            sources=TacticSources(own["tactic_sources"]),
-        )
-        if checked.precision in ("int8", "fp8"):
+        if (precision := options.get("precision")) in ("int8", "fp8"):
             raise tk.BuildError(
-                f"{checked.precision} needs calibration data, which torch.compile can't pass on. "
+                f"{precision} needs calibration data, which torch.compile can't pass on. "
                 "Use tensorkiln.build(module, example_inputs=..., calibration=...)."
             )
-        self._flags = (checked.precision, bool(own["tf32"]), checked.tuning_flags)
-        self._folder = Path(own["cache_dir"] or files.cache_folder(), "engines-1")
+        # A build that fails later only leaves its graph to torch. It checks its options before it reads the model.
+        with contextlib.suppress(tk.ModelError):
+            tk.build(b"", **options)
+        self._options = dict(options)
+        self._flags = [(name, options[name]) for name in _SHAPING if name in options]
+        self._folder = Path(options.get("cache_dir") or files.cache_folder(), "engines-1")
 
     def engine(
         self,

@@ -13,10 +13,10 @@ from tensorkiln import BuildError, ModelError
 from tensorkiln.dtypes import DType
 from tensorkiln.frontends.onnx import import_model, read_model
 from tensorkiln.network.network import Network, NetworkInput, Tensor
-from tensorkiln.network.profile import Extent, input_shapes
+from tensorkiln.network.profile import input_shapes
 from tensorkiln.options import Profile
 from tensorkiln.pytorch import exporting
-from tensorkiln.pytorch.assumptions import Extents, check_assumptions, resized
+from tensorkiln.pytorch.assumptions import Extent, Extents, check_assumptions, resized
 
 
 class _Call:
