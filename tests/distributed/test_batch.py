@@ -62,8 +62,9 @@ def ran(monkeypatch, tmp_path):
     return numbers
 
 
-def batch(engine="scaler", output="out"):
-    command(["batch", f"{engine}.engine", "-i", "in", "-o", output, "--plugins", "none.py"], standalone_mode=False)
+def batch(engine="scaler", output="out", *flags):
+    arguments = ["batch", f"{engine}.engine", "-i", "in", "-o", output, "--plugins", "none.py", *flags]
+    command(arguments, standalone_mode=False)
     return pq.read_table(output)
 
 
@@ -144,6 +145,23 @@ def test_a_damaged_file_loses_no_other(ran):
         batch()
     assert pq.read_table("out")["_file"].to_pylist() == ["b.parquet"] * 40
     assert "_SUCCESS" not in contents()
+
+
+def test_a_column_is_widened_to_suit_every_file_but_never_rounded(ran):
+    write("a", id=range(40))
+    write("b", id=[0.5] * 40)
+    assert batch()["id"].to_pylist() == [*range(40), *[0.5] * 40]
+    write("c", id=[2**53 + 1] * 40)
+    with pytest.raises(tk.InputError, match=r"3 of 9 parts.*\n.*'id' of .*c\.parquet.* don't fit double"):
+        batch(output="other")
+
+
+def test_quiet_prints_nothing(ran, capsys, caplog):
+    caplog.set_level("INFO", "tensorkiln")
+    write()
+    for _ in range(2):
+        assert len(batch("scaler", "out", "--quiet")) == 40
+    assert (*capsys.readouterr(), caplog.text) == ("", "", "")
 
 
 def test_the_same_job_is_finished_and_another_is_refused(ran):
@@ -234,3 +252,9 @@ def test_a_wrong_address_is_refused_at_once():
         for address, message in (("head", "HOST:PORT"), (f"127.0.0.1:{deaf.getsockname()[1]}", "connection refused")):
             with pytest.raises(tk.Error, match=message), cluster.connected(address):
                 pass
+
+
+def test_a_ray_that_cannot_start_says_where_its_logs_are(monkeypatch):
+    monkeypatch.setattr(ray, "init", mock.Mock(side_effect=Exception("The current node timed out.")))
+    with pytest.raises(tk.Error, match=r"timed out.\nSee its logs in .*session_latest"), cluster.connected(None):
+        pass

@@ -151,7 +151,7 @@ def test_serve_on_two_nodes_answers_everyone_though_a_replica_is_killed(machine)
 
 
 def test_by_default_ray_starts_on_loopback_and_leaves_nothing_behind(machine):
-    server = machine.tensorkiln("serve model.engine --port 0 --threads 1 --replicas 1")
+    server = machine.tensorkiln("serve model.engine --port 0 --threads 1 --workers 1")
     endpoint = last_word(server)
     inputs = engines.numbered(5)
     engines.assert_scaled(client.infer(endpoint, inputs), inputs)

@@ -31,18 +31,15 @@ _MOST_SHOWN = 5
     help="Parquet files with a column for each input; or .npy files, if there is one input. Or one such file.",
 )
 @click.option("-o", "--output", required=True, metavar="FOLDER", help="A new or empty folder, for Parquet files.")
-@click.option(
-    "--workers", type=click.IntRange(min=1), help="How many engines. The default is one for each GPU, or else node."
-)
 @ray_options.cluster_options
-@click.option("-q", "--quiet", is_flag=True, help="Show no progress.")
+@click.option("-q", "--quiet", is_flag=True, help="Print only warnings and errors.")
 def batch(
     *,
     engine_path: str,
     input_path: str,
     output: str,
-    workers: int | None,
     address: str | None,
+    workers: int | None,
     batch_size: int | None,
     device: str | None,
     threads: int | None,
@@ -67,7 +64,7 @@ def batch(
     parts = sources.cut(found, model.signature)
     folder = results.Results(output, model.digest(), found, parts)
     missing = folder.missing()
-    if len(missing) < len(parts):
+    if len(missing) < len(parts) and not quiet:
         log.info("Keeping %d of %d parts from an earlier run of this job.", len(parts) - len(missing), len(parts))
     if missing:
         progress = Progress(shown=not quiet)
@@ -82,7 +79,8 @@ def batch(
             raise InputError(f"{len(unread)} of {len(parts)} parts were not run. The rest are in {output!r}.{listed}")
     folder.finish()
     rows = sum(source.rows for source in found)
-    echo(f"Wrote {rows:,} rows to {output}")
+    if not quiet:
+        echo(f"Wrote {rows:,} rows to {output}")
     listed, count = _listed(folder.faults())
     if count:
         raise InputError(f"{count:,} of {rows:,} rows are bad. They have null outputs, and a reason in _error.{listed}")

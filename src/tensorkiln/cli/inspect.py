@@ -13,8 +13,7 @@ from tensorkiln.cli import arrays, options
 from tensorkiln.cli.page import page
 from tensorkiln.cli.text import echo, echo_table, shape_text, size_text
 from tensorkiln.errors import Error
-from tensorkiln.plan.archive import read_engine
-from tensorkiln.plan.report import describe
+from tensorkiln.runtime.engine import load
 
 
 @click.command()
@@ -23,7 +22,7 @@ from tensorkiln.plan.report import describe
 @click.option("--html", metavar="FILE", help="Write a web page with the graph, times, tactics and arena instead.")
 def inspect(*, engine_path: str, as_json: bool, html: str | None) -> None:
     """Show an engine's inputs, outputs, kernels and memory. It needs no device."""
-    report = describe(read_engine(engine_path))
+    report = load(engine_path, lazy=True).inspect()
     if html is not None:
         arrays.refuse_to_overwrite(html, engine_path)
         with files.writing("the page", html, Error), files.replacing(html) as stream:

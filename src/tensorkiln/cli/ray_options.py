@@ -23,6 +23,11 @@ _OPTIONS = (
         help="A Ray cluster that this machine is a node of, or auto. The default starts Ray here, on loopback.",
     ),
     click.option(
+        "--workers",
+        type=click.IntRange(min=1),
+        help="How many engines run side by side. The default is one for each GPU, or else for each node.",
+    ),
+    click.option(
         "--batch-size",
         type=click.IntRange(min=1),
         metavar="ROWS",

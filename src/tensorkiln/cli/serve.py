@@ -21,14 +21,12 @@ log = logging.getLogger(__name__)
 @options.engine_argument
 @click.option(
     "--host",
+    metavar="HOST",
     default="127.0.0.1",
     show_default=True,
     help="The address to listen on. There is no authentication, so open it only to a network that you trust.",
 )
 @click.option("--port", type=click.IntRange(0, 65535), default=8000, show_default=True, help="0 takes a free one.")
-@click.option(
-    "--replicas", type=click.IntRange(min=1), help="How many engines. The default is one for each GPU, or else node."
-)
 @click.option(
     "--max-request-size",
     callback=options.parse_bytes,
@@ -50,10 +48,10 @@ def serve(
     engine_path: str,
     host: str,
     port: int,
-    replicas: int | None,
     max_request_size: int,
     max_queue: int,
     address: str | None,
+    workers: int | None,
     batch_size: int | None,
     device: str | None,
     threads: int | None,
@@ -74,7 +72,7 @@ def serve(
     name = Path(engine_path).stem
     with contextlib.suppress(KeyboardInterrupt), listener.listen(host, port) as bound, cluster.connected(address):
         endpoint = cluster.host_and_port(*bound.getsockname()[:2])
-        shipped = model.ship(replicas, threads)
+        shipped = model.ship(workers, threads)
         log.info("Starting %s", shipped.placement)
         # Named for the port, so that it replaces what a killed server on that port left behind, and nothing else.
         application = re.sub(r"\W", "-", f"tensorkiln-{socket.gethostname()}-{endpoint}")

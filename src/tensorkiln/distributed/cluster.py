@@ -8,15 +8,15 @@ import os
 import secrets
 import signal
 import socket
+import tempfile
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 from unittest import mock
 
 import ray
 
 from tensorkiln import Error, files
-
-LOOPBACK = "127.0.0.1"
 
 _CONNECT_TIMEOUT_S = 10
 _ENVIRONMENT = {
@@ -82,9 +82,9 @@ def connected(address: str | None) -> Iterator[None]:
         try:
             try:
                 ray.init(**options, logging_level=logging.CRITICAL, log_to_driver=False)
-            except (OSError, RuntimeError, ValueError, ray.exceptions.RayError) as error:
+            except Exception as error:  # That is the very type that Ray raises for a node that is slow or dies.
                 if address is None:
-                    raise Error(f"Ray can't start: {error}") from None
+                    raise Error(f"Ray can't start: {error}\nSee its logs in {_logs_folder()}.") from None
                 raise Error(
                     f"Can't join the Ray cluster at {address!r}: {error}\n"
                     "Run this on one of its nodes, with the same versions of Ray and Python."
@@ -93,6 +93,10 @@ def connected(address: str | None) -> Iterator[None]:
             yield
         finally:
             ray.shutdown()
+
+
+def _logs_folder() -> Path:
+    return Path(os.environ.get("RAY_TMPDIR") or tempfile.gettempdir(), "ray", "session_latest", "logs")
 
 
 def _check_reachable(address: str) -> None:

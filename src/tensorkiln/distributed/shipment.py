@@ -60,5 +60,6 @@ class Model:
         resource, each = ("GPU", 1) if placement.threads is None else ("CPU", placement.threads)
         if (free := ray.available_resources().get(resource, 0)) < placement.count * each:
             log.warning("Only %g of Ray's %ss are free, so engines will wait for other work to end.", free, resource)
+        # An engine gets its device and threads as it is loaded, and only a running cluster can tell them.
         engine = load(self.path, device=placement.device, threads=placement.threads, lazy=True)
         return Shipment(ray.put(engine), self.signature, self._plugins, placement)

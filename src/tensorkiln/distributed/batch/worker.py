@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import pyarrow as pa
 
-from tensorkiln import Error
+from tensorkiln import Error, InputError
 from tensorkiln.distributed.batch.columns import write_column
 from tensorkiln.distributed.batch.reader import Reader
 from tensorkiln.distributed.batch.sources import ERROR, FILE, ROW, Part
@@ -24,13 +24,7 @@ class Worker:
         rows, table = self._reader.read(part)
         ran = iter(self.runner.run([row for row in rows if not isinstance(row, Error)]))
         answers = [row if isinstance(row, Error) else next(ran) for row in rows]
-        present = [] if table is None else table.column_names
-        columns = {
-            field.name: table[field.name].cast(field.type, safe=False)
-            if table is not None and field.name in present
-            else pa.nulls(len(rows), field.type)
-            for field in self._kept
-        }
+        columns = {field.name: _kept_column(table, field, part) for field in self._kept}
         for info in self._signature.outputs:
             has_rows = self._signature.has_rows(info)
             tensors = (None if isinstance(answer, Error) else answer[info.name] for answer in answers)
@@ -40,3 +34,16 @@ class Worker:
         columns[ROW] = pa.array(range(part.start, part.stop), pa.int64())
         columns[ERROR] = pa.array([str(each) if isinstance(each, Error) else None for each in answers], pa.string())
         return pa.table(columns)
+
+
+def _kept_column(table: pa.Table | None, field: pa.Field, part: Part) -> pa.Array | pa.ChunkedArray:
+    """In the type that all the files share. An id that it rounded would name another row."""
+    if table is None or field.name not in table.column_names:
+        return pa.nulls(part.stop - part.start, field.type)
+    try:
+        return table[field.name].cast(field.type)
+    except pa.ArrowException:
+        raise InputError(
+            f"Column {field.name!r} of {str(part.source.path)!r} has values that don't fit {field.type}, which other "
+            "files need for it. Give the files one type for it, or run them separately."
+        ) from None
