@@ -50,7 +50,6 @@ def replaying(engine, fake_driver):
 def small_blocks(monkeypatch):
     monkeypatch.setattr(pinned, "_LARGEST_BLOCK_BYTES", 2048)
     monkeypatch.setattr(pinned, "_LEAST_BYTES_A_THREAD", 300)
-    monkeypatch.setattr(pinned, "_LEAST_SHARED_BYTES", 5000)
 
 
 def test_a_replay_takes_four_driver_calls_and_waits_only_for_another_stream(replaying, fake_driver):
@@ -130,6 +129,19 @@ def check_that_inputs_are_free_after_enqueue(engine, x, y, hold_up=lambda: None)
 @pytest.mark.usefixtures("small_blocks")
 def test_inputs_may_change_as_soon_as_enqueue_returns(engine):
     check_that_inputs_are_free_after_enqueue(engine, X[:1], Y[:1])
+
+
+def test_arrays_of_a_middle_size_are_left_to_the_driver(fake_driver, monkeypatch):
+    fake_driver.late_copies = []
+    monkeypatch.setattr(pinned, "_MOST_SMALL_BYTES", X[0].nbytes)
+    net = Net()
+    x, y = net.input(3, WIDTH, name="x"), net.input(1, WIDTH, name="y")
+    engine = targets.build_on("interpreter", net.model(net.Neg(y, name="less"), net.Add(x, y, name="sum")))
+    copied, copy = [], pinned._copy
+    monkeypatch.setattr(pinned, "_copy", lambda target, source: (copied.append(source.size), copy(target, source)))
+    less, total = engine.run({"x": X, "y": Y[:1]}).values()
+    np.testing.assert_array_equal([*less, *total], [-Y[0], *X + Y[0]])
+    assert copied == [X[0].nbytes] * 2
 
 
 def test_a_capture_records_no_copy_from_the_ring(engine, fake_driver):

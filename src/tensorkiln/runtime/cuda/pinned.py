@@ -1,7 +1,8 @@
 """Copying a run's host tensors through pinned memory, which the GPU reads and writes at the bus's full speed.
 
 The memory is a ring of a few blocks. Small tensors share a block. A large one goes a part at a time, so that the host
-copies one part while the GPU moves another.
+copies one part while the GPU moves another, and several threads share the host's work. Between those sizes, waking
+threads costs what they save, and one thread is slower than the driver's own staging, so that is used.
 """
 
 from __future__ import annotations
@@ -19,13 +20,12 @@ from tensorkiln.runtime.cpu import usable_cores
 from tensorkiln.runtime.cuda.events import Event
 from tensorkiln.runtime.cuda.handles import PrimaryContext
 from tensorkiln.runtime.device import Courier, Device, Parcel
-from tensorkiln.runtime.tensors import array_at
+from tensorkiln.runtime.tensors import View, array_at
 
 _BLOCKS, _LARGEST_BLOCK_BYTES = 3, 8 << 20
 _ALIGNMENT = 256
 _MOST_THREADS, _LEAST_BYTES_A_THREAD = 4, 1 << 20
-_LEAST_SHARED_BYTES = 16 << 20
-"""Waking threads costs more than they save on a smaller tensor, so this thread copies it, in small parts."""
+_MOST_SMALL_BYTES, _LEAST_LARGE_BYTES = 1 << 20, 8 << 20
 
 
 class _Block:
@@ -61,7 +61,7 @@ class PinnedCourier(Courier):
             super().send(parcels, stream)
             return
         for address, view in parcels:
-            if view.gpu is not None:
+            if not _gains(view):
                 self._device.write(address, view, stream)
                 continue
             for offset, part, pinned, pinned_address in self._parts(view.dense_host_array(), stream):
@@ -75,7 +75,7 @@ class PinnedCourier(Courier):
         strided: list[tuple[Array, Array]] = []
         try:
             for address, view in parcels:
-                if view.gpu is not None:
+                if not _gains(view):
                     self._device.read(view, address, stream)
                     continue
                 dense = array = view.host_array()
@@ -94,7 +94,7 @@ class PinnedCourier(Courier):
 
     def _can_pin(self, parcels: Sequence[Parcel], stream: int) -> bool:
         """A captured copy would be replayed after the ring had moved on."""
-        if all(view.gpu is not None for _, view in parcels) or self._context.is_capturing(stream):
+        if not any(_gains(view) for _, view in parcels) or self._context.is_capturing(stream):
             return False
         return bool(self._ring) or self._grow()
 
@@ -111,9 +111,8 @@ class PinnedCourier(Courier):
     def _parts(self, dense: Array, stream: int) -> Iterator[tuple[int, Array, Array, int]]:
         """Each part of the array's bytes, after its offset, and with room for it and that room's address."""
         flat = dense.reshape(-1).view(np.uint8)
-        step = self._block_bytes if flat.size >= _LEAST_SHARED_BYTES else min(self._block_bytes, _LEAST_BYTES_A_THREAD)
-        for offset in range(0, flat.size, step):
-            part = flat[offset : offset + step]
+        for offset in range(0, flat.size, self._block_bytes):
+            part = flat[offset : offset + self._block_bytes]
             if self._used_bytes + part.size > self._block_bytes:
                 self._move_on(stream)
             block, start = self._ring[-1], self._used_bytes
@@ -139,6 +138,11 @@ class PinnedCourier(Courier):
         self._device.synchronize(stream)
         self._ring[-1].deliver()
         self._used_bytes = 0
+
+
+def _gains(view: View) -> bool:
+    is_large = view.bytes >= _LEAST_LARGE_BYTES and _helpers()[1] > 1
+    return view.gpu is None and (view.bytes <= _MOST_SMALL_BYTES or is_large)
 
 
 def _aligned(size_bytes: int) -> int:
