@@ -1,6 +1,6 @@
 """What torch.compile(backend="tensorkiln") costs over running its engine directly, on ResNet-50 and BERT-base.
 
-Needs torch, transformers and onnxscript. The weights are random. Both ways run the same engine file, and are checked
+Needs torch, torchvision, transformers and onnxscript. The weights are random. Both ways run the same engine file, and are checked
 against eager PyTorch in FP32. Times are by the wall clock, over calls in a row with one wait at the end.
 """
 
@@ -15,30 +15,11 @@ import torch
 import transformers
 
 import tensorkiln as tk
+from gpu.networks import NETWORKS
 from gpu.timing import relative_error
 
-TOKENS = 128
+MODELS = ("resnet50", "bert")
 TOLERANCES = {"fp32": 1e-4, "fp16": 1e-2}
-
-
-def resnet50(batch: int) -> tuple[torch.nn.Module, torch.Tensor]:
-    model = transformers.ResNetForImageClassification(transformers.ResNetConfig(num_labels=1000))
-    images = torch.randn(batch, 3, 224, 224)
-    # Without statistics from data, random weights overflow FP16.
-    for module in model.modules():
-        if isinstance(module, torch.nn.BatchNorm2d):
-            module.momentum = None
-            module.weight.fill_(0.25)
-    model.train()(images)
-    return model, images
-
-
-def bert(batch: int) -> tuple[torch.nn.Module, torch.Tensor]:
-    model = transformers.BertModel(transformers.BertConfig(), add_pooling_layer=False)
-    return model, torch.randint(0, 30000, (batch, TOKENS))
-
-
-MODELS = {"resnet50": resnet50, "bert": bert}
 
 
 def direct(path: Path, x: torch.Tensor) -> Callable[[], torch.Tensor]:
@@ -68,9 +49,9 @@ def median_ms(runners: Mapping[str, Callable[[], object]], device: str, rounds: 
 
 def measure(name: str, device: str, batch: int, level: int, rounds: int) -> None:
     torch.manual_seed(0)
-    model, x = MODELS[name](batch)
+    model, x = NETWORKS[name].make(), next(iter(NETWORKS[name].inputs(batch).values()))
     model, x = model.eval().to(device), x.to(device)
-    wanted, precision = model(x)[0], "fp16" if device == "cuda" else "fp32"
+    wanted, precision = model(x), "fp16" if device == "cuda" else "fp32"
     with tempfile.TemporaryDirectory() as cache:
         options = {"precision": precision, "optimization_level": level, "cache_dir": cache}
         first_calls_s = []
@@ -83,7 +64,7 @@ def measure(name: str, device: str, batch: int, level: int, rounds: int) -> None
         paths = list(Path(cache).glob("engines-*/*"))
         if len(paths) != 1:
             raise SystemExit(f"{name} should have one engine, but has {len(paths)}.")
-        runners = {"direct": direct(paths[0], x), "torch.compile": lambda: compiled(x)[0]}
+        runners = {"direct": direct(paths[0], x), "torch.compile": lambda: compiled(x)}
     times = median_ms(runners, device, rounds)
     print(f"{name}, {precision}: the first call takes {first_calls_s[0]:.1f} s, or {first_calls_s[1]:.1f} s if cached")
     for way, run in runners.items():
