@@ -231,3 +231,10 @@ def test_profiles_bounds_layer_precisions_and_plugins(folder):
     assert "Latency" in tensorkiln(folder, f"bench custom.engine --shape x0=1x7 --layers --seconds 0 {plugins}").stdout
     assert flags in tensorkiln(folder, "run custom.engine --device cuda", code=1).stderr
     assert "no such file" in tensorkiln(folder, "run custom.engine --plugins absent.py", code=1).stderr
+
+
+def test_no_summary_is_cut_short_in_80_columns(tmp_path, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+    listed = tensorkiln(tmp_path, "--help").stdout.partition("Commands:")[2]
+    assert "verify" in listed
+    assert "..." not in listed

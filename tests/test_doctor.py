@@ -154,6 +154,11 @@ def test_another_release_of_triton_is_named_with_the_package_to_install(system, 
     assert finding.fix.endswith(f"pip install {package}")
 
 
+def test_a_missing_package_is_installed_without_touching_the_others():
+    finding = probes.import_package(probes.Package("absent", "absent", "libabsent", "cuda"))
+    assert (finding.status, finding.fix) == ("note", 'In a clone of tensorkiln, run: pip install ".[cuda]"')
+
+
 def test_only_its_own_folders_are_the_cache(tmp_path, monkeypatch):
     """It may be the root of a volume, with a lost+found that can't be written to."""
     for part in ("code-1", "lost+found"):

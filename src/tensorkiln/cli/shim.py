@@ -53,7 +53,7 @@ tensorrt = _sys.modules[__name__ + ".tensorrt"] = _sys.modules[__name__]
 _METADATA = "Metadata-Version: 2.1\nName: {name}\nVersion: {version}\nSummary: tensorkiln's stand-in for TensorRT\n"
 
 
-@click.command(context_settings={"allow_interspersed_args": False})
+@click.command(short_help="Run a TensorRT program on tensorkiln.", context_settings={"allow_interspersed_args": False})
 @options.trt_option
 @click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED)
 def shim(*, trt: str, command: Sequence[str]) -> None:

@@ -13,7 +13,7 @@ from tensorkiln.cli.text import echo
 from tensorkiln.runtime.engine import TensorInfo, load
 
 
-@click.command()
+@click.command(short_help="Compare an engine with its model, and find where it goes wrong.")
 @click.argument("model")
 @click.option("--engine", "engine_path", metavar="ENGINE", help="The default is to build one, with the flags below.")
 @click.option("-i", "--input", "input_path", metavar="FILE", help="An .npz or .npy. The default is random inputs.")

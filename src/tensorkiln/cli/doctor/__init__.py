@@ -15,7 +15,7 @@ from tensorkiln.cli.text import echo
 _INDENT = 20
 
 
-@click.command()
+@click.command(short_help="Check that this machine can build and run engines.")
 @click.argument("engine_path", metavar="[ENGINE]", required=False)
 @click.option("--plugins", multiple=True, metavar="FILE.py", help="Run this file before loading the engine.")
 @click.option(

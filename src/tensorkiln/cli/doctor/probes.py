@@ -40,8 +40,11 @@ class Package:
 
     @property
     def fix(self) -> str:
+        return self.installing("--force-reinstall ")
+
+    def installing(self, flags: str = "") -> str:
         project = f".[{self.extra}]" if self.extra else "."
-        return f'In a clone of tensorkiln, run: pip install --force-reinstall "{project}"'
+        return f'In a clone of tensorkiln, run: pip install {flags}"{project}"'
 
 
 def load_driver() -> Finding:
@@ -78,9 +81,10 @@ def import_package(package: Package) -> Finding:
     except Exception as error:
         if not isinstance(error, ModuleNotFoundError) or error.name != top:
             return Finding(package.name, "fault", f"It can't be imported: {error}", package.fix)
+        fix = package.installing()
         if package.extra:
-            return Finding(package.name, "note", "It is not installed. Only building for a GPU needs it.", package.fix)
-        return Finding(package.name, "fault", "It is not installed, so engines can't be built.", package.fix)
+            return Finding(package.name, "note", "It is not installed. Only building for a GPU needs it.", fix)
+        return Finding(package.name, "fault", "It is not installed, so engines can't be built.", fix)
     module = importlib.import_module(top)
     version = getattr(module, "__version__", None) or metadata.version(package.name)
     files = libraries.loaded(package.files) or (str(module.__file__),)
