@@ -1,7 +1,7 @@
 """What torch.compile(backend="tensorkiln") costs over running its engine directly, on ResNet-50 and BERT-base.
 
-Needs torch, torchvision, transformers and onnxscript. The weights are random. Both ways run the same engine file, and are checked
-against eager PyTorch in FP32. Times are by the wall clock, over calls in a row with one wait at the end.
+Needs torch, torchvision, transformers and onnxscript. The weights are random. Both ways run the same engine file, and
+are checked against eager PyTorch in FP32. Times are by the wall clock, over calls in a row with one wait at the end.
 """
 
 import argparse

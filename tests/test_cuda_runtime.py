@@ -99,6 +99,12 @@ def test_the_first_gpu_that_fits_is_taken(fake_driver, tmp_path):
         tk.load(tmp_path / "e", device="cuda:3")
 
 
+def test_a_build_for_cuda_with_no_driver_names_the_devices_that_need_none(install_driver):
+    install_driver(None)
+    with pytest.raises(tk.DeviceError, match=r"No NVIDIA driver.* cpu, or one such as sm_86"):
+        tk.build(MODEL, device="cuda", shapes=NET.profile)
+
+
 def test_a_newer_gpu_names_the_driver_that_it_needs(install_driver):
     install_driver(FakeDriver(capabilities=(120,), version=12040))
     with pytest.raises(tk.DeviceError, match=r"needs CUDA 12.8 \(release 570"):

@@ -4,6 +4,7 @@ import contextlib
 import importlib
 import re
 import shlex
+import shutil
 from pathlib import Path
 from unittest import mock
 
@@ -116,6 +117,7 @@ def test_the_rest_of_the_python_defines_what_it_shows():
 
 
 def test_the_readmes_commands_run(given):
+    shutil.copytree(ROOT / "examples", "examples")
     for arguments in commands("README.md"):
         if arguments[0] in ("build", "run", "inspect", "verify", "bench"):
             result = CliRunner().invoke(command, arguments + ["--seconds", "0"] * (arguments[0] == "bench"))

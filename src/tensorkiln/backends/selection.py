@@ -84,7 +84,12 @@ def select_backend(device: str) -> Backend:
         if name == f"cpu:{isa.name}":
             return CpuBackend(isa)
     if match := re.fullmatch(r"cuda(?::(\d{1,4}))?", name):
-        return _card_backend(int(match[1] or 0))
+        try:
+            return _card_backend(int(match[1] or 0))
+        except driver.NoGpuError as error:
+            raise DeviceError(
+                f"{error} Choose the device cpu, or one such as sm_86 to build for another machine's GPU."
+            ) from None
     if match := re.fullmatch(r"sm_(\d{1,4})", name):
         gpu = _gpu(int(match[1]))
         require_triton()
