@@ -91,6 +91,13 @@ def test_unsupported_nodes_are_all_listed_by_name():
         ),
         (lambda net, x: net.Range(0.0, 1.0, np.nan, name="bad"), "must be finite"),
         (lambda net, x: net.Softmax(x, axis=4, name="bad"), "axis 4 is out of range"),
+        (lambda net, x: net.Det(net.input(3, 3, dtype=np.uint8), name="bad"), "a number that its types can't hold"),
+        (
+            lambda net, x: net.NonMaxSuppression(
+                net.input(1, 9, 4), net.input(1, 1, 9, dtype=np.int32), [2], name="bad"
+            ),
+            "a number that its types can't hold",
+        ),
     ],
 )
 def test_a_layer_that_does_not_fit_is_named(make, cause):

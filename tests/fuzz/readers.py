@@ -7,6 +7,7 @@ import contextlib
 import dataclasses
 import itertools
 import json
+import typing
 
 import click
 
@@ -18,10 +19,11 @@ from tensorkiln.cli.trtexec import grammar
 from tensorkiln.frontends.onnx import import_model, read_model
 from tensorkiln.network.lowering import lower
 from tensorkiln.network.profile import input_shapes
+from tensorkiln.plan.schema import Plugin, Step
 from tensorkiln.trt.wts import read_wts
 from tests.cpp import support
 from tests.fuzz import damage
-from tests.suite import control, vision  # noqa: F401
+from tests.suite import control, convolutions, indexing, tensors, transformers, vision, windows  # noqa: F401
 from tests.suite.catalogue import CASES
 from tests.support import targets
 from tests.support.calibrating import batches, build_int8
@@ -73,11 +75,10 @@ def _damaged_engines(count, rng, folder):
 
 def _changed_plans(count, rng, folder):
     """Between them, the engines have every kind of step but a plugin's, two profiles, and a GPU's programs."""
-    net, model = CASES["suppression_by_class"].make()
-    engines = [
-        targets.build_on("cpu", model, shapes=net.profile, bounds=net.bounds),
-        targets.build_on("cpu,sm_90", MODEL, shapes=[NET.profile, {"image": (9, 3, 12, 12)}]),
-    ]
+    made = (CASES[name].make() for name in ("suppression_by_class", "while_loop"))
+    engines = [targets.build_on("cpu", model, shapes=net.profile, bounds=net.bounds) for net, model in made]
+    engines.append(targets.build_on("cpu,sm_90", MODEL, shapes=[NET.profile, {"image": (9, 3, 12, 12)}]))
+    assert {type(step) for engine in engines for step in engine._program.steps} == {*typing.get_args(Step)} - {Plugin}
     wholes = [support.saved(engine, folder).read_bytes() for engine in engines]
     return (damage.with_changed_plan(rng.choice(wholes), rng) for _ in range(count))
 

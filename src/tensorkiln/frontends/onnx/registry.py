@@ -38,7 +38,10 @@ class Lowering:
         if not self.takes_sequences and any(item and isinstance(item.primitive, Bundle) for item in inputs):
             raise ModelError("it takes tensors, not a sequence or an optional")
         extras = {_OUTPUT_COUNT: len(layer.outputs)} if _OUTPUT_COUNT in self.signature.parameters else {}
-        results = self.function(*inputs, **layer.attributes, **extras)
+        try:
+            results = self.function(*inputs, **layer.attributes, **extras)
+        except OverflowError as error:  # Formulas have constants, such as -1 and infinity, that not every type holds.
+            raise ModelError(f"it needs a number that its types can't hold ({error}). Cast its inputs") from None
         return [results] if isinstance(results, Value) else results
 
     def objection(self, inputs: Sequence[object | None], attributes: Mapping[str, Any]) -> str | None:
