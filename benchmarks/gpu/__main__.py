@@ -41,7 +41,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--minutes", type=float, help="stop after this long")
     add("--peers", nargs="*", choices=PEERS, help="in place of each model's own")
     add("--precisions", nargs="+", choices=TOLERANCES, default=list(TOLERANCES))
-    add("--level", type=int, choices=range(6), help="the engines' optimisation level")
+    add("--level", type=int, choices=range(6), help="the engines' optimisation level, in place of each model's own")
     add("--profile", action="store_true", help="also time each kernel in place")
     return parser
 

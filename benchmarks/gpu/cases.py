@@ -1,6 +1,7 @@
 """Measuring each kind of case, in a process of its own. Every result is a dict of plain values."""
 
 import copy
+import dataclasses
 import functools
 import random
 import shutil
@@ -20,7 +21,7 @@ from tensorkiln.runtime.cpu import usable_cores
 from tensorkiln.runtime.device import Courier
 
 from . import kernels, networks, peers, sharing
-from .catalogue import LATER_PEERS, MODELS, TOLERANCES, Case, Settings
+from .catalogue import LATER_PEERS, MODELS, PARTS, TOLERANCES, Case, Settings
 from .jobs import Turns
 from .timing import Runner, bound, host_us, median_ms, relative_error
 
@@ -112,7 +113,8 @@ def model(case: Case, turns: Turns, settings: Settings) -> Iterator[Result]:
     notes = {precision: _floor(engine) for precision, engine in engines.items()}
     network, names = peers.halved(case.part, subject.network, DEVICE), settings.peers_of(case.part)
     del subject.network
-    stages = [[name for name in names if (name in LATER_PEERS) == later] for later in (False, True)]
+    sharing.stop_our_workers()
+    stages = [[name for name in names if name not in LATER_PEERS], *([name] for name in names if name in LATER_PEERS)]
     for number, stage in enumerate(list(filter(None, stages)) or [[]]):
         if number:
             torch.cuda.empty_cache()
@@ -268,6 +270,8 @@ _MEASURES = {"build": build, "throughput": throughput, "lengths": lengths, "rang
 
 
 def measure(case: Case, settings: Settings, turns: Turns) -> None:
+    if settings.level is None:
+        settings = dataclasses.replace(settings, level=PARTS[case.part].level)
     torch.set_grad_enabled(False)
     torch.backends.cudnn.benchmark = True
     if settings.workers and case.part != "build":

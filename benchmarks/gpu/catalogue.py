@@ -3,9 +3,9 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-PEERS = ("torch", "cuDNN fused", "frozen", "torch.compile", "max-autotune")
+PEERS = ("torch", "cuDNN fused", "frozen", "max-autotune", "torch.compile")
 LATER_PEERS = PEERS[-2:]
-"""A case is timed without these first, and again with them once every other case has started."""
+"""A case is timed without these first, and again with each once every other case has got as far."""
 TOLERANCES = {"fp16": 1e-2, "int8": 0.15, "fp8": 0.3}
 """For the relative L2 error against torch in FP32."""
 TARGET_IMAGES_A_SECOND, PUBLISHED_IMAGES_A_SECOND = 75_000, 91_826
@@ -19,7 +19,9 @@ class Part:
     """Each is a case of its own."""
     targets: Mapping[str, tuple[float, ...]] = field(default_factory=dict)
     """For a model: by precision, the ratio to the fastest peer that is aimed for at each batch."""
-    peers: tuple[str, ...] = ("torch", "frozen", "torch.compile", "max-autotune")
+    peers: tuple[str, ...] = ("torch", "frozen", "max-autotune", "torch.compile")
+    level: int | None = None
+    """Of optimisation. Models of many distinct layers have less than the default, to keep the whole run short."""
 
 
 _QUICK = ("torch", "frozen", "torch.compile")
@@ -27,11 +29,11 @@ MODELS = {
     "resnet50": Part("ResNet-50", (1, 8, 128), {"fp16": (1.7, 1.5, 1.35), "int8": (2.2, 2.1, 2.3)}, PEERS),
     "bert": Part("BERT-base", (1, 8, 128), {"fp16": (1.4, 1.3, 1.25), "int8": (1.5, 1.5, 1.7), "fp8": (1.5, 1.5, 1.7)}),
     "vit": Part("ViT-B/16", (1, 8, 64), {"fp16": (1.4, 1.25, 1.2)}),
-    "mobilenet": Part("MobileNetV2", (1, 8, 128), {"fp16": (1.8, 1.6, 1.4)}),
-    "yolov8s": Part("YOLOv8s", (1, 8, 32), {"fp16": (1.6, 1.4, 1.25)}),
-    "unet": Part("U-Net", (1, 8), {"fp16": (1, 1)}, _QUICK),
-    "convnext": Part("ConvNeXt-T", (1, 64), {"fp16": (1, 1)}, _QUICK),
-    "densenet": Part("DenseNet-121", (1, 64), {"fp16": (1, 1)}, _QUICK),
+    "mobilenet": Part("MobileNetV2", (1, 8, 128), {"fp16": (1.8, 1.6, 1.4)}, level=2),
+    "yolov8s": Part("YOLOv8s", (1, 8, 32), {"fp16": (1.6, 1.4, 1.25)}, level=2),
+    "unet": Part("U-Net", (1, 8), {"fp16": (1, 1)}, _QUICK, level=1),
+    "convnext": Part("ConvNeXt-T", (1, 64), {"fp16": (1, 1)}, _QUICK, level=1),
+    "densenet": Part("DenseNet-121", (1, 64), {"fp16": (1, 1)}, _QUICK, level=1),
 }
 PARTS = {
     "build": Part("ResNet-50's cold builds", (8,)),

@@ -36,7 +36,7 @@ class Turns:
         return self._turn("machine")
 
     def step_aside(self) -> None:
-        """Give up this job's place until no other is waiting to start."""
+        """Give up this job's place until no other is waiting to start, or has stepped aside before it."""
         self._line.send(("aside", None))
         self._line.recv()
 
@@ -176,6 +176,8 @@ class Scheduler:
             self._release()
         elif kind != "result":
             job.wants = kind
+        if kind == "aside":
+            self._jobs.append(self._jobs.pop(self._jobs.index(job)))
         return result
 
     def _end(self, job: _Job) -> None:

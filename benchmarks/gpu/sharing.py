@@ -20,6 +20,7 @@ from tensorkiln.tuning.trial import opened_device
 from .jobs import Turns
 
 _STARTING_S = 120
+_pools: list[Pool] = []
 
 
 def holding_card(turns: Turns, function: Callable[..., Any]) -> Callable[..., Any]:
@@ -41,9 +42,10 @@ def _open(backend: Backend) -> None:
 
 
 def share_our_tuner(turns: Turns, workers: int, niceness: int) -> None:
-    """A case's builds also share their workers, which end with its process."""
+    """A case's builds also share their workers, until `stop_our_workers`."""
     enter, compile_sources = tuner.Tuner.__enter__, Compiler.compile
     compilers, timer = Pool(workers), Pool(1, fragile=True)
+    _pools.extend((compilers, timer))
 
     def in_turns(backend: Backend, jobs: Sequence[Job]) -> Iterator[tuple[int, Any]]:
         if jobs:  # A worker takes longer to start than dozens of trials take.
@@ -60,6 +62,12 @@ def share_our_tuner(turns: Turns, workers: int, niceness: int) -> None:
 
     mock.patch.object(tuner.Tuner, "__enter__", enter_shared).start()
     mock.patch.object(Compiler, "compile", lambda *arguments: _gently(niceness, compile_sources, *arguments)).start()
+
+
+def stop_our_workers() -> None:
+    """Those of all the cases that wait for their later peers would not fit in memory."""
+    while _pools:
+        _pools.pop().close()
 
 
 def share_torchs_tuner(turns: Turns, workers: int, niceness: int) -> None:
