@@ -11,6 +11,8 @@ from onnx import helper
 
 import tensorkiln as tk
 from tensorkiln import trt
+from tensorkiln.backends.base import Packing
+from tensorkiln.tuning import weights
 from tests.support import targets
 from tests.support.large_graphs import FORMS
 from tests.support.onnx_models import Net, assert_matches, reference
@@ -168,3 +170,16 @@ def test_a_tensor_of_over_two_billion_elements(device):
 def test_the_error_of_a_limit_is_a_model_error():
     with pytest.raises(tk.ModelError, match=r"Layer 'Reshape0'.*the limit is 24\. Merge some"):
         tk.build(TOO_LARGE["25 dimensions"](Net()), device="cpu")
+
+
+@pytest.mark.parametrize(("device", "precision"), [("cpu", "fp32"), ("sm_90", "fp32"), ("sm_90", "fp16")])
+def test_large_weights_are_packed_in_parts_to_the_same_bytes(device, precision, monkeypatch):
+    net = Net()
+    product = net.MatMul(net.input(4096, 520), net.weights(520, 1001))
+    model = net.model(product, net.conv(net.input(1, 12, 5, 5), 12, 600, 2, 2, group=2))
+    options = {"device": device, "precision": precision, "optimization_level": 0}
+    whole, sizes, apply = tk.build(model, **options)._bundle.weights, [], Packing.apply
+    monkeypatch.setattr(weights, "_PART_BYTES", 4096)
+    monkeypatch.setattr(Packing, "apply", lambda self, array: (sizes.append(array.size), apply(self, array))[1])
+    np.testing.assert_array_equal(tk.build(model, **options)._bundle.weights, whole)
+    assert max(sizes) < 520 * 1001 / 3

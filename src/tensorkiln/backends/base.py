@@ -117,9 +117,14 @@ class Implementation:
 
 def packed(contents: Array, slot: Slot, packing: Packing | None) -> Array:
     """A constant as its kernel reads it: contiguous, and of the slot's type."""
-    with np.errstate(over="ignore"):
-        array = contents.astype(slot.dtype.numpy, order="K", copy=False).reshape(tuple(map(sizes.low, slot.shape)))
+    array = in_slot(contents, slot)
     return np.ascontiguousarray(array) if packing is None else packing.apply(array)
+
+
+def in_slot(contents: Array, slot: Slot) -> Array:
+    """With the slot's type and shape, as a view if it can be."""
+    with np.errstate(over="ignore"):
+        return contents.astype(slot.dtype.numpy, order="K", copy=False).reshape(tuple(map(sizes.low, slot.shape)))
 
 
 FAMILIES = {

@@ -11,7 +11,7 @@ T = TypeVar("T")
 
 class Progress:
     def __init__(self, *, shown: bool) -> None:
-        self._shown = shown
+        self._shown = shown and sys.stderr is not None
 
     def say(self, stage: str) -> None:
         if self._shown:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import dataclasses
+import math
 from collections.abc import Hashable
 
 import numpy as np
 
-from tensorkiln.backends.base import Packing, packed
+from tensorkiln.backends.base import Packing, in_slot
 from tensorkiln.dtypes import Array
 from tensorkiln.ir.kernels import Slot
 from tensorkiln.ir.steps import Buffer
@@ -14,6 +16,7 @@ from tensorkiln.plan import memory
 from tensorkiln.plan.schema import Region
 
 _SAMPLED_ELEMENTS = 64
+_PART_BYTES = 16 << 20
 
 
 class Weights:
@@ -42,7 +45,30 @@ class Weights:
         weights = memory.aligned_bytes(self._end)
         weights.fill(0)
         for contents, slot, packing, region in self._entries:
-            weights[region.offset : region.offset + region.bytes] = (
-                packed(contents, slot, packing).reshape(-1).view(np.uint8)
-            )
+            target = weights[region.offset : region.offset + region.bytes].view(slot.dtype.numpy)
+            _write(target, in_slot(contents, slot), packing)
         return weights
+
+
+def _write(target: Array, array: Array, packing: Packing | None) -> None:
+    """Packing makes two copies, so a large matrix goes a few strips of columns at a time."""
+    if packing is None:
+        target.reshape(array.shape)[...] = array
+    elif array.nbytes <= _PART_BYTES or (axis := _strip_axis(packing)) is None:
+        target[...] = packing.apply(array).reshape(-1)
+    else:
+        (batch, columns, *depth), split, count = packing.padded, list(packing.split), packing.split[axis]
+        strips = np.moveaxis(target.reshape([split[own] for own in packing.order]), packing.order.index(axis), 0)
+        width, step = columns // count, max(count * _PART_BYTES // array.nbytes, 1)
+        for first in range(0, count, step):
+            split[axis] = taken = min(step, count - first)
+            own = dataclasses.replace(packing, padded=(batch, taken * width, *depth), split=tuple(split))
+            part = own.apply(array[:, first * width : (first + taken) * width])
+            strips[first : first + taken] = np.moveaxis(part, packing.order.index(axis), 0)
+
+
+def _strip_axis(packing: Packing) -> int | None:
+    """Of its split, the outermost that runs over the columns. Other kinds of packing need the whole matrix."""
+    batch, columns, *_ = packing.padded
+    axes = (at for at, size in enumerate(packing.split) if size > 1 and math.prod(packing.split[:at]) == batch)
+    return next((at for at in axes if type(packing) is Packing and columns % packing.split[at] == 0), None)
