@@ -146,10 +146,11 @@ def test_two_scripts_with_no_main_guard_share_a_cache(folder):
         assert_right(folder / name)
 
 
-def test_as_in_a_notebook_the_streams_need_not_be_files_nor_the_thread_the_main_one(folder):
+@pytest.mark.parametrize("stream", ["io.StringIO()", "None"])
+def test_as_in_a_notebook_the_streams_need_not_be_files_nor_the_thread_the_main_one(stream, folder):
     code = (
         "import concurrent.futures, io, os, sys, tensorkiln as tk\n"
-        "os.close(0); sys.stdin, sys.stdout, sys.stderr = None, io.StringIO(), io.StringIO()\n"
+        f"os.close(0); sys.stdin, sys.stdout, sys.stderr = None, {stream}, {stream}\n"
         "options = dict(device='cpu', optimization_level=1, cache_dir='cache', progress=True)\n"
         "concurrent.futures.ThreadPoolExecutor().submit(tk.build, 'model.onnx', **options).result().save('built')\n"
     )
