@@ -118,7 +118,7 @@ class Grower:
         return self.net.Gather(self.net.Shape(tensor.name), np.array(axes, np.int64))
 
     def grow(self, layers):
-        """The names of the outputs: each result that nothing reads, and a few that something does."""
+        """The names of the outputs: the last result, each that nothing reads, and a few that something does."""
         self.tensors.append(self.new_input(self.shape(self.choice((4, 3, 2, 4, 4, 3, 1, 5)))))
         for _ in range(layers):
             nodes = len(self.net.nodes)
@@ -128,7 +128,7 @@ class Grower:
                 self.tensors += made
             else:
                 del self.net.nodes[nodes:]
-        read = {name for node in self.net.nodes for name in node.input}
+        read = {name for node in self.net.nodes for name in node.input} - {self.tensors[-1].name}
         outputs = [own.name for own in self.tensors if own.name not in read or self.chance(8)]
         outputs += [self.choice(outputs)] if self.chance(6) else []
         return [self.net.Identity(name) for name in outputs]
