@@ -7,6 +7,7 @@ import pytest
 import tensorkiln as tk
 from tensorkiln.backends.cpu.backend import CpuBackend
 from tensorkiln.backends.cuda.backend import CudaBackend
+from tensorkiln.backends.cuda.products import BlockTile
 from tensorkiln.frontends.onnx import import_model
 from tensorkiln.ir import sizes
 from tensorkiln.ir.renaming import renamed
@@ -14,6 +15,7 @@ from tensorkiln.network.lowering import lower
 from tensorkiln.network.profile import input_shapes
 from tensorkiln.passes import compile_graph
 from tensorkiln.passes.traits import Traits
+from tensorkiln.tuning import chaining
 from tests.cpp.support import check_identical
 from tests.suite import indexing, transformers, windows  # noqa: F401
 from tests.suite.catalogue import CASES
@@ -62,6 +64,31 @@ def test_a_tactic_file_gives_the_same_bytes_and_split_sums_get_room_for_their_ow
     assert 0 < product["workspace_bytes"] < 2 << 20  # For the most rows, it would be 512 MiB.
     assert saved(tk.build(MODEL, load_tactics=tmp_path / "tactics", **options), tmp_path) == saved(engine, tmp_path)
     assert not any(own["workspace_bytes"] for own in tk.build(MODEL, workspace=0, **options).inspect()["kernels"])
+
+
+@pytest.mark.parametrize("target", ["interpreter", targets.CARD], indirect=True)
+def test_a_chain_comes_apart_at_an_end(target, monkeypatch, tmp_path):
+    """Both of its members split their sums there, so each needs room beside what passes between them."""
+    monkeypatch.setattr(CudaBackend, "device_id", None)
+    monkeypatch.setattr(chaining, "_estimate_us", lambda *_: 1)
+    monkeypatch.setattr(BlockTile, "estimate_us", lambda self: 0.1 if "split" in self.id else 1)
+    net = Net()
+    x = net.Relu(net.input(("rows", 1, 64, 70), 1024, name="x"))
+    wide = net.Relu(net.MatMul(x, net.weights(1024, 48)))
+    model = net.model(net.Add(wide, net.MatMul(net.Neg(x), net.weights(1024, 48))))
+    options = {"shapes": net.profile, "optimization_level": 3, "precision": "fp16"}
+    engine = targets.build_on(target, model, save_tactics=tmp_path / "tactics", **options)
+    (chain,) = (own for own in engine.inspect()["kernels"] if own["kind"] == "chain")
+    assert chain["at_min"]["tactic"].startswith("chains/apart:")
+    assert chain["at_min"]["tactic"].count("split") == 2
+    for rows in (1, 8, 9, 70):
+        inputs = {"x": net.sample((rows, 1024))}
+        assert_matches(targets.run_guarded(engine, inputs), reference(model)(inputs), 1e-2)
+    again = targets.build_on(target, model, load_tactics=tmp_path / "tactics", **options)
+    assert saved(again, tmp_path) == saved(engine, tmp_path)
+    assert not any(
+        own["workspace_bytes"] for own in targets.build_on(target, model, workspace=0, **options).inspect()["kernels"]
+    )
 
 
 def test_they_are_timed_and_both_runtimes_agree(monkeypatch, tmp_path, caplog):

@@ -72,6 +72,11 @@ class Invocation:
     grid: sizes.Size
     arguments: tuple[int | SizeArgument | None, ...]
 
+    def shifted(self, first: int, count: int) -> Invocation:
+        """With the slots from `first` on, which are its workspace, moved past that many others."""
+        arguments = (item + count if isinstance(item, int) and item >= first else item for item in self.arguments)
+        return Invocation(self.source, self.grid, tuple(arguments))
+
 
 WAITS = SizeArgument(sizes.Symbol(-2, "waits", 0, 1, 1), wide=False)
 """0 if a launch needs nothing from those that may still be running as it starts."""

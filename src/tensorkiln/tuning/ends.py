@@ -2,6 +2,7 @@
 
 Such a kernel has the launches of up to three tactics. Each one's grid is multiplied by whether the sizes are nearest
 to its own, and a runtime skips a launch with an empty grid. Only tactics that pack the weights alike can be joined.
+A chain may also come apart at an end, with the best tactic for each of its members there.
 """
 
 from __future__ import annotations
@@ -12,10 +13,11 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
+from tensorkiln.backends.apart import Apart, members_tactics
 from tensorkiln.backends.base import Implementation, Invocation
 from tensorkiln.ir import sizes
 from tensorkiln.ir.graph import Guard
-from tensorkiln.ir.kernels import Kernel, Slot
+from tensorkiln.ir.kernels import Chain, Kernel, Slot
 from tensorkiln.ir.renaming import renamed
 from tensorkiln.ir.sizes import Size, Symbol
 from tensorkiln.ir.steps import Call, Routine
@@ -29,6 +31,9 @@ _LEAST_RATIO = 4
 """Between the work at an end and at opt."""
 _MOST_EXAMINED = 60
 _WORTHWHILE = 0.95
+_PROMISING = (1.75, 1.0)
+"""At the min end and the max end: a chain's members are not timed if the cost model puts them this far behind it.
+It overrates the cost of small kernels, whose launches overlap."""
 
 Pair = tuple[Trial | None, Trial | None]
 """For the min end and the max end."""
@@ -46,6 +51,9 @@ class _End:
     wanted: Trial | None
     originals: Mapping[Symbol, Symbol] = dataclasses.field(compare=False)
 
+    def call_of(self, kernel: Kernel) -> Call:
+        return dataclasses.replace(self.call, kernel=kernel)
+
 
 def with_ends(tuner: Tuner, routines: Sequence[Routine], tuned: Tuned, given: Sequence[Pair] | None = None) -> Tuned:
     """`given` has, for each call, the tactics to take with no timing."""
@@ -56,8 +64,9 @@ def with_ends(tuner: Tuner, routines: Sequence[Routine], tuned: Tuned, given: Se
         for call in routine.calls
     ]
     distinct = list(dict.fromkeys(end for own in ends for end in own))
-    calls = [dataclasses.replace(end.call, kernel=end.kernel) for end in distinct]
-    winners = dict(zip(distinct, tuner.best_of(calls, [_shortlist(tuner, end) for end in distinct]), strict=True))
+    apart = _apart(tuner, distinct)
+    shortlists = [_rivals(tuner, end, apart.get(end)) for end in distinct]
+    winners = dict(zip(distinct, tuner.best_of([end.call_of(end.kernel) for end in distinct], shortlists), strict=True))
     joined = (
         _joined(usual, {end: winner for end in own if (winner := winners[end]) and _gains(end, winner)})
         for usual, own in zip(tuned.choices, ends, strict=True)
@@ -92,23 +101,56 @@ def _ends(call: Call, usual: Choice, given: Pair | None, movable: Sequence[Mappi
             )
 
 
-def _shortlist(tuner: Tuner, end: _End) -> list[Candidate]:
-    offer = tuner.offer(end.kernel)
+def _shortlist(tuner: Tuner, end: _End, kernel: Kernel, wanted: str | None) -> list[Candidate]:
+    """For the end's kernel, or for one of its members."""
+    ranked, read = tuner.offer(kernel).ranked, {load.buffer for load in kernel.loads}
+    packings = {slot: own for slot, own in end.usual.runnable.implementation.packings.items() if slot in read}
 
     def can_join(candidate: Candidate) -> bool:
         try:
             own = candidate.implementation
         except Exception:
             return False
-        has_room = tuner.workspace_bytes is None or not own.workspace
-        return has_room and own.packings == end.usual.runnable.implementation.packings
+        return (tuner.workspace_bytes is None or not own.workspace) and own.packings == packings
 
-    if end.wanted is not None:
-        return [own for own in offer.ranked if own.tactic.id == end.wanted.tactic and can_join(own)]
+    if wanted is not None:
+        return [own for own in ranked if own.tactic.id == wanted and can_join(own)]
     count = tuner.level * tuner.backend.candidates_per_level // 2 if tuner.measures else 1
-    best = itertools.islice(filter(can_join, offer.ranked[:_MOST_EXAMINED]), count)
-    usual = [own for own in offer.ranked if own.tactic.id == end.usual_tactic and tuner.measures]
-    return list(dict.fromkeys([*best, *usual]))
+    return list(itertools.islice(filter(can_join, ranked[:_MOST_EXAMINED]), count))
+
+
+def _members_shortlists(tuner: Tuner, end: _End, chain: Chain) -> list[list[Candidate]]:
+    """None at all where it is not to come apart."""
+    wanted = [None] * len(chain.members) if end.wanted is None else members_tactics(end.wanted.tactic)
+    if len(wanted) != len(chain.members) or (chain.hidden and tuner.workspace_bytes is not None):
+        return []
+    found = [_shortlist(tuner, end, *pair) for pair in zip(chain.members, wanted, strict=True)]
+    if not all(found):
+        return []
+    most_us = _PROMISING[end.is_max] * tuner.offer(chain).ranked[0].tactic.estimate_us()
+    return found if end.wanted or sum(own[0].tactic.estimate_us() for own in found) < most_us else []
+
+
+def _apart(tuner: Tuner, ends: Sequence[_End]) -> dict[_End, Candidate]:
+    chains = {end: end.kernel for end in ends if isinstance(end.kernel, Chain)}
+    shortlists = {end: found for end, chain in chains.items() if (found := _members_shortlists(tuner, end, chain))}
+    calls = [end.call_of(member) for end in shortlists for member in chains[end].members]
+    winners = iter(tuner.best_of(calls, [own for found in shortlists.values() for own in found]))
+    apart = {}
+    for end, found in shortlists.items():
+        chosen = [(member, next(winners)) for member in chains[end].members]
+        tactics = tuple(tuner.offer(member).by_id[own.tactic].tactic for member, own in chosen if own)
+        if len(tactics) == len(found):
+            apart[end] = Candidate(Apart(chains[end], tactics))
+    return apart
+
+
+def _rivals(tuner: Tuner, end: _End, apart: Candidate | None) -> list[Candidate]:
+    """Without timing, the first that compiles wins."""
+    found = _shortlist(tuner, end, end.kernel, end.wanted.tactic if end.wanted else None)
+    if not tuner.measures:
+        return sorted(filter(None, (*found, apart)), key=lambda own: own.tactic.estimate_us())
+    return list(dict.fromkeys(filter(None, (*found, apart, tuner.offer(end.kernel).by_id.get(end.usual_tactic)))))
 
 
 def _gains(end: _End, winner: Choice) -> bool:
@@ -124,7 +166,7 @@ def _joined(usual: Choice, others: Mapping[_End, Choice]) -> Choice:
         own = choice.runnable.implementation
         is_near, slots = _territory(end, own.workspace)
         launches, first = renamed(own.invocations, end.originals), len(end.kernel.slots)
-        invocations += [_only_if(is_near, _shifted(launch, first, len(workspace))) for launch in launches]
+        invocations += [_only_if(is_near, launch.shifted(first, len(workspace))) for launch in launches]
         workspace += slots
         binaries += choice.runnable.binaries
         remaining -= is_near
@@ -155,9 +197,3 @@ def _at_most(size: Size, most: Size) -> Size:
 
 def _only_if(holds: Size, launch: Invocation) -> Invocation:
     return dataclasses.replace(launch, grid=launch.grid * holds)
-
-
-def _shifted(launch: Invocation, first: int, count: int) -> Invocation:
-    """With the slots from `first` on, which are its workspace, moved past that many others."""
-    arguments = (item + count if isinstance(item, int) and item >= first else item for item in launch.arguments)
-    return dataclasses.replace(launch, arguments=tuple(arguments))

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from tensorkiln.backends.apart import Apart
 from tensorkiln.backends.base import Backend, Binary, Choices, Linked, Source
 from tensorkiln.backends.cuda import triton_compiler
 from tensorkiln.backends.cuda.attention import attention_tactics
 from tensorkiln.backends.cuda.chains import row_block_tactics
 from tensorkiln.backends.cuda.gpus import CYCLES_A_MICROSECOND, GPUS, Gpu
-from tensorkiln.backends.cuda.joints import Apart
 from tensorkiln.backends.cuda.loops import loop_tactics
 from tensorkiln.backends.cuda.products import product_tactics
 from tensorkiln.backends.cuda.resident import resident_tactics
@@ -103,7 +103,7 @@ class CudaBackend(Backend):
             large = list(specialised_tactics(kernel, self.gpu)) or resident_tactics(kernel, self.gpu)
             return Choices(tiles.plain, [*tiles.others, *large])
         if isinstance(kernel, Joint):
-            apart = Apart(kernel, tuple(self.tactics(member).plain for member in kernel.members))
+            apart = Apart(kernel, tuple(self.tactics(member).plain for member in kernel.members), is_plain=True)
             if isinstance(kernel, Pooled):
                 return Choices(apart, list(stem_tactics(kernel, self.gpu)))
             assert isinstance(kernel, Chain)

@@ -1,43 +1,17 @@
-"""What the tactics for joint kernels share: the plain one, and a member's epilogue on a tile that is at hand."""
+"""What the tactics for joint kernels share: a member's epilogue on a tile that is at hand."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from tensorkiln.backends.base import Implementation, Tactic
 from tensorkiln.backends.cuda.triton_printer import TritonPrinter
 from tensorkiln.backends.printer import Operand
 from tensorkiln.dtypes import DType
 from tensorkiln.ir import scalars
-from tensorkiln.ir.kernels import Contraction, Joint
+from tensorkiln.ir.kernels import Contraction
 from tensorkiln.ir.scalars import Accumulator, Load, Scalar, Store, Substitution
 from tensorkiln.ir.sizes import Size
-
-
-@dataclass(frozen=True)
-class Apart(Tactic):
-    """The members one after another, with what passes between them in the workspace."""
-
-    family = "chains"
-    kernel: Joint
-    tactics: tuple[Tactic, ...]
-    """The members' plain ones."""
-
-    @property
-    def settings(self) -> str:
-        return "apart"
-
-    def estimate_us(self) -> float:
-        return sum(tactic.estimate_us() for tactic in self.tactics)
-
-    def implement(self) -> Implementation:
-        parts = [tactic.implement() for tactic in self.tactics]
-        return Implementation(
-            tuple(invocation for part in parts for invocation in part.invocations),
-            {slot: packing for part in parts for slot, packing in part.packings.items()},
-            self.kernel.hidden,
-        )
 
 
 @dataclass(frozen=True, eq=False)
