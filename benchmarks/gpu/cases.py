@@ -140,18 +140,6 @@ def model(case: Case, turns: Turns, settings: Settings) -> Iterator[Result]:
         yield result
 
 
-def throughput(case: Case, turns: Turns, settings: Settings) -> Iterator[Result]:
-    subject = Subject("resnet50", turns, settings)
-    engine, inputs = subject.build(case.batch, precision="int8"), subject.inputs(case.batch)
-    figures = subject.race({"int8": bound(engine.context(), inputs)}, subject.reference(inputs))
-    yield (result := {"ours": {"int8": figures["int8"] | _floor(engine)}})
-    if settings.profile:
-        kernels.start_profiler()
-        with turns.machine():
-            result["ours"]["int8"]["kernels"] = kernels.in_place(engine, inputs)
-        yield result
-
-
 def build(case: Case, turns: Turns, settings: Settings) -> Iterator[Result]:
     subject, engines, seconds = Subject("resnet50", turns, settings), {}, {}
     inputs = subject.inputs(case.batch)
@@ -266,7 +254,7 @@ def _host_times(engine: tk.Engine, inputs: Tensors, subject: Subject) -> dict[st
         return dict(reversed([(name, host_us(call)) for name, call in ways.items()]))
 
 
-_MEASURES = {"build": build, "throughput": throughput, "lengths": lengths, "range": batch_range, "calls": calls}
+_MEASURES = {"build": build, "lengths": lengths, "range": batch_range, "calls": calls}
 
 
 def measure(case: Case, settings: Settings, turns: Turns) -> None:

@@ -38,7 +38,6 @@ MODELS = {
 PARTS = {
     "build": Part("ResNet-50's cold builds", (8,)),
     **MODELS,
-    "throughput": Part("ResNet-50 INT8 at a large batch", (512,)),
     "lengths": Part("BERT-base over random batches and lengths"),
     "range": Part("One ResNet-50 engine for batch 1:8:128, against fixed ones"),
     "calls": Part("A call's host time, and its whole time with NumPy arrays"),

@@ -76,4 +76,10 @@ def share_torchs_tuner(turns: Turns, workers: int, niceness: int) -> None:
 
     config.compile_threads = workers
     _gently(niceness, async_compile.AsyncCompile.warm_pool)
-    mock.patch.object(benchmarker, "benchmark_gpu", holding_card(turns, benchmarker.benchmark_gpu)).start()
+    held = holding_card(turns, benchmarker.benchmark_gpu)
+
+    def loaded_first(_callable: Callable[[], Any], *arguments: Any, **named: Any) -> Any:
+        _callable()  # A kernel's first launch compiles or loads it, which takes far longer than its trial.
+        return held(_callable, *arguments, **named)
+
+    mock.patch.object(benchmarker, "benchmark_gpu", loaded_first).start()

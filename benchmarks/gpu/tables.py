@@ -9,6 +9,7 @@ from .results import Results, Row, by_batch, problems, rows
 
 _MOST_BUILD_S = {"tuned": 60, "level 0": 10}
 _MOST_UNTUNED, _MOST_RANGE = 1.25, 1.15
+_LARGE_BATCH = 128
 
 
 def _table(heads: Sequence[str], lines: Iterable[Sequence[object]]) -> str:
@@ -67,7 +68,8 @@ def _throughput(results: Results) -> str:
         return [batch, _time(own), _ms(own["floor_ms"]), f"{rate:,.0f}", aim, f"{PUBLISHED_IMAGES_A_SECOND:,}"]
 
     heads = ("Batch", "Time", "Floor", "Images a second", "Target", "TensorRT on an H100, published and not measured")
-    return _table(heads, (line(batch, own["ours"]["int8"]) for batch, own in by_batch(results, "throughput")))
+    own = (row for row in rows(results) if (row.model, row.precision) == ("resnet50", "int8"))
+    return _table(heads, (line(row.batch, row.ours) for row in own if row.batch >= _LARGE_BATCH))
 
 
 def _range(results: Results) -> str:
