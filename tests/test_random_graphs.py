@@ -2,12 +2,14 @@
 
 import dataclasses
 
+import numpy as np
 import pytest
 
 from tensorkiln.passes import inlining, placement
 from tensorkiln.plan import memory
 from tests.fuzz import checking
 from tests.support import targets
+from tests.support.onnx_models import Net
 
 pytestmark = pytest.mark.usefixtures("lasting_compilers")
 
@@ -21,6 +23,21 @@ def test_random_graphs_are_right(target, graphs):
     passed = []
     checking.fuzz(target, graphs, seed=1, check=lambda *given: passed.append(checking.check(*given)))
     assert len(passed) == graphs
+
+
+def test_int8_is_allowed_its_calibrated_step_and_no_wrong_answer(monkeypatch):
+    """The large feed sets the sum's step, but only the small one's result shows it."""
+    net = Net(opset=21)
+    data = net.input((1, 1, 200), 1, 1, 1)
+    total = net.ReduceSum(data, np.array([0]))
+    model = net.model(net.conv(total, 1, 32, 1, 1), net.Min(net.Add(data, 1.0), total))
+    feeds = [{data: np.full((1, 1, 1, 1), 0.375, np.float32)}, {data: np.ones((200, 1, 1, 1), np.float32)}]
+    sample = checking.Sample(model, net.profile, feeds, "int8", 0)
+    checking.check(sample, "cpu")
+    right = targets.run_guarded
+    monkeypatch.setattr(targets, "run_guarded", lambda *given: {name: -own for name, own in right(*given).items()})
+    with pytest.raises(AssertionError, match="is off by"):
+        checking.check(sample, "cpu")
 
 
 def padding_that_is_always_zero(monkeypatch):

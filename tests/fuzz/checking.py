@@ -3,6 +3,7 @@
 How far a right answer may stray is found for each output, by evaluating the graph with rounding noise put in.
 """
 
+import collections
 from dataclasses import dataclass
 from unittest import mock
 
@@ -62,16 +63,19 @@ def check(sample, target):
     network = import_model(sample.model, None)
     graph = lower(network, input_shapes(network, sample.shapes))
     expected = []
+    ranges = _ranges(graph, sample.feeds) if sample.precision == "int8" else None
     for inputs in sample.feeds:
         wanted = _agreed_answers(sample.model, graph, inputs)
-        noise = _Noise(sample.precision)
+        noise = _Noise(sample.precision, ranges)
         allowed = noise.allowance(graph, inputs, wanted)
-        hypothesis.assume(noise.largest <= _LARGEST_VALUE and np.isfinite(list(allowed.values())).all())
+        if noise.largest > _LARGEST_VALUE or not np.isfinite(list(allowed.values())).all():
+            hypothesis.reject()
         expected.append((inputs, wanted, allowed))
     options = {"tf32": True} if sample.precision == "tf32" else {"precision": sample.precision}
     if sample.precision in ("int8", "fp8"):
         options |= {"calibration": sample.feeds, "calibration_method": "minmax"}
-        # Every input is rounded in the steps that the largest needs.
+    if sample.precision == "fp8":
+        # Small inputs are subnormal in the scale that the largest needs.
         widest = {name: max(allowed[name] for *_, allowed in expected) for name in allowed}
         expected = [(inputs, wanted, widest) for inputs, wanted, _ in expected]
     with pytest.MonkeyPatch.context() as patch:
@@ -154,11 +158,28 @@ def _sources_of_products(graph):
     return {site.value for route in routes.observed for site in route.sources} - {*graph.outputs.values()}
 
 
+def _ranges(graph, feeds):
+    """Each value's largest magnitude over all the feeds. INT8 rounds every feed in the steps that this needs."""
+    ranges = collections.defaultdict(float)
+
+    def observe(value, operands, known):
+        result = evaluate(value, operands, known)
+        for own, array in zip((*value.operands, value), (*operands, result), strict=True):
+            if array.dtype == np.float32:
+                ranges[own] = np.abs(array).max(initial=ranges[own])
+        return result
+
+    with mock.patch.object(interpret, "evaluate", observe), np.errstate(all="ignore"):
+        for inputs in feeds:
+            interpret.evaluate_graph(graph, inputs)
+    return ranges
+
+
 class _Noise:
     """Evaluates with errors in whatever an engine may round: products' operands, and all that follows rounding."""
 
-    def __init__(self, precision):
-        self._precision = precision
+    def __init__(self, precision, ranges=None):
+        self._precision, self._ranges = precision, ranges
         self._rng = np.random.default_rng(0)
         self._rounded, self._coded = set(), set()
         self.largest = 0
@@ -178,21 +199,23 @@ class _Noise:
     def _evaluate(self, value, operands, known):
         primitive = value.primitive
         if isinstance(primitive, primitives.Anchor):
-            operands = [self._disturbed(operand, self._precision == "int8") for operand in operands]
+            operands = list(map(self._disturbed, operands, value.operands))
         result = evaluate(value, operands, known)
         if result.dtype != np.float32:
             return result
         if value in self._coded:
-            result = self._disturbed(result, self._precision == "int8")
+            result = self._disturbed(result, value)
         adds = isinstance(primitive, primitives.Reduce) and primitive.function is Function.ADD
         rounds = isinstance(primitive, primitives.Anchor) or getattr(primitive, "function", None) in _ROUNDS
         if adds or rounds or not self._rounded.isdisjoint(value.operands):
             self._rounded.add(value)
             self.largest = max(self.largest, np.abs(result[np.isfinite(result)]).max(initial=0))
-            return self._disturbed(result, False)
+            return self._disturbed(result)
         return result
 
-    def _disturbed(self, array, is_fixed_point):
-        size = np.abs(array).max(initial=0) if is_fixed_point else np.where(np.isfinite(array), array, 0)
+    def _disturbed(self, array, coded=None):
+        """`coded` is the array's value, where INT8 would quantise it."""
+        is_fixed_point = coded is not None and self._precision == "int8"
+        size = self._ranges[coded] if is_fixed_point else np.where(np.isfinite(array), array, 0)
         errors = size * _ROUNDING[self._precision] * self._rng.uniform(-1, 1, array.shape)
         return np.asarray(array + errors, array.dtype)

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, replace
 
 import numpy as np
+from hypothesis import assume
 from hypothesis import strategies as st
 
 from tests.support.onnx_models import Net
@@ -97,6 +98,7 @@ class Grower:
 
     def new_input(self, shape, dtype=np.float32, sample=None):
         """Inputs share a dynamic dimension by name."""
+        assume(all(own[0] <= own[1] <= own[2] for own in shape))  # A slice can shrink as its source grows.
         sizes = [
             own[0] if is_fixed(own) else (self._dynamic.setdefault(own, f"n{len(self._dynamic)}"), *own)
             for own in shape
