@@ -25,13 +25,23 @@ def test_random_graphs_are_right(target, graphs):
     assert len(passed) == graphs
 
 
-def test_int8_is_allowed_its_calibrated_step_and_no_wrong_answer(monkeypatch):
-    """The large feed sets the sum's step, but only the small one's result shows it."""
-    net = Net(opset=21)
+def a_step_that_another_feed_sets(net):
     data = net.input((1, 1, 200), 1, 1, 1)
     total = net.ReduceSum(data, np.array([0]))
-    model = net.model(net.conv(total, 1, 32, 1, 1), net.Min(net.Add(data, 1.0), total))
     feeds = [{data: np.full((1, 1, 1, 1), 0.375, np.float32)}, {data: np.ones((200, 1, 1, 1), np.float32)}]
+    return net.model(net.conv(total, 1, 32, 1, 1), net.Min(net.Add(data, 1.0), total)), feeds
+
+
+def a_branch_whose_result_is_read_from_its_codes(net):
+    data, test = net.input(1, 2, 5, 1), net.input(dtype=np.bool_)
+    chosen = net.If(test, then_branch=net.body(lambda: [net.Neg(data)]), else_branch=net.body(lambda: [data]))
+    feeds = [{data: net.weights(1, 2, 5, 1), test: np.array(False)}]
+    return net.model(net.conv(chosen, 2, 16, 1, 1), net.Sub(data, chosen)), feeds
+
+
+@pytest.mark.parametrize("make", [a_step_that_another_feed_sets, a_branch_whose_result_is_read_from_its_codes])
+def test_int8_is_allowed_its_rounding_and_no_wrong_answer(make, monkeypatch):
+    model, feeds = make(net := Net(opset=21))
     sample = checking.Sample(model, net.profile, feeds, "int8", 0)
     checking.check(sample, "cpu")
     right = targets.run_guarded

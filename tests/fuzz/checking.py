@@ -17,7 +17,7 @@ from onnx.reference import ReferenceEvaluator
 from tensorkiln.backends.cpu.backend import CpuBackend
 from tensorkiln.calibration.routes import Routes
 from tensorkiln.frontends.onnx import import_model
-from tensorkiln.ir import interpret, primitives
+from tensorkiln.ir import control, interpret, primitives
 from tensorkiln.ir.evaluate import evaluate
 from tensorkiln.ir.functions import Function
 from tensorkiln.network.lowering import lower
@@ -198,6 +198,11 @@ class _Noise:
 
     def _evaluate(self, value, operands, known):
         primitive = value.primitive
+        # The results of branches and loops do not pass through here, so they are disturbed as they are read.
+        operands = [
+            self._disturbed(array, own) if own in self._coded and isinstance(own.primitive, control.Result) else array
+            for own, array in zip(value.operands, operands, strict=True)
+        ]
         if isinstance(primitive, primitives.Anchor):
             operands = list(map(self._disturbed, operands, value.operands))
         result = evaluate(value, operands, known)
