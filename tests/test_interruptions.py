@@ -81,11 +81,12 @@ def test_a_stopped_build_leaves_nothing_behind(stop, moment, folder):
     assert_nothing_is_left(process, folder)
 
 
+@pytest.mark.parametrize("moment", ["as a worker starts", "while it is tuning"])
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP])
-def test_nor_does_one_whose_workers_get_the_signal_too(number, folder):
+def test_nor_does_one_whose_workers_get_the_signal_too(number, moment, folder):
     """As from `timeout`, or a terminal that is closed."""
     process = start(folder, *BUILD)
-    wait_until(lambda: any(folder.glob("cache/timings*/[!.]*")))
+    wait_until(lambda: len(session_of(process)) > 1 if "starts" in moment else any(folder.glob("cache/timings*/[!.]*")))
     os.killpg(process.pid, number)
     process.communicate()
     assert process.returncode == -number
@@ -104,6 +105,16 @@ def test_a_failure_that_is_the_machines_is_not_held_against_a_tactic():
         assert [failure.lasting for _, failure in results] == [True, False, False, False]
 
 
+def test_a_worker_works_in_no_folder_but_one_that_it_made(monkeypatch, tmp_path):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    monkeypatch.setattr(pool.secrets, "token_hex", lambda _: "taken")
+    (tmp_path / "tensorkiln-taken").mkdir()
+    with contextlib.closing(pool.Pool(1)) as workers:
+        ((_, failure),) = workers.run([pool.Job(abs, (-1,), 60)])
+    assert "File exists" in failure.reason
+    assert not failure.lasting
+
+
 def test_time_spent_suspended_does_not_count_towards_a_deadline(monkeypatch):
     readings = itertools.chain([0, 0], itertools.repeat(3600))
     monkeypatch.setattr(pool, "time", types.SimpleNamespace(monotonic=readings.__next__))
@@ -117,6 +128,25 @@ def test_a_kill_while_the_engine_is_being_written(folder):
     process.communicate()
     assert process.returncode == -signal.SIGKILL
     assert_nothing_is_left(process, folder)
+
+
+def test_a_kill_while_a_worker_is_being_stopped(folder):
+    die = "subprocess.Popen.kill = lambda worker: (os.kill(worker.pid, 9), os.kill(os.getpid(), 9))"
+    process = start(folder, "-c", f"import os, subprocess, tensorkiln.cli as cli; {die}; cli.main()", *BUILD[2:])
+    process.communicate()
+    assert process.returncode == -signal.SIGKILL
+    assert_nothing_is_left(process, folder)
+
+
+def test_new_files_never_have_a_temporary_name_for_a_kill_to_leave(folder):
+    """The build is killed if anything is given one."""
+    (folder / "model.engine").unlink()
+    hook = "lambda event, given: event in ('open', 'os.link') and \".tmp'\" in repr(given) and os.kill(os.getpid(), 9)"
+    code = f"import os, sys, tensorkiln.cli as cli; sys.addaudithook({hook}); cli.main()"
+    process = start(folder, "-c", code, *BUILD[2:])
+    process.communicate()
+    assert process.returncode == 0
+    assert_right(folder / "model.engine")
 
 
 def test_with_no_room_for_files_the_build_says_so(folder):

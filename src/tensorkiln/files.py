@@ -34,42 +34,47 @@ def replacing(path: PathLike, *, durable: bool = True) -> Iterator[BinaryIO]:
     With `durable`, the data is on the disk before the rename, so a power cut can't leave an empty file.
     """
     target = _resolve(path)
-    temporary = _temporary_beside(target)
+    temporary, nameless = _temporary_beside(target), _nameless_in(target.parent)
     try:
-        with _creating(temporary) as stream:
+        with nameless or temporary.open("xb") as stream:
             yield stream
+            stream.flush()
             if durable:
-                stream.flush()
                 os.fsync(stream.fileno())
+            # A link can't replace a file, so only then is there a moment with a temporary name.
+            if nameless and _link(nameless, target):
+                return
+            if nameless and not _link(nameless, temporary):  # A security policy may forbid links.
+                _copy(nameless, temporary)
         _take_place(temporary, target)
     finally:
         with contextlib.suppress(OSError):
             temporary.unlink()
 
 
-@contextlib.contextmanager
-def _creating(path: Path) -> Iterator[BinaryIO]:
-    """Where the system can, the file gets its name only once it is whole, so that even a kill leaves nothing."""
-    nameless = None
+def _nameless_in(folder: Path) -> BinaryIO | None:
+    """A file of which even a kill leaves nothing, where the system has them."""
     if hasattr(os, "O_TMPFILE") and _DESCRIPTORS.is_dir():
         with contextlib.suppress(OSError):
-            nameless = os.open(path.parent, os.O_TMPFILE | os.O_RDWR, 0o666)
-    with path.open("xb") if nameless is None else os.fdopen(nameless, "w+b") as stream:
-        yield stream
-        if nameless is not None:
-            _name(stream, path)
+            return os.fdopen(os.open(folder, os.O_TMPFILE | os.O_RDWR, 0o666), "w+b")
+    return None
 
 
-def _name(nameless: BinaryIO, path: Path) -> None:
+def _link(nameless: BinaryIO, path: Path) -> bool:
     try:
         # Only with a descriptor does Python call linkat, which can follow the link. The path overrides it.
         os.link(_DESCRIPTORS / str(nameless.fileno()), path, src_dir_fd=nameless.fileno())
-    except OSError:  # A security policy may forbid links.
-        nameless.seek(0)
-        with path.open("xb") as copy:
-            shutil.copyfileobj(nameless, copy)
-            copy.flush()
-            os.fsync(copy.fileno())
+    except OSError:
+        return False
+    return True
+
+
+def _copy(stream: BinaryIO, path: Path) -> None:
+    stream.seek(0)
+    with path.open("xb") as copy:
+        shutil.copyfileobj(stream, copy)
+        copy.flush()
+        os.fsync(copy.fileno())
 
 
 if sys.platform == "win32":
@@ -96,8 +101,11 @@ else:
 def check_writable(path: PathLike) -> None:
     """Raise the OSError that `replacing(path)` would, without touching `path`."""
     temporary = _temporary_beside(_resolve(path))
-    temporary.touch(exist_ok=False)
-    temporary.unlink()
+    if nameless := _nameless_in(temporary.parent):
+        nameless.close()
+    else:
+        temporary.touch(exist_ok=False)
+        temporary.unlink()
 
 
 def explain(error: OSError) -> str:

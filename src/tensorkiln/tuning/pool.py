@@ -7,6 +7,8 @@ import contextlib
 import os
 import pickle
 import queue
+import secrets
+import shutil
 import signal
 import subprocess
 import sys
@@ -15,6 +17,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from tensorkiln import files
@@ -45,9 +48,9 @@ class Failure:
 
 class _Worker:
     def __init__(self, replies: queue.SimpleQueue[tuple[_Worker, Any]]) -> None:
-        # Anything that the worker leaves in temporary files goes with it, even if it is killed.
+        # Its temporary files go with it, even if it is killed. It makes the folder once it can remove it too.
         try:
-            self._folder = tempfile.TemporaryDirectory(prefix="tensorkiln-", ignore_cleanup_errors=True)
+            self._folder = str(Path(tempfile.gettempdir(), f"tensorkiln-{secrets.token_hex(8)}"))
             self._printed = tempfile.TemporaryFile()  # noqa: SIM115
         except OSError as error:
             raise BuildError(
@@ -57,10 +60,10 @@ class _Worker:
             "PYTHONPATH": os.pathsep.join(os.path.abspath(path) for path in sys.path),  # noqa: PTH100
             "OPENBLAS_NUM_THREADS": "1",
             "PYTHONIOENCODING": "utf-8",
-            **dict.fromkeys(("TMPDIR", "TMP", "TEMP"), self._folder.name),
+            **dict.fromkeys(("TMPDIR", "TMP", "TEMP"), self._folder),
         }
         environment.pop("TRITON_INTERPRET", None)
-        command = [sys.executable, "-P", "-m", "tensorkiln.tuning.worker", self._folder.name]
+        command = [sys.executable, "-P", "-m", "tensorkiln.tuning.worker", self._folder]
         try:
             self._process = subprocess.Popen(
                 command,
@@ -99,6 +102,8 @@ class _Worker:
     def stop(self) -> None:
         assert self._process.stdin is not None
         assert self._process.stdout is not None
+        # First too, as nothing would remove it if this process were ended while it waits for the worker to die.
+        shutil.rmtree(self._folder, ignore_errors=True)
         self._process.kill()
         # In a virtual environment on Windows, that was a launcher. The Python behind it ends with its input.
         with contextlib.suppress(OSError):
@@ -110,7 +115,7 @@ class _Worker:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 self._process.wait(_DYING_S)
         self._printed.close()
-        self._folder.cleanup()
+        shutil.rmtree(self._folder, ignore_errors=True)
 
 
 def _ending(code: int) -> str | None:

@@ -1,11 +1,12 @@
 """A worker process: it runs the calls that arrive on its input, and ends when that closes.
 
 It is started with `python -m`, so the user's script is never imported again. Its argument is its own folder
-for temporary files, which it removes if its parent is gone.
+for temporary files, which it makes, and removes if its parent is gone.
 """
 
 from __future__ import annotations
 
+import contextlib
 import os
 import pickle
 import queue
@@ -14,13 +15,15 @@ import signal
 import subprocess
 import sys
 import threading
-from typing import BinaryIO
+from pathlib import Path
+from typing import BinaryIO, NoReturn
 
 from tensorkiln.errors import OutOfMemoryError
 
 _GROUP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]
 """A terminal or a supervisor sends these to every process of a build. They are the parent's to handle."""
 _LEAST_FREE_BYTES = 16 << 20
+_REMOVING = threading.Lock()
 
 
 def main() -> None:
@@ -33,7 +36,26 @@ def main() -> None:
     os.dup2(os.open(os.devnull, os.O_RDONLY), sys.stdin.fileno())
     _crash_quietly()
     requests: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+    try:
+        Path(sys.argv[1]).mkdir(0o700)
+    except OSError as error:  # The calls are refused, rather than given a folder that may be another's.
+        _refuse(calls, replies, error)
     threading.Thread(target=_listen, args=(calls, requests), daemon=True).start()
+    try:
+        _answer(requests, replies)
+    finally:
+        _remove_folder()
+
+
+def _refuse(calls: BinaryIO, replies: BinaryIO, error: OSError) -> NoReturn:
+    with contextlib.suppress(EOFError, OSError):
+        while pickle.load(calls):
+            pickle.dump(("no room", _summary(error)), replies)
+            replies.flush()
+    os._exit(0)
+
+
+def _answer(requests: queue.SimpleQueue[bytes], replies: BinaryIO) -> None:
     while True:
         try:
             function, arguments = pickle.loads(requests.get())
@@ -62,8 +84,14 @@ def _listen(stream: BinaryIO, requests: queue.SimpleQueue[bytes]) -> None:
         while True:
             requests.put(pickle.load(stream))
     finally:
-        shutil.rmtree(sys.argv[1], ignore_errors=True)
+        _remove_folder()
         os._exit(0)
+
+
+def _remove_folder() -> None:
+    """Either thread may be the first to see that the parent is gone, and must not end the other halfway."""
+    with _REMOVING:
+        shutil.rmtree(sys.argv[1], ignore_errors=True)
 
 
 def _is_the_machines(error: BaseException | None) -> bool:
