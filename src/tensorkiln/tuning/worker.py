@@ -6,7 +6,6 @@ for temporary files, which it makes, and removes if its parent is gone.
 
 from __future__ import annotations
 
-import contextlib
 import os
 import pickle
 import queue
@@ -16,7 +15,7 @@ import subprocess
 import sys
 import threading
 from pathlib import Path
-from typing import BinaryIO, NoReturn
+from typing import BinaryIO
 
 from tensorkiln.errors import OutOfMemoryError
 
@@ -36,34 +35,31 @@ def main() -> None:
     os.dup2(os.open(os.devnull, os.O_RDONLY), sys.stdin.fileno())
     _crash_quietly()
     requests: queue.SimpleQueue[bytes] = queue.SimpleQueue()
-    try:
-        Path(sys.argv[1]).mkdir(0o700)
-    except OSError as error:  # The calls are refused, rather than given a folder that may be another's.
-        _refuse(calls, replies, error)
+    refusal = _make_folder()
     threading.Thread(target=_listen, args=(calls, requests), daemon=True).start()
     try:
-        _answer(requests, replies)
+        while request := requests.get():
+            pickle.dump(refusal or _reply(request), replies)
+            replies.flush()
     finally:
         _remove_folder()
 
 
-def _refuse(calls: BinaryIO, replies: BinaryIO, error: OSError) -> NoReturn:
-    with contextlib.suppress(EOFError, OSError):
-        while pickle.load(calls):
-            pickle.dump(("no room", _summary(error)), replies)
-            replies.flush()
-    os._exit(0)
+def _make_folder() -> tuple[str, str] | None:
+    """Returns the reply to every call if it can't, as their temporary files would outlast the worker."""
+    try:
+        Path(sys.argv[1]).mkdir(0o700)
+    except OSError as error:
+        return "no room", _summary(error)
+    return None
 
 
-def _answer(requests: queue.SimpleQueue[bytes], replies: BinaryIO) -> None:
-    while True:
-        try:
-            function, arguments = pickle.loads(requests.get())
-            reply = ("done", function(*arguments))
-        except Exception as error:
-            reply = ("no room" if _is_the_machines(error) or _disk_is_full() else "failed", _summary(error))
-        pickle.dump(reply, replies)
-        replies.flush()
+def _reply(request: bytes) -> tuple[str, object]:
+    try:
+        function, arguments = pickle.loads(request)
+        return "done", function(*arguments)
+    except Exception as error:
+        return "no room" if _is_the_machines(error) or _disk_is_full() else "failed", _summary(error)
 
 
 def _crash_quietly() -> None:
