@@ -112,6 +112,7 @@ def test_a_worker_works_in_no_folder_but_one_that_it_made(monkeypatch, tmp_path)
     with contextlib.closing(pool.Pool(1)) as workers:
         ((_, failure),) = workers.run([pool.Job(abs, (-1,), 60)])
     assert "File exists" in failure.reason
+    assert "Set TMPDIR" in failure.reason
     assert not failure.lasting
 
 

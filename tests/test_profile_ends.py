@@ -27,6 +27,7 @@ pytestmark = pytest.mark.usefixtures("lasting_compilers")
 
 NET = Net()
 MODEL = NET.model(NET.Relu(NET.MatMul(NET.input(("rows", 1, 512, 32768), 2048, name="x"), NET.weights(2048, 256))))
+WIDE = {"device": "sm_90", "precision": "fp16", "shapes": {"x": [(1, 2048), (4096, 2048), (32768, 2048)]}}
 
 
 def tactics_of(engine):
@@ -57,13 +58,38 @@ def test_each_size_runs_one_tactic_and_is_right(target, monkeypatch):
 
 
 def test_a_tactic_file_gives_the_same_bytes_and_split_sums_get_room_for_their_own_sizes(tmp_path):
-    options = {"device": "sm_90", "precision": "fp16", "shapes": {"x": [(1, 2048), (4096, 2048), (32768, 2048)]}}
-    engine = tk.build(MODEL, save_tactics=tmp_path / "tactics", **options)
+    engine = tk.build(MODEL, save_tactics=tmp_path / "tactics", **WIDE)
     (product,) = (own for own in engine.inspect()["kernels"] if own["kind"] == "matmul")
     assert "split" in product["at_min"]["tactic"]
     assert 0 < product["workspace_bytes"] < 2 << 20  # For the most rows, it would be 512 MiB.
-    assert saved(tk.build(MODEL, load_tactics=tmp_path / "tactics", **options), tmp_path) == saved(engine, tmp_path)
-    assert not any(own["workspace_bytes"] for own in tk.build(MODEL, workspace=0, **options).inspect()["kernels"])
+    assert saved(tk.build(MODEL, load_tactics=tmp_path / "tactics", **WIDE), tmp_path) == saved(engine, tmp_path)
+
+
+def most_workspace(engine):
+    return max(own["workspace_bytes"] for own in engine.inspect()["kernels"])
+
+
+def test_a_workspace_limit_takes_away_only_what_does_not_fit(tmp_path, caplog):
+    free = tk.build(MODEL, save_tactics=(path := tmp_path / "tactics"), **WIDE)
+    needed = most_workspace(free)
+    for replay in (None, path):
+        assert tactics_of(tk.build(MODEL, workspace=needed, load_tactics=replay, **WIDE)) == tactics_of(free)
+    for limit in (needed - 1, 0):
+        assert most_workspace(tk.build(MODEL, workspace=limit, **WIDE)) <= limit
+    assert not [record for record in caplog.records if record.levelname == "WARNING"]
+
+
+@pytest.mark.parametrize(
+    ("hindrance", "end"), [({"workspace": 4096}, "at_min"), ({"tactic_sources": "-specialised"}, "at_max")]
+)
+def test_a_replay_says_when_it_drops_an_end(hindrance, end, tmp_path, caplog):
+    tk.build(MODEL, save_tactics=(path := tmp_path / "tactics"), **WIDE)
+    data = json.loads(path.read_text())
+    product = data["profiles"][0]["kernels"][-1]
+    product["tactic"] = tactics_of(tk.build(MODEL, workspace=0, **WIDE))[-1][0]
+    path.write_text(json.dumps(data))
+    assert tk.build(MODEL, load_tactics=path, **hindrance, **WIDE).inspect()["kernels"][-1][end] is None
+    assert any(f"{product[end]['tactic']!r} {end}" in line for line in caplog.messages)
 
 
 @pytest.mark.parametrize("target", ["interpreter", targets.CARD], indirect=True)
@@ -86,9 +112,10 @@ def test_a_chain_comes_apart_at_an_end(target, monkeypatch, tmp_path):
         assert_matches(targets.run_guarded(engine, inputs), reference(model)(inputs), 1e-2)
     again = targets.build_on(target, model, load_tactics=tmp_path / "tactics", **options)
     assert saved(again, tmp_path) == saved(engine, tmp_path)
-    assert not any(
-        own["workspace_bytes"] for own in targets.build_on(target, model, workspace=0, **options).inspect()["kernels"]
+    assert tactics_of(targets.build_on(target, model, workspace=most_workspace(engine), **options)) == tactics_of(
+        engine
     )
+    assert most_workspace(targets.build_on(target, model, workspace=0, **options)) == 0
 
 
 def test_they_are_timed_and_both_runtimes_agree(monkeypatch, tmp_path, caplog):

@@ -225,10 +225,6 @@ class Joint(Kernel):
     def loads(self) -> list[Load]:
         return [load for load in super().loads if load.buffer < len(self.slots)]
 
-    @property
-    def _form(self) -> object:
-        return [member.fingerprint for member in self.members]
-
 
 @dataclass(frozen=True)
 class Chain(Joint):
@@ -244,6 +240,10 @@ class Chain(Joint):
     @property
     def members(self) -> tuple[Kernel, ...]:
         return tuple(filter(None, (self.head, self.side, self.body, self.tail)))
+
+    @property
+    def _form(self) -> object:
+        return [own and own.fingerprint for own in (self.head, self.side, self.body, self.tail)]
 
     @property
     def middle(self) -> list[Contraction]:
@@ -270,6 +270,10 @@ class Pooled(Joint):
     @property
     def members(self) -> tuple[Kernel, ...]:
         return self.product, self.pool
+
+    @property
+    def _form(self) -> object:
+        return self.product.fingerprint, self.pool.fingerprint, self.plane, self.window, self.padding
 
 
 @dataclass(frozen=True)

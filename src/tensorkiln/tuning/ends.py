@@ -66,11 +66,9 @@ def with_ends(tuner: Tuner, routines: Sequence[Routine], tuned: Tuned, given: Se
     distinct = list(dict.fromkeys(end for own in ends for end in own))
     apart = _apart(tuner, distinct)
     shortlists = [_rivals(tuner, end, apart.get(end)) for end in distinct]
-    winners = dict(zip(distinct, tuner.best_of([end.call_of(end.kernel) for end in distinct], shortlists), strict=True))
-    joined = (
-        _joined(usual, {end: winner for end in own if (winner := winners[end]) and _gains(end, winner)})
-        for usual, own in zip(tuned.choices, ends, strict=True)
-    )
+    calls = [end.call_of(end.kernel) for end in distinct]
+    winners = dict(zip(distinct, tuner.best_of(calls, shortlists, known_to_fit=True), strict=True))
+    joined = (_joined(usual, _taken(tuner, own, winners)) for usual, own in zip(tuned.choices, ends, strict=True))
     return Tuned(tuple(joined), tuned.support)
 
 
@@ -111,7 +109,7 @@ def _shortlist(tuner: Tuner, end: _End, kernel: Kernel, wanted: str | None) -> l
             own = candidate.implementation
         except Exception:
             return False
-        return (tuner.workspace_bytes is None or not own.workspace) and own.packings == packings
+        return own.packings == packings and _fit(tuner, {end: own})
 
     if wanted is not None:
         return [own for own in ranked if own.tactic.id == wanted and can_join(own)]
@@ -122,7 +120,7 @@ def _shortlist(tuner: Tuner, end: _End, kernel: Kernel, wanted: str | None) -> l
 def _members_shortlists(tuner: Tuner, end: _End, chain: Chain) -> list[list[Candidate]]:
     """None at all where it is not to come apart."""
     wanted = [None] * len(chain.members) if end.wanted is None else members_tactics(end.wanted.tactic)
-    if len(wanted) != len(chain.members) or (chain.hidden and tuner.workspace_bytes is not None):
+    if len(wanted) != len(chain.members):
         return []
     found = [_shortlist(tuner, end, *pair) for pair in zip(chain.members, wanted, strict=True)]
     if not all(found):
@@ -135,13 +133,18 @@ def _apart(tuner: Tuner, ends: Sequence[_End]) -> dict[_End, Candidate]:
     chains = {end: end.kernel for end in ends if isinstance(end.kernel, Chain)}
     shortlists = {end: found for end, chain in chains.items() if (found := _members_shortlists(tuner, end, chain))}
     calls = [end.call_of(member) for end in shortlists for member in chains[end].members]
-    winners = iter(tuner.best_of(calls, [own for found in shortlists.values() for own in found]))
-    apart = {}
+    winners = iter(tuner.best_of(calls, [own for found in shortlists.values() for own in found], known_to_fit=True))
+    apart: dict[_End, Candidate] = {}
+    # Profiles can share an end. Timed for each, it would have several times, and the cache would keep only one.
+    shared: dict[tuple[Kernel, str], Candidate] = {}
     for end, found in shortlists.items():
         chosen = [(member, next(winners)) for member in chains[end].members]
         tactics = tuple(tuner.offer(member).by_id[own.tactic].tactic for member, own in chosen if own)
         if len(tactics) == len(found):
-            apart[end] = Candidate(Apart(chains[end], tactics))
+            tactic = Apart(chains[end], tactics)
+            candidate = shared.setdefault((end.kernel, tactic.id), Candidate(tactic))
+            if _fit(tuner, {end: candidate.implementation}):
+                apart[end] = candidate
     return apart
 
 
@@ -156,6 +159,26 @@ def _rivals(tuner: Tuner, end: _End, apart: Candidate | None) -> list[Candidate]
 def _gains(end: _End, winner: Choice) -> bool:
     usual_us = next((own.time_us for own in winner.tried if own.tactic == end.usual_tactic), None)
     return winner.tactic != end.usual_tactic and (winner.time_us or 0) < _WORTHWHILE * (usual_us or math.inf)
+
+
+def _taken(tuner: Tuner, ends: Sequence[_End], winners: Mapping[_End, Choice | None]) -> dict[_End, Choice]:
+    """Of one call's ends. Where the workspace has room for only one, it is the min end."""
+    taken: dict[_End, Choice] = {}
+    for end in ends:
+        if (winner := winners[end]) and _gains(end, winner):
+            together = taken | {end: winner}
+            if _fit(tuner, {own: choice.runnable.implementation for own, choice in together.items()}):
+                taken = together
+    return taken
+
+
+def _fit(tuner: Tuner, others: Mapping[_End, Implementation]) -> bool:
+    """Whether the workspace holds what these ends of one call need, beside what its usual tactic does."""
+    if tuner.workspace_bytes is None:
+        return True
+    usual = next(iter(others)).usual.runnable.implementation
+    slots = (slot for end, own in others.items() for slot in _territory(end, own.workspace)[1])
+    return usual.workspace_bytes + sum(slot.most_bytes for slot in slots) <= tuner.workspace_bytes
 
 
 def _joined(usual: Choice, others: Mapping[_End, Choice]) -> Choice:

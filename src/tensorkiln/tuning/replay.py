@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import logging
 import os
 from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
@@ -20,7 +21,9 @@ from tensorkiln.tuning.offers import Candidate, Offer, Picks
 from tensorkiln.tuning.overlap import overlapping_kernels
 from tensorkiln.tuning.selector import OperandInfo
 from tensorkiln.tuning.tactic_file import SAVE_AGAIN, KernelEntry, ProfileEntry, TacticFile
-from tensorkiln.tuning.tuner import Tuned, Tuner
+from tensorkiln.tuning.tuner import Choice, Tuned, Tuner
+
+log = logging.getLogger(__name__)
 
 _MOST_LISTED = 8
 
@@ -47,7 +50,7 @@ def record(plan: Plan, routines: Sequence[Routine], tuning_flags: Sequence[str])
 
 
 class Replay:
-    """A tactic file to follow. Whatever in it can't be followed is a BuildError."""
+    """A tactic file to follow. Whatever in it can't be followed is a BuildError, but for an end of a profile."""
 
     def __init__(self, path: files.PathLike, targets: Sequence[Target], precision: str) -> None:
         """The file may be for other targets too."""
@@ -87,7 +90,10 @@ class Replay:
             for choice, entry in zip(tuned.choices, entries, strict=True)
         )
         ends = [(own.at_min and _as_built(own.at_min), own.at_max and _as_built(own.at_max)) for own in entries]
-        return with_ends(tuner, routines, Tuned(tuple(choices), tuned.support), ends)
+        tuned = with_ends(tuner, routines, Tuned(tuple(choices), tuned.support), ends)
+        for entry, choice in zip(entries, tuned.choices, strict=True):
+            self._warn_of_dropped_ends(entry, choice)
+        return tuned
 
     def overlapping(self, target: Target, routines: Sequence[Routine]) -> list[set[int]]:
         """For each routine, the kernels that overlap the one before."""
@@ -115,6 +121,16 @@ class Replay:
             yield alike.pop(0)
         if extra := next((entry for own in unused.values() for entry in own), None):
             raise self._misfit(f"this build has no {_spelled(extra)}")
+
+    def _warn_of_dropped_ends(self, entry: KernelEntry, choice: Choice) -> None:
+        for end, wanted, got in (("at_min", entry.at_min, choice.at_min), ("at_max", entry.at_max, choice.at_max)):
+            if wanted and not got and wanted.tactic != choice.tactic:
+                log.warning(
+                    "The tactic file %s gives %s the tactic %r %s, but it runs %r there too. The first is unknown, "
+                    "switched off or over the workspace, fails to compile, or packs the weights another way. Build "
+                    "with the file's tuning_flags, or set its %s to null.",
+                    *(self._name, title(entry.kind, entry.layers), wanted.tactic, end, choice.tactic, end),
+                )
 
     def _pick(self, entry: KernelEntry, offer: Offer) -> Candidate:
         if entry.tactic not in offer.by_id:

@@ -76,6 +76,16 @@ class _Contest:
         return [candidate for candidate in self.entered if not candidate.failure]
 
 
+def _objection(candidate: Candidate, limit_bytes: int | None) -> str | None:
+    try:
+        needed = candidate.implementation.workspace_bytes
+    except Exception as error:
+        return f"it failed to generate code: {error!r}"
+    if limit_bytes is not None and needed > limit_bytes:
+        return f"it needs {needed:,} bytes of workspace, over the limit of {limit_bytes:,}"
+    return None
+
+
 class Tuner:
     """A context manager, which stops its worker processes at the end. Until then it remembers every kernel."""
 
@@ -123,13 +133,19 @@ class Tuner:
         choices = dict(zip(contests, self._decide(list(contests.values())), strict=True))
         return Tuned(tuple(choices[key] for key in keys), self._support())
 
-    def best_of(self, calls: Sequence[Call], shortlists: Sequence[Sequence[Candidate]]) -> list[Choice | None]:
-        """With None, and no warning, where none of a call's candidates works."""
+    def best_of(
+        self, calls: Sequence[Call], shortlists: Sequence[Sequence[Candidate]], *, known_to_fit: bool = False
+    ) -> list[Choice | None]:
+        """With None, and no warning, where none of a call's candidates works.
+
+        `known_to_fit` is for those that will run at only some sizes, where they keep within the workspace.
+        """
         contests = [self._contest(call, (), None) for call in calls]
         for contest, shortlist in zip(contests, shortlists, strict=True):
             for candidate in shortlist:
-                self._admit(contest, candidate)
-        self._judge([(contest, own) for contest in contests for own in contest.entered if own.verdict is None])
+                self._admit(contest, candidate, known_to_fit=known_to_fit)
+        entries = {candidate: contest for contest in contests for candidate in contest.entered}
+        self._judge([(contest, candidate) for candidate, contest in entries.items() if candidate.verdict is None])
         winners = {contest: self._winner(contest) for contest in contests if contest.usable}
         self.compiler.compile([source for winner in winners.values() for source in winner.sources])
         return [self._choice(contest, winners[contest]) if contest in winners else None for contest in contests]
@@ -191,26 +207,18 @@ class Tuner:
         log.warning("%s, so it uses the plain one. %s", failed, cause)
         contest.picks = None
 
-    def _admit(self, contest: _Contest, candidate: Candidate) -> None:
+    def _admit(self, contest: _Contest, candidate: Candidate, *, known_to_fit: bool = False) -> None:
         """Look the tactic up, and object to it if its code shows cause. A known one's code is not made for nothing."""
         contest.entered.append(candidate)
         if candidate.verdict is None:
             known = self.cache.verdict(self._key(contest, candidate)) if contest.is_timed else None
-            objection = self._objection(candidate) if known is None or self.workspace_bytes is not None else None
+            limit = None if known_to_fit else self.workspace_bytes
+            objection = _objection(candidate, limit) if known is None or limit is not None else None
             candidate.verdict = Verdict(failure=objection) if objection else known
             candidate.objected, candidate.cached = bool(objection), known is not None and not objection
 
     def _fits(self, candidate: Candidate) -> bool:
         return self.workspace_bytes is None or candidate.workspace_bytes() <= self.workspace_bytes
-
-    def _objection(self, candidate: Candidate) -> str | None:
-        try:
-            needed = candidate.implementation.workspace_bytes
-        except Exception as error:
-            return f"it failed to generate code: {error!r}"
-        if not self._fits(candidate):
-            return f"it needs {needed:,} bytes of workspace, over the limit of {self.workspace_bytes:,}"
-        return None
 
     def _key(self, contest: _Contest, candidate: Candidate) -> str:
         """Everything that a verdict depends on."""

@@ -50,7 +50,7 @@ def _make_folder() -> tuple[str, str] | None:
     try:
         Path(sys.argv[1]).mkdir(0o700)
     except OSError as error:
-        return "no room", _summary(error)
+        return "no room", f"its folder can't be made ({error.strerror}). Set TMPDIR to another folder."
     return None
 
 
