@@ -10,6 +10,7 @@ import contextlib
 import functools
 import io
 import linecache
+import re
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
@@ -27,6 +28,7 @@ GLUON_OPTION = "gluon"
 WEIGHTS_OPTION = "weights"
 """Among them, a bit for each parameter that points to constants. With it, work is moved above the kernel's wait."""
 _TURING, _AMPERE = 75, 80
+_COMPLAINT = re.compile(r"^ptxas .*?(?:error|fatal) *: (.+)", re.MULTILINE)
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,7 @@ def compile_triton(source: Source, capability: int) -> Compiled:
     from triton.backends.nvidia.compiler import CUDABackend
     from triton.experimental.gluon._runtime import GluonASTSource
     from triton.language.extra import cuda, libdevice
+    from triton.runtime.errors import PTXASError
 
     # Line information would put paths and times into the cubin.
     triton.knobs.compilation.disable_line_info = True
@@ -105,8 +108,13 @@ def compile_triton(source: Source, capability: int) -> Compiled:
         ptx = hoisted(ptx, weights, pointers - weights)
     if metadata["global_scratch_size"] > scratch_bytes or metadata["profile_scratch_size"]:
         raise RuntimeError("it needs more scratch memory than it is given")
-    with contextlib.redirect_stdout(io.StringIO()):
-        cubin = stages["cubin"](ptx, metadata)
+    try:
+        with contextlib.redirect_stdout(io.StringIO()):
+            cubin = stages["cubin"](ptx, metadata)
+    except PTXASError as error:
+        if complaint := _COMPLAINT.search(str(error)):  # Triton's own message ends with the command, not the cause.
+            error.error_message = f"ptxas: {complaint[1]}"
+        raise
     return Compiled(ptx, cubin, 32 * metadata.get("num_warps", options.num_warps), metadata["shared"])
 
 

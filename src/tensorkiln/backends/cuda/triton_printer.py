@@ -20,6 +20,8 @@ from tensorkiln.ir.kernels import Kernel
 from tensorkiln.ir.primitives import Arithmetic
 from tensorkiln.ir.sizes import Axis, Size
 
+_MOST_PREFETCHED_BYTES = (1 << 20) - 16
+"""By one instruction. The assembler refuses more."""
 _FORMATS = {
     Function.ADD: "{0} + {1}",
     Function.SUBTRACT: "{0} - {1}",
@@ -176,11 +178,11 @@ class TritonPrinter(Printer):
         self.write(f'tl.inline_asm_elementwise("{assembly}", "=r,r", [{number}], tl.int32, False, 1)')
 
     def prefetch(self, start: scalars.Load, size_bytes: int) -> None:
-        """Have one thread start to bring a run of memory into the second-level cache. Needs sm_90."""
+        """Have one thread start to bring a run of memory, or its start, into the second-level cache. Needs sm_90."""
         pointer, _ = self._access(start)
         assembly = (
             "{ .reg .pred first; mov.u32 $0, %tid.x; setp.eq.u32 first, $0, 0; "
-            f"@first cp.async.bulk.prefetch.L2.global [$1], {size_bytes}; }}"
+            f"@first cp.async.bulk.prefetch.L2.global [$1], {min(size_bytes, _MOST_PREFETCHED_BYTES)}; }}"
         )
         self.write(f'tl.inline_asm_elementwise("{assembly}", "=&r,l", [{pointer}], tl.int32, False, 1)')
 
