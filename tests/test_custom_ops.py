@@ -51,6 +51,9 @@ FORMULAS = {
         m.where((x > 1) & ~(x >= 1.5) | (x == 7) | (x <= 0.6), x, 0) + (x != 1).astype("float32")
     ),
     "reductions": lambda m, x: (x - x.mean(1, keepdims=True)).max(0) + x.sum((0, 1)) / x.shape[0],
+    "sizes first": lambda m, x: x.shape[0] * x + (x.shape[0] - x) + m.where(x.shape[0] == x, 1, x.shape[0] + x),
+    "masks first": lambda m, x: m.where(True & (np.array([True, False] * 2) | (x > 1)), x, 0),
+    "a size as a tensor": lambda m, x: x * (np.array if m is np else m.constant)(x.shape[0], "float32") ** 0.5,
     "views and products": lambda m, x: (x.reshape((-1, 2)) @ X[:2]).reshape((x.shape[0], 2, 4)).transpose((2, 0, 1)),
 }
 

@@ -95,7 +95,8 @@ class Tensor:
     __matmul__, __rmatmul__ = _binary(products.matmul), _binary(products.matmul, swapped=True)
     __lt__, __gt__ = _binary(arithmetic.less), _binary(arithmetic.less, swapped=True)
     __le__, __ge__ = _binary(arithmetic.less_equal), _binary(arithmetic.less_equal, swapped=True)
-    __and__, __or__ = _binary(arithmetic.both), _binary(arithmetic.either)
+    __and__ = __rand__ = _binary(arithmetic.both)
+    __or__ = __ror__ = _binary(arithmetic.either)
 
     def __eq__(self, other: object) -> Tensor:  # type: ignore[override]
         return _apply(arithmetic.equal, self, other)
@@ -121,12 +122,16 @@ class Tensor:
         return f"Tensor({self._value})"
 
 
+def _has_sizes(given: object) -> bool:
+    return any(isinstance(item, sizes.Expr) for item in (given if isinstance(given, list | tuple) else [given]))
+
+
 def _value_of(given: Any) -> Value:
     if isinstance(given, Tensor):
         return given._value
     if isinstance(given, sizes.Expr):
         return core.size_scalar(given)
-    if isinstance(given, list | tuple) and any(isinstance(item, sizes.Expr) for item in given):
+    if _has_sizes(given):
         return core.size_vector(list(map(custom.as_size, given)))
     array = np.array(given)
     is_python_float = array.dtype == np.float64 and not isinstance(given, np.ndarray | np.generic)
@@ -151,7 +156,9 @@ def _apply(function: Callable[..., Value], *operands: Any) -> Tensor:
 
 def constant(contents: Any, dtype: Any = None) -> Tensor:
     """Python's floats become float32 and its ints int64, unless `dtype` says otherwise."""
-    return Tensor(_value_of(contents if dtype is None else np.array(contents, dtype)))
+    if dtype is None:
+        return Tensor(_value_of(contents))
+    return Tensor(_value_of(contents)).astype(dtype) if _has_sizes(contents) else constant(np.array(contents, dtype))
 
 
 def node(op_type: str, *inputs: Any, outputs: int = 1, opset: int = 23, **attributes: Any) -> Any:

@@ -31,7 +31,7 @@ class Expr:
         """The parts that change inside a kernel. Without any, the host can compute the value."""
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Expr) and self.key == other.key
+        return self.key == other.key if isinstance(other, Expr) else NotImplemented
 
     def __hash__(self) -> int:
         return hash(self.key)
@@ -41,7 +41,7 @@ class Expr:
         return _with_key, (type(self), self.key), self.__getstate__()
 
     def __add__(self, other: Size) -> Size:
-        return total((self, other))
+        return total((self, other)) if isinstance(other, int | Expr) else NotImplemented
 
     __radd__ = __add__
 
@@ -49,12 +49,14 @@ class Expr:
         return self * -1
 
     def __sub__(self, other: Size) -> Size:
-        return total((self, -other))
+        return total((self, -other)) if isinstance(other, int | Expr) else NotImplemented
 
     def __rsub__(self, other: Size) -> Size:
         return total((other, -self))
 
     def __mul__(self, other: Size) -> Size:
+        if not isinstance(other, int | Expr):
+            return NotImplemented
         if isinstance(other, int) and other in (0, 1):
             return self if other else 0
         result: Terms = {}
