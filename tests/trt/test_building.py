@@ -222,6 +222,19 @@ def test_a_timing_cache_takes_a_build_to_another_folder(monkeypatch, tmp_path):
     assert builder.build_serialized_network(network, config) == plan
 
 
+def test_a_tactic_that_is_over_the_workspace_is_no_miss_in_the_timing_cache():
+    builder, network, config = start()
+    x = network.add_input("x", trt.float32, (1, 64, 28, 28))
+    network.mark_output(network.add_convolution_nd(x, 64, (3, 3), np.ones((64, 64, 3, 3), "f4")).get_output(0))
+    config.builder_optimization_level = 1
+    config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, 1024)
+    config.set_timing_cache(config.create_timing_cache(b""), ignore_mismatch=False)
+    plan = builder.build_serialized_network(network, config)
+    config.set_flag(trt.BuilderFlag.ERROR_ON_TIMING_CACHE_MISS)
+    assert plan is not None
+    assert builder.build_serialized_network(network, config) == plan
+
+
 def test_timing_caches_of_version_1_and_of_others():
     builder, _, config = start()
     sample = (FORMATS / "timings-version-1.json").read_bytes()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 
 from tensorkiln.ir.steps import Call, Routine
@@ -22,7 +23,7 @@ def by_estimates(tuner: Tuner, routines: Sequence[Routine]) -> list[Routine]:
 
     wanted = [_best(routine, offered_chains(tuner, routine), estimate_us) for routine in routines]
     calls = {own.call.kernel: own.call for chosen in wanted for own in chosen}
-    tried = tuner.best_of(list(calls.values()), [_fused(tuner, call)[:1] for call in calls.values()])
+    tried = tuner.best_of(list(calls.values()), [_fused(tuner, call, 1) for call in calls.values()])
     working = {kernel for kernel, choice in zip(calls, tried, strict=True) if choice}
     return [
         chained(routine, [own for own in chosen if own.call.kernel in working])
@@ -39,7 +40,7 @@ def by_timings(tuner: Tuner, routines: Sequence[Routine]) -> tuple[list[Routine]
         [own for own in offered_chains(tuner, routine) if _is_promising(tuner, routine, own)] for routine in routines
     ]
     calls = {own.call.kernel: own.call for found in offered for own in found}
-    shortlists = [_fused(tuner, call)[: tuner.level + 1] for call in calls.values()]
+    shortlists = [_fused(tuner, call, tuner.level + 1) for call in calls.values()]
     trials = dict(zip(calls, tuner.best_of(list(calls.values()), shortlists), strict=True))
 
     def time_us(call: Call) -> float | None:
@@ -55,16 +56,16 @@ def by_timings(tuner: Tuner, routines: Sequence[Routine]) -> tuple[list[Routine]
 def offered_chains(tuner: Tuner, routine: Routine) -> list[Linkage]:
     if not tuner.backend.chains_products or _SOURCE in tuner.sources.switched_off:
         return []
-    return [own for own in linkages(routine) if _fused(tuner, own.call)]
+    return [own for own in linkages(routine) if _fused(tuner, own.call, 1)]
 
 
-def _fused(tuner: Tuner, call: Call) -> list[Candidate]:
+def _fused(tuner: Tuner, call: Call, most: int) -> list[Candidate]:
     offer = tuner.offer(call.kernel)
-    return [own for own in offer.ranked if own is not offer.plain]
+    return list(itertools.islice((own for own in offer.ranked if own is not offer.plain and tuner.fits(own)), most))
 
 
 def _estimate_us(tuner: Tuner, call: Call) -> float:
-    return tuner.offer(call.kernel).ranked[0].tactic.estimate_us()
+    return tuner.favourite(call.kernel).tactic.estimate_us()
 
 
 def _members(routine: Routine, linkage: Linkage) -> Iterator[Call]:

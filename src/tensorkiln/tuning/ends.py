@@ -45,6 +45,7 @@ class _End:
 
     call: Call = dataclasses.field(compare=False)
     kernel: Kernel
+    usual_kernel: Kernel
     is_max: bool
     usual: Choice = dataclasses.field(compare=False)
     usual_tactic: str
@@ -94,9 +95,8 @@ def _ends(call: Call, usual: Choice, given: Pair | None, movable: Sequence[Mappi
         less, more = (here, there) if is_max else (there, here)
         if call.is_timeable and 0 < _LEAST_RATIO * less <= more and (given is None or given[is_max]):
             originals = {new: old for old, new in moved.items()}
-            yield _End(
-                call, renamed(call.kernel, moved), is_max, usual, usual.tactic, given and given[is_max], originals
-            )
+            kernel, wanted = renamed(call.kernel, moved), given and given[is_max]
+            yield _End(call, kernel, call.kernel, is_max, usual, usual.tactic, wanted, originals)
 
 
 def _shortlist(tuner: Tuner, end: _End, kernel: Kernel, wanted: str | None) -> list[Candidate]:
@@ -109,7 +109,8 @@ def _shortlist(tuner: Tuner, end: _End, kernel: Kernel, wanted: str | None) -> l
             own = candidate.implementation
         except Exception:
             return False
-        return own.packings == packings and _fit(tuner, {end: own})
+        is_there = kernel is end.kernel and candidate.tactic.id == end.usual_tactic
+        return is_there or (own.packings == packings and _fit(tuner, {end: own}))
 
     if wanted is not None:
         return [own for own in ranked if own.tactic.id == wanted and can_join(own)]
@@ -177,7 +178,7 @@ def _fit(tuner: Tuner, others: Mapping[_End, Implementation]) -> bool:
     if tuner.workspace_bytes is None:
         return True
     usual = next(iter(others)).usual.runnable.implementation
-    slots = (slot for end, own in others.items() for slot in _territory(end, own.workspace)[1])
+    slots = (slot for end, own in others.items() for slot in _room(end, own.workspace))
     return usual.workspace_bytes + sum(slot.most_bytes for slot in slots) <= tuner.workspace_bytes
 
 
@@ -187,7 +188,12 @@ def _joined(usual: Choice, others: Mapping[_End, Choice]) -> Choice:
     workspace, remaining = list(implementation.workspace), sizes.total([1])
     for end, choice in others.items():
         own = choice.runnable.implementation
-        is_near, slots = _territory(end, own.workspace)
+        slots = _room(end, own.workspace)
+        if end.is_max:
+            is_below, workspace[: len(implementation.workspace)] = _up_to_border(end, implementation.workspace)
+            is_near = remaining * (1 - is_below)
+        else:
+            is_near, _ = _up_to_border(end, own.workspace)
         launches, first = renamed(own.invocations, end.originals), len(end.kernel.slots)
         invocations += [_only_if(is_near, launch.shifted(first, len(workspace))) for launch in launches]
         workspace += slots
@@ -199,19 +205,26 @@ def _joined(usual: Choice, others: Mapping[_End, Choice]) -> Choice:
     return dataclasses.replace(usual, runnable=runnable, at_min=trials.get(False), at_max=trials.get(True))
 
 
-def _territory(end: _End, workspace: Sequence[Slot]) -> tuple[Size, list[Slot]]:
-    """1 where its tactic runs and else 0, and the workspace that it needs there."""
-    volume, own_volume = _volume(end.call.kernel), sizes.typical(_volume(end.kernel))
-    border = math.isqrt(own_volume * sizes.typical(volume))
-    if end.is_max:
-        return _at_most(border + 1, volume), list(renamed(tuple(workspace), end.originals))
-    is_near, slots = _at_most(volume, border), []
+def _room(end: _End, workspace: Sequence[Slot]) -> list[Slot]:
+    """What the end's tactic needs at the sizes where it runs."""
+    return list(renamed(tuple(workspace), end.originals)) if end.is_max else _up_to_border(end, workspace)[1]
+
+
+def _up_to_border(end: _End, workspace: Sequence[Slot]) -> tuple[Size, list[Slot]]:
+    """For the tactic on the smaller side of the border between the end and opt, which has this workspace.
+
+    Returns 1 on that side and else 0, and the workspace cut down to it.
+    """
+    volume = _volume(end.usual_kernel)
+    smaller, larger = sorted(map(sizes.typical, (volume, _volume(end.kernel))))
+    border = math.isqrt(smaller * larger)
+    is_below, slots = _at_most(volume, border), []
     for slot in workspace:
         count = sizes.product(slot.shape)
-        most = sizes.typical(count) * -(-border // own_volume)
-        is_near *= _at_most(renamed(count, end.originals), most)
+        most = sizes.typical(count) * -(-border // smaller)
+        is_below *= _at_most(renamed(count, end.originals), most)
         slots.append(Slot(slot.dtype, (min(most, sizes.high(count)),)))
-    return is_near, slots
+    return is_below, slots
 
 
 def _at_most(size: Size, most: Size) -> Size:

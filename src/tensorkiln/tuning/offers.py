@@ -29,6 +29,13 @@ class Candidate:
     def implementation(self) -> Implementation:
         return self.tactic.implement()
 
+    def objection(self) -> str | None:
+        try:
+            _ = self.implementation
+        except Exception as error:
+            return f"it failed to generate code: {error!r}"
+        return None
+
     def workspace_bytes(self) -> int:
         """One whose code can't be generated needs none; it is skipped if it is ever tried."""
         try:
@@ -73,9 +80,9 @@ class Offer:
         self.ranked = sorted(self._scores, key=self._scores.__getitem__)
         self.by_id = {candidate.tactic.id: candidate for candidate in self.ranked}
 
-    def within(self, factor: float) -> list[Candidate]:
-        """Those that the cost model puts no further than this behind its favourite."""
-        return [own for own in self.ranked if self._scores[own] <= factor * self._scores[self.ranked[0]]]
+    def within(self, factor: float, leader: Candidate) -> list[Candidate]:
+        """Those that the cost model puts no further than this behind the leader."""
+        return [own for own in self.ranked if self._scores[own] <= factor * self._scores[leader]]
 
 
 @dataclass(frozen=True)

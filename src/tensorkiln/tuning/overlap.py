@@ -49,7 +49,7 @@ def with_best_overlap(program: Program, assembled: Assembled, backend: Backend, 
         job = Job(_savings_us, (backend, program, groups, assembled.modules, assembled.weights.size), _DEADLINE_S)
         ((_, savings),) = timer.run([job])
         if isinstance(savings, Failure):
-            log.debug("Launches don't overlap, as the whole engine could not be timed: %s", savings.reason)
+            log.warning("The engine may be slower, as its launches don't overlap. When timed whole, %s", savings.reason)
             return program
         for key, saving in zip(keys, savings, strict=True):
             cache.keep_verdict(key, Verdict(saving))

@@ -76,16 +76,6 @@ class _Contest:
         return [candidate for candidate in self.entered if not candidate.failure]
 
 
-def _objection(candidate: Candidate, limit_bytes: int | None) -> str | None:
-    try:
-        needed = candidate.implementation.workspace_bytes
-    except Exception as error:
-        return f"it failed to generate code: {error!r}"
-    if limit_bytes is not None and needed > limit_bytes:
-        return f"it needs {needed:,} bytes of workspace, over the limit of {limit_bytes:,}"
-    return None
-
-
 class Tuner:
     """A context manager, which stops its worker processes at the end. Until then it remembers every kernel."""
 
@@ -123,6 +113,15 @@ class Tuner:
             self._offers[kernel] = Offer(self.backend.tactics(kernel), self.sources.switched_off)
         return self._offers[kernel]
 
+    def fits(self, candidate: Candidate) -> bool:
+        """Under a limit, finding out generates its code."""
+        return self.workspace_bytes is None or candidate.workspace_bytes() <= self.workspace_bytes
+
+    def favourite(self, kernel: Kernel) -> Candidate:
+        """The cost model's, of those that fit in the workspace."""
+        offer = self.offer(kernel)
+        return next(filter(self.fits, offer.ranked), offer.plain)
+
     def tune(self, calls: Sequence[Call], picks: Picks | None = None) -> Tuned:
         shortlists = [()] * len(calls) if picks is None else picks.shortlists
         keys = [(call.kernel, shortlist) for call, shortlist in zip(calls, shortlists, strict=True)]
@@ -152,8 +151,9 @@ class Tuner:
 
     def _contest(self, call: Call, shortlist: Sequence[Candidate], picks: Picks | None) -> _Contest:
         offer, name = self.offer(call.kernel), title(call.kind, call.layers)
-        waiting, picks = (list(shortlist), picks) if shortlist else (offer.within(_HOPELESS), None)
-        return _Contest(call.kernel, name, self.measures and call.is_timeable, offer.plain, waiting, picks)
+        waiting = list(shortlist) or offer.within(_HOPELESS, self.favourite(call.kernel))
+        is_timed = self.measures and call.is_timeable
+        return _Contest(call.kernel, name, is_timed, offer.plain, waiting, picks if shortlist else None)
 
     def _decide(self, contests: Sequence[_Contest]) -> list[Choice]:
         for attempt in itertools.count():
@@ -171,7 +171,7 @@ class Tuner:
             candidate
             for contest in contests
             for candidate in contest.entered
-            if candidate is not contest.plain and self._fits(candidate)
+            if candidate is not contest.plain and self.fits(candidate)
         )
         return choices
 
@@ -185,18 +185,21 @@ class Tuner:
             wanted = 0
         entered: list[Candidate] = []
         while contest.waiting and len(entered) < wanted:
-            candidate = contest.waiting.pop(0)
-            self._admit(contest, candidate)
+            candidate = self._admit(contest, contest.waiting.pop(0))
             if not candidate.objected:
                 entered.append(candidate)
         if entered:
             return entered
+        if not self.fits(contest.plain):
+            raise BuildError(
+                f"No tactic that was tried for {contest.name} can be used. Its plain one can't either, as "
+                f"{self._excess(contest.plain)}. Raise --workspace, or build with --tactic-sources=-chains."
+            )
         if contest.picks is not None:
             self._give_up_picks(contest, contest.picks)
         if contest.plain in contest.entered:
             return []
-        self._admit(contest, contest.plain)
-        return [contest.plain]
+        return [self._admit(contest, contest.plain)]
 
     def _give_up_picks(self, contest: _Contest, picks: Picks) -> None:
         first = contest.entered[0]
@@ -207,18 +210,23 @@ class Tuner:
         log.warning("%s, so it uses the plain one. %s", failed, cause)
         contest.picks = None
 
-    def _admit(self, contest: _Contest, candidate: Candidate, *, known_to_fit: bool = False) -> None:
+    def _admit(self, contest: _Contest, candidate: Candidate, *, known_to_fit: bool = False) -> Candidate:
         """Look the tactic up, and object to it if its code shows cause. A known one's code is not made for nothing."""
-        contest.entered.append(candidate)
-        if candidate.verdict is None:
+        if not (known_to_fit or self.fits(candidate)):
+            # A copy, as the tactic may yet fit in a contest for an end of a profile.
+            candidate = Candidate(candidate.tactic, Verdict(failure=self._excess(candidate)), objected=True)
+        elif candidate.verdict is None:
             known = self.cache.verdict(self._key(contest, candidate)) if contest.is_timed else None
-            limit = None if known_to_fit else self.workspace_bytes
-            objection = _objection(candidate, limit) if known is None or limit is not None else None
+            objection = None if known else candidate.objection()
             candidate.verdict = Verdict(failure=objection) if objection else known
-            candidate.objected, candidate.cached = bool(objection), known is not None and not objection
+            candidate.objected, candidate.cached = bool(objection), known is not None
+        contest.entered.append(candidate)
+        return candidate
 
-    def _fits(self, candidate: Candidate) -> bool:
-        return self.workspace_bytes is None or candidate.workspace_bytes() <= self.workspace_bytes
+    def _excess(self, candidate: Candidate) -> str:
+        return (
+            f"it needs {candidate.workspace_bytes():,} bytes of workspace, over the limit of {self.workspace_bytes:,}"
+        )
 
     def _key(self, contest: _Contest, candidate: Candidate) -> str:
         """Everything that a verdict depends on."""
