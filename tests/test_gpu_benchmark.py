@@ -5,7 +5,7 @@ import xml.etree.ElementTree as ET
 
 import pytest
 
-from benchmarks.gpu import chart, tables
+from benchmarks.gpu import chart, power, tables
 from benchmarks.gpu.jobs import Failure, Scheduler
 
 
@@ -26,6 +26,18 @@ def test_a_ratio_is_to_the_fastest_right_peer_and_a_loss_shows():
     assert "| **0.50x, slower** | 1.25x, **missed** |" in text
     assert "- vit:1: torch.compile is wrong" in text
     assert [own.text for own in ET.fromstring(chart.svg(results)) if own.get("class") == "loss"] == ["0.50x"]
+
+
+@pytest.mark.skipif(os.name == "nt", reason="The mock of nvidia-smi is a shell script.")
+@pytest.mark.parametrize(("answer", "is_told"), [("200.00, 700.00", True), ("700.00, 700.00", False), ("[N/A]", False)])
+def test_a_lowered_power_limit_is_a_problem(answer, is_told, tmp_path, monkeypatch):
+    (program := tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\necho '{answer}'\n")
+    program.chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    measured = result({"fp16": figures(1)}, {"frozen": figures(2)})
+    measured["machine"] |= power.limits("0")
+    told = "- vit:1: the card was limited to 200 W, of its usual 700 W"
+    assert (told in tables.markdown({"vit:1": measured})) == is_told
 
 
 def report_in_a_turn(turns):

@@ -20,7 +20,7 @@ from tensorkiln import files, trt
 from tensorkiln.runtime.cpu import usable_cores
 from tensorkiln.runtime.device import Courier
 
-from . import kernels, networks, peers, sharing
+from . import kernels, networks, peers, power, sharing
 from .catalogue import LATER_PEERS, MODELS, PARTS, TOLERANCES, Case, Settings
 from .jobs import Turns
 from .timing import Runner, bound, host_us, median_ms, relative_error
@@ -274,4 +274,5 @@ def measure(case: Case, settings: Settings, turns: Turns) -> None:
         "cudnn": torch.backends.cudnn.version(),
     }
     for result in _MEASURES.get(case.part, model)(case, turns, settings):
-        turns.report(result | {"machine": machine, "level": settings.level})
+        limits = power.limits(str(torch.cuda.get_device_properties(DEVICE).uuid))
+        turns.report(result | {"machine": machine | limits, "level": settings.level})

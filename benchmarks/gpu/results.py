@@ -35,7 +35,9 @@ def is_complete(results: Results, case: Case, settings: Settings) -> bool:
 
 
 def problems(result: Mapping[str, Any], within: str = "") -> Iterator[str]:
-    """The contestants that failed or gave wrong values."""
+    """The contestants that failed or gave wrong values, and a card that was held back."""
+    if (machine := result.get("machine", {})).get("limit_w", 0) < machine.get("default_limit_w", 0):
+        yield "the card was limited to {limit_w:.0f} W, of its usual {default_limit_w:.0f} W".format(**machine)
     if result.get("is_right") is False:
         yield f"{within.strip()} is wrong, with an error of {result['error']:.0e}"
     yield from (f"{name} failed: {' '.join(reason.split())}" for name, reason in result.get("failures", {}).items())
