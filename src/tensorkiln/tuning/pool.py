@@ -21,6 +21,7 @@ from pathlib import Path
 from typing import Any
 
 from tensorkiln import files
+from tensorkiln.backends.cuda.triton_settings import without_triton_settings
 from tensorkiln.errors import BuildError
 
 # On Windows, Ctrl-C is noticed only between waits.
@@ -56,13 +57,12 @@ class _Worker:
             raise BuildError(
                 f"Can't make the compiler's temporary files: {files.explain(error)}. Set TMPDIR to another folder."
             ) from None
-        environment = os.environ | {
+        environment = without_triton_settings(os.environ) | {
             "PYTHONPATH": os.pathsep.join(os.path.abspath(path) for path in sys.path),  # noqa: PTH100
             "OPENBLAS_NUM_THREADS": "1",
             "PYTHONIOENCODING": "utf-8",
             **dict.fromkeys(("TMPDIR", "TMP", "TEMP"), self._folder),
         }
-        environment.pop("TRITON_INTERPRET", None)
         command = [sys.executable, "-P", "-m", "tensorkiln.tuning.worker", self._folder]
         try:
             self._process = subprocess.Popen(
