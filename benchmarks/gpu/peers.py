@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch._inductor.runtime.compile_tasks import _set_triton_ptxas_path
 from torch.fx.experimental.optimization import fuse
 
 from .jobs import Turns
@@ -73,6 +74,9 @@ def compiled(network: nn.Module, peer: str, examples: Sequence[torch.Tensor], tu
 
     It compiles without the card. A first run tunes cuDNN and torch's simple kernels, so it holds the card.
     """
+    # torch gives its own assembler only to its workers. With another one here, max-autotune would miss all that they
+    # have compiled, and compile each candidate again, one at a time.
+    _set_triton_ptxas_path()
     is_tuning = True
     with turns.card():  # A network that keeps something from its first run would be compiled twice.
         network(examples[0])

@@ -73,11 +73,7 @@ def stop_our_workers() -> None:
 def share_torchs_tuner(turns: Turns, workers: int, niceness: int) -> None:
     from torch._inductor import async_compile, config
     from torch._inductor.runtime.benchmarking import benchmarker
-    from torch._inductor.runtime.compile_tasks import _set_triton_ptxas_path
 
-    # torch gives its own assembler only to its workers. With another one here, max-autotune would miss all that they
-    # have compiled, and compile each candidate again, one at a time.
-    _set_triton_ptxas_path()
     config.compile_threads = workers
     _gently(niceness, async_compile.AsyncCompile.warm_pool)
     held = holding_card(turns, benchmarker.benchmark_gpu)
