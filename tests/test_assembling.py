@@ -6,8 +6,7 @@ import os
 import numpy as np
 import pytest
 
-from tensorkiln.backends.base import Choices, Source
-from tensorkiln.backends.cuda.backend import CudaBackend
+from tensorkiln.backends.base import Source
 from tensorkiln.backends.cuda.triton_compiler import compile_triton
 from tensorkiln.backends.cuda.triton_settings import without_triton_settings
 from tensorkiln.tuning.pool import Job, Pool
@@ -22,8 +21,7 @@ def kernel(out: "*i32"):
 
 
 def test_the_plain_tactic_compiles_for_a_block_with_megabytes_of_weights(monkeypatch):
-    offer = CudaBackend.tactics
-    monkeypatch.setattr(CudaBackend, "tactics", lambda *call: Choices(offer(*call).plain))
+    targets.pick_tactics(monkeypatch, lambda tactics: tactics[0])
     net, depth = Net(), 1 << 16
     model = net.model(net.MatMul(net.input(1, depth, dtype=np.float16), net.weights(depth, 16, dtype=np.float16)))
     (kernel,) = targets.build_on("sm_90", model, precision="fp16").inspect()["kernels"]
