@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 
 import tensorkiln as tk
 from tensorkiln.plan import memory
-from tensorkiln.plan.archive import read_engine
+from tensorkiln.plan.archive import check_destination, read_engine
 from tensorkiln.plan.schema import FORMAT_VERSION
 from tests.support import targets
 from tests.support.fake_driver import FakeDriver
@@ -125,6 +125,25 @@ def test_saving_writes_through_a_link_and_keeps_permissions(engine, path):
     link.symlink_to(path)
     engine.save(link)
     assert (link.is_symlink(), path.read_bytes(), path.stat().st_mode & 0o777) == (True, contents, 0o640)
+
+
+def test_a_loop_of_links_is_refused_before_a_build(tmp_path):
+    (tmp_path / "one").symlink_to(tmp_path / "other")
+    (tmp_path / "other").symlink_to(tmp_path / "one")
+    with pytest.raises(tk.EngineError, match="its links form a loop"):
+        check_destination(tmp_path / "one")
+
+
+@pytest.mark.skipif(not hasattr(os, "geteuid"), reason="there are no sticky folders")
+def test_anothers_file_in_a_sticky_folder_is_refused_before_a_build(path, monkeypatch):
+    path.parent.chmod(0o1777)
+    check_destination(path)
+    monkeypatch.setattr(os, "geteuid", lambda: path.stat().st_uid + 1)
+    check_destination(path.with_name("new"))
+    with pytest.raises(tk.EngineError, match="another user's"):
+        check_destination(path)
+    path.parent.chmod(0o777)
+    check_destination(path)
 
 
 @settings(derandomize=True, database=None)

@@ -145,9 +145,21 @@ def _resolve(path: PathLike) -> Path:
         raise IsADirectoryError(errno.EISDIR, "it is a folder")
     if not target.parent.is_dir():
         raise FileNotFoundError(errno.ENOENT, "its folder does not exist")
+    if target.is_symlink():
+        raise OSError(errno.ELOOP, "its links form a loop")
     if target.exists() and not target.is_file():
         raise OSError(errno.EINVAL, "it is not a regular file")
+    if _is_kept_for_its_owner(target):
+        raise PermissionError(errno.EPERM, "it is another user's, in a folder where only they may replace it")
     return target
+
+
+def _is_kept_for_its_owner(target: Path) -> bool:
+    """As in /tmp, where making a new file succeeds and only the rename fails."""
+    if sys.platform == "win32" or not target.exists():
+        return False
+    folder = target.parent.stat()
+    return bool(folder.st_mode & stat.S_ISVTX) and os.geteuid() not in (0, folder.st_uid, target.stat().st_uid)
 
 
 def _temporary_beside(target: Path) -> Path:
