@@ -7,6 +7,8 @@ import numpy as np
 import pytest
 
 from tensorkiln.backends.base import Source
+from tensorkiln.backends.cuda.backend import CudaBackend
+from tensorkiln.backends.cuda.gpus import GPUS
 from tensorkiln.backends.cuda.triton_compiler import compile_triton
 from tensorkiln.backends.cuda.triton_settings import without_triton_settings
 from tensorkiln.tuning.pool import Job, Pool
@@ -18,6 +20,13 @@ UNKNOWN_INSTRUCTION = """
 def kernel(out: "*i32"):
     tl.store(out, tl.inline_asm_elementwise("conjure.b32 $0;", "=r", [], tl.int32, False, 1))
 """
+
+
+def assembler(path, release, shell="/bin/sh"):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(f"#!{shell}\necho 'Cuda compilation tools, release {release}'\n")
+    path.chmod(0o755)
+    return str(path)
 
 
 def test_the_plain_tactic_compiles_for_a_block_with_megabytes_of_weights(monkeypatch):
@@ -44,18 +53,30 @@ def test_tritons_environment_variables_leave_the_engine_as_it_is(monkeypatch, tm
         return (tmp_path / "engine").read_bytes()
 
     usual = built("usual")
-    (other := tmp_path / "ptxas").write_text("#!/bin/sh\necho 'Cuda compilation tools, release 13.0'\n")
-    other.chmod(0o755)
-    monkeypatch.setenv("TRITON_PTXAS_PATH", str(other))
+    monkeypatch.setenv("TRITON_PTXAS_PATH", assembler(tmp_path / "ptxas", "13.0"))
     monkeypatch.setenv("TRITON_OVERRIDE_ARCH", "sm80")
     for name in ("TRITON_INTERPRET", "TRITON_DEBUG", "DISABLE_MMA_V3", "DISABLE_PTXAS_OPT"):
         monkeypatch.setenv(name, "1")
     assert built("with settings") == usual
 
 
-def test_a_triton_with_no_assembler_keeps_the_path_to_one(monkeypatch, tmp_path):
+@pytest.mark.skipif(os.name == "nt", reason="The other assemblers are shell scripts.")
+@pytest.mark.parametrize("own", ["missing", "unable to run"])
+def test_an_assembler_in_place_of_tritons_is_in_the_keys_and_the_requirements(own, monkeypatch, tmp_path):
+    def marks():
+        backend = CudaBackend(GPUS[90])
+        return backend.compiler_id, backend.target.driver_version
+
+    usual = marks()
     (tmp_path / "triton").mkdir()
     (tmp_path / "triton" / "__init__.py").touch()
+    if own == "unable to run":
+        assembler(tmp_path / "triton/backends/nvidia/bin/ptxas", "12.8", shell="/absent")
     monkeypatch.syspath_prepend(tmp_path)
-    kept = {"TRITON_PTXAS_PATH": "/opt/cuda/bin/ptxas", "CUDA_VISIBLE_DEVICES": "1"}
+    kept = {"TRITON_PTXAS_PATH": "/opt/cuda/bin/ptxas", "TRITON_BACKENDS_IN_TREE": "1", "CUDA_VISIBLE_DEVICES": "1"}
     assert without_triton_settings(kept | {"TRITON_DEBUG": "1"}) == kept
+    monkeypatch.setenv("TRITON_PTXAS_PATH", assembler(tmp_path / "older", "12.9"))
+    older = marks()
+    monkeypatch.setenv("TRITON_PTXAS_PATH", assembler(tmp_path / "newer", "13.0"))
+    ids, drivers = zip(usual, older, marks(), strict=True)
+    assert (len(set(ids)), drivers) == (3, (usual[1], usual[1], 13000))

@@ -132,9 +132,10 @@ def _host_backend() -> Backend:
 def _card_backend(ordinal: int) -> Backend:
     card = driver.find_card(ordinal)
     gpu = dataclasses.replace(_gpu(card.capability), processors=card.processors)
-    driver.require_version(gpu.driver_version)
+    backend = CudaBackend(gpu, card)
+    driver.require_version(backend.target.driver_version)
     require_triton()
-    return CudaBackend(gpu, card)
+    return backend
 
 
 def _gpu(capability: int) -> Gpu:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -18,6 +19,7 @@ from tensorkiln.backends.cuda.specialised import specialised_tactics
 from tensorkiln.backends.cuda.specialised_attention import specialised_attention_tactics
 from tensorkiln.backends.cuda.specialised_chains import specialised_chain_tactics
 from tensorkiln.backends.cuda.stems import stem_tactics
+from tensorkiln.backends.cuda.triton_settings import outside_assembler
 from tensorkiln.dtypes import DType
 from tensorkiln.ir.kernels import AttentionKernel, Chain, Contraction, Joint, Kernel, LoopKernel, Pooled
 from tensorkiln.ir.primitives import Arithmetic
@@ -37,11 +39,17 @@ class CudaBackend(Backend):
 
     @property
     def target(self) -> Target:
-        return Target("cuda", f"sm_{self.gpu.capability}", driver_version=self.gpu.driver_version)
+        major, _ = self._outside_assembler or (0, 0)
+        return Target("cuda", f"sm_{self.gpu.capability}", driver_version=max(self.gpu.driver_version, 1000 * major))
 
     @property
     def compiler_id(self) -> str:
-        return f"triton {TRITON_VERSION} for sm_{self.gpu.capability}, {triton_compiler.rewriting_id()}"
+        assembler = f", ptxas {self._outside_assembler}" if self._outside_assembler else ""
+        return f"triton {TRITON_VERSION} for sm_{self.gpu.capability}, {triton_compiler.rewriting_id()}{assembler}"
+
+    @functools.cached_property
+    def _outside_assembler(self) -> tuple[int, int] | None:
+        return outside_assembler(self.gpu.capability)
 
     @property
     def device_id(self) -> str | None:

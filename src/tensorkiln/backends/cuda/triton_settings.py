@@ -6,33 +6,57 @@ torch.compile itself sets one, to an assembler whose code may need a newer drive
 
 from __future__ import annotations
 
+import functools
 import importlib.machinery
+import os
 import re
+import subprocess
 from collections.abc import Mapping
 from pathlib import Path
 
 _SETTING = re.compile(
     r"(TRITON|MLIR|LLVM|NVPTX|PTXAS)_.*|DISABLE_(LLVM_OPT|PTXAS_OPT|MMA_V\d)|ALLOW_LHS_TMEM_.*|USE_IR_LOC"
 )
-_BUNDLED = {
-    "TRITON_PTXAS_PATH": "bin/ptxas",
-    "TRITON_PTXAS_BLACKWELL_PATH": "bin/ptxas-blackwell",
-    "TRITON_LIBDEVICE_PATH": "lib/libdevice.10.bc",
-}
+_ASSEMBLERS = {"TRITON_PTXAS_PATH": "ptxas", "TRITON_PTXAS_BLACKWELL_PATH": "ptxas-blackwell"}
 
 
 def without_triton_settings(environment: Mapping[str, str]) -> dict[str, str]:
-    """A tool's path stays where Triton was packaged without that tool."""
-    return {
-        name: value
-        for name, value in environment.items()
-        if not _SETTING.fullmatch(name) or (name in _BUNDLED and not _is_bundled(_BUNDLED[name]))
-    }
+    """A tool's path stays where Triton's own is missing or can't run."""
+    return {name: value for name, value in environment.items() if not _SETTING.fullmatch(name) or _is_needed(name)}
 
 
-def _is_bundled(tool: str) -> bool:
+def outside_assembler(capability: int) -> tuple[int, int] | None:
+    """The CUDA release of the assembler that takes the place of Triton's own, if one does."""
+    name = "TRITON_PTXAS_BLACKWELL_PATH" if capability >= 100 else "TRITON_PTXAS_PATH"
+    if not _is_needed(name):
+        return None
+    # Packages without an assembler, such as conda's, look for one on the PATH.
+    return _release(os.environ.get(name, _ASSEMBLERS[name])) or _release("ptxas")
+
+
+def _is_needed(name: str) -> bool:
+    if name in _ASSEMBLERS:
+        folder = _own_tools()
+        return folder is None or _release(str(folder / "bin" / _ASSEMBLERS[name])) is None
+    if name == "TRITON_LIBDEVICE_PATH":
+        folder = _own_tools()
+        return folder is None or not (folder / "lib" / "libdevice.10.bc").exists()
+    return name == "TRITON_BACKENDS_IN_TREE"
+
+
+def _own_tools() -> Path | None:
     spec = importlib.machinery.PathFinder.find_spec("triton")
-    if spec is None or spec.origin is None:
-        return False
-    folder = Path(spec.origin).parent / "backends" / "nvidia"
-    return (folder / tool).exists() or (folder / f"{tool}.exe").exists()
+    return None if spec is None or spec.origin is None else Path(spec.origin).parent / "backends" / "nvidia"
+
+
+@functools.cache
+def _release(assembler: str) -> tuple[int, int] | None:
+    """Windows adds the .exe itself."""
+    try:
+        printed = subprocess.check_output(
+            [assembler, "--version"], stderr=subprocess.STDOUT, creationflags=getattr(subprocess, "CREATE_NO_WINDOW", 0)
+        )
+    except (OSError, subprocess.CalledProcessError):
+        return None
+    found = re.search(rb"release (\d+)\.(\d+)", printed)
+    return (int(found[1]), int(found[2])) if found else None
