@@ -1,6 +1,8 @@
 """The parts of `python -m benchmarks.gpu` that need no GPU: its scheduler, and its reports."""
 
+import functools
 import os
+import time
 import xml.etree.ElementTree as ET
 
 import pytest
@@ -54,3 +56,30 @@ def die_in_a_turn(turns):
 def test_a_job_that_dies_with_the_machine_leaves_it_to_the_others():
     heard = dict(Scheduler({"dies": die_in_a_turn, "lives": report_in_a_turn}, places=2).run(60))
     assert heard == {"dies": Failure("Its process died, with exit code 3."), "lives": "timed"}
+
+
+def wait_for(path):
+    while not path.exists():
+        time.sleep(0.01)
+
+
+def lend(folder, turns):
+    with turns.lending_card(), turns.card():
+        with turns.lending_card():
+            (folder / "lent").touch()
+            wait_for(folder / "taken")
+        turns.report((folder / "returned").exists())
+
+
+def borrow(folder, turns):
+    wait_for(folder / "lent")
+    with turns.card():
+        (folder / "taken").touch()
+        time.sleep(0.2)
+        (folder / "returned").touch()
+
+
+@pytest.mark.skipif(not hasattr(os, "killpg"), reason="Jobs are stopped by their process groups.")
+def test_a_job_that_lends_the_card_waits_to_have_it_back(tmp_path):
+    works = {work.__name__: functools.partial(work, tmp_path) for work in (lend, borrow)}
+    assert dict(Scheduler(works, places=2).run(60)) == {"lend": True}

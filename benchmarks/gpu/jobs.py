@@ -27,7 +27,7 @@ class Turns:
     def __init__(self, line: connection.Connection) -> None:
         self._line = line
         self._lock = threading.RLock()
-        self._is_held = False
+        self._held: tuple[str, int] | None = None
 
     def card(self) -> contextlib.AbstractContextManager[None]:
         return self._turn("card")
@@ -35,27 +35,41 @@ class Turns:
     def machine(self) -> contextlib.AbstractContextManager[None]:
         return self._turn("machine")
 
+    @contextlib.contextmanager
+    def lending_card(self) -> Iterator[None]:
+        """If this thread has a turn on the card, other jobs may have theirs meanwhile."""
+        if self._held != ("card", threading.get_ident()):
+            yield
+            return
+        self._line.send(("release", None))
+        try:
+            yield
+        finally:
+            self._wait_for("card")
+
     def step_aside(self) -> None:
         """Give up this job's place until no other is waiting to start, or has stepped aside before it."""
-        self._line.send(("aside", None))
-        self._line.recv()
+        self._wait_for("aside")
 
     def report(self, result: Any) -> None:
         self._line.send(("result", result))
 
+    def _wait_for(self, kind: str) -> None:
+        self._line.send((kind, None))
+        self._line.recv()
+
     @contextlib.contextmanager
     def _turn(self, kind: str) -> Iterator[None]:
         with self._lock:
-            if self._is_held:
+            if self._held:
                 yield
                 return
-            self._line.send((kind, None))
-            self._line.recv()
-            self._is_held = True
+            self._wait_for(kind)
+            self._held = (kind, threading.get_ident())
             try:
                 yield
             finally:
-                self._is_held = False
+                self._held = None
                 self._line.send(("release", None))
 
 

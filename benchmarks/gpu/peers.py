@@ -17,7 +17,11 @@ from .timing import Runner, in_cuda_graph
 Function = Callable[[torch.Tensor], torch.Tensor]
 
 # Freezing the weights lets torch.compile join and fold them, but does not always make it faster.
-_OPTIONS = {"torch.compile": {}, "frozen": {"freezing": True}, "max-autotune": {"freezing": True, "max_autotune": True}}
+_OPTIONS = {
+    "torch.compile": {},
+    "frozen": {"freezing": True},
+    "max-autotune": {"freezing": True, **torch._inductor.list_mode_options("max-autotune-no-cudagraphs")},
+}
 
 
 class _Bert(nn.Module):

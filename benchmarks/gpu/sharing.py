@@ -73,6 +73,7 @@ def stop_our_workers() -> None:
 def share_torchs_tuner(turns: Turns, workers: int, niceness: int) -> None:
     from torch._inductor import async_compile, config
     from torch._inductor.runtime.benchmarking import benchmarker
+    from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 
     config.compile_threads = workers
     _gently(niceness, async_compile.AsyncCompile.warm_pool)
@@ -83,3 +84,6 @@ def share_torchs_tuner(turns: Turns, workers: int, niceness: int) -> None:
         return held(_callable, *arguments, **named)
 
     mock.patch.object(benchmarker, "benchmark_gpu", loaded_first).start()
+    # Coordinate descent compiles in the middle of a first run.
+    lending = turns.lending_card()(CachingAutotuner._precompile_config)
+    mock.patch.object(CachingAutotuner, "_precompile_config", lending).start()
