@@ -23,6 +23,13 @@ IMAGES = NET.sample((16, 3, 12, 12))
 real_devices = pytest.mark.parametrize("device", ["cpu", targets.CARD])
 
 
+@pytest.fixture(params=["cpu", targets.CARD])
+def measured_device(request, worker_id):
+    if request.param == "cuda" and worker_id != "master":
+        pytest.skip("the card's memory counts other tests' too, so run it with -n0")
+    return request.param
+
+
 def sequence_engine(device):
     """It takes 1,600 shapes, and has a size that depends on the data."""
     net = Net()
@@ -44,25 +51,23 @@ def test_eight_threads_with_changing_shapes_get_the_answers_of_one(device):
             assert_matches(got, wanted, 0)
 
 
-@real_devices
-def test_memory_is_flat_over_100_000_runs(device):
+def test_memory_is_flat_over_100_000_runs(measured_device):
     net = Net()
-    engine = targets.build_on(device, net.model(net.Relu(net.input(4))))
+    engine = targets.build_on(measured_device, net.model(net.Relu(net.input(4))))
     (inputs,) = net.feeds()
-    assert growth_bytes(lambda _: engine.run(inputs), 100_000, device) < FLAT_BYTES
+    assert growth_bytes(lambda _: engine.run(inputs), 100_000, measured_device) < FLAT_BYTES
 
 
-@real_devices
-def test_memory_is_flat_over_1000_shapes(device):
-    engine, feeds = sequence_engine(device), sequences(1200)
-    assert growth_bytes(lambda turn: engine.run(feeds[turn]), 1000, device) < FLAT_BYTES
+def test_memory_is_flat_over_1000_shapes(measured_device):
+    engine, feeds = sequence_engine(measured_device), sequences(1200)
+    assert growth_bytes(lambda turn: engine.run(feeds[turn]), 1000, measured_device) < FLAT_BYTES
 
 
-@real_devices
-def test_memory_and_threads_are_flat_over_200_loads(device, tmp_path):
-    targets.build_on(device, MODEL, shapes=NET.profile).save(tmp_path / "engine")
+def test_memory_and_threads_are_flat_over_200_loads(measured_device, tmp_path):
+    targets.build_on(measured_device, MODEL, shapes=NET.profile).save(tmp_path / "engine")
     before = set(threading.enumerate())
-    assert growth_bytes(lambda _: tk.load(tmp_path / "engine").run({"image": IMAGES}), 200, device) < FLAT_BYTES
+    growth = growth_bytes(lambda _: tk.load(tmp_path / "engine").run({"image": IMAGES}), 200, measured_device)
+    assert growth < FLAT_BYTES
     for thread in set(threading.enumerate()) - before:
         thread.join(10)
         assert not thread.is_alive()
