@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import sys
 
 import numpy as np
 import pytest
@@ -10,7 +11,7 @@ from tensorkiln.backends.base import Source
 from tensorkiln.backends.cuda.backend import CudaBackend
 from tensorkiln.backends.cuda.gpus import GPUS
 from tensorkiln.backends.cuda.triton_compiler import compile_triton
-from tensorkiln.backends.cuda.triton_settings import without_triton_settings
+from tensorkiln.backends.cuda.triton_settings import outside_assembler, without_triton_settings
 from tensorkiln.tuning.pool import Job, Pool
 from tests.support import targets
 from tests.support.onnx_models import Net
@@ -80,3 +81,21 @@ def test_an_assembler_in_place_of_tritons_is_in_the_keys_and_the_requirements(ow
     monkeypatch.setenv("TRITON_PTXAS_PATH", assembler(tmp_path / "newer", "13.0"))
     ids, drivers = zip(usual, older, marks(), strict=True)
     assert (len(set(ids)), drivers) == (3, (usual[1], usual[1], 13000))
+
+
+@pytest.mark.skipif(os.name == "nt", reason="The assemblers are shell scripts.")
+def test_on_windows_tritons_one_assembler_serves_every_gpu(monkeypatch, tmp_path):
+    assembler(tmp_path / "triton/backends/nvidia/bin/ptxas.exe", "12.8")
+    (tmp_path / "triton" / "__init__.py").touch()
+    other = assembler(tmp_path / "toolkit" / "ptxas", "13.0")
+    monkeypatch.setenv("TRITON_PTXAS_BLACKWELL_PATH", other)
+    monkeypatch.setenv("TRITON_PTXAS.EXE_PATH", other)
+    monkeypatch.setattr(sys, "platform", "win32")
+    monkeypatch.syspath_prepend(tmp_path)
+    assert (outside_assembler(90), outside_assembler(120)) == (None, None)
+    assert "TRITON_PTXAS.EXE_PATH" not in without_triton_settings(os.environ)
+    (tmp_path / "toolkit" / "triton").mkdir()
+    (tmp_path / "toolkit" / "triton" / "__init__.py").touch()
+    monkeypatch.syspath_prepend(tmp_path / "toolkit")
+    assert (outside_assembler(90), outside_assembler(120)) == ((13, 0), (13, 0))
+    assert "TRITON_PTXAS.EXE_PATH" in without_triton_settings(os.environ)

@@ -11,13 +11,14 @@ import importlib.machinery
 import os
 import re
 import subprocess
+import sys
 from collections.abc import Mapping
 from pathlib import Path
 
 _SETTING = re.compile(
     r"(TRITON|MLIR|LLVM|NVPTX|PTXAS)_.*|DISABLE_(LLVM_OPT|PTXAS_OPT|MMA_V\d)|ALLOW_LHS_TMEM_.*|USE_IR_LOC"
 )
-_ASSEMBLERS = {"TRITON_PTXAS_PATH": "ptxas", "TRITON_PTXAS_BLACKWELL_PATH": "ptxas-blackwell"}
+_BLACKWELL = 100
 
 
 def without_triton_settings(environment: Mapping[str, str]) -> dict[str, str]:
@@ -27,17 +28,26 @@ def without_triton_settings(environment: Mapping[str, str]) -> dict[str, str]:
 
 def outside_assembler(capability: int) -> tuple[int, int] | None:
     """The CUDA release of the assembler that takes the place of Triton's own, if one does."""
-    name = "TRITON_PTXAS_BLACKWELL_PATH" if capability >= 100 else "TRITON_PTXAS_PATH"
+    name, assembler = _assembler(capability)
     if not _is_needed(name):
         return None
     # Packages without an assembler, such as conda's, look for one on the PATH.
-    return _release(os.environ.get(name, _ASSEMBLERS[name])) or _release("ptxas")
+    return _release(os.environ.get(name, assembler)) or _release("ptxas")
+
+
+def _assembler(capability: int) -> tuple[str, str]:
+    """The variable that Triton reads, and its own file."""
+    if sys.platform == "win32":
+        return "TRITON_PTXAS.EXE_PATH", "ptxas.exe"
+    if capability >= _BLACKWELL:
+        return "TRITON_PTXAS_BLACKWELL_PATH", "ptxas-blackwell"
+    return "TRITON_PTXAS_PATH", "ptxas"
 
 
 def _is_needed(name: str) -> bool:
-    if name in _ASSEMBLERS:
+    if assembler := dict(map(_assembler, (0, _BLACKWELL))).get(name):
         folder = _own_tools()
-        return folder is None or _release(str(folder / "bin" / _ASSEMBLERS[name])) is None
+        return folder is None or _release(str(folder / "bin" / assembler)) is None
     if name == "TRITON_LIBDEVICE_PATH":
         folder = _own_tools()
         return folder is None or not (folder / "lib" / "libdevice.10.bc").exists()
@@ -51,7 +61,6 @@ def _own_tools() -> Path | None:
 
 @functools.cache
 def _release(assembler: str) -> tuple[int, int] | None:
-    """Windows adds the .exe itself."""
     try:
         printed = subprocess.check_output(
             [assembler, "--version"], stderr=subprocess.STDOUT, creationflags=getattr(subprocess, "CREATE_NO_WINDOW", 0)
