@@ -30,11 +30,11 @@ def folder(tmp_path):
     return tmp_path
 
 
-def start(folder, *arguments):
-    """As the leader of a session, which its workers inherit."""
+def start(folder, *arguments, hangups="default"):
+    """As the leader of a session, which its workers inherit, and alike whether or not the tests run under nohup."""
     environment = os.environ | {"TMPDIR": str(folder / "temporary")}
     return subprocess.Popen(
-        [sys.executable, *arguments],
+        ["env", f"--{hangups}-signal=HUP", sys.executable, *arguments],
         cwd=folder,
         env=environment,
         start_new_session=True,
@@ -91,6 +91,15 @@ def test_nor_does_one_whose_workers_get_the_signal_too(number, moment, folder):
     process.communicate()
     assert process.returncode == -number
     assert_nothing_is_left(process, folder)
+
+
+def test_under_nohup_a_build_outlives_its_terminal(folder):
+    process = start(folder, *BUILD, hangups="ignore")
+    wait_until(lambda: len(session_of(process)) > 1)
+    os.killpg(process.pid, signal.SIGHUP)
+    process.communicate()
+    assert process.returncode == 0
+    assert_right(folder / "model.engine")
 
 
 def test_a_failure_that_is_the_machines_is_not_held_against_a_tactic():
