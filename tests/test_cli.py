@@ -1,6 +1,7 @@
 """The command line, run as a user runs it."""
 
 import json
+import re
 import shlex
 import subprocess
 import sys
@@ -117,6 +118,25 @@ def test_int8_from_photos_and_then_from_the_cache(folder):
     assert "INT8 has 100%" in tensorkiln(folder, "inspect cached.engine").stdout
     budgeted = tensorkiln(folder, f"{build} -o lifted.engine --calibration in.npz --max-error 0.01")
     assert "Lifted to FP32 to hold the error budget, the most harmful first: '" in budgeted.stderr
+
+
+def test_inspect_lists_slow_kernels_and_waits_for_the_host(tmp_path):
+    net = Net()
+    x = net.input(256, 256)
+    found = net.NonZero(net.Greater(net.input(8), 0.0), name="found")
+    onnx.save(net.model(net.Sin(net.Cos(net.Erf(x)), name="slow"), net.Neg(found)), tmp_path / "m.onnx")
+    tensorkiln(tmp_path, "build m.onnx --device cpu -O1 -q")
+    _, slow, waits, _ = re.split(
+        "Far from their floors|Waits for the host|Memory", tensorkiln(tmp_path, "inspect m.engine").stdout
+    )
+    assert "slow" in slow
+    assert "found" not in slow
+    assert re.search(r"to read sizes +.*found", waits)
+    report = json.loads(tensorkiln(tmp_path, "inspect m.engine --json").stdout)
+    assert [(own["kind"], own["in_loop"], "found" in own["layers"]) for own in report["host_waits"]] == [
+        ("read", False, True)
+    ]
+    assert ["slow" in own["layers"] for own in report["kernels"] if own["far_from_floor"]] == [True]
 
 
 def test_inspect_needs_no_device(folder):

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from onnx import TensorProto
 
+import tensorkiln as tk
 from tensorkiln.backends.cuda import resident
 from tensorkiln.ir.kernels import Contraction
 from tests.support import targets
@@ -270,3 +271,36 @@ def test_attention_takes_the_largest_of_huge_scores(target):
     model = net.model(net.MatMul(weights, net.input(2, 99, 64)))
     engine, (inputs,) = targets.build_on(target, model, precision="fp16"), net.feeds()
     assert_matches(targets.run_guarded(engine, inputs), reference(model)(inputs), 2e-3)
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.float32])
+def test_causal_attention_stays_in_half_precision(dtype):
+    net = Net(opset=23)
+    model = net.model(net.Attention(*(net.input(1, 4, 512, 64, dtype=dtype) for _ in range(3)), is_causal=1))
+    kernels = tk.build(model, device="sm_86", precision="fp16").inspect()["kernels"]
+    assert [own["precision"] for own in kernels if own["work"]["multiply_adds"]] == ["fp16"]
+
+
+def rotary_angles_of_a_range(net):
+    length = net.Gather(net.Shape(net.input(("length", 1, 8, 5000))), np.int64(0))
+    positions = net.Cast(net.Unsqueeze(net.Range(np.int64(0), length, np.int64(1)), [0]), to=TensorProto.FLOAT)
+    return net.Cos(net.MatMul(net.rng.random((8, 1), np.float32), positions))
+
+
+def rotary_angles_of_given_positions(net):
+    positions = net.Cast(net.integers(2049, 5000, 1, 40), to=TensorProto.FLOAT)
+    return net.Cos(net.MatMul(net.rng.random((8, 1), np.float32), positions))
+
+
+def affine_grid(net):
+    return net.Sin(net.Mul(net.AffineGrid(net.input(2, 2, 3), np.array([2, 1, 9, 11])), 1000.0))
+
+
+@pytest.mark.parametrize("make", [rotary_angles_of_a_range, rotary_angles_of_given_positions, affine_grid])
+@pytest.mark.parametrize("target", ["interpreter", targets.CARD], indirect=True)
+def test_products_of_positions_keep_their_precision(make, target):
+    net = Net(opset=20)
+    model = net.model(make(net))
+    engine = targets.build_on(target, model, shapes=net.profile, precision="fp16", tf32=True)
+    inputs = net.feeds()[-1]
+    assert_matches(engine.run(inputs), reference(model)(inputs), 2e-3)

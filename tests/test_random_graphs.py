@@ -25,6 +25,19 @@ def test_random_graphs_are_right(target, graphs):
     assert len(passed) == graphs
 
 
+@pytest.mark.parametrize(("target", "graphs"), [("cpu", 3), pytest.param("cuda", 10, marks=targets.CARD.marks)])
+def test_random_graphs_of_large_tensors_are_right(target, graphs):
+    sizes = []
+
+    def check(sample, target):
+        checking.check(sample, target)
+        sizes.append(max(array.size for array in sample.feeds[-1].values()))
+
+    checking.fuzz(target, graphs, seed=1, large=True, check=check)
+    assert len(sizes) == graphs
+    assert max(sizes) > 1_000_000
+
+
 def a_step_that_another_feed_sets(net):
     data = net.input((1, 1, 200), 1, 1, 1)
     total = net.ReduceSum(data, np.array([0]))

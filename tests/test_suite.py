@@ -2,6 +2,7 @@
 
 import pytest
 
+from tensorkiln.backends.index_ranges import IndexRange
 from tensorkiln.frontends.onnx import import_model
 from tensorkiln.ir import kernels
 from tensorkiln.ir.interpret import evaluate_graph
@@ -99,4 +100,6 @@ def test_older_gpus_by_their_ptx(name, precision, target):
 )
 def test_64_bit_indices(name, target, monkeypatch):
     monkeypatch.setattr(kernels, "_LARGEST_NARROW_INDEX", 0)
+    fits = IndexRange.fits
+    monkeypatch.setattr(IndexRange, "fits", lambda own, dtype: fits(own, dtype) and (dtype.bits > 32 or own.high < 9))
     check(name, target)

@@ -8,9 +8,10 @@ import pytest
 
 import tensorkiln as tk
 from tensorkiln.backends.base import Binary
+from tensorkiln.ir.kernels import Joint
 from tensorkiln.tuning import tuner
 from tensorkiln.tuning.cache import Cache, Verdict
-from tensorkiln.tuning.trial import run_trial
+from tensorkiln.tuning.trial import run_trial, run_witness
 from tests.support.calibrating import saved
 from tests.support.onnx_models import Net
 
@@ -30,10 +31,12 @@ class NoisyCard:
     def _answer(self, job):
         if job.function.__name__ == "compile":
             return Binary(hashlib.sha512(job.arguments[0].key.encode()).digest(), 128, 0)
+        if job.function is run_witness:
+            return None
         if job.function is not run_trial:
             return [1.0] * len(job.arguments[2])
-        setting, tried = job.arguments
-        is_apart = min(len(setting.reference.binaries), len(tried.binaries)) > 1
+        setting, tried, _ = job.arguments
+        is_apart = isinstance(setting.kernel, Joint) and len(tried.binaries) > 1
         return Verdict(round(self._noise.uniform(5, 5.2) / (1 + is_apart), 3))
 
 

@@ -28,6 +28,7 @@ REASONS = {
     "crashes": "failed to run",
     "illegal-address": "failed to run",
     "wrong-values": "wrong values",
+    "one-wrong-value": "1 wrong values",
     "writes-past-the-end": "wrong values",
     "leaves-a-gap": "1 wrong values",
 }
@@ -52,9 +53,12 @@ def test_a_faulty_tactic_is_skipped(device, fault, monkeypatch, caplog, tmp_path
         monkeypatch.setattr(module, name, 6 if device == "cpu" else 15)
     net, model = one_convolution()
     engine = tk.build(model, device=device, workspace=2**20, tf32=False, cache_dir=tmp_path)
-    (line,) = (line for line in lines(caplog) if f"faulty/{fault}" in line)
+    (line,) = (line for line in lines(caplog) if f"faulty/{fault}:" in line)
     assert line.startswith(f"convolution 'only': faulty/{fault}: skipped, as it ")
     assert REASONS[fault] in line
+    (warning,) = (line for line in lines(caplog) if "uses the plain one" in line)
+    assert "convolution 'only'" in warning
+    assert REASONS[fault] in warning
     (kernel,) = engine.inspect()["kernels"]
     assert kernel["tactic"].startswith("products/")
     assert kernel["time_us"] > 0

@@ -24,18 +24,19 @@ from tests.support.compilers import LastingPool
 _KEPT = Path("build/fuzz")
 
 
-def check_graphs(options, folder):
-    passed = collections.Counter()
+def check_graphs(part, options, folder):
+    passed, large = collections.Counter(), part == "large"
 
     def check(sample, target):
         onnx.save(sample.model, folder / "model.onnx")  # First, in case the process dies.
-        checking.check(sample, target)
+        checking.check(sample, target, tuned=options.tuned)
         passed[sample.precision] += 1
         if passed.total() % 100 == 0:
             print(f"{passed.total()} passed", flush=True)
 
-    checking.fuzz(options.device, options.graphs, options.seed, shrink=not options.no_shrink, check=check)
-    print(f"graphs: all {passed.total()} passed, {dict(passed)}", flush=True)
+    count, shrink = options.large_graphs if large else options.graphs, not options.no_shrink
+    checking.fuzz(options.device, count, options.seed, shrink=shrink, large=large, check=check)
+    print(f"{part}: all {passed.total()} passed, {dict(passed)}", flush=True)
 
 
 def check_files(name, options, folder):
@@ -44,11 +45,13 @@ def check_files(name, options, folder):
 
 
 def main():
-    parts = ["graphs", *READERS]
+    parts = ["graphs", "large", *READERS]
     parser = argparse.ArgumentParser(prog="python -m tests.fuzz", description=__doc__)
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
     parser.add_argument("--device", default="cpu", help="for the graphs")
     parser.add_argument("--graphs", type=int, default=5000)
+    parser.add_argument("--large-graphs", type=int, default=100, help="of tensors with millions of elements")
+    parser.add_argument("--tuned", action="store_true", help="have the tuner judge and pick the tactics")
     parser.add_argument("--files", type=int, default=10_000, help="for each reader")
     parser.add_argument("--seed", type=int, default=random.randrange(1 << 32))
     parser.add_argument("--no-shrink", action="store_true", help="stop at the first graph that fails")
@@ -61,7 +64,7 @@ def main():
         try:
             for part in options.only:
                 (folder := _KEPT.resolve() / f"{part}-{options.seed}").mkdir(parents=True, exist_ok=True)
-                check_graphs(options, folder) if part == "graphs" else check_files(part, options, folder)
+                (check_files if part in READERS else check_graphs)(part, options, folder)
                 shutil.rmtree(folder)
         finally:
             Pool.close(pool)

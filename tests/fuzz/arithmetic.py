@@ -98,7 +98,7 @@ def cast(grower):
     return None
 
 
-@layer(3)
+@layer(3, large=8)
 def reduce(grower):
     op = grower.choice(("Sum", "Mean", "Max", "Min", "L2", "LogSumExp"))
     if not (x := grower.pick(ranks=range(1, 7))):
@@ -112,7 +112,7 @@ def reduce(grower):
     return Tensor(name, shape, exact=x.exact and op in ("Max", "Min"))
 
 
-@layer(3)
+@layer(3, large=6)
 def along_a_row(grower):
     net, x = grower.net, grower.pick()
     if not x or (axis := grower.axis(x, is_filled)) is None:
@@ -130,7 +130,7 @@ def along_a_row(grower):
     return x.but(name, exact=False)
 
 
-@layer()
+@layer(large=0)  # The evaluator searches an element at a time.
 def order(grower):
     x = grower.pick(lambda own: own.exact and all(map(is_filled, own.shape)), ranks=range(1, 7))
     if not x:

@@ -22,13 +22,15 @@ from tensorkiln.ir.evaluate import evaluate
 from tensorkiln.ir.functions import Function
 from tensorkiln.network.lowering import lower
 from tensorkiln.network.profile import input_shapes
-from tensorkiln.tuning import ends
-from tests.fuzz import arithmetic, products, views  # noqa: F401
+from tensorkiln.tuning import ends, tuner
+from tests.fuzz import arithmetic, halving, products, views  # noqa: F401
 from tests.fuzz.growing import Grower
 from tests.support import targets
 from tests.support.onnx_models import reference
 
 _ROUNDING = {"fp32": 2**-20, "int8": 2**-8, "fp16": 2**-11, "tf32": 2**-10, "bf16": 2**-8, "fp8": 2**-4}
+_ROUNDING["half"] = _ROUNDING["fp16"]
+"""Not a build's precision, but that of a model whose own tensors are float16."""
 _NOISY_RUNS = 4
 _MARGIN = 12
 _LARGEST_VALUE = 1e4
@@ -44,6 +46,7 @@ class Sample:
     precision: str
     tactics: int
     """The seed that picks them."""
+    is_large: bool = False
 
     def _repr_pretty_(self, printer, _):
         """How Hypothesis shows it."""
@@ -52,20 +55,23 @@ class Sample:
 
 
 @st.composite
-def samples(draw, target, most_layers=12):
-    grower = Grower(draw)
+def samples(draw, target, *, large=False):
+    grower, most_layers = Grower(draw, large=large), 3 if large else 12
     model = grower.net.model(*grower.grow(grower.integer(1, most_layers) + grower.integer(1, most_layers)))
-    precisions = ("fp32", "fp32", "fp32", "int8") if target.startswith("cpu") else tuple(_ROUNDING)
-    return Sample(model, grower.net.profile, grower.net.feeds(), grower.choice(precisions), grower.integer(0, 1 << 16))
+    precisions = ("fp32", "fp32", "fp32", "int8", "half") if target.startswith("cpu") else (*_ROUNDING, "half")
+    precision = grower.choice(precisions)
+    model = halving.with_weights_as(np.float32, model) if precision == "half" else model
+    return Sample(model, grower.net.profile, grower.net.feeds(), precision, grower.integer(0, 1 << 16), large)
 
 
-def check(sample, target):
+def check(sample, target, *, tuned=False):
+    """With `tuned`, the tuner picks the tactics, and must find none of them wrong."""
     network = import_model(sample.model, None)
     graph = lower(network, input_shapes(network, sample.shapes))
     expected = []
     ranges = _ranges(graph, sample.feeds) if sample.precision == "int8" else None
     for inputs in sample.feeds:
-        wanted = _agreed_answers(sample.model, graph, inputs)
+        wanted = _agreed_answers(sample, graph, inputs)
         noise = _Noise(sample.precision, ranges)
         allowed = noise.allowance(graph, inputs, wanted)
         if noise.largest > _LARGEST_VALUE or not np.isfinite(list(allowed.values())).all():
@@ -78,17 +84,31 @@ def check(sample, target):
         # Small inputs are subnormal in the scale that the largest needs.
         widest = {name: max(allowed[name] for *_, allowed in expected) for name in allowed}
         expected = [(inputs, wanted, widest) for inputs, wanted, _ in expected]
+    model = sample.model
+    if sample.precision == "half":
+        model, options = halving.halved(model), {"precision": "fp16"}
     with pytest.MonkeyPatch.context() as patch:
-        targets.pick_random_tactics(patch, sample.tactics)
-        patch.setattr(ends, "LEAST_LEVEL", 0)
-        patch.setattr(CpuBackend, "tunes_ends", True)
-        engine = targets.build_on(target, sample.model, shapes=sample.shapes, **options)
+        if tuned:
+            patch.setattr(tuner, "log", mock.Mock())
+            options["optimization_level"] = 1
+        else:
+            targets.pick_random_tactics(patch, sample.tactics)
+            patch.setattr(ends, "LEAST_LEVEL", 0)
+            patch.setattr(CpuBackend, "tunes_ends", True)
+        engine = targets.build_on(target, model, shapes=sample.shapes, **options)
+        said = map(str, tuner.log.mock_calls) if tuned else ()
+        assert not [line for line in said if "wrong values" in line or "failed to run" in line]
     for inputs, wanted, allowed in expected:
-        complaint = _difference(targets.run_guarded(engine, inputs), wanted, allowed)
+        got = targets.run_guarded(engine, {port.name: inputs[port.name].astype(port.dtype) for port in engine.inputs})
+        if sample.precision == "half":
+            got = {
+                name: own.astype(wanted[name].dtype) if own.dtype == np.float16 else own for name, own in got.items()
+            }
+        complaint = _difference(got, wanted, allowed)
         assert not complaint, f"{complaint}, for inputs of {[array.shape for array in inputs.values()]}"
 
 
-def fuzz(target, graphs, seed, *, shrink=True, check=check):
+def fuzz(target, graphs, seed, *, shrink=True, large=False, check=check):
     """No two graphs have the same operators. Raises what the smallest failing sample raises."""
     seen, failures = set(), []
     phases = [hypothesis.Phase.generate, *[hypothesis.Phase.shrink] * shrink]
@@ -102,7 +122,7 @@ def fuzz(target, graphs, seed, *, shrink=True, check=check):
         report_multiple_bugs=False,
         suppress_health_check=list(hypothesis.HealthCheck),
     )
-    @hypothesis.given(samples(target))
+    @hypothesis.given(samples(target, large=large))
     def run(sample):
         # Hypothesis makes many samples by changing one a little.
         operators = tuple(node.op_type for node in sample.model.graph.node)
@@ -119,10 +139,13 @@ def fuzz(target, graphs, seed, *, shrink=True, check=check):
     run()
 
 
-def _agreed_answers(model, graph, inputs):
+def _agreed_answers(sample, graph, inputs):
     """The evaluator's. Where onnxruntime fails or differs, as it may on empty tensors, ONNX's own reference decides."""
-    own = interpret.evaluate_graph(graph, inputs)
-    allowed = _Noise("fp32").allowance(graph, inputs, own)
+    model, own = sample.model, interpret.evaluate_graph(graph, inputs)
+    if sample.is_large:  # Both references add long sums one term after another.
+        allowed = {name: 1e-2 * np.abs(right).max(initial=1) * (right.dtype.kind == "f") for name, right in own.items()}
+    else:
+        allowed = _Noise("fp32").allowance(graph, inputs, own)
     try:
         complaint = _difference(own, reference(model)(inputs), allowed)
     except Exception as error:

@@ -9,9 +9,11 @@ from hypothesis import strategies as st
 
 from tests.support.onnx_models import Net
 
-LAYERS = []
+LAYERS, LARGE_LAYERS = [], []
 ONE = (1, 1, 1)
-_MOST_ELEMENTS = 30_000
+_MOST_ELEMENTS, _MOST_LARGE_ELEMENTS = 30_000, 10_000_000
+_LARGE_COUNTS = (1 << 21, 1_000_003, 3_110_400, 1 << 20, 1_500_000)
+_LONG_EXTENTS = (1024, 540, 4097, 960, 197, 16384, 333)
 _MOST_RANK = 6
 _EXTENTS = (2, 3, 1, 4, 5, 7, 8, 6, 9, 12, 16, 17, 32, 33, 48)
 
@@ -33,11 +35,15 @@ class Tensor:
         return replace(self, name=name, **changes)
 
 
-def layer(weight=1):
-    """Registers a function of a Grower that adds nodes. It returns their results, or None if nothing suits it."""
+def layer(weight=1, *, large=None):
+    """Registers a function of a Grower that adds nodes. It returns their results, or None if nothing suits it.
+
+    `large` is its weight in models of large tensors, if that differs.
+    """
 
     def register(function):
         LAYERS.extend([function] * weight)
+        LARGE_LAYERS.extend([function] * (weight if large is None else large))
         return function
 
     return register
@@ -60,8 +66,8 @@ def with_dimension(shape, axis, *dimensions):
 
 
 class Grower:
-    def __init__(self, draw):
-        self.draw = draw
+    def __init__(self, draw, *, large=False):
+        self.draw, self.is_large = draw, large
         self.net = Net(opset=21, seed=self.integer(0, 1 << 16))
         self.tensors = []
         self._dynamic = {}
@@ -93,6 +99,20 @@ class Grower:
             elements //= max(shape[-1][2], 1)
         return tuple(shape)
 
+    def large_shape(self, rank):
+        """Millions of elements, nearly all of them along one axis or two."""
+        shape, axes = list(self.shape(rank, 256)), self.draw(st.permutations(range(rank)))
+        if rank > 1 and self.chance(2):
+            shape[axes[1]] = fixed(self.choice(_LONG_EXTENTS))
+        others = math.prod(max(*own, 1) for own in with_dimension(shape, axes[0]))
+        length = max(self.choice(_LARGE_COUNTS) // others, 2)
+        shape[axes[0]] = (1, length // 3 + 1, length) if self._may_be_dynamic and self.chance(2) else fixed(length)
+        return tuple(shape)
+
+    def fits(self, *shape):
+        most = _MOST_LARGE_ELEMENTS if self.is_large else _MOST_ELEMENTS
+        return len(shape) <= _MOST_RANK and math.prod(max(*own, 1) for own in shape) <= most
+
     def quarters(self, shape):
         return (self.net.rng.integers(-8, 9, shape) / 4).astype(np.float32)
 
@@ -121,12 +141,13 @@ class Grower:
 
     def grow(self, layers):
         """The names of the outputs: the last result, each that nothing reads, and a few that something does."""
-        self.tensors.append(self.new_input(self.shape(self.choice((4, 3, 2, 4, 4, 3, 1, 5)))))
+        rank = self.choice((4, 3, 2, 4, 4, 3, 1, 5))
+        self.tensors.append(self.new_input(self.large_shape(rank) if self.is_large else self.shape(rank)))
         for _ in range(layers):
             nodes = len(self.net.nodes)
-            made = self.choice(LAYERS)(self) or []
+            made = self.choice(LARGE_LAYERS if self.is_large else LAYERS)(self) or []
             made = [made] if isinstance(made, Tensor) else made
-            if made and all(map(_is_small, made)):
+            if made and all(self.fits(*own.shape) for own in made):
                 self.tensors += made
             else:
                 del self.net.nodes[nodes:]
@@ -134,7 +155,3 @@ class Grower:
         outputs = [own.name for own in self.tensors if own.name not in read or self.chance(8)]
         outputs += [self.choice(outputs)] if self.chance(6) else []
         return [self.net.Identity(name) for name in outputs]
-
-
-def _is_small(tensor):
-    return tensor.rank <= _MOST_RANK and math.prod(max(*own, 1) for own in tensor.shape) <= _MOST_ELEMENTS

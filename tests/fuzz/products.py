@@ -7,7 +7,14 @@ from tests.fuzz.growing import Tensor, each, fixed, is_fixed, layer
 
 
 def _picture(grower):
-    return grower.pick(lambda own: is_fixed(own.shape[1]) and all(map(is_filled, own.shape[1:])), ranks=(3, 4, 5))
+    """Of large tensors, one with room for the layers that are made from it on the way to a result."""
+
+    def suits(own):
+        if grower.is_large and not (own.shape[1][0] <= 4097 and grower.fits(own.shape[0], fixed(24), *own.shape[2:])):
+            return False
+        return is_fixed(own.shape[1]) and all(map(is_filled, own.shape[1:]))
+
+    return grower.pick(suits, ranks=(3, 4, 5))
 
 
 def _window(grower, x, *, dilates=True):
@@ -88,7 +95,7 @@ def residual_block(grower):
     return [Tensor(name, (x.shape[0], fixed(maps), *sizes)) for name, maps in made]
 
 
-@layer(2)
+@layer(2, large=0)
 def pyramid(grower):
     """Pointwise convolutions before an average pool, and after a concatenation with what has been enlarged."""
     if not (x := _picture(grower)):
@@ -102,7 +109,7 @@ def pyramid(grower):
     return Tensor(net.AveragePool(y, kernel_shape=factors, strides=factors), (x.shape[0], fixed(maps), *x.shape[2:]))
 
 
-@layer(2)
+@layer(2, large=6)
 def transposed_convolution(grower):
     if not (x := _picture(grower)):
         return None
@@ -148,7 +155,7 @@ def dense(grower):
         return None
     results = []
     for _ in range(grower.choice((1, 1, 1, 3))):
-        maps = grower.extent()
+        maps = grower.extent(min(48, (1 << 22) // x.shape[-1][0]))
         name = grower.net.MatMul(*_operands(grower, x, x.shape[-1][0], maps, axis=1))
         results.append(Tensor(name, (*x.shape[:-1], fixed(maps))))
     return results
@@ -166,7 +173,7 @@ def product_of_tensors(grower):
     net = grower.net
     y = grower.pick(lambda own: (own.shape[:-2], own.shape[-1]) == (x.shape[:-2], x.shape[-1]), ranks=[x.rank])
     scores = Tensor(net.Mul(net.MatMul(x.name, _swapped(grower, y)), 0.25), (*x.shape[:-1], y.shape[-2]))
-    if not is_filled(y.shape[-2]) or grower.chance(2):
+    if not is_filled(y.shape[-2]) or grower.chance(2) or (grower.is_large and not grower.fits(*scores.shape)):
         return scores
     masked = net.Add(scores.name, partner(grower, scores).name) if grower.chance(2) else scores.name
     values = grower.pick(lambda own: own.shape[:-1] == y.shape[:-1], ranks=[x.rank])

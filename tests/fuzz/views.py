@@ -19,7 +19,7 @@ def reshaped(grower, x, axis, count, sizes, dimensions):
     return x.but(name, shape=(*x.shape[:axis], *dimensions, *x.shape[axis + count :]))
 
 
-@layer(4)
+@layer(4, large=10)
 def transpose(grower):
     if x := grower.pick(dtype=None, ranks=range(2, 7)):
         order = grower.draw(st.permutations(range(x.rank)))
@@ -44,6 +44,20 @@ def split_dimension(grower):
     size = x.shape[axis][0]
     first = grower.choice([factor for factor in range(size, 0, -1) if size % factor == 0])
     return reshaped(grower, x, axis, 1, [first, size // first], [fixed(first), fixed(size // first)])
+
+
+@layer(0, large=8)
+def interleave(grower):
+    """Takes an axis's elements from a few equal parts in turn, or deals them out to such parts."""
+    x = grower.pick(dtype=None, ranks=range(1, 6))
+    ways = grower.choice((2, 4, 8, 3))
+    if not x or (axis := grower.axis(x, lambda own: is_fixed(own) and is_filled(own) and own[0] % ways == 0)) is None:
+        return None
+    sizes = [ways, x.shape[axis][0] // ways][:: grower.choice((1, -1))]
+    parts = reshaped(grower, x, axis, 1, sizes, list(map(fixed, sizes)))
+    order = [*range(axis), axis + 1, axis, *range(axis + 2, parts.rank)]
+    swapped = parts.but(grower.net.Transpose(parts.name, perm=order), shape=tuple(parts.shape[at] for at in order))
+    return reshaped(grower, swapped, axis, 2, [x.shape[axis][0]], [x.shape[axis]])
 
 
 @layer()
@@ -173,7 +187,7 @@ def triangle(grower):
     return None
 
 
-@layer()
+@layer(large=4)
 def depth_to_space(grower):
     x = grower.pick(lambda own: is_fixed(own.shape[1]) and math.gcd(*own.shape[1], 4) == 4, ranks=[4])
     if not x:

@@ -18,10 +18,11 @@ class Faulty(Tactic):
     family = "faulty"
     plain: Tactic
     fault: str
+    prefix: str = ""
 
     @property
     def settings(self):
-        return self.fault
+        return self.prefix + self.fault
 
     def estimate_us(self):
         return self.plain.estimate_us() / 2
@@ -80,6 +81,13 @@ def _slightly_off(plain):
     return _with_store(plain, value=scalars.apply(Function.MULTIPLY, value, scalars.literal(1.001, value.dtype)))
 
 
+def _one_off(plain):
+    store = plain.kernel.store
+    is_there = scalars.Within(DType.BOOL, (store.offset - 333, 333 - store.offset))
+    wrong = scalars.apply(Function.ADD, store.value, scalars.literal(0.01, store.value.dtype))
+    return _with_store(plain, value=scalars.apply(Function.WHERE, is_there, wrong, store.value))
+
+
 def _unlaunchable(plain):
     """Too many blocks for a GPU, and too many pieces for a CPU to count."""
     implementation = plain.implement()
@@ -113,6 +121,7 @@ FAULTS = {
         plain, "  store volatile i32 0, ptr inttoptr (i64 8 to ptr)\n  ret void", "    tl.store({0} + (1 << 45), 0.0)\n"
     ),
     "wrong-values": _slightly_off,
+    "one-wrong-value": _one_off,
     "writes-past-the-end": lambda plain: _with_store(plain, offset=plain.kernel.store.offset + 1),
     "leaves-a-gap": lambda plain: _with_store(plain, conditions=(plain.kernel.store.offset - 1,)),
 }

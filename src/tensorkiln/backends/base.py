@@ -22,6 +22,9 @@ from tensorkiln.passes.traits import Traits
 from tensorkiln.plan.schema import Entry, Target
 from tensorkiln.runtime.device import Device
 
+LONGEST_SERIAL_SUM = 128
+"""Longer reductions are trees of sums of this length, each level of which can lose at most 4e-6."""
+
 
 def digest(*parts: object) -> str:
     return hashlib.sha256("\0".join(map(str, parts)).encode()).hexdigest()[:40]
@@ -175,7 +178,7 @@ class Tactic(abc.ABC):
 @dataclass(frozen=True)
 class Choices:
     plain: Tactic
-    """Simple and always right: the others are checked against it. Only a chain's has a workspace."""
+    """The simplest, and the last resort unless it is among the others too. Only a chain's has a workspace."""
     others: Sequence[Tactic] = ()
 
 

@@ -2,6 +2,9 @@
 
 Each value is computed once, in the outermost loop where its operands exist. So tactics can ask for whole
 expressions in their innermost loop, and need no optimiser afterwards to move the invariant parts out.
+
+Every index carries its range, and each operation on indices is printed in a type that holds its operands and its
+result. So nothing overflows, and 64 bits are spent only on the terms that need them.
 """
 
 from __future__ import annotations
@@ -16,6 +19,7 @@ from dataclasses import dataclass, field
 
 from tensorkiln.backends import codes
 from tensorkiln.backends.base import SizeArgument
+from tensorkiln.backends.index_ranges import IndexRange, hull, result_range
 from tensorkiln.dtypes import DType
 from tensorkiln.ir import scalars, sizes
 from tensorkiln.ir.functions import Function
@@ -33,9 +37,18 @@ class Operand:
     """Of the vector or tile; empty for a single number."""
     level: int = 0
     """How many loops deep it is defined."""
+    range: IndexRange | None = field(default=None, compare=False)
+    """Of an index. Without one, it may be anything of its type."""
 
     def __str__(self) -> str:
         return self.text
+
+    @property
+    def proved_range(self) -> IndexRange:
+        return self.range or IndexRange(int(self.dtype.lowest), int(self.dtype.highest))
+
+    def known_within(self, known: IndexRange) -> Operand:
+        return Operand(self.text, self.dtype, self.shape, self.level, self.proved_range.within(known))
 
 
 @dataclass
@@ -52,8 +65,7 @@ class Printer(abc.ABC):
     has_float8 = False
     """Whether `cast` knows that type. Otherwise its numbers are carried as their bits."""
 
-    def __init__(self, index_type: DType) -> None:
-        self.index_type = index_type
+    def __init__(self) -> None:
         self.arguments: dict[int | SizeArgument, Operand] = {}
         """What the function needs passed, in order: slots and sizes."""
         self._scopes = [Scope()]
@@ -76,8 +88,12 @@ class Printer(abc.ABC):
     def load(self, load: scalars.Load) -> Operand: ...
 
     @abc.abstractmethod
-    def index_operation(self, operation: str, left: Operand, right: Operand) -> Operand:
-        """One of add, mul, div, mod, min and max on indices; div and mod only see operands that are not negative."""
+    def _index_instruction(self, operation: str, left: Operand, right: Operand) -> Operand:
+        """On operands of one type, which holds the result too."""
+
+    @abc.abstractmethod
+    def _index_comparison(self, left: Operand, right: Operand, *, less: bool) -> Operand:
+        """left < right, or else left >= right, on operands of one type."""
 
     @abc.abstractmethod
     def _declare(self, number: int, dtype: DType, *, pointer: bool) -> Operand:
@@ -175,16 +191,33 @@ class Printer(abc.ABC):
         # With the variables on one side and positive, Triton can tell that whole vectors share a mask.
         fixed = sizes.from_terms({part: factor for part, factor in sizes.terms(condition).items() if not _moves(part)})
         moving = condition - fixed
-        if all(factor < 0 for factor in sizes.terms(moving).values()):
-            return self.compare_indices(self.size(-moving), self.size(fixed + 1), less=True)
-        return self.compare_indices(self.size(moving), self.size(-fixed), less=False)
+        less = all(factor < 0 for factor in sizes.terms(moving).values())
+        left, right = map(self.size, (-moving, fixed + 1) if less else (moving, -fixed))
+        return self._index_comparison(*self._in_one_type(left, right), less=less)
 
-    @abc.abstractmethod
-    def compare_indices(self, left: Operand, right: Operand, *, less: bool) -> Operand:
-        """left < right, or else left >= right."""
+    def index_type(self, needed: IndexRange, shape: tuple[int, ...] = ()) -> DType:
+        return DType.INT32 if needed.fits(DType.INT32) else needed.required_to_fit(DType.INT64)
+
+    def index_operation(self, operation: str, left: Operand, right: Operand) -> Operand:
+        """One of add, mul, div, mod, min and max; div and mod only take operands that are not negative."""
+        result = result_range(operation, left.proved_range, right.proved_range)
+        return self._index_instruction(operation, *self._in_one_type(left, right, result)).known_within(result)
+
+    def _in_one_type(self, left: Operand, right: Operand, *results: IndexRange) -> tuple[Operand, Operand]:
+        dtype = self.index_type(hull(left.proved_range, right.proved_range, *results), joint_shape(left, right))
+        return self.cast(left, dtype), self.cast(right, dtype)
+
+    def _as_index(self, operand: Operand) -> Operand:
+        needed = operand.proved_range
+        return self.cast(operand, self.index_type(needed, operand.shape)).known_within(needed)
+
+    def _index_literal(self, value: int) -> Operand:
+        needed = IndexRange(value, value)
+        return self.literal(value, self.index_type(needed)).known_within(needed)
 
     def size(self, size: Size) -> Operand:
-        return functools.reduce(functools.partial(self.index_operation, "add"), self.addends(size))
+        total = functools.reduce(functools.partial(self.index_operation, "add"), self.addends(size))
+        return self._as_index(total)
 
     def addends(self, size: Size) -> list[Operand]:
         """Operands that add up to `size`: those that change least first, and a constant last."""
@@ -194,7 +227,7 @@ class Printer(abc.ABC):
             moving = tuple(atom for atom in monomial if atom.variables)
             groups.setdefault(moving, {})[tuple(atom for atom in monomial if not atom.variables)] = factor
         parts = sorted((self._term(moving, fixed) for moving, fixed in groups.items()), key=_invariant_first)
-        return [*parts, self.literal(constant, self.index_type)] if constant or not parts else parts
+        return [*parts, self._index_literal(constant)] if constant or not parts else parts
 
     def _term(self, moving: sizes.Monomial, fixed: sizes.Terms) -> Operand:
         # The host computes what is fixed for a run, all but a numeric factor, from which alignment is inferred.
@@ -202,20 +235,22 @@ class Printer(abc.ABC):
         passed = sizes.from_terms({monomial: whole // factor for monomial, whole in fixed.items()})
         factors = [] if passed == 1 else [self._size_argument(passed)]
         if factor != 1:
-            factors.append(self.literal(factor, self.index_type))
+            factors.append(self._index_literal(factor))
         return functools.reduce(functools.partial(self.index_operation, "mul"), [*factors, *map(self._atom, moving)])
 
     def _size_argument(self, size: Size) -> Operand:
-        key = SizeArgument(size, self.index_type is DType.INT64)
+        needed = IndexRange.of(size)
+        dtype = self.index_type(needed)
+        key = SizeArgument(size, dtype is DType.INT64)
         if key not in self.arguments:
-            self.arguments[key] = self._declare(len(self.arguments), self.index_type, pointer=False)
-        return self.arguments[key]
+            self.arguments[key] = self._declare(len(self.arguments), dtype, pointer=False)
+        return self.arguments[key].known_within(needed)
 
     def _atom(self, atom: sizes.Atom) -> Operand:
         if (known := self._recall(atom)) is None:
             known = self._print_atom(atom)
             self._scopes[known.level].known[atom] = known
-        return known
+        return self._as_index(known.known_within(IndexRange.of(atom)))
 
     def _print_atom(self, atom: sizes.Atom) -> Operand:
         if isinstance(atom, scalars.Lookup):
@@ -223,7 +258,7 @@ class Printer(abc.ABC):
             dtype = DType.INT32 if is_narrow else DType.INT64
             position, last = self.cast(self.scalar(atom.position), dtype), self.cast(self.size(atom.extent - 1), dtype)
             inside = self.apply(Function.MINIMUM, position, last)
-            return self.as_index(self.apply(Function.MAXIMUM, inside, self.literal(0, dtype)))
+            return self.apply(Function.MAXIMUM, inside, self.literal(0, dtype))
         assert isinstance(atom, sizes.Binary), f"the tactic has not bound {atom}"
         if isinstance(atom, sizes.Minimum | sizes.Maximum):
             return self.index_operation(atom.operation, self.size(atom.left), self.size(atom.right))
@@ -232,11 +267,8 @@ class Printer(abc.ABC):
         denominator = self.size(sizes.maximum(atom.right, 1))
         result = self.index_operation(atom.operation, self.size(atom.left + periods * atom.right), denominator)
         if periods and isinstance(atom, sizes.Quotient):
-            return self.index_operation("add", result, self.literal(-periods, self.index_type))
+            return self.index_operation("add", result, self._index_literal(-periods))
         return result
-
-    def as_index(self, operand: Operand) -> Operand:
-        return self.cast(operand, self.index_type)
 
 
 def _moves(monomial: sizes.Monomial) -> bool:

@@ -21,7 +21,7 @@ from tensorkiln.runtime.engine import load
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 @click.option("--html", metavar="FILE", help="Write a web page with the graph, times, tactics and arena instead.")
 def inspect(*, engine_path: str, as_json: bool, html: str | None) -> None:
-    """Show an engine's inputs, outputs, kernels and memory. It needs no device."""
+    """Show an engine's inputs, outputs, kernels, waits for the host and memory. It needs no device."""
     report = load(engine_path, lazy=True).inspect()
     if html is not None:
         arrays.refuse_to_overwrite(html, engine_path)
@@ -51,7 +51,13 @@ def _echo_report(report: dict[str, Any]) -> None:
     for device, profile in itertools.product(devices, profiles):
         echo()
         echo("Kernels" + f" of profile {profile}" * (len(profiles) > 1) + f" for {device}" * (len(devices) > 1))
-        _echo_kernels([own for own in report["kernels"] if (own["device"], own["profile"]) == (device, profile)])
+        kernels, waits = (
+            [own for own in report[part] if (own["device"], own["profile"]) == (device, profile)]
+            for part in ("kernels", "host_waits")
+        )
+        _echo_kernels(kernels)
+        _echo_slow_kernels(kernels)
+        _echo_host_waits(waits)
     if report["plugins"]:
         echo()
         echo("Needs the plugins " + ", ".join(report["plugins"]))
@@ -82,6 +88,33 @@ def _echo_kernels(kernels: list[dict[str, Any]]) -> None:
         for number, kernel in enumerate(kernels)
     ]
     echo_table([("#", "kind", "precision", "tactic", "tuned us", "result", "layers"), *rows], "><<<><<")
+
+
+def _echo_slow_kernels(kernels: list[dict[str, Any]]) -> None:
+    slow = [(number, own) for number, own in enumerate(kernels) if own["far_from_floor"]]
+    rows = [
+        (str(number), own["kind"], f"{own['time_us']:.1f}", f"{own['work']['floor_us']:.1f}", ", ".join(own["layers"]))
+        for number, own in sorted(slow, key=lambda pair: pair[1]["work"]["floor_us"] - pair[1]["time_us"])
+    ]
+    if rows:
+        echo()
+        echo("Far from their floors")
+        echo_table([("#", "kind", "tuned us", "floor us", "layers"), *rows], "><>><")
+
+
+def _echo_host_waits(waits: list[dict[str, Any]]) -> None:
+    rows = [
+        (
+            "-" if own["after_kernel"] is None else str(own["after_kernel"]),
+            ("to read sizes" if own["kind"] == "read" else "to call a plugin") + ", in a loop" * own["in_loop"],
+            ", ".join(own["layers"]),
+        )
+        for own in waits
+    ]
+    if rows:
+        echo()
+        echo("Waits for the host")
+        echo_table([("after #", "why", "layers"), *rows], "><<")
 
 
 def _profile(item: dict[str, Any]) -> str:

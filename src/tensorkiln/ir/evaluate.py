@@ -59,14 +59,16 @@ def _compute(value: Value, shape: tuple[int, ...], operands: Sequence[Array], kn
             steps = operands[0] / operands[1]
             return cast(steps if value.dtype.is_float else np.rint(steps) + operands[2], value.dtype)
         case primitives.Elementwise(function):
-            return _FUNCTIONS[function](*map(_widened, operands))
+            return FUNCTIONS[function](*map(_widened, operands))
         case primitives.Reindex() as reindex:
             return _reindex(reindex, {**known, **_grid(value, shape)}, shape, operands)
         case primitives.Concat(axis):
             return np.concatenate(operands, axis)
         case primitives.Reduce(function, axes):
             source, start = _widened(operands[0]), function.identity(value.dtype)
-            return _FUNCTIONS[function].reduce(source, axes, source.dtype, keepdims=True, initial=start)
+            # Along an outer axis NumPy adds one term after another, so a long sum in float32 would lose them.
+            sums = np.float64 if value.dtype.is_float and function is Function.ADD else source.dtype
+            return FUNCTIONS[function].reduce(source, axes, sums, keepdims=True, initial=start)
         case primitives.Search():
             return _search(shape, *operands)
         case primitives.Scatter() as scatter:
@@ -147,7 +149,7 @@ def _scatter(
         result.put(offsets, updates[wanted])
         return result
     flat = result.ravel()
-    _FUNCTIONS[scatter.function].at(flat, offsets, updates[wanted])
+    FUNCTIONS[scatter.function].at(flat, offsets, updates[wanted])
     return flat.reshape(shape)
 
 
@@ -219,7 +221,7 @@ _SIZE_FUNCTIONS: dict[str, Callable[[Any, Any], Any]] = {
     "max": np.maximum,
 }
 
-_FUNCTIONS: dict[Function, Any] = {
+FUNCTIONS: dict[Function, Any] = {
     Function.ADD: np.add,
     Function.SUBTRACT: np.subtract,
     Function.MULTIPLY: np.multiply,

@@ -42,6 +42,10 @@ class Kernel:
     slots: tuple[Slot, ...]
     store: Store
 
+    def __getstate__(self) -> dict[str, object]:
+        """Kernels are sent to workers. With the nodes first, operands before users, pickling never recurses deeply."""
+        return {"nodes": self.nodes, **self.__dict__}
+
     @property
     def all_axes(self) -> tuple[Axis, ...]:
         raise NotImplementedError
@@ -71,7 +75,7 @@ class Kernel:
 
     @functools.cached_property
     def needs_wide_indices(self) -> bool:
-        """Whether 32 bits may be too few for its index arithmetic."""
+        """Whether 32 bits may be too few to count its elements, which rules out TMA."""
         reach = [math.prod(map(sizes.high, slot.shape)) for slot in self.slots]
         reach += [sizes.high(axis.extent) for axis in self.all_axes]
         reach += [sizes.high(fold.length) for fold in self.folds]

@@ -528,11 +528,16 @@ def division_count(size: Size) -> int:
 
 
 def recombine(size: Size) -> Size:
-    """Undo splits of an index that have been put together again: w * (i // w) + i % w is i."""
+    """Undo splits of an index that have been put together again: w * (i // w) + i % w is i.
+
+    A remainder stays where replacing it would leave large terms that cancel, as in an interleave's 1000 * (i % 2) +
+    i // 2. Those would hide the range of the whole, and need wide arithmetic.
+    """
     while (count := _dividing_terms(size)) > 1:
         remainders = (atom for monomial in terms(size) for atom in monomial if isinstance(atom, Remainder))
         candidates = (_without_remainder(size, atom) for atom in remainders if atom.variables)
-        better = next((candidate for candidate in candidates if _dividing_terms(candidate) < count), None)
+        least = 2 * low(size) - high(size)
+        better = next((own for own in candidates if _dividing_terms(own) < count and low(own) >= least), None)
         if better is None:
             break
         size = better

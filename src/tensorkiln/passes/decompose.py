@@ -9,15 +9,16 @@ from tensorkiln.dtypes import DType
 from tensorkiln.ir import primitives, sizes
 from tensorkiln.ir.functions import Function
 from tensorkiln.ir.graph import Graph, Value, axes_of
-from tensorkiln.ir.ops import arithmetic, core, views, windows
+from tensorkiln.ir.ops import arithmetic, core, reductions, views, windows
 from tensorkiln.passes.rewriting import Context, rewrite
 from tensorkiln.passes.traits import Traits
 
 _FEW_CHANNELS = 16
+_SHORTEST_SHARE, _LONGEST_DEPTH = 1 << 10, 1 << 15
 
 
 def decompose(graph: Graph, traits: Traits) -> Graph:
-    return rewrite(graph, (convolution_as_sum, matmul_as_sum, join_window_rows), traits)
+    return rewrite(graph, (convolution_as_sum, matmul_as_sum, split_long_matmul, join_window_rows), traits)
 
 
 def _lacks_product_kernels(value: Value) -> bool:
@@ -60,6 +61,31 @@ def matmul_as_sum(value: Value, _: Context) -> Value | None:
     left, right = value.operands
     terms = arithmetic.multiply(views.unsqueeze(left, [-2]), views.unsqueeze(views.move_axis(right, -1, -2), [-3]))
     return windows.reduce_taps(Function.ADD, terms, 1)
+
+
+def split_long_matmul(value: Value, _: Context) -> Value | None:
+    """A very deep product, such as a Gram matrix, is the sum of a batch of shorter ones. Changes rounding.
+
+    One accumulator would grow until it rounded its terms away, and a few blocks would have all the work.
+    """
+    if not isinstance(value.primitive, primitives.MatMul) or value.primitive.arithmetic.operands.bits < 16:
+        return None
+    left, right = value.operands
+    if sizes.high(depth := left.shape[-1]) <= _LONGEST_DEPTH:
+        return None
+    # The partial results stay smaller than the operands.
+    longest = min(_SHORTEST_SHARE * math.ceil(min(map(sizes.high, value.shape[-2:])) / 128), _LONGEST_DEPTH)
+    share = next((own for own in range(longest, longest // 2, -16) if sizes.divisor(depth) % own == 0), longest)
+    parts = sizes.ceil_divide(depth, share)
+    left = views.reshape(views.resized(left, -1, parts * share, 0), (*left.shape[:-1], parts, share))
+    right = views.reshape(
+        views.resized(right, -2, parts * share, 0), (*right.shape[:-2], parts, share, right.shape[-1])
+    )
+    shape = (*value.shape[:-2], parts, *value.shape[-2:])
+    product = dataclasses.replace(value, operands=(views.move_axis(left, -2, -3), right), shape=shape)
+    # After a cast, they are stored in FP32 whatever the build's precision.
+    partials = core.make(primitives.Elementwise(Function.CAST), [product], DType.FLOAT32, shape)
+    return arithmetic.cast(views.squeeze(reductions.total(partials, [-3]), [-3]), value.dtype)
 
 
 def join_window_rows(value: Value, context: Context) -> Value | None:

@@ -2,11 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any
 
 from tensorkiln.plan import codec, memory
-from tensorkiln.plan.schema import Bundle, Plugin, Target
+from tensorkiln.plan.schema import Bundle, Jump, Launch, Plugin, Program, Read, Target
 from tensorkiln.plan.sharing import constants_of, part_for
+
+_FAR_RATIO, _FAR_EXCESS_US = 5, 20
+
+
+def is_far_from_floor(time_us: float | None, floor_us: float) -> bool:
+    """A short kernel never is, as launching it takes longer than its floor."""
+    return time_us is not None and time_us > max(_FAR_RATIO * floor_us, floor_us + _FAR_EXCESS_US)
 
 
 def describe(bundle: Bundle) -> dict[str, Any]:
@@ -33,9 +41,16 @@ def describe(bundle: Bundle) -> dict[str, Any]:
         "kernels": [
             codec.encode(kernel)
             | {"tensor": kernel.tensor and kernel.tensor.name, "profile": number, "device": each.target.name}
+            | {"far_from_floor": is_far_from_floor(kernel.time_us, kernel.work.floor_us)}
             for group in groups
             for number, each in enumerate(group)
             for kernel in each.kernels
+        ],
+        "host_waits": [
+            wait | {"profile": number, "device": each.target.name}
+            for group in groups
+            for number, each in enumerate(group)
+            for wait in _host_waits(each)
         ],
         "arena": [
             codec.encode(block) | {"profile": number, "device": each.target.name}
@@ -51,6 +66,25 @@ def describe(bundle: Bundle) -> dict[str, Any]:
             "peak_live_bytes": max(each.peak_live_bytes for each in plan.programs),
         },
     }
+
+
+def _host_waits(program: Program) -> Iterator[dict[str, Any]]:
+    """The steps at which the host waits for the device, to read sizes or to call a plugin."""
+    steps = program.steps
+    loops = [range(step.to, place) for place, step in enumerate(steps) if isinstance(step, Jump) and step.to <= place]
+    last_kernel: int | None = None
+    writers: dict[int, int] = {}
+    for place, step in enumerate(steps):
+        if isinstance(step, Launch):
+            last_kernel = step.kernel
+            writers |= {argument.value: step.kernel for argument in step.arguments if argument.type == "buffer"}
+        elif isinstance(step, Plugin | Read):
+            if isinstance(step, Plugin):
+                layers = [step.layer]
+            else:
+                layers = list(program.kernels[writers[step.region]].layers) if step.region in writers else []
+            in_loop = any(place in loop for loop in loops)
+            yield {"kind": step.step, "after_kernel": last_kernel, "in_loop": in_loop, "layers": layers}
 
 
 def _target(bundle: Bundle, target: Target) -> dict[str, Any]:

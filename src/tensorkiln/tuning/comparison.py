@@ -1,10 +1,12 @@
-"""A kernel that counts where two buffers disagree, so that large results never have to leave the device."""
+"""A kernel that finds where two buffers differ most, so that large results never have to leave the device."""
 
 from __future__ import annotations
 
 import functools
 
-from tensorkiln.dtypes import DType
+import numpy as np
+
+from tensorkiln.dtypes import Array, DType
 from tensorkiln.ir import scalars, sizes
 from tensorkiln.ir.functions import Function
 from tensorkiln.ir.kernels import AttentionKernel, Chain, Kernel, LoopKernel, Slot
@@ -13,9 +15,12 @@ from tensorkiln.ir.scalars import Load, Scalar, apply
 CHUNK = 64
 CHUNKS = sizes.Symbol(0, "chunks", 1, 1 << 10, 1 << 34)
 WIDTH = 128
-"""The buffers are compared in CHUNKS blocks of CHUNK rows of WIDTH elements, with a count for each column."""
+"""The buffers are compared in CHUNKS blocks of CHUNK rows of WIDTH elements. Each column of a block gets a byte: its
+largest gap, in whole tolerances."""
+_LARGEST_GAP = 255
+_LEAST_SCALE = 0.25
 
-# The trial data make sums exact in any order, so only a rounding or two of the stored type may differ.
+# A rounding or two of the stored type. The oracle allows for the roundings on the way there.
 _TOLERANCES = {
     DType.FLOAT8: 2.0**-2,
     DType.BFLOAT16: 2.0**-6,
@@ -25,7 +30,7 @@ _TOLERANCES = {
 }
 
 
-def comparison_for(kernel: Kernel, store: scalars.Store) -> LoopKernel:
+def tolerance_for(kernel: Kernel, store: scalars.Store) -> float:
     dtype = store.value.dtype
     tolerance = _TOLERANCES.get(dtype, 0)
     if isinstance(store.value, scalars.Apply) and store.value.function is Function.QUANTISE:
@@ -34,7 +39,21 @@ def comparison_for(kernel: Kernel, store: scalars.Store) -> LoopKernel:
         # One product's results are rounded for the next, and which way may depend on the tactic.
         rounded = DType.FLOAT16 if kernel.arithmetic.tf32 else kernel.arithmetic.operands
         tolerance = 8 * max(tolerance, _TOLERANCES[rounded] if rounded.bits > 8 else 0)
-    return _comparison(dtype, tolerance)
+    return tolerance
+
+
+def gaps(one: Array, other: Array) -> Array:
+    """What tolerances apply to. Those of floats are relative to the smaller or to 1/4, and two NaNs have none."""
+    with np.errstate(all="ignore"):
+        left, right = one.astype(np.float64), other.astype(np.float64)
+        if not DType.of(one.dtype).is_float:
+            return np.asarray(np.maximum(abs(left - right), one != other))
+        relative = abs(left - right) / np.maximum(np.minimum(abs(left), abs(right)), _LEAST_SCALE)
+    return np.where((left == right) | (np.isnan(left) & np.isnan(right)), 0, np.nan_to_num(relative, nan=np.inf))
+
+
+def comparison_for(kernel: Kernel, store: scalars.Store) -> LoopKernel:
+    return _comparison(store.value.dtype, tolerance_for(kernel, store))
 
 
 @functools.cache
@@ -42,23 +61,26 @@ def _comparison(dtype: DType, tolerance: float) -> LoopKernel:
     chunk, row, column = sizes.Axis("chunk", CHUNKS), sizes.Axis("term", CHUNK), sizes.Axis("column", WIDTH)
     compared = Slot(dtype, (CHUNKS, CHUNK, WIDTH))
     offset = sizes.flatten_index((chunk, row, column), compared.shape)
-    got, wanted = (scalars.cast(Load(dtype, slot, offset), dtype.computed_as) for slot in (0, 1))
-    agree = apply(Function.EQUAL, got, wanted)
+    one, other = (scalars.cast(Load(dtype, slot, offset), dtype.computed_as) for slot in (0, 1))
+    agree = apply(Function.EQUAL, one, other)
+    gap: Scalar = scalars.literal(_LARGEST_GAP, DType.INT32)
     if dtype.is_float:
-        agree = apply(Function.OR, agree, _nearly_equal(got, wanted, tolerance))
+        a_number = apply(Function.OR, apply(Function.EQUAL, one, one), apply(Function.EQUAL, other, other))
+        agree = apply(Function.OR, agree, apply(Function.XOR, a_number, scalars.literal(True, DType.BOOL)))
+        gap = _in_tolerances(one, other, tolerance)
     elif tolerance:
-        gap = apply(Function.SUBTRACT, *(scalars.cast(codes, DType.INT32) for codes in (got, wanted)))
-        agree = apply(Function.LESS_EQUAL, apply(Function.ABSOLUTE, gap), scalars.literal(tolerance, DType.INT32))
-    differences = apply(Function.WHERE, agree, scalars.literal(0, DType.UINT8), scalars.literal(1, DType.UINT8))
-    store = scalars.Store(2, chunk * WIDTH + column, scalars.Fold(DType.UINT8, Function.ADD, (row,), differences))
-    return LoopKernel((compared, compared, Slot(DType.UINT8, (CHUNKS, WIDTH))), store, (chunk, column))
+        apart = apply(Function.SUBTRACT, *(scalars.cast(codes, DType.INT32) for codes in (one, other)))
+        gap = apply(Function.SUBTRACT, apply(Function.ABSOLUTE, apart), scalars.literal(tolerance, DType.INT32))
+    term = apply(Function.WHERE, agree, scalars.literal(0, DType.INT32), gap)
+    value = scalars.cast(scalars.Fold(DType.INT32, Function.MAXIMUM, (row,), term), DType.UINT8)
+    slots = (compared, compared, Slot(DType.UINT8, (CHUNKS, WIDTH)))
+    return LoopKernel(slots, scalars.Store(2, chunk * WIDTH + column, value), (chunk, column))
 
 
-def _nearly_equal(got: Scalar, wanted: Scalar, tolerance: float) -> Scalar:
-    """Within the tolerance, relative to the smaller of them or to 1/4; or both NaN."""
-    smaller = apply(Function.MINIMUM, apply(Function.ABSOLUTE, got), apply(Function.ABSOLUTE, wanted))
-    scale = apply(Function.MAXIMUM, smaller, scalars.literal(0.25, got.dtype))
-    allowed = apply(Function.MULTIPLY, scale, scalars.literal(tolerance, got.dtype))
-    close = apply(Function.LESS, apply(Function.ABSOLUTE, apply(Function.SUBTRACT, got, wanted)), allowed)
-    a_number = apply(Function.OR, apply(Function.EQUAL, got, got), apply(Function.EQUAL, wanted, wanted))
-    return apply(Function.OR, close, apply(Function.XOR, a_number, scalars.literal(True, DType.BOOL)))
+def _in_tolerances(one: Scalar, other: Scalar, tolerance: float) -> Scalar:
+    smaller = apply(Function.MINIMUM, apply(Function.ABSOLUTE, one), apply(Function.ABSOLUTE, other))
+    scale = apply(Function.MAXIMUM, smaller, scalars.literal(_LEAST_SCALE, one.dtype))
+    allowed = apply(Function.MULTIPLY, scale, scalars.literal(tolerance, one.dtype))
+    count = apply(Function.DIVIDE, apply(Function.ABSOLUTE, apply(Function.SUBTRACT, one, other)), allowed)
+    most = scalars.literal(_LARGEST_GAP, one.dtype)
+    return scalars.cast(apply(Function.WHERE, apply(Function.LESS, count, most), count, most), DType.INT32)

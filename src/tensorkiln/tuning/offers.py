@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import collections
 import functools
+import math
 from collections.abc import Container, Sequence
 from dataclasses import dataclass
 
 from tensorkiln.backends.base import Choices, Implementation, Source, Tactic
+from tensorkiln.errors import BuildError
 from tensorkiln.tuning.cache import Verdict
 
 _KIN_PENALTY = 1.1
@@ -22,8 +24,10 @@ class Candidate:
     cached: bool = False
     objected: bool = False
     """Whether it was turned away without being compiled."""
+    failure_is_lasting: bool = True
+    """Whether its failure would happen again, unlike a lack of memory."""
     failure_to_keep: bool = False
-    """Whether its failure would happen again, and is not in the cache yet."""
+    """Whether it has such a failure that is not in the cache yet."""
 
     @functools.cached_property
     def implementation(self) -> Implementation:
@@ -32,6 +36,8 @@ class Candidate:
     def objection(self) -> str | None:
         try:
             _ = self.implementation
+        except BuildError as error:
+            return f"it failed to generate code: {error}"
         except Exception as error:
             return f"it failed to generate code: {error!r}"
         return None
@@ -71,7 +77,8 @@ class Offer:
     def __init__(self, choices: Choices, switched_off: Container[str]) -> None:
         self.plain = Candidate(choices.plain)
         others = {tactic.id: Candidate(tactic) for tactic in choices.others if tactic.family not in switched_off}
-        estimates = {own: own.tactic.estimate_us() for own in (others | {choices.plain.id: self.plain}).values()}
+        estimates = {own: own.tactic.estimate_us() for name, own in others.items() if name != choices.plain.id}
+        estimates[self.plain] = choices.plain.estimate_us() if choices.plain.id in others else math.inf
         seen: collections.Counter[str] = collections.Counter()
         self._scores: dict[Candidate, float] = {}
         for candidate in sorted(estimates, key=estimates.__getitem__):

@@ -10,20 +10,25 @@ different places can't overlap there. All that overlap therefore ask for the sam
 
 from __future__ import annotations
 
+import bisect
 import collections
+import contextlib
 import dataclasses
+import functools
 import logging
 import statistics
 import time
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from tensorkiln.backends.base import Backend, digest
+from tensorkiln.errors import BuildError, ShapeError
 from tensorkiln.plan.schema import Entry, Launch, Plugin, Program, Read
 from tensorkiln.runtime.device import Device, Script
 from tensorkiln.runtime.execution import Execution, Segment
 from tensorkiln.runtime.loaded import LoadedEngine
 from tensorkiln.tuning.assembly import Assembled
 from tensorkiln.tuning.cache import Cache, Verdict
+from tensorkiln.tuning.descriptions import title
 from tensorkiln.tuning.pool import Failure, Job, Pool
 from tensorkiln.tuning.trial import opened_device
 
@@ -49,6 +54,8 @@ def with_best_overlap(program: Program, assembled: Assembled, backend: Backend, 
         job = Job(_savings_us, (backend, program, groups, assembled.modules, assembled.weights.size), _DEADLINE_S)
         ((_, savings),) = timer.run([job])
         if isinstance(savings, Failure):
+            if savings.lasting:
+                _require_sound(program, assembled, backend, timer)
             log.warning("The engine may be slower, as its launches don't overlap. When timed whole, %s", savings.reason)
             return program
         for key, saving in zip(keys, savings, strict=True):
@@ -56,6 +63,26 @@ def with_best_overlap(program: Program, assembled: Assembled, backend: Backend, 
     kernels = {kernel for group, saving in zip(groups, savings, strict=True) if saving for kernel in group}
     log.debug("%d of the %d kernels overlap the one before.", len(kernels), len(program.kernels))
     return with_overlap(program, kernels)
+
+
+def _require_sound(program: Program, assembled: Assembled, backend: Backend, timer: Pool) -> None:
+    """Raises BuildError if the program also fails with no overlap. Bisection finds the first kernel that does."""
+
+    @functools.cache
+    def failure_up_to(kernel: int) -> str | None:
+        job = Job(_run_up_to, (backend, program, kernel, assembled.modules, assembled.weights.size), _DEADLINE_S)
+        ((_, result),) = timer.run([job])
+        return result.reason if isinstance(result, Failure) and result.lasting else None
+
+    last = len(program.kernels) - 1
+    if failure_up_to(last):
+        first = bisect.bisect_left(range(last), True, key=lambda kernel: failure_up_to(kernel) is not None)
+        kernel = program.kernels[first]
+        raise BuildError(
+            f"The engine failed when it was run whole, in {title(kernel.kind, kernel.layers)} with the tactic "
+            f"{kernel.tactic}: {failure_up_to(first)}. Please report this fault, with the model. To go on without "
+            f"that tactic, build with --tactic-sources=-{kernel.tactic.partition('/')[0]}."
+        )
 
 
 def with_likely_overlap(program: Program) -> Program:
@@ -93,14 +120,14 @@ def _equal_kernels(program: Program) -> list[frozenset[int]]:
     return sorted(map(frozenset, groups.values()), key=len, reverse=True)
 
 
-def _savings_us(
-    backend: Backend, program: Program, groups: Sequence[frozenset[int]], modules: Mapping[str, bytes], weights: int
-) -> list[float]:
-    """In a worker, on made-up data: what the change that made each group overlap saved, or 0 if it doesn't."""
-    device = opened_device(backend)
+@contextlib.contextmanager
+def _on_made_up_data(
+    backend: Backend, programs: Sequence[Program], modules: Mapping[str, bytes], weights: int
+) -> Iterator[tuple[Device, int, list[Segment]]]:
+    """In a worker: a stream, and the first segment of each of these variants of one program, at its opt shapes."""
+    device, program = opened_device(backend), programs[0]
     with device.active():
         constants, *ports = map(device.allocate, [weights, *(region.bytes for region in program.ports)])
-        programs = [program, with_overlap(program, range(len(program.kernels)))]
         engine = LoadedEngine(programs, modules, constants, device)
         workspace = engine.new_workspace()
         stream = workspace.stream.handle
@@ -110,7 +137,27 @@ def _savings_us(
         executions = [Execution(engine, workspace, shapes, contents, profile) for profile in range(len(programs))]
         for execution in executions:
             execution.addresses = [port.address for port in ports]
-        plain, overlapping = (next(execution.segments(stream)) for execution in executions)
+        yield device, stream, [next(execution.segments(stream)) for execution in executions]
+
+
+def _run_up_to(backend: Backend, program: Program, kernel: int, modules: Mapping[str, bytes], weights: int) -> None:
+    """Opt shapes that the model can't take are no kernel's fault."""
+    with (
+        contextlib.suppress(ShapeError),
+        _on_made_up_data(backend, [program], modules, weights) as (device, stream, (whole,)),
+    ):
+        steps = (step for step, launch in enumerate(whole.launches) if launch.kernel <= kernel)
+        script = device.script([whole.script.current(step) for step in steps])
+        script.run(stream)
+        device.synchronize(stream)
+
+
+def _savings_us(
+    backend: Backend, program: Program, groups: Sequence[frozenset[int]], modules: Mapping[str, bytes], weights: int
+) -> list[float]:
+    """What the change that made each group overlap saved, or 0 if it doesn't."""
+    programs = [program, with_overlap(program, range(len(program.kernels)))]
+    with _on_made_up_data(backend, programs, modules, weights) as (device, stream, (plain, overlapping)):
         savings, chosen, best = [0.0] * len(groups), frozenset[int](), plain.script
         short, deadline = _short_kernels(program), time.monotonic() + _REFINING_S
         kinds = (frozenset[int]().union(*(own for own in groups if (own <= short) == kind)) for kind in (True, False))

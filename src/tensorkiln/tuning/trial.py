@@ -1,4 +1,4 @@
-"""Checking one tactic against the plain one and timing it. This runs in a worker, on made-up data."""
+"""Checking one tactic and timing it. This runs in a worker, on made-up data."""
 
 from __future__ import annotations
 
@@ -14,14 +14,15 @@ from tensorkiln.backends.base import Backend, Binary, Implementation, Packing, S
 from tensorkiln.dtypes import Array, DType
 from tensorkiln.ir import sizes
 from tensorkiln.ir.kernels import Chain, Kernel, Slot
+from tensorkiln.ir.scalars import Store
 from tensorkiln.runtime.device import Device, Dispatch, Memory, Script
 from tensorkiln.runtime.tensors import view_of
 from tensorkiln.tuning import comparison
 from tensorkiln.tuning.cache import Verdict
+from tensorkiln.tuning.judge import POISON, Judge, Reader
+from tensorkiln.tuning.oracle.evaluator import Oracle
 
 _GUARD_BYTES = 4096
-_POISON = 0xFF
-"""A NaN in every float type."""
 _PATTERN_LENGTH = 100_003
 _CHECKS = 3
 _TIMING_US = 20_000
@@ -43,15 +44,27 @@ class Setting:
     key: str
     backend: Backend
     support: tuple[Binary, ...]
-    slots: tuple[Slot, ...]
+    kernel: Kernel
     comparers: Mapping[int, Runnable]
     """For each slot that it stores to."""
-    reference: Runnable
-    scales: Mapping[int, float]
-    """What the made-up data in some slots are multiplied by."""
 
 
-def weight_scales(kernel: Kernel) -> dict[int, float]:
+@dataclass(frozen=True)
+class Witness:
+    """Another tactic, whose whole result a candidate's is compared with."""
+
+    id: str
+    runnable: Runnable
+
+
+@dataclass(frozen=True)
+class WrongWitness:
+    """The outcome of a trial that has to be repeated with another witness."""
+
+    failure: str
+
+
+def _weight_scales(kernel: Kernel) -> dict[int, float]:
     """Powers of two that keep a chain's results near 1, so that a rounding in one product stays small in the next."""
     members = kernel.products if isinstance(kernel, Chain) and kernel.arithmetic.operands.is_float else ()
     return {
@@ -60,10 +73,15 @@ def weight_scales(kernel: Kernel) -> dict[int, float]:
     }
 
 
-def run_trial(setting: Setting, candidate: Runnable) -> Verdict:
-    device = opened_device(setting.backend)
-    with device.active():
-        return _bench(setting).judge(candidate)
+def run_witness(setting: Setting, witness: Witness) -> None:
+    """By itself, so that a crash is not blamed on a candidate."""
+    with opened_device(setting.backend).active():
+        _bench(setting).run_witness(witness)
+
+
+def run_trial(setting: Setting, candidate: Runnable, witness: Witness | None) -> Verdict | WrongWitness:
+    with opened_device(setting.backend).active():
+        return _bench(setting).run_trial(candidate, witness)
 
 
 @functools.cache
@@ -96,13 +114,16 @@ def _pattern(dtype: DType, seed: int, scale: float = 1) -> Array:
     return generator.integers(0, 2 if dtype is DType.BOOL else 16, _PATTERN_LENGTH).astype(dtype.numpy)
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Result:
     got: Memory
-    wanted: Memory
-    counts: Memory
-    count_bytes: int
+    witnessed: Memory
+    gaps: Memory
     compare: Script
+    judge: Judge
+    dtype: DType
+    cleared: Array | None = None
+    """In this trial, the last gaps for which both results were found to be right."""
 
 
 class _Bench:
@@ -111,25 +132,43 @@ class _Bench:
         self._device = device
         self._own_stream = device.new_stream()
         self._stream = self._own_stream.handle
+        self._slots, self._scales = setting.kernel.slots, _weight_scales(setting.kernel)
         self._packed: dict[tuple[int, Packing], Memory] = {}
-        slots = enumerate(setting.slots)
+        slots = enumerate(self._slots)
         self._buffers = {place: self._filled(place, slot) for place, slot in slots if place not in setting.comparers}
-        self._results = {place: self._result(setting.slots[place], own) for place, own in setting.comparers.items()}
-        wanted = {place: result.wanted for place, result in self._results.items()}
-        memory = self._memory(setting.reference.implementation, wanted)
-        device.script(self._dispatches(setting.reference, [[item.address for item in memory]])).run(self._stream)
-        device.synchronize(self._stream)
+        oracle = Oracle(setting.kernel, {place: self._pattern(place) for place in self._buffers})
+        self._results = {store.buffer: self._result(store, oracle) for store in setting.kernel.stores}
+        self._witness: str | None = None
 
-    def _result(self, slot: Slot, comparer: Runnable) -> _Result:
+    def _pattern(self, place: int) -> Array:
+        return _pattern(self._slots[place].dtype, place, self._scales.get(place, 1))
+
+    def _result(self, store: Store, oracle: Oracle) -> _Result:
+        slot, comparer = self._slots[store.buffer], self._setting.comparers[store.buffer]
         block_bytes = comparison.CHUNK * comparison.WIDTH * slot.dtype.itemsize
         chunks = -(-(slot.typical_bytes + 2 * _GUARD_BYTES) // block_bytes)
-        got, wanted = (self._guarded(chunks * block_bytes - 2 * _GUARD_BYTES) for _ in range(2))
-        counts = self._device.allocate(chunks * comparison.WIDTH)
-        addresses = [got.address - _GUARD_BYTES, wanted.address - _GUARD_BYTES, counts.address]
+        got, witnessed = (self._guarded(chunks * block_bytes - 2 * _GUARD_BYTES) for _ in range(2))
+        gaps = dataclasses.replace(self._device.allocate(count := chunks * comparison.WIDTH), bytes=count)
+        addresses = [got.address - _GUARD_BYTES, witnessed.address - _GUARD_BYTES, gaps.address]
         compare = self._device.script(self._dispatches(comparer, [addresses], {comparison.CHUNKS: chunks}))
-        return _Result(got, wanted, counts, chunks * comparison.WIDTH, compare)
+        tolerance = comparison.tolerance_for(self._setting.kernel, store)
+        judge = Judge(oracle, store.buffer, slot.typical_bytes // slot.dtype.itemsize, tolerance)
+        return _Result(got, witnessed, gaps, compare, judge, slot.dtype)
 
-    def judge(self, candidate: Runnable) -> Verdict:
+    def run_witness(self, witness: Witness) -> None:
+        if witness.id != self._witness:
+            results = {place: result.witnessed for place, result in self._results.items()}
+            for result in results.values():
+                self._poison(result)
+            memory = self._memory(witness.runnable.implementation, results)
+            script = self._device.script(self._dispatches(witness.runnable, [[item.address for item in memory]]))
+            script.run(self._stream)
+            self._device.synchronize(self._stream)
+            self._witness = witness.id
+
+    def run_trial(self, candidate: Runnable, witness: Witness | None) -> Verdict | WrongWitness:
+        if witness is not None:
+            self.run_witness(witness)
         device, implementation = self._device, candidate.implementation
         got = {place: result.got for place, result in self._results.items()}
         memory = self._memory(implementation, got)
@@ -144,22 +183,39 @@ class _Bench:
             self._dispatches(candidate, [[item.address for item in version] for version in versions])
         )
         times: list[float] = []
-        for _ in range(_CHECKS):
-            for scratch in (*got.values(), *memory[len(self._setting.slots) :]):
+        for check in range(_CHECKS):
+            for scratch in (*got.values(), *memory[len(self._slots) :]):
                 self._poison(scratch)
             times += device.time_us(script, self._stream, 1, cold=True)
-            if wrong := sum(map(self._count_differences, self._results.values())):
-                return Verdict(failure=f"it gave {wrong:,} wrong values")
+            for result in self._results.values():
+                if check == 0:
+                    result.cleared = None
+                    if fault := result.judge.sampled_fault(self._reader(result.got, result.dtype)):
+                        return Verdict(failure=fault)
+                if witness is not None and (outcome := self._compare(result)):
+                    return outcome
         more = min(int(_TIMING_US / max(min(times), 1)) - _CHECKS, 12)
         times += device.time_us(script, self._stream, more, cold=True) if more > 0 else []
         # Other work only ever adds to a CPU's time. So do a GPU's late launches, but its clock wanders both ways.
         return Verdict(round(sorted(times)[0 if device.gpu is None else len(times) // 4] / copies, 3))
 
-    def _count_differences(self, result: _Result) -> int:
-        counts = np.empty(result.count_bytes, np.uint8)
+    def _compare(self, result: _Result) -> Verdict | WrongWitness | None:
         result.compare.run(self._stream)
-        self._device.read(view_of(counts, "", None), result.counts.address, self._stream)
-        return int(counts.sum(dtype=np.int64))
+        gaps = self._reader(result.gaps, DType.UINT8)(0, result.gaps.bytes)
+        if not gaps.any() or (result.cleared is not None and np.array_equal(gaps, result.cleared)):
+            return None
+        readers = (self._reader(own, result.dtype) for own in (result.got, result.witnessed))
+        fault, witness_fault = result.judge.disputed_faults(gaps, -_GUARD_BYTES // result.dtype.itemsize, *readers)
+        result.cleared = gaps
+        return Verdict(failure=fault) if fault else WrongWitness(witness_fault) if witness_fault else None
+
+    def _reader(self, memory: Memory, dtype: DType) -> Reader:
+        def read(offset: int, count: int) -> Array:
+            raw = np.empty(count * dtype.itemsize, np.uint8)
+            self._device.read(view_of(raw, "", None), memory.address + offset * dtype.itemsize, self._stream)
+            return raw.view(dtype.numpy)
+
+        return read
 
     def _dispatches(
         self, runnable: Runnable, address_sets: Sequence[Sequence[int]], known: Mapping[sizes.Symbol, int] | None = None
@@ -190,9 +246,8 @@ class _Bench:
         buffers = self._buffers | results
         for place, packing in implementation.packings.items():
             if (place, packing) not in self._packed:
-                slot = self._setting.slots[place]
-                pattern = _pattern(slot.dtype, place, self._setting.scales.get(place, 1))
-                contents = packed(np.resize(pattern, math.prod(map(sizes.low, slot.shape))), slot, packing)
+                slot = self._slots[place]
+                contents = packed(np.resize(self._pattern(place), math.prod(map(sizes.low, slot.shape))), slot, packing)
                 if len(self._packed) > 2 * len(implementation.packings):
                     self._packed.clear()
                 self._packed[place, packing] = self._guarded(contents.nbytes)
@@ -210,7 +265,7 @@ class _Bench:
         return memory
 
     def _poison(self, memory: Memory) -> None:
-        self._device.fill(memory.address - _GUARD_BYTES, _POISON, memory.bytes + 2 * _GUARD_BYTES, self._stream)
+        self._device.fill(memory.address - _GUARD_BYTES, POISON, memory.bytes + 2 * _GUARD_BYTES, self._stream)
 
     def _duplicate(self, memory: Memory) -> Memory:
         copy = self._device.allocate(memory.bytes)
@@ -219,7 +274,7 @@ class _Bench:
 
     def _filled(self, place: int, slot: Slot) -> Memory:
         memory = self._guarded(slot.typical_bytes)
-        start = _pattern(slot.dtype, place)[: memory.bytes // slot.dtype.itemsize]
+        start = self._pattern(place)[: memory.bytes // slot.dtype.itemsize]
         self._device.write(memory.address, view_of(start, "", None), self._stream)
         done = start.nbytes
         while done < memory.bytes:

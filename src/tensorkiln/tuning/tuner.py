@@ -1,8 +1,8 @@
 """Choosing a tactic for every kernel.
 
-The cost model ranks each kernel's tactics. On a device, the best few are compiled, checked against the plain
-tactic and timed. Without one, or at optimisation level 0, the first that compiles wins. Whatever goes wrong
-with a tactic only takes that tactic out; the plain one is the last resort.
+The cost model ranks each kernel's tactics. On a device, the best few are compiled, checked (`judge.py`)
+and timed. Without one, or at optimisation level 0, the first that compiles wins. Whatever goes wrong with a
+tactic only takes that tactic out. The plain one is the last resort, and if that fails too, so does the build.
 
 A selector or a tactic file may pick the tactics in place of the cost model. Calls of one kernel with the same picks
 share a contest.
@@ -13,8 +13,9 @@ from __future__ import annotations
 import contextlib
 import itertools
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from tensorkiln.backends.base import Backend, Binary, digest, generator_id
 from tensorkiln.errors import BuildError
@@ -26,11 +27,12 @@ from tensorkiln.tuning.cache import Cache, Verdict
 from tensorkiln.tuning.comparison import comparison_for
 from tensorkiln.tuning.compiling import Compiler
 from tensorkiln.tuning.descriptions import title
+from tensorkiln.tuning.judge import judge_id
 from tensorkiln.tuning.offers import Candidate, Offer, Picks
 from tensorkiln.tuning.pool import Failure, Job, Pool
 from tensorkiln.tuning.progress import Progress
 from tensorkiln.tuning.sources import TacticSources
-from tensorkiln.tuning.trial import Runnable, Setting, run_trial, weight_scales
+from tensorkiln.tuning.trial import Runnable, Setting, Witness, WrongWitness, run_trial, run_witness
 
 log = logging.getLogger(__name__)
 
@@ -40,6 +42,7 @@ _MOST_WORKERS = 32
 _MOST_ROUNDS = 3
 # A tactic is not worth timing when the cost model puts it this far behind its favourite.
 _HOPELESS = 4.0
+_SLOW_WITNESS_US, _SLOW_WITNESS_RATIO = 20_000, 30
 
 
 @dataclass(frozen=True)
@@ -70,10 +73,22 @@ class _Contest:
     picks: Picks | None
     """Where its candidates come from, unless from the cost model."""
     entered: list[Candidate] = field(default_factory=list)
+    witness: Candidate | None = None
+    """The last that was seen to run without a crash."""
+    has_warned: bool = False
 
     @property
     def usable(self) -> list[Candidate]:
         return [candidate for candidate in self.entered if not candidate.failure]
+
+    @property
+    def witnesses(self) -> list[Candidate]:
+        """The plain tactic shares least with the others, so it comes first unless it would hold up the build."""
+        others = [own for own in self.entered if own is not self.plain]
+        limit_us = max(_SLOW_WITNESS_US, _SLOW_WITNESS_RATIO * self.entered[0].tactic.estimate_us())
+        if others and self.plain.tactic.estimate_us() > limit_us:
+            return others
+        return [self.plain, *others]
 
 
 class Tuner:
@@ -163,10 +178,14 @@ class Tuner:
                 break
             self._judge([(contest, candidate) for candidate, contest in entries.items() if candidate.verdict is None])
         winners = list(map(self._winner, contests))
+        if beaten := next((contest for contest in contests if not contest.usable), None):
+            raise self._without_tactic(beaten.plain, beaten.name)
         self.compiler.compile(
             [*self.backend.support_code, *(source for winner in winners for source in winner.sources)]
         )
         choices = list(map(self._choice, contests, winners))
+        for contest, winner in zip(contests, winners, strict=True):
+            self._warn_if_left_plain(contest, winner)
         self.sources.warn_of_failures(
             candidate
             for contest in contests
@@ -208,7 +227,18 @@ class Tuner:
         if picks.strict:
             raise BuildError(f"{failed}; pick another, such as {contest.plain.tactic.id}. {cause}")
         log.warning("%s, so it uses the plain one. %s", failed, cause)
-        contest.picks = None
+        contest.picks, contest.has_warned = None, True
+
+    def _warn_if_left_plain(self, contest: _Contest, winner: Candidate) -> None:
+        others = [own for own in contest.entered if own is not contest.plain]
+        if winner is contest.plain and others and all(own.failure for own in others) and not contest.has_warned:
+            log.warning(
+                "Every other tactic that was tried for %s failed, so it uses the plain one, which may be far slower. "
+                "For %s, %s",
+                contest.name,
+                others[0].tactic.id,
+                others[0].failure,
+            )
 
     def _admit(self, contest: _Contest, candidate: Candidate, *, known_to_fit: bool = False) -> Candidate:
         """Look the tactic up, and object to it if its code shows cause. A known one's code is not made for nothing."""
@@ -230,44 +260,66 @@ class Tuner:
 
     def _key(self, contest: _Contest, candidate: Candidate) -> str:
         """Everything that a verdict depends on."""
-        tools = (self.backend.device_id, self.backend.compiler_id, generator_id())
+        tools = (self.backend.device_id, self.backend.compiler_id, generator_id(), judge_id())
         return digest(*tools, contest.kernel.fingerprint, candidate.tactic.id)
 
     def _judge(self, entries: Sequence[tuple[_Contest, Candidate]]) -> None:
         contests = dict.fromkeys(contest for contest, _ in entries if contest.is_timed)
-        helpers = [helper for contest in contests for helper in (contest.plain, *self._comparers(contest))]
-        needed = (*(candidate for _, candidate in entries), *helpers)
+        helpers = [helper for contest in contests for helper in (contest.witnesses[0], *self._comparers(contest))]
+        needed = (*(candidate for _, candidate in entries), *(own for own in helpers if not own.objection()))
         self.compiler.compile(
             [*self.backend.support_code, *(source for candidate in needed for source in candidate.sources)]
         )
         trials: list[tuple[_Contest, Candidate]] = []
-        jobs: list[Job] = []
         for contest, candidate in entries:
-            runnable = self._runnable(candidate)
-            if isinstance(runnable, Failure):
+            if isinstance(runnable := self._runnable(candidate), Failure):
                 self._record(contest, candidate, runnable)
             elif contest.is_timed:
-                estimate_s = (contest.plain.tactic.estimate_us() + candidate.tactic.estimate_us()) / 1e6
-                jobs.append(
-                    Job(
-                        run_trial,
-                        (self._setting(contest), runnable),
-                        TRIAL_DEADLINE_S + _DEADLINE_IN_ESTIMATES * estimate_s,
-                    )
-                )
                 trials.append((contest, candidate))
-        for place, result in self.progress.track(self.timer.run(jobs), "Timing tactics", len(jobs)):
-            if isinstance(result, Failure):
-                result = Failure(f"it failed to run: {result.reason}", result.lasting)
-            self._record(*trials[place], result)
+        for _ in self.progress.track(itertools.starmap(self._run_trial, trials), "Timing tactics", len(trials)):
+            pass
+
+    def _run_trial(self, contest: _Contest, candidate: Candidate) -> None:
+        """A witness that crashes or is wrong is out, and the next takes its place."""
+        setting, runnable = self._setting(contest), self._required(candidate, contest.name)
+        while candidate.verdict is None:
+            other = self._witness(contest, candidate)
+            witness = other and Witness(other.tactic.id, self._required(other, contest.name))
+            if other and other is not contest.witness:
+                if failure := self._in_worker(run_witness, (setting, witness), other):
+                    self._record(contest, other, failure)
+                    continue
+                contest.witness = other
+            result = self._in_worker(run_trial, (setting, runnable, witness), candidate, other)
+            if other and isinstance(result, WrongWitness):
+                self._record(contest, other, Verdict(failure=result.failure))
+            else:
+                self._record(contest, candidate, result)
+
+    def _witness(self, contest: _Contest, candidate: Candidate) -> Candidate | None:
+        for other in contest.witnesses:
+            if other is not candidate and not other.failure and not other.objection():
+                self.compiler.compile(other.sources)
+                if not isinstance(self._runnable(other), Failure):
+                    return other
+        return None
+
+    def _in_worker(self, function: Callable[..., Any], arguments: tuple[Any, ...], *run: Candidate | None) -> Any:
+        estimate_s = sum(own.tactic.estimate_us() for own in run if own) / 1e6
+        ((_, result),) = self.timer.run(
+            [Job(function, arguments, TRIAL_DEADLINE_S + _DEADLINE_IN_ESTIMATES * estimate_s)]
+        )
+        return Failure(f"it failed to run: {result.reason}", result.lasting) if isinstance(result, Failure) else result
 
     def _record(self, contest: _Contest, candidate: Candidate, result: Verdict | Failure) -> None:
+        is_overturned = candidate.time_us is not None
         candidate.verdict = Verdict(failure=result.reason) if isinstance(result, Failure) else result
+        candidate.failure_is_lasting = isinstance(result, Verdict) or result.lasting
         # A failure may be the device's rather than the tactic's. Only one that is kept can spoil a later build,
         # so `_winner` keeps failures once some other tactic has shown that the device works.
-        if isinstance(result, Verdict) and result.failure is None:
+        if isinstance(result, Verdict) and (result.failure is None or is_overturned):
             self.cache.keep_verdict(self._key(contest, candidate), result)
-        elif isinstance(result, Verdict) or result.lasting:
+        elif candidate.failure_is_lasting:
             candidate.failure_to_keep = contest.is_timed
 
     def _winner(self, contest: _Contest) -> Candidate:
@@ -282,10 +334,6 @@ class Tuner:
 
     def _choice(self, contest: _Contest, winner: Candidate) -> Choice:
         runnable = self._required(winner, contest.name)
-        if winner.failure:
-            log.warning(
-                "No tactic could be tried for %s, so it uses the plain one untimed: %s", contest.name, winner.failure
-            )
         tried = tuple(Trial(own.tactic.id, own.time_us) for own in contest.entered if contest.is_timed)
         return Choice(winner.tactic.id, runnable, winner.time_us, tried)
 
@@ -294,18 +342,9 @@ class Tuner:
 
     def _setting(self, contest: _Contest) -> Setting:
         kernel = contest.kernel
-        reference, *comparers = (
-            self._required(helper, contest.name) for helper in (contest.plain, *self._comparers(contest))
-        )
-        return Setting(
-            self._key(contest, contest.plain),
-            self.backend,
-            self._support(),
-            kernel.slots,
-            {store.buffer: comparer for store, comparer in zip(kernel.stores, comparers, strict=True)},
-            reference,
-            weight_scales(kernel),
-        )
+        comparers = (self._required(comparer, contest.name) for comparer in self._comparers(contest))
+        by_slot = {store.buffer: comparer for store, comparer in zip(kernel.stores, comparers, strict=True)}
+        return Setting(self._key(contest, contest.plain), self.backend, self._support(), kernel, by_slot)
 
     def _runnable(self, candidate: Candidate) -> Runnable | Failure:
         results = [self.compiler[source] for source in candidate.sources]
@@ -317,11 +356,25 @@ class Tuner:
     def _required(self, candidate: Candidate, name: str) -> Runnable:
         runnable = self._runnable(candidate)
         if isinstance(runnable, Failure):
-            raise BuildError(
-                f"No code could be made for {name} on {self.backend.target.name}. "
-                f"Even with the simplest tactic, {runnable.reason}"
-            )
+            raise self._without_code(name, runnable.reason)
         return runnable
+
+    def _without_code(self, name: str, reason: str | None) -> BuildError:
+        return BuildError(
+            f"No code could be made for {name} on {self.backend.target.name}. Even with the simplest tactic, {reason}"
+        )
+
+    def _without_tactic(self, plain: Candidate, name: str) -> BuildError:
+        if not plain.objected:
+            self.compiler.compile(plain.sources)
+        if plain.objected or isinstance(self._runnable(plain), Failure):
+            return self._without_code(name, plain.failure)
+        advice = (
+            "Please report this fault, with the model"
+            if plain.failure_is_lasting
+            else "Free the device's memory, give smaller opt shapes, or time nothing with --optimization-level 0"
+        )
+        return BuildError(f"No tactic ran right for {name}. For the plain one, {plain.failure}. {advice}.")
 
     def _support(self) -> tuple[Binary, ...]:
         results = [self.compiler[source] for source in self.backend.support_code]

@@ -68,7 +68,7 @@ class _Writer:
     def __init__(self, tactic: QueryTile) -> None:
         kernel = self._kernel = tactic.kernel
         self._held, self._width = tactic.held, tactic.vectors * tactic.lanes
-        printer = self._printer = LlvmPrinter(tactic.lanes, wide=kernel.needs_wide_indices)
+        printer = self._printer = LlvmPrinter(tactic.lanes)
         self._lanes = [vector * tactic.lanes + printer.lane for vector in range(tactic.vectors)]
         counts = (kernel.batch.extent, sizes.ceil_divide(kernel.m.extent, self._width))
         self._piece = Axis("piece", sizes.product(counts))

@@ -16,6 +16,7 @@ import numpy as np
 
 from tensorkiln.backends.base import Invocation, Source
 from tensorkiln.backends.cpu import transcendental
+from tensorkiln.backends.index_ranges import IndexRange
 from tensorkiln.backends.printer import Operand, Printer, Scope, joint_shape
 from tensorkiln.dtypes import DType
 from tensorkiln.ir import scalars, sizes
@@ -77,17 +78,16 @@ def _in_memory(dtype: DType) -> DType:
 
 
 class LlvmPrinter(Printer):
-    def __init__(self, lanes: int, *, wide: bool) -> None:
-        super().__init__(DType.INT64)
+    def __init__(self, lanes: int) -> None:
+        super().__init__()
         self.lanes = lanes
         self.lane: Size = Axis("lane", lanes) if lanes > 1 else 0
-        self._vector_index_type = DType.INT64 if wide else DType.INT32
         self._declarations: dict[str, None] = {}
         self._locals: dict[int, Operand] = {}
         self._zero_bytes = 0
         if isinstance(self.lane, Axis):
-            numbers = ", ".join(f"{type_of(self._vector_index_type)} {lane}" for lane in range(lanes))
-            self.bind(self.lane, Operand(f"<{numbers}>", self._vector_index_type, (lanes,)))
+            numbers = ", ".join(f"i32 {lane}" for lane in range(lanes))
+            self.bind(self.lane, Operand(f"<{numbers}>", DType.INT32, (lanes,)))
 
     def finish(self, grid: Size) -> Invocation:
         body = "\n".join(line if line.endswith(":") else f"  {line}" for line in self.close_scope())
@@ -381,23 +381,19 @@ class LlvmPrinter(Printer):
             )
         return self.emit(f"extractelement {typed(vector)}, i32 0", vector.dtype, (), vector) if vector.shape else vector
 
-    # Indices: single ones have 64 bits, and vectors of them 32 where that is enough.
+    # Indices
 
-    def _as_indices(self, left: Operand, right: Operand) -> tuple[Operand, Operand]:
-        dtype = self._vector_index_type if joint_shape(left, right) else DType.INT64
-        return self.cast(left, dtype), self.cast(right, dtype)
+    def index_type(self, needed: IndexRange, shape: tuple[int, ...] = ()) -> DType:
+        """A single one always has 64 bits, like the pointer that it is added to."""
+        return super().index_type(needed) if shape else needed.required_to_fit(DType.INT64)
 
-    def as_index(self, operand: Operand) -> Operand:
-        return self._as_indices(operand, operand)[0]
-
-    def index_operation(self, operation: str, left: Operand, right: Operand) -> Operand:
-        left, right = self._as_indices(left, right)
+    def _index_instruction(self, operation: str, left: Operand, right: Operand) -> Operand:
         if operation in ("min", "max"):
             return self.intrinsic(f"s{operation}", left, right)
         return self.instruction({"div": "udiv", "mod": "urem"}.get(operation, operation), left, right)
 
-    def compare_indices(self, left: Operand, right: Operand, *, less: bool) -> Operand:
-        return self.instruction("icmp slt" if less else "icmp sge", *self._as_indices(left, right), DType.BOOL)
+    def _index_comparison(self, left: Operand, right: Operand, *, less: bool) -> Operand:
+        return self.instruction("icmp slt" if less else "icmp sge", left, right, DType.BOOL)
 
     # Memory. A pointer is an operand of the type that it points to.
 

@@ -25,7 +25,8 @@ _CYCLES_A_MICROSECOND = 3000
 
 def loop_tactics(kernel: LoopKernel, isa: InstructionSet) -> Choices:
     kernel = kernel.coalesced()
-    return Choices(AcrossResults(kernel, lanes=1), list(_vector_tactics(kernel, isa)))
+    scalar = AcrossResults(kernel, lanes=1)  # Where vectors would gather and scatter, it can be the fastest.
+    return Choices(scalar, [scalar, *_vector_tactics(kernel, isa)])
 
 
 def _vector_tactics(kernel: LoopKernel, isa: InstructionSet) -> Iterator[Tactic]:
@@ -62,7 +63,7 @@ class AcrossResults(Tactic):
 
     def implement(self) -> Implementation:
         kernel = self.kernel
-        printer = LlvmPrinter(self.lanes, wide=kernel.needs_wide_indices)
+        printer = LlvmPrinter(self.lanes)
         *outer, inner = kernel.axes or (Axis("only", 1),)
         counts = [axis.extent for axis in outer]
         if self.neighbours > 1:
@@ -112,7 +113,7 @@ class AlongReductions(Tactic):
 
     def implement(self) -> Implementation:
         kernel = self.kernel
-        printer = LlvmPrinter(self.lanes, wide=kernel.needs_wide_indices)
+        printer = LlvmPrinter(self.lanes)
         extents = [axis.extent for axis in kernel.axes]
         piece = Axis("piece", sizes.product(extents))
         with printer.pieces(piece):

@@ -89,7 +89,7 @@ class RegisterTile(Tactic):
 
     def implement(self) -> Implementation:
         kernel = self.kernel
-        printer = LlvmPrinter(self.lanes, wide=kernel.needs_wide_indices)
+        printer = LlvmPrinter(self.lanes)
         tiles, panels = (sizes.ceil_divide(kernel.m.extent, self.rows), sizes.ceil_divide(kernel.n.extent, self.width))
         counts = (kernel.batch.extent, *((panels, tiles) if self.weights_outside else (tiles, panels)))
         piece = Axis("piece", sizes.product(counts))

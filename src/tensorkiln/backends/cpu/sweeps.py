@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from tensorkiln.backends.base import LONGEST_SERIAL_SUM
 from tensorkiln.backends.cpu.llvm import LlvmPrinter
 from tensorkiln.backends.printer import Operand
 from tensorkiln.ir import sizes
@@ -26,8 +27,6 @@ class Step:
 
 Body = Callable[[Step, list[Operand]], list[Operand]]
 Merge = Callable[[list[Operand], list[Operand]], list[Operand]]
-
-_SHORTEST_RUN = 128
 
 
 def sweep(
@@ -64,22 +63,35 @@ def nest(
 ) -> list[Operand]:
     """Run `body` for all values of `axes`; with `vectors`, the last goes a vector at a time.
 
-    With `merge`, a long loop goes in runs that each start from `carried` again, and their results are merged.
-    That keeps a sum from growing so large that its terms are rounded away.
+    With `merge`, a long loop goes in runs that each start from `carried` again, and their results are merged in
+    a tree. That keeps a sum from growing so large that its terms are rounded away.
     """
     steps = [sizes.ceil_divide(axis.extent, printer.lanes if vectors and axis is axes[-1] else 1) for axis in axes]
     most = [max(sizes.high(count), 1) for count in steps]
-    run = max(math.isqrt(math.prod(most)), _SHORTEST_RUN)
 
     def descend(depth: int, step: Step, values: list[Operand]) -> list[Operand]:
         if depth == len(axes):
             return body(step, values)
-        if merge is None or not math.prod(most[depth + 1 :]) <= run < math.prod(most[depth:]):
+        if merge is None or math.prod(most[depth:]) <= LONGEST_SERIAL_SUM:
             return along(depth, step, values, None)
-        length = run // math.prod(most[depth + 1 :])
+        lengths = [max(LONGEST_SERIAL_SUM // math.prod(most[depth + 1 :]), 1)]
+        while lengths[0] * LONGEST_SERIAL_SUM < most[depth]:
+            lengths.insert(0, lengths[0] * LONGEST_SERIAL_SUM)
+        return in_runs(depth, step, values, lengths, 0)
+
+    def in_runs(depth: int, step: Step, values: list[Operand], lengths: Sequence[int], parent: Size) -> list[Operand]:
+        """The runs of the first length within the run `parent`, each made of runs of the other lengths."""
+        assert merge is not None
+        length, *shorter = lengths
         number = Axis(printer.fresh_name("run"), sizes.ceil_divide(steps[depth], length))
-        with printer.loop(number, values) as loop:
-            loop.values = merge(loop.values, along(depth, step, carried, (number, length)))
+        start, stop = parent * LONGEST_SERIAL_SUM, sizes.minimum((parent + 1) * LONGEST_SERIAL_SUM, number.extent)
+        with printer.loop(number, values, start=start, stop=stop) as loop:
+            own = (
+                in_runs(depth, step, carried, shorter, number)
+                if shorter
+                else along(depth, step, carried, (number, length))
+            )
+            loop.values = merge(loop.values, own)
         return loop.values
 
     def along(depth: int, step: Step, values: list[Operand], part: tuple[Size, int] | None) -> list[Operand]:

@@ -154,7 +154,7 @@ class _Squares:
         )
 
     def spread_data(self) -> Invocation:
-        printer, square = self._printer(), self.products.m
+        printer, square = LlvmPrinter(self.lanes), self.products.m
         vector, span = Axis("vector", self.widths[0] // self.lanes), range(self.side + _WINDOW - 1)
         with printer.pieces(square):
             starts = [[self._pixel(square, down, across) for across in span] for down in span]
@@ -165,7 +165,7 @@ class _Squares:
         return printer.finish(square.extent)
 
     def gather_results(self) -> Invocation:
-        printer, kernel, square, scheme = self._printer(), self.kernel, self.products.m, _SCHEMES[self.side]
+        printer, kernel, square, scheme = LlvmPrinter(self.lanes), self.kernel, self.products.m, _SCHEMES[self.side]
         image, *corner = sizes.split_index(square, self.counts)
         down, across, span = Axis("down", self.side), Axis("across", self.side), range(len(scheme.data))
         spilled = printer.stack_buffer(_FLOAT, self.side**2 * self.lanes)
@@ -194,9 +194,6 @@ class _Squares:
         with printer.pieces(square):
             sweep(printer, kernel.n, Step({kernel.batch: 0}, {}), [], finish)
         return printer.finish(square.extent)
-
-    def _printer(self) -> LlvmPrinter:
-        return LlvmPrinter(self.lanes, wide=self.kernel.needs_wide_indices or self.products.needs_wide_indices)
 
     def _pixel(self, square: Size, *offsets: int) -> Load:
         """Its first channel, as a tap of the nearest result. Past the last window it is the last pixel again."""

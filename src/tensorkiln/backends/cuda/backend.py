@@ -18,6 +18,7 @@ from tensorkiln.backends.cuda.resident import resident_tactics
 from tensorkiln.backends.cuda.specialised import specialised_tactics
 from tensorkiln.backends.cuda.specialised_attention import specialised_attention_tactics
 from tensorkiln.backends.cuda.specialised_chains import specialised_chain_tactics
+from tensorkiln.backends.cuda.split_reductions import split_reduction_tactics
 from tensorkiln.backends.cuda.stems import stem_tactics
 from tensorkiln.backends.cuda.triton_settings import outside_assembler
 from tensorkiln.dtypes import DType
@@ -120,7 +121,8 @@ class CudaBackend(Backend):
             blocks = attention_tactics(kernel, self.gpu)
             return Choices(blocks.plain, [*blocks.others, *specialised_attention_tactics(kernel, self.gpu)])
         assert isinstance(kernel, LoopKernel)
-        return loop_tactics(kernel, self.gpu)
+        loops = loop_tactics(kernel, self.gpu)
+        return Choices(loops.plain, [*loops.others, *split_reduction_tactics(kernel, self.gpu)])
 
     def compile(self, source: Source) -> Binary:
         compiled = triton_compiler.compile_triton(source, self.gpu.capability)

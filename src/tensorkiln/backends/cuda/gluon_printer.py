@@ -129,10 +129,10 @@ class GluonPrinter(TritonPrinter):
         """A loop over this block's tiles. Gives the number of each within the block, and its place among `counts`."""
         block, tiles = self.own_block(), sizes.product(counts)
         stop = 1 if once else sizes.ceil_divide(tiles - block, self._blocks)
-        name, ends = self.fresh_name("turn"), f"{self.size(first)}, {self.size(stop)}"
+        name, ends = self.fresh_name("turn"), f"{self.size32(first)}, {self.size32(stop, headroom=stride)}"
         self.open_scope()
         turn = self._named("turn", name, sizes.ceil_divide(tiles, self._blocks))
-        number = self._in_order(self.size(turn * self._blocks + block), self.size(tiles))
+        number = self._in_order(self.size32(turn * self._blocks + block), self.size32(tiles))
         yield turn, sizes.split_index(self._named("tile", number, tiles), counts)
         body = self.close_scope()
         self.write(f"for {name} in range({ends}, {stride}):", *(f"    {line}" for line in body))
@@ -143,18 +143,19 @@ class GluonPrinter(TritonPrinter):
     def tile_in_turn(self, turn: Size, tiles: Size) -> tuple[Size, Size]:
         """What `turns` gives in any turn, and what is negative if that is after this block's last."""
         number = turn * self._blocks + self.own_block()
-        return self._named("tile", self._in_order(self.size(number), self.size(tiles)), tiles), tiles - 1 - number
+        existing = self.size32(sizes.minimum(number, tiles - 1))
+        return self._named("tile", self._in_order(existing, self.size32(tiles)), tiles), tiles - 1 - number
 
     def index(self, value: Size, extent: Size) -> Size:
         """The value, known to lie below `extent`."""
-        return self._named("index", str(self.size(value)), extent)
+        return self._named("index", str(self.size32(value)), extent)
 
     def _named(self, name: str, expression: str, extent: Size) -> Size:
         """An index below `extent`, computed here."""
         if extent == 1:
             return 0
         axis = Axis(self.fresh_name(name), extent)
-        self.bind(axis, self.define(axis.name, expression, self.index_type, (), self.level))
+        self.bind(axis, self.define(axis.name, expression, DType.INT32, (), self.level))
         return axis
 
     # Shared memory
@@ -200,7 +201,7 @@ class GluonPrinter(TritonPrinter):
         self.write(f"{name} = gl.allocate_shared_memory({type_of(dtype)}, {shape}, {layout})")
 
     def at(self, name: str, index: Size) -> str:
-        return f"{name}.index({self.size(index)})"
+        return f"{name}.index({self.size32(index)})"
 
     def box_map(self, start: Load, shape: Sequence[Size], strides: Sequence[Size], box: Sequence[Size]) -> str:
         """A descriptor that boxes of a tensor are copied through. Beyond the tensor they hold zeros."""
@@ -215,7 +216,7 @@ class GluonPrinter(TritonPrinter):
         self.write(f"tma.async_copy_global_to_shared({box_map}, [{self._listed(corner)}], {barrier}, {target})")
 
     def _listed(self, indices: Sequence[Size]) -> str:
-        return ", ".join(str(self.size(index)) for index in indices)
+        return ", ".join(str(self.size32(index)) for index in indices)
 
     # A warp group's own copies
 

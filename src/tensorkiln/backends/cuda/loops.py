@@ -10,12 +10,14 @@ from dataclasses import dataclass
 from tensorkiln.backends.base import Choices, Implementation, Tactic
 from tensorkiln.backends.cuda.gpus import CYCLES_A_MICROSECOND, Gpu
 from tensorkiln.backends.cuda.patches import patch_tactics
+from tensorkiln.backends.cuda.tree_sums import accumulated, new_totals
 from tensorkiln.backends.cuda.triton_printer import TritonPrinter
+from tensorkiln.backends.printer import Operand
 from tensorkiln.ir import scalars, sizes
 from tensorkiln.ir.functions import Function
 from tensorkiln.ir.graph import binding
 from tensorkiln.ir.kernels import LoopKernel
-from tensorkiln.ir.scalars import Store, Substitution
+from tensorkiln.ir.scalars import Fold, Store, Substitution
 from tensorkiln.ir.sizes import Axis, Size
 
 _MOST_UNROLLED_TERMS = 16
@@ -40,9 +42,8 @@ def loop_tactics(kernel: LoopKernel, gpu: Gpu) -> Choices:
         return Choices(
             Rows(kernel, gpu, rows=1, width=128, warps=4), [item for item in _rows(kernel, gpu) if item.rows == 1]
         )
-    return Choices(
-        plain, [*_tiles(kernel, gpu, atomic), *_rows(kernel, gpu), *(() if atomic else patch_tactics(kernel, gpu))]
-    )
+    others = [*_tiles(kernel, gpu, atomic), *_rows(kernel, gpu), *(() if atomic else patch_tactics(kernel, gpu))]
+    return Choices(plain, others)
 
 
 def _without_steps(kernel: LoopKernel) -> tuple[LoopKernel, Function | None]:
@@ -64,10 +65,10 @@ def _tiles(kernel: LoopKernel, gpu: Gpu, atomic: Function | None) -> Iterator[Ta
     # The widest tile that wastes few lanes, and for a transposing kernel a squarer one.
     widths = [width for width in (2048, 1024, 512, 256, 128, 64, 32, 16, 8) if width <= most_columns]
     snug = next((width for width in widths if sizes.round_up(inner, width) <= 1.15 * inner), min(most_columns, 32))
-    for elements, warps in ((256, 2), (512, 4), (1024, 4), (2048, 4), (2048, 8)):
+    for elements, warps in ((64, 2), (256, 2), (512, 4), (1024, 4), (2048, 4), (2048, 8)):
         for columns in dict.fromkeys((min(snug, elements), min(snug, 64))):
             rows = min(elements // columns, most_rows)
-            if 2 * rows * columns > elements or elements == 256:
+            if 2 * rows * columns > elements or elements <= 256:
                 yield Tiles(kernel, gpu, rows, columns, warps, atomic)
 
 
@@ -88,14 +89,14 @@ def _rows(kernel: LoopKernel, gpu: Gpu) -> Iterator[Rows]:
         yield from (Rows(kernel, gpu, min(elements // width, most_rows), width, 4) for elements in (1024, 2048))
 
 
-def _spanning(axes: Sequence[Axis], position: Size) -> Substitution:
+def spanning(axes: Sequence[Axis], position: Size) -> Substitution:
     """Puts `axes` at the row-major `position` among them, masking what lies beyond their end."""
     extents = [axis.extent for axis in axes]
     limit = sizes.product(extents) - 1 - position
     return Substitution(binding(axes, sizes.split_index(position, extents)), dict.fromkeys(axes, limit))
 
 
-def _length(axes: Sequence[Axis]) -> Size:
+def length_of(axes: Sequence[Axis]) -> Size:
     return sizes.product(axis.extent for axis in axes)
 
 
@@ -105,8 +106,8 @@ def _in_steps(
     if not kernel.steps:
         _compute(printer, store, kernel.row, tile, across, width)
         return
-    with printer.loop(_length(kernel.steps)) as step, printer.changing(store.buffer):
-        _compute(printer, _spanning(kernel.steps, step).store(store), kernel.row, tile, across, width)
+    with printer.loop(length_of(kernel.steps)) as step, printer.changing(store.buffer):
+        _compute(printer, spanning(kernel.steps, step).store(store), kernel.row, tile, across, width)
         printer.write("tl.debug_barrier()")
 
 
@@ -115,19 +116,28 @@ def _compute(
 ) -> None:
     """The folds and then the row, `width` terms at a time in the columns `across`; or else one at a time."""
     for fold in scalars.folds_of(store):
-        identity = scalars.literal(fold.function.identity(fold.dtype), fold.dtype)
         varies = {axis.name for axis in fold.variables if isinstance(axis, Axis)}
         shape = tile if width > 1 else (tile[0] if "down" in varies else 1, tile[1] if "across" in varies else 1)
-        total = printer.variable(identity.value, fold.dtype, shape)
-        for step in _runs(printer, fold.length, width):
-            position = step * width + across
-            term = scalars.choose(
-                [fold.length - 1 - position], _spanning(fold.axes, position).scalar(fold.body), identity
-            )
-            printer.accumulate(fold.function, total, printer.scalar(term))
+        total = _fold(printer, fold, shape, across, width)
         printer.bind(fold, printer.combine_columns(fold.function, total) if width > 1 else total)
-    for step in _runs(printer, _length(row), width):
-        printer.run(_spanning(row, step * width + across).store(store) if row else store)
+    for step in _runs(printer, length_of(row), width):
+        printer.run(spanning(row, step * width + across).store(store) if row else store)
+
+
+def _fold(printer: TritonPrinter, fold: Fold, shape: tuple[int, int], across: Size, width: int) -> Operand:
+    identity = scalars.literal(fold.function.identity(fold.dtype), fold.dtype)
+
+    def add_step(step: Size, totals: Sequence[Operand]) -> None:
+        position = step * width + across
+        term = scalars.choose([fold.length - 1 - position], spanning(fold.axes, position).scalar(fold.body), identity)
+        printer.accumulate(fold.function, totals[0], printer.scalar(term))
+
+    if not _is_written_out(fold.length, width):
+        return accumulated(printer, [fold], shape, sizes.ceil_divide(fold.length, width), add_step)[0]
+    totals = new_totals(printer, [fold], shape)
+    for step in _runs(printer, fold.length, width):
+        add_step(step, totals)
+    return totals[0]
 
 
 def _snug_width(length: int) -> int:
@@ -169,11 +179,11 @@ class Tiles(Tactic):
 
     def _counts(self) -> tuple[Size, Size]:
         axes = self.kernel.axes
-        return sizes.ceil_divide(_length(axes[:-1]), self.rows), sizes.ceil_divide(_length(axes[-1:]), self.columns)
+        return sizes.ceil_divide(length_of(axes[:-1]), self.rows), sizes.ceil_divide(length_of(axes[-1:]), self.columns)
 
     def estimate_us(self) -> float:
         kernel = self.kernel
-        terms = sum(sizes.typical(fold.length) for fold in kernel.folds) + sizes.typical(_length(kernel.row))
+        terms = sum(sizes.typical(fold.length) for fold in kernel.folds) + sizes.typical(length_of(kernel.row))
         runs = [(axis, count) for axis, count in zip(kernel.axes[::-1], (self.columns, self.rows), strict=False)]
         blocks = sizes.typical(sizes.product(self._counts()))
         return _estimate_us(kernel, self.gpu, runs, blocks, self.warps, self.rows * self.columns, terms, -(-terms // 8))
@@ -183,10 +193,8 @@ class Tiles(Tactic):
         printer = TritonPrinter(kernel, self.gpu)
         grid, (down, across) = printer.block(self._counts())
         store = scalars.unrolled(kernel.store, _MOST_UNROLLED_TERMS)
-        store = _spanning(kernel.axes[:-1], down * self.rows + printer.lanes(self.rows, down=True)).store(store)
-        store = _spanning(kernel.axes[-1:], across * self.columns + printer.lanes(self.columns, down=False)).store(
-            store
-        )
+        store = spanning(kernel.axes[:-1], down * self.rows + printer.lanes(self.rows, down=True)).store(store)
+        store = spanning(kernel.axes[-1:], across * self.columns + printer.lanes(self.columns, down=False)).store(store)
         printer.wait_for_inputs()
         if self.atomic is None:
             _in_steps(printer, kernel, store, (self.rows, self.columns), 0, 1)
@@ -211,12 +219,16 @@ class Rows(Tactic):
         return f"rows-{self.rows}x{self.width}-w{self.warps}"
 
     def estimate_us(self) -> float:
+        return self._shared_estimate_us(1)
+
+    def _shared_estimate_us(self, parts: int) -> float:
+        """Where that many blocks share each row."""
         kernel = self.kernel
-        lengths = [fold.length for fold in kernel.folds] + [_length(kernel.row)] * bool(kernel.row)
-        steps = sum(-(-sizes.typical(length) // self.width) for length in lengths)
+        lengths = [fold.length for fold in kernel.folds] + [length_of(kernel.row)] * bool(kernel.row)
+        steps = sum(-(-sizes.typical(length) // (self.width * parts)) for length in lengths)
         inner = [(axes[-1], self.width) for axes in (kernel.row, *(fold.axes for fold in kernel.folds)) if axes]
         runs = inner + [(axis, self.rows) for axis in kernel.axes[-1:]]
-        blocks = -(-sizes.typical(_length(kernel.axes)) // self.rows)
+        blocks = -(-sizes.typical(length_of(kernel.axes)) // self.rows) * parts
         # A row that stays in registers is loaded once for all the passes; a longer one is loaded again, from a cache.
         is_held = self.rows * max(map(sizes.high, lengths)) <= _MOST_HELD_TERMS * 32 * self.warps
         waits = len(lengths) if is_held and all(_is_written_out(own, self.width) for own in lengths) else steps
@@ -228,8 +240,8 @@ class Rows(Tactic):
         kernel = self.kernel
         printer = TritonPrinter(kernel, self.gpu)
         printer.loaded_rows = self.rows
-        grid, (block,) = printer.block([sizes.ceil_divide(_length(kernel.axes), self.rows)])
-        store = _spanning(kernel.axes, block * self.rows + printer.lanes(self.rows, down=True)).store(kernel.store)
+        grid, (block,) = printer.block([sizes.ceil_divide(length_of(kernel.axes), self.rows)])
+        store = spanning(kernel.axes, block * self.rows + printer.lanes(self.rows, down=True)).store(kernel.store)
         printer.wait_for_inputs()
         _in_steps(printer, kernel, store, (self.rows, self.width), printer.lanes(self.width, down=False), self.width)
         return Implementation((printer.finish(grid, warps=self.warps),))

@@ -13,7 +13,9 @@ from dataclasses import dataclass
 
 from tensorkiln.backends.base import Implementation, Tactic
 from tensorkiln.backends.cuda.gpus import CYCLES_A_MICROSECOND, Gpu
+from tensorkiln.backends.cuda.tree_sums import accumulated
 from tensorkiln.backends.cuda.triton_printer import TritonPrinter
+from tensorkiln.backends.printer import Operand
 from tensorkiln.ir import scalars, sizes
 from tensorkiln.ir.graph import binding
 from tensorkiln.ir.kernels import LoopKernel
@@ -165,11 +167,13 @@ class Patches(Tactic):
 
     def _fold(self, printer: TritonPrinter, folds: Sequence[Fold]) -> None:
         shape, looped = (_THREADS, self.vector), self.kernel.folds[0].axes[: self.looped]
-        totals = {fold: printer.variable(fold.function.identity(fold.dtype), fold.dtype, shape) for fold in folds}
-        with printer.loop(sizes.product(self._steps)) as step:
+
+        def add_step(step: Size, totals: Sequence[Operand]) -> None:
             for tap in _positions(self._taps):
                 here = Substitution(binding(looped, sizes.split_index(step, self._steps)) | tap)
-                for fold, total in totals.items():
+                for fold, total in zip(folds, totals, strict=True):
                     printer.accumulate(fold.function, total, printer.scalar(here.scalar(fold.body)))
-        for fold, total in totals.items():
+
+        totals = accumulated(printer, folds, shape, sizes.product(self._steps), add_step)
+        for fold, total in zip(folds, totals, strict=True):
             printer.bind(fold, total)

@@ -110,10 +110,10 @@ class ResidentTile(BlockTile):
         maps = {access: self._map(printer, access, kernel.n, self.columns) for access in accesses}
         with printer.shared_loop(sizes.product(counts), self.blocks) as tile:
             down, across = sizes.split_index(tile, counts)
-            row, column = printer.size(down * self.rows), printer.size(across * self.columns)
+            row, column = printer.size32(down * self.rows), printer.size32(across * self.columns)
             total = printer.variable(0, kernel.arithmetic.sums, (self.rows, self.columns))
             with printer.loop(all_depth // self.depth) as step:
-                k = printer.size(step * self.depth)
+                k = printer.size32(step * self.depth)
                 left = Operand(f"{data}.load([{row}, {k}])", dtype)
                 right = Operand(f"{weights}.load([{column}, {k}]).T", dtype)
                 self._add_product(printer, left, right, total)
@@ -138,7 +138,7 @@ class ResidentTile(BlockTile):
         n = across * self.columns + printer.lanes(self.columns, down=False)
         limits = {kernel.m: kernel.m.extent - 1 - m, kernel.n: kernel.n.extent - 1 - n}
         here = Substitution({kernel.m: m, kernel.n: n}, limits)
-        corner = f"[{printer.size(down * self.rows)}, {printer.size(across * self.columns)}]"
+        corner = f"[{printer.size32(down * self.rows)}, {printer.size32(across * self.columns)}]"
         for access, name in list(maps.items())[1:]:
             printer.bind(here.load(access), printer.emit(f"{name}.load({corner})", access.dtype, total))
         store = here.store(kernel.store)

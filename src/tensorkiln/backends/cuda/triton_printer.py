@@ -12,6 +12,7 @@ from tensorkiln.backends.cuda.byte_conversions import FIRST_CAPABILITY, byte_con
 from tensorkiln.backends.cuda.gelu import Gelu, as_gelu
 from tensorkiln.backends.cuda.gpus import Gpu
 from tensorkiln.backends.cuda.triton_compiler import SCRATCH_OPTION, WEIGHTS_OPTION
+from tensorkiln.backends.index_ranges import IndexRange
 from tensorkiln.backends.printer import Operand, Printer, joint_shape
 from tensorkiln.dtypes import DType
 from tensorkiln.ir import scalars, sizes
@@ -98,7 +99,7 @@ def _signature_type(dtype: DType) -> str:
 
 class TritonPrinter(Printer):
     def __init__(self, kernel: Kernel, gpu: Gpu) -> None:
-        super().__init__(DType.INT64 if kernel.needs_wide_indices else DType.INT32)
+        super().__init__()
         self._gpu = gpu
         self._constants = {place for place, slot in enumerate(kernel.slots) if slot.constant}
         self.has_float8 = DType.FLOAT8 in gpu.code_types
@@ -143,9 +144,7 @@ class TritonPrinter(Printer):
     def block(self, counts: Sequence[Size]) -> tuple[Size, sizes.Shape]:
         """The size of the grid, and this block's place among `counts`, of which the last changes fastest."""
         block = Axis("block", sizes.product(counts))
-        self.bind(
-            block, self.as_index(self.emit(self._in_order("tl.program_id(0)", "tl.num_programs(0)"), DType.INT32))
-        )
+        self.bind(block, self.emit(self._in_order("tl.program_id(0)", "tl.num_programs(0)"), DType.INT32))
         return block.extent, sizes.split_index(block, counts)
 
     def _in_order(self, number: object, count: object) -> str:
@@ -160,7 +159,7 @@ class TritonPrinter(Printer):
             return 0
         axis = Axis("down" if down else "across", count)
         spread, shape = ("[:, None]", (count, 1)) if down else ("[None, :]", (1, count))
-        self.bind(axis, self.as_index(self.emit(f"tl.arange(0, {count}){spread}", DType.INT32, shape=shape)))
+        self.bind(axis, self.emit(f"tl.arange(0, {count}){spread}", DType.INT32, shape=shape))
         return axis
 
     def wait_for_inputs(self) -> None:
@@ -195,8 +194,8 @@ class TritonPrinter(Printer):
         name, stop = self.fresh_name("step"), self.size(count)
         step = Axis(name, count)
         self.open_scope()
-        counter = Operand(name, self.index_type, (), self.level)
-        self.bind(step, self.emit(f"tl.cast({name}, {type_of(self.index_type)})", self.index_type, counter))
+        counter = Operand(name, stop.dtype, (), self.level)
+        self.bind(step, self.emit(f"tl.cast({name}, {type_of(stop.dtype)})", stop.dtype, counter))
         yield step
         body = self.close_scope()
         steps = f"range({stop})" if stages is None else f"tl.range(0, {stop}, num_stages={stages})"
@@ -205,10 +204,10 @@ class TritonPrinter(Printer):
     @contextlib.contextmanager
     def shared_loop(self, count: Size, blocks: int) -> Iterator[Size]:
         """Each of that many blocks takes its turns of the loop. One turn's loads start during the turn before."""
-        name, stop = self.fresh_name("turn"), self.size(count)
+        name, stop = self.fresh_name("turn"), self.size32(count, headroom=blocks)
         turn = Axis(name, count)
         self.open_scope()
-        self.bind(turn, Operand(name, self.index_type, (), self.level))
+        self.bind(turn, Operand(name, DType.INT32, (), self.level))
         yield turn
         body = self.close_scope()
         self.write(
@@ -219,7 +218,7 @@ class TritonPrinter(Printer):
     def tensor_map(self, start: scalars.Load, shape: tuple[Size, Size], stride: int, tile: tuple[int, int]) -> str:
         """A descriptor that tiles of a matrix are copied through. Beyond it, they load zeros and store nothing."""
         name, (pointer, _) = self.fresh_name("matrix"), self._access(start)
-        extents = f"[{self.size(shape[0])}, {self.size(shape[1])}]"
+        extents = f"[{self.size32(shape[0])}, {self.size32(shape[1])}]"
         self.write(f"{name} = tl.make_tensor_descriptor({pointer}, {extents}, [{stride}, 1], {list(tile)})")
         return name
 
@@ -350,10 +349,17 @@ class TritonPrinter(Printer):
         raised = f"({tile}.to(tl.int32, bitcast=True) + 0x1000).to(tl.float32, bitcast=True)"
         return self.emit(f"tl.where({tile} == {tile}, {raised}, {tile})", tile.dtype, tile)
 
-    def index_operation(self, operation: str, left: Operand, right: Operand) -> Operand:
-        return self.emit(_INDEX_FORMATS[operation].format(left, right), self.index_type, left, right)
+    def size32(self, size: Size, headroom: int = 0) -> Operand:
+        """For what takes only an int32, as TMA's coordinates do. A loop needs `headroom` for its last increment."""
+        operand = self.size(size)
+        low, high = operand.proved_range
+        IndexRange(low, high + headroom).required_to_fit(DType.INT32)
+        return operand
 
-    def compare_indices(self, left: Operand, right: Operand, *, less: bool) -> Operand:
+    def _index_instruction(self, operation: str, left: Operand, right: Operand) -> Operand:
+        return self.emit(_INDEX_FORMATS[operation].format(left, right), left.dtype, left, right)
+
+    def _index_comparison(self, left: Operand, right: Operand, *, less: bool) -> Operand:
         return self.emit(f"{left} {'<' if less else '>='} {right}", DType.BOOL, left, right)
 
     # Memory

@@ -47,7 +47,6 @@ def lower_constant_of_shape(shape: Value, *, value: Array | None = None) -> Valu
 @lowers("Range")
 def lower_range(start: Value, limit: Value, delta: Value, *, stash_type: int = 1) -> Value:
     del stash_type  # It is never computed in less than float32.
-    core.keep_precision()
     dtype = start.dtype
     start, limit, delta = (op.widen(views.reshape(item, ())) for item in (start, limit, delta))
     if delta.array is not None and delta.array == 0:

@@ -68,7 +68,6 @@ def lower_fill(
     first = views.reshape(arithmetic.cast(given_alpha or core.constant(alpha), wide), ())
     second = arithmetic.cast(given_beta or core.constant(beta), wide)
     if operation == "LINSPACE":
-        core.keep_precision()
         if sizes.product(second.shape) != len(extents):
             raise ModelError(f"LINSPACE needs a step for each of {len(extents)} dimensions; give them as input 2")
         steps = (views.select(views.flatten(second), 0, axis) for axis in range(len(extents)))

@@ -1,0 +1,139 @@
+"""Making an entry's model, with weights that let every layer show in its result, and exporting it."""
+
+import contextlib
+import dataclasses
+import functools
+import importlib
+import io
+import itertools
+import signal
+import warnings
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils import _pytree as pytree
+
+from .catalogue import Entry, ExportError
+from .model import Model, Varying
+
+_MAKERS = {
+    "torchvision": ("vision_models", "make_torchvision"),
+    "timm": ("vision_models", "make_timm"),
+    "transformers": ("hub_models", "make"),
+    "diffusers": ("diffusion_models", None),
+    "stress": ("stress_models", None),
+}
+_TORCHSCRIPT_OPSET = 17
+_LONGEST_EXPORT_S = 300
+_HEAVY = ("convolution", "mm", "addmm", "bmm", "baddbmm", "_scaled_dot_product_flash_attention_for_cpu")
+
+
+class Subject:
+    def __init__(self, entry: Entry) -> None:
+        torch.manual_seed(0)
+        torch.set_grad_enabled(False)
+        file, function = _MAKERS[entry.library]
+        makers = importlib.import_module(f".{file}", __package__)
+        model = getattr(makers, function)(entry.architecture, entry.task) if function else getattr(makers, entry.task)()
+        self.entry, self.model = entry, model
+        self.module: nn.Module = model.module
+        _enliven(self.module)
+
+    def inputs(self, batch: int) -> dict[str, torch.Tensor]:
+        """In the types of the export."""
+        return floats_as(torch.half if self.entry.half else torch.float, self.model.inputs(batch))
+
+    def shapes(self) -> dict[str, list[tuple[int, ...]]]:
+        """The min, opt and max of each input."""
+        return {
+            name: [
+                tuple(own[axis].low if axis in own else size for axis, size in enumerate(tensor.shape)),
+                tuple(tensor.shape),
+                tuple(own[axis].high if axis in own else size for axis, size in enumerate(tensor.shape)),
+            ]
+            for name, tensor in self.model.inputs(self.entry.batch).items()
+            for own in [_axes(self.entry, self.model, name)]
+        }
+
+    def export(self, path: Path) -> str:
+        """Returns how it was done. Call it on the main thread."""
+        signal.signal(signal.SIGALRM, signal.default_int_handler)  # torch's exporters catch every other exception.
+        signal.alarm(_LONGEST_EXPORT_S)
+        try:
+            return self._export_somehow(path)
+        except KeyboardInterrupt:
+            raise ExportError(f"it did not finish in {_LONGEST_EXPORT_S} s") from None
+        finally:
+            signal.alarm(0)
+
+    def _export_somehow(self, path: Path) -> str:
+        """As a user would, it tries the other exporter, and then a plainer form."""
+        forms = dict.fromkeys((self.entry, dataclasses.replace(self.entry, half=False, dynamic=False)))
+        complaints = {}
+        for form, dynamo in itertools.product(forms, (self.entry.dynamo, not self.entry.dynamo)):
+            self.entry = form
+            self.module.to(torch.half if self.entry.half else torch.float)
+            name = "dynamo" if dynamo else "TorchScript"
+            try:
+                with warnings.catch_warnings(action="ignore"), contextlib.redirect_stdout(io.StringIO()):
+                    self._export(path, dynamo)
+            except Exception as error:
+                while error.__cause__ is not None:
+                    error = error.__cause__
+                complaints[name] = f"{name}: {' '.join(str(error).split())[:150]}"
+            else:
+                return f"{name}, {self.entry.form}"
+        raise ExportError("; ".join(complaints.values()))
+
+    def _export(self, path: Path, dynamo: bool) -> None:
+        # torch takes a batch of 1 to be fixed.
+        example = self.inputs(max(self.entry.batch, 2 * self.entry.dynamic))
+        axes = {name: _axes(self.entry, self.model, name) for name in example}
+        arguments = (self.module, tuple(example.values()), path)
+        if dynamo:
+            shapes = tuple(dict.fromkeys(own, torch.export.Dim.DYNAMIC) for own in axes.values())
+            options = {"dynamic_shapes": (shapes,) if self.entry.dynamic else None, "opset_version": self.entry.opset}
+            torch.onnx.export(*arguments, input_names=list(example), dynamo=True, verbose=False, **options)
+            return
+        labels = {name: {axis: size.label for axis, size in own.items()} for name, own in axes.items()}
+        with _without_products():
+            options = {"dynamic_axes": labels, "opset_version": _TORCHSCRIPT_OPSET}
+            torch.onnx.export(*arguments, input_names=list(example), dynamo=False, **options)
+
+
+def _axes(entry: Entry, model: Model, name: str) -> dict[int, Varying]:
+    return {0: Varying("batch", 1, max(2 * entry.batch, 4)), **model.axes.get(name, {})} if entry.dynamic else {}
+
+
+def floats_as(dtype: torch.dtype, tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    return {name: tensor.to(dtype) if tensor.is_floating_point() else tensor for name, tensor in tensors.items()}
+
+
+def _enliven(module: nn.Module) -> None:
+    """Libraries start biases, layer scales and some last layers at or near zero, which would hide wrong values."""
+    for name, parameter in module.named_parameters():
+        if not parameter.numel() or parameter.flatten()[:64].std(correction=0) > 0:
+            continue
+        if parameter.squeeze().ndim > 1:
+            parameter.normal_(0, 0.5 * parameter[0].numel() ** -0.5)
+        elif "bias" in name:
+            parameter.add_(0.02 * torch.randn_like(parameter))
+        else:
+            parameter.clamp_(min=0.2).mul_(1 + 0.05 * torch.randn_like(parameter))
+
+
+@contextlib.contextmanager
+def _without_products() -> Iterator[None]:
+    """Tracing runs the model, which on a CPU takes minutes in half precision. It needs only the products' shapes."""
+
+    def zeros(operator: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        args, kwargs = pytree.tree_map_only(torch.Tensor, lambda own: own.to("meta"), (args, kwargs))
+        return pytree.tree_map(lambda own: torch.zeros_like(own, device="cpu"), operator(*args, **kwargs))
+
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        for name in _HEAVY:
+            library.impl(name, functools.partial(zeros, getattr(torch.ops.aten, name).default), "CPU")
+        yield

@@ -1,0 +1,101 @@
+"""Every form of kernel as plain stores, with its products and attention written as folds."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from tensorkiln.dtypes import DType
+from tensorkiln.ir import scalars
+from tensorkiln.ir.functions import Function
+from tensorkiln.ir.kernels import AttentionKernel, Contraction, Joint, Kernel, LoopKernel
+from tensorkiln.ir.primitives import Arithmetic
+from tensorkiln.ir.scalars import Accumulator, Apply, Dot, Fold, Literal, Scalar, Store, Substitution, apply
+from tensorkiln.ir.sizes import Axis
+
+_OPERAND_ERRORS = {DType.FLOAT16: 2.0**-10, DType.BFLOAT16: 2.0**-7}
+_SMALLEST_FLOAT16 = 2.0**-24
+_FLOAT8_TERM_ERROR = 2.0**-12
+"""Tensor cores add FP8 products with fewer bits than FP32 has."""
+_FAST_SIGMOID_ERROR = 2.0**-11
+
+
+@dataclass(frozen=True, eq=False)
+class Inexact(Scalar):
+    """A value that tactics may round or approximate, each in its own way."""
+
+    value: Scalar
+    relative: float
+    absolute: float = 0
+
+    @property
+    def operands(self) -> tuple[Scalar, ...]:
+        return (self.value,)
+
+    def _identity(self) -> str:
+        return f"{self.relative},{self.absolute}"
+
+
+@dataclass(frozen=True)
+class Formula:
+    store: Store
+    axes: tuple[Axis, ...]
+    """The store happens once for each of their values."""
+
+
+def formulas_of(kernel: Kernel) -> dict[int, Formula]:
+    """By the slot that each stores to, hidden ones included."""
+    return {own.store.buffer: _formula(own) for own in (kernel.members if isinstance(kernel, Joint) else (kernel,))}
+
+
+def _formula(kernel: Kernel) -> Formula:
+    if isinstance(kernel, LoopKernel):
+        return Formula(kernel.store, kernel.axes + kernel.row)
+    assert isinstance(kernel, Contraction | AttentionKernel)
+    total = _product(kernel) if isinstance(kernel, Contraction) else _attention(kernel)
+    store = Substitution({}, replace=scalars.replacing(Accumulator, total)).store(kernel.store)
+    return Formula(store, (kernel.batch, kernel.m, kernel.n))
+
+
+def _sum_of_products(arithmetic: Arithmetic, axes: tuple[Axis, ...], *factors: Scalar) -> Scalar:
+    term = apply(Function.MULTIPLY, *(scalars.cast(factor, arithmetic.sums) for factor in factors))
+    if arithmetic.operands is DType.FLOAT8:
+        term = Inexact(term.dtype, term, _FLOAT8_TERM_ERROR)
+    return Fold(term.dtype, Function.ADD, axes, term)
+
+
+def _as_operand(value: Scalar, arithmetic: Arithmetic) -> Scalar:
+    """As it is rounded for tensor cores."""
+    relative = _OPERAND_ERRORS.get(DType.FLOAT16 if arithmetic.tf32 else arithmetic.operands)
+    return Inexact(value.dtype, value, relative, _SMALLEST_FLOAT16) if relative else value
+
+
+def _product(kernel: Contraction) -> Scalar:
+    left = kernel.prologue or kernel.left
+    if kernel.prologue and kernel.arithmetic.tf32:
+        left = _as_operand(left, kernel.arithmetic)
+    return _sum_of_products(kernel.arithmetic, (kernel.tap, kernel.k), left, kernel.right)
+
+
+def _attention(kernel: AttentionKernel) -> Scalar:
+    arithmetic, keys = kernel.arithmetic, (kernel.key,)
+    dot = _sum_of_products(arithmetic, (kernel.depth,), kernel.queries, kernel.keys)
+    score = Substitution({}, replace=scalars.replacing(Dot, dot)).scalar(kernel.score)
+    weight = apply(Function.EXP, apply(Function.SUBTRACT, score, Fold(score.dtype, Function.MAXIMUM, keys, score)))
+    total, zero = Fold(score.dtype, Function.ADD, keys, weight), scalars.literal(0, score.dtype)
+    mean = apply(
+        Function.DIVIDE, _sum_of_products(arithmetic, keys, _as_operand(weight, arithmetic), kernel.values), total
+    )
+    return (
+        apply(Function.WHERE, apply(Function.LESS, zero, total), mean, zero) if kernel.zeroes_undefined_rows else mean
+    )
+
+
+def approximation_error(node: Scalar, stored: DType) -> float:
+    """Where the result has few bits, a GPU may compute a sigmoid from its fast tanh."""
+    match node:
+        case Apply(
+            function=Function.DIVIDE,
+            arguments=(Literal(value=1), Apply(function=Function.ADD, arguments=(Apply(function=Function.EXP), _))),
+        ) if stored.bits <= 16:
+            return _FAST_SIGMOID_ERROR
+    return 0
