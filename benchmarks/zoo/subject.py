@@ -27,7 +27,7 @@ _MAKERS = {
     "stress": ("stress_models", None),
 }
 _TORCHSCRIPT_OPSET = 17
-_LONGEST_EXPORT_S = 300
+_LONGEST_EXPORT_S = 200
 _HEAVY = ("convolution", "mm", "addmm", "bmm", "baddbmm", "_scaled_dot_product_flash_attention_for_cpu")
 
 
@@ -59,34 +59,26 @@ class Subject:
         }
 
     def export(self, path: Path) -> str:
-        """Returns how it was done. Call it on the main thread."""
-        signal.signal(signal.SIGALRM, signal.default_int_handler)  # torch's exporters catch every other exception.
-        signal.alarm(_LONGEST_EXPORT_S)
-        try:
-            return self._export_somehow(path)
-        except KeyboardInterrupt:
-            raise ExportError(f"it did not finish in {_LONGEST_EXPORT_S} s") from None
-        finally:
-            signal.alarm(0)
-
-    def _export_somehow(self, path: Path) -> str:
-        """As a user would, it tries the other exporter, and then a plainer form."""
+        """Returns how it was done. As a user would, it tries the other exporter, and then a plainer form."""
         forms = dict.fromkeys((self.entry, dataclasses.replace(self.entry, half=False, dynamic=False)))
-        complaints = {}
+        complaints, too_slow = dict[str, str](), set[bool]()
         for form, dynamo in itertools.product(forms, (self.entry.dynamo, not self.entry.dynamo)):
-            self.entry = form
-            self.module.to(torch.half if self.entry.half else torch.float)
-            name = "dynamo" if dynamo else "TorchScript"
+            if dynamo in too_slow:
+                continue
+            self.entry, name = form, "dynamo" if dynamo else "TorchScript"
+            self.module.to(torch.half if form.half else torch.float)
             try:
-                with warnings.catch_warnings(action="ignore"), contextlib.redirect_stdout(io.StringIO()):
+                with _time_limit(), warnings.catch_warnings(action="ignore"), contextlib.redirect_stdout(io.StringIO()):
                     self._export(path, dynamo)
+                return f"{name}, {form.form}"
+            except KeyboardInterrupt:
+                complaints[name] = f"it did not finish in {_LONGEST_EXPORT_S} s"
+                too_slow.add(dynamo)
             except Exception as error:
                 while error.__cause__ is not None:
                     error = error.__cause__
-                complaints[name] = f"{name}: {' '.join(str(error).split())[:150]}"
-            else:
-                return f"{name}, {self.entry.form}"
-        raise ExportError("; ".join(complaints.values()))
+                complaints[name] = " ".join(str(error).split())[:150]
+        raise ExportError("; ".join(f"{name}: {complaint}" for name, complaint in complaints.items()))
 
     def _export(self, path: Path, dynamo: bool) -> None:
         # torch takes a batch of 1 to be fixed.
@@ -123,6 +115,17 @@ def _enliven(module: nn.Module) -> None:
             parameter.add_(0.02 * torch.randn_like(parameter))
         else:
             parameter.clamp_(min=0.2).mul_(1 + 0.05 * torch.randn_like(parameter))
+
+
+@contextlib.contextmanager
+def _time_limit() -> Iterator[None]:
+    """It raises KeyboardInterrupt, as torch's exporters catch every other exception."""
+    signal.signal(signal.SIGALRM, signal.default_int_handler)
+    signal.alarm(_LONGEST_EXPORT_S)
+    try:
+        yield
+    finally:
+        signal.alarm(0)
 
 
 @contextlib.contextmanager
