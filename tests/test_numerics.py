@@ -296,11 +296,36 @@ def affine_grid(net):
     return net.Sin(net.Mul(net.AffineGrid(net.input(2, 2, 3), np.array([2, 1, 9, 11])), 1000.0))
 
 
-@pytest.mark.parametrize("make", [rotary_angles_of_a_range, rotary_angles_of_given_positions, affine_grid])
+def grid_that_flows(net):
+    """As in RAFT, each step moves the coordinates a little, by what it makes of the flow so far."""
+    x, grid = net.input(1, 16, 4, 128), np.indices((4, 128), np.float32)[None] + 100
+    moved = net.Add(grid, net.Mul(net.conv(x, 16, 2, 1, 1), 0.1))
+    for _ in range(2):
+        features = net.Concat(x, net.Sub(moved, grid), axis=1)
+        moved = net.Add(moved, net.Mul(net.conv(features, 18, 2, 1, 1), 0.1))
+    return net.Sub(moved, grid)
+
+
+@pytest.mark.parametrize(
+    "make", [rotary_angles_of_a_range, rotary_angles_of_given_positions, affine_grid, grid_that_flows]
+)
 @pytest.mark.parametrize("target", ["interpreter", targets.CARD], indirect=True)
-def test_products_of_positions_keep_their_precision(make, target):
+def test_positions_keep_their_precision(make, target):
     net = Net(opset=20)
     model = net.model(make(net))
     engine = targets.build_on(target, model, shapes=net.profile, precision="fp16", tf32=True)
     inputs = net.feeds()[-1]
     assert_matches(engine.run(inputs), reference(model)(inputs), 2e-3)
+
+
+def test_layer_norm_takes_half_weights_for_float32_data():
+    """torch's TorchScript exporter writes that for a half model with a mask, against ONNX's own rules."""
+    net = Net()
+    scale, shift, x = *(net.weights(8, dtype=np.float16) for _ in range(2)), net.sample((3, 8))
+    (got,) = (
+        targets.build_on("cpu", net.model(net.LayerNormalization(net.input(3, 8), scale, shift)))
+        .run({"x0": x})
+        .values()
+    )
+    wanted = (x - x.mean(1, keepdims=True)) / np.sqrt(x.var(1, keepdims=True) + 1e-5) * scale + shift
+    np.testing.assert_allclose(got, wanted, atol=1e-5)

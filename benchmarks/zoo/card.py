@@ -62,7 +62,7 @@ def measure(subject: Subject, path: Path, level: int, compilers: int, lock: Path
     inputs = {name: tensor.cuda() for name, tensor in subject.inputs(subject.entry.batch).items()}
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         wanted = subject.module.cuda().float()(*floats_as(torch.float, inputs).values())
-    peer = _eager(subject.module, inputs)
+    peer, is_in_graph = _eager(subject.module, inputs)
     context, given = engine.context(), {port.name: inputs[port.name] for port in engine.inputs}
     outputs = {
         port.name: torch.empty(own.shape, dtype=getattr(torch, str(port.dtype)), device="cuda")
@@ -82,6 +82,7 @@ def measure(subject: Subject, path: Path, level: int, compilers: int, lock: Path
         "build_s": build_s,
         "ms": times["ours"],
         "torch_ms": times["torch"],
+        "torch_in_graph": is_in_graph,
         "floor_ms": sum(kernel["work"]["floor_us"] for kernel in kernels) / 1000,
         "error": error,
         "torch_error": torch_error,
@@ -106,8 +107,8 @@ def _ours(context: tk.Context, inputs: Tensors, outputs: Tensors) -> Runner:
     return Runner(lambda: context.enqueue(stream), list(outputs.values()))
 
 
-def _eager(module: nn.Module, inputs: Tensors) -> Runner:
-    """Halved, or under autocast if it can't be. It is in a CUDA graph, unless it waits for the card."""
+def _eager(module: nn.Module, inputs: Tensors) -> tuple[Runner, bool]:
+    """Halved, or under autocast if it can't be. With whether it is in a CUDA graph: not if it waits for the card."""
     run = functools.partial(module.half(), *floats_as(torch.half, inputs).values())
     try:
         result = run()
@@ -119,10 +120,10 @@ def _eager(module: nn.Module, inputs: Tensors) -> Runner:
     try:
         run()
     except RuntimeError:
-        return Runner(run, result)
+        return Runner(run, result), False
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    return in_cuda_graph(run)
+    return in_cuda_graph(run), True
 
 
 def _error(got: Sequence[torch.Tensor], wanted: Sequence[torch.Tensor]) -> float:

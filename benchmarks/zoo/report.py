@@ -26,8 +26,9 @@ def line(result: Result) -> str:
     if "flags" in result:
         parts += [f"{flag} ({len(own)})" for flag, own in result["flags"].items()] or ["no flags"]
     if "ms" in result:
+        peer = "torch" if result["torch_in_graph"] else "torch with no graph"
         parts.append(
-            f"{result['ms']:.3f} ms, {_ratio(result):.2f}x torch, {result['ms'] / result['floor_ms']:.1f}x its floor, "
+            f"{result['ms']:.3f} ms, {_ratio(result):.2f}x {peer}, {result['ms'] / result['floor_ms']:.1f}x its floor, "
             f"error {result['error']:.0e} (torch {result['torch_error']:.0e})"
         )
     return "; ".join([*faults(result), *parts])
@@ -44,7 +45,7 @@ def summary(results: Mapping[str, Result]) -> Iterator[str]:
         "torch can't export": [name for name, own in results.items() if "unexportable" in own],
         "Refused": [name for name, own in results.items() if "refused" in own],
         "Weakly checked, as torch in FP16 is far off too": [
-            name for name, own in timed.items() if not own["torch_error"] < _WEAK_CHECK
+            name for name, own in timed.items() if own["torch_error"] > _WEAK_CHECK
         ],
         "Slower than torch": [
             f"{name} {_ratio(own):.2f}x"
@@ -56,6 +57,6 @@ def summary(results: Mapping[str, Result]) -> Iterator[str]:
         for flag in own.get("flags", ()):
             groups.setdefault(f"Flagged for {flag}", []).append(name)
     yield from (f"{heading} ({len(names)}): {', '.join(names)}" for heading, names in groups.items() if names)
-    if timed:
-        mean = statistics.geometric_mean(map(_ratio, timed.values()))
-        yield f"Geometric mean of {len(timed)} engines: {mean:.2f}x eager torch"
+    if ratios := [_ratio(own) for own in timed.values() if own["torch_in_graph"]]:
+        mean = statistics.geometric_mean(ratios)
+        yield f"Geometric mean, over the {len(ratios)} that torch can replay from a CUDA graph: {mean:.2f}x eager torch"

@@ -28,7 +28,7 @@ _MAKERS = {
 }
 _TORCHSCRIPT_OPSET = 17
 _LONGEST_EXPORT_S = 200
-_HEAVY = ("convolution", "mm", "addmm", "bmm", "baddbmm", "_scaled_dot_product_flash_attention_for_cpu")
+_HEAVY = ("_convolution", "mm", "addmm", "bmm", "baddbmm", "_scaled_dot_product_flash_attention_for_cpu")
 
 
 class Subject:
@@ -133,8 +133,13 @@ def _without_products() -> Iterator[None]:
     """Tracing runs the model, which on a CPU takes minutes in half precision. It needs only the products' shapes."""
 
     def zeros(operator: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        args, kwargs = pytree.tree_map_only(torch.Tensor, lambda own: own.to("meta"), (args, kwargs))
-        return pytree.tree_map(lambda own: torch.zeros_like(own, device="cpu"), operator(*args, **kwargs))
+        trace = torch._C._get_tracing_state()
+        torch._C._set_tracing_state(None)  # Or the trace would hold this, in place of the product.
+        try:
+            args, kwargs = pytree.tree_map_only(torch.Tensor, lambda own: own.to("meta"), (args, kwargs))
+            return pytree.tree_map(lambda own: torch.zeros_like(own, device="cpu"), operator(*args, **kwargs))
+        finally:
+            torch._C._set_tracing_state(trace)
 
     with torch.library._scoped_library("aten", "IMPL") as library:
         for name in _HEAVY:

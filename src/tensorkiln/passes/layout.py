@@ -13,6 +13,7 @@ from tensorkiln.ir.graph import Graph, Value, binding
 from tensorkiln.ir.sizes import Axis, Shape
 from tensorkiln.passes import orders
 from tensorkiln.passes.orders import Order
+from tensorkiln.passes.positions import is_coordinate
 from tensorkiln.passes.precision import overflows_float16
 from tensorkiln.passes.traits import Traits
 
@@ -90,6 +91,7 @@ class _Planner:
         """Those of them that its kernel could write, as no view on the way picks or repeats elements."""
         self._foreign: set[Value] = set()
         """Values of unknown range, such as masks and coordinates, that no anchor has had a part in."""
+        self._coordinates: set[Value] = set()
         self._copies: dict[tuple[Value, Order, DType], Value] = {}
         self._for_anchors = _read_by_anchors_alone(layout.graph)
 
@@ -135,6 +137,8 @@ class _Planner:
 
     def _note(self, value: Value) -> Value:
         layout = self.layout
+        if is_coordinate(value, self._coordinates):
+            self._coordinates.add(value)
         layout.orders[value] = orders.natural_order(value, layout.orders)
         layout.types[value] = self._natural_type(value)
         if isinstance(value.primitive, primitives.Copy):
@@ -162,7 +166,8 @@ class _Planner:
     def _natural_type(self, value: Value) -> DType:
         """What comes from a narrow anchor is stored in half precision, unless its range may grow."""
         primitive = value.primitive
-        if value.dtype is not DType.FLOAT32 or self._traits.chosen_type(value.layers) is DType.FLOAT32:
+        is_exempt = value in self._coordinates or self._traits.chosen_type(value.layers) is DType.FLOAT32
+        if value.dtype is not DType.FLOAT32 or is_exempt:
             return value.dtype
         if isinstance(primitive, primitives.Anchor):
             return primitive.arithmetic.operands if primitive.arithmetic.operands.is_half else value.dtype

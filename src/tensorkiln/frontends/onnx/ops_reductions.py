@@ -184,6 +184,8 @@ def lower_layer_normalization(
 ) -> list[Value]:
     axes = range(core.normalise_axis(axis, data.rank), data.rank)
     standard, *statistics = reductions.standardise(data, axes, epsilon)
+    if data.dtype is DType.FLOAT32:  # After masked attention, torch's older exporter leaves a half model in float32.
+        scale, shift = op.widen(scale), shift and op.widen(shift)
     scaled = op.multiply(standard, scale)
     stashed = (op.cast(item, element_type(stash_type)) for item in statistics)
     return [scaled if shift is None else op.add(scaled, shift), *stashed]
