@@ -28,7 +28,7 @@ _MAKERS = {
 }
 _TORCHSCRIPT_OPSET = 17
 _LONGEST_EXPORT_S = 200
-_HEAVY = ("_convolution", "mm", "addmm", "bmm", "baddbmm", "_scaled_dot_product_flash_attention_for_cpu")
+_HEAVY = ("mm", "addmm", "bmm", "baddbmm", "_scaled_dot_product_flash_attention_for_cpu")
 
 
 class Subject:
@@ -142,6 +142,8 @@ def _without_products() -> Iterator[None]:
             torch._C._set_tracing_state(trace)
 
     with torch.library._scoped_library("aten", "IMPL") as library:
+        # The tracer records the inner convolution, which has more flags but takes no meta tensors.
+        library.impl("_convolution", lambda *args: zeros(torch.convolution, *args[:9]), "CPU")
         for name in _HEAVY:
             library.impl(name, functools.partial(zeros, getattr(torch.ops.aten, name).default), "CPU")
         yield
