@@ -7,12 +7,14 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint requirements.lock
 # The CPU build: each CUDA build of torch pins its own Triton.
 TORCH := torch==2.13.0+cpu
+# torchvision needs a CUDA build of torch. This one pins the same Triton as we do.
+ZOO_PACKAGES := torch==2.11.0 torchvision==0.26.0 timm==1.0.32 transformers==5.17.0 diffusers==0.44.0
 CUDA_IF_GPU = $(shell nvidia-smi --list-gpus 2>/dev/null | grep -q '^GPU' && echo $(VENV)/.extra-cuda)
 
 export ORT_DISABLE_TELEMETRY := 1
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: setup test test-windows lint fuzz sanitize docs conformance demo lock clean
+.PHONY: setup test test-windows lint fuzz zoo sanitize docs conformance demo lock clean
 .NOTPARALLEL:
 
 # Tests always take the cuda extra: without a GPU, kernels are still compiled and interpreted.
@@ -34,6 +36,10 @@ lint: setup
 # Random graphs and damaged files, for about an hour. `make fuzz ARGS=--help` shows how to run a part.
 fuzz: setup
 	$(BIN)/python -m tests.fuzz $(ARGS)
+
+# About 150 models from four libraries. It needs no GPU; `make zoo ARGS=--card` builds, checks and times them on one.
+zoo: build/zoo-venv/.ready
+	build/zoo-venv/bin/python -m benchmarks.zoo $(ARGS)
 
 # Every family of GPU kernels under NVIDIA's compute-sanitizer. `make sanitize TOOL=synccheck` picks another of its tools.
 TOOL ?= memcheck
@@ -76,6 +82,11 @@ $(VENV)/.extra-test: $(VENV)/.torch
 
 $(VENV)/.extra-%: $(VENV)/.base
 	$(INSTALL) --no-build-isolation --editable ".[$*]"
+	@touch $@
+
+build/zoo-venv/.ready: Makefile pyproject.toml
+	$(PYTHON) -m venv build/zoo-venv
+	build/zoo-venv/bin/pip install --quiet --disable-pip-version-check $(ZOO_PACKAGES) --editable ".[cuda,torch]"
 	@touch $@
 
 build/windows/.ready: $(VENV)/.extra-test tests/windows/prepare.py

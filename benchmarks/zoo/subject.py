@@ -6,6 +6,7 @@ import functools
 import importlib
 import io
 import itertools
+import resource
 import signal
 import warnings
 from collections.abc import Callable, Iterator
@@ -27,7 +28,7 @@ _MAKERS = {
     "stress": ("stress_models", None),
 }
 _TORCHSCRIPT_OPSET = 17
-_LONGEST_EXPORT_S = 200
+_LONGEST_EXPORT_S, _MOST_EXPORT_BYTES = 200, 20 << 30
 _HEAVY = ("mm", "addmm", "bmm", "baddbmm", "_scaled_dot_product_flash_attention_for_cpu")
 
 
@@ -68,7 +69,7 @@ class Subject:
             self.entry, name = form, "dynamo" if dynamo else "TorchScript"
             self.module.to(torch.half if form.half else torch.float)
             try:
-                with _time_limit(), warnings.catch_warnings(action="ignore"), contextlib.redirect_stdout(io.StringIO()):
+                with _limits(), warnings.catch_warnings(action="ignore"), contextlib.redirect_stdout(io.StringIO()):
                     self._export(path, dynamo)
                 return f"{name}, {form.form}"
             except KeyboardInterrupt:
@@ -118,14 +119,17 @@ def _enliven(module: nn.Module) -> None:
 
 
 @contextlib.contextmanager
-def _time_limit() -> Iterator[None]:
-    """It raises KeyboardInterrupt, as torch's exporters catch every other exception."""
+def _limits() -> Iterator[None]:
+    """On memory and on time. Running out of time raises KeyboardInterrupt, as torch's exporters catch all else."""
+    before = resource.getrlimit(resource.RLIMIT_DATA)
+    resource.setrlimit(resource.RLIMIT_DATA, (_MOST_EXPORT_BYTES, before[1]))
     signal.signal(signal.SIGALRM, signal.default_int_handler)
     signal.alarm(_LONGEST_EXPORT_S)
     try:
         yield
     finally:
         signal.alarm(0)
+        resource.setrlimit(resource.RLIMIT_DATA, before)
 
 
 @contextlib.contextmanager

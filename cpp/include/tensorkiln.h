@@ -29,7 +29,7 @@ typedef enum tk_status {
     TK_ERROR_ENGINE = 1,  /* The file can't be read, is damaged, or is of a newer format. */
     TK_ERROR_DEVICE = 2,  /* The device is missing, is not one that the engine was built for, or failed. */
     TK_ERROR_MEMORY = 3,  /* The host or the device is out of memory. */
-    TK_ERROR_INPUT = 4,   /* An argument is wrong, or a tensor has no address. */
+    TK_ERROR_INPUT = 4,   /* An argument is wrong, a tensor has no address, or an index in it is out of range. */
     TK_ERROR_SHAPE = 5,   /* The engine can't take these shapes. */
     TK_ERROR_PLUGIN = 6,  /* A plugin is missing, or failed. */
     TK_ERROR_BUILDER = 7, /* The Python process that builds engines is missing, or has ended. */
@@ -116,7 +116,8 @@ TK_API tk_status tk_context_run(tk_context* context);
  * Before using the context on another stream, wait. On the CPU it is the same as tk_context_run. */
 TK_API tk_status tk_context_enqueue(tk_context* context, void* stream);
 
-/* Wait for the stream of the last run. */
+/* Wait for the stream of the last run. If its data failed a check, such as an index that is out of range, this returns
+ * TK_ERROR_INPUT; without a wait, the first run that is started after it has ended does. */
 TK_API tk_status tk_context_wait(tk_context* context);
 
 #ifdef __cplusplus

@@ -40,6 +40,11 @@ Context::Context(std::shared_ptr<Engine> engine, bool owns_memory)
         workspace_.arena = device_.allocate(arena_bytes_);
     }
     for (const auto& [step, callee] : loaded_.callees) workspace_.callees.emplace(step, callee.copy());
+    for (const Program& program : engine_->programs()) {
+        const size_t size = error_word_bytes * program.errors.size();
+        const Memory& words = workspace_.errors.emplace_back(size > 0 ? device_.allocate_mapped(size) : nullptr);
+        if (words) std::memset(words.get(), 0, size);
+    }
     // Each counts its runs from a different start, so that no two draw the same random numbers.
     std::random_device entropy;
     const std::array<uint64_t, 2> state{engine_->next_context_number() << 40U, uint64_t{entropy()} << 32U | entropy()};
@@ -218,6 +223,7 @@ void Context::execute(Stream stream) {
 }
 
 void Context::start(Stream stream, bool is_on_host) {
+    check_errors("An earlier run on this context");
     prepare();
     if (const size_t needed = execution_->program().arena_bytes; arena_bytes_ < needed) {
         fail(TK_ERROR_INPUT, "The context needs ", needed, " bytes of working memory, but has been given ",
@@ -230,7 +236,12 @@ void Context::start(Stream stream, bool is_on_host) {
     for (size_t port = 0; port < input_count_; ++port) {
         if (is_staged(port)) (device_.*bring)(ports_[port], tensors_[port].outer, tensors_[port].bytes, stream);
     }
-    execute(stream);
+    try {
+        execute(stream);
+    } catch (const Error&) {
+        check_errors("The run");  // What a bad index led to must not hide it, nor leave it for the next run.
+        throw;
+    }
     for (size_t port = input_count_; port < tensors_.size(); ++port) {
         if (tensors_[port].is_late) {
             measure(port, execution_->found_shape(port));
@@ -240,15 +251,29 @@ void Context::start(Stream stream, bool is_on_host) {
     }
 }
 
+// Fails for the earliest check that has failed, once.
+void Context::check_errors(const char* which) {
+    for (size_t profile = 0; profile < workspace_.errors.size(); ++profile) {
+        const std::vector<std::string>& messages = engine_->programs()[profile].errors;
+        char* words = workspace_.errors[profile].get();
+        for (size_t at = 0; at < messages.size(); ++at) {
+            if (words[at * error_word_bytes] == 0) continue;
+            std::memset(words, 0, messages.size() * error_word_bytes);
+            fail(TK_ERROR_INPUT, which, " failed ", messages[at]);
+        }
+    }
+}
+
 void Context::run_from_host() {
     const Active active(device_);
     start(own_stream_.get(), true);
-    device_.synchronize(own_stream_.get());
+    wait();
 }
 
 void Context::enqueue(Stream stream) {
     const Active active(device_);
     start(stream, false);
+    if (!device_.is_gpu()) check_errors("The run");
 }
 
 void Context::record(void* event) {
@@ -259,6 +284,7 @@ void Context::record(void* event) {
 void Context::wait() {
     const Active active(device_);
     device_.synchronize(last_stream_);
+    check_errors("The run");
 }
 
 }  // namespace tk

@@ -61,6 +61,7 @@ private:
     void place_tensors(bool is_on_host, Stream stream);
     void execute(Stream stream);
     void start(Stream stream, bool is_on_host);
+    void check_errors(const char* which);
 
     std::shared_ptr<Engine> engine_;
     const Loaded& loaded_;

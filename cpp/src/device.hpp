@@ -59,6 +59,8 @@ public:
     virtual void record(void* /*event*/, Stream /*stream*/) {}
 
     virtual Memory allocate(size_t size) = 0;
+    // Memory of the host's that kernels can write, at the same address.
+    virtual Memory allocate_mapped(size_t size) { return allocate(size); }
     // The host's side of `write` may be changed once it returns, and `read` waits.
     virtual void write(void* target, const void* host, size_t size, Stream stream) = 0;
     virtual void read(void* host, const void* source, size_t size, Stream stream) = 0;

@@ -60,6 +60,8 @@ struct Driver {
     Call<int*> exchange_capture_mode{"cuThreadExchangeStreamCaptureMode"};
     Call<void**, size_t> allocate{"cuMemAlloc_v2"};
     Call<void*> free{"cuMemFree_v2"};
+    Call<void**, size_t, unsigned> allocate_on_host{"cuMemHostAlloc"};
+    Call<void*> free_on_host{"cuMemFreeHost"};
     Call<void*, const void*, size_t, void*> copy_to_device{"cuMemcpyHtoDAsync_v2"};
     Call<void*, const void*, size_t, void*> copy_to_host{"cuMemcpyDtoHAsync_v2"};
     Call<void*, const void*, size_t, void*> copy_on_device{"cuMemcpyDtoDAsync_v2"};

@@ -16,6 +16,7 @@ Execution::Execution(const Loaded& loaded, const Workspace& workspace, size_t pr
                      const Shapes& contents)
     : loaded_(loaded),
       workspace_(workspace),
+      errors_(workspace.errors[profile].get()),
       program_((*loaded.programs)[profile]),
       table_(loaded.tables[profile]),
       functions_(loaded.functions[profile]),
@@ -128,6 +129,7 @@ char* Execution::address(size_t region, const std::vector<char*>& ports) const {
     switch (own.space) {
         case Region::Space::arena: return workspace_.arena.get() + own.offset;
         case Region::Space::state: return workspace_.state.get() + own.offset;
+        case Region::Space::errors: return errors_ + own.offset;
         case Region::Space::weights: return loaded_.weights->address(own.offset);
         default: return ports[region];
     }

@@ -13,6 +13,8 @@ namespace tk {
 // What one run at a time works in.
 struct Workspace {
     Memory arena, state;
+    // For each profile, the words that its kernels set when data fail a check; null if they check nothing.
+    std::vector<Memory> errors;
     Callees callees;
 };
 
@@ -56,6 +58,7 @@ private:
 
     const Loaded& loaded_;
     const Workspace& workspace_;
+    char* errors_;
     const Program& program_;
     const SizeTable& table_;
     const std::vector<Function>& functions_;

@@ -14,7 +14,7 @@ using Handle = std::shared_ptr<void>;
 
 constexpr int relaxed_capture = 2, most_dynamic_shared_bytes = 8, preferred_shared_percent = 9;
 constexpr int processor_count_attribute = 16, shared_bytes_attribute = 97, most_spread_blocks = 4;
-constexpr unsigned non_blocking = 1;
+constexpr unsigned non_blocking = 1, device_map = 2;
 constexpr cuda::LaunchAttribute programmatic_serialisation{6, 0, {1}};
 
 // Allows calls, such as allocating, that would otherwise break a graph capture under way elsewhere.
@@ -87,6 +87,10 @@ public:
 
     Memory allocate(size_t size) override {
         return std::static_pointer_cast<char>(create(api.allocate, api.free, size > 0 ? size : 1));
+    }
+
+    Memory allocate_mapped(size_t size) override {
+        return std::static_pointer_cast<char>(create(api.allocate_on_host, api.free_on_host, size, device_map));
     }
 
     void write(void* target, const void* host, size_t size, Stream stream) override {

@@ -112,7 +112,7 @@ ShapeRange shape_range(const Json& item) {
 }
 
 Region region(const Json& item) {
-    return {one_of<Region::Space>(at(item, "space"), {"input", "output", "arena", "weights", "state"}),
+    return {one_of<Region::Space>(at(item, "space"), {"input", "output", "arena", "weights", "state", "errors"}),
             natural(at(item, "offset")), natural(at(item, "bytes"))};
 }
 
@@ -234,7 +234,16 @@ Program program(const Json& item) {
     program.steps = list(at(item, "steps"), step);
     program.kernel_names = list(at(item, "kernels"), kernel_name);
     program.arena_bytes = natural(at(item, "arena_bytes"));
+    program.errors = list(at(item, "errors"), words);
     return program;
+}
+
+// Brings an older plan up to today's format, as far as the runtime reads it.
+void migrate(Json& plan, int64_t version) {
+    if (version > 1 || !at(plan, "programs").is_array()) return;
+    for (Json& own : plan["programs"]) {
+        if (own.is_object()) own["errors"] = Json::array();
+    }
 }
 
 void flatten(const Json& item, std::vector<std::string>& path, Notes& notes) {
@@ -256,13 +265,14 @@ void flatten(const Json& item, std::vector<std::string>& path, Notes& notes) {
 }  // namespace
 
 Plan decode_plan(std::string_view json, const std::string& subject) {
-    const Json data = parse(json);
+    Json data = parse(json);
     const int64_t version = whole(at(data, "format_version"));
     if (version > format_version) {
         fail(TK_ERROR_ENGINE, subject, " has format version ", version, ", but this tensorkiln reads up to ",
              format_version, ". Upgrade tensorkiln, or rebuild the engine with this version.");
     }
-    require(version == format_version, "its format version is not valid");
+    require(version >= 1, "its format version is not valid");
+    migrate(data, version);
     Plan plan;
     plan.model = words(at(data, "model"));
     plan.build_flags = list(at(data, "build_flags"), words);

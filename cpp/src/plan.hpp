@@ -13,8 +13,8 @@
 
 namespace tk {
 
-constexpr int64_t format_version = 1;
-constexpr size_t state_bytes = 16;
+constexpr int64_t format_version = 2;
+constexpr size_t state_bytes = 16, error_word_bytes = 16;
 
 using Places = std::vector<size_t>;
 
@@ -42,7 +42,7 @@ struct ShapeRange {
 };
 
 struct Region {
-    enum class Space { input, output, arena, weights, state } space;
+    enum class Space { input, output, arena, weights, state, errors } space;
     size_t offset, bytes;
 };
 
@@ -122,6 +122,8 @@ struct Program {
     std::vector<Step> steps;
     std::vector<std::string> kernel_names;
     size_t arena_bytes;
+    // For each error word, what it means that a kernel has set it.
+    std::vector<std::string> errors;
 };
 
 // One for each profile.

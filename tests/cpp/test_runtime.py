@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import tensorkiln as tk
+from tensorkiln.plan.schema import FORMAT_VERSION
 from tensorkiln.runtime import plugins
 from tests.cpp import support
 from tests.cpp.building import ROOT, call, program
@@ -114,6 +115,21 @@ def test_a_card_that_does_not_do(card, status, said, fake_driver, tmp_path):
     assert said in failure.message
 
 
+@pytest.mark.parametrize("target", ["cpu", "interpreter", targets.CARD], indirect=True)
+def test_an_index_out_of_range_fails_that_run_alone(target, tmp_path, request):
+    net = Net()
+    engine = targets.build_on(target, net.model(net.Gather(net.weights(5, 4), net.integers(0, 5, 3), name="lookup")))
+    job, good = Job().load(saved(engine, tmp_path)), np.array([0, -5, 4])
+    for ids in (good, np.array([0, 5, 1]), good):
+        job.run([ids])
+    start = on_fake_card(request.getfixturevalue("fake_driver")) if target == "interpreter" else None
+    _, first, failure, last = job.results(platform_for(engine), start)
+    assert failure.status == support.INPUT
+    assert "at layer 'lookup': an index is out of range for a size of 5" in failure.message
+    assert_identical(first, engine.run({"x0": good}))
+    assert_identical(last, first)
+
+
 def test_each_format_version_runs():
     with np.load(SAMPLES / "sample.npz") as sample:
         for path in SAMPLES.glob("version-*-avx2.zip"):
@@ -136,7 +152,7 @@ def test_wrong_files_and_devices_are_explained(path, tmp_path):
     for name, contents in files.items():
         (tmp_path / name).write_bytes(contents)
     (newer := tmp_path / "newer").write_bytes(path.read_bytes())
-    rewrite_plan(newer, lambda plan: plan.update(format_version=2))
+    rewrite_plan(newer, lambda plan: plan.update(format_version=FORMAT_VERSION + 1))
     wanted = {
         (tmp_path / "absent", ""): "No such file",
         (tmp_path, ""): "Is a directory",

@@ -73,7 +73,8 @@ class FakeDriver:
         return len(getattr(self._thread, "contexts", ()))
 
     def is_mapped(self, first, last):
-        return any(start <= first and last < start + block.size for start, block in self.allocations.items())
+        blocks = itertools.chain(self.allocations.items(), self.pinned.items())
+        return any(start <= first and last < start + block.size for start, block in blocks)
 
     def _new(self, result, thing=None):
         result[0] = number = next(self._numbers)

@@ -88,6 +88,9 @@ class Printer(abc.ABC):
     def load(self, load: scalars.Load) -> Operand: ...
 
     @abc.abstractmethod
+    def run(self, store: scalars.Store) -> None: ...
+
+    @abc.abstractmethod
     def _index_instruction(self, operation: str, left: Operand, right: Operand) -> Operand:
         """On operands of one type, which holds the result too."""
 
@@ -161,6 +164,11 @@ class Printer(abc.ABC):
                 return self.all_hold(node.conditions) or self.literal(True, DType.BOOL)
             case scalars.Load():
                 return self.load(node)
+            case scalars.Checked(report=report):
+                self.run(
+                    scalars.Store(report.buffer, report.offset, scalars.literal(1, report.dtype), report.conditions)
+                )
+                return self.scalar(node.value)
             case scalars.Apply(function=Function.CAST, arguments=(source,)) if (
                 DType.FLOAT8 in (source.dtype, node.dtype) and not self.has_float8
             ):

@@ -44,6 +44,11 @@ class Read(Control):
         return self.symbols
 
 
+@dataclass(frozen=True, eq=False)
+class Keep(Control):
+    """Does nothing, but has its operand computed, for the checks in it."""
+
+
 @dataclass(frozen=True)
 class Body:
     """A graph whose input "n" is its control's operand n, and whose output "n" goes to result n."""

@@ -251,5 +251,6 @@ FUNCTIONS: dict[Function, Any] = {
     Function.SHIFT_LEFT: np.left_shift,
     Function.SHIFT_RIGHT: np.right_shift,
     Function.WHERE: np.where,
+    Function.CHECK_INDEX: lambda index, extent: index,
     Function.DEQUANTISE: lambda codes, scale, zero: (codes.astype(np.float32) - zero) * scale,
 }

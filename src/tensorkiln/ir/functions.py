@@ -48,6 +48,8 @@ class Function(enum.Enum):
     """By fewer places than the type has bits; so is SHIFT_RIGHT, which keeps the sign."""
     SHIFT_RIGHT = enum.auto()
     WHERE = enum.auto()
+    CHECK_INDEX = enum.auto()
+    """Of integers (index, extent): the index. The run fails unless 0 <= index < extent."""
     QUANTISE = enum.auto()
     """Of float32 (real, scale, zero): the nearest of its type to real / scale, plus zero, saturated."""
     DEQUANTISE = enum.auto()

@@ -36,6 +36,8 @@ def _run(graph: Graph, inputs: Mapping[str, Array], known: dict[Atom, int]) -> d
             case control.Read(symbols=symbols):
                 known.update(zip(symbols, operands[0].ravel().tolist(), strict=True))
                 results[value] = []
+            case control.Keep():
+                results[value] = []
             case control.Conditional(test=test, branches=branches, symbols=symbols):
                 results[value] = _call(branches[int(evaluate_size(test, known) <= 0)], operands, symbols, known)
             case control.Loop() as loop:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from tensorkiln.dtypes import Array, DType
@@ -65,6 +65,14 @@ class Elementwise(Primitive):
     """Operands have the result's rank; their dimensions of size 1 broadcast."""
 
     function: Function
+
+
+@dataclass(frozen=True)
+class CheckIndex(Elementwise):
+    """Equal checks of different layers are one check, with the first's message."""
+
+    function: Function = Function.CHECK_INDEX
+    message: str = field(default="", compare=False)
 
 
 @dataclass(frozen=True)

@@ -82,6 +82,8 @@ def _applied(function: Function, dtype: DType, operands: list[Range]) -> Range |
             return max(least, last[0]), max(most, last[1])
         case Function.AND if last[0] >= 0:
             return 0, last[1]
+        case Function.CHECK_INDEX:
+            return least, most
         case Function.WHERE:
             return _union(*operands[1:])
     return None

@@ -135,6 +135,18 @@ class Fold(Scalar):
 
 
 @dataclass(frozen=True, eq=False)
+class Checked(Scalar):
+    """`value`. Computing it also sets the error word at `report`, wherever that address's conditions hold."""
+
+    value: Scalar
+    report: Load
+
+    @property
+    def operands(self) -> tuple[Scalar, ...]:
+        return self.value, self.report
+
+
+@dataclass(frozen=True, eq=False)
 class Accumulator(Scalar):
     """In an epilogue, the anchor's result."""
 
@@ -318,6 +330,10 @@ class Substitution:
                 return choose(map(self.size, within.conditions), self.scalar(inside), self.scalar(outside))
             case Apply():
                 return Apply(node.dtype, node.function, tuple(map(self.scalar, node.arguments)))
+            case Checked():
+                report = self.scalar(node.report)
+                assert isinstance(report, Load)
+                return Checked(node.dtype, self.scalar(node.value), report)
             case Fold() if not node.variables.isdisjoint(self._axes):
                 return Fold(node.dtype, node.function, node.axes, self.scalar(node.body))
         return node

@@ -26,6 +26,14 @@ STATE = Buffer(Slot(DType.UINT64, (2,)))
 """Holds `primitives.State`, and lasts from run to run."""
 
 
+@dataclass(frozen=True, eq=False)
+class ErrorWord(Buffer):
+    """A kernel sets it to fail the run."""
+
+    slot: Slot = Slot(DType.UINT32, (1,))  # noqa: RUF009
+    message: str = ""
+
+
 @dataclass(frozen=True)
 class Landing:
     """Where in its buffer a kernel's result is, in elements, and which of the model's tensors that is."""

@@ -194,6 +194,7 @@ def needed_layers(network: Network) -> list[Layer]:
     producers = {tensor: layer for layer in network.layers for tensor in layer.outputs if tensor is not None}
     sources: dict[Layer, list[Layer]] = {}
     pending = [producers[tensor] for tensor in network.outputs if tensor in producers]
+    pending += [layer for layer in network.layers if layer.operator.has_effects]
     while pending:
         layer = pending.pop()
         if layer not in sources:

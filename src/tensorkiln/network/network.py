@@ -31,6 +31,8 @@ class Operator:
 
     name: str
     lower: Callable[[Layer, Sequence[Value | None]], Sequence[Value]]
+    has_effects: bool = False
+    """Whether its layers run even if nothing reads their outputs."""
 
 
 @dataclass(eq=False)

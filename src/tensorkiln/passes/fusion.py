@@ -20,7 +20,7 @@ from tensorkiln.passes.layout import Layout, expression_cost, has_target
 # Bounds on the length of one kernel's expression, which keep code and compile time small.
 _LONGEST_EPILOGUE = 48
 _DEEPEST_PROLOGUE = 32
-_SHIFTING = frozenset({Function.LESS, Function.ADD, Function.WHERE})
+_SHIFTING = frozenset({Function.LESS, Function.ADD, Function.WHERE, Function.CHECK_INDEX})
 
 
 @dataclass(frozen=True)
@@ -150,7 +150,7 @@ class _Fusion:
         return generated
 
     def _positions(self) -> set[Value]:
-        """Those that only shift the positions that are looked up, as counting negative ones from the end does."""
+        """Those that only check or shift the positions that are looked up, as counting from the end does."""
         found: set[Value] = set()
         for value in reversed(self._values):
             primitive, users = value.primitive, self.users[value]

@@ -12,7 +12,7 @@ from tensorkiln.ir.kernels import Slot
 from tensorkiln.ir.ops.views import broadcast_index, replaced
 from tensorkiln.ir.scalars import Load, Scalar
 from tensorkiln.ir.sizes import Axis, Shape, Size
-from tensorkiln.ir.steps import Buffer
+from tensorkiln.ir.steps import Buffer, ErrorWord
 from tensorkiln.passes import orders
 from tensorkiln.passes.placement import Placement
 
@@ -30,6 +30,7 @@ class Inliner:
         self._order_of = order_of
         self._done: dict[tuple[Value, Shape, Shape], Scalar] = {}
         self._parameters: dict[Value, Load] = {}
+        self._words: dict[str, ErrorWord] = {}
         self._fold_orders: dict[Shape, orders.Order] = {}
         self._slots: dict[tuple[Buffer, bool], int] = {}
         self.layers: dict[str, None] = {}
@@ -87,6 +88,9 @@ class Inliner:
                 return scalars.Index(dtype, sizes.substitute(position, binding(value.axes, index)))
             case primitives.SizeTensor(elements, denominator):
                 return _size_element(elements, denominator, sizes.flatten_index(index, value.shape), dtype)
+            case primitives.CheckIndex(message=message):
+                place, extent = (self.broadcast(operand, index, conditions) for operand in value.operands)
+                return self._checked(place, extent, message, conditions)
             case primitives.Elementwise(function):
                 if function in (Function.QUANTISE, Function.DEQUANTISE):
                     self._load_parameters(value)
@@ -109,6 +113,15 @@ class Inliner:
             case primitives.Reduce() as reduce:
                 return self._fold(value.operands[0], reduce, index, conditions)
         raise AssertionError(f"{value.primitive} can't be computed inside a kernel")
+
+    def _checked(self, position: Scalar, extent: Scalar, message: str, conditions: Shape) -> Scalar:
+        is_negative = scalars.apply(Function.LESS, position, scalars.literal(0, position.dtype))
+        is_outside = scalars.apply(Function.OR, is_negative, scalars.apply(Function.LESS_EQUAL, extent, position))
+        # As a condition on the address, it is joined by those of the lanes that overhang a tile.
+        fails = scalars.Lookup(scalars.cast(is_outside, DType.INT32), 2) - 1
+        word = self._words.setdefault(message, ErrorWord(message=message))
+        report = Load(word.slot.dtype, self.slot(word), 0, scalars.unproved((fails, *conditions)))
+        return scalars.Checked(position.dtype, position, report)
 
     def _load_parameters(self, conversion: Value) -> None:
         """Even lone scales and zero points are loaded, so that layers that differ only in those share a kernel."""

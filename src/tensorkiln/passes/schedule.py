@@ -107,6 +107,8 @@ def _control_steps(value: Value, operands: Sequence[Buffer], results: Sequence[B
     match value.primitive:
         case control.Read(symbols=symbols, advice=advice):
             return [ReadSizes(tuple(operands), symbols, advice)]
+        case control.Keep():
+            return []
         case control.Plugin(results=signature, name=name, attributes=attributes):
             tensors = (*((operand.dtype, operand.shape) for operand in value.operands), *signature)
             return [CallPlugin((*operands, *results), tensors, len(operands), name, attributes, value.layers[0])]

@@ -27,6 +27,7 @@ from tensorkiln.dtypes import Array
 from tensorkiln.errors import EngineError
 from tensorkiln.plan import codec
 from tensorkiln.plan.memory import aligned_bytes
+from tensorkiln.plan.migrations import migrated
 from tensorkiln.plan.schema import BUFFER_ALIGNMENT, FORMAT_VERSION, Bundle, Plan
 from tensorkiln.plan.validation import validate
 
@@ -169,6 +170,6 @@ def _decode_plan(text: bytes, subject: str) -> Plan:
             f"{subject} has format version {version}, but this tensorkiln reads up to {FORMAT_VERSION}. "
             "Upgrade tensorkiln, or rebuild the engine with this version."
         )
-    if version != FORMAT_VERSION:
+    if type(version) is not int or version < 1:
         raise ValueError("its format version is not valid")
-    return codec.decode(Plan, data)
+    return codec.decode(Plan, migrated(data))

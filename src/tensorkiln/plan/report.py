@@ -36,6 +36,8 @@ def describe(bundle: Bundle) -> dict[str, Any]:
         "targets": [_target(bundle, target) for target in plan.targets],
         "precision": plan.precision,
         "notes": _notes(bundle),
+        "independent_rows": all(each.independent_rows for each in plan.programs),
+        "checks_data": any(each.errors for each in plan.programs),
         "inputs": tensors[: len(program.inputs)],
         "outputs": tensors[len(program.inputs) :],
         "kernels": [

@@ -9,9 +9,11 @@ from typing import Literal, TypeAlias
 
 from tensorkiln.dtypes import Array, DType
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 BUFFER_ALIGNMENT = 256
 STATE_BYTES = 16
+ERROR_WORD_BYTES = 16
+"""An error word is a uint32, aligned as kernels need."""
 WINDOWS_ENTRY = 512
 """Where an x86-64 blob has its scheduler again, with the calling convention of Windows."""
 
@@ -50,7 +52,7 @@ class ShapeRange:
 class Region:
     """Memory that steps read and write. In the spaces input and output, `offset` numbers the port."""
 
-    space: Literal["input", "output", "arena", "weights", "state"]
+    space: Literal["input", "output", "arena", "weights", "state", "errors"]
     offset: int
     bytes: int
 
@@ -264,6 +266,10 @@ class Program:
     kernels: tuple[KernelNote, ...]
     arena_bytes: int
     peak_live_bytes: int
+    errors: tuple[str, ...]
+    """For each error word, what it means that a kernel has set it."""
+    independent_rows: bool
+    """Whether each row of the batch is proved to get the results that it would get alone."""
     notes: tuple[str, ...] = ()
     arena_notes: tuple[ArenaNote, ...] = ()
 

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Sized
 
 from tensorkiln.plan.schema import (
     BUFFER_ALIGNMENT,
+    ERROR_WORD_BYTES,
     STATE_BYTES,
     Assign,
     Bundle,
@@ -96,9 +97,12 @@ def _validate_memory(program: Program, bundle: Bundle) -> None:
     listed = [(region.space, region.offset) for region in program.ports if region.bytes >= 0]
     _require(listed == ports, "its buffers don't match its inputs and outputs")
     limits = {"arena": program.arena_bytes, "weights": bundle.weights.size, "state": STATE_BYTES}
+    limits["errors"] = ERROR_WORD_BYTES * len(program.errors)
     for region in program.regions[len(ports) :]:
         inside = 0 <= region.offset <= region.offset + region.bytes <= limits.get(region.space, -1)
-        _require(inside and region.offset % BUFFER_ALIGNMENT == 0, f"a buffer is outside the {region.space}")
+        inside &= region.space != "errors" or region.bytes > 0
+        alignment = ERROR_WORD_BYTES if region.space == "errors" else BUFFER_ALIGNMENT
+        _require(inside and region.offset % alignment == 0, f"a buffer is outside the {region.space}")
     for entry in program.entries:
         _require(entry.module in bundle.modules, "a kernel's code is missing")
         _require_in([entry.offset], bundle.modules[entry.module], "code")

@@ -19,6 +19,7 @@ from tensorkiln.runtime.loaded import LoadedEngine
 from tensorkiln.runtime.tensors import View, view_of
 
 _MOST_SHAPES = 64
+_EARLIER = "An earlier run on this context"
 
 
 class Binding(NamedTuple):
@@ -60,15 +61,20 @@ class Context:
         """Run once, wait, and return the outputs by name. Those in `outputs` are written in place.
 
         Raises InputError or ShapeError for tensors that don't fit, before anything is written unless it takes data
-        to show it.
+        to show it, as an index that is out of range does.
         """
         stream = self._stream.handle
         with self._lock, self._device.active():
+            if errors := self._workspace.errors:
+                self._enqueued.wait()
+                errors.check(_EARLIER)
             binding = self._bind(inputs, outputs, stream)
             try:
                 return self._enqueue(binding, stream)
             finally:
                 self._device.synchronize(stream)
+                if errors:
+                    errors.check()
 
     def bind(self, inputs: Mapping[str, Any], outputs: Mapping[str, Any] | None = None) -> dict[str, Any]:
         """Set the tensors that `enqueue` uses, and return the outputs, making those that are not given.
@@ -86,12 +92,15 @@ class Context:
 
         `stream` is a CUDA stream handle or a PyTorch or CuPy stream; the default is the context's own. With
         all tensors on the GPU this neither waits nor allocates, so it can be captured in a CUDA graph; unless the
-        engine has sizes or branches that depend on data, or plugins.
+        engine has sizes or branches that depend on data, or plugins. Data that fail a check, such as an index that is
+        out of range, raise InputError from `synchronize`, or else from the first call after that run has ended.
         """
         handle = self._stream.handle if stream is None else _stream_handle(stream)
         with self._lock:
             if (binding := self._binding) is None:
                 raise InputError("No tensors are bound. Call bind() before enqueue().")
+            if errors := self._workspace.errors:
+                errors.check(_EARLIER)
             if self._replay is not None and self._replay(handle):
                 return binding.outputs.copy()
             with self._device.active():
@@ -99,14 +108,19 @@ class Context:
                     outputs = self._enqueue(binding, handle)
                 finally:
                     self._enqueued.place(handle)
+            # By now the host has the results, so it can't be left to a later call.
+            if errors and (self._device.gpu is None or (binding.staged_outputs and not binding.on_device)):
+                errors.check()
             if not (binding.staged_inputs or binding.staged_outputs):
                 self._replay = binding.execution.replay(self._enqueued)
             return outputs
 
     def synchronize(self) -> None:
-        """Wait for the last `enqueue` to finish."""
+        """Wait for the last `enqueue` to finish. Raises InputError if its data failed a check."""
         with self._device.active():
             self._enqueued.wait()
+        if errors := self._workspace.errors:
+            errors.check()
 
     def output_shapes(
         self, input_shapes: Mapping[str, Sequence[int]], values: Mapping[str, Sequence[int]] | None = None

@@ -172,6 +172,10 @@ class Device(abc.ABC):
     @abc.abstractmethod
     def allocate(self, size_bytes: int) -> Memory: ...
 
+    def allocate_mapped(self, size_bytes: int) -> Memory:
+        """Memory of the host's that kernels can write, at the same address."""
+        return self.allocate(size_bytes)
+
     @abc.abstractmethod
     def hold(self, contents: Array) -> Memory:
         """Memory with these aligned, contiguous contents, which don't change afterwards."""

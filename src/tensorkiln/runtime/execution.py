@@ -66,6 +66,7 @@ class Execution:
             "arena": workspace.arena.address,
             "weights": loaded.weights.address,
             "state": workspace.state.address,
+            "errors": workspace.errors.addresses[self.number] if workspace.errors else 0,
         }
         self._starts = [self._bases.get(region.space, 0) + region.offset for region in program.regions]
         """Of the regions, but for the ports, which come first."""

@@ -13,6 +13,7 @@ from tensorkiln.plan.schema import STATE_BYTES, Entry, Plugin, Program
 from tensorkiln.plan.sizes import SizeTable
 from tensorkiln.runtime import plugins
 from tensorkiln.runtime.device import Device, Function, Memory, Stream
+from tensorkiln.runtime.error_words import ErrorWords
 from tensorkiln.runtime.tensors import view_of
 
 
@@ -24,6 +25,8 @@ class Workspace:
     arena: Memory
     state: Memory
     callees: Mapping[Plugin, plugins.Callee]
+    errors: ErrorWords | None
+    """None if no kernel checks anything."""
 
 
 class LoadedEngine:
@@ -50,7 +53,8 @@ class LoadedEngine:
         device = self.device
         arena = arena or device.allocate(max(program.arena_bytes for program in self.programs))
         callees = {step: callee.for_context() for step, callee in self._callees.items()}
-        workspace = Workspace(device.new_stream(), arena, device.allocate(STATE_BYTES), callees)
+        errors = ErrorWords(self.programs, device) if any(program.errors for program in self.programs) else None
+        workspace = Workspace(device.new_stream(), arena, device.allocate(STATE_BYTES), callees, errors)
         # Each counts its runs from a different start, so that no two draw the same random numbers.
         state = np.array([next(self._workspaces) << 40, int.from_bytes(os.urandom(8))], np.uint64)
         device.write(workspace.state.address, view_of(state, "", None), workspace.stream.handle)

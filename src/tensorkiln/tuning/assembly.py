@@ -81,12 +81,17 @@ class _Assembly:
         self._spell_out()
         self._wave_ends = self._form_waves()
         self._regions: dict[Buffer, Region] = {}
+        words = (own for call in self._calls for own in call.buffers if isinstance(own, steps.ErrorWord))
+        self._errors = list(dict.fromkeys(word.message for word in words))
         for space, buffers in (("input", routine.inputs), ("output", routine.outputs)):
             for place, buffer in enumerate(buffers.values()):
                 self._regions[buffer] = Region(space, place, buffer.slot.most_bytes)  # type: ignore[arg-type]
         for buffer in dict.fromkeys(buffer for step in self._steps for buffer in _used(step)):
             if buffer is steps.STATE:
                 self._regions[buffer] = Region("state", 0, schema.STATE_BYTES)
+            elif isinstance(buffer, steps.ErrorWord):
+                number = self._errors.index(buffer.message)
+                self._regions[buffer] = Region("errors", number * schema.ERROR_WORD_BYTES, buffer.slot.most_bytes)
             elif buffer.contents is not None:
                 self._regions[buffer] = weights.region(buffer, self._packings.get(buffer))
         self._blocks = self._lives()
@@ -178,6 +183,8 @@ class _Assembly:
             kernels=kernels,
             arena_bytes=self._arena_bytes,
             peak_live_bytes=memory.peak_live_bytes(list(self._blocks.values())),
+            errors=tuple(self._errors),
+            independent_rows=False,
             notes=tuple(notes),
             arena_notes=tuple(self._arena_notes()) if kernels else (),
         )

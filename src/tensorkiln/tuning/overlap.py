@@ -22,7 +22,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from tensorkiln.backends.base import Backend, digest
 from tensorkiln.errors import BuildError, ShapeError
-from tensorkiln.plan.schema import Entry, Launch, Plugin, Program, Read
+from tensorkiln.plan.schema import ERROR_WORD_BYTES, Entry, Launch, Plugin, Program, Read
 from tensorkiln.runtime.device import Device, Script
 from tensorkiln.runtime.execution import Execution, Segment
 from tensorkiln.runtime.loaded import LoadedEngine
@@ -130,6 +130,9 @@ def _on_made_up_data(
         constants, *ports = map(device.allocate, [weights, *(region.bytes for region in program.ports)])
         engine = LoadedEngine(programs, modules, constants, device)
         workspace = engine.new_workspace()
+        if workspace.errors:  # Made-up indices fail every check, and writing to the host would slow their kernels.
+            words = device.allocate(ERROR_WORD_BYTES * len(program.errors))
+            workspace.errors.addresses = [words.address] * len(programs)
         stream = workspace.stream.handle
         for buffer in (constants, workspace.arena, *ports):
             device.fill(buffer.address, _FILLER, buffer.bytes, stream)

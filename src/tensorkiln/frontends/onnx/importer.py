@@ -126,7 +126,8 @@ class _Importer:
                 lowering = custom.find(domain, node.op_type) if self._takes_custom else None
                 lowering = lowering or registry.find(domain, node.op_type, frame.opsets.get(domain, 1))
                 if lowering is not None:
-                    yield self._layer(Layer(name, Operator(node.op_type, lowering), inputs, outputs), node, frame)
+                    operator = Operator(node.op_type, lowering, _has_effects(node))
+                    yield self._layer(Layer(name, operator, inputs, outputs), node, frame)
                 elif function is not None:
                     yield from self.call(
                         function, node, inputs, outputs, dataclasses.replace(frame, prefix=name + "/"), {}
@@ -292,7 +293,7 @@ def _dimension(dimension: onnx.TensorShapeProto.Dimension) -> int | str | None:
 def needed_nodes(
     nodes: Sequence[onnx.NodeProto], outputs: Iterable[str]
 ) -> tuple[list[tuple[int, onnx.NodeProto]], set[str]]:
-    """The nodes that the outputs depend on, with their places, and the tensors that those read."""
+    """The nodes that the outputs and assertions depend on, with their places, and the tensors that those read."""
     producers: dict[str, int] = {}
     for place, node in enumerate(nodes):
         for name in filter(None, node.output):
@@ -300,7 +301,7 @@ def needed_nodes(
                 raise ModelError(f"The model is not valid: two nodes write the tensor {name!r}.")
     places: set[int] = set()
     needed: set[str] = set()
-    pending = list(outputs)
+    pending = [*outputs, *(name for node in nodes if _has_effects(node) for name in node.output)]
     while pending:
         name = pending.pop()
         needed.add(name)
@@ -308,6 +309,10 @@ def needed_nodes(
             places.add(producers[name])
             pending += _reads(nodes[producers[name]])
     return [(place, nodes[place]) for place in sorted(places)], needed
+
+
+def _has_effects(node: onnx.NodeProto) -> bool:
+    return (node.domain, node.op_type) == ("tensorkiln", "Assert")
 
 
 def _reads(node: onnx.NodeProto) -> Iterator[str]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from tensorkiln.dtypes import DType
 from tensorkiln.errors import ModelError
@@ -14,6 +14,9 @@ from tensorkiln.ir.graph import Value, axes_of
 from tensorkiln.ir.ops import arithmetic as op
 from tensorkiln.ir.ops import core, indexing, reading, sorting, views
 from tensorkiln.ir.sizes import Size
+
+Resolver = Callable[[Value, Size], Value]
+"""Makes the positions to look up from a model's indices and the size that they are for."""
 
 
 class Reduction(enum.Enum):
@@ -37,7 +40,7 @@ _COMBINERS = {
 def lower_gather(data: Value, positions: Value, *, axis: int = 0) -> Value:
     axis = core.normalise_axis(axis, data.rank)
     extent = data.shape[axis]
-    wrapped = indexing.from_end(positions, extent)
+    wrapped = indexing.within(positions, extent)
     if positions.rank == 0 and isinstance(positions.primitive, primitives.Constant | primitives.SizeTensor):
         position = views.from_end(reading.one_size(positions, "an index"), extent)
         return views.select(
@@ -46,22 +49,24 @@ def lower_gather(data: Value, positions: Value, *, axis: int = 0) -> Value:
     return views.take(data, wrapped, axis)
 
 
-def _element_index(data: Value, positions: Value, axis: int) -> list[Size | Value]:
+def element_index(data: Value, positions: Value, axis: int, resolve: Resolver = indexing.within) -> list[Size | Value]:
     if data.rank != positions.rank:
         raise ModelError("the indices must have as many dimensions as the data")
     index: list[Size | Value] = list(positions.axes)
     for other in set(range(data.rank)) - {axis}:
         message = f"in dimension {other}, the data has {{left}} elements for {{right}} indices"
         core.require_at_least(data.shape[other], positions.shape[other], message)
-    index[axis] = indexing.from_end(positions, data.shape[axis])
+    index[axis] = resolve(positions, data.shape[axis])
     return index
 
 
-def _tuple_index(extents: Sequence[Size], tuples: Value, trailing: int) -> list[Value]:
+def _tuple_index(
+    extents: Sequence[Size], tuples: Value, trailing: int, resolve: Resolver = indexing.within
+) -> list[Value]:
     """The columns of `tuples`, with `trailing` more dimensions of size 1."""
     count = _tuple_length(tuples, len(extents))
     shape = (*tuples.shape[:-1], *[1] * trailing)
-    return [views.reshape(indexing.from_end(views.select(tuples, -1, at), extents[at]), shape) for at in range(count)]
+    return [resolve(views.reshape(views.select(tuples, -1, at), shape), extents[at]) for at in range(count)]
 
 
 def _tuple_length(tuples: Value, most: int) -> int:
@@ -73,18 +78,22 @@ def _tuple_length(tuples: Value, most: int) -> int:
 
 @lowers("GatherElements")
 def lower_gather_elements(data: Value, positions: Value, *, axis: int = 0) -> Value:
-    return views.gather(data, positions.shape, _element_index(data, positions, core.normalise_axis(axis, data.rank)))
+    return views.gather(data, positions.shape, element_index(data, positions, core.normalise_axis(axis, data.rank)))
 
 
 @lowers("GatherND")
 def lower_gather_nd(data: Value, tuples: Value, *, batch_dims: int = 0) -> Value:
+    return gather_nd(data, tuples, batch_dims, indexing.within)
+
+
+def gather_nd(data: Value, tuples: Value, batch_dims: int, resolve: Resolver) -> Value:
     if not 0 <= batch_dims < min(data.rank, tuples.rank):
         raise ModelError(f"batch_dims {batch_dims} is out of range")
     for one, other in zip(data.shape[:batch_dims], tuples.shape, strict=False):
         core.require_equal(one, other, "the batch sizes {left} and {right} don't match")
     rest = data.shape[batch_dims + _tuple_length(tuples, data.rank - batch_dims) :]
     shape = (*tuples.shape[:-1], *rest)
-    axes, columns = axes_of(shape), _tuple_index(data.shape[batch_dims:], tuples, len(rest))
+    axes, columns = axes_of(shape), _tuple_index(data.shape[batch_dims:], tuples, len(rest), resolve)
     return views.gather(data, shape, (*axes[:batch_dims], *columns, *axes[tuples.rank - 1 :]))
 
 
@@ -108,7 +117,7 @@ def lower_scatter_elements(
     data: Value, positions: Value, updates: Value, *, axis: int = 0, reduction: str = "none"
 ) -> Value:
     axis = core.normalise_axis(axis, data.rank)
-    index = _element_index(data, positions, axis)
+    index = element_index(data, positions, axis)
     return _scatter(data, index, views.broadcast_to(updates, positions.shape), reduction, [axis])
 
 
@@ -134,7 +143,15 @@ def lower_tensor_scatter(
         places = op.add(places, views.reshape(starts, views.replaced([1] * cache.rank, 0, cache.shape[0])))
     if mode == "circular":
         places = op.modulo(places, core.size_scalar(cache.shape[axis]))
+    elif starts is not None:
+        places = indexing.checked(places, cache.shape[axis], "a position in the cache")
     return indexing.scatter(cache, (*updates.axes[:axis], places, *updates.axes[axis + 1 :]), updates)
+
+
+@lowers("Assert", domain="tensorkiln")
+def lower_assert(condition: Value, *, message: str = "an assertion failed") -> Value:
+    indexing.require(op.cast(condition, DType.BOOL), message)
+    return condition
 
 
 @lowers("OneHot")
@@ -152,7 +169,8 @@ def lower_one_hot(positions: Value, depth: Value, values: Value, *, axis: int = 
 def lower_reverse_sequence(data: Value, lengths: Value, *, batch_axis: int = 1, time_axis: int = 0) -> Value:
     batch, time = core.normalise_axes([batch_axis, time_axis], data.rank)
     place = core.positions(data.shape, time)
-    length = views.reshape(op.cast(lengths, DType.INT64), views.replaced([1] * data.rank, batch, data.shape[batch]))
+    lengths = indexing.checked(op.cast(lengths, DType.INT64), data.shape[time] + 1, "a length")
+    length = views.reshape(lengths, views.replaced([1] * data.rank, batch, data.shape[batch]))
     mirrored = op.where(op.less(place, length), op.subtract(op.subtract(length, 1), place), place)
     return views.gather(data, data.shape, (*data.axes[:time], mirrored, *data.axes[time + 1 :]))
 

@@ -96,7 +96,10 @@ def lower_max_unpool(
     space = [(extent - 1) * slide.stride + slide.taps - slide.before - slide.after for slide, extent in pairs]
     extents = (*data.shape[:2], *space) if shape is None else reading.extents(shape)
     zeros = views.expand(core.constant(0, data.dtype), (sizes.product(extents),))
-    return views.reshape(indexing.scatter(zeros, [views.broadcast_to(places, data.shape)], data), extents)
+    return views.reshape(
+        indexing.scatter(zeros, [views.broadcast_to(indexing.checked(places, zeros.shape[0]), data.shape)], data),
+        extents,
+    )
 
 
 @lowers("Col2Im")

@@ -67,7 +67,7 @@ def lower_sequence_at(sequence: Value, position: Value) -> Value:
         if position.array is not None or len({element.shape for element in elements}) != 1:
             return elements[_place(position, len(elements))]
         stack = views.stack(elements, 0)
-    return views.take(stack, indexing.from_end(views.reshape(position, ()), stack.shape[0]), 0)
+    return views.take(stack, indexing.within(views.reshape(position, ()), stack.shape[0]), 0)
 
 
 @lowers("SequenceInsert", sequences=True)

@@ -81,6 +81,10 @@ def within(inner: Scope) -> contextlib.AbstractContextManager[Scope]:
     return _setting(_scope, inner)
 
 
+def layers() -> tuple[str, ...]:
+    return _layers.get()
+
+
 def layer_name() -> str:
     return next(iter(_layers.get()), "")
 

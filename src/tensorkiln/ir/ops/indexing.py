@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from tensorkiln.dtypes import DType
 from tensorkiln.errors import ModelError
-from tensorkiln.ir import primitives, sizes
+from tensorkiln.ir import control, primitives, sizes
 from tensorkiln.ir.functions import Function
 from tensorkiln.ir.graph import Value
 from tensorkiln.ir.ops import arithmetic as op
@@ -27,6 +27,49 @@ def from_end(positions: Value, extent: Size) -> Value:
     if sizes.high(extent) > positions.dtype.highest:
         positions = op.cast(positions, DType.INT64)
     return op.where(op.less(positions, 0), op.add(positions, op.size_like(extent, positions)), positions)
+
+
+def is_proved_within(positions: Value, extent: Size) -> bool:
+    least, most = value_range(positions)
+    return least >= 0 and most < sizes.low(extent)
+
+
+def checked(positions: Value, extent: Size, what: str = "an index") -> Value:
+    """The positions, which fail the run unless they are from 0 up to but not including `extent`."""
+    if positions.array is not None:
+        return positions
+    if isinstance(positions.primitive, primitives.SizeTensor):
+        for position in positions.primitive.elements:
+            core.require_at_least(position, 0, f"{what} is out of range")
+            core.require_at_least(extent - 1, position, f"{what} is {{right}}, but can be at most {{left}}")
+        return positions
+    if is_proved_within(positions, extent):
+        return positions
+    size = f"a size of {extent}" if isinstance(extent, int) else f"the size {extent}"
+    return _check(positions, extent, f"{what} is out of range for {size}. Check the inputs that it comes from.")
+
+
+def within(positions: Value, extent: Size) -> Value:
+    """Negative positions count from the end, and any that are out of range fail the run."""
+    return checked(from_end(positions, extent), extent)
+
+
+def require(condition: Value, message: str) -> None:
+    """Fail the run unless all of a bool tensor is true."""
+    if condition.array is not None:
+        if not condition.array.all():
+            raise ModelError(message)
+        return
+    failed = reductions.largest(op.cast(op.differ(condition, True), DType.INT32), range(condition.rank))
+    core.perform(control.Keep(()), [_check(failed, 1, message)])
+
+
+def _check(positions: Value, extent: Size, message: str) -> Value:
+    if sizes.high(extent) > positions.dtype.highest:
+        positions = op.cast(positions, DType.INT64)
+    primitive = primitives.CheckIndex(message=f"at layer {core.layer_name()!r}: {message}")
+    limit = views.align(op.size_like(extent, positions), positions.shape)
+    return Value(primitive, (positions, limit), positions.dtype, positions.shape, core.layers())
 
 
 def scatter(

@@ -24,6 +24,7 @@ from tensorkiln.runtime.device import Courier, Device, Dispatch, Function, Marke
 from tensorkiln.runtime.tensors import View, dense_strides
 
 _ALIGNMENT = 16
+_DEVICE_MAP = 2
 _MOST_DYNAMIC_SHARED_BYTES, _PREFERRED_SHARED_PERCENT = 8, 9
 _COPY_THREADS = 256
 _COPY_RANK = 16
@@ -61,6 +62,10 @@ class CudaDevice(Device):
 
     def allocate(self, size_bytes: int) -> Memory:
         handle = self._context.create("cuMemAlloc_v2", max(size_bytes, 1), destroyer="cuMemFree_v2")
+        return Memory(handle.value, size_bytes, handle)
+
+    def allocate_mapped(self, size_bytes: int) -> Memory:
+        handle = self._context.create("cuMemHostAlloc", size_bytes, _DEVICE_MAP, destroyer="cuMemFreeHost")
         return Memory(handle.value, size_bytes, handle)
 
     def hold(self, contents: Array) -> Memory:

@@ -154,6 +154,8 @@ class _Frame:
                 return self._load(node)
             case Fold():
                 return self._oracle.fold(node, self._points, self._stored)
+            case scalars.Checked():
+                return self.scalar(node.value)
             case Inexact():
                 return self.scalar(node.value).widened(node.relative, node.absolute)
         assert isinstance(node, scalars.Apply)

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import functools
 import math
 
 from tensorkiln.dtypes import DType
 from tensorkiln.errors import ModelError
 from tensorkiln.frontends.onnx import ops_indexing
 from tensorkiln.frontends.onnx.ops_vision import lower_non_max_suppression
-from tensorkiln.ir import sizes
+from tensorkiln.ir import primitives, sizes
 from tensorkiln.ir.graph import Value, axes_of
 from tensorkiln.ir.ops import arithmetic, core, indexing, sorting, views
+from tensorkiln.ir.sizes import Size
 from tensorkiln.trt.network.lowering.common import alike, check_floats, in_one_batch, lowers, own_axis
 
 
@@ -19,20 +21,41 @@ def lower_gather(
     data: Value, indices: Value, *, mode: str, axis: int, num_elementwise_dims: int, implicit_batch: int
 ) -> Value:
     shared = num_elementwise_dims + implicit_batch
+    is_inside: list[Value] = []
+
+    def resolve(positions: Value, extent: Size) -> Value:
+        """An index that is out of range gives zeros."""
+        wrapped = indexing.from_end(positions, extent)
+        if positions.array is None and not indexing.is_proved_within(wrapped, extent):
+            wide = arithmetic.cast(wrapped, DType.INT64)
+            is_inside.extend((arithmetic.less_equal(0, wide), arithmetic.less(wide, core.size_scalar(extent))))
+        return wrapped
+
     if mode == "ND":
-        return ops_indexing.lower_gather_nd(*in_one_batch([data, indices], implicit_batch), batch_dims=shared)
-    axis = own_axis(axis, data, implicit_batch)
-    if mode == "ELEMENT":
-        return ops_indexing.lower_gather_elements(*in_one_batch([data, indices], implicit_batch), axis=axis)
-    if not 0 <= shared <= min(axis, indices.rank):
-        raise ModelError(f"num_elementwise_dims is {num_elementwise_dims}, which is past its axis or its indices' rank")
-    if not shared:
-        return ops_indexing.lower_gather(data, indices, axis=axis)
-    data, indices = in_one_batch([data, indices], shared)
+        data, indices = in_one_batch([data, indices], implicit_batch)
+        result = ops_indexing.gather_nd(data, indices, shared, resolve)
+    elif mode == "ELEMENT":
+        axis = own_axis(axis, data, implicit_batch)
+        data, indices = in_one_batch([data, indices], implicit_batch)
+        result = views.gather(data, indices.shape, ops_indexing.element_index(data, indices, axis, resolve))
+    else:
+        axis = own_axis(axis, data, implicit_batch)
+        if not 0 <= shared <= min(axis, indices.rank):
+            raise ModelError(
+                f"num_elementwise_dims is {num_elementwise_dims}, which is past its axis or its indices' rank"
+            )
+        if not shared and isinstance(indices.primitive, primitives.Constant | primitives.SizeTensor):
+            return ops_indexing.lower_gather(data, indices, axis=axis)
+        data, indices = in_one_batch([data, indices], shared)
+        result = _gather_along(data, indices, axis, shared, resolve)
+    return functools.reduce(lambda value, holds: arithmetic.where(holds, value, 0), is_inside, result)
+
+
+def _gather_along(data: Value, indices: Value, axis: int, shared: int, resolve: ops_indexing.Resolver) -> Value:
     picked, rest = indices.shape[shared:], data.shape[axis + 1 :]
     spread = views.reshape(indices, (*indices.shape[:shared], *[1] * (axis - shared), *picked, *[1] * len(rest)))
     shape = (*data.shape[:axis], *picked, *rest)
-    axes, positions = axes_of(shape), indexing.from_end(spread, data.shape[axis])
+    axes, positions = axes_of(shape), resolve(spread, data.shape[axis])
     return views.gather(data, shape, (*axes[:axis], positions, *axes[axis + len(picked) :]))
 
 
