@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import tensorkiln as tk
+from tensorkiln.calibration import ranges
 from tests.support.calibrating import batches, build_int8, error_of, mobile_network, notes, saved
 from tests.support.onnx_models import Net
 
@@ -16,14 +17,15 @@ pytestmark = pytest.mark.usefixtures("lasting_compilers")
 
 NET, MODEL = mobile_network()
 DATA = batches(NET)
-SAMPLE = Path(__file__).parent / "data" / "formats" / "calibration-version-1.cache"
+FORMATS = Path(__file__).parent / "data" / "formats"
+MINMAX = {"calibration_method": "minmax"}
 
 
 @pytest.fixture(scope="module")
 def calibrated(tmp_path_factory):
     """The cache's text, and the engine's bytes."""
     folder = tmp_path_factory.mktemp("calibrated")
-    engine = build_int8(NET, MODEL, calibration=DATA, calibration_method="minmax", calibration_cache=folder / "cache")
+    engine = build_int8(NET, MODEL, calibration=DATA, calibration_cache=folder / "cache", **MINMAX)
     return (folder / "cache").read_text(), saved(engine, folder)
 
 
@@ -57,12 +59,111 @@ def test_it_gives_the_same_engine_however_it_was_saved(spell, calibrated, tmp_pa
     assert saved(from_cache(spell(calibrated[0]), tmp_path), tmp_path) == calibrated[1]
 
 
-def test_it_replaces_the_data_and_says_so(calibrated, tmp_path, caplog):
+@pytest.mark.parametrize("given", [list, iter])
+def test_with_the_same_data_it_is_kept_with_its_edits(given, calibrated, tmp_path, caplog):
     caplog.set_level(logging.INFO, "tensorkiln")
-    data = iter(DATA)
-    from_cache(calibrated[0].encode(), tmp_path, calibration=data)
-    assert len(list(data)) == len(DATA)
-    assert re.search(r"from the calibration cache .*given.cache', in place of the data", caplog.text)
+    edited = re.sub(r"\nimage: \w+", "\nimage: 3e010a14", calibrated[0]).encode()
+    engine = from_cache(edited, tmp_path, calibration=given(DATA), **MINMAX)
+    assert saved(engine, tmp_path) == saved(from_cache(edited, tmp_path), tmp_path) != calibrated[1]
+    assert re.search(r"from the calibration cache .*given.cache', which was made from the same data", caplog.text)
+    assert ("Calibrated" in caplog.text) == (given is iter)
+
+
+@pytest.mark.parametrize("given", [list, iter])
+@pytest.mark.parametrize(
+    ("data", "method", "cause"),
+    [
+        ([*DATA[:-1], {"image": 3 * DATA[-1]["image"]}], "minmax", "from other data"),
+        (DATA, None, "by minmax, not by mse"),
+    ],
+)
+def test_other_data_or_another_method_replace_it(given, data, method, cause, calibrated, tmp_path, caplog):
+    (old := tmp_path / "old").write_text(calibrated[0])
+    options = {"calibration_method": method}
+    again = build_int8(NET, MODEL, calibration=given(data), calibration_cache=old, **options)
+    fresh = build_int8(NET, MODEL, calibration=data, calibration_cache=tmp_path / "new", **options)
+    assert saved(again, tmp_path) == saved(fresh, tmp_path) != calibrated[1]
+    assert old.read_text() == (tmp_path / "new").read_text()
+    assert cause in caplog.text
+
+
+def test_without_data_another_method_is_refused(calibrated, tmp_path):
+    from_cache(calibrated[0].encode(), tmp_path, calibration_method="Min-Max")
+    with pytest.raises(tk.BuildError, match=r"made by minmax, not by entropy.*--calibration"):
+        from_cache(calibrated[0].encode(), tmp_path, calibration_method="entropy")
+
+
+def test_data_win_over_caches_that_do_not_name_theirs(calibrated, tmp_path):
+    first = (FORMATS / "calibration-version-1.cache").read_bytes()
+    engine = from_cache(as_tensorrts(first.decode()).encode(), tmp_path, calibration=DATA, **MINMAX)
+    assert saved(engine, tmp_path) == calibrated[1]
+    (path := tmp_path / "first").write_bytes(first)
+    build_int8(NET, MODEL, calibration=DATA, calibration_cache=path, **MINMAX)
+    assert path.read_text() == calibrated[0]
+
+
+def as_tensorrts(text):
+    return "".join(line for line in text.splitlines(keepends=True) if not line.startswith("tensorkiln"))
+
+
+def test_a_cut_anywhere_is_known(calibrated):
+    contents = calibrated[0].encode()
+    # The header alone is a cache of no tensors, which fits no model that has any to quantise.
+    ends = [found.end() for found in re.finditer(b"\n", contents)]
+    lengths = {*range(1, len(contents), 97), *(end + step for end in ends for step in range(-12, 12))}
+    for length in sorted(own for own in lengths - {ends[0]} if own < len(contents) - 1):
+        with pytest.raises(ValueError, match=r"cut short|is not like|does not start"):
+            ranges.decode(contents[:length])
+
+
+def test_a_cut_inside_a_line_of_tensorrts_is_known(calibrated):
+    contents = as_tensorrts(calibrated[0]).encode()
+    for length in range(contents.index(b"\n") + 2, len(contents)):
+        if b"\n" not in contents[length - 1 : length + 1] and not contents[:length].endswith(b": 0"):
+            with pytest.raises(ValueError, match=r"cut short|is not like"):
+                ranges.decode(contents[:length])
+
+
+@pytest.mark.parametrize("lost_lines", range(1, 6))
+def test_a_cut_in_the_statistics_of_version_1_is_known(lost_lines, tmp_path):
+    lines = (FORMATS / "calibration-version-1.cache").read_bytes().splitlines(keepends=True)
+    with pytest.raises(tk.BuildError, match="cut short before the statistics of"):
+        from_cache(b"".join(lines[:-lost_lines]), tmp_path)
+
+
+def in_a_branch(net, x, gain):
+    then, other = (net.body(lambda own=own: [net.Mul(x, own)]) for own in (gain, 1.0))
+    return net.If(net.Greater(net.ReduceMax(x, keepdims=0), 0.0), then_branch=then, else_branch=other)
+
+
+def one_weight(net, x, value):
+    weights = np.eye(256, dtype=np.float32)
+    weights[0, 1] = value
+    return net.MatMul(x, weights)
+
+
+@pytest.mark.parametrize(
+    ("layer", "before", "after"),
+    [
+        (lambda net, x, kind: getattr(net, kind)(x, name="same"), "Relu", "Tanh"),
+        (lambda net, x, alpha: net.LeakyRelu(x, alpha=alpha), 0.1, 5.0),
+        (lambda net, x, axes: net.MeanVarianceNormalization(x, axes=axes), [0], [1]),
+        (lambda net, x, order: net.Sub(*[x, net.Relu(x)][::order]), 1, -1),
+        (lambda net, x, place: net.Gather(x, np.arange(256) // place, axis=1), 1, 2),
+        (one_weight, 0, 100),
+        (in_a_branch, 2.0, 1.0),
+    ],
+)
+def test_a_changed_model_is_refused(layer, before, after, tmp_path):
+    def build(change, *, has_data):
+        net = Net()
+        model = net.model(net.MatMul(layer(net, net.input(64, 256), change), net.weights(256, 256)))
+        return build_int8(net, model, calibration=batches(net, 1) if has_data else None, calibration_cache=cache)
+
+    cache = tmp_path / "cache"
+    assert saved(build(before, has_data=True), tmp_path) == saved(build(before, has_data=False), tmp_path)
+    with pytest.raises(tk.BuildError, match="from another model"):
+        build(after, has_data=False)
 
 
 def test_one_with_tensorrts_lines_alone(calibrated, tmp_path):
@@ -73,8 +174,10 @@ def test_one_with_tensorrts_lines_alone(calibrated, tmp_path):
     assert error_of(engine, MODEL, DATA) < 0.04
 
 
-def test_version_1_still_opens(tmp_path):
-    engine = from_cache(SAMPLE.read_bytes(), tmp_path)
+@pytest.mark.parametrize("version", [1, 2])
+def test_released_versions_still_open(version, tmp_path):
+    engine = from_cache((FORMATS / f"calibration-version-{version}.cache").read_bytes(), tmp_path, max_error=None)
+    assert ("within the budget of 0.1" in notes(engine)) == (version > 1)
     assert "INT8 has 100%" in notes(engine)
     assert error_of(engine, MODEL, DATA) < 0.04
 
@@ -90,6 +193,9 @@ def test_an_empty_file_is_filled(calibrated, tmp_path):
     [
         (lambda text: text.partition("\n")[2], "does not start with a line like"),
         (lambda text: text[:-5], "is not like 'tensor: 3c010a14'"),
+        (lambda text: "".join(text.splitlines(keepends=True)[:-1]), "cut short after line"),
+        (lambda text: text.splitlines(keepends=True)[0], "it has no range for"),
+        (lambda text: text + "tensorkiln-2 check 0 e30=: 3f800000\n", "record of the measured error is damaged"),
         (lambda text: text + "image: bc010a14\n", "has the scale -"),
         (lambda text: text + "image: 7fc00000\n", "has the scale nan"),
         (lambda text: text.replace("axis 1 ", "axis 1 AA"), "statistics of 'image' are damaged"),

@@ -214,7 +214,11 @@ def test_unreadable_files_are_named_and_skipped(tmp_path, caplog):
     with pytest.raises(BuildError, match=r"short.npy.*cut short"):
         read(tmp_path / "short.npy", x=X)
     np.save(tmp_path / "good.npy", ramp(2, 3))
-    assert_batches(read(tmp_path, x=X), "x", [ramp(2, 3)])
+    with pytest.raises(BuildError, match=r"more than a tenth unreadable: 4 of its 5 files.*empty.npy"):
+        read(tmp_path, x=X)
+    for number in range(35):
+        np.save(tmp_path / f"good{number}.npy", ramp(2, 3))
+    assert_batches(read(tmp_path, x=X), "x", [np.tile(ramp(2, 3), (2, 1))] * 18)
 
 
 PHOTO = ranged((1, 3, 4, 4))
@@ -286,8 +290,8 @@ def photo(folder, image, preprocess, shape, name="a.png", **options):
 
 
 def test_photos_are_normalised_in_the_output_order(tmp_path, caplog):
-    pixels = np.random.default_rng(0).integers(0, 256, (3, 4, 5, 3), np.uint8)
-    for name, array in zip(["a.png", "b.PNG", "c.png"], pixels, strict=True):
+    pixels = np.random.default_rng(0).integers(0, 256, (27, 4, 5, 3), np.uint8)
+    for name, array in zip(["a.png", "b.PNG", *(f"c{number}.png" for number in range(10, 35))], pixels, strict=True):
         Image.fromarray(array).save(tmp_path / name)
     for name in ("short.jpg", "short.png"):
         Image.effect_noise((64, 64), 50).save(tmp_path / name)
@@ -295,11 +299,40 @@ def test_photos_are_normalised_in_the_output_order(tmp_path, caplog):
     (tmp_path / "text.jpeg").write_text("text")
     x = ranged((1, 3, 2, 2), (2, 3, 4, 5), (4, 3, 8, 8))
     batches = [batch["x"] for batch in read(tmp_path, "bgr,scale=1/255,mean=.1:.2:.3,std=2:4:8", x=x)]
-    assert [(len(batch), batch.dtype) for batch in batches] == [(2, np.float32), (1, np.float32)]
+    assert [(len(batch), batch.dtype) for batch in batches] == [(2, np.float32)] * 13 + [(1, np.float32)]
     expected = (pixels[..., ::-1] / 255 - [0.1, 0.2, 0.3]) / [2, 4, 8]
     assert_allclose(np.concatenate(batches), expected.transpose(0, 3, 1, 2), atol=1e-7)
     for message, name in zip(caplog.messages, ["short.jpg", "short.png", "text.jpeg"], strict=True):
         assert name in message
+
+
+def test_photos_are_whatever_pillow_reads_in_subfolders_too(tmp_path, caplog):
+    names = ["a.webp", "b.bmp", "c/d.tiff", "c/e/f.ppm", "g.gif", "h.tga", "i.jfif", "no suffix", "odd.001"]
+    for number, name in enumerate(names):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        options = {"format": "PNG"} if number > 6 else {"lossless": True, "quality": 100}
+        Image.new("L", (4, 4), 20 * number).save(tmp_path / name, **options)
+    (tmp_path / "labels.txt").write_text("0 0.5 0.5 0.1 0.1")
+    assert [batch["x"].mean() for batch in read(tmp_path, "rgb", x=PHOTO)] == list(range(0, 180, 20))
+    (message,) = caplog.messages
+    assert "labels.txt" in message
+
+
+@pytest.mark.parametrize("name", ["broken.webp", "phone.HEIC"])
+def test_more_than_a_tenth_of_the_photos_must_not_be_unreadable(name, tmp_path):
+    (tmp_path / name).write_bytes(b"\0\0\0\x18ftypheic")
+    for number in range(9):
+        Image.new("RGB", (4, 4)).save(tmp_path / f"{number}.png")
+    assert len(read(tmp_path, "rgb", x=PHOTO)) == 9
+    (tmp_path / "0.png").unlink()
+    with pytest.raises(BuildError, match=f"1 of its 9 files can't be read.*{name}"):
+        read(tmp_path, "rgb", x=PHOTO)
+
+
+def test_pixels_of_no_known_range_are_not_clipped(tmp_path):
+    Image.new("F", (4, 4), 1000.0).save(tmp_path / "a.tiff")
+    with pytest.raises(BuildError, match="not from 0 to 255"):
+        read(tmp_path / "a.tiff", "rgb", x=PHOTO)
 
 
 @pytest.mark.parametrize("tall", [False, True])
@@ -332,6 +365,8 @@ def test_exif_orientation(tmp_path):
     [
         ("L", 90, {}, (90, 90, 90)),
         ("I;16", 90 * 257, {}, (90, 90, 90)),
+        ("F", 90 / 255, {"name": "a.tiff"}, (90, 90, 90)),
+        ("F", 90.0, {"name": "a.tiff"}, (90, 90, 90)),
         ("P", (200, 100, 50), {"transparency": b"\x80"}, (200, 100, 50)),
         ("RGBA", (200, 100, 50, 128), {}, (200, 100, 50)),
         ("CMYK", (55, 155, 205, 0), {"name": "a.JPG", "quality": 100}, (200, 100, 50)),

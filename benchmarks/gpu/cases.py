@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import functools
+import math
 import random
 import shutil
 import tempfile
@@ -55,6 +56,7 @@ class Subject:
         shapes = {name: [(batch, *row) for batch in (batches * 3)[:3]] for name, row in rows.items()}
         options = self._options | {"shapes": shapes} | options
         if precision != "fp16":
+            options["max_error"] = math.inf  # The weights are random, and it is the 8-bit kernels that are timed.
             options["calibration_cache"] = cache = self.folder / "calibration"
             if not cache.exists():
                 batch = min(batches[0], _CALIBRATION_BATCH)

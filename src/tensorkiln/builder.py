@@ -19,7 +19,7 @@ from tensorkiln.backends.base import Backend
 from tensorkiln.backends.selection import card_of, device_names, select_backend, select_backends
 from tensorkiln.calibration.accounting import unmet_quantising
 from tensorkiln.calibration.constraints import check_constraints, label
-from tensorkiln.calibration.request import DEFAULT_METHOD, Data, Ends, Metric, Request
+from tensorkiln.calibration.request import Data, Ends, Metric, Request
 from tensorkiln.calibration.settling import Settler
 from tensorkiln.calibration.stores import FileStore
 from tensorkiln.calibration.workshop import Workshop
@@ -65,7 +65,7 @@ def build(
     shapes: Profile | Sequence[Profile] | None = None,
     bounds: Mapping[str, BoundOrRange] | None = None,
     calibration: Data | None = None,
-    calibration_method: str = DEFAULT_METHOD,
+    calibration_method: str | None = None,
     calibration_cache: files.PathLike | None = None,
     preprocess: str | None = None,
     ranges: Mapping[str, Ends] | None = None,
@@ -96,11 +96,12 @@ def build(
         bounds: by name, the most that a tensor can hold whose contents decide a size, or the most iterations or
             selected elements of a layer.
         calibration: sample inputs, as an iterable of dicts by input name, an .npz, or a folder of arrays or photos.
-        calibration_method: "mse", "entropy", "minmax", "percentile" or, say, "percentile=99.9".
-        calibration_cache: a file that takes the place of the data if it exists, and is written if it does not.
+        calibration_method: "mse", the default, "entropy", "minmax", "percentile" or, say, "percentile=99.9".
+        calibration_cache: a file that is written from the data, and takes their place in a build that has none.
         preprocess: how photos become inputs, such as "letterbox,bgr,scale=1/255".
         ranges: by tensor name, its largest magnitude or its (least, most), in place of what calibration finds.
         max_error: the most relative error of any output over the calibration data. Layers are lifted until it holds.
+            The default is 0.1 in INT8 and 0.15 in FP8; with `math.inf`, nothing is measured or lifted.
         error_metric: a function of a batch's outputs and those in FP32, whose mean `max_error` then applies to.
         tf32: whether FP32 products on a GPU may round their operands to TF32.
         workspace: the most scratch bytes that one kernel may use. The default is no limit.
@@ -258,6 +259,7 @@ def _fuse(
             distinct = len({call.kernel for call in calls})
             stages.say(f"Fused {len(network.layers)} layers into {len(calls)} kernels, {distinct} of them distinct")
             yield _Fused(backend, settled.graphs, routines, notes, settled.is_calibrated)
+        settler.write_cache()
 
 
 @contextlib.contextmanager

@@ -33,7 +33,7 @@ def mnist_int8(run, _folder):
     assert re.search(r"depthwise.* \(calibration\) has [1-9]", first)
     assert " has 0 choices" not in first
     assert re.search(r"pointwise.* reads INT8", first)
-    assert ("gave 100 digits" in first, "gave 0 digits" in second) == (True, True)
+    assert ("gave 100 digits" in first, "gave 100 digits" in second) == (True, True)
     assert (
         _share_right(first) == _share_right(second) == pytest.approx(digits.share_right_in_onnxruntime(100), abs=0.01)
     )

@@ -1,6 +1,7 @@
 """The places that the shared suite runs: CPUs, Triton's interpreter, a card, and older GPUs' PTX on a card."""
 
 import dataclasses
+import math
 import random
 from unittest import mock
 
@@ -65,8 +66,11 @@ class PtxBackend(CudaBackend):
 
 
 def build_on(target, model, **options):
-    """Builds at level 0 in strict FP32 unless told otherwise. The interpreter needs the `fake_driver` fixture."""
-    options = {"optimization_level": 0, "tf32": False} | options
+    """Builds at level 0 in strict FP32 unless told otherwise. The interpreter needs the `fake_driver` fixture.
+
+    There is no error budget without a `max_error`, as lifting would hide a wrong 8-bit kernel. None is the default one.
+    """
+    options = {"optimization_level": 0, "tf32": False, "max_error": math.inf} | options
     if not target.startswith("ptx:"):
         return tk.build(model, device="sm_90" if target == "interpreter" else target, **options)
     backend = PtxBackend(GPUS[int(target[4:])], driver.find_card(0))

@@ -119,15 +119,16 @@ def test_a_depthwise_layer_has_choices_while_calibrating(api, strictness, wanted
         (trt.IInt8MinMaxCalibrator, b"MinMax"),
     ],
 )
-def test_a_calibrators_cache_replaces_its_batches(base, title):
+def test_a_calibrators_cache_gives_the_same_engine(base, title):
     builder, network, config = convolutions()
     config.set_flag(trt.BuilderFlag.INT8)
     config.int8_calibrator = first = calibrator(base)
     plan = builder.build_serialized_network(network, config)
     assert (first.batches, title in first.cache.split()[0]) == ([], True)
-    config.int8_calibrator = second = calibrator(base, cache=first.cache)
-    assert builder.build_serialized_network(network, config) == plan
-    assert len(second.batches) == len(IMAGES)
+    for images in (IMAGES, IMAGES[:0]):
+        config.int8_calibrator = second = calibrator(base, images, first.cache)
+        assert builder.build_serialized_network(network, config) == plan
+        assert second.cache is first.cache
 
 
 def test_a_calibration_profile_may_lie_outside_the_others(wanted):

@@ -16,6 +16,7 @@ import numpy as np
 
 from tensorkiln import files
 from tensorkiln.calibration import photos, samples
+from tensorkiln.calibration.constraints import listed
 from tensorkiln.calibration.photos import Preprocess
 from tensorkiln.calibration.samples import Stored
 from tensorkiln.dtypes import Array, DType
@@ -23,6 +24,7 @@ from tensorkiln.errors import BuildError
 
 log = logging.getLogger(__name__)
 
+_MOST_UNREADABLE_SHARE = 0.1
 _DLPACK_HOST_DEVICES = (1, 3)  # Plain and pinned memory.
 
 
@@ -54,7 +56,7 @@ def read_batches(
     """
     if isinstance(source, str | os.PathLike):
         paths = _find_files(source)
-        _check_preprocess(preprocess, paths[0].suffix.lower() in photos.SUFFIXES, profiles[0])
+        _check_preprocess(preprocess, not _is_array(paths[0]), profiles[0])
         batches = _from_files(Path(source), paths, profiles, preprocess)
         empty = f"{os.fspath(source)!r} holds no readable samples. Give at least one."
     else:
@@ -112,16 +114,25 @@ def _find_files(source: files.PathLike) -> list[Path]:
     root, where = Path(source), f"The calibration data {os.fspath(source)!r}"
     try:
         os.stat(source)  # noqa: PTH116  (Path would take "" for the current folder.)
-        found = samples.walk(root) if root.is_dir() else [root]
-        paths = [path for path in found if path.suffix.lower() in samples.SUFFIXES + photos.SUFFIXES]
+        found = list(samples.walk(root)) if root.is_dir() else [root]
     except OSError as error:
         raise BuildError(f"{where} can't be read: {files.explain(error)}. Check the path.") from None
-    examples = {path.suffix.lower() in photos.SUFFIXES: str(path) for path in paths}
+    used = {
+        path: _is_array(path) or path.suffix.lower() in photos.suffixes() or photos.is_recognised(path)
+        for path in found
+    }
+    examples = {not _is_array(path): str(path) for path in found if used[path]}
     if not examples:
-        raise BuildError(f"{where} has no files to use. Give an .npz, or a folder of .npy, .npz, JPEG or PNG files.")
+        raise BuildError(f"{where} has no files to use. Give an .npz, or a folder of .npy or .npz files or of photos.")
     if len(examples) > 1:
         raise BuildError(f"{where} mixes photos ({examples[True]!r}) and arrays ({examples[False]!r}). Keep one kind.")
-    return paths
+    if others := [str(path) for path in found if not used[path]]:
+        log.warning("Passing over the files that are neither arrays nor photos: %s.", listed(others, 3))
+    return [path for path in found if used[path]]
+
+
+def _is_array(path: Path) -> bool:
+    return path.suffix.lower() in samples.SUFFIXES
 
 
 @dataclass(frozen=True)
@@ -149,6 +160,10 @@ def _from_files(root: Path, paths: Sequence[Path], profiles: Profiles, preproces
     group: list[dict[str, Array]] = []
     grouped: _Layout | None = None
     number = 1
+    unreadable: list[str] = []
+
+    def has_too_many_unreadable() -> bool:
+        return len(unreadable) > _MOST_UNREADABLE_SHARE * len(paths)
 
     def where() -> str:
         return f"Calibration batch {number} ({str(path)!r})"
@@ -170,7 +185,10 @@ def _from_files(root: Path, paths: Sequence[Path], profiles: Profiles, preproces
                         raise BuildError(f"The calibration data {str(path)!r} is {found}.") from None
                     raise BuildError(f"{where()} can't be read: {_explain(error)}. Write it again.") from None
                 log.warning("Skipping the calibration file %r: %s.", str(path), _explain(error))
+                unreadable.append(str(path))
                 continue
+            if has_too_many_unreadable():
+                continue  # The rest are only counted.
             _check_names(where(), arrays, inputs)
             layout, rows = _split(where(), arrays, profiles)
             try:
@@ -186,6 +204,12 @@ def _from_files(root: Path, paths: Sequence[Path], profiles: Profiles, preproces
                         yield from flush()
             except samples.DAMAGE as error:
                 raise BuildError(f"{where()} can't be read: {_explain(error)}.") from error
+    if has_too_many_unreadable():
+        outcome = "no readable samples" if len(unreadable) == len(paths) else "more than a tenth unreadable"
+        raise BuildError(
+            f"The calibration data {str(root)!r} has {outcome}: {len(unreadable)} of its {len(paths)} files can't be "
+            f"read, namely {listed(unreadable, 3)}. Convert or remove them."
+        )
     yield from flush()
 
 

@@ -51,10 +51,23 @@ class Quantiser:
     def products(self) -> list[Value]:
         return list(self._readers)
 
-    def quantised(self, products: Collection[Value], traits: Traits) -> ModelGraph:
+    def is_ranged_by_hand(self, product: Value) -> bool:
+        return any(self._ranges[site].is_by_hand for site in self._readers[product].route.sources)
+
+    def crest_factor(self, product: Value) -> float:
+        """Its data's largest magnitude over their deviation, or 0 if that is unknown. Rounding costs in proportion."""
+        sources = self._readers[product].route.sources
+        known = [rows for site in sources if (rows := self._ranges[site].channels.get(site.axis)) is not None]
+        if not known:
+            return 0
+        least, most, _, deviation = np.concatenate(known, 1).astype(np.float64)
+        return float(max(-least.min(), most.max()) / max(np.sqrt(np.mean(deviation**2)), 1e-300))
+
+    def quantised(self, products: Collection[Value], traits: Traits, graph: ModelGraph) -> ModelGraph:
+        """`graph` is the routes' own, perhaps with more outputs. Those change nothing in how it is quantised."""
         readers, others = [self._readers[product] for product in products], self._between(products)
         scales = choose_scales(self._ranges, readers, others, self._dtype)
-        return insert(self._routes.graph, readers, others, scales, self._floats(products, traits), self._dtype)
+        return insert(graph, readers, others, scales, self._floats(products, traits), self._dtype)
 
     def _admit(self, anchor: Value) -> None:
         if reason := obstacle(anchor):

@@ -1,53 +1,38 @@
-"""Getting a range for each tensor: from the cache, or else from data; and by hand."""
+"""Getting a range for each tensor: from data, and by hand."""
 
 from __future__ import annotations
 
 import dataclasses
-import hashlib
 import logging
 import math
 from collections.abc import Iterable, Mapping, Sequence
+from typing import TypeVar
 
-from tensorkiln import files
-from tensorkiln.calibration import ranges
 from tensorkiln.calibration.constraints import listed
-from tensorkiln.calibration.methods import is_minmax, parse_method
-from tensorkiln.calibration.ranges import Cache, Range, spelled
+from tensorkiln.calibration.methods import parse_method
+from tensorkiln.calibration.ranges import Range, spelled
 from tensorkiln.calibration.request import Request
 from tensorkiln.calibration.routes import Routes
+from tensorkiln.calibration.spooling import Samples
 from tensorkiln.calibration.statistics import Statistics, watching
-from tensorkiln.calibration.stores import Store
 from tensorkiln.calibration.workshop import Batch, Workshop
 from tensorkiln.errors import BuildError
-from tensorkiln.ir.graph import ModelGraph
+from tensorkiln.ir.graph import ModelGraph, Value
 from tensorkiln.network.network import Network
 
 log = logging.getLogger(__name__)
 
-_SAMPLED_WEIGHTS = 256
-_AGAIN = "Delete it to calibrate again, or name another file."
+T = TypeVar("T")
 
 
-def find_ranges(
-    network: Network, profiles: Sequence[Routes], request: Request, batches: Iterable[Batch], workshop: Workshop
+def with_given_ranges(
+    calibrated: Mapping[str, Range], network: Network, profiles: Sequence[Routes], request: Request
 ) -> dict[str, Range]:
     """By `spelled` name."""
-    _check_spellings(profiles)
-    model = _digest(network)
-    cache = None if request.cache is None else _read(request.cache, model, profiles)
-    if cache is not None and request.cache is not None:
-        unread = ", in place of the data" * (request.data is not None)
-        level = logging.WARNING if unread and request.max_error is None else logging.INFO
-        log.log(level, "Taking the ranges from the calibration cache %s%s.", request.cache.name, unread)
-    elif request.data is not None:
-        if request.cache is not None:
-            request.cache.check()
-        cache = Cache(_measure(profiles, request.method, batches, workshop), model)
-        if request.cache is not None:
-            request.cache.write(ranges.encode(cache, minmax=is_minmax(request.method)))
-    found = dict(cache.ranges if cache else {})
     graph = profiles[0].graph
-    found |= _by_first_names({spelled(name): Range.reaching(limit) for name, limit in request.limits.items()}, graph)
+    found = by_first_names(calibrated, graph) | dict(calibrated)
+    for tensor, limit in by_first_names({spelled(name): own for name, own in request.limits.items()}, graph).items():
+        found[tensor] = dataclasses.replace(Range.reaching(limit), is_by_hand=True)
     known = {tensor.name for tensor in (*network.reads, *(entry.tensor for entry in network.inputs))}
     used = {name for routes in profiles for step in routes.observed if (name := routes.names.get(step.site.value))}
     for name in request.ranges:
@@ -58,12 +43,12 @@ def find_ranges(
             log.warning("The range for %r has no effect, as that tensor is not quantised.", name)
         earlier = found.get(spelled(name), Range(0))
         found[spelled(name)] = dataclasses.replace(
-            Range.reaching(max(map(abs, ends))), channels=earlier.channels, ends=ends
+            Range.reaching(max(map(abs, ends))), channels=earlier.channels, ends=ends, is_by_hand=True
         )
     return found
 
 
-def _check_spellings(profiles: Sequence[Routes]) -> None:
+def check_spellings(profiles: Sequence[Routes]) -> None:
     """Tensors that are spelled alike would share one range."""
     owners: dict[str, str] = {}
     for name in (name for routes in profiles for name in routes.names.values()):
@@ -74,16 +59,25 @@ def _check_spellings(profiles: Sequence[Routes]) -> None:
             )
 
 
-def _by_first_names(given: Mapping[str, Range], graph: ModelGraph) -> dict[str, Range]:
+def by_first_names(given: Mapping[str, T], graph: ModelGraph) -> dict[str, T]:
     aliases = {spelled(alias): spelled(name) for alias, name in graph.aliases.items()}
     return {aliases.get(name, name): own for name, own in given.items()}
 
 
-def _measure(profiles: Sequence[Routes], method: str, batches: Iterable[Batch], workshop: Workshop) -> dict[str, Range]:
+def measure(
+    profiles: Sequence[Routes],
+    method: str,
+    batches: Iterable[Batch],
+    workshop: Workshop,
+    samples: Samples | None,
+    probes: Sequence[Mapping[str, Value]] | None,
+) -> dict[str, Range]:
+    """The batches go into `samples`, each with its profile's `probes`, so that FP32 need not be run again."""
     watched = [[step.site for step in routes.observed if step.selects or not step.parts] for routes in profiles]
     seen: dict[str, dict[tuple[int, int], Statistics]] = {}
     count = 0
-    runs = workshop.run(batches, lambda profile: watching(profiles[profile].graph, watched[profile]))
+    probes = probes if any(watched) else None
+    runs = workshop.run(batches, lambda at: watching(profiles[at].graph, watched[at], probes[at] if probes else {}))
     for batch, outputs in runs if any(watched) else ((batch, {}) for batch in batches):
         for number, site in enumerate(watched[batch.profile]):
             name = profiles[batch.profile].names[site.value]
@@ -94,6 +88,8 @@ def _measure(profiles: Sequence[Routes], method: str, batches: Iterable[Batch], 
                     f"On calibration batch {batch.number}, the model's tensor {name!r} has NaNs even in FP32. "
                     "Check that batch, and that it is prepared as the model expects."
                 )
+        if samples is not None:
+            samples.add(batch, {name: outputs[name] for name in probes[batch.profile]} if probes else None)
         count = batch.number
     log.info("Calibrated %d tensors on %d batches, by %s.", len(seen), count, method)
     found = {name: Range.measured(by_axis, parse_method(method)) for name, by_axis in seen.items()}
@@ -106,50 +102,3 @@ def _measure(profiles: Sequence[Routes], method: str, batches: Iterable[Batch], 
             if scales := [source.scale for source in sources if source]:
                 found.setdefault(spelled(routes.names[step.site.value]), Range(max(scales)))
     return found
-
-
-def _read(store: Store, model: str, profiles: Sequence[Routes]) -> Cache | None:
-    """None if there is nothing there yet."""
-    name, contents = store.name, store.read()
-    if not contents.strip():
-        return None
-    if found := files.stand_in(contents):
-        raise BuildError(f"The calibration cache {name} is {found}.")
-    try:
-        cache = ranges.decode(contents)
-    except ValueError as error:
-        raise BuildError(f"The calibration cache {name} is not a whole one: {error}. {_AGAIN}") from None
-    cache = dataclasses.replace(cache, ranges=_by_first_names(cache.ranges, profiles[0].graph) | dict(cache.ranges))
-    if misfit := _misfit(cache, model, profiles):
-        names = {spelled(own) for routes in profiles for own in routes.names.values()}
-        if store.is_strict or names.isdisjoint(cache.ranges):
-            raise BuildError(f"The calibration cache {name} is from another model: {misfit}. {_AGAIN}")
-        log.warning("The calibration cache %s may be from another model: %s. %s", name, misfit, _AGAIN)
-    return cache
-
-
-def _misfit(cache: Cache, model: str, profiles: Sequence[Routes]) -> str | None:
-    wanted = {
-        spelled(routes.names[site.value]): None
-        for routes in profiles
-        for product in routes.candidates
-        for site in routes.to(product).sources
-        if site.value in routes.graph.names
-    }
-    missing = [name for name in wanted if name not in cache.ranges]
-    if cache.model is None and 2 * len(missing) > len(wanted) - (len(wanted) > 1):
-        return f"it has no range for {len(missing)} of this one's {len(wanted)} tensors, such as {missing[0]!r}"
-    if cache.model not in (None, model):
-        return "it was made with other weights"
-    return None
-
-
-def _digest(network: Network) -> str:
-    """Of samples of the weights as the model gives them, so it depends on no pass, name or order."""
-    arrays = (tensor.weights for tensor in dict.fromkeys(network.reads) if tensor.weights is not None)
-    samples = (
-        array.flat[:: max(array.size // _SAMPLED_WEIGHTS, 1)].astype("<f4").tobytes()
-        for array in arrays
-        if array.size and (array.dtype.kind not in "biu" or (array.ndim > 1 and array.itemsize == 1))
-    )
-    return hashlib.sha256(b"".join(sorted(set(samples)))).hexdigest()[:16]

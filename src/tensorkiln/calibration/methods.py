@@ -33,6 +33,14 @@ def parse_method(text: object) -> Method:
     )
 
 
+def spelled_method(text: str) -> str:
+    """One word, which is the same for every spelling."""
+    method = parse_method(text)
+    if isinstance(method, functools.partial):
+        return f"percentile={method.args[0]!r}"
+    return text.strip().lower().replace("-", "")
+
+
 def is_minmax(text: str) -> bool:
     return parse_method(text) is _largest
 

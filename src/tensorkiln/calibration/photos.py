@@ -1,7 +1,8 @@
-"""Turning JPEG and PNG photos into a model's input."""
+"""Turning photos, in any format that Pillow reads, into a model's input."""
 
 from __future__ import annotations
 
+import functools
 import math
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,8 +13,40 @@ import numpy as np
 from tensorkiln.dtypes import Array, DType
 from tensorkiln.errors import BuildError
 
-SUFFIXES = (".jpg", ".jpeg", ".png")
+# Pillow only identifies the first five, and has Ghostscript run the last.
+_OTHER_FORMATS = ("BUFR", "GRIB", "HDF5", "MPEG", "WMF", "EPS")
+# Photos that Pillow can't read, or not without a plugin. They count as unreadable, where other files are passed over.
+_RARE_SUFFIXES = ".arw .avif .cr2 .cr3 .dcm .dng .exr .hdr .heic .heif .jxl .nef .orf .raf .raw .rw2 .webp"
 IMAGENET = "crop=0.875,rgb,scale=1/255,mean=0.485:0.456:0.406,std=0.229:0.224:0.225"
+
+
+def _formats() -> list[str]:
+    from PIL import Image
+
+    Image.init()
+    return [name for name in Image.ID if name not in _OTHER_FORMATS]
+
+
+@functools.cache
+def suffixes() -> frozenset[str]:
+    from PIL import Image
+
+    formats = {*_formats(), "MPO"}  # The JPEG plugin opens those.
+    known = (suffix for suffix, name in Image.registered_extensions().items() if name in formats)
+    return frozenset((*known, *_RARE_SUFFIXES.split()))
+
+
+def is_recognised(path: Path) -> bool:
+    """By its contents, whatever its name."""
+    from PIL import Image
+
+    if not path.is_file():
+        return False
+    try:
+        Image.open(path, formats=_formats()).close()
+    except Exception:  # Pillow's decoders raise many types.
+        return False
+    return True
 
 
 @dataclass(frozen=True)
@@ -68,16 +101,16 @@ class Preprocess:
         from PIL import Image, ImageOps, UnidentifiedImageError
 
         try:
-            with Image.open(path, formats=("JPEG", "PNG")) as opened:
+            with Image.open(path, formats=_formats()) as opened:
                 image = ImageOps.exif_transpose(opened)
         except UnidentifiedImageError:
-            raise ValueError("it is not a JPEG or PNG photo") from None
+            raise ValueError("it is in no format that Pillow reads") from None
         except OSError:
             raise
         except Exception as error:  # Pillow's decoders raise many types.
             raise ValueError(str(error)) from error
-        if image.mode.startswith("I"):  # Pillow would clip 16-bit grey, not scale it.
-            image = Image.fromarray(np.rint(np.asarray(image) / 257).astype(np.uint8))
+        if image.mode.startswith(("I", "F")):  # Pillow would clip these, not scale them.
+            image = Image.fromarray(_as_bytes(np.asarray(image)))
         image = (image.convert("RGBA") if image.mode == "P" else image).convert("RGB" if channels == 3 else "L")
         size, box = (width, height), None
         zooms = width / image.width, height / image.height
@@ -92,6 +125,15 @@ class Preprocess:
             image.resize(size, Image.Resampling.BILINEAR, box), ((width - size[0]) // 2, (height - size[1]) // 2)
         )
         return np.asarray(canvas).reshape(height, width, channels)
+
+
+def _as_bytes(grey: Array) -> Array:
+    """Integers are of 16 bits. Floats go up to 1, or else to 255."""
+    white = 65535 if grey.dtype.kind != "f" else 1 if grey.max() <= 1 else 255
+    if not 0 <= grey.min() <= grey.max() <= white:
+        raise ValueError(f"its pixels are not from 0 to {white}, so it must be given as an array")
+    pixels: Array = np.rint(grey * (255 / white)).astype(np.uint8)
+    return pixels
 
 
 def _channel_axis(shape: tuple[int, ...]) -> int:

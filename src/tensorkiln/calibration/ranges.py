@@ -5,10 +5,11 @@ from __future__ import annotations
 import base64
 import codecs
 import dataclasses
+import json
 import math
 import re
 import struct
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -19,8 +20,11 @@ from tensorkiln.dtypes import Array
 
 _HIGHEST_CODE = 127
 _HEADER = re.compile(r"TRT-[0-9]+-\w+")
-_OWN = "tensorkiln-1"
-_MODEL, _CHANNELS = re.compile(rf"{_OWN} model (\w+)"), re.compile(rf"{_OWN} axis ([0-9]+) (\S*) (.*)")
+_FIRST, _SECOND = "tensorkiln-1", "tensorkiln-2"
+_START, _END = f"{_SECOND} start", f"{_SECOND} end"
+_MODEL, _CHANNELS = re.compile(rf"{_FIRST} model (\w+)"), re.compile(rf"{_FIRST} axis ([0-9]+) (\S*) (.*)")
+_ORIGIN, _GRAPH = re.compile(rf"{_SECOND} data (\w+) (\S+)"), re.compile(rf"{_SECOND} graph (\w+) (\w+) ?(.*)")
+_VERDICT = re.compile(rf"{_SECOND} check (\w+) (\S+)")
 
 
 @dataclass(frozen=True)
@@ -32,7 +36,8 @@ class Range:
     channels: Mapping[int, Array] = field(default_factory=dict)
     """By the channels' axis, four rows of float32: each channel's least, most, mean and standard deviation."""
     ends: tuple[float, float] | None = None
-    """Where they are set by hand."""
+    """Where both are set by hand."""
+    is_by_hand: bool = False
 
     @property
     def limit(self) -> float:
@@ -58,11 +63,36 @@ class Range:
 
 
 @dataclass(frozen=True)
+class Verdict:
+    """What measuring a build's error came to. With it, a build without data lifts the same layers."""
+
+    error: float
+    budget: float
+    by_metric: bool
+    measured_batches: int
+    batches: int
+    widened: Sequence[str]
+    """The layers that were lifted to FP32, the most harmful first."""
+    lifted: Sequence[str]
+    """Those whose products were kept from being quantised."""
+
+
+@dataclass(frozen=True)
 class Cache:
     ranges: Mapping[str, Range]
     """By `spelled` name."""
     model: str | None = None
-    """A digest of the weights that were calibrated. TensorRT's own caches have none."""
+    """A digest of samples of the weights that were calibrated."""
+    data: str | None = None
+    """A digest of the batches."""
+    method: str | None = None
+    graphs: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
+    """By front end and tensor, a digest of all that the tensor is computed from."""
+    verdicts: Mapping[str, Verdict] = field(default_factory=dict)
+    """By a digest of the build's settings."""
+    is_minmax: bool = False
+    version: int = 2
+    """0 for TensorRT's own, which has only the scales."""
 
 
 def spelled(name: str) -> str:
@@ -70,16 +100,23 @@ def spelled(name: str) -> str:
     return name.replace("\n", "\\n").replace("\r", "\\r").strip()
 
 
-def encode(cache: Cache, *, minmax: bool) -> bytes:
+def encode(cache: Cache) -> bytes:
     """What TensorRT has no place for goes in the names of tensors that don't exist, which it passes over."""
-    entries = [(name, own.scale) for name, own in cache.ranges.items()]
-    entries += [(f"{_OWN} model {cache.model}", 1.0)] * (cache.model is not None)
-    entries += [
-        (f"{_OWN} axis {axis} {base64.b64encode(rows.astype('<f4').tobytes()).decode()} {name}", 1.0)
+    extras = [f"{_FIRST} model {cache.model}"] * (cache.model is not None)
+    extras += [
+        f"{_FIRST} axis {axis} {base64.b64encode(rows.astype('<f4').tobytes()).decode()} {name}"
         for name, own in cache.ranges.items()
         for axis, rows in own.channels.items()
     ]
-    header = f"TRT-100300-{'MinMaxCalibration' if minmax else 'EntropyCalibration2'}\n"
+    extras += [f"{_SECOND} data {cache.data} {cache.method}"] * (cache.data is not None)
+    for front_end, digests in cache.graphs.items():
+        extras += [f"{_SECOND} graph {front_end} {digest} {name}" for name, digest in digests.items()]
+    for settings, verdict in cache.verdicts.items():
+        text = json.dumps(dataclasses.asdict(verdict))
+        extras.append(f"{_SECOND} check {settings} {base64.b64encode(text.encode()).decode()}")
+    scales = [(name, own.scale) for name, own in cache.ranges.items()]
+    entries = [(_START, 1.0), *scales, *((name, 1.0) for name in (*extras, _END))]
+    header = f"TRT-100300-{'MinMaxCalibration' if cache.is_minmax else 'EntropyCalibration2'}\n"
     return (header + "".join(f"{name}: {struct.pack('>f', scale).hex()}\n" for name, scale in entries)).encode()
 
 
@@ -90,17 +127,34 @@ def decode(contents: bytes) -> Cache:
     lines = [(number, line.strip()) for number, line in enumerate(re.split(r"\r\n?|\n", text), 1) if line.strip()]
     if not lines or not _HEADER.fullmatch(lines[0][1]):
         raise ValueError("it does not start with a line like TRT-100300-EntropyCalibration2")
+    entries = dict(_entries(lines[1:]))
+    version = max(
+        (number for name in entries for number in (1, 2) if name.startswith(f"tensorkiln-{number} ")), default=0
+    )
+    # With no line end, seven digits are what is left of eight, and "relu:0" is what is left of a name.
+    is_last_whole = re.search(r"(\s|[0-9a-fA-F]{8}|:\s+0+)\Z", text[-80:])
+    if not is_last_whole or (version == 2 and _END not in entries):
+        raise ValueError(f"it is cut short after line {lines[-1][0]}")
     scales: dict[str, float] = {}
     channels: dict[str, dict[int, Array]] = {}
-    model = None
-    for name, scale in _entries(lines[1:]):
+    graphs: dict[str, dict[str, str]] = {}
+    verdicts: dict[str, Verdict] = {}
+    model = data = method = None
+    for name, scale in entries.items():
         if found := _MODEL.fullmatch(name):
             model = found[1]
         elif found := _CHANNELS.fullmatch(name):
             channels.setdefault(found[3], {})[int(found[1])] = _rows(found[2], found[3])
-        else:
+        elif found := _ORIGIN.fullmatch(name):
+            data, method = found.groups()
+        elif found := _GRAPH.fullmatch(name):
+            graphs.setdefault(found[1], {})[found[3]] = found[2]
+        elif found := _VERDICT.fullmatch(name):
+            verdicts[found[1]] = _verdict(found[2])
+        elif name not in (_START, _END):
             scales[name] = scale
-    return Cache({name: Range(scale, channels.get(name, {})) for name, scale in scales.items()}, model)
+    ranges = {name: Range(scale, channels.get(name, {})) for name, scale in scales.items()}
+    return Cache(ranges, model, data, method, graphs, verdicts, "MinMax" in lines[0][1], version)
 
 
 def _entries(lines: Iterable[tuple[int, str]]) -> Iterable[tuple[str, float]]:
@@ -112,6 +166,16 @@ def _entries(lines: Iterable[tuple[int, str]]) -> Iterable[tuple[str, float]]:
         if not scale >= 0:
             raise ValueError(f"line {number} has the scale {scale}")
         yield found[1].strip(), scale
+
+
+def _verdict(text: str) -> Verdict:
+    try:
+        own = Verdict(**json.loads(base64.b64decode(text, validate=True)))
+        counts = int(own.measured_batches), int(own.batches)
+        layers = tuple(map(str, own.widened)), tuple(map(str, own.lifted))
+        return Verdict(float(own.error), float(own.budget), bool(own.by_metric), *counts, *layers)
+    except (ValueError, TypeError, OverflowError):
+        raise ValueError("its record of the measured error is damaged") from None
 
 
 def _rows(text: str, name: str) -> Array:

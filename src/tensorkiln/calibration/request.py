@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 import numbers
-from collections.abc import Callable, Iterable, Mapping
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
@@ -14,12 +15,15 @@ from tensorkiln.calibration.photos import Preprocess
 from tensorkiln.calibration.stores import Store
 from tensorkiln.dtypes import Array
 from tensorkiln.errors import BuildError
+from tensorkiln.network.network import Network
 
 Data: TypeAlias = "Iterable[Mapping[str, Any]] | files.PathLike"
 Metric: TypeAlias = Callable[[dict[str, Array], dict[str, Array]], float]
 Ends: TypeAlias = float | tuple[float, float]
 
 DEFAULT_METHOD = "mse"
+# Pretrained CNNs and transformers that keep their accuracy are off by 0.01 to 0.09 in INT8, and up to 0.13 in FP8.
+_INT8_BUDGET, _FP8_BUDGET = 0.1, 0.15
 _LARGEST_END = 1e37
 
 
@@ -28,7 +32,7 @@ class Request:
     """As `build` documents them. Raises BuildError for one of the wrong kind."""
 
     data: Data | None = None
-    method: str = DEFAULT_METHOD
+    method: str | None = None
     cache: Store | None = None
     preprocess: str | None = None
     ranges: Mapping[str, Ends] = field(default_factory=dict)
@@ -44,20 +48,22 @@ class Request:
         "or each --range."
     )
     """For when there are no ranges."""
+    networks: Callable[[], Mapping[str, Network]] | None = None
+    """The model as each front end gives it, for a cache to know it by. The default is the network that is built."""
 
     def __post_init__(self) -> None:
-        parse_method(self.method)
+        parse_method(self.chosen_method)
         if self.parsed_preprocess and self.data is None:
             raise BuildError("preprocess is for photos to calibrate with. Name their folder with --calibration.")
         if not isinstance(self.ranges, Mapping) or not all(isinstance(name, str) for name in self.ranges):
             raise BuildError(f"ranges must be a dict by tensor name, such as {{'x': (0, 6)}}, not {self.ranges!r}.")
         for name in self.ranges:
             self.ends(name)
-        if self.max_error is not None and not (_is_number(self.max_error) and 0 <= self.max_error < math.inf):
+        if self.max_error is not None and not (_is_number(self.max_error) and self.max_error >= 0):
             raise BuildError(f"max_error must be a number that is not negative, such as 0.02, not {self.max_error!r}.")
-        if self.max_error is not None and self.data is None:
+        if self.has_own_budget and self.data is None:
             raise BuildError("--max-error is measured over data, so give some with --calibration, even with a cache.")
-        if self.metric is not None and (not callable(self.metric) or self.max_error is None):
+        if self.metric is not None and (not callable(self.metric) or not self.has_own_budget):
             raise BuildError("error_metric must be a function of (outputs, reference), and needs a max_error.")
         if self.constraints not in ("prefer", "obey"):
             raise BuildError(f"precision_constraints must be 'prefer' or 'obey', not {self.constraints!r}.")
@@ -65,6 +71,23 @@ class Request:
     @property
     def parsed_preprocess(self) -> Preprocess | None:
         return None if self.preprocess is None else Preprocess.parse(self.preprocess)
+
+    @property
+    def chosen_method(self) -> str:
+        return DEFAULT_METHOD if self.method is None else self.method
+
+    def budget(self, *, is_fp8: bool) -> float:
+        """Infinite if the error is not to be measured."""
+        default = _FP8_BUDGET if is_fp8 else _INT8_BUDGET
+        return default if self.max_error is None else float(self.max_error)
+
+    @property
+    def has_own_budget(self) -> bool:
+        return self.max_error is not None and self.max_error < math.inf
+
+    @property
+    def can_read_twice(self) -> bool:
+        return isinstance(self.data, os.PathLike | Sequence)
 
     @property
     def obeys(self) -> bool:
@@ -81,10 +104,11 @@ class Request:
 
     def flags(self, *, calibrated: bool) -> list[str]:
         """The same whether data or its cache was used, so that both give the same engine."""
-        flags = ["--calibration", "DATA"] * (calibrated or self.max_error is not None)
+        flags = ["--calibration", "DATA"] * (calibrated or self.has_own_budget)
         for name in self.ranges:
             flags += ["--range", f"{name}={':'.join(map(repr, self.ends(name)))}"]
-        flags += [] if self.max_error is None else ["--max-error", str(self.max_error)]
+        if self.has_own_budget or (calibrated and self.max_error is not None):
+            flags += ["--max-error", str(self.max_error)]
         return flags + ["--precision-constraints", "obey"] * self.obeys
 
 

@@ -26,9 +26,9 @@ EDGES = (np.arange(BINS, dtype=np.uint32) << _DROPPED_BITS).view(np.float32)
 _SUMMARIES = ("least", "most", "sums", "squares", "counts")
 
 
-def watching(graph: ModelGraph, sites: Sequence[Site]) -> ModelGraph:
-    """The graph whose outputs are the sites' summaries."""
-    outputs: dict[str, Value] = {}
+def watching(graph: ModelGraph, sites: Sequence[Site], probes: Mapping[str, Value]) -> ModelGraph:
+    """The graph whose outputs are the probes and the sites' summaries."""
+    outputs = dict(probes)
     with core.within(core.Scope()):
         for number, site in enumerate(sites):
             with core.building(*site.value.layers[-1:] or [graph.names.get(site.value, "constant")]):

@@ -16,7 +16,9 @@ class Store(abc.ABC):
     name: str
     """As it follows "the calibration cache" in a message."""
     is_strict = True
-    """Whether a cache that fits the model only in part is refused, or used with a warning."""
+    """If not, TensorRT's cache is used though it fits the model only in part, and data replace another model's."""
+    again = "Delete it to calibrate again, or name another file."
+    """The way out of a cache that is refused."""
 
     @abc.abstractmethod
     def read(self) -> bytes:

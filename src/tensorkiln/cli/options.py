@@ -177,7 +177,7 @@ _BUILD_OPTIONS = (
     click.option(
         "--calibration",
         metavar="DATA",
-        help="Sample inputs for INT8, FP8 and --max-error: an .npz, or a folder of .npy, .npz, JPEG or PNG files.",
+        help="Sample inputs for INT8, FP8 and --max-error: an .npz, or a folder of .npy, .npz or image files.",
     ),
     click.option(
         "--preprocess",
@@ -187,15 +187,13 @@ _BUILD_OPTIONS = (
     ),
     click.option(
         "--calibration-method",
-        default="mse",
-        show_default=True,
         metavar="METHOD",
-        help="mse, entropy, minmax, percentile or, say, percentile=99.9.",
+        help="mse, the default; entropy, minmax, percentile or, say, percentile=99.9.",
     ),
     click.option(
         "--calibration-cache",
         metavar="FILE",
-        help="In TensorRT's format. It takes the place of the data if it exists, and is written if it does not.",
+        help="In TensorRT's format. It is written from the data, and takes their place in a build that has none.",
     ),
     click.option(
         "--range",
@@ -209,7 +207,8 @@ _BUILD_OPTIONS = (
         "--max-error",
         type=click.FloatRange(min=0),
         metavar="E",
-        help="The most relative error of any output over the calibration data. Layers are lifted until it holds.",
+        help="The most relative error of any output over the calibration data. Layers are lifted until it holds. "
+        "The default is 0.1 in INT8 and 0.15 in FP8; with inf, nothing is measured or lifted.",
     ),
     click.option(
         "--tf32/--no-tf32", default=True, help="Whether FP32 products on a GPU may use TF32. They may by default."

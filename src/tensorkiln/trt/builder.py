@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
+import itertools
 import logging
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
 from tensorkiln.backends.selection import select_backends
 from tensorkiln.dtypes import DType
-from tensorkiln.errors import EngineError, Error
+from tensorkiln.errors import EngineError, Error, ModelError
+from tensorkiln.frontends.onnx import import_model, read_model
 from tensorkiln.network.bounds import parse_bounds
 from tensorkiln.network.lowering import lower
 from tensorkiln.network.network import Network
@@ -136,11 +139,12 @@ class Builder(Logged, Scoped, Closed):
             cache, tuning = BuildCache(config._timing_cache, flags), _tuning(config)
             with progress.building():
                 calibration, shapes = _calibration(config, blueprint, own, recipe)
+                calibration = dataclasses.replace(calibration, parsed=lambda: _parsed(network))
                 if shapes is not None and (recipe.formats or not any(_holds(own, shapes) for own in recipe.shapes)):
                     # The batches don't fit this engine, so they get a build of their own, which fills the cache.
                     apart = dataclasses.replace(recipe, shapes=[shapes], formats={})
                     apart.follow(own, calibration, cache, progress, level=0)
-                    calibration = dataclasses.replace(calibration, batches=None)
+                    calibration = dataclasses.replace(calibration, batches=None, method=None)
                 bundle = recipe.follow(own, calibration, cache, progress, **tuning)
         if self._max_batch > 1 and not network.has_implicit_batch_dimension:
             self._warn("Builder.max_batch_size has no effect, as the network has an explicit batch.")
@@ -178,7 +182,7 @@ def _calibration(
         log.warning("The calibrator has no effect without BuilderFlag.INT8.")
         return Calibration(), None
     cache = KeptCache.of(calibrator)
-    if cache.contents.strip():
+    if not cache.wants_batches:
         return Calibration(cache), None
     profile = config._calibration_profile
     is_implicit = any((entry.dimensions or ())[:1] == (BATCH,) for entry in network.inputs)
@@ -188,9 +192,20 @@ def _calibration(
         ranges = shapes_in(profile or IOptimizationProfile(config._logger), "The calibration profile", network, batch)
     inputs = {entry.tensor.name: (entry.dtype, ranges[entry.tensor.name][1]) for entry in network.inputs}
     batches = calibrators.batches_from(calibrator, inputs, blueprint.shape_inputs)
-    return Calibration(cache, batches, calibrators.method_of(calibrator)), {
-        name: [own[1]] * 3 for name, own in ranges.items()
-    }
+    if (first := next(batches, None)) is None:
+        cache.check_alone()
+        return Calibration(cache), None
+    calibration = Calibration(cache, itertools.chain([first], batches), calibrators.method_of(calibrator))
+    return calibration, {name: [own[1]] * 3 for name, own in ranges.items()}
+
+
+def _parsed(network: INetworkDefinition) -> Network | None:
+    """None too if the model has gone since, or has nodes that only TensorRT's parser takes."""
+    if network._graph.parsed is not None:
+        source, path = network._graph.parsed
+        with contextlib.suppress(ModelError):
+            return import_model(read_model(source)[0], path)
+    return None
 
 
 def _holds(profile: Ranges, shapes: Ranges) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import logging
 import numbers
@@ -10,6 +11,8 @@ from typing import Any
 
 import numpy as np
 
+from tensorkiln.calibration import ranges
+from tensorkiln.calibration.methods import is_minmax
 from tensorkiln.calibration.stores import Store
 from tensorkiln.dtypes import Array, DType
 from tensorkiln.errors import BuildError
@@ -98,6 +101,7 @@ class KeptCache(Store):
 
     name = "of the calibrator"
     is_strict = False
+    again = "Have read_calibration_cache return None, and get_batch give data, to calibrate again."
 
     def __init__(self, contents: bytes, calibrator: IInt8Calibrator | None = None) -> None:
         self.contents, self._calibrator = contents, calibrator
@@ -112,6 +116,31 @@ class KeptCache(Store):
                 f"The calibrator's read_calibration_cache returned a {type(given).__name__}. Return bytes or None."
             ) from None
 
+    @property
+    def wants_batches(self) -> bool:
+        """TensorRT's own cache takes their place, as it does there. Ours is held against them, if there can be any."""
+        if not self.contents.strip():
+            return True
+        return self._decoded is not None and self._decoded.version > 0 and _may_have_data(self._calibrator)
+
+    def check_alone(self) -> None:
+        """Raise BuildError unless the cache can serve a calibrator that has turned out to have no batches."""
+        if self._calibrator is None or self._decoded is None:
+            raise BuildError("The calibrator's get_batch gave no batch, and it has no cache. Give it either.")
+        if self._decoded.is_minmax != is_minmax(method_of(self._calibrator)):
+            wanted = "IInt8MinMaxCalibrator" if self._decoded.is_minmax else "IInt8EntropyCalibrator2"
+            raise BuildError(
+                "The calibrator's cache was made by another method than its own, and its get_batch gave no batch. "
+                f"Give it data, or make it an {wanted}."
+            )
+
+    @functools.cached_property
+    def _decoded(self) -> ranges.Cache | None:
+        try:
+            return ranges.decode(self.contents)
+        except ValueError:
+            return None  # The build says what is wrong.
+
     def read(self) -> bytes:
         return self.contents
 
@@ -119,6 +148,14 @@ class KeptCache(Store):
         self.contents = contents
         if self._calibrator is not None:
             called_back(None, self._calibrator.write_calibration_cache, memoryview(contents))
+
+
+def _may_have_data(calibrator: IInt8Calibrator | None) -> bool:
+    """Polygraphy makes up random batches where it is given none, and counts on the cache to take their place."""
+    loader = type(getattr(calibrator, "data_loader", None))
+    is_made_up = loader.__name__ == "DataLoader" and loader.__module__.startswith("polygraphy.")
+    get_batch = getattr(calibrator, "get_batch", None)
+    return not is_made_up and getattr(get_batch, "__func__", None) is not IInt8Calibrator.get_batch
 
 
 def batches_from(
@@ -129,8 +166,6 @@ def batches_from(
         if (pointers := called_back(_FAILED, calibrator.get_batch, list(inputs))) is _FAILED:
             log.warning("The calibrator's get_batch raised an exception, which ends its data at %d batches.", number)
         if pointers is _FAILED or not pointers:
-            if not number:
-                raise BuildError("The calibrator's get_batch gave no batch, and it has no cache. Give it either.")
             return
         batch: dict[str, Array] = {}
         for (input_name, (dtype, shape)), address in zip(inputs.items(), _addresses(pointers, inputs), strict=True):

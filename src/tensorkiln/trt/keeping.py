@@ -31,8 +31,9 @@ def pack(blueprint: Blueprint, recipe: Recipe, cache: Store | None) -> dict[str,
     }
     extras = {REFIT_INDEX: json.dumps(index).encode(), _MODEL: blueprint.model.SerializeToString()}
     if contents := cache and cache.read():
-        # The ranges outlast the weights that they were found with.
-        extras[_CACHE] = ranges.encode(dataclasses.replace(ranges.decode(contents), model=None), minmax=False)
+        # The ranges and the lifted layers outlast the weights that they were found with.
+        whole = ranges.decode(contents)
+        extras[_CACHE] = ranges.encode(ranges.Cache(whole.ranges, verdicts=whole.verdicts))
     return extras | {f"refit/{number}.bin": array.tobytes() for number, array in enumerate(blueprint.weights.values())}
 
 

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import tensorkiln.trt.network.lowering
 import tensorkiln.trt.plugins.lowering  # noqa: F401  These two register the lowerings of a blueprint's nodes.
 from tensorkiln.builder import build_network
-from tensorkiln.calibration.request import DEFAULT_METHOD, Request
+from tensorkiln.calibration.request import Request
 from tensorkiln.calibration.stores import Store
 from tensorkiln.frontends.onnx import import_model
 from tensorkiln.network.network import Network
@@ -32,7 +32,9 @@ def network_of(blueprint: Blueprint) -> Network:
 class Calibration:
     cache: Store | None = None
     batches: Iterable[Mapping[str, Any]] | None = None
-    method: str = DEFAULT_METHOD
+    method: str | None = None
+    parsed: Callable[[], Network | None] = lambda: None
+    """The ONNX model that the network came from, as `tensorkiln.build` sees it and a cache of its making knows it."""
 
 
 @dataclass(frozen=True)
@@ -70,10 +72,16 @@ class Recipe:
             workspace=self.workspace,
             **tuning,
         )
+
+        def networks() -> dict[str, Network]:
+            parsed = calibration.parsed()
+            return {"trt": network} | ({"onnx": parsed} if parsed else {})
+
         request = Request(
             data=calibration.batches,
             method=calibration.method,
             cache=calibration.cache,
+            networks=networks,
             limits=self.limits,
             constraints="obey" if self.obeys else "prefer",
             binds_products_only=True,

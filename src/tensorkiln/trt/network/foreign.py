@@ -42,7 +42,7 @@ def shape_inputs(node: onnx.NodeProto) -> Sequence[int]:
 def captures(node: onnx.NodeProto) -> list[str]:
     """The tensors that its graph attributes read from outside."""
     found: list[str] = []
-    for graph in _bodies(node):
+    for graph in bodies(node):
         own = set(_defined(graph))
         read = [name for inner in graph.node for name in (*inner.input, *captures(inner))]
         found += (name for name in (*read, *(output.name for output in graph.output)) if name and name not in own)
@@ -57,7 +57,7 @@ def rewired(
     result.CopyFrom(node)
     count = len(node.input)
     result.input[:], result.output[:] = inputs[:count], outputs
-    for graph in _bodies(result):
+    for graph in bodies(result):
         _rename(graph, dict(zip(captures(node), inputs[count:], strict=True)), taken)
     return result
 
@@ -68,7 +68,7 @@ def body(nodes: Sequence[onnx.NodeProto], name: str, inputs: Iterable[str], outp
     return onnx.helper.make_graph(nodes, name, parameters, results)
 
 
-def _bodies(node: onnx.NodeProto) -> list[onnx.GraphProto]:
+def bodies(node: onnx.NodeProto) -> list[onnx.GraphProto]:
     return [attribute.g for attribute in node.attribute if attribute.HasField("g")]
 
 
@@ -89,5 +89,5 @@ def _rename(graph: onnx.GraphProto, outer: Mapping[str, str], taken: Container[s
         item.name = names.get(item.name, item.name)
     for node in graph.node:
         node.input[:], node.output[:] = ([names.get(name, name) for name in side] for side in (node.input, node.output))
-        for inner in _bodies(node):
+        for inner in bodies(node):
             _rename(inner, names, taken)

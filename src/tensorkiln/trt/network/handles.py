@@ -11,6 +11,7 @@ from tensorkiln.errors import ModelError
 from tensorkiln.trt.conventions import expect, pick
 from tensorkiln.trt.enums import TensorLocation
 from tensorkiln.trt.network import inference
+from tensorkiln.trt.network.enums import LayerType
 from tensorkiln.trt.network.state import Declaration, Graph, Kind, Layer, Tensor
 from tensorkiln.trt.values import DataType, Dims, own_type
 
@@ -143,13 +144,18 @@ class ITensor:
             self._complain("set_dynamic_range", f"{min} to {max} is not a range. Give finite numbers, the least first.")
             return False
         self._tensor.dynamic_range = float(min), float(max)
-        if self._tensor.declared:
-            self._redeclare()
+        self._rescale()
         return True
 
     def reset_dynamic_range(self) -> None:
         self._tensor.dynamic_range = None
-        self._redeclare()
+        self._rescale()
+
+    def _rescale(self) -> None:
+        """A dynamic range decides what the layers see of an INT8 input, and of a cast to INT8."""
+        producer = self._tensor.producer
+        if self._tensor.declared or (producer is not None and producer.kind.type is LayerType.CAST):
+            self._redeclare()
 
     def set_dimension_name(self, index: int, name: str) -> None:
         """Dimensions of the inputs that have the same name have the same size."""

@@ -23,6 +23,7 @@ from tensorkiln.trt.values import NEAREST_TYPES, DataType, data_type_of, own_typ
 # Contents matter to shapes only in small tensors, and folding large ones would be work done twice.
 _MOST_FOLLOWED_ELEMENTS = 256
 _TYPICAL_SIZE, _LARGEST_SIZE = 64, 1 << 24
+_LARGEST_COUNT = (1 << 31) - 1
 _OPAQUE_TO_SHAPES = (LayerType.SHAPE, LayerType.NON_ZERO, LayerType.NMS, LayerType.PLUGIN_V2, LayerType.PLUGIN_V3)
 
 
@@ -48,6 +49,8 @@ def type_of(tensor: Tensor) -> DataType:
         return tensor.outer_type
     if (value := value_of(tensor)) is None:
         return DataType.FLOAT
+    if value.dtype.is_float and tensor.producer is not None and tensor.producer.code_scale:
+        return DataType.INT8
     return data_type_of(NEAREST_TYPES.get(value.dtype, value.dtype))
 
 
@@ -110,7 +113,9 @@ def _update(layer: Layer, problem: ModelError | None) -> None:
     if problem is None:
         given = _deciding_inputs(layer) if layer.node or layer.construct else layer.operands()
         operands = list(map(_operand, given))
-        scope = core.Scope(layer.graph.numbers, may_be_skipped=True, reads=layer.graph.reads)
+        # Dynamic sizes have no profile yet, so a count such as NonZero's would otherwise be bounded beyond 64 bits.
+        bounds = {} if layer.node is not None and foreign.bodies(layer.node) else {layer.name: _LARGEST_COUNT}
+        scope = core.Scope(layer.graph.numbers, bounds, may_be_skipped=True, reads=layer.graph.reads)
         token = sketching.set(True)
         try:
             with core.within(scope), core.building(layer.name):
@@ -204,6 +209,7 @@ def inner_type(tensor: Tensor) -> DType:
 
 def code_scale(tensor: Tensor) -> float | None:
     """Under weak typing, an INT8 input or output with a dynamic range holds codes, and this is their step."""
-    if tensor.dynamic_range is None or tensor.graph.is_strongly_typed or tensor.outer_type is not DataType.INT8:
+    if tensor.dynamic_range is None or tensor.graph.is_strongly_typed:
         return None
-    return max(map(abs, tensor.dynamic_range)) / 127
+    is_cast = tensor.producer is not None and tensor.producer.code_scale is not None
+    return tensor.code_scale if (type_of(tensor) if is_cast else tensor.outer_type) is DataType.INT8 else None

@@ -6,6 +6,7 @@ import inspect
 import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import onnx
@@ -74,6 +75,11 @@ class Tensor:
     """What inference has found."""
     handle: Any = None
 
+    @property
+    def code_scale(self) -> float | None:
+        """The step between the INT8 codes that cover its dynamic range."""
+        return None if self.dynamic_range is None else max(map(abs, self.dynamic_range)) / 127
+
 
 @dataclass
 class Declaration:
@@ -121,6 +127,14 @@ class Layer:
         assert found is not None, self.kind
         return found
 
+    @property
+    def code_scale(self) -> float | None:
+        """Under weak typing, a cast to INT8 quantises by its output's dynamic range."""
+        is_cast = self.kind.type is LayerType.CAST and self.node is None
+        if not is_cast or self.settings.get("to_type") is not DataType.INT8 or self.graph.is_strongly_typed:
+            return None
+        return next(filter(None, self.outputs)).code_scale or None
+
     def input(self, place: int) -> Tensor | None:
         return self.inputs[place] if place < len(self.inputs) else None
 
@@ -136,6 +150,7 @@ class Layer:
         facts = {
             "implicit_batch": self.graph.has_implicit_batch,
             "strongly_typed": self.graph.is_strongly_typed,
+            "code_scale": self.code_scale,
             "output_type": self.output_types.get(0, output and output.outer_type),
         }
         wanted: Mapping[str, inspect.Parameter] = self.lowering.signature.parameters
@@ -186,6 +201,8 @@ class Graph:
     symbols: dict[object, Symbol] = field(default_factory=dict)
     numbers: itertools.count[int] = field(default_factory=itertools.count)
     reads: dict[Value, Value] = field(default_factory=dict)
+    parsed: tuple[str | bytes, Path | None] | None = None
+    """The path or the bytes of the ONNX model that was parsed into it, and the path that its weights are beside."""
     logged_problems: set[ModelError] = field(default_factory=set)
     shape_tensors: set[Tensor] | None = None
     """None until they are asked for, and again after a change."""

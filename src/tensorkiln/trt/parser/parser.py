@@ -123,6 +123,8 @@ class OnnxParser(Logged, Scoped):
             translation.run()
         except ModelError as error:
             return self._report([*translation.errors, ParserError(ErrorCode.INVALID_GRAPH, str(error))])
+        kept = source if isinstance(source, str) else bytes(source)
+        self._network._graph.parsed = kept, Path(path) if path else None
         for warning in translation.warnings:
             self._warn(warning)
         self._layers |= translation.layers

@@ -149,9 +149,13 @@ def lower_identity(data: Value, *, output_type: str = "") -> Value:
 
 
 @lowers("Cast")
-def lower_cast(data: Value, *, to_type: str) -> Value:
+def lower_cast(data: Value, *, to_type: str, code_scale: float | None = None) -> Value:
+    """With a `code_scale`, the layers see the real numbers that the INT8 codes stand for, as with an INT8 input."""
     if to_type == "FP8":
         raise ModelError("only add_quantize can make FP8")
+    if code_scale is not None and data.dtype.is_float:
+        scale = core.constant(code_scale, DType.FLOAT32)
+        return quantising.dequantise(quantising.quantise(data, scale, None, DType.INT8), scale, None)
     return arithmetic.cast(data, named_type(to_type))
 
 
