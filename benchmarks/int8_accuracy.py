@@ -88,7 +88,9 @@ def report(path: Path, trial: Trial, options: argparse.Namespace) -> None:
     settings = {"device": options.device, "precision": options.precision, "optimization_level": 0}
     engine = tk.build(path, shapes=trial.shapes, calibration=trial.calibration, **settings)
     show(f"tensorkiln on {engine.device}", outputs(engine.run))
-    print(f"{'':<12}{engine.inspect()['notes'][0]}")
+    for note in engine.inspect()["notes"]:
+        if not note.startswith("Not in"):
+            print(f"{'':<12}{note}")
     for products_only in (False, True):
         with tempfile.TemporaryDirectory() as folder:
             quantised = quantise(path, trial.calibration, Path(folder), products_only=products_only)

@@ -105,7 +105,7 @@ def test_tactic_sources_and_tactic_files(folder):
 
 def test_int8_from_photos_and_then_from_the_cache(folder):
     (folder / "photos").mkdir()
-    for number in range(5):
+    for number in range(9):
         Image.fromarray(NET.rng.integers(0, 256, (20, 30, 3), np.uint8)).save(folder / "photos" / f"{number}.png")
     (folder / "photos" / "broken.jpg").write_text("not a photo")
     build = (

@@ -71,7 +71,9 @@ def test_int8_with_its_calibrator_and_tactics_saved_and_loaded(polygraphy, folde
     assert "All outputs matched" in printed
     assert (folder / "ranges.cache").read_text().startswith("TRT-")
     assert "DataType.INT8" in json.dumps(json.loads((folder / "tactics.json").read_text()))
+    cache = (folder / "ranges.cache").read_text()
     assert "not found in the tactic replay" not in polygraphy(
-        f"convert resnet50.onnx {int8} --load-tactics tactics.json -o second.engine"
+        f"convert resnet50.onnx {int8} --val-range [0,9] --load-tactics tactics.json -o second.engine"
     )
+    assert (folder / "ranges.cache").read_text() == cache, "batches that it makes up are not new data"
     assert (folder / "second.engine").read_bytes() == (folder / "first").read_bytes()
