@@ -11,6 +11,7 @@ pytest.importorskip("ray")
 
 import ml_dtypes
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import ray
@@ -112,6 +113,50 @@ def test_npy_files_and_rows_of_different_lengths(ran):
     assert table["y"].to_pylist() == [*(-X[:, 0]).tolist(), [-1] * 5, [-1], [-1, -1]]
     assert table["_file"].to_pylist()[39:] == ["a.npy", "b/one.npy", "c.parquet", "c.parquet"]
     assert table["id"].to_pylist() == [None] * 41 + ["p", "q"]
+
+
+def frame(**others):
+    return pd.DataFrame({"x": list(X.reshape(40, 6)), "k": 2, **others})
+
+
+def test_a_pandas_index_is_kept_however_it_is_stored(ran):
+    frame().set_axis(pd.RangeIndex(1000, 1080, 2, name="customer")).to_parquet("in/a.parquet", row_group_size=7)
+    frame(customer=[5, 3] * 20).set_index("customer").to_parquet("in/b.parquet")
+    frame().to_parquet("in/c.parquet")
+    table = batch()
+    assert table.column_names == ["customer", "y", "twice", "_file", "_row", "_error"]
+    assert table["customer"].to_pylist() == [*range(1000, 1080, 2), *[5, 3] * 20, *[None] * 40]
+
+
+def test_an_unnamed_index_is_kept_if_it_is_more_than_the_rows_number(ran):
+    frame()[:25].to_parquet("in/a.parquet")
+    frame()[25:].to_parquet("in/b.parquet")
+    assert batch()["__index_level_0__"].to_pylist() == list(range(40))
+
+
+def test_hive_partition_keys_are_columns_and_may_be_inputs(ran):
+    keys = {"k": [2, -3] * 20, "day": ["a/b=c d"] * 30 + [None] * 10, "_zip": ["007"] * 20 + ["12"] * 20}
+    frame(id=range(40), **keys).to_parquet("in", partition_cols=list(keys))
+    table = batch().sort_by("id")
+    assert table.select(["day", "_zip"]).to_pydict() == {"day": keys["day"], "_zip": keys["_zip"]}
+    assert table["y"].to_pylist() == (X * np.reshape(keys["k"], (40, 1, 1))).tolist()
+
+
+def test_arrays_have_partition_keys_too(ran):
+    Path("in/year=2024").mkdir()
+    np.save("in/year=2024/a.npy", X[:, 0])
+    assert batch("negator")["year"].to_pylist() == [2024] * 40
+
+
+def test_parquet_is_read_under_its_usual_names_and_every_other_file_is_named(ran, caplog):
+    read = ["000000_0", "a.PQ", "b.parq", "c.parquet.gzip", "d.pqt", "e.snappy.parquet"]
+    passed_over = [".f.parquet", "README", "_g.parquet", "h.csv", "i.parquet.bak", "loop"]
+    for name in read + passed_over[:-1]:
+        frame()[:1].to_parquet(f"in/{name}")
+    Path("in/README").write_text("text")
+    Path("in/loop").symlink_to(".")
+    assert batch("scaler", "out", "--quiet")["_file"].to_pylist() == read
+    assert [Path(record.args[0]).name for record in caplog.records] == passed_over
 
 
 def test_an_output_without_rows_comes_whole_for_each_row(ran):

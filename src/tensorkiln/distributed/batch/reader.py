@@ -55,22 +55,25 @@ class Reader:
         self._inputs = inputs
         self._cursor: _Cursor | None = None
 
-    def read(self, part: Part) -> tuple[list[Tensors | InputError], pa.Table | None]:
-        """Each row's inputs or its fault, and all the columns if there are any. Raises InputError for a bad file."""
+    def read(self, part: Part) -> tuple[list[Tensors | InputError], pa.Table]:
+        """Each row's inputs or its fault, and all the columns. Raises InputError for a bad file."""
         source = part.source
         cursor, self._cursor = self._cursor, None  # One that fails is not used again.
+        extra = {column.field.name: column.cells(part.start, part.stop) for column in source.implicit_columns}
         with reading(source.path):
             if source.path.stat().st_size != source.size_bytes:
                 raise InputError(f"{str(source.path)!r} changed after the job began. Run it into a new folder.")
             if source.path.suffix.lower() == ".npy":
                 array = open_array(source.path, self._inputs[0])
-                return [self._array_row(array[row, ...]) for row in range(part.start, part.stop)], None
+                return [self._array_row(array[row, ...]) for row in range(part.start, part.stop)], pa.table(extra)
             if cursor is None or cursor.source != source:
                 cursor = _Cursor(source)
             batches = cursor.read(part.start, part.stop)
         self._cursor = cursor
-        rows = [self._table_row(batch, row) for batch in batches for row in range(len(batch))]
-        return rows, pa.Table.from_batches(batches)
+        table = pa.Table.from_batches(batches)
+        for name, cells in extra.items():
+            table = table.append_column(name, cells)
+        return [self._table_row(batch, row) for batch in table.to_batches() for row in range(len(batch))], table
 
     def _array_row(self, cell: Array) -> Tensors | InputError:
         try:

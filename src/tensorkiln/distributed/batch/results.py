@@ -25,11 +25,13 @@ _MOST_TRIES = 3
 class Results:
     def __init__(self, folder: str, engine_digest: str, sources: Sequence[Source], parts: Sequence[Part]) -> None:
         self._folder = Path(folder).absolute()
-        self._job = {
+        self._job: dict[str, object] = {
             "engine and plugins": engine_digest,
             "input files": [[source.name, source.size_bytes, source.modified_ns] for source in sources],
             "parts": [part.stop for part in parts],
         }
+        if implicit := sorted({column.field.name for source in sources for column in source.implicit_columns}):
+            self._job["index and partition columns"] = implicit
         self._parts = parts
 
     def missing(self) -> list[Part]:

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 import math
 import os
+import re
 import tokenize
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -15,12 +17,17 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from tensorkiln import InputError, TensorInfo, files
+from tensorkiln.distributed.batch import implicit
 from tensorkiln.distributed.batch.columns import holds_numbers
 from tensorkiln.distributed.signature import Signature
 from tensorkiln.dtypes import Array, DType
 
+log = logging.getLogger(__name__)
+
 FILE, ROW, ERROR = "_file", "_row", "_error"
 
+_NAMES = re.compile(r"\.(npy|(parquet|parq|pqt|pq)(\.(gzip|gz|snappy|sz|zstd|zst|brotli|br|lz4))?)\Z")
+_PARQUET_MAGIC = b"PAR1"
 _PART_BYTES = 64 << 20
 _PART_ROWS = (16, 16384)
 _FEWEST_PARTS = 32
@@ -34,6 +41,7 @@ class Source:
     rows: int
     size_bytes: int
     modified_ns: int
+    implicit_columns: tuple[implicit.Column, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -74,22 +82,18 @@ def survey(location: str, signature: Signature) -> tuple[list[Source], pa.Schema
     root = Path(location).absolute()
     if not root.exists():
         raise InputError(f"Can't read the inputs {location!r}: there is no such file or folder. Check the path.")
+    paths = list(_find(root))
+    names = [path.name if path == root else path.relative_to(root).as_posix() for path in paths]
+    names = [os.fsencode(name).decode(errors="backslashreplace") for name in names]
+    footers = [_footer(path, signature) for path in paths]
     sources, schemas = [], [pa.schema([])]
-    for path in _find(root):
+    for path, name, (rows, stored), columns in zip(paths, names, footers, implicit.find(names, footers), strict=True):
         with reading(path):
             status = path.stat()
-            if path.suffix.lower() != ".npy":
-                with pq.ParquetFile(path) as file:
-                    rows = file.metadata.num_rows
-                    schemas.append(_other_columns(file.schema_arrow, path, signature))
-            elif len(signature.inputs) == 1:
-                rows = len(open_array(path, signature.inputs[0]))
-            else:
-                raise InputError(f"{str(path)!r} holds one array, but the engine has several inputs. Give Parquet.")
-        name = os.fsencode(path.name if path == root else path.relative_to(root).as_posix())
-        sources.append(Source(path, name.decode(errors="backslashreplace"), rows, status.st_size, status.st_mtime_ns))
+        sources.append(Source(path, name, rows, status.st_size, status.st_mtime_ns, columns))
+        schemas.append(_other_columns(pa.schema([*stored, *(column.field for column in columns)]), path, signature))
     if not any(source.rows for source in sources):
-        raise InputError(f"{location!r} has no rows in any .parquet or .npy file. Check the path.")
+        raise InputError(f"{location!r} has no rows in any Parquet or .npy file. Check the path.")
     try:
         return sources, pa.unify_schemas(schemas, promote_options="permissive")
     except pa.ArrowException as error:
@@ -113,15 +117,43 @@ def _least_row_bytes(info: TensorInfo) -> int:
     return math.prod(size for size in info.shape[1:] if isinstance(size, int)) * DType(info.dtype).itemsize
 
 
-def _find(path: Path) -> Iterator[Path]:
+def _find(path: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:
+    """The files to run, in order. Every other one gets a warning."""
     if not path.is_dir():
         yield path
         return
     with reading(path):
-        entries = sorted(entry for entry in path.iterdir() if not entry.name.startswith((".", "_")))
+        above, entries = (*above, path.resolve()), sorted(path.iterdir())
     for entry in entries:
-        if entry.is_dir() or entry.suffix.lower() in (".parquet", ".npy"):
-            yield from _find(entry)
+        with reading(entry):
+            reason = _reason_to_pass_over(entry, above)
+        if reason:
+            log.warning("Passing over %r, as %s.", str(entry), reason)
+        else:
+            yield from _find(entry, above)
+
+
+def _reason_to_pass_over(path: Path, above: Sequence[Path]) -> str | None:
+    is_partition = path.is_dir() and "=" in path.name
+    if path.name.startswith(".") or (path.name.startswith("_") and not is_partition):
+        return f"its name starts with {path.name[0]!r}"
+    if path.is_dir():
+        return "it links to a folder that holds it" if path.resolve() in above else None
+    if not path.suffix and path.is_file():  # As Hive and Athena name theirs.
+        with path.open("rb") as stream:
+            return None if stream.read(len(_PARQUET_MAGIC)) == _PARQUET_MAGIC else "it is not Parquet"
+    return None if _NAMES.search(path.name.lower()) else "its suffix is not Parquet's or .npy"
+
+
+def _footer(path: Path, signature: Signature) -> tuple[int, pa.Schema]:
+    """The rows and the columns that a file says it has. An .npy's array counts as the input's column."""
+    with reading(path):
+        if path.suffix.lower() != ".npy":
+            with pq.ParquetFile(path) as file:
+                return file.metadata.num_rows, file.schema_arrow
+        if len(signature.inputs) != 1:
+            raise InputError(f"{str(path)!r} holds one array, but the engine has several inputs. Give Parquet.")
+        return len(open_array(path, signature.inputs[0])), pa.schema({signature.inputs[0].name: pa.float32()})
 
 
 def _other_columns(schema: pa.Schema, path: Path, signature: Signature) -> pa.Schema:

@@ -36,9 +36,9 @@ class Worker:
         return pa.table(columns)
 
 
-def _kept_column(table: pa.Table | None, field: pa.Field, part: Part) -> pa.Array | pa.ChunkedArray:
+def _kept_column(table: pa.Table, field: pa.Field, part: Part) -> pa.Array | pa.ChunkedArray:
     """In the type that all the files share. An id that it rounded would name another row."""
-    if table is None or field.name not in table.column_names:
+    if field.name not in table.column_names:
         return pa.nulls(part.stop - part.start, field.type)
     try:
         return table[field.name].cast(field.type)
