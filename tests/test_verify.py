@@ -7,6 +7,7 @@ import onnx
 import pytest
 
 import tensorkiln as tk
+from tensorkiln import verification
 from tests.support import targets
 from tests.support.calibrating import batches, build_int8, mobile_network
 from tests.support.onnx_models import Net, small_network
@@ -80,6 +81,69 @@ def test_external_data_and_data_dependent_sizes(tmp_path):
     onnx.save(model, tmp_path / "model.onnx", save_as_external_data=True)
     result = tk.verify(tmp_path / "model.onnx", device="cpu", optimization_level=0)
     assert (result.passed, result.reference[:11]) == (True, "onnxruntime")
+
+
+@pytest.fixture(params=["onnxruntime", "onnx.reference"])
+def runtime(request, monkeypatch):
+    if request.param != "onnxruntime":
+        monkeypatch.setitem(sys.modules, "onnxruntime", None)
+    return request.param
+
+
+def test_a_model_in_the_hubs_cache(tmp_path, runtime):
+    snapshot = tmp_path / "snapshots/abc/onnx"
+    snapshot.mkdir(parents=True)
+    (tmp_path / "blobs").mkdir()
+    onnx.save(layers(), snapshot / "model.onnx", save_as_external_data=True, location="model.onnx_data")
+    for blob, name in enumerate(["model.onnx", "model.onnx_data"]):
+        (snapshot / name).rename(tmp_path / f"blobs/{blob}")
+        (snapshot / name).symlink_to(f"../../../blobs/{blob}")
+    result = tk.verify(snapshot / "model.onnx", device="cpu", optimization_level=0)
+    assert (result.passed, result.reference.split()[0]) == (True, runtime)
+
+
+def with_plugins(overlap=0.3):
+    net = Net()
+    boxes, scores = net.Sigmoid(net.input(2, 30, 4)), net.input(2, 30, 3)
+    efficient = {
+        "iou_threshold": overlap,
+        "max_output_boxes": 24,
+        "score_threshold": 0.6,
+        "outputs": 4,
+        "domain": "TRT",
+    }
+    coded = {"box_coding": 1, "score_activation": 1, "class_agnostic": 1, "background_class": 1}
+    batched = {"numClasses": 3, "topK": 9, "keepTopK": 20, "scoreThreshold": 0.1, "iouThreshold": 0.2, "outputs": 4}
+    count, *found = net.EfficientNMS_TRT(boxes, scores, name="suppress", **efficient)
+    found += net.EfficientNMS_TRT(boxes, scores, np.abs(net.weights(1, 30, 4)), **efficient, **coded)
+    found += net.BatchedNMS_TRT(net.Unsqueeze(boxes, [2]), scores, backgroundLabelId=0, **batched)
+    pixels = net.Mul(net.input(2, 30, 3, 4), 5.0)
+    found += net.BatchedNMSDynamic_TRT(pixels, scores, shareLocation=0, isNormalized=0, clipBoxes=0, **batched)
+    image = net.InstanceNormalization_TRT(net.input(2, 2, 6, 6), scales=[1.0, -2.0], bias=[0.5, 0.0], relu=1, alpha=0.1)
+    regions, owners = np.float32([[1, 2, 9, 10], [0, 0, 7, 5]]), np.int32([1, 0])
+    pooled = net.ROIAlign_TRT(net.Neg(image), regions, owners, output_height=2, output_width=3, spatial_scale=0.5)
+    return net.model(net.Add(count, count), *found, pooled)
+
+
+def test_a_model_with_tensorrts_plugins(runtime):
+    engine = targets.build_on("cpu", with_plugins())
+    result = tk.verify(with_plugins(), engine)
+    assert (result.passed, result.reference.split()[0]) == (True, runtime)
+    result = tk.verify(with_plugins(overlap=0.05), engine)
+    assert not result.passed
+    assert "suppress" in result.finding.layers
+
+
+def test_the_lack_of_a_reference_is_found_before_the_build(monkeypatch):
+    monkeypatch.setattr(verification, "build", lambda *_, **__: pytest.fail("it built"))
+    net = Net()
+    model = net.model(net.Gather(net.weights(1), net.Add(net.input(9, dtype=np.int64), [5])))
+    with pytest.raises(tk.ModelError, match="No reference can run the model"):
+        tk.verify(model)
+    with pytest.raises(tk.InputError, match="'x0' is int32, but the model takes int64"):
+        tk.verify(model, inputs={"x0": np.zeros(9, np.int32)})
+    with pytest.raises(tk.ModelError, match=r"Layer 'MatMul.*inner sizes"):
+        tk.verify(net.model(net.MatMul(net.input(2, 3), net.weights(4, 2))))
 
 
 def test_wrong_arguments():

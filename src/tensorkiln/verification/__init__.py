@@ -11,10 +11,12 @@ import numpy as np
 from tensorkiln.builder import build
 from tensorkiln.errors import BuildError, EngineError, InputError
 from tensorkiln.frontends.onnx import ModelSource, import_model, read_model
+from tensorkiln.options import Options
 from tensorkiln.runtime.engine import Engine
 from tensorkiln.runtime.samples import random_inputs
 from tensorkiln.verification.diagnosis import Finding, diagnose, parts_of, relative_error
-from tensorkiln.verification.reference import run_reference
+from tensorkiln.verification.reference import Reference
+from tensorkiln.verification.trial import try_reference
 
 __all__ = ["Finding", "Verification", "verify"]
 
@@ -81,10 +83,12 @@ def verify(
     ):
         raise InputError("The inputs to verify with must be a dict of NumPy arrays by name.")
     proto, path = read_model(model)
-    network = import_model(proto, path)
+    network, reference = import_model(proto, path), Reference(proto, path)
+    arrays = None if inputs is None else {name: np.asarray(item) for name, item in inputs.items()}
     if engine is None:
         if inputs is not None and not options.get("shapes"):
             options["shapes"] = {name: array.shape for name, array in inputs.items()}
+        try_reference(reference, network, Options(shapes=options.get("shapes"), bounds=options.get("bounds")), arrays)
         engine = build(model, **options)
     elif not isinstance(engine, Engine):
         raise EngineError(f"The engine must come from `build` or `load`, not be a {type(engine).__name__}.")
@@ -94,19 +98,15 @@ def verify(
     if differing := own ^ {tensor.name for tensor in (*(entry.tensor for entry in network.inputs), *network.outputs)}:
         raise EngineError(f"The engine is not of this model: only one of them has {min(differing)!r}. Rebuild it.")
     loaded = engine._load()
-    arrays = (
-        random_inputs(loaded.programs, {})
-        if inputs is None
-        else {name: np.asarray(item) for name, item in inputs.items()}
-    )
+    arrays = random_inputs(loaded.programs, {}) if arrays is None else arrays
     got = engine.run(arrays)
     kernels = [kernel for program in loaded.programs for kernel in program.kernels]
     if tolerance is None:
         tolerance = max((_TOLERANCES.get(kernel.precision, 0) for kernel in kernels), default=0) or _STRICT_TOLERANCE
     names = {part.tensor for kernel in kernels for part in parts_of(kernel) if part.tensor}
-    reference, wanted = run_reference(proto, path, arrays, names)
+    wanted = reference.run(arrays, names)
     errors = {name: relative_error(array, wanted[name]) for name, array in got.items()}
     passed = all(error <= tolerance for error in errors.values())
     finding = diagnose(loaded, network, arrays, wanted, None if passed else tolerance)
     unchecked = tuple(device for device in engine.devices if device != engine.device)
-    return Verification(reference, tolerance, errors, finding, engine.device, unchecked)
+    return Verification(reference.name, tolerance, errors, finding, engine.device, unchecked)

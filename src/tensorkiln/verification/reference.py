@@ -15,55 +15,89 @@ import onnx
 
 from tensorkiln.dtypes import Array
 from tensorkiln.errors import ModelError
+from tensorkiln.frontends.onnx.reader import external_tensors
+from tensorkiln.frontends.onnx.tensors import read_array
+from tensorkiln.verification.plugins import PLUGINS
+from tensorkiln.verification.stages import run_in_stages
 
 log = logging.getLogger(__name__)
 
 
-def run_reference(
-    model: onnx.ModelProto, path: Path | None, inputs: Mapping[str, Array], inner: Set[str]
-) -> tuple[str, dict[str, Array]]:
-    """The reference's name; and the outputs, with those of the `inner` tensors that the main graph makes."""
-    opened = onnx.ModelProto()
-    opened.CopyFrom(model)
-    outputs = {output.name for output in model.graph.output}
-    extra = [name for node in model.graph.node for name in node.output if name in inner and name not in outputs]
-    opened.graph.output.extend(map(onnx.helper.make_empty_tensor_value_info, extra))
-    complaints: list[str] = []
-    for run in (_onnxruntime, _onnx_reference):
-        try:
-            name, results = run(opened, path, dict(inputs))
-        except ModuleNotFoundError as error:
-            complaints.append(f"{error.name} is not installed")
-        except Exception as error:
-            complaints.append(f"{run.__name__.lstrip('_').replace('_', '.')} says: {str(error).strip()[:300]}")
-            log.info("%s", complaints[-1])
-        else:
-            return name, {
-                output.name: np.asarray(item) for output, item in zip(opened.graph.output, results, strict=True)
-            }
-    listed = "".join(f"\n  {complaint}" for complaint in complaints)
-    raise ModelError(f"No reference can run the model on these inputs. If they are random, give real ones.{listed}")
+class Reference:
+    """The first runtime that can run a model. One that fails is not tried again."""
+
+    def __init__(self, model: onnx.ModelProto, path: Path | None) -> None:
+        self._model, self._path = model, path
+        self._has_plugins = any(node.op_type in PLUGINS for node in model.graph.node)
+        self._runtimes = {"onnxruntime": _onnxruntime, "onnx.reference": _onnx_reference}
+        self._complaints: list[str] = []
+
+    @property
+    def name(self) -> str:
+        """Of the one that ran last."""
+        name = next(iter(self._runtimes))
+        version = importlib.import_module(name.partition(".")[0]).__version__
+        return f"{name} {version}" + " and NumPy for TensorRT's plugins" * self._has_plugins
+
+    def run(self, inputs: Mapping[str, Array], inner: Set[str] = frozenset()) -> dict[str, Array]:
+        """The outputs, with those of the `inner` tensors that the main graph makes. Raises ModelError."""
+        outputs = [output.name for output in self._model.graph.output]
+        extra = [
+            name for node in self._model.graph.node for name in node.output if name in inner and name not in outputs
+        ]
+        for name, runtime in list(self._runtimes.items()):
+            opened = onnx.ModelProto()
+            opened.CopyFrom(self._model)
+            opened.graph.output.extend(map(onnx.helper.make_empty_tensor_value_info, extra))
+            try:
+                arguments = opened, self._path, dict(inputs)
+                results = run_in_stages(runtime, *arguments) if self._has_plugins else runtime(*arguments)
+            except ModuleNotFoundError as error:
+                self._complaints.append(f"{error.name} is not installed")
+            except Exception as error:
+                self._complaints.append(f"{name} says: {str(error).strip()[:300]}")
+                log.info("%s", self._complaints[-1])
+            else:
+                return dict(zip(outputs + extra, map(np.asarray, results), strict=True))
+            del self._runtimes[name]
+        listed = "".join(f"\n  {complaint}" for complaint in self._complaints)
+        raise ModelError(f"No reference can run the model on these inputs. If they are random, give real ones.{listed}")
 
 
-def _onnxruntime(model: onnx.ModelProto, path: Path | None, inputs: dict[str, Array]) -> tuple[str, Any]:
+def _onnxruntime(model: onnx.ModelProto, path: Path | None, inputs: dict[str, Array]) -> Any:
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     onnxruntime = importlib.import_module("onnxruntime")
     options = onnxruntime.SessionOptions()
     options.log_severity_level = 4
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     if path is not None:
-        options.add_session_config_entry(
-            "session.model_external_initializers_file_folder_path", str(path.parent.resolve())
-        )
+        folder = _follow_links(model, path)
+        options.add_session_config_entry("session.model_external_initializers_file_folder_path", folder)
     session = onnxruntime.InferenceSession(model.SerializeToString(), options, providers=["CPUExecutionProvider"])
-    return f"onnxruntime {onnxruntime.__version__}", session.run([output.name for output in model.graph.output], inputs)
+    return session.run([output.name for output in model.graph.output], inputs)
 
 
-def _onnx_reference(model: onnx.ModelProto, path: Path | None, inputs: dict[str, Array]) -> tuple[str, Any]:
+def _follow_links(model: onnx.ModelProto, path: Path) -> str:
+    """Have the model name its data's real files, within the folder that is returned.
+
+    onnxruntime refuses a link that leaves the model's folder, as those in a model hub's cache do.
+    """
+    allowed = (path.parent.resolve(), path.resolve().parent)
+    entries = [entry for tensor in external_tensors(model) for entry in tensor.external_data if entry.key == "location"]
+    targets = [(path.parent / entry.value).resolve() for entry in entries]
+    inside = {target for target in targets if any(map(target.is_relative_to, allowed))}
+    folder = os.path.commonpath([target.parent for target in inside] or allowed[:1])
+    for entry, target in zip(entries, targets, strict=True):
+        entry.value = target.relative_to(folder).as_posix() if target in inside else ""
+    return folder
+
+
+def _onnx_reference(model: onnx.ModelProto, path: Path | None, inputs: dict[str, Array]) -> Any:
     from onnx.reference import ReferenceEvaluator  # It takes a second to load.
 
-    if path is not None:
-        onnx.load_external_data_for_model(model, str(path.parent))
+    for tensor in external_tensors(model):  # ONNX's own loader refuses links.
+        tensor.raw_data = read_array(tensor, path).tobytes()
+        tensor.data_location = onnx.TensorProto.DEFAULT
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        return f"onnx.reference {onnx.__version__}", ReferenceEvaluator(model).run(None, inputs)
+        return ReferenceEvaluator(model).run(None, inputs)

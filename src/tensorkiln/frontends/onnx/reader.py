@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Iterator
 from pathlib import Path
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import onnx
 from google.protobuf.message import DecodeError
@@ -40,6 +41,34 @@ def read_model(source: ModelSource) -> tuple[onnx.ModelProto, Path | None]:
     except OSError as error:
         raise ModelError(f"Can't read the model {str(path)!r}: {files.explain(error)}. Check the path.") from None
     return _parse(contents, repr(str(path))), path
+
+
+def weight_files(path: files.PathLike) -> set[Path]:
+    """The files that hold a model's external data. A pipe is left alone, as what is read from it is gone."""
+    if not os.path.isfile(path):  # noqa: PTH113  (Path's raises for a name that is too long.)
+        return set()
+    entries = (entry for tensor in external_tensors(read_model(path)[0]) for entry in tensor.external_data)
+    return {Path(path).parent / os.fsdecode(entry.value) for entry in entries if entry.key == "location"}
+
+
+def external_tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
+    """Wherever they are: initializers and attributes, dense or sparse, in bodies and functions too."""
+    pending: list[Any] = [model.graph, *model.functions]
+    while pending:
+        match part := pending.pop():
+            case onnx.GraphProto():
+                pending += [*part.initializer, *part.sparse_initializer, *part.node]
+            case onnx.FunctionProto():
+                pending += [*part.attribute_proto, *part.node]
+            case onnx.NodeProto():
+                pending += part.attribute
+            case onnx.AttributeProto():
+                pending += [getattr(part, name) for name in ("t", "sparse_tensor", "g") if part.HasField(name)]
+                pending += [*part.tensors, *part.sparse_tensors, *part.graphs]
+            case onnx.SparseTensorProto():
+                pending += [part.values, part.indices]
+            case onnx.TensorProto(data_location=onnx.TensorProto.EXTERNAL):
+                yield part
 
 
 def _parse(contents: bytes, subject: str) -> onnx.ModelProto:

@@ -1,0 +1,50 @@
+"""Finding out before a build, which can take minutes, whether there will be anything to compare its engine with."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from tensorkiln.dtypes import Array
+from tensorkiln.errors import InputError, ModelError
+from tensorkiln.ir import sizes
+from tensorkiln.network.bounds import Bound, parse_bounds
+from tensorkiln.network.lowering import lower
+from tensorkiln.network.network import Network
+from tensorkiln.network.profile import input_shapes
+from tensorkiln.options import Options
+from tensorkiln.verification.reference import Reference
+
+
+def try_reference(reference: Reference, network: Network, options: Options, inputs: Mapping[str, Array] | None) -> None:
+    """Without inputs, it is tried on random ones of the opt shape. Raises ModelError if it fails."""
+    shapes, bounds = input_shapes(network, options.profiles[0]), parse_bounds(network, options.bounds or {})
+    inputs = _random_inputs(network, shapes, bounds) if inputs is None else inputs
+    for entry in network.inputs:
+        if (name := entry.tensor.name) not in inputs:
+            raise InputError(f"The model also needs the input {name!r}. Add an array of that name.")
+        if (given := inputs[name].dtype.name) != entry.dtype.value:
+            raise InputError(f"Input {name!r} is {given}, but the model takes {entry.dtype}. Convert it with astype.")
+    try:
+        reference.run(inputs)
+    except ModelError:
+        lower(network, shapes, bounds)  # If the model itself is at fault, this names the layer.
+        raise
+
+
+def _random_inputs(
+    network: Network, shapes: Mapping[str, sizes.Shape], bounds: Mapping[str, Bound]
+) -> dict[str, Array]:
+    """Like those that the engine will get."""
+    generator, inputs = np.random.default_rng(0), {}
+    for entry in network.inputs:
+        name = entry.tensor.name
+        shape = tuple(map(sizes.typical, shapes[name]))
+        numbers = (
+            generator.standard_normal(shape, np.float32) if entry.dtype.is_float else generator.integers(0, 2, shape)
+        )
+        inputs[name] = np.asarray(
+            np.resize(bounds[name].typical, shape) if name in bounds else numbers, entry.dtype.numpy
+        )
+    return inputs
