@@ -33,6 +33,7 @@ from tensorkiln.network.lowering import lower
 from tensorkiln.network.network import Network
 from tensorkiln.network.profile import input_shapes
 from tensorkiln.options import DEFAULT_LEVEL, PRECISIONS, Options, Profile
+from tensorkiln.overwrites import check_outputs
 from tensorkiln.passes import compile_graph
 from tensorkiln.passes.traits import Traits
 from tensorkiln.plan.schema import FORMAT_VERSION, Bundle, Plan
@@ -145,8 +146,7 @@ def build(
     )
     if save_tactics is not None:
         tactic_file.check_destination(save_tactics)
-        if calibration_cache is not None and files.identity(calibration_cache) == files.identity(save_tactics):
-            raise BuildError("calibration_cache and save_tactics are the same file. Choose another path for one.")
+    check_outputs(model, calibration, load_tactics, calibration_cache, save_tactics)
     name = Path(model).name if isinstance(model, str | os.PathLike) else "model.onnx"
     cache = Cache(files.cache_folder() if cache_dir is None else Path(cache_dir))
     network = _import(model, example_inputs, options)

@@ -11,7 +11,7 @@ import shutil
 import stat
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import BinaryIO, TypeAlias
 
@@ -135,6 +135,16 @@ def stand_in_at(path: PathLike) -> str | None:
 def identity(path: PathLike) -> str:
     """The same for every spelling of a path, whether or not the file exists yet."""
     return os.path.normcase(os.path.realpath(path))
+
+
+def is_among(path: PathLike, others: Iterable[PathLike]) -> bool:
+    """Whether it exists, and is one of the others under any name. If it does not exist, they are not looked at."""
+    if os.path.exists(path):  # noqa: PTH110  (Path's raises for a name that is too long.)
+        for other in others:
+            with contextlib.suppress(OSError, ValueError):
+                if Path(path).samefile(other):
+                    return True
+    return False
 
 
 def _resolve(path: PathLike) -> Path:

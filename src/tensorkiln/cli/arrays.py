@@ -2,21 +2,16 @@
 
 from __future__ import annotations
 
-import contextlib
-import os
 import tokenize
 import zipfile
 import zlib
 from collections.abc import Mapping, Sequence
-from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from tensorkiln import files
 from tensorkiln.dtypes import Array, DType
 from tensorkiln.errors import Error, InputError
-from tensorkiln.plan.archive import is_engine
 from tensorkiln.runtime.engine import TensorInfo
 
 _DAMAGE = (ValueError, EOFError, NotImplementedError, zipfile.BadZipFile, zlib.error, tokenize.TokenError)
@@ -63,29 +58,3 @@ def write_outputs(path: str, outputs: Mapping[str, Array]) -> None:
         for name, array in outputs.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                 np.save(member, array, allow_pickle=False)
-
-
-def refuse_to_overwrite(output: str, *sources: str | None) -> None:
-    for source in sources:
-        with contextlib.suppress(OSError):
-            if source is not None and os.path.samefile(source, output):  # noqa: PTH121
-                kind = "an engine" if Path(source).is_file() and is_engine(source) else "a file"
-                raise Error(f"The output {output!r} is {kind} that this command reads. Check both paths.")
-
-
-def check_build_paths(keywords: Mapping[str, Any], *sources: str | None, engine: str | None = None) -> None:
-    """No file that a build writes may be one that it reads, or another that it writes."""
-    outputs = {
-        "engine": engine,
-        "tactic file": keywords["save_tactics"],
-        "calibration cache": keywords["calibration_cache"],
-    }
-    taken: dict[str, str] = {}
-    for kind, path in outputs.items():
-        if path is not None:
-            replayed = None if kind == "tactic file" else keywords["load_tactics"]
-            refuse_to_overwrite(path, *sources, keywords["calibration"], replayed)
-            if (other := taken.setdefault(files.identity(path), kind)) != kind:
-                raise Error(
-                    f"The {other} and the {kind} would both be {outputs[other]!r}. Choose another path for one."
-                )

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import logging
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import click
 
 import tensorkiln
-from tensorkiln.cli import options
-from tensorkiln.cli.arrays import check_build_paths
+from tensorkiln.cli import options, outputs
 from tensorkiln.cli.text import echo, size_text
 from tensorkiln.plan.archive import check_destination
 
@@ -20,16 +20,18 @@ from tensorkiln.plan.archive import check_destination
 @click.argument("model")
 @click.option("-o", "--output", metavar="ENGINE", help="The default is the model's name with .engine, in this folder.")
 @options.build_options
-@options.plugins_option
+@outputs.plugins_option()
 @click.option("-v", "--verbose", is_flag=True, help="Log every tactic with its time, or why it was skipped.")
 @click.option("-q", "--quiet", is_flag=True, help="Print only warnings and errors.")
-def build(*, model: str, output: str | None, verbose: bool, quiet: bool, **keywords: Any) -> None:
+def build(
+    *, model: str, output: str | None, plugins: Sequence[str], verbose: bool, quiet: bool, **keywords: Any
+) -> None:
     """Compile an ONNX model into an engine."""
     started = time.perf_counter()
     logging.getLogger("tensorkiln").setLevel(logging.DEBUG if verbose else logging.WARNING if quiet else logging.INFO)
     output = f"{Path(model).stem}.engine" if output is None else output
     check_destination(output)
-    check_build_paths(keywords, model, engine=output)
+    outputs.check_build_paths(model, keywords, *plugins, engine=output)
     engine = tensorkiln.build(model, progress=not quiet, **keywords)
     engine.save(output)
     if not quiet:

@@ -9,14 +9,14 @@ from typing import Any
 import click
 
 from tensorkiln import files
-from tensorkiln.cli import arrays, options
+from tensorkiln.cli import options, outputs
 from tensorkiln.cli.page import page
 from tensorkiln.cli.text import echo, echo_table, shape_text, size_text
 from tensorkiln.errors import Error
 from tensorkiln.runtime.engine import load
 
 
-@click.command()
+@click.command(short_help="Show an engine's inputs, outputs, kernels and memory.")
 @options.engine_argument
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 @click.option("--html", metavar="FILE", help="Write a web page with the graph, times, tactics and arena instead.")
@@ -24,7 +24,7 @@ def inspect(*, engine_path: str, as_json: bool, html: str | None) -> None:
     """Show an engine's inputs, outputs, kernels, waits for the host and memory. It needs no device."""
     report = load(engine_path, lazy=True).inspect()
     if html is not None:
-        arrays.refuse_to_overwrite(html, engine_path)
+        outputs.refuse_to_overwrite(html, [engine_path])
         with files.writing("the page", html, Error), files.replacing(html) as stream:
             stream.write(page(report))
     if as_json:

@@ -3,18 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 import click
 
-from tensorkiln.cli import options
+from tensorkiln.cli import options, outputs
 from tensorkiln.errors import Error
-
-
-def _check_plugins(_context: click.Context, _option: click.Parameter, paths: Sequence[str]) -> Sequence[str]:
-    options.run_plugins(paths)
-    return paths
-
 
 _OPTIONS = (
     click.option(
@@ -41,13 +35,7 @@ _OPTIONS = (
     click.option(
         "--threads", type=click.IntRange(min=1), help="For each CPU engine. The default shares out every core."
     ),
-    click.option(
-        "--plugins",
-        multiple=True,
-        callback=_check_plugins,
-        metavar="FILE.py",
-        help="Run this file first, here and in each worker, to register custom operators.",
-    ),
+    outputs.plugins_option("here and in each worker, "),
 )
 
 

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import click
 
-from tensorkiln.cli import arrays, options
+from tensorkiln.cli import arrays, options, outputs
 from tensorkiln.cli.text import echo, echo_table, shape_text
 from tensorkiln.runtime.engine import load
 
@@ -21,14 +23,20 @@ from tensorkiln.runtime.engine import load
 @click.option("-o", "--output", metavar="FILE", help="The .npz to write. Without it, the outputs are only summarised.")
 @options.device_option
 @options.threads_option
-@options.plugins_option
+@outputs.plugins_option()
 def run(
-    *, engine_path: str, input_path: str | None, output: str | None, device: str | None, threads: int | None
+    *,
+    engine_path: str,
+    input_path: str | None,
+    output: str | None,
+    device: str | None,
+    threads: int | None,
+    plugins: Sequence[str],
 ) -> None:
     """Run an engine on the arrays in a file."""
     if output is not None:
         arrays.check_destination(output)
-        arrays.refuse_to_overwrite(output, engine_path, input_path)
+        outputs.refuse_to_overwrite(output, [engine_path, input_path, *plugins])
     engine = load(engine_path, device=device, threads=threads)
     if input_path is None and engine.inputs:
         names = ", ".join(repr(info.name) for info in engine.inputs)

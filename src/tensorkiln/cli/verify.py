@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import click
 from click.core import ParameterSource
 
 import tensorkiln
-from tensorkiln.cli import arrays, options
+from tensorkiln.cli import arrays, options, outputs
 from tensorkiln.cli.text import echo
 from tensorkiln.runtime.engine import TensorInfo, load
 
@@ -23,15 +24,21 @@ from tensorkiln.runtime.engine import TensorInfo, load
     help="The most relative L2 error of an output. The default is from 1e-4 for FP32 to 0.15 for INT8.",
 )
 @options.build_options
-@options.plugins_option
+@outputs.plugins_option()
 def verify(
-    *, model: str, engine_path: str | None, input_path: str | None, tolerance: float | None, **keywords: Any
+    *,
+    model: str,
+    engine_path: str | None,
+    input_path: str | None,
+    tolerance: float | None,
+    plugins: Sequence[str],
+    **keywords: Any,
 ) -> None:
     """Compare an engine with onnxruntime or onnx.reference, and name the first layer that goes wrong."""
     context = click.get_current_context()
     engine = None
     if engine_path is None:
-        arrays.check_build_paths(keywords, model, input_path)
+        outputs.check_build_paths(model, keywords, input_path, *plugins)
         keywords |= {"progress": True, "shapes": keywords["shapes"] if keywords["shapes"][0] else None}
     else:
         for option in context.command.params:

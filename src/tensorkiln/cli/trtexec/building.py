@@ -7,9 +7,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
-import onnx
-
-from tensorkiln.cli.arrays import refuse_to_overwrite
 from tensorkiln.cli.trtexec import paths
 from tensorkiln.cli.trtexec.console import Console, required
 from tensorkiln.cli.trtexec.flags import BUILDER_FLAGS, Building, Profile, Settings
@@ -79,17 +76,8 @@ def _parse(trt: Any, builder: Builder, model: str, settings: Settings, console: 
     console.info("Start parsing network model.")
     required(trt.OnnxParser(network, console).parse_from_file(model), "The model could not be parsed")
     console.info(f"Finished parsing network model. Parse time: {time.perf_counter() - started:g}")
-    if existing := [path for _, path in paths.destinations(settings) if Path(path).exists()]:
-        weights = _weight_files(model)
-        for path in existing:
-            refuse_to_overwrite(path, *weights)
+    paths.spare_weights(model, paths.destinations(settings))
     return network
-
-
-def _weight_files(model: str) -> set[str]:
-    tensors = onnx.load(model, format="protobuf", load_external_data=False).graph.initializer
-    entries = (entry for tensor in tensors for entry in tensor.external_data if entry.key == "location")
-    return {str(Path(model).parent / entry.value) for entry in entries}
 
 
 def _member(enumeration: Any, name: str, flag: str) -> Any:

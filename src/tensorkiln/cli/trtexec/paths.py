@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from tensorkiln import files
-from tensorkiln.cli.arrays import refuse_to_overwrite
+from tensorkiln.cli.outputs import refuse_to_overwrite
 from tensorkiln.cli.trtexec.flags import Settings
 from tensorkiln.errors import Error
 
@@ -45,6 +45,16 @@ def destinations(settings: Settings) -> list[tuple[str, str]]:
     return [(flag, path) for flag, path in given.items() if path]
 
 
+def spare_weights(model: str, written: Iterable[tuple[str, str]]) -> None:
+    """Refuse to write over the model's external data."""
+    from tensorkiln.frontends.onnx.reader import weight_files  # An engine is run without the compiler.
+
+    if existing := [path for _, path in written if Path(path).exists()]:
+        weights = weight_files(model)
+        for path in existing:
+            refuse_to_overwrite(path, weights)
+
+
 def check(settings: Settings, further: Iterable[tuple[str, str]] = ()) -> None:
     """`further` are destinations that no flag spells out."""
     for flag, path in sources(settings):
@@ -52,7 +62,7 @@ def check(settings: Settings, further: Iterable[tuple[str, str]] = ()) -> None:
             read(flag, path, 0)
     taken: dict[str, str] = {}
     for flag, path in (*destinations(settings), *further):
-        refuse_to_overwrite(path, *(source for _, source in sources(settings)))
+        refuse_to_overwrite(path, (source for _, source in sources(settings)))
         if (real := files.identity(path)) in taken:
             raise Error(f"--{taken[real]} and --{flag} would both write {path!r}. Choose another path for one.")
         taken[real] = flag

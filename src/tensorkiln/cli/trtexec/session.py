@@ -165,7 +165,10 @@ def _report_tensors(
     if own.dumps_raw:
         roles = (("input", inputs), ("output", outputs))
         raw = [(reports.raw_name(name, role, array), array) for role, own in roles for name, array in own.items()]
-        paths.check(settings, [("dumpRawBindingsToFile", path) for path, _ in raw])
+        written = [("dumpRawBindingsToFile", path) for path, _ in raw]
+        paths.check(settings, written)
+        if settings.general.model:
+            paths.spare_weights(settings.general.model, written)
         for path, array in raw:
             console.info(f"Writing {path}")
             paths.write("dumpRawBindingsToFile", path, array.tobytes())

@@ -1,0 +1,42 @@
+"""Refusing a build whose output would replace a file that it reads, or another of its outputs."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from tensorkiln import files
+from tensorkiln.calibration import photos, samples
+from tensorkiln.errors import BuildError
+from tensorkiln.frontends.onnx.reader import weight_files
+
+
+def build_inputs(model: object, calibration: object) -> Iterator[files.PathLike]:
+    """The model's file, the calibration data's, and last the external weights, for which the model is parsed."""
+    if isinstance(model, str | os.PathLike):
+        yield model
+    if isinstance(calibration, str | os.PathLike):
+        yield calibration
+        with contextlib.suppress(OSError):  # It is one file, or calibration will say what is wrong.
+            found = samples.walk(Path(calibration))
+            yield from (path for path in found if path.suffix.lower() in (*samples.SUFFIXES, *photos.SUFFIXES))
+    if isinstance(model, str | os.PathLike):
+        yield from weight_files(model)
+
+
+def check_outputs(
+    model: object,
+    calibration: object,
+    load_tactics: files.PathLike | None,
+    calibration_cache: files.PathLike | None,
+    save_tactics: files.PathLike | None,
+) -> None:
+    """For those keywords of `build`. Tactics may be saved to the file that they are loaded from. Raises BuildError."""
+    for keyword, path in (("save_tactics", save_tactics), ("load_tactics", load_tactics)):
+        if path and calibration_cache and files.identity(path) == files.identity(calibration_cache):
+            raise BuildError(f"calibration_cache and {keyword} are the same file. Choose another path for one.")
+    for keyword, path in (("save_tactics", save_tactics), ("calibration_cache", calibration_cache)):
+        if path and files.is_among(path, build_inputs(model, calibration)):
+            raise BuildError(f"{keyword} is {os.fspath(path)!r}, a file that the build reads. Choose another path.")
