@@ -3,6 +3,8 @@
 import asyncio
 import contextlib
 import json
+import multiprocessing
+import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -18,7 +20,7 @@ from tritonclient.utils import InferenceServerException
 
 import tensorkiln as tk
 from tensorkiln.distributed.runner import Runner
-from tensorkiln.distributed.serving import listener
+from tensorkiln.distributed.serving import listener, protocol
 from tensorkiln.distributed.serving.protocol import HEADER_LENGTH
 from tensorkiln.distributed.serving.routes import Limits, Routes
 from tensorkiln.distributed.signature import Signature
@@ -60,10 +62,12 @@ class Server:
 
 
 @contextlib.contextmanager
-def serving(engine):
+def serving(engine, request_bytes=1 << 16):
     server = Server(engine)
-    http = listener.http_server(Routes("model", server.signature, server, Limits(1 << 16, 6)).application())
-    with listener.listen("127.0.0.1", 0) as bound, ThreadPoolExecutor(1) as thread:
+    routes = Routes("model", server.signature, server, Limits(request_bytes, 6))
+    http = listener.http_server(routes.application())
+    with contextlib.closing(routes), listener.listen("127.0.0.1", 0) as bound, ThreadPoolExecutor(1) as thread:
+        server.connections = http.server_state.connections
         server.endpoint = f"127.0.0.1:{bound.getsockname()[1]}"
         thread.submit(http.run, [bound])
         try:
@@ -213,6 +217,83 @@ def test_a_bad_request_is_told_why(server, sent, headers, code, message):
     assert status == code
     assert message in json.loads(text)["error"]
     assert client.fetch(server.endpoint, INFER, body())[0] == 200
+
+
+@pytest.fixture
+def send():
+    """Opens a connection, sends some bytes and stalls."""
+    with contextlib.ExitStack() as stack:
+
+        def send(server, sent):
+            host, port = server.endpoint.split(":")
+            connection = stack.enter_context(socket.create_connection((host, int(port)), client.PATIENCE_S))
+            connection.sendall(sent)
+            return connection
+
+        yield send
+
+
+def head(length, more=""):
+    return f"POST {INFER} HTTP/1.1\r\nHost: here\r\nContent-Length: {length}\r\n{more}\r\n".encode()
+
+
+def test_stalled_uploads_fill_neither_the_queue_nor_memory(server, send):
+    stalled = []
+    for count in range(1, 7):
+        stalled.append(send(server, head(1 << 16) + b" " * 65000))
+        wait_until(lambda count=count: client.metric(server.endpoint, "upload_bytes") == count * 65000)
+    assert client.metric(server.endpoint, "queued_requests") == 0
+    assert client.fetch(server.endpoint, INFER, body().ljust(9000))[0] == 200
+    assert stalled[0].recv(12) == b"HTTP/1.1 408"
+    assert client.metric(server.endpoint, "upload_bytes") == 5 * 65000
+    stalled[1].sendall(body().ljust(536))
+    assert stalled[1].recv(12) == b"HTTP/1.1 200"
+
+
+@pytest.mark.parametrize("sent", [b"", head(5)[:-9], head(len(body())) + body() + head(5)[:-9]], ids=range(3))
+def test_a_connection_whose_headers_stall_is_dropped(server, send, monkeypatch, sent):
+    monkeypatch.setattr(listener, "_STALL_S", 0.5)
+    with send(server, sent).makefile("rb") as stream:
+        assert stream.read().count(b"200 OK") == sent.count(body())
+
+
+def test_a_request_that_is_being_answered_is_not_dropped(server, send, monkeypatch):
+    monkeypatch.setattr(listener, "_STALL_S", 0.5)
+    with ThreadPoolExecutor(1) as pool:
+        try:
+            (answer,) = server.hold(pool, [engines.numbered(1)])
+            assert send(server, b"").recv(1) == b""
+        finally:
+            server.gate.set()
+    engines.assert_scaled(answer.result(), engines.numbered(1))
+
+
+@pytest.fixture(scope="module")
+def wide():
+    with serving(
+        engines.build("main (float[1, n] x) => (float[1, n] y) { y = Neg(x) }", x=[(1, 1), (1, 1), (1, 1 << 23)]),
+        1 << 26,
+    ) as server:
+        yield server
+
+
+def test_a_response_that_is_never_read_is_dropped(wide, send, monkeypatch):
+    monkeypatch.setattr(listener, "_STALL_S", 0.5)
+    x = {"name": "x", "datatype": "FP32", "shape": [1, 1 << 23], "parameters": {"binary_data_size": 1 << 25}}
+    header = json.dumps({"inputs": [x], "parameters": {"binary_data_output": True}}).encode()
+    sent = head(len(header) + (1 << 25), f"{HEADER_LENGTH}: {len(header)}\r\n") + header + bytes(1 << 25)
+    assert send(wide, sent).recv(12) == b"HTTP/1.1 200"
+    wait_until(lambda: not wide.connections)
+
+
+def test_large_json_is_read_and_written_in_other_processes_which_are_replaced(wide, monkeypatch):
+    x = np.arange(20000, dtype="f")[np.newaxis] + 0.5
+    monkeypatch.setattr(protocol, "json", None)  # Only here.
+    for _ in range(2):
+        np.testing.assert_array_equal(client.infer(wide.endpoint, {"x": x}, binary=False, names="y")["y"], -x)
+        for worker in multiprocessing.active_children():
+            worker.kill()
+    assert client.fetch(wide.endpoint, INFER, b"{" * 40000)[0] == 400
 
 
 def test_a_port_in_use_is_refused(server):

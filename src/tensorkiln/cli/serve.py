@@ -40,7 +40,7 @@ log = logging.getLogger(__name__)
     type=click.IntRange(min=1),
     default=128,
     show_default=True,
-    help="The most requests that are taken in and not yet answered. A further one gets 429.",
+    help="The most requests that have arrived whole and are not yet answered. A further one gets 429.",
 )
 @ray_options.cluster_options
 def serve(
@@ -79,4 +79,5 @@ def serve(
         with deployment.deployed(application, shipped) as backend:
             served = routes.Routes(name, model.signature, backend, routes.Limits(max_request_size, max_queue))
             echo(f"Serving {name} at http://{endpoint}")
-            listener.http_server(served.application()).run([bound])
+            with contextlib.closing(served):
+                listener.http_server(served.application()).run([bound])

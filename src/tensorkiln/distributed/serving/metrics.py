@@ -17,4 +17,5 @@ class Metrics:
             registry=registry,
         )
         self.queued = Gauge("tensorkiln_queued_requests", "Requests taken in and not yet answered.", registry=registry)
+        self.uploading = Gauge("tensorkiln_upload_bytes", "Held of bodies that are still arriving.", registry=registry)
         self.replicas = Gauge("tensorkiln_replicas", "Replicas that are running.", registry=registry)

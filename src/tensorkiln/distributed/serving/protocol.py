@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -38,13 +38,17 @@ def describe(info: TensorInfo) -> dict[str, Any]:
     return {"name": info.name, "datatype": datatype(info.dtype), "shape": shape}
 
 
-def decode(body: bytes, header_length: str | None, signature: Signature) -> Inference:
-    """Raises InputError for anything but a well-formed request for this engine."""
-    length = len(body)
-    if header_length is not None:
-        if not header_length.isdecimal() or len(header_length) > 18 or int(header_length) > len(body):
-            raise InputError(f"{HEADER_LENGTH} must be the length of the JSON, within the body's {len(body)} bytes.")
-        length = int(header_length)
+def json_length(body: bytes, header_length: str | None) -> int:
+    """How much of the body is JSON. Raises InputError."""
+    if header_length is None:
+        return len(body)
+    if not header_length.isdecimal() or len(header_length) > 18 or int(header_length) > len(body):
+        raise InputError(f"{HEADER_LENGTH} must be the length of the JSON, within the body's {len(body)} bytes.")
+    return int(header_length)
+
+
+def decode(body: bytes, length: int, signature: Signature) -> Inference:
+    """`length` is the JSON's. Raises InputError for anything but a well-formed request for this engine."""
     try:
         header = json.loads(body[:length])
     except (ValueError, RecursionError) as error:
@@ -67,10 +71,12 @@ def decode(body: bytes, header_length: str | None, signature: Signature) -> Infe
     return Inference(header.get("id"), inputs, outputs or {info.name: binary for info in signature.outputs})
 
 
-def encode(model: str, inference: Inference, results: Tensors) -> tuple[bytes, int | None]:
+def encode(
+    model: str, request_id: str | None, outputs: Mapping[str, bool], results: Tensors
+) -> tuple[bytes, int | None]:
     """The body, and the length of its JSON if binary tensors follow that."""
     entries, blobs = [], []
-    for name, binary in inference.outputs.items():
+    for name, binary in outputs.items():
         array = results[name]
         entry: dict[str, Any] = {"name": name, "datatype": datatype(array.dtype.name), "shape": array.shape}
         if binary:
@@ -79,7 +85,7 @@ def encode(model: str, inference: Inference, results: Tensors) -> tuple[bytes, i
         else:
             entry["data"] = array.ravel().tolist()
         entries.append(entry)
-    identity = {} if inference.id is None else {"id": inference.id}
+    identity = {} if request_id is None else {"id": request_id}
     header = json.dumps({"model_name": model, "model_version": VERSION, **identity, "outputs": entries}).encode()
     return b"".join([header, *blobs]), len(header) if blobs else None
 

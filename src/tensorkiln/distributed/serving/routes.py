@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import asyncio
+import functools
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ from typing import Protocol
 import prometheus_client
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect, Request
+from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
@@ -21,9 +21,11 @@ from tensorkiln.distributed.runner import Answer
 from tensorkiln.distributed.serving import protocol
 from tensorkiln.distributed.serving.batcher import Batcher
 from tensorkiln.distributed.serving.metrics import Metrics
+from tensorkiln.distributed.serving.offloading import Offloader
+from tensorkiln.distributed.serving.uploads import Uploads
 from tensorkiln.distributed.signature import Signature, Tensors
 
-_BODY_TIMEOUT_S = 60
+_JSON_NUMBER_BYTES = 20
 
 
 class Backend(Protocol):
@@ -45,7 +47,12 @@ class Routes:
         self._model, self._signature, self._backend, self._limits = model, signature, backend, limits
         self._batcher = Batcher(signature, self._send, backend.slots)
         self._metrics = Metrics()
+        self._uploads = Uploads(limits.request_bytes, limits.request_bytes * limits.queue)
+        self._offloader = Offloader()
         self._queued = 0
+
+    def close(self) -> None:
+        self._offloader.close()
 
     def application(self) -> Starlette:
         routes = [
@@ -77,6 +84,7 @@ class Routes:
     async def _report(self, _request: Request) -> Response:
         self._metrics.replicas.set(await self._backend.count_running())
         self._metrics.queued.set(self._queued)
+        self._metrics.uploading.set(self._uploads.held_bytes)
         text = prometheus_client.generate_latest(self._metrics.registry)
         return Response(text, media_type=prometheus_client.CONTENT_TYPE_LATEST)
 
@@ -108,18 +116,19 @@ class Routes:
             self._metrics.requests.labels(int(code)).inc()
 
     async def _answer(self, request: Request) -> Response:
+        body = await self._uploads.read(request)
+        self._check_queue()
         self._queued += 1
         try:
-            body = await self._read(request)
-            inference = protocol.decode(body, request.headers.get(protocol.HEADER_LENGTH), self._signature)
-            results = await self._batcher.run(inference.inputs)
+            inference = await self._decode(body, request.headers.get(protocol.HEADER_LENGTH))
+            del body
+            body, length = await self._encode(inference, await self._batcher.run(inference.inputs))
         except (InputError, PluginError) as error:
             raise HTTPException(HTTPStatus.BAD_REQUEST, str(error)) from None
         except Error as error:
             raise HTTPException(HTTPStatus.INTERNAL_SERVER_ERROR, str(error)) from None
         finally:
             self._queued -= 1
-        body, length = protocol.encode(self._model, inference, results)
         if length is None:
             return Response(body, media_type="application/json")
         return Response(body, headers={protocol.HEADER_LENGTH: str(length)}, media_type="application/octet-stream")
@@ -128,18 +137,14 @@ class Routes:
         self._metrics.batches.observe(len(requests))
         return await self._backend.send(requests)
 
-    async def _read(self, request: Request) -> bytes:
-        body = bytearray()
-        try:
-            async with asyncio.timeout(_BODY_TIMEOUT_S):
-                async for chunk in request.stream():
-                    self._check_size(len(body) + len(chunk))
-                    body += chunk
-        except (TimeoutError, ClientDisconnect):
-            raise HTTPException(
-                HTTPStatus.REQUEST_TIMEOUT, f"The body did not arrive within {_BODY_TIMEOUT_S} seconds."
-            ) from None
-        return bytes(body)
+    async def _decode(self, body: bytes, header_length: str | None) -> protocol.Inference:
+        length = protocol.json_length(body, header_length)
+        return await self._offloader.run(length, functools.partial(protocol.decode, body, length, self._signature))
+
+    async def _encode(self, inference: protocol.Inference, results: Tensors) -> tuple[bytes, int | None]:
+        numbers = sum(results[name].size for name, binary in inference.outputs.items() if not binary)
+        work = functools.partial(protocol.encode, self._model, inference.id, inference.outputs, results)
+        return await self._offloader.run(numbers * _JSON_NUMBER_BYTES, work)
 
     def _check_model(self, request: Request) -> None:
         model, version = request.path_params.get("model"), request.path_params.get("version")
@@ -151,20 +156,15 @@ class Routes:
     def _check_limits(self, request: Request) -> None:
         if request.headers.get("content-encoding", "identity") != "identity":
             raise HTTPException(HTTPStatus.UNSUPPORTED_MEDIA_TYPE, "The body is compressed. Send it as it is.")
-        self._check_size(int(request.headers.get("content-length", 0)))
+        self._uploads.check_size(int(request.headers.get("content-length", 0)))
+        self._check_queue()
+
+    def _check_queue(self) -> None:
         if self._queued >= self._limits.queue:
             raise HTTPException(
                 HTTPStatus.TOO_MANY_REQUESTS,
                 f"The queue is full, at {self._limits.queue} requests. Try again, or raise --max-queue.",
                 {"Retry-After": "1"},
-            )
-
-    def _check_size(self, size_bytes: int) -> None:
-        if size_bytes > self._limits.request_bytes:
-            raise HTTPException(
-                HTTPStatus.REQUEST_ENTITY_TOO_LARGE,
-                f"The request is over {self._limits.request_bytes:,} bytes. "
-                "Send fewer rows or binary tensors, or raise --max-request-size.",
             )
 
 
