@@ -25,8 +25,14 @@ _MOST_SIZE_ELEMENTS = 256
 _FLOAT_GRAIN = 64
 _EXACT_IN_FLOAT32 = 1 << 24
 
+# The evaluator's costs, in the steps that `limits` counts.
+_PYTHON_TURN_STEPS = 4096
+_PYTHON_ELEMENT_STEPS = 128
+_BLAS_PRODUCTS_PER_STEP = 16
+
 _DEFERRED = (primitives.Elementwise, primitives.Reindex, primitives.Concat)
 _MOST_DEFERRED_VALUES = 64
+_ALWAYS_DEFERRED_ELEMENTS = 1 << 24
 
 _Ratio = tuple[Size, int]
 
@@ -49,8 +55,37 @@ def fold(value: Value) -> Value:
         return (_fold_sizes(value) if count <= _MOST_SIZE_ELEMENTS else None) or value
     if count > max(_ALWAYS_FOLDED_ELEMENTS, _MOST_GROWTH * sum(array.size for array in arrays)):
         return value
+    if not limits.afford_folding(_steps(value), sum(array.nbytes for array in arrays)):
+        return value
     limits.count_folded(count * value.dtype.itemsize)
     return Value(primitives.Constant(evaluate(value, arrays, {})), (), value.dtype, value.shape)
+
+
+def _elements(value: Value) -> int:
+    return math.prod(map(sizes.high, value.shape))
+
+
+def _steps(value: Value) -> int:
+    """About how much work the evaluator has with it."""
+    count, operands = _elements(value), value.operands
+    steps = count + sum(map(_elements, operands))
+    at_once = _BLAS_PRODUCTS_PER_STEP if value.dtype.is_float else 1
+    match value.primitive:
+        case primitives.MatMul():
+            return steps + count * sizes.high(operands[0].shape[-1]) // at_once
+        case primitives.Convolution(groups=groups):
+            maps, channels, *window = map(sizes.high, operands[1].shape)
+            pixels = count // max(maps, 1) * groups * channels
+            return steps + math.prod(window) * (_PYTHON_TURN_STEPS + pixels + count + count * channels // at_once)
+        case primitives.Search():
+            return steps + count * _PYTHON_TURN_STEPS
+        case primitives.Suppress(rounds):
+            return steps + sizes.high(rounds) * (count + sizes.high(value.shape[0]) * _PYTHON_TURN_STEPS)
+        case primitives.Elementwise(Function.ERF):
+            return count * _PYTHON_ELEMENT_STEPS
+        case primitives.Reindex() if operands[0].array is not None and operands[0].array.flags.c_contiguous:
+            return count  # Only what is picked is read.
+    return steps
 
 
 def is_dequantised(value: Value) -> bool:
@@ -65,7 +100,12 @@ def is_fixed(value: Value) -> bool:
         if item.array is None and not (isinstance(item.primitive, _DEFERRED) and _is_static(item)):
             return False
         pending += item.operands
-    return len(pending) <= _MOST_DEFERRED_VALUES and (value.array is not None or any(map(is_dequantised, pending)))
+    if value.array is not None:
+        return True
+    if len(pending) > _MOST_DEFERRED_VALUES or not any(map(is_dequantised, pending)):
+        return False
+    stored = sum(item.array.size for item in pending if item.array is not None)
+    return max(map(_elements, pending)) <= max(_ALWAYS_DEFERRED_ELEMENTS, _MOST_GROWTH * stored)
 
 
 def fixed_contents(value: Value) -> Array:

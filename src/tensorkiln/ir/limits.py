@@ -23,6 +23,11 @@ LONGEST_FORMULA = 20_000
 """Of a dynamic size, in characters."""
 FREE_FOLDED_BYTES = 1 << 30
 FOLDED_PER_STORED_BYTE = 16
+FREE_FOLDING_STEPS = 1 << 32
+"""A step is about a nanosecond's work."""
+FOLDING_STEPS_PER_STORED_BYTE = 64
+ALWAYS_FOLDED_STEPS = 1 << 16
+"""Less than the rest of a layer's lowering takes. So arithmetic on shapes goes on when the steps are used up."""
 TOO_DEEP = f"its branches and loops nest deeper than the limit of {DEEPEST_BODY}. Flatten some of them"
 
 
@@ -71,6 +76,7 @@ def check_formulas(given: Sequence[sizes.Size]) -> None:
 class _Spent:
     layers: int = 0
     folded_bytes: int = 0
+    folding_steps: int = 0
     stored_bytes: int = 0
 
 
@@ -96,6 +102,19 @@ def count_layers(count: int = 1) -> None:
     if spent := _spent.get():
         spent.layers += count
         check_layers(spent.layers)
+
+
+def afford_folding(steps: int, operand_bytes: int) -> bool:
+    """Whether a constant may take that much work, which is then counted. If not, the engine is to compute it.
+
+    After lowering there is no running total, and each is held to what its own operands allow.
+    """
+    spent = _spent.get() or _Spent(stored_bytes=operand_bytes)
+    left = FREE_FOLDING_STEPS + FOLDING_STEPS_PER_STORED_BYTE * spent.stored_bytes - spent.folding_steps
+    if steps > max(left, ALWAYS_FOLDED_STEPS):
+        return False
+    spent.folding_steps += steps
+    return True
 
 
 def count_folded(size_bytes: int) -> None:

@@ -38,15 +38,21 @@ def sorted_places(source: Value, axis: int, count: Size, *, descending: bool) ->
     return views.move_axis(views.reshape(places, (*outer, count)), -1, axis)
 
 
-def _keys(source: Value) -> list[Value]:
-    """One or two int32 tensors that sort as `source` does, the less significant first."""
+def _as_integers(source: Value) -> Value:
+    """Integers of 32 or 64 bits that sort as `source` does. Both zeros are equal, and so are all NaNs."""
     if source.dtype.is_float:
         wide = op.widen(source)
         integer = _KEY if wide.dtype.bits == _KEY.bits else _PACKED
         magnitude = op.both(op.bitcast(wide, integer), integer.highest)
-        source = op.where(op.is_nan(wide), integer.highest, op.where(op.less(wide, 0), op.negate(magnitude), magnitude))
-    if source.dtype.bits < _KEY.bits:
-        return [op.cast(source, _KEY)]
+        return op.where(op.is_nan(wide), integer.highest, op.where(op.less(wide, 0), op.negate(magnitude), magnitude))
+    return op.cast(source, _KEY) if source.dtype.bits < _KEY.bits else source
+
+
+def _keys(source: Value) -> list[Value]:
+    """One or two int32 tensors that sort as `source` does, the less significant first."""
+    source = _as_integers(source)
+    if source.dtype is _KEY:
+        return [source]
     words = [source] if source.dtype.bits == _KEY.bits else [source, op.shift_right(source, 32)]
     keys = [op.differ(op.cast(word, _KEY), _KEY.lowest) for word in words]
     return [*keys[:-1], op.cast(words[-1], _KEY) if source.dtype.is_signed else keys[-1]]
@@ -115,7 +121,7 @@ def _merge(packed: Value, run: int, ways: int, count: Size) -> Value:
 def unique(rows: Value, *, in_order_of_appearance: bool) -> tuple[Value, Value, Value]:
     """Of the distinct rows of a matrix: where each first is; which one each row is; and how often each occurs."""
     length, width = rows.shape
-    ranks = views.squeeze(rows, [1]) if width == 1 else _lexical_ranks(rows)
+    ranks = views.squeeze(rows, [1]) if width == 1 else _row_keys(rows)
     order = sorted_places(ranks, 0, length, descending=False)
     ranked = views.take(ranks, order, 0)
     place = core.positions((length,), 0)
@@ -137,13 +143,23 @@ def _moved(vector: Value, places: Value) -> Value:
     return views.flatten(indexing.permute(views.unsqueeze(vector, [0]), views.unsqueeze(places, [0]), places.shape[0]))
 
 
-def _lexical_ranks(rows: Value) -> Value:
-    """How many rows come before each, comparing every pair at the first column where they differ."""
-    one, other = views.unsqueeze(rows, [1]), views.unsqueeze(rows, [0])
-    if rows.dtype is DType.BOOL:
-        one, other = op.cast(one, DType.UINT8), op.cast(other, DType.UINT8)
-    width = rows.shape[1]
-    # An earlier column gives a greater number, and it is odd where the other row is less.
-    merit = op.multiply(op.subtract(core.size_scalar(width), core.positions((width,), 0)), 2)
-    verdicts = op.where(op.equal(one, other), 0, op.add(merit, op.cast(op.less(other, one), _PACKED)))
-    return views.flatten(reductions.total(op.both(reductions.largest(verdicts, [2]), 1), [1]))
+def _row_keys(rows: Value) -> Value:
+    """A number for each row, which compares as the row does.
+
+    Each round ranks the elements within their columns, and packs the ranks of neighbouring columns into one int64.
+    """
+    length, width = rows.shape
+    if 0 in rows.shape:
+        return views.expand(core.constant(0, _PACKED), (length,))
+    bits = max(sizes.high(length) - 1, 1).bit_length()
+    columns = _as_integers(views.transpose(rows, (1, 0)))
+    while True:
+        in_order = views.take_along(columns, sorted_places(columns, 1, length, descending=False), 1)
+        ranks = op.cast(indexing.search(views.unsqueeze(in_order, [1]), columns), _PACKED)
+        group = min(max((_PACKED.bits - 1) // bits, 2), sizes.high(width))
+        width = sizes.maximum(sizes.ceil_divide(width, group), 1)
+        ranks = views.reshape(views.resized(ranks, 0, width * group), (width, group, length))
+        scales = core.constant([[1 << bits * place] for place in reversed(range(group))], _PACKED)
+        columns = views.squeeze(reductions.total(op.multiply(ranks, scales), [1]), [1])
+        if sizes.high(width) == 1:
+            return views.squeeze(columns, [0])
