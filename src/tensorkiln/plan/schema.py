@@ -266,6 +266,7 @@ class Program:
     peak_live_bytes: int
     notes: tuple[str, ...] = ()
     arena_notes: tuple[ArenaNote, ...] = ()
+    independent_rows: bool = False
 
     @property
     def ports(self) -> tuple[Region, ...]:
