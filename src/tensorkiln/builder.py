@@ -32,6 +32,7 @@ from tensorkiln.network.bounds import BoundOrRange, parse_bounds
 from tensorkiln.network.lowering import lower
 from tensorkiln.network.network import Network
 from tensorkiln.network.profile import input_shapes
+from tensorkiln.network.stacking import with_joint_proof
 from tensorkiln.options import DEFAULT_LEVEL, PRECISIONS, Options, Profile
 from tensorkiln.overwrites import check_outputs
 from tensorkiln.passes import compile_graph
@@ -210,7 +211,8 @@ def build_network(
             *request.flags(calibrated=any(item.is_calibrated for item in fused)),
             *tuning_flags,
         )
-        plan = Plan(FORMAT_VERSION, f"tensorkiln {__version__}", name, precision, flags, made.programs)
+        programs = with_joint_proof(made.programs, network, graphs, limits)
+        plan = Plan(FORMAT_VERSION, f"tensorkiln {__version__}", name, precision, flags, programs)
         parts.append(Bundle(plan, made.modules, made.weights))
         routines += made.routines
     bundle = joined(parts)

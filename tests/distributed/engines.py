@@ -18,6 +18,7 @@ def build(text, **shapes):
 
 @functools.cache
 def scaler():
+    """Its plugin leaves it unproved, so it is stacked only if it is vouched for."""
     text = """main (float[batch, 2, 3] x, int32[batch] k) => (float[batch, 2, 3] y, int32[batch] twice) {
         passed = test.distributed.Trap(x)
         factor = Cast <to = 1> (k)
@@ -33,6 +34,16 @@ def scaler():
 def negator():
     """It takes rows of any length up to 6, but only four at a time."""
     return build("main (float[4, n] x) => (float[4, n] y) { y = Neg(x) }", x=[(4, 1), (4, 3), (4, 6)])
+
+
+@functools.cache
+def quantiser(least=1):
+    """As onnxruntime's dynamic quantisation does, it takes one scale from all its rows."""
+    text = """main (float[n, 3] x) => (float[n, 3] y) {
+        codes, scale, zero = DynamicQuantizeLinear(x)
+        y = DequantizeLinear(codes, scale, zero)
+    }"""
+    return build(text, x=[(least, 3), (4, 3), (8, 3)])
 
 
 def numbered(number, rows=1):

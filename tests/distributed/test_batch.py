@@ -166,6 +166,21 @@ def test_an_output_without_rows_comes_whole_for_each_row(ran):
     assert batch("finder")["y"].to_pylist() == [[[0, 0], [1, 2]], [[], []], [[0], [0]]]
 
 
+def test_rows_that_mix_are_run_alone_and_never_padded(ran, caplog):
+    caplog.set_level("INFO", "tensorkiln")
+    x = X[:, 0] * np.float32([[1], [1000]] * 20)
+    np.save("in/a.npy", x)
+    engines.quantiser().save("mixer.engine")
+    assert batch("mixer")["y"].to_pylist() == [
+        engines.quantiser().run({"x": row})["y"][0].tolist() for row in x[:, None]
+    ]
+    assert "not proved independent" in caplog.text
+    engines.quantiser(least=2).save("pairs.engine")
+    with pytest.raises(tk.InputError, match=r"add --independent-rows\. Or build it for batches of 1"):
+        batch("pairs", "other")
+    assert len(batch("pairs", "other", "--independent-rows")) == 40
+
+
 def test_bad_rows_are_reported_and_the_rest_are_run(ran):
     x, k = X.tolist(), [2.0] * 40
     x[0], x[1][0][0], x[2][1], x[3][0][0], x[4] = None, None, [1.0], 1e300, [[1.0, 2.0]] * 3

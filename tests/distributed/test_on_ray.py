@@ -42,7 +42,7 @@ class Machine:
         return self.started[-1]
 
     def tensorkiln(self, line):
-        return self.start("-m", "tensorkiln", *line.split(), "--plugins", engines.PLUGINS)
+        return self.start("-m", "tensorkiln", *line.split(), "--independent-rows", "--plugins", engines.PLUGINS)
 
     def two_nodes(self):
         self.environment |= {"RAY_AUTH_TOKEN": secrets.token_hex(32), "TRAP_FOLDER": str(self.folder)}
@@ -164,7 +164,13 @@ def test_by_default_ray_starts_on_loopback_and_leaves_nothing_behind(machine):
 
 def test_ray_gives_each_command_its_gpu(machine):
     def start(line):
-        return machine.start(Path(__file__).with_name("pretend_gpu.py"), *line.split(), "--plugins", engines.PLUGINS)
+        return machine.start(
+            Path(__file__).with_name("pretend_gpu.py"),
+            *line.split(),
+            "--independent-rows",
+            "--plugins",
+            engines.PLUGINS,
+        )
 
     inputs = engines.numbered(5, rows=40)
     pq.write_table(pa.table({"x": inputs["x"].tolist(), "k": inputs["k"]}), machine.folder / "in.parquet")

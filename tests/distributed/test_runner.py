@@ -13,26 +13,32 @@ from tensorkiln.distributed.signature import Signature
 from tests.distributed import engines, trap
 
 
-def runner_for(engine, batch_size=None):
-    return Runner(engine, Signature(engine, batch_size))
+def runner_for(engine, batch_size=None, *, vouched=False):
+    return Runner(engine, Signature(engine, batch_size, vouched=vouched))
+
+
+@pytest.fixture
+def sizes(monkeypatch):
+    """The rows of each run."""
+    found, run = [], tk.Context.run
+    monkeypatch.setattr(tk.Context, "run", lambda own, inputs: found.append(len(inputs["x"])) or run(own, inputs))
+    return found
 
 
 @pytest.mark.parametrize(("batch_size", "most"), [(None, 8), (3, 3), (100, 8)])
-def test_requests_are_stacked_up_to_the_batch_size(monkeypatch, batch_size, most):
-    sizes, run = [], tk.Context.run
-    runner = runner_for(engines.scaler(), batch_size)
-    monkeypatch.setattr(tk.Context, "run", lambda own, inputs: sizes.append(len(inputs["k"])) or run(own, inputs))
+def test_requests_are_stacked_up_to_the_batch_size(sizes, batch_size, most):
+    runner = runner_for(engines.scaler(), batch_size, vouched=True)
     requests = [engines.numbered(number, 1 + number % 2) for number in range(20)]
     for request, answer in zip(requests, runner.run(requests), strict=True):
         engines.assert_scaled(answer, request)
     assert max(sizes) == most
-    assert not runner.rows_interact
+    assert sum(sizes) == 30, "nothing is run twice"
 
 
 def test_a_request_that_fails_in_the_engine_spares_its_mates():
     requests = [engines.numbered(number) for number in range(3)]
     requests[1]["x"][:] = trap.REFUSED
-    first, bad, last = runner_for(engines.scaler()).run(requests)
+    first, bad, last = runner_for(engines.scaler(), vouched=True).run(requests)
     assert isinstance(bad, tk.PluginError)
     engines.assert_scaled(first, requests[0])
     engines.assert_scaled(last, requests[2])
@@ -50,7 +56,30 @@ def test_a_model_whose_rows_interact_is_not_batched():
     runner = runner_for(engines.build(text, x=[(1, 2), (2, 2), (8, 2)]))
     answers = runner.run([{"x": np.zeros((2, 2), "f")}] * 3)
     np.testing.assert_allclose([answer["y"] for answer in answers], 0.5)
-    assert runner.rows_interact
+
+
+def test_a_large_request_late_in_the_day_changes_no_others_answer(sizes):
+    runner, small = runner_for(engines.quantiser()), {"x": np.float32([[0.1, 0.2, 0.3]])}
+    for _ in range(5):
+        runner.run([small] * 3)
+    answers = runner.run([small, {"x": small["x"] * 1000}, small])
+    assert set(sizes) == {1}
+    np.testing.assert_allclose([answer["y"] for answer in answers[::2]], [small["x"]] * 2, atol=1e-3)
+
+
+def test_a_plugin_is_stacked_only_on_the_users_word(sizes):
+    runner_for(engines.scaler()).run([engines.numbered(number) for number in range(3)])
+    assert sizes == [1, 1, 1]
+
+
+def test_inputs_whose_batches_have_different_names_are_stacked_where_they_agree(sizes):
+    text = "main (float[n, 2] x, float[m, 2] k) => (float[n, 2] y, float[m, 2] z) { y = Neg(x)  z = Abs(k) }"
+    runner = runner_for(engines.build(text, **dict.fromkeys("xk", ((1, 2), (2, 2), (8, 2)))))
+    rows = [(1, 1), (1, 3), (2, 2), (3, 1)]
+    requests = [{"x": np.full((n, 2), at, "f"), "k": np.full((m, 2), at, "f")} for at, (n, m) in enumerate(rows)]
+    for request, answer in zip(requests, runner.run(requests), strict=True):
+        assert (answer["y"].tolist(), answer["z"].tolist()) == ((-request["x"]).tolist(), request["k"].tolist())
+    assert sizes == [3, 1, 3]
 
 
 CPU, BOTH = ["cpu:avx512", "cpu:avx2"], ["sm_90", "cpu:avx2"]

@@ -21,6 +21,7 @@ from tritonclient.utils import InferenceServerException
 import tensorkiln as tk
 from tensorkiln.distributed.runner import Runner
 from tensorkiln.distributed.serving import listener, protocol
+from tensorkiln.distributed.serving.offloading import Offloader
 from tensorkiln.distributed.serving.protocol import HEADER_LENGTH
 from tensorkiln.distributed.serving.routes import Limits, Routes
 from tensorkiln.distributed.signature import Signature
@@ -36,7 +37,7 @@ class Server:
     slots = running = 1
 
     def __init__(self, engine):
-        self.signature = Signature(engine, None)
+        self.signature = Signature(engine, None, vouched=engine is engines.scaler())
         self.runner, self.batches, self.gate = Runner(engine, self.signature), [], threading.Event()
         self.gate.set()
 
@@ -63,10 +64,10 @@ class Server:
 
 @contextlib.contextmanager
 def serving(engine, request_bytes=1 << 16):
-    server = Server(engine)
-    routes = Routes("model", server.signature, server, Limits(request_bytes, 6))
+    server, offloader = Server(engine), Offloader()
+    routes = Routes("model", server.signature, server, Limits(request_bytes, 6), offloader)
     http = listener.http_server(routes.application())
-    with contextlib.closing(routes), listener.listen("127.0.0.1", 0) as bound, ThreadPoolExecutor(1) as thread:
+    with contextlib.closing(offloader), listener.listen("127.0.0.1", 0) as bound, ThreadPoolExecutor(1) as thread:
         server.connections = http.server_state.connections
         server.endpoint = f"127.0.0.1:{bound.getsockname()[1]}"
         thread.submit(http.run, [bound])
@@ -129,6 +130,12 @@ def test_other_types_keep_every_bit():
         assert [each.tolist() for each in client.infer(server.endpoint, inputs, names="pqrs").values()] == expected
         reply = json.loads(client.fetch(server.endpoint, INFER, json.dumps({"inputs": entries}))[1])
         assert [output["data"] for output in reply["outputs"]] == expected
+
+
+def test_a_float_among_large_integers_rounds_none_of_them():
+    signature = Signature(engines.build("main (int64[2] x) => (int64[2] y) { y = Neg(x) }"), None)
+    sent = json.dumps({"inputs": [{"name": "x", "datatype": "INT64", "shape": [2], "data": [1.0, 2**53 + 1]}]}).encode()
+    assert protocol.decode(sent, len(sent), signature).inputs["x"].tolist() == [1, 2**53 + 1]
 
 
 def test_waiting_requests_are_batched_and_a_full_queue_refuses_more(server):

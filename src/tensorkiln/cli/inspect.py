@@ -47,6 +47,8 @@ def _echo_report(report: dict[str, Any]) -> None:
             [(item["name"], item["dtype"] + shape_text(item["shape"]), _profile(item)) for item in report[heading]],
             "<<<",
         )
+    echo()
+    echo(f"The rows of a batch are {'' if report['independent_rows'] else 'not '}proved independent.")
     profiles = sorted({kernel["profile"] for kernel in report["kernels"]})
     for device, profile in itertools.product(devices, profiles):
         echo()

@@ -28,6 +28,11 @@ _OPTIONS = (
         help="The most rows to stack into one run. The default is the most that the engine takes.",
     ),
     click.option(
+        "--independent-rows",
+        is_flag=True,
+        help="Stack and pad rows though the build could not prove that they don't affect each other.",
+    ),
+    click.option(
         "--device",
         metavar="DEVICE",
         help="cpu, cuda, or one that the engine was built for. The default is the GPUs, if there are any.",

@@ -53,6 +53,7 @@ def serve(
     address: str | None,
     workers: int | None,
     batch_size: int | None,
+    independent_rows: bool,
     device: str | None,
     threads: int | None,
     plugins: Sequence[str],
@@ -65,19 +66,27 @@ def serve(
     if not max_request_size:
         raise click.BadParameter("it must be more than 0.", param_hint="--max-request-size")
     with ray_options.needing_ray():
-        from tensorkiln.distributed import cluster, shipment
-        from tensorkiln.distributed.serving import deployment, listener, routes
+        from tensorkiln.distributed import cluster, shipment, signature
+        from tensorkiln.distributed.serving import deployment, listener, offloading, routes
 
-    model = shipment.Model(engine_path, device=device, plugins=plugins, batch_size=batch_size)
+    model = shipment.Model(engine_path, device=device, plugins=plugins, batch_size=batch_size, vouched=independent_rows)
+    if model.signature.lacks_proof:
+        log.info("%s", signature.UNPROVED)
     name = Path(engine_path).stem
-    with contextlib.suppress(KeyboardInterrupt), listener.listen(host, port) as bound, cluster.connected(address):
+    with (
+        contextlib.suppress(KeyboardInterrupt),
+        listener.listen(host, port) as bound,
+        contextlib.closing(offloading.Offloader()) as offloader,
+        cluster.connected(address),
+    ):
         endpoint = cluster.host_and_port(*bound.getsockname()[:2])
         shipped = model.ship(workers, threads)
         log.info("Starting %s", shipped.placement)
         # Named for the port, so that it replaces what a killed server on that port left behind, and nothing else.
         application = re.sub(r"\W", "-", f"tensorkiln-{socket.gethostname()}-{endpoint}")
         with deployment.deployed(application, shipped) as backend:
-            served = routes.Routes(name, model.signature, backend, routes.Limits(max_request_size, max_queue))
+            served = routes.Routes(
+                name, model.signature, backend, routes.Limits(max_request_size, max_queue), offloader
+            )
             echo(f"Serving {name} at http://{endpoint}")
-            with contextlib.closing(served):
-                listener.http_server(served.application()).run([bound])
+            listener.http_server(served.application()).run([bound])

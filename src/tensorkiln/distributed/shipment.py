@@ -39,14 +39,16 @@ class Shipment:
 class Model:
     """Read and checked before Ray starts. This machine need not be able to run it."""
 
-    def __init__(self, path: str, *, device: str | None, plugins: Sequence[str], batch_size: int | None) -> None:
+    def __init__(
+        self, path: str, *, device: str | None, plugins: Sequence[str], batch_size: int | None, vouched: bool
+    ) -> None:
         self.path = path
         engine = load(path, lazy=True)
         self._devices = usable_devices(engine.devices, device)
         if (needed := engine.inspect()["plugins"]) and not plugins:
             raise PluginError(f"This engine needs the plugins {', '.join(needed)}. Name their file with --plugins.")
         self._plugins = {each: Path(each).read_bytes() for each in plugins}
-        self.signature = Signature(engine, batch_size)
+        self.signature = Signature(engine, batch_size, vouched=vouched)
 
     def digest(self) -> str:
         with Path(self.path).open("rb") as stream:

@@ -159,7 +159,7 @@ def _fold_sizes(value: Value) -> Value | None:
     match value.primitive:
         case primitives.Elementwise(function):
             columns = zip(*(np.broadcast_to(array, shape).flat for array in numbers), strict=True)
-            results = [_apply(function, value.dtype, [pool[number] for number in row]) for row in columns]
+            results = [apply_to_sizes(function, value.dtype, [pool[number] for number in row]) for row in columns]
         case primitives.Reduce(function, axes) if pool:
             last = range(-len(axes), 0)
             rows = np.moveaxis(numbers[0], axes, last).reshape(math.prod(shape), -1)
@@ -205,11 +205,11 @@ def _sum_of_terms(size: Size) -> int:
 def _reduce(function: Function, dtype: DType, row: Sequence[_Ratio]) -> _Ratio | None:
     result: _Ratio | None = row[0]
     for ratio in row[1:]:
-        result = result and _apply(function, dtype, [result, ratio])
+        result = result and apply_to_sizes(function, dtype, [result, ratio])
     return result
 
 
-def _apply(function: Function, dtype: DType, operands: Sequence[_Ratio]) -> _Ratio | None:
+def apply_to_sizes(function: Function, dtype: DType, operands: Sequence[_Ratio]) -> _Ratio | None:
     below = math.lcm(*(denominator for _, denominator in operands))
     above = [numerator * (below // denominator) for numerator, denominator in operands]
     first, last = above[0], above[-1]

@@ -11,6 +11,7 @@ from tensorkiln.backends.base import BACKWARDS, WAITS, Backend, Binary, Invocati
 from tensorkiln.dtypes import Array
 from tensorkiln.ir import sizes, steps
 from tensorkiln.ir.graph import Guard, ModelGraph
+from tensorkiln.ir.row_independence import keeps_rows_independent
 from tensorkiln.ir.steps import Buffer, Call, Routine
 from tensorkiln.plan import memory, schema
 from tensorkiln.plan.schema import Argument, Entry, Program, Region, ShapeRange, SizeNode
@@ -179,6 +180,7 @@ class _Assembly:
             arena_bytes=self._arena_bytes,
             peak_live_bytes=memory.peak_live_bytes(list(self._blocks.values())),
             notes=tuple(notes),
+            independent_rows=keeps_rows_independent(graph),
             arena_notes=tuple(self._arena_notes()) if kernels else (),
         )
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import logging
 import pickle
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import pyarrow as pa
@@ -16,16 +15,7 @@ from tensorkiln import Error, InputError
 from tensorkiln.distributed.batch.results import Writer
 from tensorkiln.distributed.batch.sources import Part
 from tensorkiln.distributed.batch.worker import Worker
-from tensorkiln.distributed.runner import ROWS_INTERACT
 from tensorkiln.distributed.shipment import Shipment
-
-log = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class _Report:
-    error: Error | None = None
-    rows_interact: bool = False
 
 
 class _Actor:
@@ -38,14 +28,14 @@ class _Actor:
     def __call__(self, batch: Mapping[str, Any]) -> dict[str, list[bytes]]:
         return {"report": [pickle.dumps(self._run(pickle.loads(part))) for part in batch["part"]]}
 
-    def _run(self, part: Part) -> _Report:
+    def _run(self, part: Part) -> Error | None:
         try:
             with self._writer.attempt(part):
                 self._worker = self._worker or Worker(self._shipment.unpack(), self._shipment.signature, self._kept)
                 self._writer.write(part, self._worker.run(part))
         except Error as error:
-            return _Report(error)
-        return _Report(rows_interact=self._worker.runner.rows_interact)
+            return error
+        return None
 
 
 def run_parts(parts: Sequence[Part], shipment: Shipment, kept: pa.Schema, writer: Writer) -> Iterator[Error | None]:
@@ -58,16 +48,12 @@ def run_parts(parts: Sequence[Part], shipment: Shipment, kept: pa.Schema, writer
     pool = ray.data.ActorPoolStrategy(size=min(shipment.placement.count, len(parts)), max_tasks_in_flight_per_actor=2)
     todo = ray.data.from_items([{"part": pickle.dumps(part)} for part in parts], override_num_blocks=len(parts))
     done = todo.map_batches(_Actor, fn_constructor_args=(shipment, kept, writer), compute=pool, **options)
-    warned = False
     try:
         for batch in done.iter_batches(batch_size=None, prefetch_batches=0):
-            for report in map(pickle.loads, batch["report"]):
-                if report.error is not None and not isinstance(report.error, InputError):
-                    raise report.error
-                if report.rows_interact and not warned:
-                    log.warning("%s", ROWS_INTERACT)
-                    warned = True
-                yield report.error
+            for fault in map(pickle.loads, batch["report"]):
+                if fault is not None and not isinstance(fault, InputError):
+                    raise fault
+                yield fault
     except ray.exceptions.RayError as error:
         raise Error(
             f"Ray gave up on a worker: {str(error).strip().splitlines()[-1]}\n"

@@ -19,7 +19,7 @@ import pyarrow.parquet as pq
 from tensorkiln import InputError, TensorInfo, files
 from tensorkiln.distributed.batch import implicit
 from tensorkiln.distributed.batch.columns import holds_numbers
-from tensorkiln.distributed.signature import Signature
+from tensorkiln.distributed.signature import UNPROVED, Signature
 from tensorkiln.dtypes import Array, DType
 
 log = logging.getLogger(__name__)
@@ -77,6 +77,8 @@ def open_array(path: Path, info: TensorInfo) -> Array:
 def survey(location: str, signature: Signature) -> tuple[list[Source], pa.Schema]:
     """The files, and their columns that are not inputs. Raises InputError if any file can't be used at all."""
     if not signature.inputs or not all(map(signature.takes_single_rows, signature.inputs)):
+        if signature.lacks_proof:
+            raise InputError(f"{UNPROVED} Or build it for batches of 1, as it can't run a row alone.")
         shapes = ", ".join(f"{info.name!r} {list(info.shape)}" for info in signature.inputs) or "none"
         raise InputError(f"Every input needs a first axis for the rows, but this engine's are {shapes}. Rebuild it so.")
     root = Path(location).absolute()

@@ -15,14 +15,14 @@ from tensorkiln.dtypes import DType
 
 class Worker:
     def __init__(self, runner: Runner, signature: Signature, kept: pa.Schema) -> None:
-        self.runner = runner
+        self._runner = runner
         self._signature, self._kept = signature, kept
         self._reader = Reader(signature.inputs)
 
     def run(self, part: Part) -> pa.Table:
         """A bad row keeps its place, with null outputs. Raises InputError if the file can't be read."""
         rows, table = self._reader.read(part)
-        ran = iter(self.runner.run([row for row in rows if not isinstance(row, Error)]))
+        ran = iter(self._runner.run([row for row in rows if not isinstance(row, Error)]))
         answers = [row if isinstance(row, Error) else next(ran) for row in rows]
         columns = {field.name: _kept_column(table, field, part) for field in self._kept}
         for info in self._signature.outputs:

@@ -20,7 +20,7 @@ from ray.serve.exceptions import RayServeException
 
 from tensorkiln import DeviceError, Error
 from tensorkiln.distributed.cluster import confine_replica
-from tensorkiln.distributed.runner import ROWS_INTERACT, Answer
+from tensorkiln.distributed.runner import Answer
 from tensorkiln.distributed.shipment import Shipment
 from tensorkiln.distributed.signature import Tensors
 
@@ -37,13 +37,12 @@ class Replica:
         self._runner = shipment.unpack()
         self._failure: DeviceError | None = None
 
-    async def run(self, requests: Sequence[Tensors]) -> tuple[list[Answer], bool]:
+    async def run(self, requests: Sequence[Tensors]) -> list[Answer]:
         try:
-            answers = await asyncio.wrap_future(self._thread.submit(self._runner.run, requests))
+            return await asyncio.wrap_future(self._thread.submit(self._runner.run, requests))
         except DeviceError as error:
             self._failure = error
             raise
-        return answers, self._runner.rows_interact
 
     async def check_health(self) -> None:
         """A GPU's faults last as long as the process, so Serve is to replace it."""
@@ -55,18 +54,13 @@ class Replicas:
     def __init__(self, name: str, handle: Any, count: int) -> None:
         self._name, self._handle = name, handle
         self.slots = count * _BATCHES_PER_REPLICA
-        self._warned = False
 
     async def send(self, requests: Sequence[Tensors]) -> Sequence[Answer]:
         try:
-            reply: tuple[list[Answer], bool] = await self._handle.run.remote(requests)
+            answers: list[Answer] = await self._handle.run.remote(requests)
         except (ray.exceptions.RayError, RayServeException) as error:
             log.warning("A replica failed: %s", _cause(error))
             raise Error(f"A replica failed: {_cause(error)}") from None
-        answers, rows_interact = reply
-        if rows_interact and not self._warned:
-            log.warning("%s", ROWS_INTERACT)
-            self._warned = True
         return answers
 
     async def count_running(self) -> int:

@@ -16,7 +16,10 @@ _STALL_S = 10
 
 
 class _Connection(H11Protocol):
-    """Uvicorn would wait for ever for a request's headers to arrive, and for a response to be read."""
+    """Uvicorn would wait for ever for a request's headers to arrive, and for a response to be read.
+
+    Its other parser, httptools, has no limit on the size of headers.
+    """
 
     _watchdog: asyncio.TimerHandle | None = None
 

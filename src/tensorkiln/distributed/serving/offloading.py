@@ -22,25 +22,31 @@ _MOST_WORKERS = 4
 
 class Offloader:
     def __init__(self) -> None:
-        self._pool: ProcessPoolExecutor | None = None
+        self._pool = _start_pool()
 
     async def run(self, json_bytes: int, work: Callable[[], T]) -> T:
         """`work` reads or writes about that much JSON, and can be pickled. Raises Error if it kills workers."""
         if json_bytes <= _INLINE_JSON_BYTES:
             return work()
         for _ in range(2):  # One death breaks the pool for every request in it.
-            pool = self._pool = self._pool or ProcessPoolExecutor(
-                min(_MOST_WORKERS, os.cpu_count() or 1), multiprocessing.get_context("spawn"), _follow_parent
-            )
+            pool = self._pool
             try:
                 return await asyncio.wrap_future(pool.submit(work))
             except BrokenExecutor:
-                self._pool = None if self._pool is pool else self._pool
+                self._pool = _start_pool() if self._pool is pool else self._pool
         raise Error("The process that handles large JSON died twice, perhaps out of memory. Use binary tensors.")
 
     def close(self) -> None:
-        if self._pool is not None:
-            self._pool.shutdown(cancel_futures=True)
+        self._pool.shutdown(cancel_futures=True)
+
+
+def _start_pool() -> ProcessPoolExecutor:
+    """With all its workers, as starting one for a request would hold up the event loop."""
+    count = min(_MOST_WORKERS, os.cpu_count() or 1)
+    pool = ProcessPoolExecutor(count, multiprocessing.get_context("spawn"), _follow_parent)
+    for _ in range(count):
+        pool.submit(int)
+    return pool
 
 
 def _follow_parent() -> None:

@@ -153,7 +153,8 @@ def _from_json(data: Any, info: TensorInfo) -> Array:
         if kinds <= {int, bool} and DType(info.dtype).is_integer:
             return objects.astype(info.dtype)
         if kinds <= {int, bool, float}:
-            return converted(objects.astype(np.float64), info)
+            array = converted(objects.astype(np.float64), info)
+            return objects.astype(info.dtype) if DType(info.dtype).is_integer else array
     except (OverflowError, ValueError):
         pass
     raise InputError(f"The data of input {info.name!r} must be a list of numbers that {datatype(info.dtype)} holds.")

@@ -43,16 +43,15 @@ class Limits:
 
 
 class Routes:
-    def __init__(self, model: str, signature: Signature, backend: Backend, limits: Limits) -> None:
+    def __init__(
+        self, model: str, signature: Signature, backend: Backend, limits: Limits, offloader: Offloader
+    ) -> None:
         self._model, self._signature, self._backend, self._limits = model, signature, backend, limits
         self._batcher = Batcher(signature, self._send, backend.slots)
         self._metrics = Metrics()
         self._uploads = Uploads(limits.request_bytes, limits.request_bytes * limits.queue)
-        self._offloader = Offloader()
+        self._offloader = offloader
         self._queued = 0
-
-    def close(self) -> None:
-        self._offloader.close()
 
     def application(self) -> Starlette:
         routes = [

@@ -9,6 +9,8 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 
 _BODY_TIMEOUT_S = 60
+_INLINE_COPY_BYTES = 1 << 20
+"""A larger join releases the GIL, and its page faults would hold up the event loop."""
 
 
 class Uploads:
@@ -37,7 +39,7 @@ class Uploads:
             ) from None
         finally:
             self._release(deadline)
-        return b"".join(chunks)
+        return await asyncio.to_thread(b"".join, chunks) if size_bytes > _INLINE_COPY_BYTES else b"".join(chunks)
 
     def check_size(self, size_bytes: int) -> None:
         if size_bytes > self._request_bytes:

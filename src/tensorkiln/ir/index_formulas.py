@@ -1,0 +1,113 @@
+"""The elements of integer tensors as index expressions, for gathers whose indices are computed from `arange(batch)`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from tensorkiln.ir import primitives, sizes
+from tensorkiln.ir.fold import apply_to_sizes
+from tensorkiln.ir.functions import Function
+from tensorkiln.ir.graph import Value, binding
+from tensorkiln.ir.ops.views import broadcast_index, replaced
+from tensorkiln.ir.sizes import Axis, Shape, Size
+
+_DEEPEST = 32
+_LONGEST_FORMULA = 2000
+
+
+@dataclass(frozen=True)
+class Formula:
+    size: Size | None
+    """None if nothing is known of the element."""
+    reads: frozenset[tuple[Value, Shape]] = frozenset()
+    """The elements that it has a variable for, as only their range is known."""
+
+
+class Formulas:
+    def __init__(self, row: Axis, constant: Callable[[Value, Shape], Size | None]) -> None:
+        """`constant` may know a formula for a constant's element whose index depends on `row`."""
+        self._row, self._constant = row, constant
+        self._found: dict[tuple[Value, Shape], Formula] = {}
+
+    def of(self, value: Value, index: Shape, depth: int = 0) -> Formula:
+        if (value, index) not in self._found:
+            found = Formula(None)
+            if not value.dtype.is_float and 0 not in value.shape and depth < _DEEPEST:
+                found = self._exact(value, index, depth + 1)
+                found = self._ranged(value, index) if found.size is None else found
+            self._found[value, index] = found
+        return self._found[value, index]
+
+    def _exact(self, value: Value, index: Shape, depth: int) -> Formula:
+        match value.primitive:
+            case primitives.Constant(array) if all(isinstance(position, int) for position in index):
+                return Formula(int(array[tuple(map(sizes.low, index))]))
+            case primitives.Constant() if any(self._row in sizes.variables(position) for position in index):
+                return Formula(self._constant(value, index))
+            case primitives.SizeTensor(elements, 1) if isinstance(
+                place := sizes.flatten_index(index, value.shape), int
+            ):
+                return Formula(elements[place])
+            case primitives.Iota(size):
+                return Formula(sizes.substitute(size, binding(value.axes, index)))
+            case primitives.Reindex(positions, conditions=(), lookups=()):
+                moved = tuple(sizes.substitute(position, binding(value.axes, index)) for position in positions)
+                return self.of(value.operands[0], moved, depth)
+            case primitives.Concat() if part := part_at(value, index):
+                return self.of(*part, depth)
+            case primitives.Elementwise(function):
+                parts = [self.of(operand, broadcast_index(operand.shape, index), depth) for operand in value.operands]
+                ratios = [(part.size, 1) for part in parts if part.size is not None]
+                if len(ratios) == len(parts) and (found := apply_to_sizes(function, value.dtype, ratios)):
+                    fits = value.dtype.lowest <= sizes.low(found[0]) and sizes.high(found[0]) <= value.dtype.highest
+                    if fits and len(sizes.fingerprint(found[0])) <= _LONGEST_FORMULA:
+                        return Formula(found[0], frozenset().union(*(part.reads for part in parts)))
+        return Formula(None)
+
+    def _ranged(self, value: Value, index: Shape) -> Formula:
+        if (limit := _limit(value, 0)) is None:
+            return Formula(None)
+        return Formula(Axis(f"element{len(self._found)}", limit), frozenset({(value, index)}))
+
+
+def part_at(value: Value, index: Shape) -> tuple[Value, Shape] | None:
+    """If it is a concatenation and the index stays inside one of its parts, that part and the index there."""
+    if isinstance(value.primitive, primitives.Concat):
+        axis = value.primitive.axis
+        position = index[axis]
+        for part in value.operands:
+            if sizes.is_within(position, part.shape[axis]):
+                return part, replaced(index, axis, position)
+            position -= part.shape[axis]
+    return None
+
+
+def _limit(value: Value, depth: int) -> Size | None:
+    """A size that every element is below, if none is negative. For an ArgMax, it is the extent of its axis."""
+    if value.dtype.is_float or depth > _DEEPEST // 4:
+        return None
+    sources = value.operands
+    match value.primitive:
+        case primitives.Constant(array) if array.size and np.min(array) >= 0:
+            return int(np.max(array)) + 1
+        case primitives.SizeTensor((element,), 1) if sizes.is_nonnegative(element):
+            return element + 1
+        case primitives.Iota(Axis(extent=extent)):
+            return extent
+        case primitives.Elementwise(Function.WHERE):
+            sources = sources[1:]
+        case primitives.Elementwise(Function.CAST) | primitives.Reindex(conditions=(), lookups=()):
+            pass
+        case primitives.Reduce(Function.MINIMUM | Function.MAXIMUM) if sizes.low(sizes.product(sources[0].shape)) > 0:
+            pass
+        case _:
+            return None
+    limit: Size = 1
+    for source in sources:
+        if (own := _limit(source, depth + 1)) is None:
+            return None
+        limit = sizes.maximum(limit, own)
+    return limit if sizes.high(limit) - 1 <= value.dtype.highest else None
