@@ -11,6 +11,7 @@ from tensorkiln.backends.base import BACKWARDS, WAITS, Backend, Binary, Invocati
 from tensorkiln.dtypes import Array
 from tensorkiln.ir import sizes, steps
 from tensorkiln.ir.graph import Guard, ModelGraph
+from tensorkiln.ir.row_independence import keeps_rows_independent
 from tensorkiln.ir.steps import Buffer, Call, Routine
 from tensorkiln.plan import memory, schema
 from tensorkiln.plan.schema import Argument, Entry, Program, Region, ShapeRange, SizeNode
@@ -186,6 +187,7 @@ class _Assembly:
             errors=tuple(self._errors),
             independent_rows=False,
             notes=tuple(notes),
+            independent_rows=keeps_rows_independent(graph),
             arena_notes=tuple(self._arena_notes()) if kernels else (),
         )
 

@@ -15,14 +15,14 @@ from tensorkiln.dtypes import DType
 
 class Worker:
     def __init__(self, runner: Runner, signature: Signature, kept: pa.Schema) -> None:
-        self.runner = runner
+        self._runner = runner
         self._signature, self._kept = signature, kept
         self._reader = Reader(signature.inputs)
 
     def run(self, part: Part) -> pa.Table:
         """A bad row keeps its place, with null outputs. Raises InputError if the file can't be read."""
         rows, table = self._reader.read(part)
-        ran = iter(self.runner.run([row for row in rows if not isinstance(row, Error)]))
+        ran = iter(self._runner.run([row for row in rows if not isinstance(row, Error)]))
         answers = [row if isinstance(row, Error) else next(ran) for row in rows]
         columns = {field.name: _kept_column(table, field, part) for field in self._kept}
         for info in self._signature.outputs:
@@ -36,9 +36,9 @@ class Worker:
         return pa.table(columns)
 
 
-def _kept_column(table: pa.Table | None, field: pa.Field, part: Part) -> pa.Array | pa.ChunkedArray:
+def _kept_column(table: pa.Table, field: pa.Field, part: Part) -> pa.Array | pa.ChunkedArray:
     """In the type that all the files share. An id that it rounded would name another row."""
-    if table is None or field.name not in table.column_names:
+    if field.name not in table.column_names:
         return pa.nulls(part.stop - part.start, field.type)
     try:
         return table[field.name].cast(field.type)
