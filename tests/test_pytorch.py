@@ -1,9 +1,10 @@
 """Building from PyTorch modules, and running under torch.compile."""
 
 import concurrent.futures
-import functools
+import ctypes
 import gc
 import logging
+import os
 import re
 import runpy
 import subprocess
@@ -18,19 +19,10 @@ import tensorkiln as tk
 
 torch = pytest.importorskip("torch")
 pytest.importorskip("onnxscript")
+compiling = pytest.importorskip("tensorkiln.pytorch.compiling")
 
 ROOT = Path(__file__).parents[1]
 nn = torch.nn
-
-
-@pytest.fixture(scope="module", autouse=True)
-def one_onnx_registry():
-    """torch takes most of a second to make the same table for each export."""
-    from torch.onnx._internal.exporter._registration import ONNXRegistry
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(ONNXRegistry, "from_torchlib", staticmethod(functools.cache(ONNXRegistry.from_torchlib)))
-        yield
 
 
 @pytest.fixture(autouse=True)
@@ -38,6 +30,7 @@ def inference(caplog, lasting_compilers):
     caplog.set_level(logging.INFO, "tensorkiln")
     torch.manual_seed(0)
     torch.compiler.reset()
+    compiling._warn_once.cache_clear()
     with torch.no_grad():
         yield
 
@@ -265,13 +258,13 @@ def test_modules_that_share_a_graph_keep_their_own_weights(compiled, said):
     assert storage() is None
 
 
-@pytest.mark.parametrize("kind", ["plain", "inference", "numpy", "shared"])
+@pytest.mark.parametrize("kind", ["plain", "inference"])
 def test_every_watch_sees_a_write(kind):
     from tensorkiln.pytorch import weights
 
     with torch.inference_mode(kind == "inference"):
-        tensor = torch.from_numpy(np.ones(5000, np.float32)) if kind == "numpy" else torch.ones(5000)
-        tensors = [(tensor.share_memory_() if kind == "shared" else tensor)[8:]]
+        tensor = torch.ones(5000)
+        tensors = [tensor[8:]]
         address, watches = tensors[0].data_ptr(), [weights.Watch(lambda: None) for _ in range(2)]
         for _ in range(2):
             for watch in watches:
@@ -281,6 +274,114 @@ def test_every_watch_sees_a_write(kind):
                 assert weights.address(tensors[0]) == weights._address_by_storage(tensors[0]) == address
                 assert watch.is_current(tensors)
             tensor.data.mul_(1.1)
+
+
+def lend(kind, weight, folder):
+    """Gives a function that changes one element, by a way that torch can't see."""
+    if kind == "mapped":
+        torch.save(weight.data, folder / "weight")
+        weight.data = torch.load(folder / "weight", mmap=True)
+    elif kind == "borrowed":
+        weight.data = torch.from_numpy(weight.detach().numpy().copy())
+    elif kind == "shared":
+        weight.share_memory_()
+    if kind in ("numpy", "dlpack"):
+        array = weight.detach().numpy() if kind == "numpy" else np.from_dlpack(weight.detach())
+        assert array.ctypes.data == weight.data_ptr()
+    else:
+        array = None
+    element = ctypes.c_float.from_address(weight.data_ptr() + 4 * 1234)
+    return lambda holding=array: setattr(element, "value", element.value + 1)
+
+
+@pytest.mark.parametrize("kind", ["numpy", "dlpack", "borrowed", "mapped", "shared"])
+def test_weights_in_memory_that_is_not_torchs_alone_are_inputs(kind, compiled, said, tmp_path):
+    module, x = nn.Linear(50, 50), torch.ones(1, 50)
+    fast, change = compiled(module), lend(kind, module.weight, tmp_path)
+    for _ in range(3):
+        close(fast(x), module(x))
+        change()
+    built, _, (warning,) = said()
+    assert built == 1
+    assert re.search("weight' are inputs.*clone", warning)
+
+
+def test_a_weight_that_is_lent_later_becomes_an_input(compiled, said, tmp_path):
+    module, x = nn.Linear(50, 50), torch.ones(1, 50)
+    fast = compiled(module)
+    fast(x)
+    change = lend("numpy", module.weight, tmp_path)
+    for _ in range(2):
+        close(fast(x), module(x))
+        change()
+    assert said()[0] == 2
+
+
+def test_weights_that_only_torch_holds_stay_frozen():
+    from tensorkiln.pytorch import weights
+
+    module = nn.BatchNorm1d(4)
+    module.running_mean.numpy().mean()
+    held = module.weight.detach(), module.bias[1:], module.running_var[1:], module.running_var.detach()
+    assert weights.unwatchable([*module.parameters(), *module.buffers(), held[2]]) == {}
+
+
+def test_the_cache_is_private_and_keeps_what_was_used_last(compiled, said, tmp_path):
+    folder, x = tmp_path / "engines-1", torch.ones(1, 128)
+    folder.mkdir()
+    folder.chmod(0o755)
+    modules = [nn.Linear(128, 128) for _ in range(3)]
+
+    def check(module, limit_bytes):
+        torch.compiler.reset()
+        close(compiled(module, cache_limit=limit_bytes)(x), module(x))
+        assert sum(path.stat().st_size for path in folder.iterdir()) <= limit_bytes
+        return said()[:2]
+
+    check(modules[0], 1 << 30)
+    (entry,) = folder.iterdir()
+    assert [path.stat().st_mode & 0o777 for path in (folder, entry)] == [0o700, 0o600]
+    room_for_two = entry.stat().st_size * 5 // 2
+    counts = [check(modules[at], room_for_two) for at in (1, 0, 2, 0, 1)]
+    assert counts == [(2, 0), (2, 1), (3, 1), (3, 2), (4, 2)]
+    assert check(modules[2], 0) == (5, 2)
+
+
+def test_another_users_cache_is_not_used(compiled, said, monkeypatch):
+    module, x = nn.Linear(4, 4), torch.ones(1, 4)
+    compiled(module)(x)
+    torch.compiler.reset()
+    monkeypatch.setattr(os, "geteuid", lambda: os.getuid() + 1)
+    close(compiled(module)(x), module(x))
+    built, loaded, (warning,) = said()
+    assert (built, loaded) == (2, 0)
+    assert "Another user owns it" in warning
+
+
+@pytest.fixture
+def tf32_switches():
+    yield
+    torch.backends.cudnn.allow_tf32, torch.backends.cuda.matmul.fp32_precision = True, "none"
+
+
+def test_tf32_follows_each_of_torchs_switches(compiled, monkeypatch, tf32_switches):
+    from tensorkiln.pytorch import engines
+
+    module, x = nn.Sequential(nn.Conv1d(2, 2, 1), nn.Linear(3, 3)), torch.ones(1, 2, 3)
+    for option, is_open in ((None, True), (True, False), (False, False)):
+        assert (engines.Store({"tf32": option}).switches(torch.device("cuda")) is not None) == is_open
+    # The CPU has no TF32, but its builds take the same options.
+    monkeypatch.setattr(engines.Store, "switches", lambda *_: engines.Switches.now())
+    fast, asked = compiled(module), []
+    monkeypatch.setattr(tk, "build", lambda model, build=tk.build, **how: asked.append(how) or build(model, **how))
+    for conv, matmul in (("tf32", "ieee"), ("ieee", "ieee"), ("ieee", "tf32"), ("tf32", "tf32")):
+        torch.backends.cudnn.conv.fp32_precision, torch.backends.cuda.matmul.fp32_precision = conv, matmul
+        close(fast(x), module(x))
+        assert torch.backends.cudnn.conv.fp32_precision == conv
+    found = [
+        (how["tf32"], [name.split("_")[1] for name in how["layer_precisions"]]) for how in asked if "shapes" in how
+    ]
+    assert found == [(True, ["MatMul"]), (False, []), (True, ["conv1d"]), (True, [])]
 
 
 @pytest.mark.parametrize(
@@ -324,6 +425,7 @@ def test_training_runs_in_torch(compiled, said):
         ({"optimization_level": 9}, "from 0 to 5"),
         ({"tactic_sources": "-none"}, "'none'"),
         ({"workspace": "1M"}, "number of bytes"),
+        ({"cache_limit": -1}, "number of bytes"),
     ],
 )
 def test_wrong_options_are_errors(options, message, compiled):

@@ -19,7 +19,8 @@ from tensorkiln.pytorch.assumptions import Assumptions
 from tensorkiln.pytorch.engines import Ranges, Store
 from tensorkiln.pytorch.graphs import Graph
 from tensorkiln.pytorch.running import Contexts, Run
-from tensorkiln.pytorch.weights import Watch, locations
+from tensorkiln.pytorch.tf32 import Switches
+from tensorkiln.pytorch.weights import Watch, locations, unwatchable
 
 log = logging.getLogger(__name__)
 
@@ -55,6 +56,7 @@ class _Built:
     contexts: Contexts
     ranges: Ranges
     assumptions: Assumptions
+    switches: Switches | None
 
     def takes(self, shapes: Sequence[Sequence[int]]) -> bool:
         return all(
@@ -86,12 +88,13 @@ class _Compiled:
     def __init__(self, module: torch.fx.GraphModule, graph: Graph, store: Store) -> None:
         self._module, self._graph, self._store = module, graph, store
         self._changes: collections.Counter[int] = collections.Counter()
+        self._unfrozen: set[int] = set()
         self._is_refused = False
         self._divide()
 
     def _divide(self) -> None:
-        """A weight that keeps changing becomes an input, or every call might be a build."""
-        weights = [at for at in self._graph.weights if self._changes[at] <= _MOST_CHANGES]
+        """Between the weights that engines hold, and their inputs."""
+        weights = [at for at in self._graph.weights if at not in self._unfrozen]
         instances: dict[tuple[int, ...], _Instance] = {}
         self._division = weights, [at for at in self._graph.tensors if at not in weights], instances
 
@@ -108,7 +111,8 @@ class _Compiled:
         return self._module.forward(*args) if run is None else run(args)
 
     def _signature(self, args: Sequence[Any], inputs: Sequence[int]) -> object:
-        return (*((args[at].shape, args[at].stride()) for at in inputs), *(args[at] for at in self._graph.sizes))
+        layouts = ((args[at].shape, args[at].stride()) for at in inputs)
+        return (*layouts, *(args[at] for at in self._graph.sizes), self._store.switches(self._graph.device))
 
     def _prepare(self, args: Sequence[Any]) -> Run | None:
         instance = self._instance(args)
@@ -150,21 +154,31 @@ class _Compiled:
         # Other threads must not find the old engines once the watch is current again.
         engines, runs = instance.engines, instance.runs
         instance.forget()
+        if unseen := unwatchable(weights):
+            place, reason = next(iter(unseen.items()))
+            cause = f"Weights such as {self._graph.names[places[place]]!r} are inputs, as {reason}."
+            return self._unfreeze([places[place] for place in unseen], cause, args)
         instance.watch.update(weights)
         changed = [at for at, old, new in zip(places, before or (), instance.watch.digests, strict=False) if old != new]
         if not changed:
             instance.engines, instance.runs = engines, runs
         self._changes.update(changed)
-        if restless := [self._graph.names[at] for at in changed if self._changes[at] > _MOST_CHANGES]:
-            _warn(self._module, "may be slower", f"Weights such as {restless[0]!r} keep changing, and are now inputs.")
-            self._divide()
-            return self._instance(args)
+        # Or every call might be a build.
+        if restless := [at for at in changed if self._changes[at] > _MOST_CHANGES]:
+            cause = f"Weights such as {self._graph.names[restless[0]]!r} keep changing, and are now inputs."
+            return self._unfreeze(restless, cause, args)
         return instance
 
+    def _unfreeze(self, places: Sequence[int], cause: str, args: Sequence[Any]) -> _Instance:
+        _warn(self._module, "may be slower", cause)
+        self._unfrozen.update(places)
+        self._divide()
+        return self._instance(args)
+
     def _engine(self, instance: _Instance, args: Sequence[Any], inputs: Sequence[int]) -> Contexts | None:
-        graph = self._graph
+        graph, switches = self._graph, self._store.switches(self._graph.device)
         for built in instance.engines:
-            if built.takes([args[at].shape for at in inputs]):
+            if built.switches == switches and built.takes([args[at].shape for at in inputs]):
                 return built.contexts
         if self._is_refused:
             return None
@@ -176,7 +190,7 @@ class _Compiled:
         program = graph.trace(args, inputs)
         engine, assumptions = self._store.engine(program, instance.watch.digests, shapes, outputs, graph.device)
         contexts = Contexts(engine)
-        instance.engines.append(_Built(contexts, shapes, assumptions))
+        instance.engines.append(_Built(contexts, shapes, assumptions, switches))
         return contexts
 
 

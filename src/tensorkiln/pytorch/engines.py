@@ -15,8 +15,10 @@ from torch.export import ExportedProgram
 
 import tensorkiln as tk
 from tensorkiln import files
-from tensorkiln.pytorch import exporting, weights
+from tensorkiln.pytorch import exporting, modules, weights
 from tensorkiln.pytorch.assumptions import Assumptions
+from tensorkiln.pytorch.cache import DEFAULT_LIMIT_BYTES, EngineCache
+from tensorkiln.pytorch.tf32 import Switches
 
 log = logging.getLogger(__name__)
 
@@ -25,7 +27,7 @@ Ranges: TypeAlias = Mapping[str, Sequence[Sequence[int]]]
 
 _SHAPING = ("precision", "tf32", "workspace", "optimization_level", "tactic_sources")
 """The options that change an engine."""
-_OPTIONS = (*_SHAPING, "cache_dir", "progress")
+_OPTIONS = (*_SHAPING, "cache_dir", "cache_limit", "progress")
 
 
 class Store:
@@ -42,12 +44,21 @@ class Store:
                 f"{precision} needs calibration data, which torch.compile can't pass on. "
                 "Use tensorkiln.build(module, example_inputs=..., calibration=...)."
             )
+        self._options = dict(options)
+        if self._options.get("tf32") is None:
+            self._options.pop("tf32", None)
+        limit_bytes = self._options.pop("cache_limit", DEFAULT_LIMIT_BYTES)
+        if not isinstance(limit_bytes, int) or limit_bytes < 0:
+            raise tk.BuildError(f"cache_limit must be a number of bytes, not {limit_bytes!r}.")
         # A build that fails later only leaves its graph to torch. It checks its options before it reads the model.
         with contextlib.suppress(tk.ModelError):
-            tk.build(b"", **options)
-        self._options = dict(options)
+            tk.build(b"", **self._options)
         self._flags = [(name, options[name]) for name in _SHAPING if name in options]
-        self._folder = Path(options.get("cache_dir") or files.cache_folder(), "engines-1")
+        self._cache = EngineCache(Path(options.get("cache_dir") or files.cache_folder(), "engines-1"), limit_bytes)
+
+    def switches(self, device: torch.device) -> Switches | None:
+        """torch's own for TF32, where they decide."""
+        return Switches.now() if device.type == "cuda" and "tf32" not in self._options else None
 
     def engine(
         self,
@@ -59,51 +70,45 @@ class Store:
     ) -> tuple[tk.Engine, Assumptions]:
         """`digests` are those of the program's weights, and `shapes` has all its inputs in order."""
         name = "cpu" if device.type == "cpu" else str(device)
-        path = self._folder / self._key(program, digests, shapes, name)
+        switches = self.switches(device)
+        key = self._key(program, digests, shapes, name, switches)
         inputs = {
             port: [axis for axis, size in enumerate(least) if size != most[axis]]
             for port, (least, _, most) in shapes.items()
         }
         # What an operator from elsewhere does can change without its name changing.
         is_known = all(str(node.target).startswith(("aten.", "prims.")) for node in exporting.operator_nodes(program))
-        engine = _cached(path, name) if is_known else None
+        engine = self._cache.load(key, name) if is_known else None
         if engine is not None:
-            log.info("Loaded the engine %s", path)
+            log.info("Loaded the engine %s", key)
             # Only converting shows what is assumed about dynamic sizes.
             if not any(inputs.values()):
                 return engine, Assumptions(program)
         with exporting.onnx_file(program, inputs, outputs) as (model, converted):
-            return engine or self._build(model, shapes, name, path), Assumptions(converted)
+            return engine or self._build(model, shapes, name, switches, key), Assumptions(converted)
 
-    def _build(self, model: Path, shapes: Ranges, device: str, path: Path) -> tk.Engine:
-        engine = tk.build(model, device=device, shapes=shapes, **self._options)
+    def _build(self, model: Path, shapes: Ranges, device: str, switches: Switches | None, key: str) -> tk.Engine:
+        options = self._options
+        if switches is not None:
+            options = options | switches.options(modules.file_op_types(model), options.get("precision", "fp32"))
+        engine = tk.build(model, device=device, shapes=shapes, **options)
         log.info("Built an engine for %s", shapes)
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            engine.save(path)
-        except (OSError, tk.EngineError) as error:
-            log.warning("The engine will be built again next time, as it can't be cached: %s", error)
-            return engine
-        return _cached(path, device) or engine
+        return self._cache.keep(key, engine, device)
 
-    def _key(self, program: ExportedProgram, digests: Iterable[bytes], shapes: Ranges, device: str) -> str:
-        modules = [module for module in program.graph_module.modules() if isinstance(module, torch.fx.GraphModule)]
+    def _key(
+        self, program: ExportedProgram, digests: Iterable[bytes], shapes: Ranges, device: str, switches: Switches | None
+    ) -> str:
+        graphs = [module for module in program.graph_module.modules() if isinstance(module, torch.fx.GraphModule)]
         constants = [value for value in program.constants.values() if isinstance(value, torch.Tensor)]
         parts = (
-            [(module.code, [_kind(node) for node in module.graph.nodes]) for module in modules],
+            [(module.code, [_kind(node) for node in module.graph.nodes]) for module in graphs],
             [*digests, *map(weights.digest, constants)],
             shapes,
-            self._flags,
+            (self._flags, switches),
             torch.backends.cpu.get_cpu_capability() if device == "cpu" else torch.cuda.get_device_name(device),
             (tk.__version__, torch.__version__, _version("onnxscript")),
         )
         return hashlib.sha256(repr(parts).encode()).hexdigest()
-
-
-def _cached(path: Path, device: str) -> tk.Engine | None:
-    with contextlib.suppress(tk.EngineError, tk.DeviceError):
-        return tk.load(path, device=device, threads=torch.get_num_threads())
-    return None
 
 
 def _kind(node: torch.fx.Node) -> object:

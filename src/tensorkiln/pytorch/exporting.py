@@ -18,8 +18,8 @@ from torch.export import _patches as patches
 from torch.export.graph_signature import OutputKind
 
 from tensorkiln import BuildError, ModelError
+from tensorkiln.pytorch import tf32
 
-_OPSET = 20
 _NOISY_LOGGERS = ("torch.onnx", "torch.export", "torch._export", "onnxscript", "onnx_ir")
 _ADVICE = {
     "_transformer_encoder_layer_fwd": "Call torch.backends.mha.set_fastpath_enabled(False) first.",
@@ -29,29 +29,13 @@ _ADVICE = {
 _TERMINAL_COLOURS = re.compile(r"\x1b\[[\d;]*m")
 
 
-class _Respelling(torch.overrides.TorchFunctionMode):
-    """The ONNX exporter takes attention only in four dimensions, and a squeeze only if it removes one."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func is torch.nn.functional.scaled_dot_product_attention and len(args) >= 3:
-            rank = max(tensor.ndim for tensor in args[:3])
-            if rank < 4:
-                padded = [tensor[(None,) * (4 - tensor.ndim)] for tensor in args[:3]]
-                return func(*padded, *args[3:], **kwargs or {})[(0,) * (4 - rank)]
-        result = func(*args, **kwargs or {})
-        if func in (torch.squeeze, torch.Tensor.squeeze) and args and result.ndim == args[0].ndim:
-            return args[0]
-        return result
-
-
 class _Flat(torch.nn.Module):
     def __init__(self, module: torch.nn.Module, function: Callable[..., Sequence[torch.Tensor]]) -> None:
         super().__init__()
         self.module, self.function, self.training = module, function, False
 
     def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        with _Respelling():
-            return tuple(self.function(*tensors))
+        return tuple(self.function(*tensors))
 
 
 def trace(
@@ -104,8 +88,7 @@ def check_strides(nodes: Iterable[torch.fx.Node]) -> None:
 
 def _check_effects(program: ExportedProgram, inputs: Sequence[str]) -> None:
     """The ONNX exporter would drop a change to an input without a word."""
-    with _in_torch("torch.export can't trace it"):
-        signature = program.run_decompositions({}).graph_signature
+    signature = program.graph_signature
     names = dict(zip(signature.user_inputs, inputs, strict=True))
     for spec in signature.output_specs:
         if spec.kind is OutputKind.USER_INPUT_MUTATION:
@@ -126,6 +109,15 @@ def _check_dynamic(program: ExportedProgram, inputs: Mapping[str, Collection[int
                 f"Axis {fixed[0]} of {name!r} can't vary, as torch's exporter fixes it at {shape[fixed[0]]}. Let "
                 "every input that shares this size vary, and keep it out of Python's int(), len() and range()."
             )
+
+
+def _check_real(program: ExportedProgram) -> None:
+    """The ONNX exporter would give a complex tensor another dimension, for its two parts."""
+    for node in program.graph.nodes:
+        if isinstance(value := node.meta.get("val"), torch.Tensor) and value.is_complex():
+            is_port = node.op == "placeholder" and node.name in program.graph_signature.user_inputs
+            if is_port or any(user.op == "output" for user in node.users):
+                raise ModelError("It takes or returns a complex tensor. Use torch.view_as_real on it.")
 
 
 def _check_deterministic(program: ExportedProgram) -> None:
@@ -154,20 +146,24 @@ def onnx_file(
     """
     if importlib.util.find_spec("onnxscript") is None:
         raise BuildError("Exporting from PyTorch needs onnxscript. Install tensorkiln's `torch` extra.")
+    from tensorkiln.pytorch import converting
+
+    _check_real(program)
     _check_deterministic(program)
     check_strides(operator_nodes(program))
     _check_dynamic(program, inputs)
+    with _in_torch("torch.export can't trace it"):
+        program = converting.decompose(program)
     _check_effects(program, list(inputs))
+    check_strides(operator_nodes(program))
     with tempfile.TemporaryDirectory(prefix="tensorkiln-") as folder:
         path = Path(folder, "model.onnx")
         with _in_torch("torch.onnx can't convert it"):
-            exported = torch.onnx.export(program, dynamo=True, opset_version=_OPSET, optimize=False, verbose=False)
-            assert exported is not None
+            exported = converting.translate(program)
             _name_ports(exported.model.graph, list(inputs), outputs)
             exported.save(path, external_data=True)
-        assert exported.exported_program is not None
-        _check_dynamic(exported.exported_program, inputs)
-        yield path, exported.exported_program
+        _check_dynamic(program, inputs)
+        yield path, program
 
 
 def _name_ports(graph: Any, inputs: Sequence[str], outputs: Sequence[str]) -> None:
@@ -183,7 +179,7 @@ def _name_ports(graph: Any, inputs: Sequence[str], outputs: Sequence[str]) -> No
         value.name = name
     for place, (value, name) in enumerate(zip(list(graph.outputs), outputs, strict=True)):
         port = ir.Value(name=name, type=value.type, shape=value.shape)
-        graph.append(ir.node("Identity", [value], outputs=[port], name=name))
+        graph.append(ir.node("Cast", [value], {"to": value.dtype.value}, outputs=[port], name=name))
         graph.outputs[place] = port
 
 
@@ -196,6 +192,7 @@ def _in_torch(failure: str) -> Iterator[None]:
         with (
             warnings.catch_warnings(),
             torch.no_grad(),
+            tf32.readable_by_export(),
             patches.register_lstm_while_loop_decomposition(),
             patches.register_gru_while_loop_decomposition(),
         ):

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import dataclasses
 import inspect
 from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,9 +16,10 @@ from tensorkiln.dtypes import DType
 from tensorkiln.frontends.onnx import import_model, read_model
 from tensorkiln.network.network import Network, NetworkInput, Tensor
 from tensorkiln.network.profile import input_shapes
-from tensorkiln.options import Profile
+from tensorkiln.options import Options, Profile
 from tensorkiln.pytorch import exporting
 from tensorkiln.pytorch.assumptions import Extent, Extents, check_assumptions, resized
+from tensorkiln.pytorch.tf32 import Switches
 
 
 class _Call:
@@ -97,6 +100,22 @@ def import_module(module: torch.nn.Module, example_inputs: Any, profiles: Sequen
         for extents in ranges:
             check_assumptions(converted, call, dict(zip(names, examples, strict=True)), extents)
         return import_model(*read_model(path))
+
+
+def with_torchs_tf32(options: Options, network: Network) -> Options:
+    """For a module's network, where the caller has left TF32 open."""
+    found = Switches.now().options(_op_types(network), options.precision)
+    layer_precisions = found["layer_precisions"] | dict(options.layer_precisions or {})
+    return dataclasses.replace(options, tf32=found["tf32"], layer_precisions=layer_precisions)
+
+
+def file_op_types(path: Path) -> dict[str, str]:
+    """By the names that a build gives its layers."""
+    return _op_types(import_model(*read_model(path)))
+
+
+def _op_types(network: Network) -> dict[str, str]:
+    return {layer.name: layer.operator.name for layer in network.all_layers()}
 
 
 def _extents(examples: Mapping[str, torch.Tensor], profile: Profile) -> Extents:

@@ -2,25 +2,24 @@
 
 A tensor's version counter misses writes through `.data`, and inference tensors have none. So each storage is marked
 copy-on-write, with no second owner. torch clears that mark, and copies nothing, before it lets anything write.
+Memory that can be written without torch's knowledge is `unwatchable`, and must not be frozen into an engine.
 """
 
 from __future__ import annotations
 
+import collections
 import contextlib
-import ctypes
+import gc
 import hashlib
-import itertools
 import operator
 import threading
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 
-_SAMPLED_BYTES = 64
-
 _is_marked: Callable[[torch.Tensor], bool] = torch._C._is_cow_tensor  # type: ignore[attr-defined]
+_owner_count: Callable[[int], int] = torch._C._storage_Use_Count
 _storage_address: Callable[[torch.Tensor], int] = torch._C._data_address  # type: ignore[attr-defined]
 
 
@@ -47,68 +46,82 @@ class _Marks:
         self._numbers: weakref.WeakKeyDictionary[torch.UntypedStorage, int] = weakref.WeakKeyDictionary()
         self._lock = threading.Lock()
 
+    def is_intact(self, tensor: torch.Tensor) -> bool:
+        return _is_marked(tensor) and tensor.untyped_storage() in self._numbers
+
     def renew(self, tensor: torch.Tensor) -> int | None:
-        """A number that changes with each write, or None if the memory is not torch's alone."""
-        storage = tensor.untyped_storage()
-        if not storage.resizable():
-            return None
+        """A number that changes with each write, or None if the memory is not from torch's own allocator."""
         with self._lock:
-            if storage not in self._numbers or not _is_marked(tensor):
+            if not self.is_intact(tensor):
                 with contextlib.suppress(RuntimeError):
                     torch._lazy_clone(tensor.detach())
                 if not _is_marked(tensor):
                     return None
-                self._numbers[storage] = self.latest = self.latest + 1
-            return self._numbers[storage]
+                self._numbers[tensor.untyped_storage()] = self.latest = self.latest + 1
+            return self._numbers[tensor.untyped_storage()]
 
 
 _marks = _Marks()
 
 
+def unwatchable(tensors: Sequence[torch.Tensor]) -> dict[int, str]:
+    """By place, why a write might go unseen. Taking an address clears the mark, so only those without one can."""
+    doubtful = {place: tensor for place, tensor in enumerate(tensors) if not _marks.is_intact(tensor)}
+    if not doubtful:
+        return {}
+    aliases: dict[int, list[torch.Tensor]] = collections.defaultdict(list)
+    has_cuda_graphs = False
+    for item in gc.get_objects():
+        has_cuda_graphs |= issubclass(type(item), torch.cuda.CUDAGraph)
+        if type(item) in (torch.Tensor, torch.nn.Parameter) and torch._C._has_storage(item):
+            aliases[torch._C._storage_id(item)].append(item)  # type: ignore[attr-defined]
+    reasons = {}
+    for place, tensor in doubtful.items():
+        if has_cuda_graphs and tensor.is_cuda:
+            reasons[place] = "a CUDA graph may write to them. Call it once before any graph is captured"
+        elif _is_lent(tensor, aliases[tensor.untyped_storage()._cdata]) or _marks.renew(tensor) is None:
+            reasons[place] = (
+                "torch shares their memory with a file, a library or a process. To avoid that, first set "
+                "`weight.data = weight.data.clone()` for each"
+            )
+    return reasons
+
+
+def _is_lent(tensor: torch.Tensor, aliases: Sequence[torch.Tensor]) -> bool:
+    """Whether NumPy or a DLPack consumer may hold it. `aliases` are Python's tensors on its storage."""
+    storage = tensor.untyped_storage()
+    owners = _owner_count(storage._cdata) - 1
+    # Neither takes a tensor that needs gradients, and a view holds its base.
+    return owners > (len(aliases) if storage.resizable() else 1) or any(
+        alias._use_count() > 1 + sum(other._base is alias for other in aliases)  # type: ignore[attr-defined]
+        for alias in aliases
+        if not alias.requires_grad
+    )
+
+
 class Watch:
-    """Over the tensors at some addresses. `digests` are of their contents, as of the last `update`."""
+    """Over tensors that are not `unwatchable`. `digests` are of their contents, as of the last `update`."""
 
     def __init__(self, on_freed: Callable[[], None]) -> None:
         self.digests: list[bytes] = []
         self._on_freed = on_freed
-        self._states: list[Any] = []
-        self._marked: list[bool] = []
-        self._unmarked: list[tuple[int, Callable[[torch.Tensor], object]]] = []
+        self._numbers: list[int | None] = []
         self._storages: list[weakref.ref[torch.UntypedStorage]] = []
         self._latest = -1
 
     def is_current(self, tensors: Sequence[torch.Tensor]) -> bool:
-        return (
-            all(map(_is_marked, itertools.compress(tensors, self._marked)))
-            and self._latest == _marks.latest
-            and all(probe(tensors[place]) == self._states[place] for place, probe in self._unmarked)
-        )
+        return all(map(_is_marked, tensors)) and self._latest == _marks.latest
 
     def update(self, tensors: Sequence[torch.Tensor]) -> None:
         """Reads only those that may have been written."""
         numbers = list(map(_marks.renew, tensors))
         latest, on_freed = _marks.latest, self._on_freed
-        probes = {place: _probe(tensors[place]) for place, number in enumerate(numbers) if number is None}
-        states = [probes[place](tensor) if place in probes else numbers[place] for place, tensor in enumerate(tensors)]
         self.digests = [
-            self.digests[place] if self._states and self._states[place] == state else digest(tensors[place])
-            for place, state in enumerate(states)
+            self.digests[place] if self._numbers and self._numbers[place] == number else digest(tensors[place])
+            for place, number in enumerate(numbers)
         ]
         self._storages = [weakref.ref(tensor.untyped_storage(), lambda _: on_freed()) for tensor in tensors]
-        self._states, self._unmarked, self._latest = states, list(probes.items()), latest
-        self._marked = [number is not None for number in numbers]
-
-
-def _probe(tensor: torch.Tensor) -> Callable[[torch.Tensor], object]:
-    """For memory that is mapped from a file or shared with another library: the version, and a sample of the bytes."""
-    sample = memoryview(b"")
-    if tensor.device.type == "cpu" and tensor.numel():
-        last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-        count = (last + 1) * tensor.itemsize
-        # An odd step comes to each byte of an element in turn.
-        step = count // _SAMPLED_BYTES | 1
-        sample = memoryview((ctypes.c_char * count).from_address(address(tensor))).cast("B")[::step]
-    return lambda own: (0 if own.is_inference() else own._version, sample.tobytes())
+        self._numbers, self._latest = numbers, latest
 
 
 def digest(tensor: torch.Tensor) -> bytes:

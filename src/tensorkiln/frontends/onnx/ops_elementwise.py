@@ -226,7 +226,7 @@ def lower_celu(data: Value, *, alpha: float = 1.0) -> Value:
 
 @lowers("HardSigmoid")
 def lower_hard_sigmoid(data: Value, *, alpha: float = 0.2, beta: float = 0.5) -> Value:
-    return op.clip(op.add(op.multiply(data, alpha), beta), 0, 1)
+    return op.cast(op.clip(op.add(op.multiply(op.widen(data), alpha), beta), 0, 1), data.dtype)
 
 
 @lowers("HardSwish")
