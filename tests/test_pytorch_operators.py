@@ -77,6 +77,7 @@ MISEXPORTED = {
     "ignored_term": (lambda x: torch.addmm(x, ramp(1, 2), ramp(2, 1), beta=0), tensor([NAN])),
     "norm_keepdim": (lambda x: torch.linalg.vector_norm(x, keepdim=True), ramp(2, 2)),
     "diagonal": (lambda x: x.diagonal(), tensor([[1.0, INF], [NAN, 2]])),
+    "idle_squeeze": (lambda x: x.squeeze(0).squeeze((0, 1)).squeeze(), ramp(2, 2)),
     "half_sum": (lambda x: x.abs().sum(0) + 1, tensor([-1.0, 2]).half()),
     "broadcast_copy": (broadcast_copy, ramp(3)),
     "negative_scale": (lambda x: attend(x, x, x, scale=-0.5), ramp(3, 4)),
@@ -100,6 +101,8 @@ def test_calls_that_torchs_exporter_gets_wrong_match_eager():
     ("function", "message"),
     [
         (lambda x: functional.interpolate(x, 2, mode="bilinear", antialias=True, align_corners=True), "align_corners"),
+        (lambda x: functional.multi_margin_loss(x[0, 0], tensor([0, 1, 2, 3])), "multi_margin_loss"),
+        (lambda x: torch.linspace(x.min(), x.max(), 1), "linspace"),
         (lambda x: torch.complex(x, x), "complex tensor"),
     ],
 )

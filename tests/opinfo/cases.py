@@ -194,7 +194,10 @@ def _built(cases, tensors):
 def _changed(case, tensors, change):
     if case.is_elementwise or (case.name in _FINITE_ONLY and change in (_with_nan, _with_infinity)):
         return tensors
-    return changed if _eager(case, changed := list(map(change, tensors))) else tensors
+    changed = list(map(change, tensors))
+    if "grid_sample" in case.name and change in (_with_nan, _with_infinity):
+        changed[1] = tensors[1]  # torch's own kernels disagree about where such a point is.
+    return changed if _eager(case, changed) else tensors
 
 
 def _compare(cases):

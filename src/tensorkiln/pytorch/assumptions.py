@@ -6,6 +6,8 @@ sizes on the way, but leaves that out of the ONNX model.
 
 from __future__ import annotations
 
+import functools
+import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
@@ -29,6 +31,7 @@ _Sizes: TypeAlias = dict[Any, int]
 """By SymPy symbol."""
 
 _LONGEST_SWEEP = 512
+_MOST_TRIALS = 4
 _TOLERANCE = 1e-3
 
 
@@ -58,13 +61,17 @@ def resized(tensor: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
     return tensor
 
 
+@torch.no_grad()
 def check_assumptions(
     program: ExportedProgram,
     function: Callable[..., Sequence[torch.Tensor]],
     examples: Mapping[str, torch.Tensor],
     extents: Extents,
-) -> None:
-    """Most assumptions only chose a stride, so the trace and the module are compared where each first breaks."""
+) -> dict[Any, str]:
+    """Most assumptions only chose a stride, so the trace and the module are compared where each first breaks.
+
+    Gives those that the module itself insists on, each with what it raises otherwise.
+    """
     assumptions = Assumptions(program)
     shapes = assumptions.shapes
     ranges = {
@@ -74,16 +81,35 @@ def check_assumptions(
         if _is_symbol(size)
     }
     if not ranges:
-        return
+        return {}
     unchecked = _Unchecked(program.module(check_guards=False))
-    for point in {tuple(sizes.items()): sizes for sizes in _doubtful(assumptions.guards, ranges)}.values():
-        found = [[int(_at(size, point)) for size in shape] for shape in shapes]
-        if not _agree(function, unchecked.run, list(map(resized, examples.values(), found))):
+
+    @functools.cache
+    def refusal(point: tuple[tuple[Any, int], ...]) -> str | None:
+        """What the module's own check raises for these sizes, "" if an operator fails, or None if it takes them."""
+        found = [[int(_at(size, dict(point))) for size in shape] for shape in shapes]
+        inputs = list(map(resized, examples.values(), found))
+        try:
+            wanted = function(*inputs)
+        except (AssertionError, ValueError) as error:
+            return f"the module raises {error!r}"
+        except Exception:
+            return ""
+        if not _agrees(unchecked.run, inputs, wanted):
             given = ", ".join(f"{name!r} {shape}" for name, shape in zip(examples, found, strict=True))
             raise ModelError(
                 f"The module takes another path for {given} than for the shapes that it was traced with, in its "
                 "code or in an operator such as adaptive pooling. Narrow shapes, or branch with torch.cond."
             )
+        return None
+
+    conditions = {}
+    for guard, points in _doubtful(assumptions.guards, ranges):
+        outcomes = (refusal(tuple(point.items())) for point in points)
+        refusals = list(itertools.takewhile(lambda outcome: outcome is not None, outcomes))
+        if guard is not None and len(refusals) == len(points) and (message := next(filter(None, refusals), None)):
+            conditions[guard] = message
+    return conditions
 
 
 def _is_symbol(size: Any) -> bool:
@@ -94,12 +120,13 @@ def _at(size: Any, point: _Sizes) -> Any:
     return size if isinstance(size, int) else size.xreplace(point)
 
 
-def _doubtful(guards: Sequence[Any], ranges: Mapping[Any, Extent]) -> Iterator[_Sizes]:
+def _doubtful(guards: Sequence[Any], ranges: Mapping[Any, Extent]) -> Iterator[tuple[Any, list[_Sizes]]]:
+    """Each guard, with the least sizes that break it and a few from across the range."""
     least = {symbol: min(max(extent.low, 2), extent.high) for symbol, extent in ranges.items()}
     typical = {symbol: max(extent.typical, least[symbol]) for symbol, extent in ranges.items()}
     most = {symbol: extent.high for symbol, extent in ranges.items()}
     # That no size is 1 goes without saying in a trace.
-    yield from (typical | {symbol: 1} for symbol, extent in ranges.items() if extent.low <= 1 <= extent.high)
+    yield from ((None, [typical | {symbol: 1}]) for symbol, extent in ranges.items() if extent.low <= 1 <= extent.high)
     for guard in guards:
         if guard.free_symbols <= ranges.keys():
             points = [
@@ -109,8 +136,8 @@ def _doubtful(guards: Sequence[Any], ranges: Mapping[Any, Extent]) -> Iterator[_
                 for size in _sweep(least[symbol], most[symbol])
             ]
             points.sort(key=lambda point: math.prod(point.values()))
-            if broken := next((point for point in points if not _holds(guard, point)), None):
-                yield broken
+            broken = [point for point in points if not _holds(guard, point)]
+            yield guard, broken[:: len(broken) // _MOST_TRIALS + 1]
 
 
 def _sweep(least: int, most: int) -> list[int]:
@@ -134,13 +161,7 @@ class _Unchecked(torch.fx.Interpreter):
         return None if str(target).startswith("aten._assert") else super().call_function(target, args, kwargs)
 
 
-@torch.no_grad()
-def _agree(module: Callable[..., Any], trace: Callable[..., Any], inputs: Sequence[torch.Tensor]) -> bool:
-    """Any answer will do for shapes that the module itself refuses."""
-    try:
-        wanted = module(*inputs)
-    except Exception:
-        return True
+def _agrees(trace: Callable[..., Any], inputs: Sequence[torch.Tensor], wanted: Sequence[torch.Tensor]) -> bool:
     try:
         torch.testing.assert_close(list(trace(*inputs)), wanted, rtol=_TOLERANCE, atol=_TOLERANCE, equal_nan=True)
     except Exception:

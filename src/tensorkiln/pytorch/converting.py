@@ -13,6 +13,7 @@ from torch.export import ExportedProgram
 from torch.onnx._internal.exporter import _core, _decomp, _fx_passes, _registration
 
 from tensorkiln.pytorch import decompositions, resizing, rewriting, translations  # noqa: F401  `resizing` registers itself.
+from tensorkiln.pytorch.exporting import OWN_DOMAIN
 
 _OPSET = 20
 
@@ -36,7 +37,6 @@ def decompose(program: ExportedProgram) -> ExportedProgram:
     """With no changes in place, and in operators that have a translation wherever torch can put it so."""
     translated = set(_decomp.get_onnx_implemented_overloads(_registry()))
     table: dict[Any, Callable[..., Any]] = _decomp.create_onnx_friendly_decomposition_table(translated)
-    table = {operator: own for operator, own in table.items() if operator not in decompositions.MISDECOMPOSED}
     with _sizes_stay_dynamic():
         decomposed: ExportedProgram = program.run_decompositions(table | decompositions.TABLE)
     return decomposed
@@ -66,10 +66,10 @@ def _convert_version(model: Any) -> None:
     """That drops the nodes that no output needs, so assertions are outputs meanwhile."""
     InlinePass()(model)
     nodes = ir.traversal.RecursiveGraphIterator(model.graph)
-    assertions: list[Any] = [node for node in nodes if node.domain == translations.OWN_DOMAIN]
+    assertions: list[Any] = [node for node in nodes if node.domain == OWN_DOMAIN]
     for node in assertions:
         node.graph.outputs.append(node.outputs[0])
     version_converter.convert_version(model, _OPSET)
     for node in assertions:
         node.graph.outputs.remove(node.outputs[0])
-        model.opset_imports[translations.OWN_DOMAIN] = 1
+        model.opset_imports[OWN_DOMAIN] = 1

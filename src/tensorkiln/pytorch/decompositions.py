@@ -45,15 +45,6 @@ MISTRANSLATED: tuple[Any, ...] = (
 )
 """Their translations are dropped, so that torch decomposes them."""
 
-MISDECOMPOSED = (
-    aten.linspace.Scalar_Tensor,
-    aten.linspace.Tensor_Scalar,
-    aten.linspace.Tensor_Tensor,
-    aten.multi_margin_loss.default,
-    aten.multilabel_margin_loss_forward.default,
-)
-"""torch's own decompositions of these differ from eager, so they stay whole and are refused."""
-
 
 def decomposes(*operators: Any) -> Callable[[Decomposition], Decomposition]:
     def register(function: Decomposition) -> Decomposition:
@@ -264,6 +255,17 @@ def diagonal(data: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Ten
 def scalar_tensor(number: Any, **how: Any) -> Any:
     """torch's own decompositions use this, and it has no translation."""
     return aten.scalar_tensor(number, **how)
+
+
+@decomposes(torch.ops.prims.view_of.default)
+def view_of(data: Tensor) -> Any:
+    """Likewise."""
+    return aten.alias(data)
+
+
+@decomposes(aten.linspace.Scalar_Tensor, aten.linspace.Tensor_Scalar, aten.linspace.Tensor_Tensor)
+def linspace_between_tensors(*args: Any, **kwargs: Any) -> Any:
+    raise NotImplementedError("torch's decomposition of linspace between tensors differs from eager")
 
 
 @decomposes(aten.squeeze.dim)

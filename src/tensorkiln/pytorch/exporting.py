@@ -20,6 +20,9 @@ from torch.export.graph_signature import OutputKind
 from tensorkiln import BuildError, ModelError
 from tensorkiln.pytorch import tf32
 
+OWN_DOMAIN = "tensorkiln"
+"""That of the Assert node."""
+
 _NOISY_LOGGERS = ("torch.onnx", "torch.export", "torch._export", "onnxscript", "onnx_ir")
 _ADVICE = {
     "_transformer_encoder_layer_fwd": "Call torch.backends.mha.set_fastpath_enabled(False) first.",
@@ -120,6 +123,13 @@ def _check_real(program: ExportedProgram) -> None:
                 raise ModelError("It takes or returns a complex tensor. Use torch.view_as_real on it.")
 
 
+def _check_losses(program: ExportedProgram) -> None:
+    """Tracing has already decomposed these, and then a NaN counts where eager leaves it out."""
+    for node in operator_nodes(program):
+        if found := re.search("multi(label)?_margin_loss", str(node.meta.get("torch_fn"))):
+            raise ModelError(f"torch traces {found[0]} as something that differs from eager. Compute it outside.")
+
+
 def _check_deterministic(program: ExportedProgram) -> None:
     for node in operator_nodes(program):
         operator: Any = node.target
@@ -149,6 +159,7 @@ def onnx_file(
     from tensorkiln.pytorch import converting
 
     _check_real(program)
+    _check_losses(program)
     _check_deterministic(program)
     check_strides(operator_nodes(program))
     _check_dynamic(program, inputs)

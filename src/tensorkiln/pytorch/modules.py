@@ -19,6 +19,7 @@ from tensorkiln.network.profile import input_shapes
 from tensorkiln.options import Options, Profile
 from tensorkiln.pytorch import exporting
 from tensorkiln.pytorch.assumptions import Extent, Extents, check_assumptions, resized
+from tensorkiln.pytorch.conditions import add_conditions
 from tensorkiln.pytorch.tf32 import Switches
 
 
@@ -97,9 +98,12 @@ def import_module(module: torch.nn.Module, example_inputs: Any, profiles: Sequen
     examples = _fitted(list(call.examples.values()), ranges[0], varying)
     program = exporting.trace(module, call, examples, varying)
     with exporting.onnx_file(program, dict(zip(names, varying, strict=True)), call.output_names) as (path, converted):
+        conditions: dict[Any, str] = {}
         for extents in ranges:
-            check_assumptions(converted, call, dict(zip(names, examples, strict=True)), extents)
-        return import_model(*read_model(path))
+            conditions |= check_assumptions(converted, call, dict(zip(names, examples, strict=True)), extents)
+        model, source = read_model(path)
+        add_conditions(model, exporting.traced_shapes(converted), conditions)
+        return import_model(model, source)
 
 
 def with_torchs_tf32(options: Options, network: Network) -> Options:

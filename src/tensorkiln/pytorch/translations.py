@@ -16,6 +16,8 @@ import torch
 from onnxscript import ir
 from onnxscript.function_libs.torch_lib.ops import core
 
+from tensorkiln.pytorch.exporting import OWN_DOMAIN
+
 Value: TypeAlias = Any
 Translation = TypeVar("Translation", bound=Callable[..., Any])
 
@@ -23,8 +25,6 @@ aten, prims = torch.ops.aten, torch.ops.prims
 op: Any = onnxscript.opset18
 
 TABLE: dict[Any, Callable[..., Any]] = {}
-
-OWN_DOMAIN = "tensorkiln"
 
 _OUT_OF_RANGE = 2**31 - 1
 _HALVES = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
