@@ -258,18 +258,18 @@ def test_modules_that_share_a_graph_keep_their_own_weights(compiled, said):
     assert storage() is None
 
 
-@pytest.mark.parametrize("kind", ["plain", "inference"])
+@pytest.mark.parametrize("kind", ["plain", "inference", "numpy", "shared"])
 def test_every_watch_sees_a_write(kind):
     from tensorkiln.pytorch import weights
 
     with torch.inference_mode(kind == "inference"):
-        tensor = torch.ones(5000)
-        tensors = [tensor[8:]]
+        tensor = torch.from_numpy(np.ones(5000, np.float32)) if kind == "numpy" else torch.ones(5000)
+        tensors = [(tensor.share_memory_() if kind == "shared" else tensor)[8:]]
         address, watches = tensors[0].data_ptr(), [weights.Watch(lambda: None) for _ in range(2)]
         for _ in range(2):
             for watch in watches:
                 assert not watch.is_current(tensors)
-                watch.update(tensors)
+                watch.update(tensors, weights.exposed(tensors))
                 assert watch.digests == [weights.digest(tensors[0])]
                 assert weights.address(tensors[0]) == weights._address_by_storage(tensors[0]) == address
                 assert watch.is_current(tensors)
@@ -295,18 +295,18 @@ def lend(kind, weight, folder):
 
 
 @pytest.mark.parametrize("kind", ["numpy", "dlpack", "borrowed", "mapped", "shared"])
-def test_weights_in_memory_that_is_not_torchs_alone_are_inputs(kind, compiled, said, tmp_path):
+def test_one_changed_element_is_noticed_in_memory_that_is_not_torchs_alone(kind, compiled, said, tmp_path):
     module, x = nn.Linear(50, 50), torch.ones(1, 50)
     fast, change = compiled(module), lend(kind, module.weight, tmp_path)
-    for _ in range(3):
-        close(fast(x), module(x))
-        change()
+    close(fast(x), module(x))
+    change()
+    close([fast(x), fast(x)], [module(x)] * 2)
     built, _, (warning,) = said()
-    assert built == 1
-    assert re.search("weight' are inputs.*clone", warning)
+    assert built == 2
+    assert re.search("weight' are read for changes.*clone", warning)
 
 
-def test_a_weight_that_is_lent_later_becomes_an_input(compiled, said, tmp_path):
+def test_a_weight_that_is_lent_later_is_never_stale(compiled, said, tmp_path):
     module, x = nn.Linear(50, 50), torch.ones(1, 50)
     fast = compiled(module)
     fast(x)
@@ -317,13 +317,25 @@ def test_a_weight_that_is_lent_later_becomes_an_input(compiled, said, tmp_path):
     assert said()[0] == 2
 
 
-def test_weights_that_only_torch_holds_stay_frozen():
+@pytest.mark.gpu
+def test_a_weight_that_a_cuda_graph_writes_is_never_stale(compiled):
+    module, x = nn.Linear(4, 4).cuda(), torch.ones(1, 4, device="cuda")
+    fast, graph = compiled(module), torch.cuda.CUDAGraph()
+    fast(x)
+    with torch.cuda.graph(graph):
+        module.weight.add_(1)
+    for _ in range(3):
+        close(fast(x), module(x))
+        graph.replay()
+
+
+def test_weights_that_only_torch_holds_are_not_exposed():
     from tensorkiln.pytorch import weights
 
     module = nn.BatchNorm1d(4)
     module.running_mean.numpy().mean()
     held = module.weight.detach(), module.bias[1:], module.running_var[1:], module.running_var.detach()
-    assert weights.unwatchable([*module.parameters(), *module.buffers(), held[2]]) == {}
+    assert weights.exposed([*module.parameters(), *module.buffers(), held[2]]) == {}
 
 
 def test_the_cache_is_private_and_keeps_what_was_used_last(compiled, said, tmp_path):

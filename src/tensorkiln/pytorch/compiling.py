@@ -20,7 +20,7 @@ from tensorkiln.pytorch.engines import Ranges, Store
 from tensorkiln.pytorch.graphs import Graph
 from tensorkiln.pytorch.running import Contexts, Run
 from tensorkiln.pytorch.tf32 import Switches
-from tensorkiln.pytorch.weights import Watch, locations, unwatchable
+from tensorkiln.pytorch.weights import Watch, exposed, locations
 
 log = logging.getLogger(__name__)
 
@@ -108,7 +108,12 @@ class _Compiled:
         if run is None and not (self._is_refused and not instances):
             with _building:
                 run = self._prepare(args)
-        return self._module.forward(*args) if run is None else run(args)
+        if run is not None:
+            try:
+                return run(args)
+            except tk.InputError:
+                pass  # torch then raises what the caller expects of it. A graph with an engine has no side effects.
+        return self._module.forward(*args)
 
     def _signature(self, args: Sequence[Any], inputs: Sequence[int]) -> object:
         layouts = ((args[at].shape, args[at].stride()) for at in inputs)
@@ -154,11 +159,13 @@ class _Compiled:
         # Other threads must not find the old engines once the watch is current again.
         engines, runs = instance.engines, instance.runs
         instance.forget()
-        if unseen := unwatchable(weights):
+        if unseen := exposed(weights):
             place, reason = next(iter(unseen.items()))
-            cause = f"Weights such as {self._graph.names[places[place]]!r} are inputs, as {reason}."
-            return self._unfreeze([places[place] for place in unseen], cause, args)
-        instance.watch.update(weights)
+            some = f"Weights such as {self._graph.names[places[place]]!r}"
+            if self._graph.device.type != "cpu":
+                return self._unfreeze([places[place] for place in unseen], f"{some} are inputs, as {reason}.", args)
+            _warn(self._module, "is slower", f"{some} are read for changes at each call, as {reason}.")
+        instance.watch.update(weights, unseen)
         changed = [at for at, old, new in zip(places, before or (), instance.watch.digests, strict=False) if old != new]
         if not changed:
             instance.engines, instance.runs = engines, runs

@@ -50,6 +50,7 @@ class Run:
         self._check(engine)
 
     def __call__(self, args: Sequence[Any]) -> list[Any]:
+        """On the CPU, raises InputError for an index that is out of range, or an assertion that fails."""
         device, gpu, count = self._device, self._gpu, len(self._inputs)
         outputs = [
             torch.empty_strided(shape, steps, dtype=dtype, device=device) for shape, steps, dtype in self._outputs
@@ -62,7 +63,11 @@ class Run:
             views = [(name, View(at, *rest)) for (name, rest), at in zip(self._ports, addresses, strict=True)]
             context.bind(dict(views[:count]), dict(views[count:]))
         context.enqueue(None if gpu is None else torch._C._cuda_getCurrentRawStream(gpu))
-        self._contexts.idle.append((context, binding))
+        try:
+            if gpu is None:
+                context.synchronize()
+        finally:
+            self._contexts.idle.append((context, binding))
         if self._is_plain:
             return outputs
         bases = [*args, *outputs]

@@ -2,19 +2,21 @@
 
 A tensor's version counter misses writes through `.data`, and inference tensors have none. So each storage is marked
 copy-on-write, with no second owner. torch clears that mark, and copies nothing, before it lets anything write.
-Memory that can be written without torch's knowledge is `unwatchable`, and must not be frozen into an engine.
+Memory that can be written without torch's knowledge is `exposed`. On the CPU, it is compared with a copy instead.
 """
 
 from __future__ import annotations
 
 import collections
 import contextlib
+import ctypes
 import gc
 import hashlib
+import itertools
 import operator
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 import torch
 
@@ -64,7 +66,7 @@ class _Marks:
 _marks = _Marks()
 
 
-def unwatchable(tensors: Sequence[torch.Tensor]) -> dict[int, str]:
+def exposed(tensors: Sequence[torch.Tensor]) -> dict[int, str]:
     """By place, why a write might go unseen. Taking an address clears the mark, so only those without one can."""
     doubtful = {place: tensor for place, tensor in enumerate(tensors) if not _marks.is_intact(tensor)}
     if not doubtful:
@@ -100,28 +102,45 @@ def _is_lent(tensor: torch.Tensor, aliases: Sequence[torch.Tensor]) -> bool:
 
 
 class Watch:
-    """Over tensors that are not `unwatchable`. `digests` are of their contents, as of the last `update`."""
+    """Over the tensors at some addresses. `digests` are of their contents, as of the last `update`."""
 
     def __init__(self, on_freed: Callable[[], None]) -> None:
         self.digests: list[bytes] = []
         self._on_freed = on_freed
-        self._numbers: list[int | None] = []
+        self._states: list[object] = []
+        self._marked: list[bool] = []
+        self._copies: list[tuple[bytearray, object]] = []
         self._storages: list[weakref.ref[torch.UntypedStorage]] = []
         self._latest = -1
 
     def is_current(self, tensors: Sequence[torch.Tensor]) -> bool:
-        return all(map(_is_marked, tensors)) and self._latest == _marks.latest
+        return (
+            all(map(_is_marked, itertools.compress(tensors, self._marked)))
+            and self._latest == _marks.latest
+            and all(itertools.starmap(operator.eq, self._copies))
+        )
 
-    def update(self, tensors: Sequence[torch.Tensor]) -> None:
-        """Reads only those that may have been written."""
-        numbers = list(map(_marks.renew, tensors))
+    def update(self, tensors: Sequence[torch.Tensor], compared: Collection[int] = ()) -> None:
+        """Hashes only those that may have been written. `compared` has the places of those that are `exposed`."""
+        memories = {place: _memory(tensors[place]) for place in compared}
+        copies = {place: bytearray(memory) for place, memory in memories.items()}
+        states = [copies[place] if place in copies else _marks.renew(tensor) for place, tensor in enumerate(tensors)]
         latest, on_freed = _marks.latest, self._on_freed
         self.digests = [
-            self.digests[place] if self._numbers and self._numbers[place] == number else digest(tensors[place])
-            for place, number in enumerate(numbers)
+            self.digests[place] if self._states and self._states[place] == state else digest(tensors[place])
+            for place, state in enumerate(states)
         ]
         self._storages = [weakref.ref(tensor.untyped_storage(), lambda _: on_freed()) for tensor in tensors]
-        self._numbers, self._latest = numbers, latest
+        self._copies = [(copies[place], memory) for place, memory in memories.items()]
+        self._states, self._latest = list(states), latest
+        self._marked = [place not in copies for place in range(len(tensors))]
+
+
+def _memory(tensor: torch.Tensor) -> memoryview:
+    """From its first element to its last, on the CPU. It does not keep the tensor alive."""
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    size_bytes = (last + 1) * tensor.itemsize if tensor.numel() else 0
+    return memoryview((ctypes.c_char * size_bytes).from_address(address(tensor)))
 
 
 def digest(tensor: torch.Tensor) -> bytes:
