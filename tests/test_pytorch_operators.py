@@ -78,6 +78,7 @@ MISEXPORTED = {
     "norm_keepdim": (lambda x: torch.linalg.vector_norm(x, keepdim=True), ramp(2, 2)),
     "diagonal": (lambda x: x.diagonal(), tensor([[1.0, INF], [NAN, 2]])),
     "idle_squeeze": (lambda x: x.squeeze(0).squeeze((0, 1)).squeeze(), ramp(2, 2)),
+    "selection": (lambda x: x[x > 0], ramp(6)),
     "half_sum": (lambda x: x.abs().sum(0) + 1, tensor([-1.0, 2]).half()),
     "broadcast_copy": (broadcast_copy, ramp(3)),
     "negative_scale": (lambda x: attend(x, x, x, scale=-0.5), ramp(3, 4)),

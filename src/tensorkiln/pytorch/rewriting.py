@@ -47,6 +47,7 @@ def rewrite(module: torch.fx.GraphModule) -> None:
         if _is_settled_assertion(node):
             graph.erase_node(node)
         elif node.op == "call_function":
+            node.meta.setdefault("val", None)  # The exporter reads it, and an assertion has none.
             with graph.inserting_before(node):
                 if replacement := _as_empty(node) or _in_whole_numbers(node) or _rounding_down(node):
                     node.replace_all_uses_with(replacement)
@@ -57,9 +58,22 @@ def rewrite(module: torch.fx.GraphModule) -> None:
 
 def _is_settled_assertion(node: Node) -> bool:
     """Whether it is about types or the inputs' shapes, which a build settles, and not about data."""
-    if node.target is aten._assert_scalar.default:
-        return not isinstance(node.args[0], Node) or not free_unbacked_symbols(node.args[0].meta["val"])
-    return node.target in _NOTES
+    if node.target is not aten._assert_scalar.default:
+        return node.target in _NOTES
+    condition = node.args[0]
+    if not isinstance(condition, Node) or not free_unbacked_symbols(condition.meta["val"]):
+        return True
+    # torch adds the bounds that it knows of a size such as nonzero's.
+    size, bound = (*condition.args, None)[:2]
+    if getattr(size, "target", None) is not aten.sym_size.int or not isinstance(bound, int):
+        return False
+    selection: Any = size.args[0]  # type: ignore[union-attr]
+    is_by_masks = selection.target is aten.index.Tensor and all(
+        index is None or _value(index).dtype is torch.bool for index in selection.args[1]
+    )
+    if condition.target is operator.le and (is_by_masks or selection.target is aten.nonzero.default):
+        return statically_known_true(_value(selection.args[0]).numel() <= bound)
+    return condition.target is operator.ge and bound <= 0
 
 
 def _as_empty(node: Node) -> Node | None:
