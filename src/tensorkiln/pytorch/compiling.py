@@ -112,7 +112,9 @@ class _Compiled:
             try:
                 return run(args)
             except tk.InputError:
-                pass  # torch then raises what the caller expects of it. A graph with an engine has no side effects.
+                # On the CPU it is this call's error, so torch raises what the caller expects in its place.
+                if self._graph.device.type != "cpu":
+                    raise
         return self._module.forward(*args)
 
     def _signature(self, args: Sequence[Any], inputs: Sequence[int]) -> object:

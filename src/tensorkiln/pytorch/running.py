@@ -50,7 +50,7 @@ class Run:
         self._check(engine)
 
     def __call__(self, args: Sequence[Any]) -> list[Any]:
-        """On the CPU, raises InputError for an index that is out of range, or an assertion that fails."""
+        """Raises InputError for an index that is out of range or a failed assertion; on a GPU, of an earlier call."""
         device, gpu, count = self._device, self._gpu, len(self._inputs)
         outputs = [
             torch.empty_strided(shape, steps, dtype=dtype, device=device) for shape, steps, dtype in self._outputs
@@ -62,10 +62,8 @@ class Run:
         if bound != binding:
             views = [(name, View(at, *rest)) for (name, rest), at in zip(self._ports, addresses, strict=True)]
             context.bind(dict(views[:count]), dict(views[count:]))
-        context.enqueue(None if gpu is None else torch._C._cuda_getCurrentRawStream(gpu))
         try:
-            if gpu is None:
-                context.synchronize()
+            context.enqueue(None if gpu is None else torch._C._cuda_getCurrentRawStream(gpu))
         finally:
             self._contexts.idle.append((context, binding))
         if self._is_plain:
