@@ -376,6 +376,19 @@ def tf32_switches():
     torch.backends.cudnn.allow_tf32, torch.backends.cuda.matmul.fp32_precision = True, "none"
 
 
+@pytest.mark.parametrize(
+    ("matmul", "tf32", "wanted"),
+    [("none", None, ["fp32", "tf32"]), ("tf32", None, ["tf32"] * 2), ("none", True, ["tf32"] * 2)],
+)
+def test_a_module_is_built_with_torchs_tf32(matmul, tf32, wanted, tf32_switches):
+    pytest.importorskip("triton")
+    torch.backends.cuda.matmul.fp32_precision = matmul
+    module, x = nn.Sequential(nn.Conv1d(32, 32, 3), nn.ReLU(), nn.Linear(32, 32)), torch.ones(1, 32, 34)
+    engine = tk.build(module, example_inputs=x, device="sm_80", optimization_level=0, tf32=tf32)
+    kernels = [kernel for kernel in engine.inspect()["kernels"] if not kernel["tactic"].startswith("loops")]
+    assert sorted(kernel["precision"] for kernel in kernels) == wanted
+
+
 def test_tf32_follows_each_of_torchs_switches(compiled, monkeypatch, tf32_switches):
     from tensorkiln.pytorch import engines
 

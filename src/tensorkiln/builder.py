@@ -71,7 +71,7 @@ def build(
     ranges: Mapping[str, Ends] | None = None,
     max_error: float | None = None,
     error_metric: Metric | None = None,
-    tf32: bool = True,
+    tf32: bool | None = None,
     workspace: int | None = None,
     optimization_level: int = DEFAULT_LEVEL,
     tactic_sources: str | Iterable[str] | None = None,
@@ -102,7 +102,8 @@ def build(
         ranges: by tensor name, its largest magnitude or its (least, most), in place of what calibration finds.
         max_error: the most relative error of any output over the calibration data. Layers are lifted until it holds.
         error_metric: a function of a batch's outputs and those in FP32, whose mean `max_error` then applies to.
-        tf32: whether FP32 products on a GPU may round their operands to TF32.
+        tf32: whether FP32 products on a GPU may round their operands to TF32. They may by default, but for a
+            module torch's own switches decide.
         workspace: the most scratch bytes that one kernel may use. The default is no limit.
         optimization_level: from 0, which times nothing, to 5, which times the most tactics.
         tactic_sources: the families of tactics to keep, or changes such as "-resident,+loops". The default is all.
@@ -123,7 +124,7 @@ def build(
         layer_precisions=layer_precisions,
         shapes=shapes,
         bounds=bounds,
-        tf32=tf32,
+        tf32=tf32 is None or tf32,
         workspace=workspace,
         level=optimization_level,
         cache_dir=cache_dir,
@@ -149,23 +150,24 @@ def build(
             raise BuildError("calibration_cache and save_tactics are the same file. Choose another path for one.")
     name = Path(model).name if isinstance(model, str | os.PathLike) else "model.onnx"
     cache = Cache(files.cache_folder() if cache_dir is None else Path(cache_dir))
-    network = _import(model, example_inputs, options)
+    network, options = _import(model, example_inputs, options, is_tf32_open=tf32 is None)
     bundle = build_network(network, name, device, options, request, cache, Progress(shown=progress))
     return Engine(bundle, device=next((name for name in device_names(device) if name.startswith("cuda")), None))
 
 
-def _import(model: Any, example_inputs: Any, options: Options) -> Network:
+def _import(model: Any, example_inputs: Any, options: Options, *, is_tf32_open: bool) -> tuple[Network, Options]:
     # Whoever has a module has imported torch, and nobody else should wait for that.
     if (torch := sys.modules.get("torch")) and isinstance(model, torch.nn.Module):
-        from tensorkiln.pytorch.modules import import_module
+        from tensorkiln.pytorch.modules import import_module, with_torchs_tf32
 
-        return import_module(model, example_inputs, options.profiles)
+        network = import_module(model, example_inputs, options.profiles)
+        return network, with_torchs_tf32(options, network) if is_tf32_open else options
     if example_inputs is not None:
         raise BuildError(
             f"example_inputs are for a torch.nn.Module, but the model is a {type(model).__name__}. "
             "Wrap a function in a module, or for an ONNX model give shapes instead."
         )
-    return import_model(*read_model(model))
+    return import_model(*read_model(model)), options
 
 
 @dataclass(frozen=True)
