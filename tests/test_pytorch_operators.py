@@ -79,6 +79,7 @@ MISEXPORTED = {
     "diagonal": (lambda x: x.diagonal(), tensor([[1.0, INF], [NAN, 2]])),
     "idle_squeeze": (lambda x: x.squeeze(0).squeeze((0, 1)).squeeze(), ramp(2, 2)),
     "selection": (lambda x: x[x > 0], ramp(6)),
+    "power": (lambda x: x[:3] ** x[3:], tensor([-0.0, -INF, -INF, -1, 1.5, -1.5])),
     "half_sum": (lambda x: x.abs().sum(0) + 1, tensor([-1.0, 2]).half()),
     "broadcast_copy": (broadcast_copy, ramp(3)),
     "negative_scale": (lambda x: attend(x, x, x, scale=-0.5), ramp(3, 4)),

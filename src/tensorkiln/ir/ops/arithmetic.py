@@ -182,8 +182,9 @@ def power(base: Value, exponent: Value) -> Value:
     magnitude = where(either(equal(exponent, 0), equal(size, 1)), 1, exp(multiply(exponent, log(size))))
     half = multiply(exponent, 0.5)
     signed = where(equal(floor(half), half), magnitude, negate(magnitude))
-    of_negative = where(equal(floor(exponent), exponent), signed, math.nan)
-    return cast(where(less(wide, 0), of_negative, magnitude), base.dtype)
+    root = where(either(equal(size, 0), equal(size, math.inf)), magnitude, math.nan)
+    of_negative = where(equal(floor(exponent), exponent), signed, root)
+    return cast(where(is_negative(wide), of_negative, magnitude), base.dtype)
 
 
 def _integer_power(base: Value, exponent: Value) -> Value:
