@@ -14,7 +14,7 @@ CUDA_IF_GPU = $(shell nvidia-smi --list-gpus 2>/dev/null | grep -q '^GPU' && ech
 export ORT_DISABLE_TELEMETRY := 1
 export HF_HUB_DISABLE_TELEMETRY := 1
 
-.PHONY: setup test test-windows lint fuzz zoo sanitize docs conformance demo lock clean
+.PHONY: setup test test-windows lint fuzz zoo opinfo sanitize docs conformance demo lock clean
 .NOTPARALLEL:
 
 # Tests always take the cuda extra: without a GPU, kernels are still compiled and interpreted.
@@ -40,6 +40,10 @@ fuzz: setup
 # About 150 models from four libraries. It needs no GPU; `make zoo ARGS=--card` builds, checks and times them on one.
 zoo: build/zoo-venv/.ready
 	build/zoo-venv/bin/python -m benchmarks.zoo $(ARGS)
+
+# PyTorch's own operator samples, against eager.
+opinfo: setup
+	$(BIN)/python -m tests.opinfo $(ARGS)
 
 # Every family of GPU kernels under NVIDIA's compute-sanitizer. `make sanitize TOOL=synccheck` picks another of its tools.
 TOOL ?= memcheck

@@ -1,5 +1,5 @@
 // Builds an ONNX digit classifier in INT8, with a calibrator and an algorithm selector together, and classifies the
-// digits that it was not calibrated on. A second run reads mnist.cache in place of the digits.
+// digits that it was not calibrated on. It keeps the scales in mnist.cache.
 
 #include "digits.hpp"
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from tensorkiln import files
-from tensorkiln.calibration import photos, samples
+from tensorkiln.calibration import batches, samples
 from tensorkiln.errors import BuildError
 from tensorkiln.frontends.onnx.reader import weight_files
 
@@ -20,8 +20,7 @@ def build_inputs(model: object, calibration: object) -> Iterator[files.PathLike]
     if isinstance(calibration, str | os.PathLike):
         yield calibration
         with contextlib.suppress(OSError):  # It is one file, or calibration will say what is wrong.
-            found = samples.walk(Path(calibration))
-            yield from (path for path in found if path.suffix.lower() in (*samples.SUFFIXES, *photos.SUFFIXES))
+            yield from filter(batches.is_data, samples.walk(Path(calibration)))
     if isinstance(model, str | os.PathLike):
         yield from weight_files(model)
 

@@ -46,6 +46,12 @@ def quantiser(least=1):
     return build(text, x=[(least, 3), (4, 3), (8, 3)])
 
 
+@functools.cache
+def embedder():
+    text = "main (int64[n] k) => (float[n] y) <float[3] table = {10, 20, 30}> { y = Gather(table, k) }"
+    return build(text, k=[(1,), (4,), (8,)])
+
+
 def numbered(number, rows=1):
     """Inputs for `scaler` that no other number has."""
     x = np.arange(rows * 6, dtype=np.float32).reshape(rows, 2, 3) + number + 0.5

@@ -195,6 +195,14 @@ def test_bad_rows_are_reported_and_the_rest_are_run(ran):
     assert table["y"].to_pylist() == [None] * 8 + (X[8:] * 2).tolist()
 
 
+def test_an_index_that_is_out_of_range_marks_only_its_row(ran):
+    engines.embedder().save("embedder.engine")
+    np.save("in/a.npy", np.array([0, 3, 2, -4, -2]))
+    with pytest.raises(tk.InputError, match=r"2 of 5 rows are bad.*\n.*row 1: .*out of range"):
+        batch("embedder")
+    assert pq.read_table("out")["y"].to_pylist() == [10, None, 30, None, 20]
+
+
 def test_a_damaged_file_loses_no_other(ran):
     write("a")
     write("b")

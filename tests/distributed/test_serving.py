@@ -51,13 +51,13 @@ class Server:
     async def count_running(self):
         return self.running
 
-    def hold(self, pool, requests):
+    def hold(self, pool, requests, **options):
         """Send them in order, while the replica is busy with the first."""
         self.gate.clear()
         self.batches.clear()
         answers = []
         for request in requests:
-            answers.append(pool.submit(client.infer, self.endpoint, request))
+            answers.append(pool.submit(client.infer, self.endpoint, request, **options))
             wait_until(lambda: self.batches and client.metric(self.endpoint, "queued_requests") == len(answers))
         return answers
 
@@ -168,6 +168,17 @@ def test_a_request_that_kills_replicas_spares_its_mates(server):
     assert answers[2].exception().status() == "500"
     for place in (0, 1, 3):
         engines.assert_scaled(answers[place].result(), requests[place])
+
+
+def test_an_index_that_is_out_of_range_fails_only_its_request():
+    with serving(engines.embedder()) as server, ThreadPoolExecutor(4) as pool:
+        try:
+            answers = server.hold(pool, [{"k": np.array([k])} for k in (0, 1, 3, 2)], names="y")
+        finally:
+            server.gate.set()
+        assert answers.pop(2).exception().status() == "400"
+        assert [answer.result()["y"].item() for answer in answers] == [10, 20, 30]
+        assert server.batches == [1, 3]
 
 
 def body(x=(), k=(), **others):

@@ -234,7 +234,8 @@ class _Noise:
         if value in self._coded:
             result = self._disturbed(result, value)
         adds = isinstance(primitive, primitives.Reduce) and primitive.function is Function.ADD
-        rounds = isinstance(primitive, primitives.Anchor) or getattr(primitive, "function", None) in _ROUNDS
+        rounding = _ROUNDS | {Function.SQRT} if self._precision == "half" else _ROUNDS
+        rounds = isinstance(primitive, primitives.Anchor) or getattr(primitive, "function", None) in rounding
         if adds or rounds or not self._rounded.isdisjoint(value.operands):
             self._rounded.add(value)
             self.largest = max(self.largest, np.abs(result[np.isfinite(result)]).max(initial=0))

@@ -117,10 +117,7 @@ def _find_files(source: files.PathLike) -> list[Path]:
         found = list(samples.walk(root)) if root.is_dir() else [root]
     except OSError as error:
         raise BuildError(f"{where} can't be read: {files.explain(error)}. Check the path.") from None
-    used = {
-        path: _is_array(path) or path.suffix.lower() in photos.suffixes() or photos.is_recognised(path)
-        for path in found
-    }
+    used = {path: is_data(path) for path in found}
     examples = {not _is_array(path): str(path) for path in found if used[path]}
     if not examples:
         raise BuildError(f"{where} has no files to use. Give an .npz, or a folder of .npy or .npz files or of photos.")
@@ -129,6 +126,11 @@ def _find_files(source: files.PathLike) -> list[Path]:
     if others := [str(path) for path in found if not used[path]]:
         log.warning("Passing over the files that are neither arrays nor photos: %s.", listed(others, 3))
     return [path for path in found if used[path]]
+
+
+def is_data(path: Path) -> bool:
+    """Whether calibration reads this file, in a folder that it is given."""
+    return _is_array(path) or path.suffix.lower() in photos.suffixes() or photos.is_recognised(path)
 
 
 def _is_array(path: Path) -> bool:

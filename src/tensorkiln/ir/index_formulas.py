@@ -58,6 +58,8 @@ class Formulas:
                 return self.of(value.operands[0], moved, depth)
             case primitives.Concat() if part := part_at(value, index):
                 return self.of(*part, depth)
+            case primitives.CheckIndex():
+                return self.of(value.operands[0], index, depth)
             case primitives.Elementwise(function):
                 parts = [self.of(operand, broadcast_index(operand.shape, index), depth) for operand in value.operands]
                 ratios = [(part.size, 1) for part in parts if part.size is not None]

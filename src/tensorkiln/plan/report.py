@@ -60,7 +60,6 @@ def describe(bundle: Bundle) -> dict[str, Any]:
             for number, each in enumerate(group)
             for block in each.arena_notes
         ],
-        "independent_rows": all(each.independent_rows for each in plan.programs),
         "plugins": sorted({step.name for each in plan.programs for step in each.steps if isinstance(step, Plugin)}),
         "memory": {
             "weights_bytes": bundle.weights.size,

@@ -272,7 +272,6 @@ class Program:
     """Whether each row of the batch is proved to get the results that it would get alone."""
     notes: tuple[str, ...] = ()
     arena_notes: tuple[ArenaNote, ...] = ()
-    independent_rows: bool = False
 
     @property
     def ports(self) -> tuple[Region, ...]:

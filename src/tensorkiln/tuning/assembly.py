@@ -185,7 +185,6 @@ class _Assembly:
             arena_bytes=self._arena_bytes,
             peak_live_bytes=memory.peak_live_bytes(list(self._blocks.values())),
             errors=tuple(self._errors),
-            independent_rows=False,
             notes=tuple(notes),
             independent_rows=keeps_rows_independent(graph),
             arena_notes=tuple(self._arena_notes()) if kernels else (),
