@@ -12,6 +12,7 @@ from tensorkiln.backends.cuda.backend import CudaBackend
 from tensorkiln.backends.cuda.gpus import GPUS
 from tensorkiln.backends.cuda.triton_compiler import compile_triton
 from tensorkiln.backends.cuda.triton_settings import outside_assembler, without_triton_settings
+from tensorkiln.passes import decompose
 from tensorkiln.tuning.pool import Job, Pool
 from tests.support import targets
 from tests.support.onnx_models import Net
@@ -33,6 +34,7 @@ def assembler(path, release, shell="/bin/sh"):
 def test_the_plain_tactic_compiles_for_a_block_with_megabytes_of_weights(monkeypatch):
     targets.pick_tactics(monkeypatch, lambda tactics: tactics[0])
     net, depth = Net(), 1 << 16
+    monkeypatch.setattr(decompose, "_LONGEST_DEPTH", depth)
     model = net.model(net.MatMul(net.input(1, depth, dtype=np.float16), net.weights(depth, 16, dtype=np.float16)))
     (kernel,) = targets.build_on("sm_90", model, precision="fp16").inspect()["kernels"]
     assert kernel["tactic"].startswith("products/")

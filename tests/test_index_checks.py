@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from onnx import helper
+from onnx import helper, parser
 
 import tensorkiln as tk
 from tensorkiln import trt
@@ -154,3 +154,31 @@ def test_through_tensorrts_api_a_gather_gives_zeros(mode, indices, wanted):
     network.mark_output(network.add_gather_v2(data, places, getattr(trt.GatherMode, mode)).get_output(0))
     (got,) = support.run(network, inputs).values()
     assert got.tolist() == wanted
+
+
+def test_an_assertion_on_no_elements_holds(target):
+    net = Net()
+    x = net.input(("rows", 0, 2, 4))
+    net.Assert(net.Greater(x, 0.0), domain="tensorkiln", message="x must be positive")
+    model = net.model(net.Neg(x))
+    model.opset_import.append(helper.make_opsetid("tensorkiln", 1))
+    (got,) = targets.build_on(target, model, shapes=net.profile).run({x: np.zeros(0, np.float32)}).values()
+    assert got.shape == (0,)
+
+
+def test_an_assertion_that_never_holds_fails_only_the_runs_that_take_its_branch(target):
+    model = parser.parse_model("""
+        <ir_version: 9, opset_import: ["": 18, "tensorkiln": 1]>
+        model (float[2] x, bool is_fine) => (float[2] y) {
+            y = If(is_fine) <
+                then_branch = fine () => (float[2] p) { p = Neg(x) },
+                else_branch = other () => (float[2] q) {
+                    never = Constant<value = bool {0}>()
+                    held = tensorkiln.Assert<message = "not fine">(never)
+                    q = Abs(x)
+                }>
+        }""")
+    engine, x = targets.build_on(target, model), np.float32([1, 2])
+    assert engine.run({"x": x, "is_fine": np.array(True)})["y"].tolist() == [-1, -2]
+    with pytest.raises(tk.InputError, match="not fine"):
+        engine.run({"x": x, "is_fine": np.array(False)})

@@ -205,3 +205,16 @@ def test_a_card_with_no_memory_to_try_tactics_fails_the_build_with_advice(monkey
     with pytest.raises(tk.BuildError, match=r"No tactic ran right for reduce 'layer0'.* --optimization-level 0"):
         tk.build(softmaxes(), device="cuda", cache_dir=tmp_path)
     assert not list(tmp_path.glob("timings*/*"))
+
+
+def softmax_over_a_vocabulary(net):
+    return net.Softmax(net.input(1, 30_000))
+
+
+def test_zeros_do_not_pass_for_a_result_that_is_tiny_throughout():
+    (kernel,) = real_sizes.kernels_of(softmax_over_a_vocabulary, CudaBackend(GPUS[90]))
+    oracle = Oracle(kernel, {at: trial._pattern(own.dtype, at) for at, own in enumerate(kernel.slots)})
+    stored = np.full(30_002, np.frombuffer(bytes([judge.POISON] * 4), np.float32)[0])
+    stored[1:-1] = 0
+    own = judge.Judge(oracle, kernel.store.buffer, 30_000, 1e-3)
+    assert "wrong values" in own.sampled_fault(lambda offset, count: stored[offset + 1 :][:count])

@@ -79,13 +79,6 @@ def test_casts_round_to_even_and_saturate(target):
     np.testing.assert_array_equal(small, np.nan_to_num(x).clip(-128, 127).astype(np.int8))
 
 
-def test_an_index_out_of_range_is_clamped(target):
-    net = Net()
-    gathered = net.Gather(net.input(4), net.input(4, dtype=np.int64))
-    (got,) = run(target, net, [gathered], np.arange(4, dtype=np.float32), np.array([2**40, -(2**40), 4, -1]))
-    assert got.tolist() == [3, 0, 3, 3]
-
-
 @GPUS
 def test_tf32_does_not_shrink_values(target):
     """Left to truncate, tensor cores would make these sums 0.07% too small."""
@@ -329,3 +322,13 @@ def test_layer_norm_takes_half_weights_for_float32_data():
     )
     wanted = (x - x.mean(1, keepdims=True)) / np.sqrt(x.var(1, keepdims=True) + 1e-5) * scale + shift
     np.testing.assert_allclose(got, wanted, atol=1e-5)
+
+
+@pytest.mark.parametrize("mode", ["nearest", "bilinear", "bicubic"])
+def test_a_nan_at_the_edge_does_not_reach_samples_outside_the_image(mode, target):
+    net = Net(opset=16)
+    sampled = net.GridSample(net.input(1, 1, 8, 8), net.input(1, 1, 2, 2), mode=mode)
+    image = np.ones((1, 1, 8, 8), np.float32)
+    image[..., 0, 0] = np.nan
+    (got,) = run(target, net, [sampled], image, np.float32([[[[-3, -3], [0.125, 0.125]]]]))
+    assert got.ravel().tolist() == [0, 1]

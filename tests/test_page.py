@@ -68,7 +68,8 @@ def test_the_report_has_the_graph_the_work_the_tactics_and_the_arena():
     data, weights = 2 * 16 * 12 * 12, 16 * 16 * 9
     assert body["work"]["multiply_adds"] == data * 16 * 9
     assert body["work"]["bytes"] == 4 * (2 * data + weights + 16)
-    assert len(body["tried"]) == 2
+    assert not [own for own in body["tried"] if own["tactic"].endswith("-plain")]
+    assert len(kernels[places["scores"]]["tried"]) == 2
     assert {"tactic": body["tactic"], "time_us": min(own["time_us"] for own in body["tried"])} in body["tried"]
     lives = [(block["first"], block["last"], block["bytes"]) for block in report["arena"]]
     assert (places["stem"], places["body"], 4 * 2 * data) in lives
@@ -78,7 +79,7 @@ def test_a_lookup_is_not_charged_for_its_whole_table():
     net = Net()
     model = net.model(net.Gather(net.weights(1000, 8), net.integers(0, 1000, 3)))
     kernel = targets.build_on("cpu", model).inspect()["kernels"][-1]
-    assert kernel["work"]["bytes"] == 3 * 8 + 2 * 3 * 8 * 4
+    assert kernel["work"]["bytes"] == 3 * 8 + 2 * 3 * 8 * 4 + 4  # The last are the error word's.
 
 
 def test_names_stay_text_and_a_layer_says_why_it_is_not_int8(tmp_path):

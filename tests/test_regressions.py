@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 
 from tests.support import targets
@@ -32,3 +33,18 @@ def test_case(folder, target):
                     )
                 else:
                     np.testing.assert_array_equal(got[name], expected, strict=True)
+
+
+def test_suppression_looks_at_as_many_candidates_as_tensorrts_plugin():
+    """50 objects, each found by 100 of YOLO's 8,400 boxes."""
+    boxes, scores = np.zeros((1, 8400, 4), np.float32), np.zeros((1, 8400, 1), np.float32)
+    for found in range(50):
+        boxes[0, 100 * found :][:100] = [20 * found, 0, 20 * found + 10, 10]
+        scores[0, 100 * found :][:100] = 0.95 - 0.01 * found
+    model = onnx.parser.parse_model("""
+        <ir_version: 8, opset_import: ["": 17]>
+        model (float[1, 8400, 4] boxes, float[1, 8400, 1] scores) => (int32[1, 1] count) {
+            count, kept, best, labels = EfficientNMS_TRT<
+                iou_threshold = 0.5, max_output_boxes = 100, score_threshold = 0.25>(boxes, scores)
+        }""")
+    assert targets.build_on("cpu", model).run({"boxes": boxes, "scores": scores})["count"].item() == 50

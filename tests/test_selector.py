@@ -108,7 +108,7 @@ def test_equal_layers_each_get_their_answer_and_no_tactic_is_timed_twice(device,
     a, b, c = tactics_of(engine)
     assert a == c in (ids[0], ids[1], ids[-1])
     assert b == ids[-1]
-    assert len(trials) == 3
+    assert [parts[0] for parts in trials].count(tuner.run_trial) == 3
     assert [line.split(": ")[0] for line in caplog.messages if "(chosen)" in line] == ["matmul 'a'", "matmul 'b'"]
     (report,) = selector.reports
     assert [(winner.id, winner.time_us, winner.workspace_bytes) for _, winner in report] == [

@@ -223,7 +223,7 @@ void Context::execute(Stream stream) {
 }
 
 void Context::start(Stream stream, bool is_on_host) {
-    check_errors("An earlier run on this context");
+    check_earlier_runs();
     prepare();
     if (const size_t needed = execution_->program().arena_bytes; arena_bytes_ < needed) {
         fail(TK_ERROR_INPUT, "The context needs ", needed, " bytes of working memory, but has been given ",
@@ -252,6 +252,8 @@ void Context::start(Stream stream, bool is_on_host) {
 }
 
 // Fails for the earliest check that has failed, once.
+void Context::check_earlier_runs() { check_errors("An earlier run on this context"); }
+
 void Context::check_errors(const char* which) {
     for (size_t profile = 0; profile < workspace_.errors.size(); ++profile) {
         const std::vector<std::string>& messages = engine_->programs()[profile].errors;

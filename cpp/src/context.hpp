@@ -28,6 +28,7 @@ public:
     void enqueue(Stream stream);
     void wait();
     void record(void* event);
+    void check_earlier_runs();
 
 private:
     struct Tensor {

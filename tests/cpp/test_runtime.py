@@ -160,7 +160,7 @@ def test_wrong_files_and_devices_are_explained(path, tmp_path):
         (tmp_path / "model", ""): "It may be an ONNX model",
         (tmp_path / "plan", ""): "built by NVIDIA's TensorRT",
         (tmp_path / "cut", ""): "is cut short",
-        (newer, ""): "has format version 2, but this tensorkiln reads up to 1",
+        (newer, ""): f"has format version {FORMAT_VERSION + 1}, but this tensorkiln reads up to {FORMAT_VERSION}",
         (path, "gpu"): "'gpu' is not a device to run on",
         (
             path,

@@ -349,3 +349,24 @@ def test_weights_on_the_device_are_read_at_each_refit():
     weights += 1
     assert refitter.refit_cuda_engine_async(0)
     assert_right(x, execute(engine, {"x": x})["y"], weights)
+
+
+def test_a_bad_index_is_logged_and_the_next_request_still_runs(fake_driver, monkeypatch):
+    monkeypatch.setenv("TENSORKILN_DEVICE", "sm_90")
+    _, network, _ = start()
+    arrays = {"data": np.zeros(3, np.float32), "places": np.int32([7]), "updates": np.float32([5])}
+    types = {"data": trt.float32, "places": trt.int32, "updates": trt.float32}
+    inputs = [network.add_input(name, types[name], array.shape) for name, array in arrays.items()]
+    (output := network.add_scatter(*inputs, trt.ScatterMode.ELEMENT).get_output(0)).name = "y"
+    network.mark_output(output)
+    engine = build(network)
+    context, device = engine.create_execution_context(), engine._loaded.device
+    with device.active():
+        memory = {name: device.hold(array) for name, array in (arrays | {"y": arrays["data"]}).items()}
+    for name, block in memory.items():
+        context.set_tensor_address(name, block.address)
+    assert context.execute_async_v3(0)
+    fake_driver.allocations[memory["places"].address].view(np.int32)[0] = 1
+    assert context.execute_async_v3(0)
+    assert fake_driver.allocations[memory["y"].address].view(np.float32)[:3].tolist() == [0, 5, 0]
+    assert "An earlier run on this context failed" in engine._logger.errors

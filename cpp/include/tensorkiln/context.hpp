@@ -151,6 +151,8 @@ public:
         if (lacksBatch_) {
             return complain("The engine has an implicit batch. Run it with enqueue or execute, which take its size.");
         }
+        // Only logged: callers wait on their own stream, so this run must not fail in an earlier one's place.
+        succeeded(tk_trt_check_earlier_runs(handle()));
         if (!succeeded(tk_context_enqueue(handle(), stream))) return false;
         if (consumed_ != nullptr && !succeeded(tk_trt_record(handle(), consumed_))) return false;
         writeShapeOutputs();

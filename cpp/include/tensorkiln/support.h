@@ -72,6 +72,9 @@ TK_API const char* tk_trt_kernel(const tk_engine* engine, int32_t index);
 TK_API tk_status tk_trt_create_bare_context(const tk_engine* engine, tk_context** context);
 TK_API tk_status tk_trt_set_memory(tk_context* context, void* address, int64_t size);
 
+/* Fails, once, if the data of a run that has ended failed a check. It does not wait. */
+TK_API tk_status tk_trt_check_earlier_runs(tk_context* context);
+
 /* Record a CUDA event on the stream of the last run. */
 TK_API tk_status tk_trt_record(tk_context* context, void* event);
 

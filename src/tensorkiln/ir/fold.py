@@ -53,6 +53,8 @@ def fold(value: Value) -> Value:
     arrays = [operand.array for operand in value.operands if operand.array is not None]
     if len(arrays) < len(value.operands):
         return (_fold_sizes(value) if count <= _MOST_SIZE_ELEMENTS else None) or value
+    if isinstance(value.primitive, primitives.CheckIndex) and ((arrays[0] < 0) | (arrays[0] >= arrays[1])).any():
+        return value  # It must fail the runs that reach it.
     if count > max(_ALWAYS_FOLDED_ELEMENTS, _MOST_GROWTH * sum(array.size for array in arrays)):
         return value
     if not limits.afford_folding(_steps(value), sum(array.nbytes for array in arrays)):

@@ -19,7 +19,7 @@ from tensorkiln.runtime.loaded import LoadedEngine
 from tensorkiln.runtime.tensors import View, view_of
 
 _MOST_SHAPES = 64
-_EARLIER = "An earlier run on this context"
+EARLIER = "An earlier run on this context"
 
 
 class Binding(NamedTuple):
@@ -67,7 +67,7 @@ class Context:
         with self._lock, self._device.active():
             if errors := self._workspace.errors:
                 self._enqueued.wait()
-                errors.check(_EARLIER)
+                errors.check(EARLIER)
             binding = self._bind(inputs, outputs, stream)
             try:
                 return self._enqueue(binding, stream)
@@ -100,7 +100,7 @@ class Context:
             if (binding := self._binding) is None:
                 raise InputError("No tensors are bound. Call bind() before enqueue().")
             if errors := self._workspace.errors:
-                errors.check(_EARLIER)
+                errors.check(EARLIER)
             if self._replay is not None and self._replay(handle):
                 return binding.outputs.copy()
             with self._device.active():

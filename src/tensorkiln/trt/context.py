@@ -264,6 +264,10 @@ class IExecutionContext(Logged, Scoped):
 
     def _enqueue(self, stream: int) -> None:
         runner, self._stream = self._ready_runner(), stream
+        try:
+            runner.check_earlier_runs()
+        except InputError as error:  # Callers wait on their own stream, so this run must not fail in that one's place.
+            self._complain("execute_async_v3", error)
         runner.place = self._place_output
         try:
             is_stale = not self._is_bound or self._allocators or self._size_inputs

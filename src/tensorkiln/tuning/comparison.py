@@ -19,6 +19,7 @@ WIDTH = 128
 largest gap, in whole tolerances."""
 _LARGEST_GAP = 255
 _LEAST_SCALE = 0.25
+_LEAST_NORMAL_HALF = 2.0**-14
 
 # A rounding or two of the stored type. The oracle allows for the roundings on the way there.
 _TOLERANCES = {
@@ -42,13 +43,19 @@ def tolerance_for(kernel: Kernel, store: scalars.Store) -> float:
     return tolerance
 
 
-def gaps(one: Array, other: Array) -> Array:
-    """What tolerances apply to. Those of floats are relative to the smaller or to 1/4, and two NaNs have none."""
+def least_scale(sample: Array, dtype: DType) -> float:
+    """Values below this have their gaps measured against it. It is lower for a result that is tiny throughout."""
+    largest = float(abs(sample).max(initial=0)) if dtype.is_float and dtype.bits > 8 and len(sample) >= 8 else 0
+    return min(max(16 * largest, _LEAST_NORMAL_HALF), _LEAST_SCALE) if largest > 0 else _LEAST_SCALE
+
+
+def gaps(one: Array, other: Array, scale: float = _LEAST_SCALE) -> Array:
+    """What tolerances apply to. Those of floats are relative to the smaller or to `scale`, and two NaNs have none."""
     with np.errstate(all="ignore"):
         left, right = one.astype(np.float64), other.astype(np.float64)
         if not DType.of(one.dtype).is_float:
             return np.asarray(np.maximum(abs(left - right), one != other))
-        relative = abs(left - right) / np.maximum(np.minimum(abs(left), abs(right)), _LEAST_SCALE)
+        relative = abs(left - right) / np.maximum(np.minimum(abs(left), abs(right)), scale)
     return np.where((left == right) | (np.isnan(left) & np.isnan(right)), 0, np.nan_to_num(relative, nan=np.inf))
 
 

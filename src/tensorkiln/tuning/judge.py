@@ -107,6 +107,10 @@ class Judge:
             sample.append(_Expected(offsets, np.arange(count), self._oracle.at_points(self._slot, points, count)))
         return sample
 
+    @functools.cached_property
+    def _scale(self) -> float:
+        return comparison.least_scale(np.concatenate([own.allowed.high for own in self._sample]), self._dtype)
+
     def _fault(self, expectations: list[_Expected], read: Reader) -> str | None:
         complaints: list[str] = []
         for expected in expectations:
@@ -129,4 +133,4 @@ class Judge:
         with np.errstate(all="ignore"):
             values = found.astype(allowed.low.dtype)
             nearest = np.where(np.isnan(values), allowed.low, np.clip(values, allowed.low, allowed.high))
-        return np.asarray((comparison.gaps(values, nearest) <= self._tolerance) | allowed.is_unknown)
+        return np.asarray((comparison.gaps(values, nearest, self._scale) <= self._tolerance) | allowed.is_unknown)

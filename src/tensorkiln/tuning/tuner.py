@@ -230,8 +230,10 @@ class Tuner:
         contest.picks, contest.has_warned = None, True
 
     def _warn_if_left_plain(self, contest: _Contest, winner: Candidate) -> None:
-        others = [own for own in contest.entered if own is not contest.plain]
-        if winner is contest.plain and others and all(own.failure for own in others) and not contest.has_warned:
+        if winner is not contest.plain or contest.has_warned:
+            return
+        others = [own for own in contest.entered if own is not contest.plain and self.fits(own)]
+        if others and all(own.failure for own in others):
             log.warning(
                 "Every other tactic that was tried for %s failed, so it uses the plain one, which may be far slower. "
                 "For %s, %s",

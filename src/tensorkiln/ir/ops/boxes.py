@@ -15,7 +15,8 @@ from tensorkiln.ir.primitives import Suppress
 from tensorkiln.ir.sizes import Size
 
 _ROUNDS_AT_A_TIME = 128
-_MOST_CANDIDATES = 4096
+_MOST_CANDIDATES = 5000
+"""As in TensorRT's EfficientNMS."""
 
 
 def coordinates(boxes: Value) -> list[Value]:

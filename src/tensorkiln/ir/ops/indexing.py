@@ -57,11 +57,13 @@ def within(positions: Value, extent: Size) -> Value:
 def require(condition: Value, message: str) -> None:
     """Fail the run unless all of a bool tensor is true."""
     if condition.array is not None:
-        if not condition.array.all():
+        if condition.array.all():
+            return
+        if not core.scope().may_be_skipped:
             raise ModelError(message)
-        return
     failed = reductions.largest(op.cast(op.differ(condition, True), DType.INT32), range(condition.rank))
-    core.perform(control.Keep(()), [_check(failed, 1, message)])
+    # The largest of no elements is negative.
+    core.perform(control.Keep(()), [_check(op.maximum(failed, 0), 1, message)])
 
 
 def _check(positions: Value, extent: Size, message: str) -> Value:

@@ -35,6 +35,8 @@ class _Tap:
 
     place: Value
     weight: Value
+    is_inside: Value | None = None
+    """Where it is false, the tap reads a zero. A weight of zero would let a NaN at the edge through."""
 
 
 def _taps(position: Value, interpolation: Interpolation) -> list[_Tap]:
@@ -53,7 +55,7 @@ def _zero_outside(taps: Sequence[_Tap], extent: Size) -> list[_Tap]:
     def inside(place: Value) -> Value:
         return op.both(op.less_equal(0, place), op.less(place, op.size_like(extent, place)))
 
-    return [_Tap(tap.place, op.where(inside(tap.place), tap.weight, 0)) for tap in taps]
+    return [_Tap(tap.place, op.where(held := inside(tap.place), tap.weight, 0), held) for tap in taps]
 
 
 def _terms(
@@ -62,6 +64,8 @@ def _terms(
     """A weighted element for each way to pick a tap in every spatial dimension."""
     for picked in itertools.product(*taps):
         element = op.widen(views.gather(image, shape, (*leading, *(tap.place for tap in picked))))
+        if conditions := [tap.is_inside for tap in picked if tap.is_inside is not None]:
+            element = op.where(functools.reduce(op.both, conditions), element, 0)
         yield functools.reduce(op.multiply, (tap.weight for tap in picked), element)
 
 
@@ -142,7 +146,8 @@ def align_regions(image: Value, owners: Value, bins: Sequence[Bins], samples: in
         counted.append(op.less(sample, count))
         inside = op.both(op.less_equal(-1, position), op.less_equal(position, op.size_like(extent, position)))
         own = _taps(op.clip(position, 0, op.size_like(extent - 1, position)), Interpolation.LINEAR)
-        taps.append([_Tap(tap.place, op.where(op.both(inside, counted[-1]), tap.weight, 0)) for tap in own])
+        used = op.both(inside, counted[-1])
+        taps.append([_Tap(tap.place, op.where(used, tap.weight, 0), used) for tap in own])
         counts.append(count)
     terms = list(_terms(image, shape, (views.reshape(owners, spread), axes_of(shape)[1]), taps))
     total, reduced = functools.reduce(op.multiply, counts), range(2 + len(bins), len(shape))
