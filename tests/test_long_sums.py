@@ -30,6 +30,11 @@ def gram_matrix(net):
     return net.MatMul(x, net.Transpose(x)), lambda x: np.abs(x) @ np.abs(x).T
 
 
+def convolution_with_a_long_window(net):
+    x = net.Abs(net.input(1, 2, 1_000_000))
+    return net.Conv(x, np.full((2, 2, 1_000_000), 0.5, np.float32)), lambda x: np.full((1, 2, 1), np.abs(x).sum() / 2)
+
+
 def pick_of_kind(monkeypatch, number):
     """The plain tactic, or else the favourite of the classes of tactics in turn."""
 
@@ -41,7 +46,7 @@ def pick_of_kind(monkeypatch, number):
     targets.pick_tactics(monkeypatch, pick)
 
 
-@pytest.mark.parametrize("make", [mean_square, column_sums, gram_matrix])
+@pytest.mark.parametrize("make", [mean_square, column_sums, gram_matrix, convolution_with_a_long_window])
 @pytest.mark.parametrize(
     ("target", "kind"),
     [

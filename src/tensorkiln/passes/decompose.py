@@ -15,6 +15,7 @@ from tensorkiln.passes.traits import Traits
 
 _FEW_CHANNELS = 16
 _SHORTEST_SHARE, _LONGEST_DEPTH = 1 << 10, 1 << 15
+_DEEPEST_WINDOW = 1 << 18
 
 
 def decompose(graph: Graph, traits: Traits) -> Graph:
@@ -29,14 +30,15 @@ def _lacks_product_kernels(value: Value) -> bool:
 def convolution_as_sum(value: Value, _: Context) -> Value | None:
     """A depthwise convolution shares no data between maps, so it is a weighted sum over each window. Exact.
 
-    The same form serves the types that have no matrix kernels.
+    The same form serves the types that have no matrix kernels, and windows too deep for one accumulator.
     """
     convolution = value.primitive
     if not isinstance(convolution, primitives.Convolution):
         return None
     data, weights = value.operands
     maps, channels, *taps = core.static(weights.shape, "the weights' shape")
-    if not (channels == 1 and convolution.groups > 1) and not _lacks_product_kernels(value):
+    is_too_deep = channels * math.prod(taps) > _DEEPEST_WINDOW and convolution.arithmetic.operands.bits >= 16
+    if not ((channels == 1 and convolution.groups > 1) or is_too_deep or _lacks_product_kernels(value)):
         return None
     shape = (*value.shape, channels, *taps)
     axes = axes_of(shape)
