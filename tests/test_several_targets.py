@@ -104,6 +104,15 @@ def test_equal_weights_are_stored_once():
     assert report["memory"]["weights_bytes"] == newer + host - bias
 
 
+@pytest.mark.parametrize(
+    ("built", "card", "runs"), [("sm_86", 87, False), ("sm_87", 89, False), ("sm_87", 87, True), ("sm_86", 89, True)]
+)
+def test_a_jetson_and_a_desktop_card_never_stand_in_for_each_other(built, card, runs, fake_driver, tmp_path):
+    build(f"{built},cpu").save(path := tmp_path / "e")
+    fake_driver.capabilities = (card,)
+    assert (tk.load(path).device == built) == runs
+
+
 def test_each_device_runs_its_own_part_and_a_gpu_gets_only_its_weights(fake_driver, tmp_path):
     build("sm_90,sm_80,cpu", precision="fp16").save(path := tmp_path / "e")
     fake_driver.capabilities = (75, 86, 90)

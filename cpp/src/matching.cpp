@@ -27,7 +27,9 @@ int ordinal_in(const std::string& name, const std::vector<std::string>& targets)
     return std::stoi(name.substr(digits));
 }
 
-// A cubin also runs on later minor versions of its generation.
+bool is_jetson(int capability) { return capability == 62 || capability == 72 || capability == 87; }
+
+// A cubin also runs on later minor versions of its generation, but not between a Jetson and a desktop card.
 bool fits(const Programs& programs, const cuda::Card& card) {
     for (const Program& program : programs) {
         for (const Entry& entry : program.entries) {
@@ -36,6 +38,7 @@ bool fits(const Programs& programs, const cuda::Card& card) {
     }
     const int oldest = card.capability >= first_exact_capability ? card.capability : card.capability / 10 * 10;
     for (int capability = oldest; capability <= card.capability; ++capability) {
+        if (is_jetson(capability) != is_jetson(card.capability)) continue;
         if (programs[0].target.name == text("sm_", capability)) return true;
     }
     return false;
