@@ -332,3 +332,12 @@ def test_a_nan_at_the_edge_does_not_reach_samples_outside_the_image(mode, target
     image[..., 0, 0] = np.nan
     (got,) = run(target, net, [sampled], image, np.float32([[[[-3, -3], [0.125, 0.125]]]]))
     assert got.ravel().tolist() == [0, 1]
+
+
+@pytest.mark.parametrize(("before", "scale", "after"), [(90, 1.3, 116), (10, 0.7, 7), (9, 1 / 3, 3)])
+def test_a_scale_gives_onnxruntimes_size(before, scale, after):
+    net = Net()
+    model = net.model(net.Resize(net.input(1, 1, before), None, np.float32([1, 1, scale])))
+    (inputs,) = net.feeds()
+    (got,), (wanted,) = targets.build_on("cpu", model).run(inputs).values(), reference(model)(inputs).values()
+    assert got.shape == wanted.shape == (1, 1, after)

@@ -8,6 +8,8 @@ import math
 from dataclasses import dataclass
 from fractions import Fraction
 
+import numpy as np
+
 from tensorkiln.dtypes import DType
 from tensorkiln.errors import ModelError
 from tensorkiln.ir import sizes
@@ -67,9 +69,14 @@ class Stretch:
 
 
 def scaled_extent(extent: Size, scale: float) -> Size:
-    """floor(extent * scale), where a float32 scale such as 0.7 stands for the fraction that it was meant as."""
+    """floor(extent * scale), in float32 as onnxruntime has it.
+
+    A size's formula can't round so. For one that varies, a scale such as 0.7 stands for the fraction that was meant.
+    """
     if not 0 < scale < math.inf:
         raise ModelError(f"a scale must be positive, not {scale}")
+    if isinstance(extent, int) and extent < 1 << 24 and scale < 1 << 24:
+        return int(np.float32(extent) * np.float32(scale))
     meant = Fraction(scale).limit_denominator(1000)
     if abs(meant - scale) > scale * 2**-24:
         meant = Fraction(scale)
