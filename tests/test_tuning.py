@@ -56,9 +56,9 @@ def test_a_faulty_tactic_is_skipped(device, fault, monkeypatch, caplog, tmp_path
     (line,) = (line for line in lines(caplog) if f"faulty/{fault}:" in line)
     assert line.startswith(f"convolution 'only': faulty/{fault}: skipped, as it ")
     assert REASONS[fault] in line
-    (warning,) = (line for line in lines(caplog) if "uses the plain one" in line)
-    assert "convolution 'only'" in warning
-    assert REASONS[fault] in warning
+    warnings = [line for line in lines(caplog) if "uses the plain one" in line]
+    assert len(warnings) == (fault != "too-much-workspace")  # The user's own limit is no failure.
+    assert all("convolution 'only'" in line and REASONS[fault] in line for line in warnings)
     (kernel,) = engine.inspect()["kernels"]
     assert kernel["tactic"].startswith("products/")
     assert kernel["time_us"] > 0
