@@ -1,4 +1,4 @@
-"""The elements of integer tensors as index expressions, for gathers whose indices are computed from `arange(batch)`."""
+"""The elements of integer tensors as index expressions, for indices and masks that are computed from an `arange`."""
 
 from __future__ import annotations
 
@@ -27,9 +27,9 @@ class Formula:
 
 
 class Formulas:
-    def __init__(self, row: Axis, constant: Callable[[Value, Shape], Size | None]) -> None:
-        """`constant` may know a formula for a constant's element whose index depends on `row`."""
-        self._row, self._constant = row, constant
+    def __init__(self, constant: Callable[[Value, Shape], Size | None]) -> None:
+        """`constant` may know a formula for a constant's element whose index is not a number."""
+        self._constant = constant
         self._found: dict[tuple[Value, Shape], Formula] = {}
 
     def of(self, value: Value, index: Shape, depth: int = 0) -> Formula:
@@ -45,7 +45,7 @@ class Formulas:
         match value.primitive:
             case primitives.Constant(array) if all(isinstance(position, int) for position in index):
                 return Formula(int(array[tuple(map(sizes.low, index))]))
-            case primitives.Constant() if any(self._row in sizes.variables(position) for position in index):
+            case primitives.Constant():
                 return Formula(self._constant(value, index))
             case primitives.SizeTensor(elements, 1) if isinstance(
                 place := sizes.flatten_index(index, value.shape), int

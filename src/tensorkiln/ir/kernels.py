@@ -335,6 +335,15 @@ class AttentionKernel(Kernel):
     skip those. Neither falls as `m` grows.
     """
 
+    def keys_for(self, batch: Size, first: Size, count: int) -> tuple[Size, Size]:
+        """The start and stop of the keys that any of `count` queries, from `first` on, attends to."""
+        rows = first, sizes.minimum(first + count, self.m.extent) - 1
+        start, stop = (
+            sizes.clamp(scalars.Substitution({self.batch: batch, self.m: row}).size(bound), 0, self.key.extent)
+            for bound, row in zip(self.key_range or (0, self.key.extent), rows, strict=True)
+        )
+        return start, stop
+
     @property
     def all_axes(self) -> tuple[Axis, ...]:
         return (self.batch, self.m, self.key, self.depth, self.n)

@@ -190,9 +190,9 @@ class MatMul(Anchor):
     """[*batch, m, k] by [*batch, k, n], of equal rank; batch dimensions of size 1 broadcast."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Scores(Primitive):
-    """A matmul of queries and keys that exists only inside an attention kernel."""
+    """A matmul of queries and keys that exists only inside one attention kernel, and so equals no other."""
 
     arithmetic: Arithmetic
 

@@ -203,7 +203,7 @@ class _Proof:
             for inner in filter(None, (sizes.divide_exactly(extent, self._batch), claim.inner)):
                 if sizes.divide_exactly(extent, self._batch * inner) is not None:
                     at = self._element(updates, guess := _Rows(axis, inner))
-                    found = self._positions(scatter, updates, lookups, at, Formulas(self._row, self._constant))
+                    found = self._positions(scatter, updates, lookups, at, Formulas(self._constant))
                     if sizes.stride_along(sizes.substitute(scatter.index[claim.axis], found), self._row) == claim.inner:
                         return guess
         raise _UnprovedError
@@ -282,7 +282,7 @@ class _Proof:
         self, mapping: primitives.Reindex | primitives.Scatter, value: Value, lookups: Sequence[Value], at: Shape
     ) -> Shape:
         """Where a view, gather or scatter goes for the element `at` of `value`."""
-        formulas = Formulas(self._row, self._constant)
+        formulas = Formulas(self._constant)
         positions = self._positions(mapping, value, lookups, at, formulas)
         for axis, operand in zip(mapping.lookups, lookups, strict=True):
             index = broadcast_index(operand.shape, at)
@@ -323,6 +323,8 @@ class _Proof:
     def _constant(self, value: Value, index: Shape) -> Size | None:
         """With a fixed batch, the rows' positions have been folded into constants. This finds them again."""
         assert value.array is not None
+        if not any(self._row in sizes.variables(position) for position in index):
+            return None
         try:
             if (rows := self._rows_at(value, index)) is None:
                 return None

@@ -260,6 +260,8 @@ def choose(conditions: Iterable[Size], inside: Scalar, outside: Scalar) -> Scala
         return inside
     if any(sizes.high(condition) < 0 for condition in needed):
         return outside
+    if (inside, outside) == (literal(True, DType.BOOL), literal(False, DType.BOOL)):
+        return Within(DType.BOOL, needed)
     loaded = _before_cast(inside)
     if isinstance(loaded, Load) and set(needed) <= set(loaded.conditions) and outside == literal(0, inside.dtype):
         return inside

@@ -26,6 +26,7 @@ from tensorkiln.ir.steps import (
     rebound,
 )
 from tensorkiln.passes.graph.attention import recognise_attention
+from tensorkiln.passes.graph.attention_masks import simplify_masks
 from tensorkiln.passes.graph.commute_conv_resize import convolve_where_small
 from tensorkiln.passes.graph.concatenations import arrange_concatenations
 from tensorkiln.passes.graph.decompose import decompose
@@ -44,6 +45,7 @@ GRAPH_PASSES = (
     simplify,
     choose_arithmetic,
     recognise_attention,
+    simplify_masks,
     merge_sibling_matmuls,
     fuse_qdq,
     convolve_where_small,

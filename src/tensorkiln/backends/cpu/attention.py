@@ -84,13 +84,15 @@ class _Writer:
         printer, kernel = self._printer, self._kernel
         block = Axis("block", sizes.ceil_divide(kernel.key.extent, _KEYS_PER_BLOCK))
         queries = scalars.cast(kernel.queries, _FLOAT)
+        start, stop = kernel.keys_for(self._batch, self._first, self._width)
         with printer.pieces(self._piece):
             with printer.loop(depth := Axis("own_depth", kernel.depth.extent)):
                 self._put(self._queries, depth, self._for_each_query(queries, {kernel.depth: depth}))
             with printer.loop(column := Axis("cleared", self._columns)):
                 self._put(self._accumulators, column, self._filled(0))
-            with printer.loop(block, self._filled(-math.inf) + self._filled(0)) as loop:
-                loop.values = self._take_block(block * _KEYS_PER_BLOCK, loop.values)
+            blocks = sizes.ceil_divide(stop - start, _KEYS_PER_BLOCK)
+            with printer.loop(block, self._filled(-math.inf) + self._filled(0), stop=blocks) as loop:
+                loop.values = self._take_block(start + block * _KEYS_PER_BLOCK, stop, loop.values)
             self._normalise(loop.values[len(self._lanes) :])
             self._epilogue()
         return printer.finish(self._piece.extent)
@@ -140,10 +142,10 @@ class _Writer:
                     loop.values[at] = printer.intrinsic("fma", number, vector, loop.values[at])
         return [loop.values[row * count : (row + 1) * count] for row in range(self._held)]
 
-    def _take_block(self, start: Size, carried: list[Operand]) -> list[Operand]:
+    def _take_block(self, start: Size, stop: Size, carried: list[Operand]) -> list[Operand]:
         printer, kernel, held = self._printer, self._kernel, self._held
         largest, denominators = carried[: len(self._lanes)], carried[len(self._lanes) :]
-        count = sizes.minimum(kernel.key.extent - start, _KEYS_PER_BLOCK)
+        count = sizes.minimum(stop - start, _KEYS_PER_BLOCK)
         group = Axis("keys", _KEYS_PER_BLOCK // held)
 
         def key_place(term: Axis, row: int) -> dict[Atom, Size]:

@@ -26,6 +26,15 @@ def recognise_attention(graph: Graph, target_info: TargetInfo) -> Graph:
     return rewrite(graph, (fuse_attention,), target_info)
 
 
+def score_values(scores: Value) -> list[Value]:
+    """The work from the dot products up to an attention's operand, in order. Nothing else uses it."""
+    found: dict[Value, None] = {}
+    for value in ordered([scores], stop=lambda value: isinstance(value.primitive, primitives.Anchor)):
+        if isinstance(value.primitive, primitives.Scores) or not found.keys().isdisjoint(value.operands):
+            found[value] = None
+    return list(found)
+
+
 @dataclasses.dataclass
 class _Weights:
     """A softmax along rows, and what has been done to it since."""
@@ -49,19 +58,34 @@ def fuse_attention(value: Value, context: RewriteContext) -> Value | None:
     for view in reversed(weights.views):
         scores = dataclasses.replace(view, operands=(scores,), dtype=scores.dtype)
     matmul = _first_matmul(scores)
-    if matmul is None or matmul.primitive != value.primitive or matmul.dtype != value.dtype:
+    if matmul is None or (shared := _shared_arithmetic(matmul, value, context)) is None:
         return None
     if not all(
         isinstance(size, int) and 0 < size <= _LARGEST_HEAD for size in (matmul.operands[0].shape[-1], values.shape[-1])
     ):
         return None
-    scores = _with_scores(scores, matmul)
+    scores, values = _with_scores(scores, matmul, shared, context), _unwidened(values, shared.operands)
     layers = tuple(dict.fromkeys((*matmul.layers, *weights.layers, *value.layers)))
-    attention = primitives.Attention(value.primitive.arithmetic, weights.zeroes_undefined_rows)
+    attention = primitives.Attention(shared, weights.zeroes_undefined_rows)
     result = Value(attention, (scores, values), value.dtype, value.shape, layers)
     for condition in weights.dropped_rows:
         result = arithmetic.where(condition, 0, result)
     return result
+
+
+def _shared_arithmetic(first: Value, second: Value, context: RewriteContext) -> primitives.Arithmetic | None:
+    """That of both matmuls; or of one, if the other only has a wider type because its data have been cast to that."""
+    assert isinstance(first.primitive, primitives.MatMul)
+    assert isinstance(second.primitive, primitives.MatMul)
+    one, other = first.primitive.arithmetic, second.primitive.arithmetic
+    if one == other:
+        return one
+    queries_and_keys = [_without_factors(operand, context)[0] for operand in first.operands]
+    for own, wider, data in ((one, second, second.operands[1:]), (other, first, queries_and_keys)):
+        is_free = own.operands.is_half and context.target_info.chosen_type(wider.layers) is None
+        if is_free and all(_unwidened(item, own.operands).dtype is own.operands for item in data):
+            return own
+    return None
 
 
 def _is(value: Value, function: Function) -> bool:
@@ -79,12 +103,7 @@ def _reduces_rows(value: Value, function: Function, source: Value) -> bool:
 def _keeps_matrices(value: Value) -> bool:
     """Whether it is a view that only renumbers the batch."""
     view = value.primitive
-    if (
-        not isinstance(view, primitives.Reindex)
-        or view.conditions
-        or view.lookups
-        or min(value.rank, len(view.index)) < 2
-    ):
+    if not isinstance(view, primitives.Reindex) or not _is_plain_view(value) or min(value.rank, len(view.index)) < 2:
         return False
     own = {axis for axis in value.axes[-2:] if isinstance(axis, sizes.Axis)}
     moved = any(own & sizes.variables(position) for position in view.index[:-2])
@@ -169,30 +188,45 @@ def _between(first: Value, last: Value) -> list[Value]:
     return list(found)
 
 
-def _with_scores(scores: Value, matmul: Value) -> Value:
+def _with_scores(scores: Value, matmul: Value, shared: primitives.Arithmetic, context: RewriteContext) -> Value:
     """A copy of the work on the matmul that nothing else uses. Factors of its operands move after it."""
-    assert isinstance(matmul.primitive, primitives.MatMul)
-    operands, factors = zip(*map(_without_factor, matmul.operands), strict=True)
-    inner = Value(primitives.Scores(matmul.primitive.arithmetic), operands, matmul.dtype, matmul.shape, matmul.layers)
+    unscaled, factors = zip(*(_without_factors(operand, context) for operand in matmul.operands), strict=True)
+    operands = tuple(_unwidened(operand, shared.operands) for operand in unscaled)
+    inner = Value(primitives.Scores(shared), operands, matmul.dtype, matmul.shape, matmul.layers)
     factor = _combined([factor for own in factors for factor in own])
     if factor is not None:
         # With no casts, as the unscaled matmul may be too large for a half-precision model's type.
         scaling = primitives.Elementwise(Function.MULTIPLY)
-        inner = Value(scaling, (inner, factor), inner.dtype, inner.shape, matmul.layers)
+        inner = Value(scaling, (inner, views.with_rank(factor, inner.rank)), inner.dtype, inner.shape, matmul.layers)
     copies = {matmul: inner}
     for value in _between(matmul, scores)[1:]:
         copies[value] = dataclasses.replace(value, operands=tuple(copies.get(item, item) for item in value.operands))
     return copies[scores]
 
 
-def _without_factor(operand: Value) -> tuple[Value, list[Value]]:
+def _without_factors(operand: Value, context: RewriteContext) -> tuple[Value, list[Value]]:
+    if _is_plain_view(operand) and context.is_exclusive(operand) and context.is_exclusive(operand.operands[0]):
+        source, factors = _without_factors(operand.operands[0], context)
+        return operand.with_operands([source]), factors
     if _is(operand, Function.MULTIPLY) or _is(operand, Function.DIVIDE):
         pairs = [operand.operands, *[operand.operands[::-1]] * _is(operand, Function.MULTIPLY)]
         for source, factor in pairs:
             if sizes.product(factor.shape) == 1 and source.shape == operand.shape:
-                wide = arithmetic.widen(factor)
+                wide = arithmetic.widen(views.reshape(factor, ()))
                 return source, [wide if _is(operand, Function.MULTIPLY) else arithmetic.divide(1, wide)]
     return operand, []
+
+
+def _unwidened(operand: Value, dtype: DType) -> Value:
+    """As it was before a cast from that half-precision type, if it comes from one. Exact."""
+    if _is_plain_view(operand) and (source := _unwidened(operand.operands[0], dtype)) is not operand.operands[0]:
+        return dataclasses.replace(operand, operands=(source,), dtype=dtype)
+    is_widened = _is(operand, Function.CAST) and operand.dtype is DType.FLOAT32 and dtype.is_half
+    return operand.operands[0] if is_widened and operand.operands[0].dtype is dtype else operand
+
+
+def _is_plain_view(value: Value) -> bool:
+    return isinstance(view := value.primitive, primitives.Reindex) and not view.conditions and not view.lookups
 
 
 def _combined(factors: Sequence[Value]) -> Value | None:

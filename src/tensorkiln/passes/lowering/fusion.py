@@ -13,13 +13,15 @@ from dataclasses import dataclass
 from tensorkiln.dtypes import DType
 from tensorkiln.ir import primitives, sizes
 from tensorkiln.ir.fold import is_dequantised
-from tensorkiln.ir.functions import Function
-from tensorkiln.ir.graph import Value, ordered
+from tensorkiln.ir.functions import TRANSCENDENTAL, Function
+from tensorkiln.ir.graph import Value
+from tensorkiln.passes.graph.attention import score_values
 from tensorkiln.passes.lowering.layout import Layout, expression_cost, has_target
 
 # Bounds on the length of one kernel's expression, which keep code and compile time small.
 _LONGEST_EPILOGUE = 48
 _DEEPEST_PROLOGUE = 32
+_COSTLY = TRANSCENDENTAL | {Function.DIVIDE, Function.REMAINDER, Function.SQRT}
 _SHIFTING = frozenset({Function.LESS, Function.ADD, Function.WHERE, Function.CHECK_INDEX})
 
 
@@ -51,7 +53,9 @@ class _Fusion:
         self.groups: dict[Value, Group] = {}
         self._values = list(self.users)
         self._places = {value: place for place, value in enumerate(self._values)}
-        self._roots: dict[Value, Value] = {}
+        attentions = (value for value in self._values if isinstance(value.primitive, primitives.Attention))
+        self._scores = {value: own for own in attentions for value in score_values(own.operands[0])}
+        self._roots = dict(self._scores)
         """For each member of an epilogue, the value that ends it."""
 
     def grow_epilogues(self) -> None:
@@ -62,22 +66,12 @@ class _Fusion:
         # Where two anchors meet, as at a residual sum, the one at the end of the longer path takes the sum.
         anchors = [value for value in self._values if isinstance(value.primitive, primitives.Anchor)]
         reductions = [value for value in self._values if isinstance(value.primitive, primitives.Reduce)]
-        for attention in (anchor for anchor in anchors if isinstance(anchor.primitive, primitives.Attention)):
-            self._roots.update(dict.fromkeys(self._score_values(attention), attention))
         for leader in sorted(anchors, key=lambda anchor: -depths[anchor]) + reductions:
             if leader not in self._roots:
                 members = self._epilogue(leader)
                 views = tuple(member for member in members if isinstance(member.primitive, primitives.Reindex))
                 self.groups[members[-1]] = Group(members[-1], leader, views)
                 self._roots.update(dict.fromkeys(members, members[-1]))
-
-    def _score_values(self, attention: Value) -> list[Value]:
-        """From its scores to its operand. Nothing else uses them."""
-        members: dict[Value, None] = {}
-        for value in ordered(attention.operands[:1], stop=lambda value: isinstance(value.primitive, primitives.Anchor)):
-            if isinstance(value.primitive, primitives.Scores) or not members.keys().isdisjoint(value.operands):
-                members[value] = None
-        return list(members)
 
     def _epilogue(self, leader: Value) -> list[Value]:
         """The longest run of values from `leader` on of which only the last is used elsewhere."""
@@ -116,7 +110,7 @@ class _Fusion:
         return members[: last if is_wasteful else accepted]
 
     def store_what_would_repeat(self) -> None:
-        cheap = self._generated_values() | self._positions()
+        cheap = self._generated_values() | self._positions() | self._masks()
         # A value's frames are the distinct ways in which its elements get asked for; None stands for many.
         frames: dict[Value, set[Value | None]] = {}
         depths: dict[Value, int] = {}
@@ -148,6 +142,28 @@ class _Fusion:
             ):
                 generated.add(value)
         return generated
+
+    def _masks(self) -> set[Value]:
+        """Light work on attention's masks and biases that broadcasts, and so costs more to read than what it is of."""
+        spreading: set[Value] = set()
+        for value in self._values:
+            primitive = value.primitive
+            if isinstance(primitive, primitives.Reindex):
+                is_light = not primitive.lookups
+            else:
+                is_light = isinstance(primitive, primitives.Elementwise) and primitive.function not in _COSTLY
+            if is_light and all(own in spreading or _count(own) < _count(value) for own in value.operands):
+                spreading.add(value)
+        matrices = {own.shape[-2:] for own in self._values if isinstance(own.primitive, primitives.Scores)}
+        found: set[Value] = set()
+        for value in reversed(self._values):
+            if (
+                value in spreading
+                and value.shape[-2:] in matrices
+                and any(user in found or user in self._scores for user in self.users[value])
+            ):
+                found.add(value)
+        return found
 
     def _positions(self) -> set[Value]:
         """Those that only check or shift the positions that are looked up, as counting from the end does."""

@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from tensorkiln.dtypes import Array
+from tensorkiln.dtypes import Array, DType
 from tensorkiln.ir import primitives, scalars, sizes
 from tensorkiln.ir.functions import Function
 from tensorkiln.ir.graph import ModelGraph, Value, axes_of, binding
 from tensorkiln.ir.kernels import AttentionKernel, Contraction, Kernel, LoopKernel, Slot, contiguous_tail, joined
 from tensorkiln.ir.ops.linear import convolution_source
 from tensorkiln.ir.ops.views import broadcast_index
-from tensorkiln.ir.scalars import Load, Store, Substitution
+from tensorkiln.ir.scalars import Apply, Load, Scalar, Store, Substitution, Within
 from tensorkiln.ir.sizes import Atom, Axis, Shape, Size
 from tensorkiln.ir.steps import Buffer, BufferLocation, Call
 from tensorkiln.passes.lowering.fusion import Group
@@ -163,10 +164,35 @@ def _attention(group: Group, anchor: Value, attention: primitives.Attention, inl
         store,
         *(batch, m, keyed, deep, n),
         *(query_load, key_load, value_load),
-        rename.scalar(score),
+        score := rename.scalar(score),
         attention.arithmetic,
         attention.zeroes_undefined_rows,
+        _key_range(score, m, keyed),
     )
+
+
+def _key_range(score: Scalar, m: Axis, key: Axis) -> tuple[Size, Size] | None:
+    """From the band of diagonals that `attention_masks` has put around the score."""
+    match score:
+        case Apply(function=Function.WHERE, arguments=(Within(conditions=conditions), _, outside)):
+            never = scalars.literal(-math.inf, score.dtype)
+        case _:
+            return None
+    match outside:
+        case Apply(function=Function.WHERE, arguments=(matters, _, otherwise)) if otherwise == never:
+            slack = scalars.Lookup(scalars.cast(matters, DType.INT32), 2) * (m.extent + key.extent)
+        case _:
+            slack = 0
+    if not (slack or outside == never) or sizes.variables(slack) & {m, key}:
+        return None
+    start: Size = 0
+    stop = key.extent
+    for condition in conditions:
+        if sizes.variables(condition - key + m) <= {m}:
+            start = key - condition - slack
+        elif sizes.variables(condition + key - m) <= {m}:
+            stop = key + condition + 1 + slack
+    return start, stop
 
 
 @dataclass(frozen=True)

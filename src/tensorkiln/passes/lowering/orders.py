@@ -30,10 +30,15 @@ def strides_of(shape: sizes.Shape, order: Order) -> sizes.Shape:
 
 
 def natural_order(value: Value, orders: Mapping[Value, Order]) -> Order:
-    """The order in which `value` is cheapest to write, given its operands'. Convolutions put channels last."""
+    """The order in which `value` is cheapest to write, given its operands'.
+
+    Convolutions put channels last, and attention puts a query's heads side by side, as they are about to be joined.
+    """
     match value.primitive:
         case primitives.Convolution():
             return with_innermost(value.rank, 1)
+        case primitives.Attention() if value.rank > 3:
+            return (0, value.rank - 2, *range(1, value.rank - 2), value.rank - 1)
         case primitives.Reindex() as reindex:
             return _order_through(value, reindex, orders[value.operands[0]])
         case primitives.Reduce():

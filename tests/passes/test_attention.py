@@ -1,0 +1,201 @@
+"""Attention's masks, however they are spelled: what is left of them in the kernel, and that the values are right."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+from onnx import TensorProto
+
+from tensorkiln.dtypes import DType
+from tensorkiln.frontends.onnx import import_model
+from tensorkiln.ir import scalars, sizes
+from tensorkiln.ir.kernels import AttentionKernel
+from tensorkiln.network.lowering import lower
+from tensorkiln.network.profile import input_shapes
+from tensorkiln.passes import GRAPH_PASSES
+from tests.passes.test_fusion import HALF, calls_of
+from tests.support import targets
+from tests.support.graph_interpreter import evaluate_graph
+from tests.support.onnx_models import Net, assert_matches, reference
+
+LOWEST = float(np.finfo(np.float32).min)
+LENGTHS = {"folded": 40, "fixed": 300, "dynamic": ("tokens", 2, 260, 270)}
+PAST = 5
+
+
+class Layer:
+    """One attention, whose keys start with `past` more than its queries."""
+
+    def __init__(self, length, past=0):
+        net = self.net = Net()
+        self.length, self.past = length, past
+        self.queries, new = net.input(2, 1, length, 4), net.input(2, 1, length, 4)
+        self.keys = net.Concat(net.input(2, 1, past, 4), new, axis=2) if past else new
+        self.dots = net.MatMul(self.queries, net.Transpose(self.keys, perm=[0, 1, 3, 2]))
+        self.shape = net.Shape(self.dots, start=2)
+        rows, columns = (net.Range(0, net.Gather(self.shape, axis), 1) for axis in (0, 1))
+        self.query, self.key = net.Unsqueeze(net.Add(rows, past), [1]), columns
+
+    def filled(self, number):
+        return self.net.Expand(number, self.shape)
+
+    def padding(self, *rows):
+        """Each row of the batch is given as the keys that it lacks."""
+
+        def sample(shape):
+            mask = np.ones(shape)
+            for own, lacking in zip(mask, rows, strict=True):
+                own[lacking] = 0
+            return mask
+
+        mask = self.net.input(2, self.length, dtype=np.int64, sample=sample)
+        return self.net.Cast(self.net.Unsqueeze(mask, [1, 2]), to=TensorProto.BOOL)
+
+    def masked(self, visible, fill=-np.inf):
+        return self.net.Add(self.dots, self.net.Where(visible, 0.0, fill))
+
+    def attend(self, scores):
+        return self.net.MatMul(self.net.Softmax(scores), self.keys)
+
+
+def trilu(net, layer):
+    ones = net.Trilu(layer.filled(1.0), layer.past, upper=0)
+    return net.Add(layer.dots, net.Where(net.Equal(ones, 0.0), -np.inf, 0.0))
+
+
+def upper_triangle_of_a_fill(net, layer):
+    return net.Add(net.Trilu(layer.filled(LOWEST), layer.past + 1), layer.dots)
+
+
+def comparison(net, layer):
+    return net.Where(net.Greater(layer.key, layer.query), LOWEST, layer.dots)
+
+
+def arithmetic(net, layer):
+    visible = net.Cast(net.LessOrEqual(layer.key, layer.query), to=TensorProto.FLOAT)
+    return net.Sub(net.Mul(layer.dots, visible), net.Mul(net.Sub(1.0, visible), 10000.0))
+
+
+def slice_of_a_buffer(net, layer):
+    stops = net.Add(layer.shape, [layer.past, 0])
+    return layer.masked(net.Slice(np.tri(320, dtype=bool), [layer.past, 0], stops))
+
+
+def zeros_joined_for_the_past(net, layer):
+    rows = net.Shape(layer.dots, start=2, end=3)
+    square = net.Trilu(net.Expand(LOWEST, net.Concat(rows, rows, axis=0)), 1)
+    return net.Add(layer.dots, net.Concat(net.Expand(0.0, net.Concat(rows, [layer.past], axis=0)), square, axis=1))
+
+
+def window(net, layer):
+    recent = net.Greater(layer.key, net.Sub(layer.query, 7))
+    return layer.masked(net.And(recent, net.LessOrEqual(layer.key, layer.query)), -1e4)
+
+
+def window_on_both_sides(net, layer):
+    return layer.masked(net.LessOrEqual(net.Abs(net.Sub(layer.query, layer.key)), 6))
+
+
+def compiled(layer, scores):
+    """The attention kernel and all the calls, once the values after the passes have been checked."""
+    net, result = layer.net, layer.attend(scores)
+    network = import_model(model := net.model(result), None)
+    graph = lower(network, input_shapes(network, net.profile))
+    for graph_pass in GRAPH_PASSES:
+        graph = graph_pass(graph, HALF)
+    for inputs in net.feeds():
+        assert_matches(evaluate_graph(graph, inputs), reference(model)(inputs), 2e-5)
+    calls = calls_of(net, result)
+    (kernel,) = (call.kernel for call in calls if isinstance(call.kernel, AttentionKernel))
+    return kernel, calls
+
+
+def keys_of(kernel, query):
+    return tuple(sizes.typical(sizes.substitute(bound, {kernel.m: query})) for bound in kernel.key_range)
+
+
+@pytest.mark.parametrize("length", LENGTHS)
+@pytest.mark.parametrize(
+    ("mask", "start", "stop"),
+    [
+        (trilu, 0, 26),
+        (upper_triangle_of_a_fill, 0, 26),
+        (comparison, 0, 26),
+        (arithmetic, 0, 26),
+        (slice_of_a_buffer, 0, 26),
+        (zeros_joined_for_the_past, 0, 26),
+        (window, 19, 26),
+        (window_on_both_sides, 19, 32),
+    ],
+)
+def test_a_formula_becomes_a_range_of_keys(mask, start, stop, length):
+    layer = Layer(LENGTHS[length], PAST)
+    kernel, _ = compiled(layer, mask(layer.net, layer))
+    assert keys_of(kernel, 20) == (start, stop)
+    band, inside, outside = kernel.score.arguments
+    assert (type(band), type(inside), outside.value) == (scalars.Within, scalars.Dot, -np.inf)
+
+
+@pytest.mark.parametrize("length", LENGTHS)
+@pytest.mark.parametrize("near_miss", ["mild", "prefix", "stretched", "softcapped", "blocks"])
+def test_other_formulas_hide_no_keys_and_are_not_stored(near_miss, length):
+    layer = Layer(LENGTHS[length])
+    net, causal = layer.net, layer.net.LessOrEqual(layer.key, layer.query)
+    scores = {
+        "mild": lambda: layer.masked(causal, -3.0),
+        "prefix": lambda: layer.masked(net.Or(causal, net.Less(layer.key, 9))),
+        "stretched": lambda: layer.masked(net.LessOrEqual(layer.key, net.Mul(layer.query, 400))),
+        "softcapped": lambda: net.Tanh(layer.masked(causal)),
+        "blocks": lambda: layer.masked(net.Equal(net.Mod(layer.key, 2), net.Mod(layer.query, 2))),
+    }[near_miss]()
+    kernel, calls = compiled(layer, scores)
+    assert kernel.key_range is None or keys_of(kernel, 20)[1] >= sizes.typical(kernel.key.extent) - 20
+    assert not any(call.written.slot.shape.count(kernel.key.extent) > 1 for call in calls)
+
+
+@pytest.mark.parametrize("length", LENGTHS)
+@pytest.mark.parametrize("fill", [-np.inf, LOWEST])
+def test_padding_beside_a_formula_is_one_row_of_keys(fill, length):
+    layer = Layer(LENGTHS[length])
+    visible = layer.net.And(layer.net.LessOrEqual(layer.key, layer.query), layer.padding(np.s_[:3], np.s_[30:]))
+    kernel, calls = compiled(layer, layer.masked(visible, fill))
+    assert (kernel.key_range is None) == (fill == LOWEST and length == "folded")
+    assert not any(slot.shape.count(kernel.key.extent) > 1 for call in calls for slot in call.kernel.slots)
+
+
+@pytest.mark.usefixtures("no_tactic_is_skipped")
+@pytest.mark.parametrize("target", ["cpu", "interpreter", targets.CARD], indirect=True)
+def test_rows_that_a_finite_number_masks_wholly_attend_to_every_key(target):
+    """Those are the first rows of the first batch entry. The second has none, so its last key is all but unread."""
+    layer = Layer(260)
+    net = layer.net
+    visible = net.And(net.LessOrEqual(layer.key, layer.query), layer.padding(np.s_[:3], np.s_[200:]))
+    model, (inputs,) = net.model(layer.attend(layer.masked(visible, LOWEST))), net.feeds()
+    (wanted,) = reference(model)(inputs).values()
+    inputs["x1"][1, :, -1] = np.nan
+    (got,) = targets.run_guarded(targets.build_on(target, model), inputs).values()
+    assert_matches(
+        {"first": got[0], "second": got[1, :, :128]}, {"first": wanted[0], "second": wanted[1, :, :128]}, 2e-5
+    )
+
+
+def test_rows_that_the_band_misses_keep_their_finite_scores():
+    layer = Layer(300)
+    compiled(layer, layer.masked(layer.net.Less(layer.key, layer.query), LOWEST))
+
+
+@pytest.mark.parametrize("widened", ["values", "queries and keys"])
+def test_casts_between_the_matmuls_cost_no_kernel(widened):
+    net = Net()
+    q, k, v = (net.input(2, 16, 16, dtype=np.float16) for _ in range(3))
+
+    def wide(value):
+        return net.Cast(value, to=TensorProto.FLOAT)
+
+    if widened == "values":
+        result = net.MatMul(net.Softmax(wide(net.MatMul(q, k))), wide(v))
+    else:
+        result = net.MatMul(net.Cast(net.Softmax(net.MatMul(wide(q), wide(k))), to=TensorProto.FLOAT16), v)
+    as_it_is = dataclasses.replace(HALF, float_type=DType.FLOAT32)
+    (call,) = calls_of(net, result, target_info=as_it_is)
+    assert call.kernel.arithmetic.operands is DType.FLOAT16
