@@ -84,6 +84,13 @@ def test_an_index_is_known_to_be_below_a_dynamic_extent():
     assert (ROW * W + COLUMN + 1) // W != ROW
 
 
+def test_a_product_of_cropped_sides_divides_like_any_other():
+    height, width = Symbol(0, "h", 3, 64, 640) - 2, Symbol(1, "w", 3, 64, 640) - 2
+    assert (sizes.low(height * width), sizes.high(height * width)) == (1, 638 * 638)
+    index = Axis("image", 4), Axis("y", height), Axis("x", width)
+    assert sizes.split_index(sizes.flatten_index(index, (4, height, width)), (4, height, width)) == index
+
+
 def test_lanes_stay_contiguous_through_an_aligned_remainder_only():
     position = 4 * Axis("vector", 100) + LANE
     assert sizes.stride_along(position % 12, LANE) == 1

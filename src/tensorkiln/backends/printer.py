@@ -232,11 +232,8 @@ class Printer(abc.ABC):
 
     def addends(self, size: Size) -> list[Operand]:
         """Operands that add up to `size`: those that change least first, and a constant last."""
-        groups: dict[sizes.Monomial, sizes.Terms] = {}
         constant = sizes.terms(size).get((), 0)
-        for monomial, factor in sizes.terms(size - constant).items():
-            moving = tuple(atom for atom in monomial if atom.variables)
-            groups.setdefault(moving, {})[tuple(atom for atom in monomial if not atom.variables)] = factor
+        groups = sizes.by_variables(size - constant)
         parts = sorted((self._term(moving, fixed) for moving, fixed in groups.items()), key=_invariant_first)
         return [*parts, self._index_literal(constant)] if constant or not parts else parts
 

@@ -8,6 +8,7 @@ path when it says no. Division rounds down, and dividing by zero gives zero.
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TypeAlias, overload
@@ -189,6 +190,9 @@ class Sum(Expr):
                 found |= atom.variables
             least += term_low
             most += term_high
+        if not found and len(next(iter(ordered))) > 1 and min(ordered.values()) < 0:
+            floor, ceiling = _bounds_from_lows(ordered)
+            least, most = max(least, floor), min(most, ceiling)
         key = "+".join("*".join((str(factor), *map(_key, monomial))) for monomial, factor in ordered.items())
         super().__init__(key, least, most, found)
         self.terms = ordered
@@ -199,6 +203,19 @@ class Sum(Expr):
             for monomial, factor in self.terms.items()
         ]
         return " + ".join(parts).replace("+ -1*", "- ").replace("+ -", "- ")
+
+
+def _bounds_from_lows(polynomial: Terms) -> tuple[int, int]:
+    """With each atom as its low plus an excess, terms that cancel do so first: (h - 2) * (w - 2) stays positive."""
+    expanded: Terms = {}
+    for monomial, factor in polynomial.items():
+        for picks in itertools.product((False, True), repeat=len(monomial)):
+            excesses = tuple(itertools.compress(monomial, picks))
+            lows = math.prod(atom.low for atom, is_excess in zip(monomial, picks, strict=True) if not is_excess)
+            expanded[excesses] = expanded.get(excesses, 0) + factor * lows
+    start = expanded.pop(())
+    spans = [factor * math.prod(atom.high - atom.low for atom in own) for own, factor in expanded.items()]
+    return start + sum(min(span, 0) for span in spans), start + sum(max(span, 0) for span in spans)
 
 
 def _with_key(kind: type[Expr], key: str) -> Expr:
@@ -309,18 +326,28 @@ def _extreme(size: Size, *, upward: bool) -> Size:
     if not variables(size):
         return size
     parts: list[Size] = []
-    for monomial, factor in terms(size).items():
-        if all(atom.low >= 0 for atom in monomial) or len(monomial) == 1:
-            parts.append(factor * product(_atom_extreme(atom, upward == (factor > 0)) for atom in monomial))
-        else:
-            term = from_terms({monomial: factor})
-            parts.append(high(term) if upward else low(term))
+    for moving, fixed in by_variables(size).items():
+        factor = from_terms(fixed)
+        is_signed = low(factor) >= 0 or high(factor) <= 0
+        for own in (factor,) if is_signed else (from_terms({monomial: fixed[monomial]}) for monomial in fixed):
+            if (len(moving) < 2 or all(atom.low >= 0 for atom in moving)) and (not moving or low(own) * high(own) >= 0):
+                parts.append(own * product(_atom_extreme(atom, upward == (high(own) > 0)) for atom in moving))
+            else:
+                term = own * product(moving)
+                parts.append(high(term) if upward else low(term))
     return total(parts)
 
 
+def by_variables(size: Size) -> dict[Monomial, Terms]:
+    """For each product of variables in it, the terms of the size that multiplies that."""
+    groups: dict[Monomial, Terms] = {}
+    for monomial, factor in terms(size).items():
+        moving = tuple(atom for atom in monomial if atom.variables)
+        groups.setdefault(moving, {})[tuple(atom for atom in monomial if not atom.variables)] = factor
+    return groups
+
+
 def _atom_extreme(atom: Atom, upward: bool) -> Size:
-    if not atom.variables:
-        return atom
     if upward and isinstance(atom, Axis):
         return atom.extent - 1
     if upward and isinstance(atom, Remainder) and low(atom.right) > 0 and not variables(atom.right):
