@@ -33,6 +33,16 @@ def test_patches_that_overhang_are_right(height, target, monkeypatch):
 
 
 @pytest.mark.parametrize("target", ["interpreter", targets.CARD], indirect=True)
+def test_channels_first_have_patches_too(target, monkeypatch):
+    net = Net()
+    model = net.model(net.conv(net.input(2, 3, (9, 10, 12), 11), 3, 3, 5, 4, group=3, pads=[2, 1] * 2))
+    targets.pick_tactics(monkeypatch, lambda tactics: next(own for own in tactics if isinstance(own, Patches)))
+    engine = targets.build_on(target, model, shapes=net.profile)
+    for inputs in net.feeds():
+        assert_matches(targets.run_guarded(engine, inputs), reference(model)(inputs), 2e-5)
+
+
+@pytest.mark.parametrize("target", ["interpreter", targets.CARD], indirect=True)
 @pytest.mark.parametrize("dtype", [np.int8, np.uint8])
 def test_maxima_of_bytes_are_exact(dtype, target, monkeypatch):
     net = Net()

@@ -28,10 +28,13 @@ _THREADS = 32 * _WARPS
 _MOST_SUMS = 64
 # Triton's time grows faster than the code does. This many terms take it about two seconds.
 _MOST_WRITTEN_TERMS = 200
+_WIDTHS = (1, 2, 4, 7, 14)
+_LONGEST_WRITTEN_LINE = 32
+"""A line of this many taps may have the widest patch all the same, as a narrow one converts more than it multiplies."""
 
 
 def patch_tactics(kernel: LoopKernel, arch: Arch) -> Iterator[Tactic]:
-    """For one reduction of a fixed length, where every access is in whole vectors along the innermost axis."""
+    """For one reduction of a fixed length, whose accesses are whole vectors along the innermost axis, or a window."""
     if kernel.steps or kernel.row or len(kernel.reductions) != 1 or len(kernel.axes) < 2:
         return
     (reduction,), (*outer, inner) = kernel.reductions, kernel.axes
@@ -45,11 +48,17 @@ def patch_tactics(kernel: LoopKernel, arch: Arch) -> Iterator[Tactic]:
     moving = [load for load in kernel.loads if inner in load.variables]
     vectors = [own for own in (8, 4, 2) if all(operands.is_vectorised(load, inner, own) for load in moving)]
     most_height, most_width = [1, *(max(sizes.low(axis.extent), 1) for axis in outer)][-2:]
-    for height, width, vector in itertools.product((1, 2, 4, 7), (1, 2, 4, 7, 14), vectors):
-        if height <= most_height and width <= most_width and height * width * vector <= _MOST_SUMS:
-            for looped in sorted({0, len(reduction.axes) - 1}):
-                if height * width * sizes.high(sizes.product(_extents(reduction.axes[looped:]))) <= _MOST_WRITTEN_TERMS:
-                    yield Patches(kernel, arch, height, width, vector, looped)
+    shapes = itertools.product((1, 2, 4, 7), _WIDTHS, vectors, dict.fromkeys((reduction.axes, reduction.axes[-1:])))
+    # With channels first, a warp lies along a row of the image, and each thread takes a run of the column below it.
+    columns = [(tap,) for tap in reduction.axes if any(_distinct(own, {outer[-1]: 2, tap: 2}) == 3 for own in moving)][
+        :1
+    ]
+    for height, width, vector, written in shapes if vectors else itertools.product([1], _WIDTHS[2:], [1], columns):
+        taps = sizes.high(sizes.product(_extents(written)))
+        is_line = height == 1 and len(written) < len(reduction.axes) and taps <= _LONGEST_WRITTEN_LINE
+        is_short = is_line or height * width * taps <= _MOST_WRITTEN_TERMS
+        if is_short and height <= most_height and width <= most_width and height * width * vector <= _MOST_SUMS:
+            yield Patches(kernel, arch, height, width, vector, written)
 
 
 def _extents(axes: Sequence[Axis]) -> list[Size]:
@@ -82,24 +91,28 @@ class Patches(Tactic):
     height: int
     width: int
     vector: int
-    looped: int
-    """How many of the reduction's outer axes are a loop. The others are written out."""
+    written: tuple[Axis, ...]
+    """The reduction's axes that are written out. The others are a loop."""
 
     @property
     def settings(self) -> str:
-        return f"patches-{self.height}x{self.width}x{self.vector}" + "-looped" * bool(self.looped)
+        return f"patches-{self.height}x{self.width}x{self.vector}" + "-looped" * bool(self._looped)
 
     @property
     def _patch(self) -> dict[Axis, int]:
         return dict(zip(self.kernel.axes[-2::-1], (self.width, self.height), strict=False))
 
     @property
+    def _looped(self) -> list[Axis]:
+        return [axis for axis in self.kernel.reductions[0].axes if axis not in self.written]
+
+    @property
     def _steps(self) -> list[Size]:
-        return _extents(self.kernel.reductions[0].axes[: self.looped])
+        return _extents(self._looped)
 
     @property
     def _taps(self) -> dict[Axis, int]:
-        return {axis: sizes.high(axis.extent) for axis in self.kernel.reductions[0].axes[self.looped :]}
+        return {axis: sizes.high(axis.extent) for axis in self.written}
 
     @property
     def _spans(self) -> dict[Axis, int]:
@@ -162,7 +175,7 @@ class Patches(Tactic):
         return printer.finish(grid, _WARPS)
 
     def _reduce(self, printer: TritonPrinter, reductions: Sequence[Reduction]) -> None:
-        shape, looped = (_THREADS, self.vector), self.kernel.reductions[0].axes[: self.looped]
+        shape, looped = (_THREADS, self.vector), self._looped
 
         def add_step(step: Size, totals: Sequence[Operand]) -> None:
             for tap in _positions(self._taps):
