@@ -189,11 +189,16 @@ class Contraction(Kernel):
     def has_prologue(self) -> bool:
         return bool(self.left_prologue or self.right_prologue)
 
+    @functools.cached_property
+    def tap_masks(self) -> Shape:
+        """The conditions of `left` that hide a tap from every row of some batch."""
+        axes = {self.batch, self.tap}
+        return tuple(own for own in self.left.conditions if {self.batch} <= sizes.variables(own) <= axes)
+
     def has_tap(self, batch: Size, tap: Size) -> Size:
         """0 where a tap is masked in every row, as in some phases of a transposed convolution; else 1."""
         values = binding((self.batch, self.tap), (batch, tap))
-        uniform = (own for own in self.left.conditions if {self.batch} <= sizes.variables(own) <= set(values))
-        return sizes.product(sizes.clamp(sizes.substitute(own, values) + 1, 0, 1) for own in uniform)
+        return sizes.product(sizes.clamp(sizes.substitute(own, values) + 1, 0, 1) for own in self.tap_masks)
 
     @functools.cached_property
     def unmasked_share(self) -> float:

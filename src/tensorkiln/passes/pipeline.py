@@ -31,6 +31,7 @@ from tensorkiln.passes.graph.commute_conv_resize import convolve_where_small
 from tensorkiln.passes.graph.concatenations import arrange_concatenations
 from tensorkiln.passes.graph.decompose import decompose
 from tensorkiln.passes.graph.horizontal_fusion import merge_sibling_matmuls
+from tensorkiln.passes.graph.narrow_groups import merge_narrow_groups
 from tensorkiln.passes.graph.precision import choose_arithmetic
 from tensorkiln.passes.graph.qdq_fusion import fuse_qdq
 from tensorkiln.passes.graph.simplify import simplify
@@ -49,6 +50,7 @@ GRAPH_PASSES = (
     merge_sibling_matmuls,
     fuse_qdq,
     convolve_where_small,
+    merge_narrow_groups,
     arrange_concatenations,
     decompose,
 )

@@ -33,10 +33,14 @@ class TargetInfo:
     """The 8-bit types that they can."""
     load_bytes: int = 1
     """The alignment that an anchor's loads need in order to be fast."""
+    least_tile: int = 1
+    """A GEMM with fewer columns or a smaller K does the work of this many."""
     needs_contiguous_columns: bool = False
     """Whether an anchor's right operand must be contiguous along n; otherwise k will do too."""
     has_prologues: bool = False
     """Whether a GEMM can do elementwise work on its data as it loads them."""
+    has_winograd: bool = False
+    """Whether a plain 3x3 convolution may take as little as a quarter of its multiplications."""
     rates: Rates = Rates()
     layer_types: Mapping[str, DType] = field(default_factory=dict)
     """What takes the place of `float_type` in some layers. With float32, it also rules out TF32."""

@@ -61,13 +61,27 @@ def test_matmuls(groups, teams, kept, target, monkeypatch):
         ((1, 16, 21, 30), (3, 2), {"pads": [2, 0, 1, 3], "dilations": [2, 3]}, {"rows": 192, "halo": True}),
         ((2, 3, 30, 34), (7, 7), {"pads": [3] * 4, "strides": [2, 2]}, {"rows": 128, "halo": True, "kept": True}),
         ((5, 32, 7, 7), (3, 3), {"pads": [1] * 4}, {"rows": 192}),
+        ((2, 16, 3, 9, 10), (2, 3, 2), {"pads": [1] * 6}, {"rows": 64, "halo": True}),
+        ((2, 48, 9, 10), (3, 1), {"pads": [1, 0] * 2, "group": 2}, {"rows": 64, "halo": True}),
     ],
-    ids=["dynamic", "strided", "dilated", "stem", "no-halo"],
+    ids=["dynamic", "strided", "dilated", "stem", "no-halo", "3-d", "grouped"],
 )
 def test_convolutions(shape, taps, attributes, tile, target, monkeypatch):
     force(monkeypatch, columns=32, groups=1, teams=2, **tile)
     net = Net()
     check(target, net, net.Relu(net.conv(net.input(*shape), shape[1], 40, *taps, **attributes)))
+
+
+@GPUS
+@pytest.mark.parametrize("is_transposed", [False, True])
+def test_phases_of_an_enlarged_result(is_transposed, target, monkeypatch):
+    force(monkeypatch, 64, 32, 1, 2, halo=not is_transposed)
+    net = Net()
+    x, same = net.input(1, 16, 7, 9), {"pads": [1] * 4}
+    if is_transposed:
+        check(target, net, net.deconv(x, 16, 24, 3, 3, strides=[2, 2], output_padding=[1, 1], **same))
+    else:
+        check(target, net, net.conv(net.Resize(x, None, [1.0, 1, 2, 2]), 16, 24, 3, 3, **same))
 
 
 @pytest.mark.parametrize(

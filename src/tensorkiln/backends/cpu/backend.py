@@ -65,7 +65,7 @@ class CpuBackend(Backend):
     def target_info(self, float_type: DType, *, tf32: bool) -> TargetInfo:
         isa = self.isa
         rates = _DOT_RATES if isa.has_vnni or isa.has_sdot else Rates() if isa.is_x86 else _NEON_RATES
-        return TargetInfo(needs_contiguous_columns=True, rates=rates)
+        return TargetInfo(needs_contiguous_columns=True, has_winograd=True, rates=rates)
 
     def tactics(self, kernel: Kernel) -> Choices:
         if isinstance(kernel, Contraction):

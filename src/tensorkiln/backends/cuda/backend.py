@@ -14,6 +14,7 @@ from tensorkiln.backends.cuda.gemm import multistage, persistent, warp_specialis
 from tensorkiln.backends.cuda.loops.blocked import loop_tactics
 from tensorkiln.backends.cuda.loops.split_reductions import split_reduction_tactics
 from tensorkiln.backends.cuda.tile.cost import TileTactic
+from tensorkiln.backends.cuda.tile.mma import MIN_TILE
 from tensorkiln.backends.cuda.toolchain import compiler
 from tensorkiln.backends.cuda.toolchain.installation import oldest_driver
 from tensorkiln.backends.unfused import Unfused
@@ -92,6 +93,7 @@ class CudaBackend(Backend):
             arch.half_types,
             arch.quantised_types,
             load_bytes=VECTOR_BYTES,
+            least_tile=MIN_TILE,
             has_prologues=True,
             rates=rates,
         )

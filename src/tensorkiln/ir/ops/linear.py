@@ -86,7 +86,8 @@ def convolve_transposed(data: Value, weights: Value, slides: Sequence[Slide], gr
         size = (extent - 1) * slide.stride + slide.span - slide.before - slide.after
         core.require_at_least(size, 1, "padding leaves an output size of {left}")
         taps = sizes.ceil_divide(slide.span, slide.stride)
-        first, last = slide.before // slide.stride, (slide.before + size - 1) // slide.stride
+        start = slide.before + _lead(slide)
+        first, last = start // slide.stride, (start + size - 1) // slide.stride
         phase_slides.append(Slide(taps, before=taps - 1 - first, after=last + 1 - extent))
         space.append(size)
     shape = (data.shape[0], groups * group_maps, *space)
@@ -101,7 +102,13 @@ def convolve_transposed(data: Value, weights: Value, slides: Sequence[Slide], gr
         own_shape = (data.shape[0], stacked.shape[0], *windows.output_space(data, phase_slides))
         # Constant folding would multiply by the zeros.
         phased = Value(primitive, (windows.padded(data, phase_slides), stacked), data.dtype, own_shape, core.layers())
-    return _interleave(phased, slides, shape, groups)
+    return interleave(phased, slides, shape, groups)
+
+
+def _lead(slide: Slide) -> Size:
+    """How many of the taps that phases lack anyway go before the window, so that the result starts with the first."""
+    lead = -slide.before % slide.stride
+    return lead if isinstance(lead, int) and lead <= -slide.span % slide.stride else 0
 
 
 def _may_spoil_padding(weights: Value, slides: Sequence[Slide]) -> bool:
@@ -140,15 +147,16 @@ def phase_taps(slides: Sequence[Slide], phases: Sequence[Size], taps: Sequence[S
     index: list[Size] = []
     conditions: list[Size] = []
     for slide, phase, tap in zip(slides, phases, taps, strict=True):
-        reach = phase + slide.stride * ((slide.span - 1) // slide.stride - tap)
+        reach = phase + slide.stride * ((slide.span - 1) // slide.stride - tap) - _lead(slide)
         index.append(reach // slide.dilation)
-        conditions += [slide.span - 1 - reach, -(reach % slide.dilation)]
+        conditions += [reach, slide.span - 1 - reach, -(reach % slide.dilation)]
     return index, conditions
 
 
-def _interleave(phased: Value, slides: Sequence[Slide], shape: Sequence[Size], groups: int) -> Value:
+def interleave(phased: Value, slides: Sequence[Slide], shape: Sequence[Size], groups: int) -> Value:
+    """Maps that run over [group, *phases, map], with each phase moved to its own pixels."""
     strides = [slide.stride for slide in slides]
-    shifts = [slide.before % slide.stride for slide in slides]
+    shifts = [(slide.before + _lead(slide)) % slide.stride for slide in slides]
     group_maps = shape[1] // groups
     stacking = (groups, *strides, group_maps)
 

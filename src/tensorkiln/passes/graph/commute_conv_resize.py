@@ -13,13 +13,16 @@ from tensorkiln.ir.functions import Function
 from tensorkiln.ir.graph import Graph, Value, axes_of
 from tensorkiln.ir.ops import arithmetic, core, views
 from tensorkiln.passes.graph.rewriting import RewriteContext, rewrite
+from tensorkiln.passes.graph.upsampled_conv import convolve_before_repeating
 from tensorkiln.passes.target_info import TargetInfo
 
 _LEAST_GROWTH = 4
 
 
 def convolve_where_small(graph: Graph, target_info: TargetInfo) -> Graph:
-    return rewrite(graph, (convolve_before_enlarging, average_before_convolving), target_info)
+    return rewrite(
+        graph, (convolve_before_enlarging, average_before_convolving, convolve_before_repeating), target_info
+    )
 
 
 def convolve_before_enlarging(value: Value, context: RewriteContext) -> Value | None:

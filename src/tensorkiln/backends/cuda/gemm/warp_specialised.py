@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -18,7 +20,7 @@ from tensorkiln.backends.printer import Operand
 from tensorkiln.ir import sizes
 from tensorkiln.ir.kernels import Contraction
 from tensorkiln.ir.scalars import Apply, Load
-from tensorkiln.ir.sizes import Size, ceil_divide
+from tensorkiln.ir.sizes import Shape, Size, ceil_divide
 
 _FEWEST_STAGES, _MOST_STAGES = 3, 12
 _FEWEST_MACS = 1 << 29
@@ -39,7 +41,7 @@ def tactics(kernel: Contraction, arch: Arch) -> Iterator[WarpSpecialisedGemm]:
     """For weights by data that TMA can describe."""
     dtype, (batch, m, n, taps, k) = kernel.arithmetic.operands, kernel.typical_extents
     is_plain = kernel.has_weights and not kernel.has_prologue and kernel.left.dtype is dtype and dtype.bits <= 16
-    is_large = batch == 1 and m * n * taps * k >= _FEWEST_MACS
+    is_large = batch * m * n * taps * k >= _FEWEST_MACS
     if is_plain and is_large and wgmma.suits(kernel, arch) and (window := window_of(kernel)):
         loaders = functools.cache(lambda block_m: best_loaders(kernel, window, block_m, block_k_of(kernel)))
         for (block_m, block_n, warpgroups, consumers), keeps in itertools.product(_SHAPES, (True, False)):
@@ -62,7 +64,7 @@ class WarpSpecialisedGemm(cost.TileTactic[Contraction]):
     @property
     def settings(self) -> str:
         own, kept = self.loader, "-kept" * self.keeps_weights
-        box = f"-{'halo' if own.has_halo else 'box'}{'x'.join(map(str, own.box))}" * (own.window.plane[:2] != (1, 1))
+        box = f"-{'halo' if own.has_halo else 'box'}{'x'.join(map(str, own.box))}" * (set(own.window.plane[:-1]) != {1})
         return f"{own.block_m}x{self.block_n}x{own.block_k}-g{self.warpgroups}-t{self.consumers}{box}{kept}"
 
     @property
@@ -75,8 +77,13 @@ class WarpSpecialisedGemm(cost.TileTactic[Contraction]):
         return self.loader.block_m // wgmma.M // self.warpgroups
 
     @property
+    def _columns(self) -> tuple[int, int]:
+        """The batches, whose tiles lie side by side, and the tiles across each."""
+        return sizes.high(self.kernel.batch.extent), ceil_divide(sizes.high(self.kernel.n.extent), self.block_n)
+
+    @property
     def _n_tiles(self) -> int:
-        return ceil_divide(sizes.high(self.kernel.n.extent), self.block_n)
+        return math.prod(self._columns)
 
     @property
     def _k_tiles(self) -> int:
@@ -149,7 +156,7 @@ class WarpSpecialisedGemm(cost.TileTactic[Contraction]):
         late_share = max(1 - self._spare_registers / wanted_registers, 0) if loaded_bytes else 0
         return self.roofline_us(
             turns * (mainloop + 30 * self._steps) + (turns - 1) * exposed + 1.4 * ending,
-            turns * min(share, 1) * (data_rows * (2.6 + 1.2 / self._n_tiles) + weight_rows * 2.1),
+            turns * min(share, 1) * (data_rows * (2.6 + 1.2 / self._columns[1]) + weight_rows * 2.1),
             turns * self._k_tiles * len(loader.groups) * 1250 / (self._pipelines[0].stages - 1),
             turns * ending,
             setup=2400 + 1100 * loader.descriptor_count,
@@ -170,11 +177,8 @@ class WarpSpecialisedGemm(cost.TileTactic[Contraction]):
         printer.wait_for_inputs()
         with printer.consumers(self.warpgroups * self.consumers) as number:
             self._consume(printer, *sizes.split_index(number, (self.consumers, self.warpgroups)))
-        with printer.producer("data"), tiles.loop(printer) as (turn, place), printer.loop(self._k_tiles) as k_tile:
-            for number, group in enumerate(loader.groups):
-                position = (turn * self._k_tiles + k_tile) * len(loader.groups) + number
-                barrier = data.producer_acquire(printer, position, loader.copied_rows(group) * self._row_bytes)
-                loader.load(printer, group, place[1], k_tile, position % data.stages, barrier)
+        with printer.producer("data"), tiles.loop(printer) as (turn, (band, m_tile, across)):
+            self._load_data(printer, turn, self._column(band, across)[0], m_tile)
         with printer.producer("weights"), tiles.loop(printer, once=self.keeps_weights) as (turn, (band, _, across)):
             self._load_weights(printer, turn, band * tiles.counts[2] + across)
         return printer.finish(tiles.grid, packings={kernel.right.buffer: self._packing})
@@ -189,7 +193,21 @@ class WarpSpecialisedGemm(cost.TileTactic[Contraction]):
         if not isinstance(kernel.m.extent, int):
             return operands.padded_weights(kernel, self.block_n, block_k)
         vector = wgmma.vector_width(kernel, self.block_n)
-        return wgmma.packing(self._n_tiles, self.block_n, vector, taps, self._k_tiles, block_k, None)
+        packing = wgmma.packing(self._n_tiles, self.block_n, vector, taps, self._k_tiles, block_k, None)
+        batches, across = self._columns
+        return dataclasses.replace(packing, padded=(batches, across * self.block_n, *packing.padded[2:]))
+
+    def _column(self, band: Size, across: Size) -> Shape:
+        """A tile's batch, and its place across that."""
+        return sizes.split_index(band * self._tiles.counts[2] + across, self._columns)
+
+    def _load_data(self, printer: GluonPrinter, turn: Size, batch: Size, m_tile: Size) -> None:
+        loader, ring = self.loader, self._pipelines[0]
+        with printer.loop(self._k_tiles) as k_tile:
+            for number, group in enumerate(loader.groups):
+                position = (turn * self._k_tiles + k_tile) * len(loader.groups) + number
+                barrier = ring.producer_acquire(printer, position, loader.copied_rows(group) * self._row_bytes)
+                loader.load(printer, group, batch, m_tile, k_tile, position % ring.stages, barrier)
 
     def _load_weights(self, printer: GluonPrinter, turn: Size, n_tile: Size) -> None:
         right, ring, block_k = self.kernel.right, self._pipelines[1], self.loader.block_k
@@ -216,9 +234,18 @@ class WarpSpecialisedGemm(cost.TileTactic[Contraction]):
         wgmma.use_vector_layout(printer, wgmma.vector_width(kernel, self.block_n))
         parts = [warpgroup * self._accumulators + own for own in range(self._accumulators)]
         with self._tiles.loop(printer, consumer, self.consumers) as (turn, (band, m_tile, across)):
-            down, first_n = printer.lanes(wgmma.M, down=True), (band * self._tiles.counts[2] + across) * self.block_n
+            down, (batch, n_tile) = printer.lanes(wgmma.M, down=True), self._column(band, across)
             rows = [self.loader.row(m_tile, part, down) for part in parts]
-            stores = epilogue.VectorEpilogue(printer, kernel, down, rows, first_n, self.block_n, self._spare_registers)
+            stores = epilogue.VectorEpilogue(
+                printer,
+                kernel,
+                down,
+                rows,
+                n_tile * self.block_n,
+                self.block_n,
+                self._spare_registers,
+                {kernel.batch: batch},
+            )
             totals = [wgmma.accumulator(printer, kernel.arithmetic, self.block_n) for _ in parts]
             order.wait(printer, turn, consumer)
             self._mainloop(printer, turn, parts, totals)

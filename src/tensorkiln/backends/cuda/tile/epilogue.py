@@ -80,10 +80,11 @@ class VectorEpilogue:
         first_n: Size,
         block_n: int,
         spare_registers: int,
+        fixed: Places = NOWHERE,
     ) -> None:
         """`rows` has each accumulator's `m` along the lanes `down`, with its margin."""
         self._printer, self._kernel, self._down, self._spare = printer, kernel, down, spare_registers
-        self._vector = wgmma.vector_width(kernel, block_n)
+        self._vector, self._fixed = wgmma.vector_width(kernel, block_n), fixed
         self._across = printer.lanes(width := wgmma.QUAD * self._vector, down=False)
         self._subtiles = [
             (m, first_n + start + self._across, {kernel.m: margin})
@@ -93,7 +94,7 @@ class VectorEpilogue:
         self._last_use = {
             load: place
             for place, (m, n, margins) in enumerate(self._subtiles)
-            for load in scalars.loads(tile_at({kernel.m: m, kernel.n: n}, {}, margins).scalar(kernel.store.value))
+            for load in scalars.loads(tile_at({kernel.m: m, kernel.n: n}, fixed, margins).scalar(kernel.store.value))
         }
         self._waiting = collections.deque(self._last_use)
         self._start_loads()
@@ -103,7 +104,7 @@ class VectorEpilogue:
         parts = zip(*(printer.split_columns(own, len(self._subtiles) // len(totals)) for own in totals), strict=True)
         for place, ((m, n, margins), part) in enumerate(zip(self._subtiles, sum(parts, ()), strict=True)):
             total = wgmma.in_vectors(printer, part, self._vector)
-            printer.run(store_at(printer, self._kernel, m, n, total, margins=margins))
+            printer.run(store_at(printer, self._kernel, m, n, total, self._fixed, margins))
             ended = (load for load, last in self._last_use.items() if last == place)
             self._spare += _THREAD_ROWS * self._vector + sum(map(self._registers, ended))
             self._start_loads()

@@ -14,6 +14,8 @@ from tensorkiln.ir import sizes
 from tensorkiln.ir.scalars import Load
 from tensorkiln.ir.sizes import Axis, Shape, Size
 
+MOST_DIMENSIONS = 5
+
 
 @dataclass(frozen=True)
 class TmaTensor:
@@ -83,16 +85,17 @@ def unflattened(extents: Shape) -> tuple[list[Axis], Size]:
     return axes, sizes.flatten_index([0 if axis.extent == 1 else axis for axis in axes], extents)
 
 
-def factors_of(axis: Axis, indices: Shape) -> Shape | None:
-    """Three extents that the axis runs over, going by what the indices divide it by. The first two may be one."""
+def factors_of(axis: Axis, indices: Shape, most: int = 3) -> Shape | None:
+    """Three or more extents that the axis runs over, going by what the indices divide it by. The first may be one."""
     periods: set[Size] = set()
     for atom in (atom for index in indices for atom in sizes.atoms(index)):
         if isinstance(atom, sizes.Quotient | sizes.Remainder) and atom.left == axis:
             periods.add(atom.right)
         elif isinstance(atom, sizes.Remainder) and isinstance(atom.left, sizes.Quotient) and atom.left.left == axis:
             periods.add(atom.left.right * atom.right)
-    if len(periods) > 2 or any(map(sizes.variables, periods)):
+    periods.discard(axis.extent)
+    if len(periods) >= most or any(map(sizes.variables, periods)):
         return None
-    inner, both, *_ = *sorted(periods, key=sizes.high), axis.extent, axis.extent
-    outer, middle = sizes.divide_exactly(axis.extent, both), sizes.divide_exactly(both, inner)
-    return None if outer is None or middle is None else (outer, middle, inner)
+    spans = [*[axis.extent] * max(3 - len(periods), 1), *sorted(periods, key=sizes.high, reverse=True), 1]
+    factors = [sizes.divide_exactly(*pair) for pair in itertools.pairwise(spans)]
+    return None if None in factors else tuple(own for own in factors if own is not None)

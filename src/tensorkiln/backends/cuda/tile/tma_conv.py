@@ -6,6 +6,7 @@ import collections
 import functools
 import itertools
 import math
+import operator
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TypeVar
@@ -20,8 +21,7 @@ from tensorkiln.ir.sizes import Shape, Size
 
 T = TypeVar("T")
 _LONGEST_BOX_SIDE = 256
-_ORDER = (1, 0, 2)
-"""Of images, height and width, in shared memory."""
+_HEIGHT = -2
 
 
 TapGroup = dict[int, Tap]
@@ -41,16 +41,17 @@ class ConvLoader:
     block_m: int
     block_k: int
     box: tuple[int, ...]
-    """Images, height and width."""
+    """Along the window's `plane`."""
     has_halo: bool
 
     @functools.cached_property
     def groups(self) -> list[TapGroup]:
         columns = collections.defaultdict(list)
-        for tap in sorted(self.window.taps, key=lambda tap: tap.shift[1]):
-            columns[(tap.view, tap.shift[::2]) if self.has_halo else tap].append(tap)
-        ordered = sorted(columns.values(), key=lambda taps: (taps[0].shift[2], taps[0].number))
-        return [{tap.shift[1] - taps[0].shift[1]: tap for tap in taps} for taps in ordered]
+        for tap in sorted(self.window.taps, key=lambda tap: tap.shift[_HEIGHT]):
+            column = tap.view, _in_lines(tap.shift)[1:], self.kernel.has_tap(self.kernel.batch, tap.number)
+            columns[column if self.has_halo else tap].append(tap)
+        ordered = sorted(columns.values(), key=lambda taps: (taps[0].shift[-1], taps[0].number))
+        return [{tap.shift[_HEIGHT] - taps[0].shift[_HEIGHT]: tap for tap in taps} for taps in ordered]
 
     @property
     def tile_count(self) -> Size:
@@ -65,7 +66,7 @@ class ConvLoader:
         return len({(group[0].view, height) for group in self.groups for _, height in self._pieces(group)})
 
     def copied_rows(self, group: TapGroup) -> int:
-        return self.block_m + self._boxes * max(group) * self.box[0] * self.box[2]
+        return self.block_m + self._boxes * max(group) * self._line_rows
 
     def operand(self, printer: GluonPrinter, group: TapGroup, stage: Size, part: Size, drop: int) -> str:
         """What a part multiplies for one tap."""
@@ -75,20 +76,32 @@ class ConvLoader:
     def row(self, tile: Size, part: Size, lane: Size) -> tuple[Size, Size]:
         """The `m` of a part's row, and a margin that is negative if there is no such row."""
         box, own = self._in_box(part)
-        inside = sizes.split_index(own * wgmma.M + lane, [self.box[axis] for axis in _ORDER])
-        pixel = [start + inside[axis] for start, axis in zip(self._corner(tile, box), _ORDER, strict=True)]
+        inside = sizes.split_index(own * wgmma.M + lane, _in_lines(self.box))
+        pixel = list(map(operator.add, self._corner(tile, box), (*inside[1:-1], inside[0], inside[-1])))
         margins = (extent - 1 - index for extent, index in zip(self.window.plane, pixel, strict=True))
         return sizes.flatten_index(pixel, self.window.plane), operands.joint_margin(*margins)
 
-    def load(self, printer: GluonPrinter, group: TapGroup, tile: Size, k_tile: Size, stage: Size, barrier: str) -> None:
-        left, first = self.kernel.left, group[0]
-        extents, strides = (*self._mapped(first.view.extents), self.kernel.k.extent), self._mapped(self.window.strides)
+    def load(
+        self, printer: GluonPrinter, group: TapGroup, batch: Size, tile: Size, k_tile: Size, stage: Size, barrier: str
+    ) -> None:
+        """A tap that the batch lacks is loaded from beyond the first channel, which gives zeros and reads nothing."""
+        kernel, left, window, first = self.kernel, self.kernel.left, self.window, group[0]
+        step = sizes.divisor(window.group_offset)
+        layers = sizes.floor_divide(window.group_offset, step)
+        extents = (sizes.high(layers) + 1, *self._mapped(first.view.extents), kernel.k.extent)
+        strides = (step, *self._mapped(window.strides))
         view = tma.TmaTensor(Load(left.dtype, left.buffer, first.view.origin), extents, strides)
+        layer, *moved = (sizes.substitute(own, {kernel.batch: batch}) for own in (layers, *first.view.drift))
+        channel = (kernel.has_tap(batch, first.number) * (k_tile + 1) - 1) * self.block_k
         for box, (drop, height) in itertools.product(range(self._boxes), self._pieces(group)):
-            image, y, x = (index + shift for index, shift in zip(self._corner(tile, box), first.shift, strict=True))
-            corner = (*self._mapped((image, y + drop, x)), k_tile * self.block_k)
-            shape = (*self._mapped((self.box[0], height, self.box[2])), self.block_k)
+            *outer, y, x = map(sizes.total, zip(self._corner(tile, box), first.shift, moved, strict=True))
+            corner = (layer, *self._mapped((*outer, y + drop, x)), channel)
+            shape = (*self._mapped((*self.box[:_HEIGHT], height, self.box[-1])), self.block_k)
             view.load(printer, corner, shape, "data", self._row(group, stage, box, drop), barrier)
+
+    @property
+    def _line_rows(self) -> int:
+        return math.prod(self.box) // self.box[_HEIGHT]
 
     @property
     def _boxes(self) -> int:
@@ -99,7 +112,7 @@ class ConvLoader:
 
     def _row(self, group: TapGroup, stage: Size, box: Size, line: int) -> Size:
         box_rows = self.copied_rows(group) // self._boxes
-        return stage * self.stage_rows + box * box_rows + line * self.box[0] * self.box[2]
+        return stage * self.stage_rows + box * box_rows + line * self._line_rows
 
     @functools.cached_property
     def _counts(self) -> Shape:
@@ -107,28 +120,34 @@ class ConvLoader:
 
     def _corner(self, tile: Size, box: Size) -> list[Size]:
         """Boxes beyond the last lie beyond the outermost axis."""
-        outermost = min(self._mapped((0, 1, 2)))
+        outermost = min(self._mapped(tuple(range(len(self.box)))))
         place = (*[0] * outermost, *sizes.split_index(tile * self._boxes + box, (2, *self._counts[outermost + 1 :])))
         return [index * span for index, span in zip(place, self.box, strict=True)]
 
     def _mapped(self, items: tuple[T, ...]) -> tuple[T, ...]:
         """For the axes that descriptors need, in the order of shared memory."""
-        return tuple(items[axis] for axis in _ORDER if self.window.plane[axis] != 1 or axis == 2)
+        *outer, _ = _in_lines(self.window.plane)
+        return tuple(itertools.compress(_in_lines(items), (*(side != 1 for side in outer), True)))
 
     def _pieces(self, group: TapGroup) -> list[tuple[int, int]]:
         """A TMA box's sides are powers of two. Gives the first line and the height of each."""
-        return mma.binary_pieces(self.box[1] + max(group))
+        return mma.binary_pieces(self.box[_HEIGHT] + max(group))
+
+
+def _in_lines(items: tuple[T, ...]) -> tuple[T, ...]:
+    """In the order of shared memory, where the height is outermost."""
+    return items[_HEIGHT], *items[:_HEIGHT], items[-1]
 
 
 def loaders_for(kernel: Contraction, window: Window, block_m: int, block_k: int) -> Iterator[ConvLoader]:
     """One for each shape of box that fits a tile, without a halo and, where it saves copying, with one."""
     spans = [1 << power for power in range(_LONGEST_BOX_SIDE.bit_length())]
     sides = [[span for span in spans if span < 2 * sizes.typical(extent)] for extent in window.plane]
-    is_tall = len({tap.shift[1] for tap in window.taps}) > 1
+    is_tall = len({tap.shift[_HEIGHT] for tap in window.taps}) > 1
     for box in itertools.product(*sides):
         if math.prod(box) >= wgmma.M and block_m % math.prod(box) == 0:
             yield ConvLoader(kernel, window, block_m, block_k, box, has_halo=False)
-            if is_tall and box[1] > 1 and box[0] * box[2] >= SWIZZLE_ROWS:
+            if is_tall and box[_HEIGHT] > 1 and math.prod(box) >= box[_HEIGHT] * SWIZZLE_ROWS:
                 yield ConvLoader(kernel, window, block_m, block_k, box, has_halo=True)
 
 
@@ -137,7 +156,7 @@ def best_loaders(kernel: Contraction, window: Window, block_m: int, block_k: int
 
     def cost(loader: ConvLoader) -> tuple[int, ...]:
         work = 3 * len(window.taps) * block_m + sum(map(loader.copied_rows, loader.groups))
-        return sizes.typical(loader.tile_count) * work, -math.prod(loader.box), -loader.box[2]
+        return sizes.typical(loader.tile_count) * work, -math.prod(loader.box), -loader.box[-1]
 
     loaders = list(loaders_for(kernel, window, block_m, block_k))
     kinds = ([own for own in loaders if own.has_halo == has_halo] for has_halo in (False, True))
