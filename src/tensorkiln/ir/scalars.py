@@ -194,6 +194,11 @@ class Lookup(sizes.Variable):
         self.position = position
         self.extent = extent
 
+    @property
+    def typical(self) -> int:
+        """For cost models. The data that tactics are timed on are small too."""
+        return 0
+
     def substituted(self, values: Mapping[Atom, Size]) -> Size:
         return Lookup(Substitution(values).scalar(self.position), self.extent)
 

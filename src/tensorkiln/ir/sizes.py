@@ -115,6 +115,10 @@ class Variable(Atom):
 
     __slots__ = ()
 
+    @property
+    def typical(self) -> int:
+        raise AssertionError(f"{self} varies within a run")
+
     def substituted(self, values: Mapping[Atom, Size]) -> Size:
         """This variable with `values` put into whatever it is computed from."""
         return self
@@ -550,11 +554,10 @@ def with_symbols(size: Size, values: Mapping[Symbol, Size]) -> Size:
 
 def typical(size: Size) -> int:
     """The value of a size at the shapes that the engine is tuned for."""
-    if isinstance(size, Symbol):
+    if isinstance(size, Symbol | Variable):
         return size.typical
     if isinstance(size, BinaryAtom):
         return low(_BUILDERS[size.operation](typical(size.left), typical(size.right)))
-    assert not isinstance(size, Variable), f"{size} varies within a run"
     return sum(factor * math.prod(map(typical, monomial)) for monomial, factor in terms(size).items())
 
 

@@ -1,6 +1,7 @@
 """The ONNX front end. Importing the `ops_` modules registers their operators."""
 
 from tensorkiln.frontends.onnx import (
+    ops_attention,
     ops_control,
     ops_elementwise,
     ops_indexing,
@@ -23,6 +24,7 @@ from tensorkiln.frontends.onnx.reader import ModelSource, read_model
 __all__ = [
     "ModelSource",
     "import_model",
+    "ops_attention",
     "ops_control",
     "ops_elementwise",
     "ops_indexing",

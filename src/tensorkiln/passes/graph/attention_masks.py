@@ -1,9 +1,11 @@
-"""Finding the band of diagonals that a causal or sliding-window mask leaves, so that kernels skip the other keys."""
+"""Finding the keys that causal, sliding-window and padding masks hide, so that attention kernels can skip them."""
 
 from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Mapping, Sequence
+from typing import TypeAlias
 
 from tensorkiln.dtypes import DType
 from tensorkiln.ir import primitives, scalars, sizes
@@ -12,7 +14,7 @@ from tensorkiln.ir.graph import Graph, Value
 from tensorkiln.ir.ops import arithmetic as op
 from tensorkiln.ir.ops import core, reductions, views
 from tensorkiln.ir.ranges import value_range
-from tensorkiln.ir.sizes import Size
+from tensorkiln.ir.sizes import Axis, Size
 from tensorkiln.passes.graph.attention import score_values
 from tensorkiln.passes.graph.rewriting import RewriteContext, rewrite
 from tensorkiln.passes.graph.score_regions import Region, number_in
@@ -22,20 +24,24 @@ from tensorkiln.passes.target_info import TargetInfo
 _MILDEST_FILL = -9000
 """Models mask with -10000 or less, which bfloat16 rounds up."""
 _NEGLIGIBLE_BY = 5000
-_FEWEST_KEYS_TO_TEST = 256
-"""With fewer, skipping some saves less than it costs to find out whether they may be."""
+_FEWEST_MEASURED_KEYS = 256
+"""With fewer, skipping some saves less than it costs to find out which."""
+_FEWEST_SHARING_HEADS = 2
+
+_Band: TypeAlias = "tuple[Size | None, Size | None]"
+"""Its first and last diagonals, as for a `Region`."""
 
 
 def simplify_masks(graph: Graph, target_info: TargetInfo) -> Graph:
-    return share_equal_values(rewrite(graph, (restrict_to_band,), target_info))
+    return share_equal_values(rewrite(graph, (bound_keys,), target_info))
 
 
-def restrict_to_band(attention: Value, _: RewriteContext) -> Value | None:
-    """The scores become `where(band, inside, -inf)`, with no test of the band left inside.
+def bound_keys(attention: Value, _: RewriteContext) -> Value | None:
+    """The scores become `where(bounds, inside, -inf)`, where the bounds are linear in the query and the key.
 
     A key that is masked by a finite number has no weight either, unless its whole row is masked, or the row's dot
-    products differ by thousands. The second is taken not to happen. If the first may, it is tested for in each run,
-    and a batch entry that has such a row keeps all its scores.
+    products differ by thousands. The second is taken not to happen. Where data decide the first, or which keys are
+    masked at all, the bounds are measured in each run, for each entry of the batch.
     """
     if not isinstance(attention.primitive, primitives.Attention):
         return None
@@ -44,7 +50,12 @@ def restrict_to_band(attention: Value, _: RewriteContext) -> Value | None:
     edges = sorted(whole.edges, key=sizes.typical) if scores.shape[-1] != 1 else []
     last = next((edge for edge in edges if _is_masked(Region(scores, edge + 1, None).scores)), None)
     first = next((edge + 1 for edge in reversed(edges) if _is_masked(Region(scores, None, edge).scores)), None)
-    result = whole.scores if first is None and last is None else _banded(scores, whole.scores, first, last)
+    if any(value.dtype is DType.BOOL for value in score_values(scores)):
+        result = whole.scores  # The dot products themselves may decide what is masked.
+    elif first is None and last is None:
+        result = _with_measured_bounds(scores, whole.scores)
+    else:
+        result = _with_band(scores, (first, last))
     return attention.with_operands([views.expand(result, scores.shape), values]) if score_values(result) else None
 
 
@@ -59,43 +70,81 @@ def _is_masked(scores: Value) -> bool:
     return False
 
 
-def _banded(scores: Value, whole: Value, first: Size | None, last: Size | None) -> Value:
-    inside, band = Region(scores, first, last).scores, _band(scores, first, last)
-    if not score_values(inside):
-        return whole
-    sides: list[tuple[Size | None, Size | None]] = [] if first is None else [(None, first - 1)]
+def _with_band(scores: Value, band: _Band) -> Value:
+    """For a causal mask or a sliding window. A row that may be wholly masked by a finite number widens the band."""
+    (first, last), (queries, keys) = band, scores.shape[-2:]
+    sides: list[_Band] = [] if first is None else [(None, first - 1)]
     sides += [] if last is None else [(last + 1, None)]
-    beside = [Region(scores, *side).scores for side in sides]
-    outside = op.where(_band(scores, None, last), *beside) if len(beside) > 1 else beside[0]
-    if all(number_in(own) == -math.inf for own in beside):
-        return op.where(band, inside, -math.inf)
-    if any(value.dtype is DType.BOOL for value in score_values(whole)):
-        return whole
-    bias, *fills = (Region(scores, *own, with_dots=False).scores for own in ((first, last), *sides))
-    fill = functools.reduce(op.maximum, fills)
-    if _meets_every_row(scores, first, last) and _bounds(bias)[0] - _bounds(fill)[1] > _NEGLIGIBLE_BY:
-        return op.where(band, inside, -math.inf)
-    if sizes.typical(scores.shape[-1]) >= _FEWEST_KEYS_TO_TEST:
-        seen, hidden = (op.widen(reductions.largest(own, [-1])) for own in (op.where(band, bias, -math.inf), fill))
-        has_masked_row = reductions.largest(op.invert(op.less(_NEGLIGIBLE_BY, op.subtract(seen, hidden))), [-2])
-        outside = op.where(has_masked_row, outside, -math.inf)
-    return op.where(band, inside, outside)
+    (inside, *beside), (bias, *fills) = (
+        [Region(scores, *own, with_dots=with_dots).scores for own in (band, *sides)] for with_dots in (True, False)
+    )
+    within, fill = _where_all_hold(scores, _margins(scores, band)), functools.reduce(op.maximum, fills)
+    overlaps = [] if first is None else [keys - queries - first]
+    overlaps += [] if last is None else [last, last - (last if first is None else first)]
+    always_leads = all(map(sizes.is_nonnegative, overlaps)) and _bounds(bias)[0] - _bounds(fill)[1] > _NEGLIGIBLE_BY
+    if always_leads or all(number_in(own) == -math.inf for own in beside):
+        return op.where(within, inside, -math.inf)
+    if len(sides) > 1:
+        is_before = _where_all_hold(scores, _margins(scores, (None, last)))
+        beside, fill = [op.where(is_before, *beside)], op.where(is_before, *fills)
+    result = op.where(within, inside, beside[0])
+    if sizes.typical(keys) < _FEWEST_MEASURED_KEYS:
+        return result
+    margins, overhang = _margins(scores, band), Axis("lookup0", queries + keys)
+    beyond = _positions(scores, -functools.reduce(sizes.minimum, margins))
+    furthest = reductions.largest(op.where(_needed(op.where(within, bias, fill)), beyond, 0), [-1])
+    widened = _where_all_hold(
+        scores, [own + overhang for own in margins], {overhang: reductions.largest(furthest, [-2])}
+    )
+    return op.where(widened, result, -math.inf)
 
 
-def _band(scores: Value, first: Size | None, last: Size | None) -> Value:
-    """It is not folded, so that it becomes conditions on a kernel's indices."""
+def _with_measured_bounds(scores: Value, result: Value) -> Value:
+    """For padding, the unused end of a cache, or a mask that is an input, if heads share it."""
+    bias, (queries, keys) = Region(scores, with_dots=False).scores, scores.shape[-2:]
+    heads = sizes.typical(sizes.product(scores.shape[:-2])) // max(sizes.typical(sizes.product(bias.shape[:-2])), 1)
+    may_mask = bias.shape[-1] != 1 and bias.array is None and _bounds(bias)[0] <= _MILDEST_FILL
+    if not may_mask or heads < _FEWEST_SHARING_HEADS or sizes.typical(keys) < _FEWEST_MEASURED_KEYS:
+        return result
     query, key = scores.axes[-2:]
+    unused = _least(op.where(_needed(bias), _positions(scores, keys - 1 - key), sizes.high(keys)), -1)
+    at_the_end, above_the_diagonal = (Axis(f"lookup{place}", queries + keys) for place in range(2))
+    margins, lookups = [keys - 1 - key - at_the_end], {at_the_end: _least(unused, -2)}
+    if bias.shape[-2] != 1:
+        margins.append(keys - 1 - key + query - above_the_diagonal)
+        lookups[above_the_diagonal] = _least(op.add(unused, _positions(scores, query)), -2)
+    return op.where(_where_all_hold(scores, margins, lookups), result, -math.inf)
+
+
+def _needed(bias: Value) -> Value:
+    """Where a score's weight may be more than zero."""
+    return op.less(-_NEGLIGIBLE_BY, op.subtract(bias, reductions.largest(bias, [-1])))
+
+
+def _least(source: Value, axis: int) -> Value:
+    return reductions.reduce(Function.MINIMUM, source, [axis])
+
+
+def _positions(scores: Value, size: Size) -> Value:
+    """The tensor of an expression of the query and the key."""
+    shape = tuple(
+        axis.extent if isinstance(axis, Axis) and axis in sizes.variables(size) else 1 for axis in scores.axes
+    )
+    return Value(primitives.Iota(size), (), DType.INT32, shape)
+
+
+def _margins(scores: Value, band: _Band) -> list[Size]:
+    (first, last), (query, key) = band, scores.axes[-2:]
     after = [] if first is None else [key - query - first]
-    conditions = scalars.unproved(after if last is None else [*after, query + last - key])
-    shape = (*[1] * (scores.rank - 2), *scores.shape[-2:])
-    return Value(primitives.Reindex((), conditions), (core.constant(True),), DType.BOOL, shape)
+    return after if last is None else [*after, query + last - key]
 
 
-def _meets_every_row(scores: Value, first: Size | None, last: Size | None) -> bool:
-    queries, keys = scores.shape[-2:]
-    margins = [] if first is None else [keys - queries - first]
-    margins += [] if last is None else [last, last - (last if first is None else first)]
-    return all(map(sizes.is_nonnegative, margins))
+def _where_all_hold(scores: Value, margins: Sequence[Size], lookups: Mapping[Axis, Value] | None = None) -> Value:
+    """Where no margin is negative. It is never folded, so that it becomes conditions on a kernel's indices."""
+    lookups, matrix = lookups or {}, (*[1] * (scores.rank - 2), *scores.shape[-2:])
+    view = primitives.Reindex((), scalars.unproved(margins), lookups=tuple(lookups))
+    shape = views.broadcast_shape(matrix, *(own.shape for own in lookups.values()))
+    return Value(view, (core.constant(True), *lookups.values()), DType.BOOL, shape)
 
 
 def _bounds(value: Value) -> tuple[float, float]:

@@ -155,15 +155,7 @@ class _Fusion:
             if is_light and all(own in spreading or _count(own) < _count(value) for own in value.operands):
                 spreading.add(value)
         matrices = {own.shape[-2:] for own in self._values if isinstance(own.primitive, primitives.Scores)}
-        found: set[Value] = set()
-        for value in reversed(self._values):
-            if (
-                value in spreading
-                and value.shape[-2:] in matrices
-                and any(user in found or user in self._scores for user in self.users[value])
-            ):
-                found.add(value)
-        return found
+        return {value for value in spreading if value.shape[-2:] in matrices}
 
     def _positions(self) -> set[Value]:
         """Those that only check or shift the positions that are looked up, as counting from the end does."""

@@ -8,20 +8,23 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tensorkiln.dtypes import Array, DType
+from tensorkiln.dtypes import Array
 from tensorkiln.ir import primitives, scalars, sizes
 from tensorkiln.ir.functions import Function
 from tensorkiln.ir.graph import ModelGraph, Value, axes_of, binding
 from tensorkiln.ir.kernels import AttentionKernel, Contraction, Kernel, LoopKernel, Slot, contiguous_tail, joined
 from tensorkiln.ir.ops.linear import convolution_source
 from tensorkiln.ir.ops.views import broadcast_index
-from tensorkiln.ir.scalars import Apply, Load, Scalar, Store, Substitution, Within
+from tensorkiln.ir.scalars import Apply, Literal, Load, Scalar, Store, Substitution, Within
 from tensorkiln.ir.sizes import Atom, Axis, Shape, Size
 from tensorkiln.ir.steps import Buffer, BufferLocation, Call
 from tensorkiln.passes.lowering.fusion import Group
 from tensorkiln.passes.lowering.inlining import Inliner
 from tensorkiln.passes.lowering.layout import Layout, trace_views
 from tensorkiln.passes.lowering.placement import Placement
+
+_EDGES = ((-1, 1), (0, 1), (1, -1), (0, -1))
+"""The strides of a margin, along the queries and the keys, with which it bounds the keys and never falls."""
 
 
 def kernelise(group: Group, placements: Mapping[Value, Placement], layout: Layout) -> Call:
@@ -172,27 +175,20 @@ def _attention(group: Group, anchor: Value, attention: primitives.Attention, inl
 
 
 def _key_range(score: Scalar, m: Axis, key: Axis) -> tuple[Size, Size] | None:
-    """From the band of diagonals that `attention_masks` has put around the score."""
+    """From the bounds that `attention_masks` has put around the score."""
     match score:
-        case Apply(function=Function.WHERE, arguments=(Within(conditions=conditions), _, outside)):
-            never = scalars.literal(-math.inf, score.dtype)
+        case Apply(function=Function.WHERE, arguments=(Within(conditions=margins), _, Literal(value=fill))):
+            rising = (own for own in margins if (sizes.stride_along(own, m), sizes.stride_along(own, key)) in _EDGES)
         case _:
             return None
-    match outside:
-        case Apply(function=Function.WHERE, arguments=(matters, _, otherwise)) if otherwise == never:
-            slack = scalars.Lookup(scalars.cast(matters, DType.INT32), 2) * (m.extent + key.extent)
-        case _:
-            slack = 0
-    if not (slack or outside == never) or sizes.variables(slack) & {m, key}:
-        return None
-    start: Size = 0
-    stop = key.extent
-    for condition in conditions:
-        if sizes.variables(condition - key + m) <= {m}:
-            start = key - condition - slack
-        elif sizes.variables(condition + key - m) <= {m}:
-            stop = key + condition + 1 + slack
-    return start, stop
+    whole: tuple[Size, Size] = 0, key.extent
+    start, stop = whole
+    for margin in rising if fill == -math.inf else ():
+        if sizes.stride_along(margin, key) == 1:
+            start = sizes.maximum(start, key - margin)
+        else:
+            stop = sizes.minimum(stop, key + margin + 1)
+    return None if (start, stop) == whole else (start, stop)
 
 
 @dataclass(frozen=True)
