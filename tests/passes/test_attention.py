@@ -5,6 +5,7 @@ import dataclasses
 import numpy as np
 import pytest
 from onnx import TensorProto
+from onnx.reference import ReferenceEvaluator
 
 from tensorkiln.dtypes import DType
 from tensorkiln.frontends.onnx import import_model
@@ -13,6 +14,7 @@ from tensorkiln.ir.kernels import AttentionKernel
 from tensorkiln.network.lowering import lower
 from tensorkiln.network.profile import input_shapes
 from tensorkiln.passes import GRAPH_PASSES
+from tensorkiln.passes.target_info import TargetInfo
 from tests.passes.test_fusion import HALF, calls_of
 from tests.support import targets
 from tests.support.graph_interpreter import evaluate_graph
@@ -199,3 +201,51 @@ def test_casts_between_the_matmuls_cost_no_kernel(widened):
     as_it_is = dataclasses.replace(HALF, float_type=DType.FLOAT32)
     (call,) = calls_of(net, result, target_info=as_it_is)
     assert call.kernel.arithmetic.operands is DType.FLOAT16
+
+
+def checked_on_cpu(net, *outputs):
+    model = net.model(*outputs)
+    engine = targets.build_on("cpu", model, shapes=net.profile)
+    for inputs in net.feeds():
+        assert_matches(targets.run_guarded(engine, inputs), reference(model)(inputs), 2e-5)
+    return calls_of(net, *outputs)
+
+
+@pytest.mark.parametrize("queries", [1, 2])
+def test_a_static_cache_is_read_in_place_as_far_as_it_is_filled(queries):
+    net = Net(opset=24)
+    q, k, v = net.input(2, 6, queries, 8), net.input(2, 2, 300, 8), net.input(2, 2, 300, 8)
+    lengths = net.input(2, dtype=np.int64, sample=lambda _: [7, 100])
+    model, (inputs,) = net.model(result := net.Attention(q, k, v, None, None, None, lengths, is_causal=1)), net.feeds()
+    (wanted,) = ReferenceEvaluator(model).run(None, inputs)
+    inputs[v][0, :, 7:] = inputs[v][1, :, 100:] = np.nan
+    assert_matches(targets.run_guarded(targets.build_on("cpu", model), inputs), {result: wanted}, 2e-5)
+    *others, _ = calls_of(net, result, target_info=TargetInfo())
+    assert all(call.written.slot.typical_bytes <= 2 * 2 * 300 * 4 for call in others)
+
+
+@pytest.mark.parametrize(("scale", "dtype"), [(1, DType.FLOAT16), (500, DType.FLOAT32)])
+def test_a_gathered_bias_is_stored_once_with_its_keys_side_by_side(scale, dtype):
+    net = Net()
+    q, k, v = net.input(2, 3, 40, 8), net.input(2, 3, 8, 40), net.input(2, 3, 40, 8)
+    table = net.Gather(net.weights(9, 3) * scale, net.integers(0, 9, 40, 40))
+    bias = net.Where(net.input(2, 1, 1, 40, dtype=bool), net.Transpose(table, perm=[2, 0, 1]), LOWEST)
+    kernel = calls_of(net, net.MatMul(net.Softmax(net.Add(net.MatMul(q, k), bias)), v))[-1].kernel
+    loads = scalars.loads(kernel.score)
+    assert [(load.dtype, sizes.stride_along(load.offset, kernel.key)) for load in loads] == [
+        (DType.BOOL, 1),
+        (dtype, 1),
+    ]
+
+
+@pytest.mark.parametrize(("positions", "is_view"), [([[4, 2], [5, 3]], True), ([[4, 2], [5, 4]], False)])
+def test_a_gather_at_evenly_spaced_positions_is_a_view(positions, is_view):
+    net = Net()
+    (call,) = checked_on_cpu(net, net.Gather(net.input(6, 3), positions))
+    assert any(load.is_gather for load in call.kernel.loads) != is_view
+
+
+def test_heads_of_512():
+    net = Net()
+    q, k, v = net.input(70, 512), net.input(512, 100), net.input(100, 512)
+    assert checked_on_cpu(net, net.MatMul(net.Softmax(net.Div(net.MatMul(q, k), 22.0)), v))[-1].kind == "attention"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
+import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Self, TypeVar
@@ -138,7 +139,14 @@ class ModelGraph(Graph):
     """For a tensor that is another unchanged, such as an Identity's result, the name that both go by."""
 
 
+T = TypeVar("T")
 AnyGraph = TypeVar("AnyGraph", bound=Graph)
+
+
+def remembered(function: Callable[[Value], T]) -> Callable[[Value], T]:
+    """Keeps each result for as long as its value exists."""
+    known = weakref.WeakKeyDictionary[Value, T]()
+    return lambda value: known[value] if value in known else known.setdefault(value, function(value))
 
 
 def ordered(roots: Iterable[Value], *, stop: Callable[[Value], bool] = lambda _: False) -> list[Value]:

@@ -7,10 +7,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from tensorkiln.dtypes import DType
 from tensorkiln.ir import primitives, sizes
 from tensorkiln.ir.fold import apply_to_sizes
 from tensorkiln.ir.functions import Function
-from tensorkiln.ir.graph import Value, binding
+from tensorkiln.ir.graph import Value, binding, remembered
 from tensorkiln.ir.ops.views import broadcast_index, replaced
 from tensorkiln.ir.sizes import Axis, Shape, Size
 
@@ -26,8 +27,30 @@ class Formula:
     """The elements that it has a variable for, as only their range is known."""
 
 
+@remembered
+def _origin_and_steps(constant: Value) -> list[int] | None:
+    assert constant.array is not None
+    if max(int(constant.array.max()), -int(constant.array.min())) > DType.INT32.highest:
+        return None
+    array = constant.array.astype(np.int64, copy=False)
+    found = [int(array.flat[0])]
+    for axis in range(array.ndim):
+        steps = np.diff(array, axis=axis)
+        found.append(int(steps.flat[0]) if steps.size else 0)
+        if (steps != found[-1]).any():
+            return None
+    return found
+
+
+def _affine_element(constant: Value, index: Shape) -> Size | None:
+    """With fixed shapes, positions have been folded into constants. This finds them again."""
+    if (found := _origin_and_steps(constant)) is None:
+        return None
+    return sizes.total(step * position for step, position in zip(found, (1, *index), strict=True))
+
+
 class Formulas:
-    def __init__(self, constant: Callable[[Value, Shape], Size | None]) -> None:
+    def __init__(self, constant: Callable[[Value, Shape], Size | None] = _affine_element) -> None:
         """`constant` may know a formula for a constant's element whose index is not a number."""
         self._constant = constant
         self._found: dict[tuple[Value, Shape], Formula] = {}

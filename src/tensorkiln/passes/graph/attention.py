@@ -18,7 +18,7 @@ from tensorkiln.ir.ops import arithmetic, views
 from tensorkiln.passes.graph.rewriting import RewriteContext, rewrite
 from tensorkiln.passes.target_info import TargetInfo
 
-_LARGEST_HEAD = 256
+_LARGEST_HEAD = 512
 _LONGEST_SCORE = 32
 
 
@@ -200,8 +200,17 @@ def _with_scores(scores: Value, matmul: Value, shared: primitives.Arithmetic, co
         inner = Value(scaling, (inner, views.with_rank(factor, inner.rank)), inner.dtype, inner.shape, matmul.layers)
     copies = {matmul: inner}
     for value in _between(matmul, scores)[1:]:
-        copies[value] = dataclasses.replace(value, operands=tuple(copies.get(item, item) for item in value.operands))
+        copy = dataclasses.replace(value, operands=tuple(copies.get(item, item) for item in value.operands))
+        copies[value] = _without_division(copy)
     return copies[scores]
+
+
+def _without_division(value: Value) -> Value:
+    """A lone divisor becomes a factor, which kernels can fold into the softmax's exponent."""
+    if not _is(value, Function.DIVIDE) or sizes.product(value.operands[1].shape) != 1 or not value.dtype.is_float:
+        return value
+    operands = value.operands[0], arithmetic.divide(1, arithmetic.widen(value.operands[1]))
+    return dataclasses.replace(value, primitive=primitives.Elementwise(Function.MULTIPLY), operands=operands)
 
 
 def _without_factors(operand: Value, context: RewriteContext) -> tuple[Value, list[Value]]:

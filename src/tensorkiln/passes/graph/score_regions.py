@@ -8,9 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-import weakref
-from collections.abc import Callable, Iterator, Sequence
-from typing import TypeVar
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -18,12 +16,10 @@ from tensorkiln.dtypes import DType
 from tensorkiln.ir import primitives, sizes
 from tensorkiln.ir.fold import fold
 from tensorkiln.ir.functions import COMPARISONS, Function
-from tensorkiln.ir.graph import Value, binding
+from tensorkiln.ir.graph import Value, binding, remembered
 from tensorkiln.ir.index_formulas import Formulas
 from tensorkiln.ir.ops import arithmetic, core, views
 from tensorkiln.ir.sizes import Axis, Shape, Size
-
-T = TypeVar("T")
 
 _DEEPEST = 96
 _MOST_PIECES = 8
@@ -45,7 +41,7 @@ class Region:
         elif (edge := last if first is None else first) is not None:
             away = Axis("diagonal", sum(map(sizes.high, scores.shape[-2:]), max(sizes.high(edge), -sizes.low(edge))))
             self._assumed = binding([self._key], [self._query + edge + (-away if first is None else away)])
-        self._formulas = Formulas(_affine_element)
+        self._formulas = Formulas()
         self._done: dict[tuple[Value, Shape], Value | None] = {}
         self.edges: dict[Size, None] = {}
         """The diagonals after which the outcome of some test changes."""
@@ -179,35 +175,7 @@ def _linear_pieces(size: Size) -> Iterator[Size]:
     return iter([size])
 
 
-def _remembered(function: Callable[[Value], T]) -> Callable[[Value], T]:
-    """For as long as the value exists, as each layer has the same mask."""
-    known = weakref.WeakKeyDictionary[Value, T]()
-    return lambda value: known[value] if value in known else known.setdefault(value, function(value))
-
-
-def _affine_element(constant: Value, index: Shape) -> Size | None:
-    """With fixed shapes, positions have been folded into constants. This finds them again."""
-    if (found := _origin_and_steps(constant)) is None:
-        return None
-    return sizes.total(step * position for step, position in zip(found, (1, *index), strict=True))
-
-
-@_remembered
-def _origin_and_steps(constant: Value) -> list[int] | None:
-    assert constant.array is not None
-    if max(int(constant.array.max()), -int(constant.array.min())) > DType.INT32.highest:
-        return None
-    array = constant.array.astype(np.int64, copy=False)
-    found = [int(array.flat[0])]
-    for axis in range(array.ndim):
-        steps = np.diff(array, axis=axis)
-        found.append(int(steps.flat[0]) if steps.size else 0)
-        if (steps != found[-1]).any():
-            return None
-    return found
-
-
-@_remembered
+@remembered
 def _uniform_diagonals(constant: Value) -> list[tuple[int | None, int | None, float]]:
     """Runs of diagonals that hold one number, as (first, last, number): one from each corner, and one between them."""
     assert constant.array is not None

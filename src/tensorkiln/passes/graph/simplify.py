@@ -8,9 +8,10 @@ from collections.abc import Hashable
 import numpy as np
 
 from tensorkiln.dtypes import DType
-from tensorkiln.ir import primitives
+from tensorkiln.ir import primitives, sizes
 from tensorkiln.ir.functions import Function
 from tensorkiln.ir.graph import AnyGraph, Value
+from tensorkiln.ir.index_formulas import Formulas
 from tensorkiln.ir.ops import arithmetic, core, reductions, views
 from tensorkiln.ir.ranges import value_range
 from tensorkiln.passes.graph.rewriting import RewriteContext, rewrite
@@ -21,7 +22,7 @@ _DEQUANTISE = primitives.Elementwise(Function.DEQUANTISE)
 
 
 def simplify(graph: AnyGraph, target_info: TargetInfo) -> AnyGraph:
-    graph = rewrite(graph, (decide_comparison, drop_identity, shrink_broadcast), target_info)
+    graph = rewrite(graph, (decide_comparison, drop_identity, shrink_broadcast, gather_as_view), target_info)
     return rewrite(share_equal_values(graph), (fold_scale, merge_biases, log_of_sum_near_one), target_info)
 
 
@@ -102,6 +103,22 @@ def _before_broadcast(value: Value) -> Value:
     if value.array is not None and 0 in value.array.strides and value.array.size:
         return core.constant(value.array[tuple(slice(None if stride else 1) for stride in value.array.strides)])
     return value
+
+
+def gather_as_view(value: Value, _: RewriteContext) -> Value | None:
+    """A gather at evenly spaced positions, all in range, is a view, as when a mask is indexed by ranges. Exact."""
+    gather = value.primitive
+    if not isinstance(gather, primitives.Reindex) or not gather.lookups or gather.conditions:
+        return None
+    formulas, known = Formulas(), dict[sizes.Atom, sizes.Size]()
+    for axis, positions in zip(gather.lookups, value.operands[1:], strict=True):
+        formula = formulas.of(positions, views.broadcast_index(positions.shape, value.axes))
+        if formula.size is None or formula.reads or not sizes.is_within(formula.size, axis.extent):
+            return None
+        if any(isinstance(atom, sizes.BinaryAtom) and atom.variables for atom in sizes.atoms(formula.size)):
+            return None
+        known[axis] = formula.size
+    return views.reindex(value.operands[0], value.shape, [sizes.substitute(own, known) for own in gather.index])
 
 
 def fold_scale(value: Value, context: RewriteContext) -> Value | None:

@@ -13,15 +13,15 @@ from dataclasses import dataclass
 from tensorkiln.dtypes import DType
 from tensorkiln.ir import primitives, sizes
 from tensorkiln.ir.fold import is_dequantised
-from tensorkiln.ir.functions import TRANSCENDENTAL, Function
+from tensorkiln.ir.functions import Function
 from tensorkiln.ir.graph import Value
 from tensorkiln.passes.graph.attention import score_values
+from tensorkiln.passes.lowering.biases import computed_terms
 from tensorkiln.passes.lowering.layout import Layout, expression_cost, has_target
 
 # Bounds on the length of one kernel's expression, which keep code and compile time small.
 _LONGEST_EPILOGUE = 48
 _DEEPEST_PROLOGUE = 32
-_COSTLY = TRANSCENDENTAL | {Function.DIVIDE, Function.REMAINDER, Function.SQRT}
 _SHIFTING = frozenset({Function.LESS, Function.ADD, Function.WHERE, Function.CHECK_INDEX})
 
 
@@ -110,7 +110,7 @@ class _Fusion:
         return members[: last if is_wasteful else accepted]
 
     def store_what_would_repeat(self) -> None:
-        cheap = self._generated_values() | self._positions() | self._masks()
+        cheap = self._generated_values() | self._positions() | computed_terms(self._layout.graph)
         # A value's frames are the distinct ways in which its elements get asked for; None stands for many.
         frames: dict[Value, set[Value | None]] = {}
         depths: dict[Value, int] = {}
@@ -142,20 +142,6 @@ class _Fusion:
             ):
                 generated.add(value)
         return generated
-
-    def _masks(self) -> set[Value]:
-        """Light work on attention's masks and biases that broadcasts, and so costs more to read than what it is of."""
-        spreading: set[Value] = set()
-        for value in self._values:
-            primitive = value.primitive
-            if isinstance(primitive, primitives.Reindex):
-                is_light = not primitive.lookups
-            else:
-                is_light = isinstance(primitive, primitives.Elementwise) and primitive.function not in _COSTLY
-            if is_light and all(own in spreading or _count(own) < _count(value) for own in value.operands):
-                spreading.add(value)
-        matrices = {own.shape[-2:] for own in self._values if isinstance(own.primitive, primitives.Scores)}
-        return {value for value in spreading if value.shape[-2:] in matrices}
 
     def _positions(self) -> set[Value]:
         """Those that only check or shift the positions that are looked up, as counting from the end does."""

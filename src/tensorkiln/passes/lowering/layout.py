@@ -14,6 +14,7 @@ from tensorkiln.ir.sizes import Axis, Shape
 from tensorkiln.passes.graph.positions import is_coordinate
 from tensorkiln.passes.graph.precision import overflows_float16
 from tensorkiln.passes.lowering import orders
+from tensorkiln.passes.lowering.biases import stored_terms
 from tensorkiln.passes.lowering.orders import Order
 from tensorkiln.passes.target_info import TargetInfo
 
@@ -94,6 +95,7 @@ class _Planner:
         self._coordinates: set[Value] = set()
         self._copies: dict[tuple[Value, Order, DType], Value] = {}
         self._for_anchors = _read_by_anchors_alone(layout.graph)
+        self._biases = stored_terms(layout.graph)
 
     def visit(self, value: Value, original: Value) -> Value:
         if isinstance(value.primitive, primitives.Anchor | primitives.Scores):
@@ -105,7 +107,13 @@ class _Planner:
             self.layout.stored.add(value)
         if original in self._for_anchors:
             self._for_anchors.add(value)
-        return self._note(value)
+        return self._bias(self._note(value), self._biases[original]) if original in self._biases else self._note(value)
+
+    def _bias(self, value: Value, dtype: DType) -> Value:
+        if value.array is not None:
+            self._settle(value, orders.row_major(value.rank), dtype)
+            return value
+        return self._readable(value, [value.rank - 1], min(dtype, self.layout.types[value], key=lambda own: own.bits))
 
     def output(self, value: Value) -> Value:
         copy = self._note(_copy_of(value, value))
