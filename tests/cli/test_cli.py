@@ -56,7 +56,8 @@ def test_build_run_and_bench(folder, device):
         folder, f"build net.onnx -o {device}.engine --device {device} {SHAPE} --no-tf32 --cache-dir {device} -v"
     )
     assert built.stdout.startswith(f"Wrote {device}.engine")
-    for stage in ("Fused 7 layers into 5 kernels", "Compiling kernels", "Timing tactics", "us (chosen)"):
+    tuning = ("Compiling kernels", "Timing tactics") if device == "cpu" else ("Compiling and timing",)
+    for stage in ("Fused 7 layers into 5 kernels", *tuning, "us (chosen)"):
         assert stage in built.stderr
     for source in ("in.npz", "in.npy"):
         assert "float32[3, 5]" in tensorkiln(folder, f"run {device}.engine --input {source} --output out.npz").stdout

@@ -15,7 +15,7 @@ atexit.register(_POOL.close)
 
 def compiled(source, capability):
     """Triton can't compile in a process that has loaded its interpreter."""
-    ((_, result),) = _POOL.run([Job(compile_triton, (source, capability), DEADLINE_S)])
+    result = _POOL.run(Job(compile_triton, (source, capability), DEADLINE_S))
     assert not isinstance(result, Failure), result.reason
     return result
 
@@ -34,8 +34,7 @@ class LastingPool(Pool):
     """Compilers that outlive a build, as starting them takes longer than most tests' kernels do."""
 
     def close(self):
-        if self._busy:
-            super().close()
+        pass
 
     def stand_in(self, size, *, fragile=False):
         return Pool(size, fragile=True) if fragile else self

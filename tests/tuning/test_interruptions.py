@@ -114,8 +114,8 @@ def test_a_failure_that_is_the_machines_is_not_held_against_a_tactic():
         (subprocess.check_call, ["sh", "-c", "echo code > /dev/full"]),
     ]
     with contextlib.closing(pool.Pool(1)) as workers:
-        results = workers.run([pool.Job(function, tuple(arguments), 60) for function, *arguments in calls])
-        assert [failure.lasting for _, failure in results] == [True, False, False, False]
+        failures = [workers.run(pool.Job(function, tuple(arguments), 60)) for function, *arguments in calls]
+        assert [failure.lasting for failure in failures] == [True, False, False, False]
 
 
 def test_a_kill_while_the_engine_is_being_written(folder):

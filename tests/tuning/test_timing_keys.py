@@ -1,6 +1,7 @@
 """A build times nothing twice under one key of the cache, so the next build from that cache makes the same engine."""
 
 import collections
+import concurrent.futures
 import hashlib
 import random
 
@@ -11,7 +12,7 @@ from tensorkiln.backends.base import Binary
 from tensorkiln.ir.kernels import FusedKernel
 from tensorkiln.tuning import tuner
 from tensorkiln.tuning.cache import Measurement, TuningCache
-from tensorkiln.tuning.measuring.trial import run_trial, run_witness
+from tensorkiln.tuning.measuring.trial import open_device, run_trial, run_witness
 from tests.support.calibrating import saved
 from tests.support.onnx_models import Net
 
@@ -22,8 +23,13 @@ class NoisyCard:
     def __init__(self, *_, **__):
         self._noise = random.Random(0)
 
-    def run(self, jobs):
-        return enumerate(map(self._answer, jobs))
+    def submit(self, job):
+        future = concurrent.futures.Future()
+        future.set_result(None if job.function is open_device else self.run(job))
+        return future
+
+    def run(self, job):
+        return self._answer(job)
 
     def close(self):
         pass

@@ -157,7 +157,7 @@ import faulthandler, os, tempfile, time
 from tensorkiln.tuning.workers.pool import Job, Pool
 pool, data = Pool(1), bytes(range(256)) * 1000 + b"\\r\\n"
 def call(function, *arguments, deadline_s=60):
-    return dict(pool.run([Job(function, arguments, deadline_s)]))[0]
+    return pool.run(Job(function, arguments, deadline_s))
 print(call(bytes, data) == data)
 folder = call(tempfile.gettempdir)
 call(os.chdir, folder)

@@ -5,10 +5,11 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
+from tensorkiln.ir.kernels import Kernel
 from tensorkiln.ir.steps import Call, Routine
-from tensorkiln.linker.choices import Choice, Tuned
 from tensorkiln.passes.lowering.chaining import FusionCandidate, chained, fusion_candidates
 from tensorkiln.tuning.candidates import Candidate
+from tensorkiln.tuning.shares import quota, shares
 from tensorkiln.tuning.tuner import Tuner
 
 _SOURCE = "chains"
@@ -24,7 +25,7 @@ def by_estimates(tuner: Tuner, routines: Sequence[Routine]) -> list[Routine]:
 
     wanted = [_best(routine, offered_chains(tuner, routine), estimate_us) for routine in routines]
     calls = {own.call.kernel: own.call for chosen in wanted for own in chosen}
-    tried = tuner.best_of(list(calls.values()), [_fused(tuner, call, 1) for call in calls.values()])
+    tried = tuner.best_of(list(calls.values()), [_shortlist(tuner, call, 1) for call in calls.values()])
     working = {kernel for kernel, choice in zip(calls, tried, strict=True) if choice}
     return [
         chained(routine, [own for own in chosen if own.call.kernel in working])
@@ -32,32 +33,34 @@ def by_estimates(tuner: Tuner, routines: Sequence[Routine]) -> list[Routine]:
     ]
 
 
-def by_timings(tuner: Tuner, routines: Sequence[Routine]) -> tuple[list[Routine], Tuned]:
-    """With a choice for each of the new routines' calls."""
-    apart = [call for routine in routines for call in routine.calls]
-    tuned = tuner.tune(apart)
-    choices: dict[int, Choice] = dict(zip(map(id, apart), tuned.choices, strict=True))
-    offered = [
-        [own for own in offered_chains(tuner, routine) if _is_promising(tuner, routine, own)] for routine in routines
-    ]
-    calls = {own.call.kernel: own.call for found in offered for own in found}
-    shortlists = [_fused(tuner, call, tuner.level + 1) for call in calls.values()]
-    trials = dict(zip(calls, tuner.best_of(list(calls.values()), shortlists), strict=True))
+def by_timings(tuner: Tuner, routines: Sequence[Routine]) -> list[Routine]:
+    """Chains and their members get a few tactics each, and the rest only if they are chosen."""
+    tuner.start(call for routine in routines for call in routine.calls)
+    share_of, offered = shares(routines, tuner.time_us), list[list[FusionCandidate]]()
+    rivals: dict[Kernel, tuple[Call, float]] = {}
+    for routine in routines:
+        offered.append([own for own in offered_chains(tuner, routine) if _is_promising(tuner, routine, own)])
+        for chain in offered[-1]:
+            members = list(_members(routine, chain))
+            share = sum(share_of[call.kernel] for call in members)
+            for call in (*members, chain.call):
+                rivals[call.kernel] = call, max(share, rivals.get(call.kernel, (call, 0))[1])
+    shortlists = (
+        _shortlist(tuner, call, min(quota(share, tuner.most_tactics), tuner.level + 1))
+        for call, share in rivals.values()
+    )
+    trials = dict(zip(rivals, tuner.best_of((call for call, _ in rivals.values()), shortlists), strict=True))
 
     def time_us(call: Call) -> float | None:
-        choice = trials[call.kernel] if call.kernel in trials else choices[id(call)]
-        return choice.time_us if choice else None
+        return choice.time_us if (choice := trials[call.kernel]) else None
 
-    routines = [chained(own, _best(own, found, time_us)) for own, found in zip(routines, offered, strict=True)]
-    chains = [call for routine in routines for call in routine.calls if id(call) not in choices]
-    choices |= zip(map(id, chains), tuner.tune(chains).choices, strict=True)
-    return routines, Tuned(tuple(choices[id(call)] for own in routines for call in own.calls), tuned.support)
+    return [chained(own, _best(own, found, time_us)) for own, found in zip(routines, offered, strict=True)]
 
 
 def offered_chains(tuner: Tuner, routine: Routine) -> list[FusionCandidate]:
     if not tuner.backend.fuses_chains or _SOURCE in tuner.sources.switched_off:
         return []
-    return [own for own in fusion_candidates(routine) if _fused(tuner, own.call, 1)]
+    return [own for own in fusion_candidates(routine) if _shortlist(tuner, own.call, 1)]
 
 
 def disjoint(
@@ -72,9 +75,11 @@ def disjoint(
     return chosen
 
 
-def _fused(tuner: Tuner, call: Call, most: int) -> list[Candidate]:
+def _shortlist(tuner: Tuner, call: Call, most: int) -> list[Candidate]:
+    """Without a chain's reference tactic, which runs its members in turn."""
     offer = tuner.offer(call.kernel)
-    return list(itertools.islice((own for own in offer.ranked if own is not offer.reference and tuner.fits(own)), most))
+    ranked = (own for own in offer.ranked if not (call.members and own is offer.reference))
+    return list(itertools.islice(filter(tuner.fits, ranked), most))
 
 
 def _estimate_us(tuner: Tuner, call: Call) -> float:

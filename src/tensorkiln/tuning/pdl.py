@@ -58,7 +58,7 @@ def with_timed_pdl(
     ]
     if len(savings) < len(groups):
         job = Job(_savings_us, (backend, program, groups, linked.modules, linked.weights.size), _DEADLINE_S)
-        ((_, savings),) = timer.run([job])
+        savings = timer.run(job)
         if isinstance(savings, Failure):
             if savings.lasting:
                 _require_sound(program, linked, backend, timer)
@@ -77,7 +77,7 @@ def _require_sound(program: Program, linked: LinkedPrograms, backend: Backend, t
     @functools.cache
     def failure_up_to(kernel: int) -> str | None:
         job = Job(_run_up_to, (backend, program, kernel, linked.modules, linked.weights.size), _DEADLINE_S)
-        ((_, result),) = timer.run([job])
+        result = timer.run(job)
         return result.reason if isinstance(result, Failure) and result.lasting else None
 
     last = len(program.kernels) - 1

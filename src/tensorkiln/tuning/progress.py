@@ -34,7 +34,7 @@ def _with_bar(items: Iterable[T], stage: str, total: int) -> Iterator[T]:
     from rich import console, progress
 
     columns = (
-        progress.TextColumn(f"{stage:<18}"),
+        progress.TextColumn(f"{stage:<20}"),
         progress.BarColumn(),
         progress.MofNCompleteColumn(),
         progress.TimeElapsedColumn(),

@@ -118,7 +118,7 @@ def _shortlist(tuner: Tuner, bucket: _Bucket, kernel: Kernel, wanted: str | None
 
     if wanted is not None:
         return [own for own in ranked if own.tactic.id == wanted and can_join(own)]
-    count = tuner.level * tuner.backend.candidates_per_level // 2 if tuner.measures else 1
+    count = tuner.most_tactics // 2 if tuner.measures else 1
     return list(itertools.islice(filter(can_join, ranked[:_MOST_EXAMINED]), count))
 
 

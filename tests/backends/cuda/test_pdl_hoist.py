@@ -52,7 +52,7 @@ def test_a_gemm_copies_its_first_weights_before_it_waits_and_its_input_after(mon
     model = net.model(net.MatMul(net.input(64, 512, dtype=np.float16), net.weights(512, 32, dtype=np.float16)))
     targets.build_on("sm_90", model, precision="fp16")
     with contextlib.closing(Pool(1)) as pool:  # This process may have made Triton an interpreter.
-        ((_, compiled),) = pool.run([Job(compile_triton, (chosen[0].implement().invocations[0].source, 90), 60)])
+        compiled = pool.run(Job(compile_triton, (chosen[0].implement().invocations[0].source, 90), 60))
     before, after = compiled.ptx[: compiled.ptx.index("cp.async.wait_group")].split(WAIT)
     # Two stages, in which each of 128 threads copies 8 numbers at a time.
     assert [len(re.findall(r"cp\.async\.cg", part)) for part in (before, after)] == [2 * 32 // 16, 2 * 64 // 16]

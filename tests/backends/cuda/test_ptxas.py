@@ -44,7 +44,7 @@ def test_the_reference_tactic_compiles_for_a_block_with_megabytes_of_weights(mon
 
 def test_a_refusal_gives_the_assemblers_own_words():
     with contextlib.closing(Pool(1)) as pool:
-        ((_, failure),) = pool.run([Job(compile_triton, (Source(UNKNOWN_INSTRUCTION), 90), 60)])
+        failure = pool.run(Job(compile_triton, (Source(UNKNOWN_INSTRUCTION), 90), 60))
     assert "ptxas: Not a name of any known instruction: 'conjure'" in failure.reason
 
 

@@ -76,8 +76,7 @@ def worker(request):
 
 
 def outcome(worker, source, capability):
-    ((_, result),) = worker.run([Job(compile_triton, (source, capability), DEADLINE_S)])
-    return result
+    return worker.run(Job(compile_triton, (source, capability), DEADLINE_S))
 
 
 def best_of_each_family(make, capability):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -45,7 +46,7 @@ class CudaBackend(Backend):
     tunes_shape_buckets = True
     candidates_per_level = 4
 
-    @property
+    @functools.cached_property
     def target(self) -> Target:
         driver_version = max(self.arch.driver_version, oldest_driver(self.arch.capability))
         return Target("cuda", f"sm_{self.arch.capability}", driver_version=driver_version)

@@ -42,7 +42,7 @@ class _Child:
     def ask(self, check: str, doing: str, fix: str, probe: Callable[..., CheckResult], *arguments: Any) -> CheckResult:
         # The first job only imports the probes, so that the time for that is not held against the second.
         for job in (Job(callable, (probe,), _STARTING_S), Job(probe, arguments, self._deadline_s)):
-            ((_, result),) = self._pool.run([job])
+            result = self._pool.run(job)
             if isinstance(result, Failure):
                 return CheckResult(check, "fault", f"{doing} failed: {result.reason.rstrip('.')}.", fix)
         assert isinstance(result, CheckResult)

@@ -57,4 +57,8 @@ def _is_lost_in_float16(value: Value) -> bool:
 
 
 def _magnitude(array: Array) -> float:
+    if array.itemsize == 2 and DType.of(array.dtype).is_half:
+        # NumPy compares these in software. Their bits are in the same order, for either sign.
+        ends = (int(np.max(array.view(bits), initial=0)) & 0x7FFF for bits in (np.int16, np.uint16))
+        return float(np.uint16(max(ends)).view(array.dtype))
     return max(float(np.max(array, initial=0)), -float(np.min(array, initial=0)))

@@ -78,6 +78,11 @@ def run_trial(setup: TrialSetup, candidate: Runnable, witness: Witness | None) -
         return _bench(setup).run_trial(candidate, witness)
 
 
+def open_device(backend: Backend) -> None:
+    """Ahead of the first trial, as it can take seconds."""
+    opened_device(backend)
+
+
 @functools.cache
 def opened_device(backend: Backend) -> Device:
     return backend.open_device()

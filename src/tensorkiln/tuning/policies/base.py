@@ -32,11 +32,8 @@ class Policy:
 
     def choose(self, tuner: Tuner, routines: Sequence[Routine]) -> tuple[list[Routine], Tuned]:
         """The routines with their chains fused, and a tactic for each of their calls."""
-        if tuner.measures:
-            routines, tuned = chaining.by_timings(tuner, routines)
-        else:
-            routines = chaining.by_estimates(tuner, routines)
-            tuned = tuner.tune([call for routine in routines for call in routine.calls])
+        routines = (chaining.by_timings if tuner.measures else chaining.by_estimates)(tuner, routines)
+        tuned = tuner.tune(routines)
         if tuner.backend.tunes_shape_buckets and tuner.level >= shape_buckets.LEAST_LEVEL:
             tuned = shape_buckets.with_shape_buckets(tuner, routines, tuned)
         return routines, tuned

@@ -28,8 +28,7 @@ class RefitPolicy(Policy):
         programs = self._plan.programs_for(tuner.backend.target)
         routines = [_with_old_chains(tuner, *pair) for pair in zip(routines, programs, strict=True)]
         shortlists = [own for pair in zip(routines, programs, strict=True) for own in _old_tactics(tuner, *pair)]
-        calls = [call for routine in routines for call in routine.calls]
-        return routines, tuner.tune(calls, Picks(shortlists, "the engine's first build", strict=False))
+        return routines, tuner.tune(routines, Picks(shortlists, "the engine's first build", strict=False))
 
     def apply_pdl(self, tuner: Tuner, linked: LinkedPrograms) -> Iterator[Program]:
         for new, old in zip(linked.programs, self._plan.programs_for(tuner.backend.target), strict=True):

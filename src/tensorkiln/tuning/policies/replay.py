@@ -96,7 +96,7 @@ class ReplayPolicy(Policy):
                 "%d kernels, such as %s. To tune those too, build without it, and with --save-tactics.",
                 *(self._name, len(new), new[0]),
             )
-        tuned = tuner.tune(calls, Picks(shortlists, f"the tactic file {self._name}", strict=True))
+        tuned = tuner.tune(routines, Picks(shortlists, f"the tactic file {self._name}", strict=True))
         choices = (
             dataclasses.replace(
                 choice,

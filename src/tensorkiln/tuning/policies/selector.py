@@ -35,7 +35,7 @@ class SelectorPolicy(Policy):
         calls = describe(routines, self.phase, tuner.backend.target.name, self.first_profile)
         offers = [tuner.offer(call.kernel) for call in calls.values()]
         shortlists = list(map(self._ask, calls, offers))
-        tuned = tuner.tune(list(calls.values()), Picks(shortlists, "the selector", self.strict))
+        tuned = tuner.tune(routines, Picks(shortlists, "the selector", self.strict))
         winners = tuple(
             _info(offer.by_id[choice.tactic], offer, choice.time_us)
             for offer, choice in zip(offers, tuned.choices, strict=True)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import collections
+import concurrent.futures
 import contextlib
 import os
 import pickle
@@ -13,7 +13,8 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any
 
@@ -45,7 +46,7 @@ class Failure:
 
 
 class _Worker:
-    def __init__(self, replies: queue.SimpleQueue[tuple[_Worker, Any]], folder: str) -> None:
+    def __init__(self, folder: str) -> None:
         self._printed = tempfile.TemporaryFile()  # noqa: SIM115
         environment = without_triton_settings(os.environ) | {
             "PYTHONPATH": os.pathsep.join(os.path.abspath(path) for path in sys.path),  # noqa: PTH100
@@ -65,25 +66,42 @@ class _Worker:
             )
         except OSError as error:
             raise BuildError(f"Can't start a compiler process with {sys.executable!r}: {error}.") from None
-        self._reader = threading.Thread(target=self._read, args=(replies,), daemon=True)
+        self._replies: queue.SimpleQueue[tuple[str, Any]] = queue.SimpleQueue()
+        self._reader = threading.Thread(target=self._read, daemon=True)
         self._reader.start()
 
-    def send(self, job: Job) -> None:
+    @property
+    def is_alive(self) -> bool:
+        return self._reader.is_alive()
+
+    def call(self, job: Job, cancelled: threading.Event) -> tuple[str, Any]:
+        """How it went, and its result or Failure."""
         assert self._process.stdin is not None
         # Wrapped twice, so that a request that can't be unpickled fails alone.
         request = pickle.dumps((job.function, job.arguments))
         with contextlib.suppress(OSError):  # The reader reports a worker that has died.
             pickle.dump(request, self._process.stdin)
             self._process.stdin.flush()
+        left_s = job.deadline_s
+        while left_s > 0 and not cancelled.is_set():
+            try:
+                status, result = self._replies.get(timeout=_WAIT_S)
+            except queue.Empty:
+                left_s -= _WAIT_S
+                continue
+            if status == "dead":
+                return status, self._cause_of_death()
+            return status, result if status == "done" else Failure(str(result), lasting=status == "failed")
+        return "late", Failure(f"it did not finish in {job.deadline_s:.0f} s")
 
-    def _read(self, replies: queue.SimpleQueue[tuple[_Worker, Any]]) -> None:
+    def _read(self) -> None:
         assert self._process.stdout is not None
         with contextlib.suppress(EOFError, OSError, pickle.UnpicklingError):
             while True:
-                replies.put((self, pickle.load(self._process.stdout)))
-        replies.put((self, None))
+                self._replies.put(pickle.load(self._process.stdout))
+        self._replies.put(("dead", None))
 
-    def cause_of_death(self) -> Failure:
+    def _cause_of_death(self) -> Failure:
         code = self._process.wait()
         self._printed.seek(max(self._printed.seek(0, os.SEEK_END) - 2000, 0))
         last_words = self._printed.read().decode(errors="replace").strip().splitlines()[-1:]
@@ -111,71 +129,81 @@ def _ending(code: int) -> str | None:
     return _WINDOWS_CRASHES.get(code, f"exit code {code:#x}" if code > 0xFFFF else f"exit code {code}")
 
 
+def result_of(future: Future[Any]) -> Any:
+    """Waits for what `Pool.submit` returned."""
+    while not future.done():
+        concurrent.futures.wait([future], _WAIT_S)
+    return future.result()
+
+
 class Pool:
-    """Workers start when they are needed. With `fragile`, one is replaced after any failure, not only a fatal one."""
+    """Jobs start in the order that they come, and workers when they are needed. A thread tends each worker.
+
+    With `fragile`, a worker is replaced after any failure, not only a fatal one.
+    """
 
     def __init__(self, size: int, *, fragile: bool = False) -> None:
         self._size = size
         self._fragile = fragile
         self._folder: str | None = None
         """The workers' TMPDIR, as a killed compiler leaves its files."""
-        self._idle: list[_Worker] = []
-        self._busy: dict[_Worker, tuple[int, float]] = {}
-        """Each one's job, and the seconds that it has left."""
-        self._replies: queue.SimpleQueue[tuple[_Worker, Any]] = queue.SimpleQueue()
+        self._waiting: queue.SimpleQueue[tuple[Job, Future[Any]] | None] = queue.SimpleQueue()
+        self._threads: list[threading.Thread] = []
+        self._free = threading.Semaphore(0)
+        self._closed = threading.Event()
 
-    def run(self, jobs: Sequence[Job]) -> Iterator[tuple[int, Any]]:
-        """Each job's place and its result or Failure, as they finish."""
-        waiting = collections.deque(enumerate(jobs))
-        while waiting or self._busy:
-            while waiting and len(self._busy) < self._size:
-                place, job = waiting.popleft()
-                worker = self._idle.pop() if self._idle else self._start()
-                self._busy[worker] = (place, job.deadline_s)
-                worker.send(job)
+    def submit(self, job: Job) -> Future[Any]:
+        """Of the job's result or Failure."""
+        if not self._free.acquire(blocking=False) and len(self._threads) < self._size:
+            with _making_files():
+                self._folder = self._folder or tempfile.mkdtemp(prefix="tensorkiln-")
+            thread = threading.Thread(target=self._tend, args=(self._folder,), daemon=True)
+            thread.start()
+            self._threads.append(thread)
+        future: Future[Any] = Future()
+        self._waiting.put((job, future))
+        return future
+
+    def run(self, job: Job) -> Any:
+        return result_of(self.submit(job))
+
+    def _tend(self, folder: str) -> None:
+        worker: _Worker | None = None
+        while (item := self._waiting.get()) and not self._closed.is_set():
+            job, future = item
             try:
-                worker, reply = self._replies.get(timeout=_WAIT_S)
-            except queue.Empty:
-                self._busy = {own: (place, left_s - _WAIT_S) for own, (place, left_s) in self._busy.items()}
-                worker, reply = min(self._busy, key=lambda busy: self._busy[busy][1]), ("late", None)
-                if self._busy[worker][1] > 0:
-                    continue
-            if worker in self._busy:
-                place = self._busy[worker][0]
-                yield place, self._settle(worker, reply, jobs[place])
-            elif worker in self._idle:
-                self._idle.remove(worker)
-                worker.stop()
-
-    def _start(self) -> _Worker:
-        try:
-            self._folder = self._folder or tempfile.mkdtemp(prefix="tensorkiln-")
-            return _Worker(self._replies, self._folder)
-        except OSError as error:
-            raise BuildError(
-                f"Can't make the compiler's temporary files: {files.explain(error)}. Set TMPDIR to another folder."
-            ) from None
-
-    def _settle(self, worker: _Worker, reply: tuple[str, Any] | None, job: Job) -> Any:
-        status, result = reply or ("dead", None)
-        if status == "dead":
-            result = worker.cause_of_death()
-        elif status == "late":
-            result = Failure(f"it did not finish in {job.deadline_s:.0f} s")
-        elif status in ("failed", "transient"):
-            result = Failure(str(result), lasting=status == "failed")
-        if status in ("late", "dead") or (status != "done" and self._fragile):
+                if worker and not worker.is_alive:
+                    worker.stop()
+                    worker = None
+                with _making_files():
+                    worker = worker or _Worker(folder)
+                status, result = worker.call(job, self._closed)
+                if status in ("late", "dead") or (status != "done" and self._fragile):
+                    worker.stop()
+                    worker = None
+                self._free.release()
+                future.set_result(result)
+            except BaseException as error:
+                future.set_exception(error)
+        if worker:
             worker.stop()
-        else:
-            self._idle.append(worker)
-        del self._busy[worker]
-        return result
 
     def close(self) -> None:
-        for worker in (*self._idle, *self._busy):
-            worker.stop()
-        self._idle.clear()
-        self._busy.clear()
+        """Jobs that are not done are dropped."""
+        self._closed.set()
+        for _ in range(self._size):
+            self._waiting.put(None)
+        for thread in self._threads:
+            thread.join()
         if self._folder is not None:
             shutil.rmtree(self._folder, ignore_errors=True)
-            self._folder = None
+
+
+@contextlib.contextmanager
+def _making_files() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise BuildError(
+            f"Can't make the compiler's temporary files: {files.explain(error)}. Set TMPDIR to another folder."
+        ) from None

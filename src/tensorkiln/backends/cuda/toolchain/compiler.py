@@ -6,12 +6,14 @@ replaces, and lets Turing's plan be made as Ampere's. It ties this module to the
 
 from __future__ import annotations
 
+import ast
 import contextlib
 import functools
 import io
 import linecache
 import re
 import tempfile
+from collections.abc import Container
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -62,11 +64,26 @@ def define_kernel(text: str, names: dict[str, Any]) -> Any:
     return namespace[ENTRY]
 
 
+def _loop_carries(
+    _generator: Any, loop: ast.For | ast.While, live: dict[str, Any], ignore: Container[str] = ()
+) -> tuple[list[str], list[Any], list[Any]]:
+    """The names, handles and types of the live variables that a loop assigns to.
+
+    Triton finds them by generating the body and erasing it, so it would generate an inner loop four or eight times.
+    """
+    from triton.compiler.code_generator import _is_triton_value, flatten_values_to_ir
+
+    assigned = {own.id for own in ast.walk(loop) if isinstance(own, ast.Name) and isinstance(own.ctx, ast.Store)}
+    names = [name for name in live if name in assigned and name not in ignore and _is_triton_value(live[name])]
+    return names, flatten_values_to_ir([live[name] for name in names]), [live[name].type for name in names]
+
+
 def compile_triton(source: Source, capability: int) -> Compiled:
     import triton  # Only workers pay for loading Triton.
     from triton._C.libtriton import ir
     from triton.backends.compiler import GPUTarget, Language
     from triton.backends.nvidia import compiler as nvidia
+    from triton.compiler.code_generator import CodeGenerator
     from triton.experimental.gluon._runtime import GluonASTSource
     from triton.language.extra import cuda, libdevice
     from triton.runtime.errors import PTXASError
@@ -77,6 +94,7 @@ def compile_triton(source: Source, capability: int) -> Compiled:
     triton.knobs.compilation.disable_line_info = True
     # The one that the cache's keys and the engine's least driver were worked out for.
     nvidia.get_ptxas = lambda architecture: triton.knobs.NvidiaTool.from_path(find_ptxas(architecture))
+    CodeGenerator._find_carries = _loop_carries
     settings = dict(source.options)
     scratch_bytes, is_gluon = settings.pop(SCRATCH_OPTION, 0), settings.pop(GLUON_OPTION, False)
     weight_bits = settings.pop(WEIGHTS_OPTION, None)
