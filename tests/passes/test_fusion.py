@@ -7,7 +7,7 @@ import pytest
 
 from tensorkiln.dtypes import DType
 from tensorkiln.frontends.onnx import import_model
-from tensorkiln.ir.kernels import Contraction
+from tensorkiln.ir.kernels import CellKernel, Contraction
 from tensorkiln.ir.scalars import Load
 from tensorkiln.network.lowering import lower
 from tensorkiln.network.profile import input_shapes
@@ -292,6 +292,30 @@ def test_gemms_that_are_given_different_precisions_are_not_joined(net, pinned, c
     target_info = dataclasses.replace(HALF, layer_types={pinned: DType.FLOAT16})
     assert (
         kinds(calls_of(net, net.Transpose(one), net.Transpose(other), target_info=target_info)).count("matmul") == count
+    )
+
+
+def test_a_scan_and_a_sort_take_in_the_work_around_them(net):
+    x = net.input(4, 300)
+    assert kinds(calls_of(net, net.Neg(net.CumSum(net.Exp(x), 1, reverse=1)))) == ["scan"]
+    assert kinds(calls_of(net, net.TopK(net.input(4, 300), [5], outputs=2)[1])) == ["sort"]
+
+
+@pytest.mark.parametrize(("channels", "points", "count"), [(32, 20, 2), (3, 20, 1), (32, 2, 1)])
+def test_a_sampler_is_one_kernel_after_any_copy_that_brings_channels_together(net, channels, points, count):
+    assert len(calls_of(net, net.GridSample(net.input(2, channels, 20, 20), net.input(2, points, points, 2)))) == count
+
+
+@pytest.mark.parametrize(
+    ("op", "gates", "options", "fuses"),
+    [("LSTM", 4, {}, True), ("GRU", 3, {"linear_before_reset": 1}, True), ("GRU", 3, {}, False)],
+)
+def test_a_step_in_both_directions_is_one_kernel_unless_one_gemm_needs_another(net, op, gates, options, fuses):
+    operands = net.input((2, 3, 4), 5, 8), net.weights(2, 8 * gates, 8), net.weights(2, 8 * gates, 8)
+    layer = getattr(net, op)(*operands, hidden_size=8, direction="bidirectional", **options)
+    calls = calls_of(net, layer, target_info=dataclasses.replace(HALF, fuses_cells=True))
+    assert [isinstance(call.kernel, CellKernel) for call in calls if call.kind == "matmul"][1:] == (
+        [True] if fuses else [False, False]
     )
 
 

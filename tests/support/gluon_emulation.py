@@ -221,6 +221,7 @@ def gluon_names(as_float):
         static_range=range,
         barrier=ignored,
         join=lambda *tiles: _tile(np.stack([tile.handle.data for tile in tiles], -1), tiles[0].dtype),
+        sum=lambda tile: tl.tensor(interpreter.TensorHandle(tile.handle.data.sum(1, np.int32), tl.int32), tl.int32),
         allocate_shared_memory=allocate,
         warp_specialize=partitions.run,
         full=lambda shape, value, dtype, _=None: tl.full(shape, value, dtype),

@@ -150,6 +150,9 @@ def _take_over_the_language(builder):
     tl.tensor.__index__ = lambda tensor: int(tensor.handle.data.item())
     tl.reduce = _reduce
     tl.sum = lambda tile, axis, keep_dims, dtype: _reduce(tile, axis, lambda a, b: a + b, keep_dims)
+    tl.cumsum = lambda tile, axis, dtype: _elementwise(lambda data: data.cumsum(axis, data.dtype))(tile)
+    tl.split = lambda tile: [_elementwise(lambda data, at=at: data[..., at])(tile) for at in range(2)]
+    tl.cumprod = lambda tile, axis: _elementwise(lambda data: data.cumprod(axis, data.dtype))(tile)
     tl.inline_asm_elementwise = _assembly
 
 

@@ -116,9 +116,15 @@ def steps_after_a_sum(net):
     return net.Floor(net.Mul(net.ReduceSum(x, [1]), 1e4))
 
 
+def sorted_running_sums(net):
+    return net.TopK(net.CumSum(net.input(3, 700), 1), [300], outputs=2)[1]
+
+
 @DEVICES
 @pytest.mark.usefixtures("no_tactic_is_skipped")
-@pytest.mark.parametrize("make", [half_layer_norm, half_group_norm, mean_of_video_frames, steps_after_a_sum])
+@pytest.mark.parametrize(
+    "make", [half_layer_norm, half_group_norm, mean_of_video_frames, steps_after_a_sum, sorted_running_sums]
+)
 def test_no_right_tactic_is_rejected_for_its_rounding(device, make, tmp_path):
     net = Net()
     engine = tk.build(net.model(make(net)), device=device, precision="fp16", cache_dir=tmp_path)

@@ -143,7 +143,7 @@ FAMILIES = {
     "winograd": "3x3 convolutions on the CPU, with fewer multiplications but larger weights",
     "dots": "INT8 convolutions and matmuls by the CPU's dot-product instructions",
     "attention": "FlashAttention",
-    "loops": "elementwise work, reductions, pools and depthwise convolutions",
+    "loops": "elementwise work, reductions, scans, sorts, pools and depthwise convolutions",
 }
 """The families of tactics, which users know as tactic sources."""
 

@@ -69,6 +69,11 @@ def _compute(value: Value, shape: tuple[int, ...], operands: Sequence[Array], kn
             # Along an outer axis NumPy adds one term after another, so a long sum in float32 would lose them.
             accumulator = np.float64 if value.dtype.is_float and function is Function.ADD else source.dtype
             return FUNCTIONS[function].reduce(source, axes, accumulator, keepdims=True, initial=start)
+        case primitives.Scan(axis, function):
+            accumulator = np.float64 if value.dtype.is_float else operands[0].dtype
+            return FUNCTIONS[function].accumulate(operands[0], axis, accumulator)
+        case primitives.Sort(axis):
+            return np.sort(operands[0], axis).take(range(shape[axis]), axis)
         case primitives.Search():
             return _search(shape, *operands)
         case primitives.Scatter() as scatter:

@@ -79,6 +79,8 @@ def _steps(value: Value) -> int:
             maps, channels, *window = map(sizes.high, operands[1].shape)
             pixels = count // max(maps, 1) * groups * channels
             return steps + math.prod(window) * (_PYTHON_TURN_STEPS + pixels + count + count * channels // at_once)
+        case primitives.Sort(axis):
+            return steps * sizes.high(operands[0].shape[axis]).bit_length()
         case primitives.Search():
             return steps + count * _PYTHON_TURN_STEPS
         case primitives.Suppress(rounds):

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 
 from tensorkiln.dtypes import DType
 from tensorkiln.ir import scalars, sizes
+from tensorkiln.ir.functions import Function
 from tensorkiln.ir.graph import binding
 from tensorkiln.ir.primitives import Arithmetic
 from tensorkiln.ir.scalars import Load, Reduction, Scalar, Store
@@ -162,6 +163,72 @@ class LoopKernel(Kernel):
 
 
 @dataclass(frozen=True)
+class RowKernel(Kernel):
+    """Accumulator[axes, place] is made from `term` at all values of `along`, and feeds an epilogue."""
+
+    axes: tuple[Axis, ...]
+    """In the order of the terms' memory."""
+    along: Axis
+    place: Axis
+    term: Scalar
+
+    @property
+    def all_axes(self) -> tuple[Axis, ...]:
+        return (*self.axes, self.along, self.place)
+
+    @property
+    def expressions(self) -> tuple[Scalar, ...]:
+        return (self.term, *super().expressions)
+
+    def store_of(self, result: Scalar, place: Size) -> Store:
+        """The epilogue, for a result at that place. It stores nothing beyond the last place."""
+        limits, replace = {self.place: self.place.extent - 1 - place}, scalars.replacing(scalars.Accumulator, result)
+        return scalars.Substitution({self.place: place}, limits, replace).store(self.store)
+
+    def as_loops(self) -> LoopKernel:
+        """The same by definition, with quadratic work but no workspace."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class ScanKernel(RowKernel):
+    """The accumulator combines the terms up to its place."""
+
+    function: Function
+
+    @property
+    def _form(self) -> object:
+        return self.function.name
+
+    def as_loops(self) -> LoopKernel:
+        dtype = self.term.dtype
+        identity = scalars.literal(self.function.identity(dtype), dtype)
+        counted = scalars.choose([self.place - self.along], self.term, identity)
+        total = Reduction(dtype, self.function, (self.along,), counted)
+        return LoopKernel(self.slots, self.store_of(total, self.place), (*self.axes, self.place))
+
+
+@dataclass(frozen=True)
+class SortKernel(RowKernel):
+    """The accumulator is the term whose rank is its place. Terms are signed integers of up to `bits` bits."""
+
+    bits: int
+
+    @property
+    def _form(self) -> object:
+        return self.bits
+
+    def as_loops(self) -> LoopKernel:
+        """Each term counts those that go before it."""
+        rival = Axis("rival", self.along.extent)
+        other = scalars.Substitution({self.along: rival}).scalar(self.term)
+        tests = (scalars.apply(function, other, self.term) for function in (Function.LESS_EQUAL, Function.LESS))
+        precedes = scalars.choose([self.along - 1 - rival], *(scalars.cast(test, DType.INT32) for test in tests))
+        rank = scalars.Lookup(Reduction(DType.INT32, Function.ADD, (rival,), precedes), self.along.extent)
+        return LoopKernel(self.slots, self.store_of(self.term, rank), (*self.axes, self.along))
+
+
+@dataclass(frozen=True)
 class Contraction(Kernel):
     """A GEMM or implicit GEMM: Accumulator[batch, m, n] is the sum over tap and k of left * right.
 
@@ -224,6 +291,14 @@ class Contraction(Kernel):
     @property
     def _form(self) -> object:
         return self.arithmetic, self.has_weights, self.plane and sizes.fingerprint(*self.plane)
+
+
+@dataclass(frozen=True)
+class CellKernel(Contraction):
+    """A step of a recurrent layer. Its taps are its gates, which are not summed: each has its own accumulator, `Gate`.
+
+    It has weights, and `left` does not depend on the tap. The epilogue stores every new state.
+    """
 
 
 @dataclass(frozen=True)
@@ -373,7 +448,12 @@ def joined(name: str, axes: Sequence[Size]) -> tuple[Axis, dict[sizes.Atom, Size
 
 def contiguous_tail(axes: Sequence[Axis], nodes: Iterable[Scalar]) -> int:
     """How many of the last `axes` can be joined into one without adding a division to any index."""
-    indices = [index for node in nodes for index in node.indices]
+    # A lookup is one number to the index that holds it. Its own loads are among the nodes.
+    indices = [
+        sizes.substitute(index, {atom: 0 for atom in sizes.atoms(index) if isinstance(atom, scalars.Lookup)})
+        for node in nodes
+        for index in node.indices
+    ]
     count = min(len(axes), 1)
     while count < len(axes):
         whole, values = joined("joined", axes[-count - 1 :])

@@ -114,6 +114,27 @@ class Reduce(Primitive):
 
 
 @dataclass(frozen=True)
+class RowWise(Primitive):
+    """Makes each row along `axis` from the whole of the operand's. It leads a kernel, as an anchor does."""
+
+    axis: int
+
+
+@dataclass(frozen=True)
+class Scan(RowWise):
+    """Each element combined with all before it."""
+
+    function: Function
+
+
+@dataclass(frozen=True)
+class Sort(RowWise):
+    """The least elements in order, as many as the result's rows hold. They are signed integers of up to `bits` bits."""
+
+    bits: int
+
+
+@dataclass(frozen=True)
 class Search(Primitive):
     """For each element of operand 1, how many are less in a sorted row: operand 0 has one more dimension, its last."""
 

@@ -45,10 +45,12 @@ def _range(value: Value, operands: list[Range]) -> Range | None:
             return sizes.low(index), sizes.high(index)
         case primitives.Reindex(conditions=conditions, fill=fill):
             return _union(operands[0], *[(fill, fill)] * bool(conditions))
-        case primitives.Concat() | primitives.Copy():
+        case primitives.Concat() | primitives.Copy() | primitives.Sort():
             return _union(*operands)
         case primitives.Search():
             return 0, sizes.high(value.operands[0].shape[-1])
+        case primitives.Scan(axis, Function.ADD):
+            return _product(operands[0], (1, sizes.high(value.shape[axis])))
         case primitives.Reduce(function, axes):
             count = sizes.product(value.operands[0].shape[axis] for axis in axes)
             if function is Function.ADD:

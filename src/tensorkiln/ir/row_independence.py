@@ -165,6 +165,10 @@ class _Proof:
         match value.primitive:
             case primitives.Reduce(axes=axes):
                 return [tuple(self._over(first[axis]) if axis in axes else own for axis, own in enumerate(at))]
+            case primitives.RowWise(axis):
+                self._same_for_all_rows(value.shape[axis], first[axis])
+                _require(self._row not in sizes.variables(at[axis]))
+                return [replaced(at, axis, self._any(first[axis]))]
             case primitives.MatMul():
                 depth = self._over(first[-1])
                 return [(*at[:-1], depth), (*at[:-2], depth, at[-1])]

@@ -178,6 +178,16 @@ class Accumulator(Scalar):
 
 
 @dataclass(frozen=True, eq=False)
+class Gate(Scalar):
+    """In a recurrent cell's epilogue, the accumulator of one gate."""
+
+    number: int
+
+    def _identity(self) -> str:
+        return str(self.number)
+
+
+@dataclass(frozen=True, eq=False)
 class Dot(Scalar):
     """In attention's score, the product of a query and a key."""
 

@@ -35,6 +35,7 @@ from tensorkiln.passes.graph.narrow_groups import merge_narrow_groups
 from tensorkiln.passes.graph.precision import choose_arithmetic
 from tensorkiln.passes.graph.qdq_fusion import fuse_qdq
 from tensorkiln.passes.graph.simplify import simplify
+from tensorkiln.passes.lowering.cells import fuse_cell
 from tensorkiln.passes.lowering.fusion import fuse
 from tensorkiln.passes.lowering.kernelise import kernelise
 from tensorkiln.passes.lowering.layout import lay_out
@@ -59,7 +60,7 @@ GRAPH_PASSES = (
 def compile_graph(graph: ModelGraph, target_info: TargetInfo) -> Routine:
     """The steps that compute the graph's outputs."""
     layer_types = {**target_info.layer_types, **dict.fromkeys(graph.wide_layers, DType.FLOAT32)}
-    routine = _compile(graph, dataclasses.replace(target_info, layer_types=layer_types), {})
+    routine = _compile(graph, dataclasses.replace(target_info, layer_types=layer_types))
     steps = list(routine.steps)
     if any(STATE in buffers_of(step) for step in steps):
         steps.append(_count_the_run())
@@ -77,9 +78,17 @@ def _untimed_if_it_uses(symbols: set[sizes.Symbol], step: Step) -> Step:
     return step
 
 
-def _compile(graph: Graph, target_info: TargetInfo, stacks: Mapping[str, Stack]) -> Routine:
+def _compile(graph: Graph, target_info: TargetInfo) -> Routine:
+    return _lower(_optimise(graph, target_info), target_info, {})
+
+
+def _optimise(graph: Graph, target_info: TargetInfo) -> Graph:
     for graph_pass in GRAPH_PASSES:
         graph = graph_pass(graph, target_info)
+    return graph
+
+
+def _lower(graph: Graph, target_info: TargetInfo, stacks: Mapping[str, Stack]) -> Routine:
     layout = lay_out(graph, target_info)
     groups = fuse(layout)
     placed = place(layout, fuse_prologues(layout, groups) if target_info.has_prologues else groups, stacks)
@@ -120,7 +129,7 @@ def _control_steps(
             return [CallPlugin((*operands, *results), tensors, len(operands), name, attributes, value.layers[0])]
         case control.Conditional(test=test, branches=branches, symbols=symbols):
             then, otherwise = (
-                [*_bound(_compile(body.graph, target_info, {}), operands, results), AssignSizes(symbols, body.sizes)]
+                [*_bound(_compile(body.graph, target_info), operands, results), AssignSizes(symbols, body.sizes)]
                 for body in branches
             )
             middle, end = Label(), Label()
@@ -142,11 +151,34 @@ def _loop_steps(
     target_info: TargetInfo,
     layers: tuple[str, ...],
 ) -> Iterator[Step]:
+    graph = _optimise(loop.body.graph, target_info)
+    before: list[Step] = []
+    after: list[Step] = []
+    if target_info.fuses_cells and (cell := fuse_cell(loop, graph, operands, results)):
+        body: list[Step] = [cell.call]
+        before += (_copy(results[at], pair, layers) for at, pair in cell.pairs)
+        after += (_copy(pair, results[at], layers, loop.symbols[0] % 2) for at, pair in cell.pairs[: loop.carried])
+    else:
+        body = _loop_body(loop, graph, operands, results, target_info, layers)
+    top, end = Label(), Label()
+    yield from (*before, AssignSizes(loop.symbols, loop.initial), top, JumpTo(end, unless=loop.test))
+    yield AssignSizes((loop.counter,), loop.symbols[:1])
+    yield from (*body, AssignSizes(loop.symbols, loop.body.sizes), JumpTo(top), end, *after)
+
+
+def _loop_body(
+    loop: control.Loop,
+    graph: Graph,
+    operands: Sequence[Buffer],
+    results: Sequence[Buffer],
+    target_info: TargetInfo,
+    layers: tuple[str, ...],
+) -> list[Step]:
     """A carried value lives in its result's buffer. The body writes the next beside it, or if it can, over it."""
     stacks = {
         str(at): Stack(loop.counter, shape[0]) for at, (_, shape) in enumerate(loop.results) if at >= loop.carried
     }
-    routine = _compile(loop.body.graph, target_info, stacks)
+    routine = _lower(graph, target_info, stacks)
     following = list(routine.outputs.values())[: loop.carried]
     body = _bound(routine, operands, [*following, *results[loop.carried :]])
     copies: list[Step] = []
@@ -155,10 +187,7 @@ def _loop_steps(
             body = rebound(body, {new: state})
         else:
             copies.append(_copy(new, state, layers))
-    top, end = Label(), Label()
-    yield from (AssignSizes(loop.symbols, loop.initial), top, JumpTo(end, unless=loop.test))
-    yield AssignSizes((loop.counter,), loop.symbols[:1])
-    yield from (*body, *copies, AssignSizes(loop.symbols, loop.body.sizes), JumpTo(top), end)
+    return body + copies
 
 
 def _can_overwrite(body: Sequence[Step], old: Buffer, new: Buffer) -> bool:
@@ -174,11 +203,14 @@ def _can_overwrite(body: Sequence[Step], old: Buffer, new: Buffer) -> bool:
     return True
 
 
-def _copy(source: Buffer, target: Buffer, layers: tuple[str, ...]) -> Call:
-    slot = Slot(source.slot.dtype, (sizes.product(source.slot.shape),))
-    axis = sizes.Axis("a0", slot.shape[0])
-    kernel = LoopKernel((slot, slot), scalars.Store(1, axis, scalars.Load(slot.dtype, 0, axis)), (axis,))
-    return Call(kernel, (source, target), layers, "map", f"{slot.dtype}{sizes.show(source.slot.shape)}")
+def _copy(source: Buffer, target: Buffer, layers: tuple[str, ...], part: sizes.Size = 0) -> Call:
+    """Either may be a stack of the other: it is then that `part` of the source, or the target's first."""
+    dtype, shape = target.slot.dtype, min(source.slot.shape, target.slot.shape, key=len)
+    axis = sizes.Axis("a0", sizes.product(shape))
+    slots = tuple(Slot(own.slot.dtype, (sizes.product(own.slot.shape),)) for own in (source, target))
+    element = scalars.Load(source.slot.dtype, 0, part * axis.extent + axis)
+    kernel = LoopKernel(slots, scalars.Store(1, axis, scalars.cast(element, dtype)), (axis,))
+    return Call(kernel, (source, target), layers, "map", f"{dtype}{sizes.show(shape)}")
 
 
 def _count_the_run() -> Call:

@@ -41,6 +41,8 @@ class TargetInfo:
     """Whether a GEMM can do elementwise work on its data as it loads them."""
     has_winograd: bool = False
     """Whether a plain 3x3 convolution may take as little as a quarter of its multiplications."""
+    fuses_cells: bool = False
+    """Whether it has tactics for a whole step of a recurrent layer."""
     rates: Rates = Rates()
     layer_types: Mapping[str, DType] = field(default_factory=dict)
     """What takes the place of `float_type` in some layers. With float32, it also rules out TF32."""

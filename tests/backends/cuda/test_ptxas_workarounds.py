@@ -39,3 +39,9 @@ def test_a_narrow_chain_in_fp8_pads_with_zeros(monkeypatch):
     (got,), (wanted,) = engine.run(inputs).values(), targets.build_on("cpu", model).run(inputs).values()
     assert not np.isnan(got).any()
     assert relative_error(got, wanted) < 0.15
+
+
+def test_pascal_gets_atomics_without_an_order():
+    atomic = "atom.global.gpu.relaxed.add.f32 %r4, [ %rd4 + 0 ], %r5;"
+    assert repaired(f".target sm_61\n{atomic}", NEWEST).endswith("atom.global.add.f32 %r4, [ %rd4 + 0 ], %r5;")
+    assert repaired(f".target sm_70\n{atomic}", NEWEST).endswith(atomic)

@@ -15,9 +15,10 @@ from tensorkiln.backends.cpu.gemm.winograd import winograd_tactics
 from tensorkiln.backends.cpu.isa import InstructionSet
 from tensorkiln.backends.cpu.llvm import object_code
 from tensorkiln.backends.cpu.loops import loop_tactics
+from tensorkiln.backends.cpu.rows import row_tactics
 from tensorkiln.backends.cpu.scheduler import scheduler
 from tensorkiln.dtypes import DType
-from tensorkiln.ir.kernels import AttentionKernel, Contraction, Kernel, LoopKernel
+from tensorkiln.ir.kernels import AttentionKernel, Contraction, Kernel, LoopKernel, RowKernel
 from tensorkiln.ir.primitives import Arithmetic
 from tensorkiln.passes.target_info import Rates, TargetInfo
 from tensorkiln.plan.schema import WINDOWS_ENTRY, Entry, Target
@@ -74,6 +75,8 @@ class CpuBackend(Backend):
             return Choices(plain_tile(kernel, self.isa), others)
         if isinstance(kernel, AttentionKernel):
             return attention_tactics(kernel, self.isa)
+        if isinstance(kernel, RowKernel):
+            return row_tactics(kernel, self.isa)
         assert isinstance(kernel, LoopKernel)
         return loop_tactics(kernel, self.isa)
 

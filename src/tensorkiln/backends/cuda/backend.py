@@ -10,17 +10,30 @@ from typing import Any, TypeVar
 from tensorkiln.backends.base import Backend, Binary, Choices, LinkedCode, Source
 from tensorkiln.backends.cuda.arch import ARCHITECTURES, CYCLES_PER_US, VECTOR_BYTES, Arch, Copy
 from tensorkiln.backends.cuda.attention import flash, flash_sm90
-from tensorkiln.backends.cuda.fused import b2b_gemm, b2b_gemm_sm90, conv_maxpool
+from tensorkiln.backends.cuda.fused import b2b_gemm, b2b_gemm_sm90, conv_maxpool, recurrent_cell
 from tensorkiln.backends.cuda.gemm import multistage, persistent, warp_specialised
 from tensorkiln.backends.cuda.loops.blocked import loop_tactics
+from tensorkiln.backends.cuda.loops.scatter_add import bucketed
 from tensorkiln.backends.cuda.loops.split_reductions import split_reduction_tactics
+from tensorkiln.backends.cuda.rows import merge_sort, scan
 from tensorkiln.backends.cuda.tile.cost import TileTactic
 from tensorkiln.backends.cuda.tile.mma import MIN_TILE
 from tensorkiln.backends.cuda.toolchain import compiler
 from tensorkiln.backends.cuda.toolchain.installation import oldest_driver
 from tensorkiln.backends.unfused import Unfused
 from tensorkiln.dtypes import DType
-from tensorkiln.ir.kernels import AttentionKernel, Chain, Contraction, FusedKernel, Kernel, LoopKernel, Pooled
+from tensorkiln.ir.kernels import (
+    AttentionKernel,
+    CellKernel,
+    Chain,
+    Contraction,
+    FusedKernel,
+    Kernel,
+    LoopKernel,
+    Pooled,
+    ScanKernel,
+    SortKernel,
+)
 from tensorkiln.ir.primitives import Arithmetic
 from tensorkiln.passes.target_info import Rates, TargetInfo
 from tensorkiln.plan.schema import Entry, Target
@@ -96,11 +109,14 @@ class CudaBackend(Backend):
             load_bytes=VECTOR_BYTES,
             least_tile=MIN_TILE,
             has_prologues=True,
+            fuses_cells=True,
             rates=rates,
         )
 
     def tactics(self, kernel: Kernel) -> Choices:
         arch = self.arch
+        if isinstance(kernel, CellKernel):
+            return Choices(recurrent_cell.reference(kernel, arch), _fitting(recurrent_cell.tactics(kernel, arch)))
         if isinstance(kernel, Contraction):
             tiled, large = _fitting(multistage.tactics(kernel, arch)), _fitting(persistent.tactics(kernel, arch))
             specialised = _ranked(warp_specialised.tactics(kernel, arch))
@@ -116,8 +132,14 @@ class CudaBackend(Backend):
                 return Choices(unfused, _fitting(conv_maxpool.tactics(kernel, arch)))
             assert isinstance(kernel, Chain)
             return Choices(unfused, _fitting([*b2b_gemm.tactics(kernel, arch), *b2b_gemm_sm90.tactics(kernel, arch)]))
+        if isinstance(kernel, ScanKernel):
+            return Choices(loop_tactics(kernel.as_loops(), arch).reference, list(scan.tactics(kernel, arch)))
+        if isinstance(kernel, SortKernel):
+            return Choices(loop_tactics(kernel.as_loops(), arch).reference, list(merge_sort.tactics(kernel, arch)))
         assert isinstance(kernel, LoopKernel)
         loops = loop_tactics(kernel, arch)
+        if buckets := bucketed(kernel, arch):
+            return Choices(loops.reference, [buckets], unlisted=loops.others)
         return Choices(loops.reference, [*loops.others, *split_reduction_tactics(kernel, arch)])
 
     def compile(self, source: Source) -> Binary:

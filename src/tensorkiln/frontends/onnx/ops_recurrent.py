@@ -18,7 +18,7 @@ from tensorkiln.ir.ops.recurrent import Activation, Cell, Weights
 
 Floats = Sequence[float]
 
-_DIRECTIONS = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
+_DIRECTIONS = {"forward": 1, "reverse": 1, "bidirectional": 2}
 _OPERATORS = ("Relu", "Tanh", "Sigmoid", "LeakyRelu", "ThresholdedRelu", "HardSigmoid", "Elu", "Softsign", "Softplus")
 
 
@@ -30,14 +30,14 @@ def _scaled_tanh(data: Value, *, alpha: float = 1.0, beta: float = 1.0) -> Value
     return op.multiply(op.tanh(op.multiply(data, beta)), alpha)
 
 
-def _activations(names: Sequence[str], alphas: Floats, betas: Floats) -> list[Activation]:
+def _activations(names: Sequence[str], alphas: Floats, betas: Floats) -> list[functools.partial[Value]]:
     """Each takes the next alpha and beta, if it has such a parameter."""
     known: dict[str, Any] = {"affine": _affine, "scaledtanh": _scaled_tanh}
     for name in _OPERATORS:
         lowering = registry.find("", name, registry.OLDEST_OPSET)
         known[name.lower()] = lowering and lowering.function
     supplies = {"alpha": list(alphas), "beta": list(betas)}
-    result: list[Activation] = []
+    result: list[functools.partial[Value]] = []
     for name in names:
         if name.lower() not in known:
             raise ModelError(f"activation {name!r} is not supported")
@@ -51,8 +51,7 @@ def _activations(names: Sequence[str], alphas: Floats, betas: Floats) -> list[Ac
 class _Kind:
     gates: int
     activations: tuple[str, ...]
-    cell: Callable[[Weights, Sequence[Activation], int], Cell]
-    """The last argument numbers the direction."""
+    cell: Callable[[Weights, Sequence[Activation]], Cell]
 
 
 def _lower(
@@ -75,13 +74,14 @@ def _lower(
         raise ModelError(f"direction {direction!r} is not one of {', '.join(_DIRECTIONS)}")
     if any(value.rank != 3 for value in (data, *matrices)):
         raise ModelError("the input and the weights must have 3 dimensions")
-    count, each = len(_DIRECTIONS[direction]), len(kind.activations)
-    functions = _activations(activations or kind.activations * count, activation_alpha, activation_beta)
-    if len(functions) < count * each:
-        raise ModelError(f"it needs {count * each} activations, not {len(functions)}")
+    count, each = _DIRECTIONS[direction], len(kind.activations)
+    named = _activations(activations or kind.activations * count, activation_alpha, activation_beta)
+    if len(named) < count * each:
+        raise ModelError(f"it needs {count * each} activations, not {len(named)}")
+    functions = [_by_direction(named[at], named[at + (count - 1) * each]) for at in range(each)]
     if clip is not None:
         # The activation of an LSTM's memory, the third, is not clipped.
-        functions = [item if at % each == 2 else _clipped(item, clip) for at, item in enumerate(functions)]
+        functions = [item if at == 2 else _clipped(item, clip) for at, item in enumerate(functions)]
 
     def time_first(value: Value) -> Value:
         return views.move_axis(value, 1, 0) if layout else value
@@ -92,19 +92,18 @@ def _lower(
         views.move_axis(views.broadcast_to(matrix, (count, columns, depth)), 1, 2)
         for matrix, depth in zip(matrices, (data.shape[2], width), strict=True)
     )
-    biases = views.reshape(views.broadcast_to(biases or zero, (count, 2 * columns)), (count, 2, columns))
+    biases = views.reshape(views.broadcast_to(biases or zero, (count, 2 * columns)), (count, 2, 1, columns))
     starts = [views.broadcast_to(time_first(item) if item else zero, (count, data.shape[1], width)) for item in initial]
-    runs: list[list[Value]] = []
-    for place, backward in enumerate(_DIRECTIONS[direction]):
-        own_input, own_state, bias, *first = (
-            views.select(item, 0, place) for item in (inputs, states, biases, *starts)
-        )
-        weights = Weights(own_input, own_state, views.select(bias, 0, 0), views.select(bias, 0, 1))
-        cell = kind.cell(weights, functions[place * each : (place + 1) * each], place)
-        runs.append(recurrent.unroll(cell, weights, data, first, lengths, backward=backward))
-    *last, outputs = zip(*runs, strict=True)
-    stacked = views.stack(outputs, 1)
-    return [views.move_axis(stacked, 2, 0) if layout else stacked, *(views.stack(parts, layout) for parts in last)]
+    weights = Weights(inputs, states, views.select(biases, 1, 0), views.select(biases, 1, 1))
+    cell = kind.cell(weights, functions)
+    *last, outputs = recurrent.unroll(cell, weights, data, starts, lengths, backward=direction == "reverse")
+    return [views.move_axis(outputs, 2, 0) if layout else outputs, *map(time_first, last)]
+
+
+def _by_direction(first: functools.partial[Value], second: functools.partial[Value]) -> Activation:
+    if (first.func, first.keywords) == (second.func, second.keywords):
+        return first
+    return lambda data: op.where(op.equal(core.positions(data.shape, 0), 0), first(data), second(data))
 
 
 def _clipped(activation: Activation, limit: float) -> Activation:
@@ -130,7 +129,7 @@ def lower_rnn(
     hidden: Value | None = None,
     **shared: Any,
 ) -> list[Value]:
-    kind = _Kind(1, ("Tanh",), lambda weights, functions, _: recurrent.simple_cell(weights, functions))
+    kind = _Kind(1, ("Tanh",), recurrent.simple_cell)
     return _lower(kind, data, (inputs, states), biases, lengths, [hidden], **shared)
 
 
@@ -147,9 +146,7 @@ def lower_gru(
     linear_before_reset: int = 0,
     **shared: Any,
 ) -> list[Value]:
-    def cell(weights: Weights, functions: Sequence[Activation], _: int) -> Cell:
-        return recurrent.gated_cell(weights, functions, linear_before_reset=bool(linear_before_reset))
-
+    cell = functools.partial(recurrent.gated_cell, linear_before_reset=bool(linear_before_reset))
     return _lower(_Kind(3, ("Sigmoid", "Tanh"), cell), data, (inputs, states), biases, lengths, [hidden], **shared)
 
 
@@ -168,9 +165,9 @@ def lower_lstm(
     input_forget: int = 0,
     **shared: Any,
 ) -> list[Value]:
-    def cell(weights: Weights, functions: Sequence[Activation], place: int) -> Cell:
-        shape = (inputs.shape[0], 3 * weights.state.shape[0])
-        own = peepholes and views.select(views.broadcast_to(peepholes, shape), 0, place)
+    def cell(weights: Weights, functions: Sequence[Activation]) -> Cell:
+        directions, width, _ = weights.state.shape
+        own = peepholes and views.unsqueeze(views.broadcast_to(peepholes, (directions, 3 * width)), [1])
         return recurrent.memory_cell(weights, functions, own, coupled=bool(input_forget))
 
     kind = _Kind(4, ("Sigmoid", "Tanh", "Tanh"), cell)

@@ -1,4 +1,4 @@
-"""Recurrent layers: a cell, stepped through time in a loop."""
+"""Recurrent layers: a cell, stepped through time in a loop. Both directions take each step together, as a batch."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from tensorkiln.ir import sizes
-from tensorkiln.ir.graph import Value
+from tensorkiln.ir.graph import Value, axes_of
 from tensorkiln.ir.ops import arithmetic as op
 from tensorkiln.ir.ops import core, indexing, linear, loops, views
 from tensorkiln.ir.sizes import Size
@@ -19,7 +19,7 @@ Cell: TypeAlias = Callable[[Value, Sequence[Value]], Sequence[Value]]
 
 @dataclass(frozen=True)
 class Weights:
-    """Of one direction. The matrices multiply from the right, and their columns run over the gates."""
+    """Each is [directions, rows, columns]. The matrices multiply from the right, and columns run over the gates."""
 
     input: Value
     state: Value
@@ -43,7 +43,7 @@ def simple_cell(weights: Weights, activations: Sequence[Activation]) -> Cell:
 def gated_cell(weights: Weights, activations: Sequence[Activation], *, linear_before_reset: bool) -> Cell:
     """A GRU, with its gates in the order update, reset, candidate."""
     gate, squash = activations
-    width = weights.state.shape[0]
+    width = weights.state.shape[1]
     shared = 3 * width if linear_before_reset else 2 * width
     matrix, bias = (views.narrow(item, -1, 0, shared) for item in (weights.state, weights.state_bias))
     last_matrix, last_bias = (gates(item, 3)[2] for item in (weights.state, weights.state_bias))
@@ -86,25 +86,35 @@ def memory_cell(weights: Weights, activations: Sequence[Activation], peepholes: 
 def unroll(
     cell: Cell, weights: Weights, inputs: Value, initial: Sequence[Value], lengths: Value | None, *, backward: bool
 ) -> list[Value]:
-    """For inputs [time, batch, features]: the last states, and then every step's output.
+    """For inputs [time, batch, features]: the last states [directions, batch, width], and then every step's output.
 
-    Beyond its length, a sequence keeps its states and gives zeros. The last states of an empty one are zeros too.
+    `backward` says which way the first direction goes; a second goes the other way. Beyond its length, a sequence
+    keeps its states and gives zeros. The last states of an empty one are zeros too.
     """
-    projected = op.add(linear.matmul(inputs, weights.input), weights.input_bias)
-    count = inputs.shape[0]
-    lengths = lengths and indexing.checked(lengths, count + 1, "a sequence's length")
+    (count, batch, features), (directions, _, columns) = inputs.shape, weights.input.shape
+    matrix, bias = (
+        views.reshape(views.move_axis(item, 0, 1), (rows, directions * columns))
+        for item, rows in ((weights.input, features), (weights.input_bias, 1))
+    )
+    projected = views.reshape(op.add(linear.matmul(inputs, matrix), bias), (count, batch, directions, columns))
+    lengths = lengths and views.unsqueeze(indexing.checked(lengths, count + 1, "a sequence's length"), [1])
+
+    def time_of(number: Size, direction: Size) -> Size:
+        return number + (1 - direction if backward else direction) * (count - 1 - 2 * number)
 
     def step(number: Size, states: list[Value]) -> loops.Iteration:
-        time = count - 1 - number if backward else number
-        following = cell(views.select(projected, 0, time), states)
+        direction, row, column = axes_of(shape := (directions, batch, columns))
+        following = cell(views.reindex(projected, shape, (time_of(number, direction), row, direction, column)), states)
         if lengths is None:
             return loops.Iteration(following, following[:1])
-        running = op.less(core.size_scalar(time, lengths.dtype), views.unsqueeze(lengths, [1]))
+        running = op.less(op.cast(core.iota(time_of(number, direction), (directions, 1, 1)), lengths.dtype), lengths)
         kept = [op.where(running, new, old) for new, old in zip(following, states, strict=True)]
         return loops.Iteration(kept, [op.where(running, kept[0], 0)])
 
     *last, outputs = loops.loop(count, initial, step)
     if lengths is not None:
-        last = [op.where(op.less(0, views.unsqueeze(lengths, [1])), state, 0) for state in last]
+        last = [op.where(op.less(0, lengths), state, 0) for state in last]
     outputs = views.relabel(outputs, (count, *outputs.shape[1:]))
-    return [*last, views.flip(outputs, 0) if backward else outputs]
+    number, direction, *others = outputs.axes
+    index = (time_of(number, direction), direction, *others)
+    return [*last, views.reindex(outputs, outputs.shape, index, inverse=index)]

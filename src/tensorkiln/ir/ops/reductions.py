@@ -1,4 +1,4 @@
-"""Reductions, and the normalisations built on them."""
+"""Reductions and scans, and the normalisations built on them."""
 
 from __future__ import annotations
 
@@ -10,8 +10,6 @@ from tensorkiln.ir import primitives, sizes
 from tensorkiln.ir.functions import Function
 from tensorkiln.ir.graph import Value
 from tensorkiln.ir.ops import arithmetic, core, views
-
-_SCAN_BLOCK = 16
 
 
 def reduce(function: Function, source: Value, axes: Sequence[int]) -> Value:
@@ -84,26 +82,13 @@ def place_of(function: Function, source: Value, axis: int, *, last: bool = False
 
 
 def scan(function: Function, source: Value, axis: int, *, exclusive: bool = False) -> Value:
-    """Each element combined with those before it along `axis`; if `exclusive`, only those before it.
-
-    Each block of a row is scanned by a masked reduction, and so in turn are the blocks' totals.
-    """
+    """Each element combined with those before it along `axis`; if `exclusive`, only those before it."""
     axis = core.normalise_axis(axis, source.rank)
-    identity = function.identity(source.dtype)
-    rows = views.move_axis(source, axis, -1)
-    *outer, length = rows.shape
-    is_short = sizes.high(length) <= 4 * _SCAN_BLOCK
-    if not is_short:
-        count = sizes.ceil_divide(length, _SCAN_BLOCK)
-        rows = views.reshape(views.resized(rows, -1, count * _SCAN_BLOCK, identity), (*outer, count, _SCAN_BLOCK))
-    square = (rows.shape[-1],) * 2
-    precedes = arithmetic.less if exclusive else arithmetic.less_equal
-    counted = precedes(*(arithmetic.cast(core.positions(square, side), DType.INT32) for side in (0, 1)))
-    result = views.squeeze(
-        reduce(function, arithmetic.where(counted, views.unsqueeze(rows, [-1]), identity), [-2]), [-2]
-    )
-    if not is_short:
-        earlier = scan(function, reduce(function, rows, [-1]), -2, exclusive=True)
-        blocks = arithmetic.apply(function, result, earlier)
-        result = views.narrow(views.reshape(blocks, (*outer, count * _SCAN_BLOCK)), -1, 0, length)
-    return views.move_axis(result, -1, axis)
+    if exclusive:
+        index = views.replaced(source.axes, axis, source.axes[axis] - 1)
+        source = views.reindex(
+            source, source.shape, index, conditions=[index[axis]], fill=function.identity(source.dtype)
+        )
+    if source.shape[axis] == 1 or 0 in source.shape:
+        return source
+    return core.make(primitives.Scan(axis, function), [source], source.dtype, source.shape)

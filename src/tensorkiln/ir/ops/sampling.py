@@ -48,7 +48,7 @@ def _taps(position: Value, interpolation: Interpolation) -> list[_Tap]:
         weights = {0: op.subtract(1, fraction), 1: fraction}
     else:
         weights = {shift: resize.cubic(op.absolute(op.subtract(fraction, shift)), -0.75) for shift in (-1, 0, 1, 2)}
-    return [_Tap(op.cast(op.add(below, shift), _PLACE), weight) for shift, weight in weights.items()]
+    return [_Tap(op.add(op.cast(below, _PLACE), shift), weight) for shift, weight in weights.items()]
 
 
 def _zero_outside(taps: Sequence[_Tap], extent: Size) -> list[_Tap]:

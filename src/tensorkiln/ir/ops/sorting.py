@@ -1,26 +1,24 @@
-"""Sort, TopK and Unique, by parallel rank sort: every element finds its own rank and is scattered there.
+"""Sort, TopK and Unique.
 
-Each element's order and position are packed into one int64, so that no two are equal and the sort is stable.
+Each element's order and position are packed into one integer, so that no two are equal and the sort is stable.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable
+from dataclasses import dataclass
 
 from tensorkiln.dtypes import DType
-from tensorkiln.ir import sizes
+from tensorkiln.ir import primitives, sizes
 from tensorkiln.ir.functions import Function
 from tensorkiln.ir.graph import Value, axes_of
 from tensorkiln.ir.ops import arithmetic as op
 from tensorkiln.ir.ops import core, indexing, reductions, views
-from tensorkiln.ir.sizes import Shape, Size
+from tensorkiln.ir.sizes import Size
 
-_KEY, _PACKED = DType.INT32, DType.INT64
-_POSITIONS = 1 << 32
-_FIRST_RUN, _LONGEST_ONLY_RUN = 32, 256
-_MERGED_RUNS = 4
-_LEAST_PRUNING, _LARGEST_GROUP = 16, 64
+_KEY, _PLACE = DType.INT32, DType.INT64
+_LONGEST_UNPRUNED_ROW, _LEAST_PRUNING, _LARGEST_GROUP = 1024, 16, 64
 
 
 def sorted_places(source: Value, axis: int, count: Size, *, descending: bool) -> Value:
@@ -28,29 +26,33 @@ def sorted_places(source: Value, axis: int, count: Size, *, descending: bool) ->
     moved = views.move_axis(source, axis, -1)
     *outer, length = moved.shape
     if 0 in (*outer, count):
-        return views.move_axis(views.expand(core.constant(0, _PACKED), (*outer, count)), -1, axis)
-    keys = _keys(views.reshape(moved, (sizes.product(outer), length)))
-    if descending:
-        keys = [op.invert(key) for key in keys]
-    places = _least(keys[0], count if len(keys) == 1 else length)
-    for key in keys[1:]:
-        places = views.take_along(places, _least(views.take_along(key, places, 1), count), 1)
+        return views.move_axis(views.expand(core.constant(0, _PLACE), (*outer, count)), -1, axis)
+    rows = views.reshape(moved, (sizes.product(outer), length))
+
+    def key_of(word: Value) -> Value:
+        return op.invert(_as_integers(word)) if descending else _as_integers(word)
+
+    low, *high = [rows] if rows.dtype.bits < 32 or rows.dtype is DType.FLOAT32 else _words(_as_integers(rows))
+    places = _least(low, key_of, length if high else count)
+    for word in high:
+        places = views.take_along(places, _least(views.take_along(word, places, 1), key_of, count), 1)
     return views.move_axis(views.reshape(places, (*outer, count)), -1, axis)
 
 
 def _as_integers(source: Value) -> Value:
-    """Integers of 32 or 64 bits that sort as `source` does. Both zeros are equal, and so are all NaNs."""
+    """Integers of 16, 32 or 64 bits that sort as `source` does. Both zeros are equal, and so are all NaNs."""
     if source.dtype.is_float:
-        wide = op.widen(source)
-        integer = _KEY if wide.dtype.bits == _KEY.bits else _PACKED
-        magnitude = op.both(op.bitcast(wide, integer), integer.highest)
-        return op.where(op.is_nan(wide), integer.highest, op.where(op.less(wide, 0), op.negate(magnitude), magnitude))
-    return op.cast(source, _KEY) if source.dtype.bits < _KEY.bits else source
+        real = op.widen(source) if source.dtype.bits == 8 else source
+        integer = next(own for own in (DType.INT16, DType.INT32, DType.INT64) if own.bits == real.dtype.bits)
+        magnitude = op.both(op.bitcast(real, integer), integer.highest)
+        return op.where(op.is_nan(real), integer.highest, op.where(op.less(real, 0), op.negate(magnitude), magnitude))
+    if source.dtype is DType.UINT16:
+        return op.cast(source, _KEY)
+    return op.cast(source, DType.INT16) if source.dtype.bits < _KEY.bits else source
 
 
-def _keys(source: Value) -> list[Value]:
-    """One or two int32 tensors that sort as `source` does, the less significant first."""
-    source = _as_integers(source)
+def _words(source: Value) -> list[Value]:
+    """One or two int32 tensors that sort as these integers do, the less significant first."""
     if source.dtype is _KEY:
         return [source]
     words = [source] if source.dtype.bits == _KEY.bits else [source, op.shift_right(source, 32)]
@@ -58,64 +60,66 @@ def _keys(source: Value) -> list[Value]:
     return [*keys[:-1], op.cast(words[-1], _KEY) if source.dtype.is_signed else keys[-1]]
 
 
-def _least(keys: Value, count: Size) -> Value:
-    packed = op.add(op.multiply(op.cast(keys, _PACKED), _POSITIONS), core.positions(keys.shape, 1))
-    return _position(_least_packed(packed, count, 1))
+@dataclass(frozen=True)
+class _Packing:
+    """A key in the high bits, and its position in the low ones."""
+
+    key: DType
+    position_bits: int
+
+    @property
+    def bits(self) -> int:
+        return self.key.bits + self.position_bits
+
+    def packed(self, keys: Value, positions: Value) -> Value:
+        dtype = DType.INT32 if self.bits <= DType.INT32.bits else DType.INT64
+        return op.add(op.multiply(op.cast(keys, dtype), 1 << self.position_bits), op.cast(positions, dtype))
+
+    def position(self, packed: Value) -> Value:
+        return op.cast(op.both(packed, (1 << self.position_bits) - 1), _PLACE)
+
+    def sort(self, packed: Value, count: Size) -> Value:
+        return core.make(primitives.Sort(1, self.bits), [packed], packed.dtype, (packed.shape[0], count))
 
 
-def _position(packed: Value) -> Value:
-    return op.both(packed, _POSITIONS - 1)
+def _least(rows: Value, key_of: Callable[[Value], Value], count: Size) -> Value:
+    # A bit to spare numbers the padding too.
+    packing = _Packing(key_of(rows).dtype, min(sizes.high(rows.shape[1]).bit_length() + 1, _KEY.bits))
+    least = _least_packed(packing, rows, lambda own, places: packing.packed(key_of(own), places), count, 1)
+    return packing.position(least)
 
 
-def _least_packed(packed: Value, count: Size, span: int) -> Value:
-    """The least `count` of each row, in order. Element n has a position from n * span up to (n + 1) * span.
+def _least_packed(
+    packing: _Packing, source: Value, pack: Callable[[Value, Value], Value], count: Size, span: int
+) -> Value:
+    """The least `count` of each row, in order. Element n packs to a position from n * span up to (n + 1) * span.
 
-    The least elements lie in the groups whose own least are least, so few of a long row need sorting.
+    The least elements lie in the groups whose own least are least, so few of a long row need sorting. Each kernel
+    packs the elements that it reads, so that whole rows are never stored again.
     """
-    rows, length = packed.shape
+    rows, length = source.shape
     excess = sizes.high(length) // max(sizes.high(count), 1)
-    if excess < _LEAST_PRUNING or sizes.high(length) <= _LONGEST_ONLY_RUN:
-        return _sort(packed, count)
-    size = min(math.isqrt(excess), _LARGEST_GROUP)
+    if excess < _LEAST_PRUNING or sizes.high(length) <= _LONGEST_UNPRUNED_ROW * (1 if span == 1 else 4):
+        return packing.sort(pack(source, core.positions(source.shape, 1)), count)
+    size = min(sizes.next_power_of_two(math.isqrt(excess)), _LARGEST_GROUP)
     number = sizes.ceil_divide(length, size)
-    place = core.positions((1, number * size), 1)
-    beyond = op.add(op.multiply(place, span), _KEY.highest * _POSITIONS)
-    padded = op.where(op.less(place, op.size_like(length, place)), views.resized(packed, 1, number * size), beyond)
-    groups = views.reshape(padded, (rows, number, size))
-    best = views.squeeze(reductions.reduce(Function.MINIMUM, groups, [2]), [2])
-    chosen = op.divide(_position(_least_packed(best, sizes.minimum(count, number), span * size)), span * size)
+    groups = views.reshape(views.resized(source, 1, number * size), (rows, number, size))
+
+    places = views.reshape(core.positions((number * size,), 0), (number, size))
+
+    def packed(members: Value, place: Value) -> Value:
+        beyond = packing.packed(core.constant(packing.key.highest, packing.key), op.multiply(place, span))
+        is_real = op.less(place, op.size_like(length, place))
+        return pack(members, place) if number * size == length else op.where(is_real, pack(members, place), beyond)
+
+    best = views.squeeze(reductions.reduce(Function.MINIMUM, packed(groups, places), [2]), [2])
+    least = _least_packed(packing, best, lambda own, _: own, sizes.minimum(count, number), span * size)
+    chosen = op.divide(packing.position(least), span * size)
     shape = (*chosen.shape, size)
     row, _, member = axes_of(shape)
-    candidates = views.gather(groups, shape, (row, views.unsqueeze(chosen, [2]), member))
-    return _sort(views.reshape(candidates, (rows, shape[1] * size)), count)
-
-
-def _sort(packed: Value, count: Size) -> Value:
-    """A merge sort of several runs at a time: an element's rank is the sum of its ranks in each."""
-    most, run = sizes.high(packed.shape[1]), 1
-    ways = max(most, 1) if most <= _LONGEST_ONLY_RUN else _FIRST_RUN
-    while run * ways < most:
-        packed = _merge(packed, run, ways, packed.shape[1])
-        run *= ways
-        ways = min(_MERGED_RUNS, sizes.ceil_divide(most, run))
-    return _merge(packed, run, ways, count)
-
-
-def _merge(packed: Value, run: int, ways: int, count: Size) -> Value:
-    rows, length = packed.shape
-    whole = run * ways
-    groups = sizes.ceil_divide(length, whole) if sizes.high(length) > whole else 1
-
-    def view(shape: Shape, strides: Sequence[int]) -> Value:
-        row, *others = axes_of(shape)
-        place = sizes.total(axis * stride for axis, stride in zip(others, strides, strict=True))
-        return views.reindex(packed, shape, (row, place), conditions=[length - 1 - place], fill=_PACKED.highest)
-
-    keys = view((rows, groups, 1, sizes.minimum(length, whole)), (whole, 0, 1))
-    table = view((rows, groups, sizes.minimum(sizes.ceil_divide(length, run), ways), 1, run), (whole, run, 0, 1))
-    ranks = indexing.search(table, keys) if run > 1 else op.cast(op.less(views.squeeze(table, [4]), keys), _KEY)
-    start = op.cast(op.multiply(core.positions(keys.shape, 1), whole), _KEY)
-    return indexing.permute(keys, op.add(reductions.total(ranks, [2]), start), count)
+    group = views.unsqueeze(chosen, [2])
+    candidates = packed(views.gather(groups, shape, (row, group, member)), views.gather(places, shape, (group, member)))
+    return packing.sort(views.reshape(candidates, (rows, shape[1] * size)), count)
 
 
 def unique(rows: Value, *, in_order_of_appearance: bool) -> tuple[Value, Value, Value]:
@@ -127,10 +131,10 @@ def unique(rows: Value, *, in_order_of_appearance: bool) -> tuple[Value, Value, 
     place = core.positions((length,), 0)
     before = views.take(ranked, op.subtract(place, 1), 0)
     starts = op.either(op.equal(place, 0), op.invert(op.equal(ranked, before)))
-    firsts = op.cast(indexing.flat_true_places(starts), _PACKED)
+    firsts = op.cast(indexing.flat_true_places(starts), _PLACE)
     ends = views.pad(firsts, [-1], [1])
     counts = op.subtract(op.where(op.equal(ends, 0), op.size_like(length, ends), ends), firsts)
-    inverse = _moved(op.subtract(reductions.scan(Function.ADD, op.cast(starts, _PACKED), 0), 1), order)
+    inverse = _moved(op.subtract(reductions.scan(Function.ADD, op.cast(starts, _PLACE), 0), 1), order)
     firsts = views.take(order, firsts, 0)
     if not in_order_of_appearance:
         return firsts, inverse, counts
@@ -150,16 +154,16 @@ def _row_keys(rows: Value) -> Value:
     """
     length, width = rows.shape
     if 0 in rows.shape:
-        return views.expand(core.constant(0, _PACKED), (length,))
+        return views.expand(core.constant(0, _PLACE), (length,))
     bits = max(sizes.high(length) - 1, 1).bit_length()
     columns = _as_integers(views.transpose(rows, (1, 0)))
     while True:
         in_order = views.take_along(columns, sorted_places(columns, 1, length, descending=False), 1)
-        ranks = op.cast(indexing.search(views.unsqueeze(in_order, [1]), columns), _PACKED)
-        group = min(max((_PACKED.bits - 1) // bits, 2), sizes.high(width))
+        ranks = op.cast(indexing.search(views.unsqueeze(in_order, [1]), columns), _PLACE)
+        group = min(max((_PLACE.bits - 1) // bits, 2), sizes.high(width))
         width = sizes.maximum(sizes.ceil_divide(width, group), 1)
         ranks = views.reshape(views.resized(ranks, 0, width * group), (width, group, length))
-        scales = core.constant([[1 << bits * place] for place in reversed(range(group))], _PACKED)
+        scales = core.constant([[1 << bits * place] for place in reversed(range(group))], _PLACE)
         columns = views.squeeze(reductions.total(op.multiply(ranks, scales), [1]), [1])
         if sizes.high(width) == 1:
             return views.squeeze(columns, [0])

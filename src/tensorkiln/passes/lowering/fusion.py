@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from tensorkiln.dtypes import DType
 from tensorkiln.ir import primitives, sizes
 from tensorkiln.ir.fold import is_dequantised
-from tensorkiln.ir.functions import Function
+from tensorkiln.ir.functions import TRANSCENDENTAL, Function
 from tensorkiln.ir.graph import Value
 from tensorkiln.passes.graph.attention import score_values
 from tensorkiln.passes.lowering.biases import computed_terms
@@ -22,6 +22,7 @@ from tensorkiln.passes.lowering.layout import Layout, expression_cost, has_targe
 # Bounds on the length of one kernel's expression, which keep code and compile time small.
 _LONGEST_EPILOGUE = 48
 _DEEPEST_PROLOGUE = 32
+_POINT_COST = 0.25
 _SHIFTING = frozenset({Function.LESS, Function.ADD, Function.WHERE, Function.CHECK_INDEX})
 
 
@@ -65,7 +66,7 @@ class _Fusion:
             depths[value] = deepest + isinstance(value.primitive, primitives.Anchor | primitives.Reduce)
         # Where two anchors meet, as at a residual sum, the one at the end of the longer path takes the sum.
         anchors = [value for value in self._values if isinstance(value.primitive, primitives.Anchor)]
-        reductions = [value for value in self._values if isinstance(value.primitive, primitives.Reduce)]
+        reductions = [own for own in self._values if isinstance(own.primitive, primitives.Reduce | primitives.RowWise)]
         for leader in sorted(anchors, key=lambda anchor: -depths[anchor]) + reductions:
             if leader not in self._roots:
                 members = self._epilogue(leader)
@@ -110,15 +111,18 @@ class _Fusion:
         return members[: last if is_wasteful else accepted]
 
     def store_what_would_repeat(self) -> None:
-        cheap = self._generated_values() | self._positions() | computed_terms(self._layout.graph)
+        generated = self._generated_values()
+        points = self._sample_points(generated)
+        cheap = generated | points | self._positions() | computed_terms(self._layout.graph)
         # A value's frames are the distinct ways in which its elements get asked for; None stands for many.
         frames: dict[Value, set[Value | None]] = {}
-        depths: dict[Value, int] = {}
+        depths: dict[Value, float] = {}
         for value in reversed(self._values):
             if isinstance(value.primitive, primitives.Input | primitives.Constant | primitives.State):
                 continue
             asked = {frame for user in self.users[value] for frame in _frames_from(user, value, frames[user])}
-            depth = expression_cost(value) + max((depths[user] for user in self.users[value]), default=0)
+            cost = _POINT_COST if value in points else expression_cost(value)
+            depth = cost + max((depths[user] for user in self.users[value]), default=0)
             is_free = value in cheap or _dequantises(value)
             computes = isinstance(value.primitive, primitives.Elementwise | primitives.Search) and not is_free
             too_deep = depth > _DEEPEST_PROLOGUE and value not in self._layout.operand_views
@@ -143,6 +147,24 @@ class _Fusion:
                 generated.add(value)
         return generated
 
+    def _sample_points(self, generated: set[Value]) -> set[Value]:
+        """A sampler's arithmetic on its points: from their coordinates to each tap's place and weight.
+
+        A tile does it once for all of its channels, which costs less than storing a dozen numbers for each point.
+        """
+        found: set[Value] = set()
+        for value in reversed(self._values):
+            if _is_arithmetic(value) and any(
+                (user in found and user.shape == value.shape) or (_looks_up(user, value) and _rounds(value))
+                for user in self.users[value]
+            ):
+                found.add(value)
+        for value in self._values:
+            own = [operand for operand in value.operands if operand not in generated]
+            if _is_arithmetic(value) and own and found.issuperset(own):
+                found.add(value)
+        return found
+
     def _positions(self) -> set[Value]:
         """Those that only check or shift the positions that are looked up, as counting from the end does."""
         found: set[Value] = set()
@@ -160,6 +182,16 @@ class _Fusion:
 
 def _looks_up(user: Value, operand: Value) -> bool:
     return isinstance(user.primitive, primitives.Reindex) and operand is not user.operands[0]
+
+
+def _is_arithmetic(value: Value) -> bool:
+    return isinstance(value.primitive, primitives.Elementwise) and value.primitive.function not in TRANSCENDENTAL
+
+
+def _rounds(value: Value) -> bool:
+    """Whether it is a float made an integer, or one step on from that, as a neighbouring tap's place is."""
+    cast = primitives.Elementwise(Function.CAST)
+    return any(own.primitive == cast and own.operands[0].dtype.is_float for own in (value, *value.operands))
 
 
 def _dequantises(value: Value) -> bool:

@@ -75,7 +75,7 @@ class Inliner:
     def _compute(self, value: Value, index: Shape, conditions: Shape) -> Scalar:
         dtype = value.dtype.computed_as
         match value.primitive:
-            case primitives.Anchor():
+            case primitives.Anchor() | primitives.RowWise():
                 return scalars.Accumulator(dtype)
             case primitives.Scores():
                 self.scores = value, index

@@ -12,9 +12,20 @@ from tensorkiln.dtypes import Array
 from tensorkiln.ir import primitives, scalars, sizes
 from tensorkiln.ir.functions import Function
 from tensorkiln.ir.graph import ModelGraph, Value, axes_of, binding
-from tensorkiln.ir.kernels import AttentionKernel, Contraction, Kernel, LoopKernel, Slot, contiguous_tail, joined
+from tensorkiln.ir.kernels import (
+    AttentionKernel,
+    Contraction,
+    Kernel,
+    LoopKernel,
+    RowKernel,
+    ScanKernel,
+    Slot,
+    SortKernel,
+    contiguous_tail,
+    joined,
+)
 from tensorkiln.ir.ops.linear import convolution_source
-from tensorkiln.ir.ops.views import broadcast_index
+from tensorkiln.ir.ops.views import broadcast_index, replaced
 from tensorkiln.ir.scalars import Apply, Literal, Load, Scalar, Store, Substitution, Within
 from tensorkiln.ir.sizes import Atom, Axis, Shape, Size
 from tensorkiln.ir.steps import Buffer, BufferLocation, Call
@@ -35,6 +46,8 @@ def kernelise(group: Group, placements: Mapping[Value, Placement], layout: Layou
         kernel, leader = _scatter(root, root.primitive, inliner, layout), root
     elif isinstance(root.primitive, primitives.Suppress):
         kernel, leader = _suppression(root, root.primitive, inliner), root
+    elif leader is not None and isinstance(leader.primitive, primitives.RowWise):
+        kernel = _rows(group, leader, leader.primitive, inliner, layout)
     elif leader is None or not isinstance(leader.primitive, primitives.Anchor):
         kernel = _loops(group, inliner, placement, layout)
     elif isinstance(leader.primitive, primitives.Attention):
@@ -87,6 +100,18 @@ def _loops(group: Group, inliner: Inliner, placement: Placement, layout: Layout)
     axes = [(place, axis) for place in order if isinstance(axis := index[place], Axis)]
     outer = tuple(axis for place, axis in axes if place not in reduced)
     return LoopKernel(_slots(inliner), store, outer, tuple(axis for place, axis in axes if place in reduced))
+
+
+def _rows(group: Group, leader: Value, primitive: primitives.RowWise, inliner: Inliner, layout: Layout) -> RowKernel:
+    (source,), index = leader.operands, axes_of(leader.shape, "a")
+    along, place = Axis("along", source.shape[primitive.axis]), Axis("place", leader.shape[primitive.axis])
+    term = inliner.element(source, replaced(index, primitive.axis, 0 if along.extent == 1 else along))
+    store = _store(group, replaced(index, primitive.axis, 0 if place.extent == 1 else place), inliner)
+    axes = tuple(own for at in layout.orders[source] if at != primitive.axis and isinstance(own := index[at], Axis))
+    if isinstance(primitive, primitives.Scan):
+        return ScanKernel(_slots(inliner), store, axes, along, place, term, primitive.function)
+    assert isinstance(primitive, primitives.Sort)
+    return SortKernel(_slots(inliner), store, axes, along, place, term, primitive.bits)
 
 
 def _scatter(root: Value, scatter: primitives.Scatter, inliner: Inliner, layout: Layout) -> LoopKernel:

@@ -24,6 +24,8 @@ _MOST_TRACED_COST = 32
 _MOST_SELECTED_PARTS = 8
 _MOST_SELECTED_HEAVY_PARTS = 4
 _LONGEST_NARROW_SUM = 256
+_FEWEST_GATHERED_CHANNELS = 8
+_LEADERS = (primitives.Anchor, primitives.Reduce, primitives.RowWise)
 
 
 @dataclass
@@ -105,6 +107,8 @@ class _Planner:
         elif isinstance(value.primitive, primitives.Concat) and self._is_worth_assembling(value):
             value = value.with_operands([self._note(_copy_of(part, value)) for part in value.operands])
             self.layout.stored.add(value)
+        elif isinstance(value.primitive, primitives.Reindex) and len(value.primitive.lookups) > 1:
+            value = self._with_channels_last(value, value.primitive)
         if original in self._for_anchors:
             self._for_anchors.add(value)
         return self._bias(self._note(value), self._biases[original]) if original in self._biases else self._note(value)
@@ -153,7 +157,7 @@ class _Planner:
             layout.stored.add(value)
         if isinstance(value.primitive, control.Result):
             self._foreign.add(value)
-        elif isinstance(value.primitive, primitives.Anchor | primitives.Reduce) or self._heavy & set(value.operands):
+        elif isinstance(value.primitive, _LEADERS) or self._heavy & set(value.operands):
             self._heavy.add(value)
         elif _is_foreign_source(value) or self._foreign & set(value.operands):
             self._foreign.add(value)
@@ -169,13 +173,13 @@ class _Planner:
         primitive = value.primitive
         if isinstance(primitive, primitives.Reindex):
             return primitive.inverse is not None and value.operands[0] in self._written
-        return isinstance(primitive, primitives.Anchor | primitives.Reduce) or bool(self._written & set(value.operands))
+        return isinstance(primitive, _LEADERS) or bool(self._written & set(value.operands))
 
     def _natural_type(self, value: Value) -> DType:
         """What comes from a narrow anchor is stored in half precision, unless its range may grow."""
         primitive = value.primitive
         is_exempt = value in self._coordinates or self._target_info.chosen_type(value.layers) is DType.FLOAT32
-        if value.dtype is not DType.FLOAT32 or is_exempt:
+        if value.dtype is not DType.FLOAT32 or is_exempt or isinstance(primitive, primitives.Scan):
             return value.dtype
         if isinstance(primitive, primitives.Anchor):
             return primitive.arithmetic.operands if primitive.arithmetic.operands.is_half else value.dtype
@@ -204,6 +208,22 @@ class _Planner:
         parts = concat.operands
         most = _MOST_SELECTED_PARTS if self._heavy.isdisjoint(parts) else _MOST_SELECTED_HEAVY_PARTS
         return len(parts) > most or not self._written.isdisjoint(parts)
+
+    def _with_channels_last(self, gather: Value, view: primitives.Reindex) -> Value:
+        """A sampler reads every channel at each point. Unless they are together, each takes a memory transaction."""
+        source, *positions = gather.operands
+        shared = {axis for at, axis in enumerate(gather.axes) if all(own.shape[at] == 1 for own in positions)}
+        channels = [
+            at
+            for at, position in enumerate(view.index)
+            if sizes.variables(position) & shared and sizes.typical(source.shape[at]) >= _FEWEST_GATHERED_CHANNELS
+        ]
+        innermost = orders.significant(self.layout.orders[source], source.shape)[-1:]
+        read, stored = (sizes.typical(sizes.product(own.shape)) for own in (gather, source))
+        if not channels or innermost[0] in channels or 4 * read < stored:
+            return gather
+        order = orders.with_innermost(source.rank, channels[-1])
+        return gather.with_operands([self._copy(source, order, self.layout.types[source], gather), *positions])
 
     def _with_readable_operands(self, anchor: Value, dtype: DType) -> Value:
         left, right = anchor.operands

@@ -41,7 +41,7 @@ def natural_order(value: Value, orders: Mapping[Value, Order]) -> Order:
             return (0, value.rank - 2, *range(1, value.rank - 2), value.rank - 1)
         case primitives.Reindex() as reindex:
             return _order_through(value, reindex, orders[value.operands[0]])
-        case primitives.Reduce():
+        case primitives.Reduce() | primitives.Scan():
             return orders[value.operands[0]]
         case primitives.Elementwise() | primitives.Concat() | primitives.Copy():
             return _prevailing_order(value, value.operands, orders)

@@ -49,21 +49,21 @@ class Placed:
 
 def place(layout: Layout, groups: Sequence[Group], stacks: Mapping[str, Stack]) -> Placed:
     graph, users = layout.graph, layout.graph.users()
-    placements = {value: _dense(Buffer(Slot(value.dtype, value.shape)), value) for value in graph.inputs.values()}
+    placements = {value: dense(Buffer(Slot(value.dtype, value.shape)), value) for value in graph.inputs.values()}
     for name, value in graph.outputs.items():
         shape = (stacks[name].length, *value.shape) if name in stacks else value.shape
         start = stacks[name].counter * sizes.product(value.shape) if name in stacks else 0
-        placements[value] = _dense(Buffer(Slot(value.dtype, shape)), value, start)
+        placements[value] = dense(Buffer(Slot(value.dtype, shape)), value, start)
     results: dict[Value, list[Buffer]] = {}
     for value in users:
         if isinstance(value.primitive, control.Control):
             results[value] = [Buffer(Slot(*result)) for result in value.primitive.results]
             carried = value.operands[: value.primitive.carried] if isinstance(value.primitive, control.Loop) else ()
-            placements |= {copy: _dense(buffer, copy) for copy, buffer in zip(carried, results[value], strict=False)}
+            placements |= {copy: dense(buffer, copy) for copy, buffer in zip(carried, results[value], strict=False)}
         elif isinstance(value.primitive, control.Result):
-            placements[value] = _dense(results[value.operands[0]][value.primitive.place], value)
+            placements[value] = dense(results[value.operands[0]][value.primitive.place], value)
         elif isinstance(value.primitive, primitives.State):
-            placements[value] = _dense(STATE, value)
+            placements[value] = dense(STATE, value)
         elif value.array is not None:
             placements[value] = _own_buffer(value, layout)
     written = {
@@ -143,8 +143,8 @@ def _suits_readers(target: Placement, source: Value, layout: Layout, *, is_regro
     if order != orders.significant(target.order, source.shape):
         return False
     # Anchors were promised dense runs, which a slice of a concatenation may break up.
-    dense = target.strides == orders.strides_of(source.shape, target.order)
-    return dense or not order or (target.strides[order[-1]] == 1 and not is_regrouped)
+    is_dense = target.strides == orders.strides_of(source.shape, target.order)
+    return is_dense or not order or (target.strides[order[-1]] == 1 and not is_regrouped)
 
 
 def _keeps_dimensions(view: Value) -> bool:
@@ -152,7 +152,7 @@ def _keeps_dimensions(view: Value) -> bool:
     return not any(map(sizes.division_count, view.primitive.index))
 
 
-def _dense(buffer: Buffer, value: Value, start: sizes.Size = 0) -> Placement:
+def dense(buffer: Buffer, value: Value, start: sizes.Size = 0) -> Placement:
     return Placement(buffer, orders.row_major(value.rank), sizes.row_major_strides(value.shape), start)
 
 

@@ -16,7 +16,7 @@ from tensorkiln.ir.kernels import Kernel
 from tensorkiln.ir.scalars import Load, Reduction, Scalar
 from tensorkiln.ir.sizes import Axis
 from tensorkiln.tuning.oracle import intervals
-from tensorkiln.tuning.oracle.formulas import Inexact, approximation_error, formulas_of
+from tensorkiln.tuning.oracle.formulas import Inexact, Ranked, approximation_error, formulas_of
 from tensorkiln.tuning.oracle.intervals import Interval
 from tensorkiln.tuning.oracle.offsets import Indices, Points, StoreInverse, extents_of, unravelled
 
@@ -71,6 +71,8 @@ class Oracle:
         return _joined(parts, reduction.dtype).map(lambda end: end[back].reshape(np.shape(places)))
 
     def _reduce_rows(self, reduction: Reduction, rows: Points, count: int, stored: DType) -> Interval:
+        if isinstance(reduction, Ranked):
+            return self._ranked(reduction, rows, count, stored)
         dtype, function = reduction.dtype, reduction.function
         total = Interval.exactly(np.full(count, function.identity(dtype)), dtype)
         doubted, magnitude = np.zeros(count, np.bool_), np.zeros(count)
@@ -94,6 +96,14 @@ class Oracle:
         elif dtype.is_float and function is Function.MULTIPLY:
             total = total.widened(2.0**-23 * math.prod(extents_of(reduction.axes)), 2.0**-126)
         return total.unknown_where(doubted | ((total.low != total.low) != (total.high != total.high)), dtype)
+
+    def _ranked(self, ranked: Ranked, rows: Points, count: int, stored: DType) -> Interval:
+        """The term of a rank is monotonic in every term."""
+        (length,) = extents_of(ranked.axes)
+        self.work += count * length
+        points = {axis: values[:, None] for axis, values in rows.items()} | {ranked.axes[0]: np.arange(length)}
+        terms = _Frame(self, points, stored).scalar(ranked.body)
+        return terms.map(lambda end: np.sort(_in_rows(end, (count, length)))[np.arange(count), rows[ranked.rank]])
 
 
 def _in_rows(end: Array, shape: tuple[int, ...]) -> Array:

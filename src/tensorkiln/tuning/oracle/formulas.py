@@ -2,12 +2,22 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass
 
 from tensorkiln.dtypes import DType
-from tensorkiln.ir import scalars
+from tensorkiln.ir import scalars, sizes
 from tensorkiln.ir.functions import Function
-from tensorkiln.ir.kernels import AttentionKernel, Contraction, FusedKernel, Kernel, LoopKernel
+from tensorkiln.ir.kernels import (
+    AttentionKernel,
+    CellKernel,
+    Contraction,
+    FusedKernel,
+    Kernel,
+    LoopKernel,
+    ScanKernel,
+    SortKernel,
+)
 from tensorkiln.ir.primitives import Arithmetic
 from tensorkiln.ir.scalars import Accumulator, Apply, Dot, Literal, Reduction, Scalar, Store, Substitution, apply
 from tensorkiln.ir.sizes import Axis
@@ -35,6 +45,17 @@ class Inexact(Scalar):
         return f"{self.relative},{self.absolute}"
 
 
+@dataclass(frozen=True, eq=False)
+class Ranked(Reduction):
+    """The term that has this rank, in ascending order."""
+
+    rank: Axis
+
+    @functools.cached_property
+    def variables(self) -> frozenset[sizes.Variable]:
+        return frozenset(own for own in self.body.variables if own.variables.isdisjoint(self.axes)) | {self.rank}
+
+
 @dataclass(frozen=True)
 class StoreFormula:
     store: Store
@@ -51,6 +72,18 @@ def formulas_of(kernel: Kernel) -> dict[int, StoreFormula]:
 def _formula(kernel: Kernel, store: Store) -> StoreFormula:
     if isinstance(kernel, LoopKernel):
         return StoreFormula(store, kernel.axes + kernel.row)
+    if isinstance(kernel, ScanKernel):
+        return _formula(loops := kernel.as_loops(), loops.store)
+    if isinstance(kernel, SortKernel):
+        ranked = Ranked(kernel.term.dtype, Function.MINIMUM, (kernel.along,), kernel.term, kernel.place)
+        return StoreFormula(kernel.store_of(ranked, kernel.place), (*kernel.axes, kernel.place))
+    if isinstance(kernel, CellKernel):
+        gates = {
+            scalars.Gate(kernel.arithmetic.accumulator, at): _gate(kernel, at)
+            for at in range(sizes.high(kernel.tap.extent))
+        }
+        store = Substitution({}, replace=scalars.swapping(gates)).store(store)
+        return StoreFormula(store, (kernel.batch, kernel.m, kernel.n))
     assert isinstance(kernel, Contraction | AttentionKernel)
     total = _gemm(kernel) if isinstance(kernel, Contraction) else _attention(kernel)
     store = Substitution({}, replace=scalars.replacing(Accumulator, total)).store(store)
@@ -74,6 +107,11 @@ def _gemm(kernel: Contraction) -> Scalar:
     rounds = kernel.has_prologue and kernel.arithmetic.tf32
     operands = (_as_operand(own, kernel.arithmetic) if rounds else own for own in kernel.operands)
     return _sum_of_products(kernel.arithmetic, (kernel.tap, kernel.k), *operands)
+
+
+def _gate(kernel: CellKernel, number: int) -> Scalar:
+    operands = map(Substitution({kernel.tap: number}).scalar, kernel.operands)
+    return _sum_of_products(kernel.arithmetic, (kernel.k,), *operands)
 
 
 def _attention(kernel: AttentionKernel) -> Scalar:

@@ -383,11 +383,13 @@ class TritonPrinter(Printer):
         stored = DType.UINT8 if load.dtype is DType.BOOL else load.dtype
         return self.cast(self.emit(expression, stored, pointer, mask or pointer), load.dtype)
 
-    def run_atomically(self, function: Function, store: scalars.Store) -> None:
-        """Combine the store's value with what is there, in no fixed order."""
+    def run_atomically(self, function: Function, store: scalars.Store) -> Operand:
+        """Combine the store's value with what is there, in no fixed order. Gives what was there."""
         value = self.scalar(store.value)
         pointer, mask = self._access(store.address, value)
-        self.write(f'tl.atomic_{function.name[:3].lower()}({pointer}, {value}, {mask}, sem="relaxed")')
+        before = Operand(self.fresh_name(), value.dtype, pointer.shape, self.level)
+        self.write(f'{before} = tl.atomic_{function.name[:3].lower()}({pointer}, {value}, {mask}, sem="relaxed")')
+        return before
 
     def run(self, store: scalars.Store) -> None:
         value = self.scalar(store.value)

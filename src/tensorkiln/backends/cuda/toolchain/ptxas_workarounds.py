@@ -19,6 +19,8 @@ def repaired(ptx: str, ptxas_release: tuple[int, int]) -> str:
         ptx = _JOINING.sub(functools.partial(_joined_apart, codes), ptx)
     if ptxas_release < _FIRST_WITH_RIGHT_NARROW_STORES:
         ptx = _STORE.sub(_narrow_first, ptx)
+    if ".target sm_6" in ptx:  # Pascal's atomics are all relaxed, and may not say so.
+        ptx = ptx.replace("atom.global.gpu.relaxed.", "atom.global.")
     return _PAIRED.sub(_in_halves, ptx)
 
 
