@@ -107,6 +107,32 @@ def integer_operators(net):
     )
 
 
+def dynamically_quantised(net, data, layer, shape, count):
+    """As onnxruntime's quantize_dynamic writes that many layers of one tensor."""
+    quantised, scale, zero = net.DynamicQuantizeLinear(data, outputs=3)
+    for _ in range(count):
+        sums = layer(quantised, random_quantised(net, *shape), zero, np.int8(0))
+        scales = net.Mul(scale, net.rng.uniform(1e-4, 1e-3, shape[-1]).astype(np.float32))
+        yield net.Add(bias(net, shape[-1]), net.Mul(net.Cast(sums, to=onnx.TensorProto.FLOAT), scales))
+
+
+@pytest.mark.parametrize("is_convolution", [False, True])
+@pytest.mark.parametrize("target", ["cpu", targets.CARD])
+def test_dynamic_quantisation_takes_two_kernels(is_convolution, target):
+    net = Net()
+    x = net.input(BATCH, 16, 1, 16, sample=lambda shape: net.rng.uniform(-1, 3, shape))
+    if is_convolution:
+        (result,) = dynamically_quantised(net, x, net.ConvInteger, (8, 16, 1, 1), 1)
+    else:
+        result = net.Sub(*map(net.Flatten, dynamically_quantised(net, x, net.MatMulInteger, (16, 8), 2)))
+    engine = targets.build_on(target, model := net.model(result), shapes=net.profile)
+    assert [own["kind"] for own in engine.inspect()["kernels"]][:2] == ["reduce", "map"]
+    assert engine.inspect()["kernels"][2]["precision"] == "int8"
+    assert targets.gemm_precisions(engine) == ["int8"]
+    for inputs in net.feeds():
+        assert_matches(targets.run_guarded(engine, inputs), exact_answers(model)(inputs), 1e-6)
+
+
 def made(name):
     net = Net()
     return net, net.model(CASES[name](net))

@@ -31,6 +31,7 @@ from tensorkiln.passes.graph.commute_conv_resize import convolve_where_small
 from tensorkiln.passes.graph.concatenations import arrange_concatenations
 from tensorkiln.passes.graph.decompose import decompose
 from tensorkiln.passes.graph.horizontal_fusion import merge_sibling_matmuls
+from tensorkiln.passes.graph.integer_matmuls import dequantise_integer_matmuls
 from tensorkiln.passes.graph.narrow_groups import merge_narrow_groups
 from tensorkiln.passes.graph.precision import choose_arithmetic
 from tensorkiln.passes.graph.qdq_fusion import fuse_qdq
@@ -44,6 +45,7 @@ from tensorkiln.passes.lowering.prologues import fuse_prologues
 from tensorkiln.passes.target_info import TargetInfo
 
 GRAPH_PASSES = (
+    dequantise_integer_matmuls,
     simplify,
     choose_arithmetic,
     recognise_attention,

@@ -7,9 +7,10 @@ from tensorkiln.errors import ModelError
 from tensorkiln.frontends.onnx.geometry import Integers
 from tensorkiln.frontends.onnx.ops_linear import lower_conv
 from tensorkiln.frontends.onnx.registry import element_type, lowers
+from tensorkiln.ir.functions import Function
 from tensorkiln.ir.graph import Value
 from tensorkiln.ir.ops import arithmetic as op
-from tensorkiln.ir.ops import linear, quantising, views
+from tensorkiln.ir.ops import core, linear, quantising, reductions, views
 
 
 @lowers("QuantizeLinear")
@@ -48,6 +49,20 @@ def lower_dequantize_linear(
         raise ModelError(f"a quantised tensor can't be {data.dtype}")
     real = quantising.dequantise(data, factor, offset)
     return op.cast(real, element_type(output_dtype) if output_dtype else scale.dtype)
+
+
+@lowers("DynamicQuantizeLinear")
+def lower_dynamic_quantize_linear(data: Value) -> tuple[Value, Value, Value]:
+    """One reduction finds both ends of the range, as the maxima of the data and of their negation."""
+    core.keep_precision()
+    signs = views.reshape(core.constant([-1, 1], data.dtype), (2, *[1] * data.rank))
+    maxima = reductions.reduce(Function.MAXIMUM, op.multiply(signs, data), range(1, signs.rank))
+    ends = views.flatten(op.maximum(maxima, 0))
+    below, above = (views.select(ends, 0, end) for end in range(2))
+    span = op.add(above, below)
+    scale = op.where(op.equal(span, 0), 1, op.divide(span, DType.UINT8.highest))
+    zero = quantising.quantise(below, scale, None, DType.UINT8)
+    return quantising.quantise(data, scale, zero, DType.UINT8), scale, zero
 
 
 def _by_rows(parameter: Value) -> Value:

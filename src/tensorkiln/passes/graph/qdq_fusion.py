@@ -62,8 +62,11 @@ def quantised_gemm(value: Value, context: RewriteContext) -> Value | None:
         known = np.ones(1, np.int32) if zero.array is None else zero.array.astype(np.int32)
         offset = core.constant(axes.response(weights.quantised.astype(np.int32), known), DType.INT32)
         offset = offset if zero.array is not None else op.multiply(offset, op.cast(zero, DType.INT32))
+    # Only a constant offset can join the bias.
+    if offset is not None and (value.dtype.is_integer or zero.array is None):
+        accumulator, offset = op.subtract(accumulator, offset), None
     if value.dtype.is_integer:
-        return accumulator if offset is None else op.subtract(accumulator, offset)
+        return accumulator
     scales = op.multiply(core.constant(axes.by_map(weights.scales)), scale)
     real = dequantise(accumulator, scales)
     if offset is not None:

@@ -23,6 +23,7 @@ from tensorkiln.passes.lowering.layout import Layout, expression_cost, has_targe
 _LONGEST_EPILOGUE = 48
 _DEEPEST_PROLOGUE = 32
 _POINT_COST = 0.25
+_SCALING = frozenset({Function.ADD, Function.MULTIPLY})
 _SHIFTING = frozenset({Function.LESS, Function.ADD, Function.WHERE, Function.CHECK_INDEX})
 
 
@@ -113,7 +114,7 @@ class _Fusion:
     def store_what_would_repeat(self) -> None:
         generated = self._generated_values()
         points = self._sample_points(generated)
-        cheap = generated | points | self._positions() | computed_terms(self._layout.graph)
+        cheap = generated | points | self._positions() | self._coefficients() | computed_terms(self._layout.graph)
         # A value's frames are the distinct ways in which its elements get asked for; None stands for many.
         frames: dict[Value, set[Value | None]] = {}
         depths: dict[Value, float] = {}
@@ -162,6 +163,21 @@ class _Fusion:
         for value in self._values:
             own = [operand for operand in value.operands if operand not in generated]
             if _is_arithmetic(value) and own and found.issuperset(own):
+                found.add(value)
+        return found
+
+    def _coefficients(self) -> set[Value]:
+        """Single numbers made from stored ones, and constants scaled by those. Neither is worth a launch."""
+        found: set[Value] = set()
+        for value in self._values:
+            primitive = value.primitive
+            if all(extent == 1 for extent in value.shape):
+                is_light = isinstance(primitive, primitives.Elementwise | primitives.Reindex)
+                sources = (own for own in value.operands if own.operands and own not in self.groups)
+            else:
+                is_light = isinstance(primitive, primitives.Elementwise) and primitive.function in _SCALING
+                sources = (own for own in value.operands if own.array is None)
+            if is_light and found.issuperset(sources):
                 found.add(value)
         return found
 
