@@ -15,7 +15,8 @@ from tensorkiln.network.lowering import lower
 from tensorkiln.network.profile import input_shapes
 from tensorkiln.passes import GRAPH_PASSES
 from tensorkiln.passes.target_info import TargetInfo
-from tests.passes.test_fusion import HALF, calls_of
+from tests.passes.test_fusion import HALF, calls_of, kinds
+from tests.suite.transformers import rotated
 from tests.support import targets
 from tests.support.graph_interpreter import evaluate_graph
 from tests.support.onnx_models import Net, assert_matches, reference
@@ -249,3 +250,48 @@ def test_heads_of_512():
     net = Net()
     q, k, v = net.input(70, 512), net.input(512, 100), net.input(100, 512)
     assert checked_on_cpu(net, net.MatMul(net.Softmax(net.Div(net.MatMul(q, k), 22.0)), v))[-1].kind == "attention"
+
+
+def normalised_heads(net, tokens):
+    x = net.Reshape(net.input(2, tokens, 48), [0, 0, 3, 16])
+    return net.RMSNormalization(x, net.weights(16))
+
+
+def interleaved(net, x):
+    real, imaginary = net.Split(net.Reshape(x, [0, 0, 0, 8, 2]), axis=-1, num_outputs=2, outputs=2)
+    turned = net.Reshape(net.Concat(net.Neg(imaginary), real, axis=-1), [0, 0, 0, 16])
+    return net.Add(net.Mul(x, net.weights(16)), net.Mul(turned, net.weights(16)))
+
+
+def rotary_operator(net, x):
+    tables = net.weights(30, 4), net.weights(30, 4), net.integers(0, 30, 2, 5)
+    return net.RotaryEmbedding(net.Transpose(x, perm=[0, 2, 1, 3]), *tables, rotary_embedding_dim=8, interleaved=1)
+
+
+ROTATIONS = {
+    "halves": lambda net: rotated(net, net.Transpose(normalised_heads(net, (2, 5, 9)), perm=[0, 2, 1, 3])),
+    "pairs": lambda net: interleaved(net, normalised_heads(net, 5)),
+    "operator": lambda net: rotary_operator(net, normalised_heads(net, 5)),
+    "two streams": lambda net: interleaved(
+        net, net.Concat(normalised_heads(net, 3), normalised_heads(net, (2, 5, 9)), axis=1)
+    ),
+}
+
+
+@pytest.mark.parametrize("name", ROTATIONS)
+def test_a_rotary_embedding_joins_the_norm_before_it(name):
+    net = Net(opset=23)
+    assert kinds(checked_on_cpu(net, ROTATIONS[name](net))) == ["reduce"]
+
+
+def test_a_shuffle_across_rows_does_not_join_a_norm():
+    net = Net(opset=23)
+    x = normalised_heads(net, 4)
+    swapped = net.Concat(*net.Split(x, axis=1, num_outputs=2, outputs=2)[::-1], axis=1)
+    assert kinds(checked_on_cpu(net, net.Add(x, swapped))) == ["reduce", "map"]
+
+
+def test_norms_whose_results_have_other_users_stay_apart():
+    net = Net(opset=23)
+    parts = [normalised_heads(net, tokens) for tokens in (3, 5)]
+    assert kinds(calls_of(net, net.Concat(*parts, axis=1), net.Neg(parts[0]))).count("reduce") == 2

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import collections
 import dataclasses
+import functools
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from tensorkiln.ir import primitives, sizes
-from tensorkiln.ir.graph import Graph, Value
+from tensorkiln.ir.graph import Graph, Value, ordered
 from tensorkiln.ir.ops import core, views
 from tensorkiln.passes.graph.rewriting import RewriteContext, rewrite
 from tensorkiln.passes.target_info import TargetInfo
@@ -17,7 +19,9 @@ _LONGEST_TRACED_EPILOGUE = 24
 
 
 def arrange_concatenations(graph: Graph, target_info: TargetInfo) -> Graph:
-    return rewrite(rewrite(graph, (join_slices, work_on_parts), target_info), (_Runs().reuse,), target_info)
+    return rewrite(
+        rewrite(graph, (normalise_together, join_slices, work_on_parts), target_info), (_Runs().reuse,), target_info
+    )
 
 
 def join_slices(value: Value, _: RewriteContext) -> Value | None:
@@ -70,6 +74,55 @@ def work_on_parts(value: Value, context: RewriteContext) -> Value | None:
 
     starts = itertools.accumulate((part.shape[axis] for part in concat.operands), initial=0)
     return concat.with_operands(list(map(worked, concat.operands, starts)))
+
+
+def normalise_together(value: Value, context: RewriteContext) -> Value | None:
+    """Two parts that are normalised alike are joined first, as a diffusion transformer's text and image queries are.
+
+    Then one kernel does both norms and what follows them, such as a rotary embedding. Exact.
+    """
+    if not isinstance(concat := value.primitive, primitives.Concat) or len(value.operands) != 2:
+        return None
+    axis, work = concat.axis, {own for part in value.operands for own in _private_row_work(part, context)}
+    if axis == value.rank - 1 or any(part.shape[axis] == 1 for part in value.operands):
+        return None
+
+    def form(part: Value) -> object:
+        return part.primitive, [(own.dtype, views.replaced(own.shape, axis, 1)) for own in (part, *part.operands)]
+
+    @functools.cache
+    def joined(one: Value, other: Value) -> Value:
+        shape = views.replaced(one.shape, axis, value.shape[axis])
+        if not work.issuperset((one, other)) or form(one) != form(other):
+            return Value(concat, (one, other), one.dtype, shape, value.layers)
+        operands = []
+        for left, right in zip(one.operands, other.operands, strict=True):
+            if 1 not in (left.shape[axis], right.shape[axis]):
+                operands.append(joined(left, right))
+            elif left is right:
+                operands.append(left)
+            else:
+                operands.append(joined(views.expand(left, one.shape), views.expand(right, other.shape)))
+        return Value(one.primitive, tuple(operands), one.dtype, shape, one.layers + other.layers)
+
+    result = joined(*value.operands)
+    made = ordered([result], stop=lambda own: own.serial < value.serial)
+    return result if any(isinstance(own.primitive, primitives.Reduce) for own in made) else None
+
+
+def _private_row_work(part: Value, context: RewriteContext) -> set[Value]:
+    """The elementwise work and reductions along rows that make it, as far back as nothing else uses them."""
+    uses, pending, work = collections.Counter([part]), [part], set[Value]()
+    while pending and len(work) < _LONGEST_TRACED_EPILOGUE:
+        step = (value := pending.pop()).primitive
+        is_along_rows = isinstance(step, primitives.Reduce) and step.axes == (value.rank - 1,)
+        is_row_work = value.dtype.is_float and (is_along_rows or isinstance(step, primitives.Elementwise))
+        if is_row_work and uses[value] >= context.uses(value):
+            operands = () if value in work else dict.fromkeys(value.operands)
+            uses.update(list(operands))
+            pending += operands
+            work.add(value)
+    return work
 
 
 def _is_constant(value: Value) -> bool:

@@ -68,7 +68,7 @@ def _spreading(values: list[Value]) -> set[Value]:
 
 
 def _is_shared(value: Value, scores: Value, users: dict[Value, list[Value]]) -> bool:
-    return _count(value) < _count(scores) or len(users[value]) > 1
+    return value.array is not None or _count(value) < _count(scores) or len(users[value]) > 1
 
 
 def _is_gathered(value: Value) -> bool:

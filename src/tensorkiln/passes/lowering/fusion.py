@@ -18,6 +18,7 @@ from tensorkiln.ir.graph import Value
 from tensorkiln.passes.graph.attention import score_values
 from tensorkiln.passes.lowering.biases import computed_terms
 from tensorkiln.passes.lowering.layout import Layout, expression_cost, has_target
+from tensorkiln.passes.lowering.shuffles import through_shuffles
 
 # Bounds on the length of one kernel's expression, which keep code and compile time small.
 _LONGEST_EPILOGUE = 48
@@ -38,6 +39,8 @@ class Group:
     """The invertible views on the way from the leader to the root."""
     source: Value | None = None
     """With a prologue, the stored value that the anchor loads, and computes its data from."""
+    row: int | None = None
+    """Where elements move within a reduction's rows, the dimension of the root that those lie along."""
 
 
 def fuse(layout: Layout) -> list[Group]:
@@ -72,7 +75,12 @@ class _Fusion:
             if leader not in self._roots:
                 members = self._epilogue(leader)
                 views = tuple(member for member in members if isinstance(member.primitive, primitives.Reindex))
-                self.groups[members[-1]] = Group(members[-1], leader, views)
+                group = Group(members[-1], leader, views)
+                if isinstance(leader.primitive, primitives.Reduce) and (
+                    longer := through_shuffles(members, self.users, self._places, self._layout.stored, self._roots)
+                ):
+                    members, group = longer[0], Group(longer[0][-1], leader, row=longer[1])
+                self.groups[group.root] = group
                 self._roots.update(dict.fromkeys(members, members[-1]))
 
     def _epilogue(self, leader: Value) -> list[Value]:

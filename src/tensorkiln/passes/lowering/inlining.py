@@ -175,7 +175,9 @@ class Inliner:
     def _reduction(self, source: Value, reduce: primitives.Reduce, index: Shape, conditions: Shape) -> Scalar:
         running = axes_of(source.shape, "r")
         inner = tuple(running[axis] if axis in reduce.axes else position for axis, position in enumerate(index))
-        body = self.element(source, inner, conditions)
+        # What only some places along a row meet must not make the row's reduction differ from place to place.
+        outer = frozenset().union(*map(sizes.variables, index))
+        body = self.element(source, inner, tuple(own for own in conditions if sizes.variables(own) <= outer))
         # Reductions that share axes must agree on their order, for tactics to join them.
         order = self._reduction_orders.setdefault(source.shape, self._order_of[source])
         axes = [running[axis] for axis in order if axis in reduce.axes]

@@ -95,7 +95,9 @@ def _loops(group: Group, inliner: Inliner, placement: Placement, layout: Layout)
     store = _store(group, index, inliner)
     order = placement.order
     reduced: tuple[int, ...] = ()
-    if group.leader is not None and isinstance(group.leader.primitive, primitives.Reduce):
+    if group.row is not None:
+        reduced = (group.row,)
+    elif group.leader is not None and isinstance(group.leader.primitive, primitives.Reduce):
         order, reduced = layout.orders[group.leader], group.leader.primitive.axes
     axes = [(place, axis) for place in order if isinstance(axis := index[place], Axis)]
     outer = tuple(axis for place, axis in axes if place not in reduced)

@@ -14,7 +14,7 @@ from tensorkiln.ir.sizes import Axis, Shape
 from tensorkiln.passes.graph.positions import is_coordinate
 from tensorkiln.passes.graph.precision import overflows_float16
 from tensorkiln.passes.lowering import orders
-from tensorkiln.passes.lowering.biases import stored_terms
+from tensorkiln.passes.lowering.biases import computed_terms, stored_terms
 from tensorkiln.passes.lowering.orders import Order
 from tensorkiln.passes.target_info import TargetInfo
 
@@ -97,7 +97,7 @@ class _Planner:
         self._coordinates: set[Value] = set()
         self._copies: dict[tuple[Value, Order, DType], Value] = {}
         self._for_anchors = _read_by_anchors_alone(layout.graph)
-        self._biases = stored_terms(layout.graph)
+        self._masks, self._biases = computed_terms(layout.graph), stored_terms(layout.graph)
 
     def visit(self, value: Value, original: Value) -> Value:
         if isinstance(value.primitive, primitives.Anchor | primitives.Scores):
@@ -109,9 +109,25 @@ class _Planner:
             self.layout.stored.add(value)
         elif isinstance(value.primitive, primitives.Reindex) and len(value.primitive.lookups) > 1:
             value = self._with_channels_last(value, value.primitive)
+        elif isinstance(value.primitive, primitives.Elementwise):
+            pairs = zip(value.operands, original.operands, strict=True)
+            value = value.with_operands([own if old in self._masks else self._table(own, value) for own, old in pairs])
         if original in self._for_anchors:
             self._for_anchors.add(value)
         return self._bias(self._note(value), self._biases[original]) if original in self._biases else self._note(value)
+
+    def _table(self, operand: Value, user: Value) -> Value:
+        """A computed matrix that is broadcast, such as rotary angles, is stored whole and in its user's order."""
+        layout, base = self.layout, trace_views(operand, operand.axes).base
+        order = orders.natural_order(user, layout.orders)
+        own, wanted = orders.significant(layout.orders[operand], operand.shape), orders.significant(order, user.shape)
+        is_repeated = sizes.typical(sizes.product(user.shape)) > sizes.typical(sizes.product(operand.shape))
+        if not is_repeated or len(own) < 2 or wanted[-1] not in own or base in layout.stored:
+            return operand
+        is_turned = isinstance(base.primitive, primitives.Elementwise) and own[-1] != wanted[-1]
+        if is_turned or isinstance(base.primitive, primitives.Concat):
+            return self._copy(operand, order, layout.types[operand], operand)
+        return operand
 
     def _bias(self, value: Value, dtype: DType) -> Value:
         if value.array is not None:

@@ -43,6 +43,9 @@ def natural_order(value: Value, orders: Mapping[Value, Order]) -> Order:
             return _order_through(value, reindex, orders[value.operands[0]])
         case primitives.Reduce() | primitives.Scan():
             return orders[value.operands[0]]
+        case primitives.Concat(axis) if axis == value.rank - 1 and value.shape[axis] == len(value.operands):
+            # Stacking along a new last dimension interleaves the parts.
+            return (*(own for own in _prevailing_order(value, value.operands, orders) if own != axis), axis)
         case primitives.Elementwise() | primitives.Concat() | primitives.Copy():
             return _prevailing_order(value, value.operands, orders)
     return row_major(value.rank)
