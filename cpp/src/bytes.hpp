@@ -12,6 +12,7 @@
 namespace tk {
 
 constexpr size_t buffer_alignment = 256;
+constexpr size_t pointer_alignment = 64;
 
 class Bytes {
 public:

@@ -74,10 +74,11 @@ void validate_memory(const Program& program, const Members& members) {
         require(region.space != Space::input && region.space != Space::output, no_ports);
         size_t limit = region.space == Space::arena ? program.arena_bytes : state_bytes;
         if (region.space == Space::weights) limit = members.at("weights.bin").size();
+        const size_t alignment = region.space == Space::arena ? pointer_alignment : buffer_alignment;
         const bool is_word = region.space == Space::errors;
         if (is_word) limit = error_word_bytes * program.errors.size();
         require(region.offset + std::max<size_t>(region.bytes, is_word ? 1 : 0) <= limit &&
-                    region.offset % (is_word ? error_word_bytes : buffer_alignment) == 0,
+                    region.offset % (is_word ? error_word_bytes : alignment) == 0,
                 "a buffer is outside its memory");
     }
     for (const Entry& entry : program.entries) {

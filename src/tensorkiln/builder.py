@@ -31,6 +31,7 @@ from tensorkiln.network.profile import input_shapes
 from tensorkiln.network.stacking import with_cross_profile_proof
 from tensorkiln.overwrites import check_outputs
 from tensorkiln.passes import compile_graph
+from tensorkiln.passes.lowering.rebasing import rebased
 from tensorkiln.passes.target_info import TargetInfo
 from tensorkiln.plan.multi_target import joined
 from tensorkiln.plan.schema import FORMAT_VERSION, Bundle, Plan
@@ -249,7 +250,7 @@ def _fuse(
             with _naming(backend, backends):
                 target_info, notes = _traits(backend, config, layer_types)
                 resolved = resolver.resolve(target_info, runner(backend))
-                routines = [compile_graph(graph, resolved.target_info) for graph in resolved.graphs]
+                routines = [rebased(compile_graph(graph, resolved.target_info)) for graph in resolved.graphs]
                 routines = list(map(in_concurrent_groups, routines)) if backend.has_pdl else routines
                 calls = [call for routine in routines for call in routine.calls]
                 notes += [*resolved.notes, *unmet_quantising(graphs[0], calls)]

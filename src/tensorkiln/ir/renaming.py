@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 from tensorkiln.ir import sizes
@@ -12,8 +12,13 @@ from tensorkiln.ir.scalars import Lookup
 T = TypeVar("T")
 
 
-def renamed(whole: T, symbols: Mapping[sizes.Symbol, sizes.Symbol]) -> T:
-    """It goes through dataclasses and tuples. A new symbol needs the range of the old, as proofs rest on that."""
+def renamed(
+    whole: T, symbols: Mapping[sizes.Symbol, sizes.Symbol], change: Callable[[object], object] = lambda part: part
+) -> T:
+    """It goes through dataclasses and tuples. A new symbol needs the range of the old, as proofs rest on that.
+
+    `change` may then replace each dataclass.
+    """
     done: dict[int, Any] = {}
 
     def leaf(atom: sizes.Atom) -> sizes.Size:
@@ -33,7 +38,7 @@ def renamed(whole: T, symbols: Mapping[sizes.Symbol, sizes.Symbol]) -> T:
             return item
         if id(item) not in done:
             fields = (field.name for field in dataclasses.fields(item) if field.init)
-            done[id(item)] = dataclasses.replace(item, **{name: visit(getattr(item, name)) for name in fields})
+            done[id(item)] = change(dataclasses.replace(item, **{name: visit(getattr(item, name)) for name in fields}))
         return done[id(item)]
 
     result: T = visit(whole)

@@ -59,6 +59,8 @@ class Call:
     """Whether made-up data at the typical sizes give it one right result."""
     members: tuple[Call, ...] = ()
     """Those that a fused kernel was made of, for reports."""
+    starts: tuple[int, ...] = ()
+    """For each slot, the element of its buffer that the kernel's offsets count from, unless all count from 0."""
 
     @property
     def written(self) -> Buffer:

@@ -196,8 +196,10 @@ class _ProgramLinker:
         for buffer, block in self._blocks.items():
             yield schema.ArenaNote(self._regions[buffer].offset, block.bytes, kernels[block.first], kernels[block.last])
 
-    def _region(self, buffer: Buffer) -> int:
-        return self._numbers[self._regions[buffer]]
+    def _region(self, buffer: Buffer, skipped_bytes: int = 0) -> int:
+        whole = self._regions[buffer]
+        region = Region(whole.space, whole.offset + skipped_bytes, whole.bytes - skipped_bytes)
+        return self._numbers.setdefault(region, len(self._numbers))
 
     def _step(self, step: _Launch | steps.Step) -> schema.Step:
         refer, refer_to_all = self._table.refer, self._table.refer_to_all
@@ -239,7 +241,11 @@ class _ProgramLinker:
         if isinstance(item, SizeArgument):
             size = int(launch.backwards) if item == BACKWARDS else item.size
             return Argument("int64" if item.wide else "int32", self._table.refer(size))
-        return Argument("null") if item is None else Argument("buffer", self._region(launch.slots[item]))
+        if item is None:
+            return Argument("null")
+        call = self._calls[launch.kernel]
+        skipped_bytes = call.starts[item] * call.kernel.slots[item].dtype.itemsize if item < len(call.starts) else 0
+        return Argument("buffer", self._region(launch.slots[item], skipped_bytes))
 
     def _input_checks(self) -> Iterator[schema.Check]:
         first_seen: dict[sizes.Size, str] = {}

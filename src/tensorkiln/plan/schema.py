@@ -11,6 +11,8 @@ from tensorkiln.dtypes import Array, DType
 
 FORMAT_VERSION = 2
 BUFFER_ALIGNMENT = 256
+POINTER_ALIGNMENT = 64
+"""Of a region of the arena, which may be the rest of a buffer."""
 STATE_BYTES = 16
 ERROR_WORD_BYTES = 16
 """An error word is a uint32, aligned as kernels need."""

@@ -10,6 +10,7 @@ from collections.abc import Iterable, Sized
 from tensorkiln.plan.schema import (
     BUFFER_ALIGNMENT,
     ERROR_WORD_BYTES,
+    POINTER_ALIGNMENT,
     STATE_BYTES,
     Assign,
     Bundle,
@@ -101,7 +102,7 @@ def _validate_memory(program: Program, bundle: Bundle) -> None:
     for region in program.regions[len(ports) :]:
         inside = 0 <= region.offset <= region.offset + region.bytes <= limits.get(region.space, -1)
         inside &= region.space != "errors" or region.bytes > 0
-        alignment = ERROR_WORD_BYTES if region.space == "errors" else BUFFER_ALIGNMENT
+        alignment = {"errors": ERROR_WORD_BYTES, "arena": POINTER_ALIGNMENT}.get(region.space, BUFFER_ALIGNMENT)
         _require(inside and region.offset % alignment == 0, f"a buffer is outside the {region.space}")
     for entry in program.entries:
         _require(entry.module in bundle.modules, "a kernel's code is missing")

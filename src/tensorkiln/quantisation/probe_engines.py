@@ -11,6 +11,7 @@ from tensorkiln.dtypes import DType
 from tensorkiln.errors import BuildError, InputError
 from tensorkiln.ir.graph import ModelGraph
 from tensorkiln.passes import compile_graph
+from tensorkiln.passes.lowering.rebasing import rebased
 from tensorkiln.passes.target_info import TargetInfo
 from tensorkiln.plan.schema import FORMAT_VERSION, Bundle, Plan
 from tensorkiln.quantisation.data.batches import Batch, Tensors
@@ -45,7 +46,7 @@ class ProbeRunner:
         if wanted is not None:
             types = {name: getattr(wanted, name) for name in ("float_type", "half_types", "layer_types")}
             target_info = dataclasses.replace(target_info, **types)
-        routine = compile_graph(graph, target_info)
+        routine = rebased(compile_graph(graph, target_info))
         policy = Policy() if wanted else self.policy.for_calibration(profile)
         made = policy.make_programs(tuner, [graph], [routine])
         plan = Plan(FORMAT_VERSION, "", "calibration", "", (), made.programs)

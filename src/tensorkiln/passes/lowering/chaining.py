@@ -13,6 +13,7 @@ from tensorkiln.ir.kernels import Chain, Contraction, FusedKernel, Kernel, LoopK
 from tensorkiln.ir.scalars import Load, Scalar, Store
 from tensorkiln.ir.steps import Buffer, Call, Routine, Step, buffers_of
 from tensorkiln.passes.lowering.pools import max_pool_of
+from tensorkiln.passes.lowering.rebasing import with_whole_offsets
 
 CHAIN = "chain"
 """The kind of call that this makes."""
@@ -64,11 +65,11 @@ def _overtakes(one: FusionCandidate, other: FusionCandidate) -> bool:
 
 class _Finder:
     def __init__(self, routine: Routine) -> None:
-        self._steps = routine.steps
+        self._steps = list(map(with_whole_offsets, routine.steps))
         self._ports = {*routine.inputs.values(), *routine.outputs.values()}
         self._users: dict[Buffer, set[int]] = collections.defaultdict(set)
         self.gemms: dict[int, tuple[Call, Contraction]] = {}
-        for place, step in enumerate(routine.steps):
+        for place, step in enumerate(self._steps):
             for buffer in buffers_of(step):
                 self._users[buffer].add(place)
             if isinstance(step, Call) and isinstance(step.kernel, Contraction) and _can_chain(step, step.kernel):
