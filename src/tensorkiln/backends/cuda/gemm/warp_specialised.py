@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import itertools
 import math
+import operator
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -13,7 +15,7 @@ from tensorkiln.backends.base import Implementation, Packing
 from tensorkiln.backends.cuda.arch import Arch
 from tensorkiln.backends.cuda.printers.gluon_printer import WARPGROUP_THREADS, GluonPrinter
 from tensorkiln.backends.cuda.tile import cost, epilogue, mma, operands, pipeline, scheduler, tma, wgmma
-from tensorkiln.backends.cuda.tile.conv_geometry import window_of
+from tensorkiln.backends.cuda.tile.conv_geometry import Tap, window_of
 from tensorkiln.backends.cuda.tile.pipeline import OrderedBarrier, Pipeline
 from tensorkiln.backends.cuda.tile.tma_conv import ConvLoader, TapGroup, best_loaders
 from tensorkiln.backends.printer import Operand
@@ -86,6 +88,11 @@ class WarpSpecialisedGemm(cost.TileTactic[Contraction]):
         return math.prod(self._columns)
 
     @property
+    def _phases(self) -> int:
+        """Batches that skip different taps are unequal work, so a CTA takes them all in turn. Otherwise this is 1."""
+        return self._columns[0] if self.kernel.unmasked_share < 1 else 1
+
+    @property
     def _k_tiles(self) -> int:
         return ceil_divide(sizes.high(self.kernel.k.extent), self.loader.block_k)
 
@@ -101,10 +108,11 @@ class WarpSpecialisedGemm(cost.TileTactic[Contraction]):
     def _tiles(self) -> scheduler.Persistent:
         """Rasterised in bands of columns whose weights fit in L2."""
         most = max(_L2_BAND_BYTES // (self._steps * self.block_n * self._row_bytes), _NARROWEST_BAND)
-        width = max(count for count in range(1, most + 1) if self._n_tiles % count == 0)
-        width = self._n_tiles if self.keeps_weights or width < _NARROWEST_BAND / 2 else width
-        ctas = self.arch.sms - (self.arch.sms % self._n_tiles if self.keeps_weights else 0)
-        return scheduler.Persistent((self._n_tiles // width, self.loader.tile_count, width), ctas)
+        n_tiles = self._n_tiles // self._phases
+        width = max(count for count in range(1, most + 1) if n_tiles % count == 0)
+        width = n_tiles if self.keeps_weights or width < _NARROWEST_BAND / 2 else width
+        ctas = self.arch.sms - (self.arch.sms % n_tiles if self.keeps_weights else 0)
+        return scheduler.Persistent((n_tiles // width, self.loader.tile_count, width), ctas)
 
     @functools.cached_property
     def _pipelines(self) -> tuple[Pipeline, Pipeline]:
@@ -135,18 +143,20 @@ class WarpSpecialisedGemm(cost.TileTactic[Contraction]):
         """Kept weights must be used again, and leave no more than a tenth of the SMs idle."""
         if self.keeps_weights and not 0.9 * self.arch.sms < self._tiles.ctas < sizes.typical(self._tiles.tiles):
             return False
+        if self._phases > 1 and (self.keeps_weights or 0 in map(self._tap_count, range(self._phases))):
+            return False
         return all(own.stages >= _FEWEST_STAGES for own in self._released)
 
     def estimate_us(self) -> float:
         """A row costs L2 the same however short it is, and less if other CTAs read it at the same time."""
         kernel, loader, area = self.kernel, self.loader, self.loader.block_m * self.block_n
         share = max(sizes.typical(self._tiles.tiles), 1) / self._tiles.ctas
-        turns = max(sizes.typical(self._tiles.turns), 1)
-        data_rows = self._k_tiles * sum(map(loader.copied_rows, loader.groups))
-        weight_rows = self._steps * self.block_n / (turns if self.keeps_weights else 1)
+        turns, k_tiles = max(sizes.typical(self._tiles.turns), 1) * self._phases, self._k_tiles * kernel.unmasked_share
+        data_rows, steps = k_tiles * sum(map(loader.copied_rows, loader.groups)), k_tiles * len(loader.window.taps)
+        weight_rows = steps * self.block_n / (turns if self.keeps_weights else 1)
         # Narrow tiles wait for shared memory, which moves 128 bytes a cycle.
-        shared_bytes = (self._steps * (loader.block_m + area / wgmma.M) + data_rows) * self._row_bytes
-        mainloop = 0.87 * max(self.mma_cycles(self._steps * area * loader.block_k), shared_bytes / 128)
+        shared_bytes = (steps * (loader.block_m + area / wgmma.M) + data_rows) * self._row_bytes
+        mainloop = 0.87 * max(self.mma_cycles(steps * area * loader.block_k), shared_bytes / 128)
         loaded_bytes = sum(load.dtype.itemsize for load in epilogue.tile_loads(kernel))
         moved_bytes = loaded_bytes + sum(store.value.dtype.itemsize for store in kernel.stores)
         work = 2.7 * sum(isinstance(node, Apply) for node in kernel.nodes) + 2.4 * moved_bytes
@@ -155,9 +165,9 @@ class WarpSpecialisedGemm(cost.TileTactic[Contraction]):
         wanted_registers = loaded_bytes * self._accumulators * self.block_n / 8
         late_share = max(1 - self._spare_registers / wanted_registers, 0) if loaded_bytes else 0
         return self.roofline_us(
-            turns * (mainloop + 30 * self._steps) + (turns - 1) * exposed + 1.4 * ending,
+            turns * (mainloop + 30 * steps) + (turns - 1) * exposed + 1.4 * ending,
             turns * min(share, 1) * (data_rows * (2.6 + 1.2 / self._columns[1]) + weight_rows * 2.1),
-            turns * self._k_tiles * len(loader.groups) * 1250 / (self._pipelines[0].stages - 1),
+            turns * k_tiles * len(loader.groups) * 1250 / (self._pipelines[0].stages - 1),
             turns * ending,
             setup=2400 + 1100 * loader.descriptor_count,
             memory_factor=1 + 0.16 * late_share,
@@ -177,10 +187,10 @@ class WarpSpecialisedGemm(cost.TileTactic[Contraction]):
         printer.wait_for_inputs()
         with printer.consumers(self.warpgroups * self.consumers) as number:
             self._consume(printer, *sizes.split_index(number, (self.consumers, self.warpgroups)))
-        with printer.producer("data"), tiles.loop(printer) as (turn, (band, m_tile, across)):
-            self._load_data(printer, turn, self._column(band, across)[0], m_tile)
-        with printer.producer("weights"), tiles.loop(printer, once=self.keeps_weights) as (turn, (band, _, across)):
-            self._load_weights(printer, turn, band * tiles.counts[2] + across)
+        with printer.producer("data"), self._turns(printer) as (turn, batch, m_tile, _):
+            self._load_data(printer, turn, batch, m_tile)
+        with printer.producer("weights"), self._turns(printer, once=self.keeps_weights) as (turn, batch, _, across):
+            self._load_weights(printer, turn, batch, sizes.flatten_index((batch, across), self._columns))
         return printer.finish(tiles.grid, packings={kernel.right.buffer: self._packing})
 
     @functools.cached_property
@@ -197,73 +207,95 @@ class WarpSpecialisedGemm(cost.TileTactic[Contraction]):
         batches, across = self._columns
         return dataclasses.replace(packing, padded=(batches, across * self.block_n, *packing.padded[2:]))
 
-    def _column(self, band: Size, across: Size) -> Shape:
-        """A tile's batch, and its place across that."""
-        return sizes.split_index(band * self._tiles.counts[2] + across, self._columns)
+    @contextlib.contextmanager
+    def _turns(self, printer: GluonPrinter, first: Size = 0, stride: int = 1, once: bool = False) -> Iterator[Shape]:
+        """A loop over a CTA's tiles. Gives the turn, the batch, and the tile's place down and across that."""
+        with self._tiles.loop(printer, first, stride, once=once, repeats=self._phases) as (turn, (band, down, across)):
+            column = band * self._tiles.counts[2] + across
+            batch, across = (
+                (turn % self._phases, column) if self._phases > 1 else sizes.split_index(column, self._columns)
+            )
+            yield turn, batch, down, across
+
+    def _tap_count(self, batch: Size) -> Size:
+        return sizes.total(self.kernel.has_tap(batch, tap.number) for tap in self.loader.window.taps)
+
+    def _stages_before(self, turn: Size, most: int) -> Size:
+        """How many a CTA has gone through, if a tile with all its taps takes `most`."""
+        if self._phases == 1:
+            return turn * most
+        counts = map(self._tap_count, range(self._phases))
+        rounds = (sizes.ceil_divide(turn - phase, self._phases) for phase in range(self._phases))
+        return self._k_tiles * sizes.total(map(operator.mul, counts, rounds))
+
+    def _stages(
+        self, printer: GluonPrinter, turn: Size, batch: Size, taps: Sequence[Tap]
+    ) -> Iterator[tuple[int, Size, Size]]:
+        """A producer's loop over k and the batch's taps. Gives the tap's place, k's tile and the stage's position."""
+        present = [self.kernel.has_tap(batch, tap.number) if self._phases > 1 else 1 for tap in taps]
+        with printer.loop(self._k_tiles) as k_tile:
+            start = self._stages_before(turn, self._k_tiles * len(taps)) + k_tile * sizes.total(present)
+            for number, is_present in enumerate(present):
+                with printer.loop(is_present):
+                    yield number, k_tile, start + sizes.total(present[:number])
 
     def _load_data(self, printer: GluonPrinter, turn: Size, batch: Size, m_tile: Size) -> None:
         loader, ring = self.loader, self._pipelines[0]
-        with printer.loop(self._k_tiles) as k_tile:
-            for number, group in enumerate(loader.groups):
-                position = (turn * self._k_tiles + k_tile) * len(loader.groups) + number
-                barrier = ring.producer_acquire(printer, position, loader.copied_rows(group) * self._row_bytes)
-                loader.load(printer, group, batch, m_tile, k_tile, position % ring.stages, barrier)
+        for number, k_tile, position in self._stages(printer, turn, batch, [group[0] for group in loader.groups]):
+            barrier = ring.producer_acquire(
+                printer, position, loader.copied_rows(loader.groups[number]) * self._row_bytes
+            )
+            loader.load(printer, loader.groups[number], batch, m_tile, k_tile, position % ring.stages, barrier)
 
-    def _load_weights(self, printer: GluonPrinter, turn: Size, n_tile: Size) -> None:
+    def _load_weights(self, printer: GluonPrinter, turn: Size, batch: Size, n_tile: Size) -> None:
         right, ring, block_k = self.kernel.right, self._pipelines[1], self.loader.block_k
         taps = [tap for group in self.loader.groups for tap in group.values()]
         vector, all_k = wgmma.vector_width(self.kernel, self.block_n), self._steps * block_k
-        with printer.loop(self._k_tiles) as k_tile:
-            for number, tap in enumerate(taps):
-                position = (turn * self._k_tiles + k_tile) * len(taps) + number
-                step = tap.number * self._k_tiles + k_tile
-                if self._packing.split == self._packing.padded:
-                    box = [self.block_n // (wgmma.QUAD * vector), vector // 2, wgmma.QUAD, 2, block_k]
-                    corner = [n_tile * box[0], 0, 0, 0, step * block_k]
-                    extents = (self._n_tiles * box[0], *box[1:-1], all_k)
-                    strides = tuple(columns * all_k for columns in (wgmma.QUAD * vector, 2, vector, 1))
-                    weights = tma.TmaTensor(Load(right.dtype, right.buffer, 0), extents, strides)
-                else:
-                    box, corner = [self.block_n, block_k], [(n_tile * self._steps + step) * self.block_n, 0]
-                    weights = tma.packed_tiles(right, self._packing.length // block_k, block_k)
-                barrier = ring.producer_acquire(printer, position, self.block_n * self._row_bytes)
-                weights.load(printer, corner, box, "weights", position % ring.stages * self.block_n, barrier)
+        for number, k_tile, position in self._stages(printer, turn, batch, taps):
+            step = taps[number].number * self._k_tiles + k_tile
+            if self._packing.split == self._packing.padded:
+                box = [self.block_n // (wgmma.QUAD * vector), vector // 2, wgmma.QUAD, 2, block_k]
+                corner = [n_tile * box[0], 0, 0, 0, step * block_k]
+                extents = (self._n_tiles * box[0], *box[1:-1], all_k)
+                strides = tuple(columns * all_k for columns in (wgmma.QUAD * vector, 2, vector, 1))
+                weights = tma.TmaTensor(Load(right.dtype, right.buffer, 0), extents, strides)
+            else:
+                box, corner = [self.block_n, block_k], [(n_tile * self._steps + step) * self.block_n, 0]
+                weights = tma.packed_tiles(right, self._packing.length // block_k, block_k)
+            barrier = ring.producer_acquire(printer, position, self.block_n * self._row_bytes)
+            weights.load(printer, corner, box, "weights", position % ring.stages * self.block_n, barrier)
 
     def _consume(self, printer: GluonPrinter, consumer: Size, warpgroup: Size) -> None:
         kernel, order = self.kernel, OrderedBarrier(self.consumers)
         wgmma.use_vector_layout(printer, wgmma.vector_width(kernel, self.block_n))
         parts = [warpgroup * self._accumulators + own for own in range(self._accumulators)]
-        with self._tiles.loop(printer, consumer, self.consumers) as (turn, (band, m_tile, across)):
-            down, (batch, n_tile) = printer.lanes(wgmma.M, down=True), self._column(band, across)
+        with self._turns(printer, consumer, self.consumers) as (turn, batch, m_tile, across):
+            down, first_n, fixed = printer.lanes(wgmma.M, down=True), across * self.block_n, {kernel.batch: batch}
             rows = [self.loader.row(m_tile, part, down) for part in parts]
             stores = epilogue.VectorEpilogue(
-                printer,
-                kernel,
-                down,
-                rows,
-                n_tile * self.block_n,
-                self.block_n,
-                self._spare_registers,
-                {kernel.batch: batch},
+                printer, kernel, down, rows, first_n, self.block_n, self._spare_registers, fixed
             )
             totals = [wgmma.accumulator(printer, kernel.arithmetic, self.block_n) for _ in parts]
             order.wait(printer, turn, consumer)
-            self._mainloop(printer, turn, parts, totals)
+            self._mainloop(printer, turn, batch, parts, totals)
             order.arrive(printer, consumer)
             wgmma.wait(printer, totals)
             for own, count in self._released.items():
-                own.consumer_release(printer, (turn + 1) * count - 1)
+                own.consumer_release(printer, self._stages_before(turn + 1, count) - 1)
             stores.finish(totals)
 
-    def _mainloop(self, printer: GluonPrinter, turn: Size, parts: Sequence[Size], totals: Sequence[Operand]) -> None:
+    def _mainloop(
+        self, printer: GluonPrinter, turn: Size, batch: Size, parts: Sequence[Size], totals: Sequence[Operand]
+    ) -> None:
         """One tap's wgmmas are issued before the stages of the tap before are released."""
         loader, (data, weights), pattern = self.loader, self._pipelines, _repeating(self.loader.groups)
         laps, taps = self._k_tiles * len(loader.groups) // len(pattern), sum(map(len, pattern))
         b_shape = self.block_n, loader.block_k
-        with printer.loop(laps) as lap:
-            step, is_in_flight = (lap if self.keeps_weights else turn * laps + lap) * taps, f"{printer.size(lap)} > 0"
+        first = self._stages_before(turn, laps)
+        with printer.loop(laps if self._phases == 1 else self._k_tiles * self._tap_count(batch)) as lap:
+            step, is_in_flight = (lap if self.keeps_weights else first + lap) * taps, f"{printer.size(lap)} > 0"
             for number, group in enumerate(pattern):
-                position = (turn * laps + lap) * len(pattern) + number
+                position = (first + lap) * len(pattern) + number
                 data.consumer_wait(printer, position)
                 for drop in group:
                     if weights != data:

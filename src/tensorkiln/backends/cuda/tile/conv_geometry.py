@@ -65,7 +65,7 @@ def window_of(kernel: Contraction) -> Window | None:
     if (plane := tma.factors_of(kernel.m, left.indices, most=4)) is None:
         return None
     pixel, m = tma.unflattened(plane)
-    indices = [left.offset, *(own for own in left.conditions if own not in kernel.tap_masks)]
+    indices = [left.offset, *(own for own in left.conditions if own not in kernel.tap_masks or sizes.symbols(own))]
     indices = [sizes.recombine(sizes.substitute(index, {kernel.m: m, kernel.k: 0})) for index in indices]
     reads = [[sizes.substitute(index, {kernel.tap: tap}) for index in indices] for tap in range(count)]
     origin, strides = tma.strided(reads[0][0], pixel)

@@ -54,13 +54,16 @@ class Persistent:
 
     @contextlib.contextmanager
     def loop(
-        self, printer: TritonPrinter, first: Size = 0, stride: int = 1, *, once: bool = False
+        self, printer: TritonPrinter, first: Size = 0, stride: int = 1, *, once: bool = False, repeats: int = 1
     ) -> Iterator[tuple[Size, Shape]]:
-        """A loop over the CTA's tiles, for one of its warp roles. Gives the turn, and the place among `counts`."""
-        cta = self.cta(printer)
-        stop = printer.size32(1 if once else sizes.ceil_divide(self.tiles - cta, self.ctas), headroom=stride)
-        with printer.for_loop(f"range({printer.size32(first)}, {stop}, {stride})", self.turns, "turn") as turn:
-            yield turn, sizes.split_index(self._tile(printer, turn * self.ctas + cta), self.counts)
+        """A loop over the CTA's tiles, for one of its warp roles. Gives the turn, and the place among `counts`.
+
+        Each tile takes `repeats` turns in a row.
+        """
+        cta, turns = self.cta(printer), repeats * self.turns
+        stop = printer.size32(1 if once else repeats * sizes.ceil_divide(self.tiles - cta, self.ctas), headroom=stride)
+        with printer.for_loop(f"range({printer.size32(first)}, {stop}, {stride})", turns, "turn") as turn:
+            yield turn, sizes.split_index(self._tile(printer, turn // repeats * self.ctas + cta), self.counts)
 
     def tile_in(self, printer: TritonPrinter, turn: Size) -> tuple[Size, Size]:
         """The tile's number in any turn, and a margin that is negative if that is after the CTA's last."""

@@ -48,8 +48,7 @@ class ConvLoader:
     def groups(self) -> list[TapGroup]:
         columns = collections.defaultdict(list)
         for tap in sorted(self.window.taps, key=lambda tap: tap.shift[_HEIGHT]):
-            column = tap.view, _in_lines(tap.shift)[1:], self.kernel.has_tap(self.kernel.batch, tap.number)
-            columns[column if self.has_halo else tap].append(tap)
+            columns[(tap.view, _in_lines(tap.shift)[1:]) if self.has_halo else tap].append(tap)
         ordered = sorted(columns.values(), key=lambda taps: (taps[0].shift[-1], taps[0].number))
         return [{tap.shift[_HEIGHT] - taps[0].shift[_HEIGHT]: tap for tap in taps} for taps in ordered]
 
@@ -84,7 +83,6 @@ class ConvLoader:
     def load(
         self, printer: GluonPrinter, group: TapGroup, batch: Size, tile: Size, k_tile: Size, stage: Size, barrier: str
     ) -> None:
-        """A tap that the batch lacks is loaded from beyond the first channel, which gives zeros and reads nothing."""
         kernel, left, window, first = self.kernel, self.kernel.left, self.window, group[0]
         step = sizes.divisor(window.group_offset)
         layers = sizes.floor_divide(window.group_offset, step)
@@ -92,10 +90,9 @@ class ConvLoader:
         strides = (step, *self._mapped(window.strides))
         view = tma.TmaTensor(Load(left.dtype, left.buffer, first.view.origin), extents, strides)
         layer, *moved = (sizes.substitute(own, {kernel.batch: batch}) for own in (layers, *first.view.drift))
-        channel = (kernel.has_tap(batch, first.number) * (k_tile + 1) - 1) * self.block_k
         for box, (drop, height) in itertools.product(range(self._boxes), self._pieces(group)):
             *outer, y, x = map(sizes.total, zip(self._corner(tile, box), first.shift, moved, strict=True))
-            corner = (layer, *self._mapped((*outer, y + drop, x)), channel)
+            corner = (layer, *self._mapped((*outer, y + drop, x)), k_tile * self.block_k)
             shape = (*self._mapped((*self.box[:_HEIGHT], height, self.box[-1])), self.block_k)
             view.load(printer, corner, shape, "data", self._row(group, stage, box, drop), barrier)
 
@@ -143,7 +140,7 @@ def loaders_for(kernel: Contraction, window: Window, block_m: int, block_k: int)
     """One for each shape of box that fits a tile, without a halo and, where it saves copying, with one."""
     spans = [1 << power for power in range(_LONGEST_BOX_SIDE.bit_length())]
     sides = [[span for span in spans if span < 2 * sizes.typical(extent)] for extent in window.plane]
-    is_tall = len({tap.shift[_HEIGHT] for tap in window.taps}) > 1
+    is_tall = len({tap.shift[_HEIGHT] for tap in window.taps}) > 1 and kernel.unmasked_share == 1
     for box in itertools.product(*sides):
         if math.prod(box) >= wgmma.M and block_m % math.prod(box) == 0:
             yield ConvLoader(kernel, window, block_m, block_k, box, has_halo=False)
