@@ -35,8 +35,8 @@ _SHAPES = (
 _L2_BAND_BYTES, _NARROWEST_BAND = 12 << 20, 8
 
 
-def block_k_of(kernel: Contraction) -> int:
-    return mma.block_ks(kernel.arithmetic.operands, sizes.high(kernel.k.extent), most_padding=1.2)[-1]
+def block_k_of(kernel: Contraction, most_padding: float = 1.2) -> int:
+    return mma.block_ks(kernel.arithmetic.operands, sizes.high(kernel.k.extent), most_padding=most_padding)[-1]
 
 
 def tactics(kernel: Contraction, arch: Arch) -> Iterator[WarpSpecialisedGemm]:
@@ -45,7 +45,11 @@ def tactics(kernel: Contraction, arch: Arch) -> Iterator[WarpSpecialisedGemm]:
     is_plain = kernel.has_weights and not kernel.has_prologue and kernel.left.dtype is dtype and dtype.bits <= 16
     is_large = batch * m * n * taps * k >= _FEWEST_MACS
     if is_plain and is_large and wgmma.suits(kernel, arch) and (window := window_of(kernel)):
-        loaders = functools.cache(lambda block_m: best_loaders(kernel, window, block_m, block_k_of(kernel)))
+        # Short rows cost L2 as much as long ones, so 48 channels do better as 64 than as three steps of 16.
+        block_ks = sorted({block_k_of(kernel), block_k_of(kernel, most_padding=1.34)})
+        loaders = functools.cache(
+            lambda block_m: [own for block_k in block_ks for own in best_loaders(kernel, window, block_m, block_k)]
+        )
         for (block_m, block_n, warpgroups, consumers), keeps in itertools.product(_SHAPES, (True, False)):
             for loader in loaders(block_m) if block_n < 2 * max(n, 17) else ():
                 yield WarpSpecialisedGemm(kernel, arch, loader, block_n, warpgroups, consumers, keeps)
