@@ -303,7 +303,23 @@ def test_a_scan_and_a_sort_take_in_the_work_around_them(net):
 
 @pytest.mark.parametrize(("channels", "points", "count"), [(32, 20, 2), (3, 20, 1), (32, 2, 1)])
 def test_a_sampler_is_one_kernel_after_any_copy_that_brings_channels_together(net, channels, points, count):
-    assert len(calls_of(net, net.GridSample(net.input(2, channels, 20, 20), net.input(2, points, points, 2)))) == count
+    sampled = net.GridSample(net.input(2, channels, 20, 20), net.input(2, points, points, 2))
+    assert len(calls_of(net, sampled, target_info=TargetInfo(coalesces_gathers=True))) == count
+
+
+def test_multiscale_deformable_attention_is_one_kernel(net):
+    values, grids = net.input(2, 80, 8, 32, dtype=np.float16), net.input(2, 50, 8, 2, 4, 2, dtype=np.float16)
+    samples = []
+    for level, (side, part) in enumerate(zip((8, 4), net.Split(values, [64, 16], axis=1, outputs=2), strict=True)):
+        image = net.Reshape(net.Transpose(part, perm=[0, 2, 3, 1]), [16, 32, side, side])
+        grid = net.Reshape(net.Transpose(net.Gather(grids, level, axis=3), perm=[0, 2, 1, 3, 4]), [16, 50, 4, 2])
+        samples.append(net.Unsqueeze(net.GridSample(image, grid), [3]))
+    terms = net.Mul(
+        net.Reshape(net.Concat(*samples, axis=3), [16, 32, 50, 8]), net.input(16, 1, 50, 8, dtype=np.float16)
+    )
+    assert kinds(calls_of(net, net.ReduceSum(terms, [-1]), target_info=TargetInfo(coalesces_gathers=True))) == [
+        "reduce"
+    ]
 
 
 @pytest.mark.parametrize(

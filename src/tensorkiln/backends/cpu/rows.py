@@ -1,26 +1,29 @@
-"""Scans in one pass, and a least-significant-digit radix sort. Threads share out the rows."""
+"""Scans in one pass; and sorts by radix, by insertion into the few that are kept, or by counting in short rows."""
 
 from __future__ import annotations
 
+import dataclasses
+import math
 from dataclasses import dataclass
 
-from tensorkiln.backends.base import Choices, Implementation, Tactic
+from tensorkiln.backends.base import Choices, Implementation, Invocation, Tactic
 from tensorkiln.backends.cpu.gemm.tiled import CYCLES_PER_US
 from tensorkiln.backends.cpu.isa import InstructionSet
 from tensorkiln.backends.cpu.llvm.printer import LlvmPrinter
-from tensorkiln.backends.cpu.loops import loop_tactics
+from tensorkiln.backends.cpu.loops import AcrossResults, loop_tactics
 from tensorkiln.backends.cpu.vector_loops import Step, sweep
 from tensorkiln.backends.printer import Operand
 from tensorkiln.dtypes import DType
 from tensorkiln.ir import scalars, sizes
 from tensorkiln.ir.functions import Function
 from tensorkiln.ir.graph import binding
-from tensorkiln.ir.kernels import RowKernel, ScanKernel, Slot, SortKernel
+from tensorkiln.ir.kernels import LoopKernel, RowKernel, ScanKernel, Slot, SortKernel
 from tensorkiln.ir.scalars import Accumulator, Load, Scalar, Store, Substitution
 from tensorkiln.ir.sizes import Axis, Size
 
 _DIGIT_BITS = (5, 8, 11)
-_LONGEST_COUNTED_ROW = 256
+_LONGEST_COUNTED_ROW, _MOST_INSERTED = 256, 128
+_MISPREDICTION_CYCLES = 20
 
 
 def row_tactics(kernel: RowKernel, isa: InstructionSet) -> Choices:
@@ -29,10 +32,12 @@ def row_tactics(kernel: RowKernel, isa: InstructionSet) -> Choices:
             SerialScan(kernel, 1), [SerialScan(kernel, lanes) for lanes in (1, isa.lanes)[: 1 + bool(kernel.axes)]]
         )
     assert isinstance(kernel, SortKernel)
-    counting = loop_tactics(kernel.as_loops(), isa)
-    is_short = sizes.high(kernel.along.extent) <= _LONGEST_COUNTED_ROW
-    radix = (RadixSort(kernel, bits) for bits in _DIGIT_BITS)
-    return Choices(counting.reference, [*radix, *(counting.others if is_short else ())])
+    sorts: list[Tactic] = [RadixSort(kernel, bits) for bits in _DIGIT_BITS]
+    if sizes.high(kernel.place.extent) <= _MOST_INSERTED:
+        sorts.append(Insertion(kernel, isa))
+    if sizes.high(kernel.along.extent) <= _LONGEST_COUNTED_ROW:
+        sorts.append(RankSort(kernel, isa))
+    return Choices(loop_tactics(kernel.as_loops(), isa).reference, sorts)
 
 
 def _terms(kernel: RowKernel) -> int:
@@ -85,7 +90,7 @@ class SerialScan(Tactic):
 
 @dataclass(frozen=True)
 class RadixSort(Tactic):
-    """Each pass counts a digit's values, and moves the row to the other half of its workspace."""
+    """From the least significant digit up. Each pass counts a digit's values, and moves the row to the other half of its workspace."""
 
     family = "loops"
     kernel: SortKernel
@@ -148,3 +153,76 @@ class RadixSort(Tactic):
             with printer.loop(kernel.place):
                 printer.run(here.store(kernel.store_of(key(self._passes, kernel.place), kernel.place)))
         return Implementation((printer.finish(row.extent),), workspace=(halves,))
+
+
+def _with_stored_terms(kernel: SortKernel, isa: InstructionSet) -> tuple[Invocation, SortKernel]:
+    """A launch that computes the terms by vectors, into a new last slot; and the sort of what is there."""
+    axes = (*kernel.axes, kernel.along)
+    slots = (*kernel.slots, Slot(kernel.term.dtype, tuple(axis.extent for axis in axes)))
+    stored = Load(kernel.term.dtype, len(kernel.slots), sizes.flatten_index(axes, slots[-1].shape))
+    storing = LoopKernel(slots, Store(stored.buffer, stored.offset, kernel.term), axes)
+    (launch,) = AcrossResults(storing, isa.lanes).implement().invocations
+    return launch, dataclasses.replace(kernel, slots=slots, term=stored)
+
+
+@dataclass(frozen=True)
+class Insertion(Tactic):
+    """Top-k: the least terms so far are kept in order, and most others need only be compared with the last of them."""
+
+    family = "loops"
+    kernel: SortKernel
+    isa: InstructionSet
+
+    @property
+    def settings(self) -> str:
+        return "insertion"
+
+    def estimate_us(self) -> float:
+        length, count = self.kernel.typical_extents[-2:]
+        inserted = count * (1 + math.log(max(length / count, 1))) / length
+        cycles = 4 + inserted * (_MISPREDICTION_CYCLES + 2 * count)
+        return _terms(self.kernel) * cycles / CYCLES_PER_US
+
+    def implement(self) -> Implementation:
+        (storing, kernel), printer = _with_stored_terms(self.kernel, self.isa), LlvmPrinter(1)
+        dtype, place, extents = kernel.term.dtype, kernel.place, [axis.extent for axis in kernel.axes]
+        row, slot = Axis("row", sizes.product(extents)), len(kernel.slots)
+        here = Substitution(binding(kernel.axes, sizes.split_index(row, extents)))
+        # With no places, the last is the first, which the workspace has to spare.
+        kept = Slot(dtype, (row.extent, place.extent + 1))
+        own, last = (Load(dtype, slot, sizes.flatten_index((row, at), kept.shape)) for at in (place + 1, place.extent))
+        with printer.pieces(row):
+            with printer.loop(place):
+                printer.store(own, printer.literal(dtype.highest, dtype))
+            with printer.loop(kernel.along), printer.changing(slot):
+                term = here.scalar(kernel.term)
+                enters = scalars.Lookup(scalars.cast(scalars.apply(Function.LESS, term, last), DType.INT32), 2)
+                with printer.loop(place, [printer.scalar(term)], stop=enters * place.extent) as loop:
+                    pair = loop.values[0], printer.scalar(own)
+                    printer.store(own, printer.apply(Function.MINIMUM, *pair))
+                    loop.values = [printer.apply(Function.MAXIMUM, *pair)]
+            with printer.loop(place):
+                printer.run(here.store(kernel.store_of(own, place)))
+        return Implementation((storing, printer.finish(row.extent)), workspace=(kernel.slots[-1], kept))
+
+
+@dataclass(frozen=True)
+class RankSort(Tactic):
+    """Each term counts those that go before it. A vector holds neighbouring terms."""
+
+    family = "loops"
+    kernel: SortKernel
+    isa: InstructionSet
+
+    @property
+    def settings(self) -> str:
+        return "ranks"
+
+    def estimate_us(self) -> float:
+        cycles = 6 + 4 * self.kernel.typical_extents[-2] / self.isa.lanes
+        return _terms(self.kernel) * cycles / CYCLES_PER_US
+
+    def implement(self) -> Implementation:
+        storing, kernel = _with_stored_terms(self.kernel, self.isa)
+        counting = AcrossResults(kernel.as_loops(), self.isa.lanes).implement()
+        return Implementation((storing, *counting.invocations), workspace=kernel.slots[-1:])

@@ -109,6 +109,7 @@ class CudaBackend(Backend):
             load_bytes=VECTOR_BYTES,
             least_tile=MIN_TILE,
             has_prologues=True,
+            coalesces_gathers=True,
             fuses_cells=True,
             rates=rates,
         )

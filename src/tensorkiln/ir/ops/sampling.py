@@ -85,7 +85,7 @@ def sample_grid(image: Value, grid: Value, interpolation: Interpolation, outside
     shape = (batch, image.shape[1], *grid.shape[1:-1])
     taps: list[list[_Tap]] = []
     for place, extent in enumerate(image.shape[2:]):
-        unit = op.add(views.unsqueeze(op.widen(views.select(grid, -1, image.rank - 3 - place)), [1]), 1)
+        unit = op.add(op.widen(views.unsqueeze(views.select(grid, -1, image.rank - 3 - place), [1])), 1)
         if corners:
             position = op.multiply(op.multiply(unit, 0.5), op.size_like(extent - 1, unit))
         else:

@@ -44,8 +44,11 @@ def _as_integers(source: Value) -> Value:
     if source.dtype.is_float:
         real = op.widen(source) if source.dtype.bits == 8 else source
         integer = next(own for own in (DType.INT16, DType.INT32, DType.INT64) if own.bits == real.dtype.bits)
-        magnitude = op.both(op.bitcast(real, integer), integer.highest)
-        return op.where(op.is_nan(real), integer.highest, op.where(op.less(real, 0), op.negate(magnitude), magnitude))
+        bits = op.bitcast(real, integer)
+        sign = op.shift_right(bits, integer.bits - 1)  # A select could become a branch, which random signs defeat.
+        return op.where(
+            op.is_nan(real), integer.highest, op.subtract(op.differ(op.both(bits, integer.highest), sign), sign)
+        )
     if source.dtype is DType.UINT16:
         return op.cast(source, _KEY)
     return op.cast(source, DType.INT16) if source.dtype.bits < _KEY.bits else source

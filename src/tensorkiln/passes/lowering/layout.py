@@ -236,7 +236,7 @@ class _Planner:
         ]
         innermost = orders.significant(self.layout.orders[source], source.shape)[-1:]
         read, stored = (sizes.typical(sizes.product(own.shape)) for own in (gather, source))
-        if not channels or innermost[0] in channels or 4 * read < stored:
+        if not (channels and self._target_info.coalesces_gathers) or innermost[0] in channels or 4 * read < stored:
             return gather
         order = orders.with_innermost(source.rank, channels[-1])
         return gather.with_operands([self._copy(source, order, self.layout.types[source], gather), *positions])
