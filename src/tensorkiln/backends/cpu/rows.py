@@ -90,7 +90,7 @@ class SerialScan(Tactic):
 
 @dataclass(frozen=True)
 class RadixSort(Tactic):
-    """From the least significant digit up. Each pass counts a digit's values, and moves the row to the other half of its workspace."""
+    """Least significant digit first. A pass counts its values, and moves the row to the workspace's other half."""
 
     family = "loops"
     kernel: SortKernel
