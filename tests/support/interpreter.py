@@ -68,8 +68,12 @@ def _assembly(text, _constraints, tiles, dtype, *_):
     """Reads the few instructions that kernels have in PTX."""
     if "prefetch" in text or "griddepcontrol" in text:
         return None
+    if text.startswith("mov.b32 $0, $"):  # Pairs of halves go into words, and come out again.
+        return tiles[0]
     if "shfl" in text:  # Four threads share a row, and a warp has eight rows.
         return _elementwise(lambda data: data[np.minimum(np.arange(len(data)) + 1, np.arange(len(data)) | 7)])(*tiles)
+    if "rcp" in text:
+        return _elementwise(np.reciprocal)(*tiles)
     if "tanh" in text:
         return _elementwise(np.tanh)(*tiles)
     if "16x2" in text:

@@ -394,19 +394,23 @@ def _without(monomial: Monomial, part: Monomial) -> Monomial | None:
     return tuple(rest)
 
 
-def _split_small_part(numerator: Size, denominator: Size) -> tuple[int, Size, Size] | None:
-    """Some g > 1 that divides the denominator, with numerator == g * a + b and 0 <= b < g, as (g, a, b)."""
-    whole = divisor(denominator)
-    steps = {math.gcd(whole, factor) for monomial, factor in terms(numerator).items() if monomial}
-    for step in sorted(steps - {1}, reverse=True):
+def _split_small_part(numerator: Size, denominator: Size) -> tuple[Size, Size, Size] | None:
+    """Some g, not 1, that divides the denominator, with numerator == g * a + b and 0 <= b < g, as (g, a, b)."""
+    whole, (shared, *others) = divisor(denominator), terms(denominator)
+    steps: dict[Size, None] = {}
+    for monomial, factor in terms(numerator).items():
+        fixed = (atom for atom in shared if atom in monomial and atom.low >= 0 and not (others or atom.variables))
+        number = math.gcd(whole, factor) if monomial else 1
+        steps |= dict.fromkeys((number * product(fixed), number))
+    for step in sorted((own for own in steps if own != 1), key=high, reverse=True):
         large, small = _long_division(numerator, step)
         if is_within(small, step):
             return step, large, small
     return None
 
 
-def _exactly(size: Size, step: int) -> Size:
-    return from_terms({monomial: factor // step for monomial, factor in terms(size).items()})
+def _exactly(size: Size, step: Size) -> Size:
+    return _long_division(size, step)[0]
 
 
 @functools.lru_cache(maxsize=1 << 14)

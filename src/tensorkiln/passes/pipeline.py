@@ -30,7 +30,7 @@ from tensorkiln.passes.graph.attention_masks import simplify_masks
 from tensorkiln.passes.graph.commute_conv_resize import convolve_where_small
 from tensorkiln.passes.graph.concatenations import arrange_concatenations
 from tensorkiln.passes.graph.decompose import decompose
-from tensorkiln.passes.graph.horizontal_fusion import merge_sibling_matmuls
+from tensorkiln.passes.graph.horizontal_fusion import merge_sibling_matmuls, split_gated_matmuls
 from tensorkiln.passes.graph.integer_matmuls import dequantise_integer_matmuls
 from tensorkiln.passes.graph.narrow_groups import merge_narrow_groups
 from tensorkiln.passes.graph.precision import choose_arithmetic
@@ -50,6 +50,7 @@ GRAPH_PASSES = (
     choose_arithmetic,
     recognise_attention,
     simplify_masks,
+    split_gated_matmuls,
     merge_sibling_matmuls,
     fuse_qdq,
     convolve_where_small,

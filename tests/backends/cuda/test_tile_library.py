@@ -10,6 +10,7 @@ from tensorkiln.backends.cuda.arch import ARCHITECTURES, Copy, Mma
 from tensorkiln.backends.cuda.attention.flash import MultistageAttention
 from tensorkiln.backends.cuda.attention.flash_sm90 import WarpSpecialisedAttention
 from tensorkiln.backends.cuda.backend import CudaBackend
+from tensorkiln.backends.cuda.gemm import warp_specialised
 from tensorkiln.backends.cuda.gemm.multistage import MultistageGemm
 from tensorkiln.backends.cuda.gemm.persistent import PersistentGemm
 from tensorkiln.backends.cuda.gemm.warp_specialised import WarpSpecialisedGemm
@@ -20,6 +21,7 @@ from tensorkiln.ir import scalars
 from tensorkiln.ir.functions import Function
 from tensorkiln.ir.kernels import AttentionKernel, Contraction
 from tensorkiln.passes import pipeline
+from tensorkiln.tuning import chaining
 from tensorkiln.tuning.candidates import Offer
 from tests.support import real_sizes, targets
 from tests.support.compilers import ptx_of
@@ -40,6 +42,8 @@ GEMMS = {
 ATTENTIONS = {
     "tiled": lambda kernel, arch: MultistageAttention(kernel, arch, 64, 32, 4, 2),
     "wgmma": lambda kernel, arch: WarpSpecialisedAttention(kernel, arch, consumers=2, block_n=64),
+    "overlap": lambda kernel, arch: WarpSpecialisedAttention(kernel, arch, consumers=2, block_n=64, overlaps=True),
+    "split-keys": lambda kernel, arch: MultistageAttention(kernel, arch, 64, 32, 4, 2, parts=3),
 }
 
 
@@ -172,6 +176,32 @@ def test_blocks_outside_the_key_range_are_never_read(name, window, target, monke
     wanted, (*_, values) = reference(model)(inputs), inputs.values()
     values[:, 320:] = np.nan
     assert_matches(targets.run_guarded(targets.build_on(target, model), inputs), wanted, 5e-3)
+
+
+@GPUS
+@pytest.mark.parametrize("rows", [150, ("rows", 1, 150, 200)])
+def test_a_gated_mlp_is_one_gemm(rows, target, monkeypatch):
+    def pick(tactics):
+        gated = [own for own in tactics if own.settings.startswith("gated")]
+        return (gated or tactics)[0]
+
+    monkeypatch.setattr(warp_specialised, "_FEWEST_MACS", 1)
+    monkeypatch.setattr(chaining, "_WORTHWHILE", 100)
+    targets.pick_tactics(monkeypatch, pick)
+    net = Net()
+    both = net.MatMul(half(net, rows, 88), (net.weights(88, 272) / 2).astype(np.float16))
+    value, gate = net.Split(net.Add(both, net.weights(272).astype(np.float16)), axis=1, num_outputs=2, outputs=2)
+    (kernel,) = check(target, net, net.Mul(value, net.Add(net.Tanh(gate), np.float16(1)))).inspect()["kernels"]
+    assert kernel["tactic"].startswith("specialised/gated")
+
+
+@GPUS
+def test_attention_with_one_query_makes_rows_of_its_grouped_heads(target, monkeypatch):
+    picked = []
+    targets.pick_tactics(monkeypatch, lambda own: picked.append(max(own, key=lambda one: one.parts)) or picked[-1])
+    net, keys = Net(opset=23), ("keys", 1, 700, 700)
+    check(target, net, net.Attention(half(net, 1, 8, 1, 16), half(net, 1, 2, keys, 16), half(net, 1, 2, keys, 16)))
+    assert (picked[-1].kernel.batch.extent, picked[-1].kernel.m.extent, picked[-1].parts) == (2, 4, 10)
 
 
 @GPUS

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from tensorkiln.backends.base import Backend, Binary, Choices, LinkedCode, Source
 from tensorkiln.backends.cuda.arch import ARCHITECTURES, CYCLES_PER_US, VECTOR_BYTES, Arch, Copy
 from tensorkiln.backends.cuda.attention import flash, flash_sm90
-from tensorkiln.backends.cuda.fused import b2b_gemm, b2b_gemm_sm90, conv_maxpool, recurrent_cell
+from tensorkiln.backends.cuda.fused import b2b_gemm, b2b_gemm_sm90, conv_maxpool, gated_gemm, recurrent_cell
 from tensorkiln.backends.cuda.gemm import multistage, persistent, warp_specialised
 from tensorkiln.backends.cuda.loops.blocked import loop_tactics
 from tensorkiln.backends.cuda.loops.scatter_add import bucketed
@@ -132,7 +132,9 @@ class CudaBackend(Backend):
             if isinstance(kernel, Pooled):
                 return Choices(unfused, _fitting(conv_maxpool.tactics(kernel, arch)))
             assert isinstance(kernel, Chain)
-            return Choices(unfused, _fitting([*b2b_gemm.tactics(kernel, arch), *b2b_gemm_sm90.tactics(kernel, arch)]))
+            chains = _fitting([*b2b_gemm.tactics(kernel, arch), *b2b_gemm_sm90.tactics(kernel, arch)])
+            gated = _ranked(gated_gemm.tactics(kernel, arch))
+            return Choices(unfused, [*chains, *gated[:4]], unlisted=gated[4:])
         if isinstance(kernel, ScanKernel):
             return Choices(loop_tactics(kernel.as_loops(), arch).reference, list(scan.tactics(kernel, arch)))
         if isinstance(kernel, SortKernel):

@@ -174,8 +174,12 @@ def lower_batch_normalization(
 
 @lowers("InstanceNormalization")
 def lower_instance_normalization(data: Value, scale: Value, shift: Value, *, epsilon: float = 1e-5) -> Value:
-    standard, *_ = reductions.standardise(data, range(2, data.rank), epsilon)
-    return linear.add_bias(op.multiply(standard, linear.per_channel(scale, data)), shift)
+    """A group norm comes as this, of a view that flattens channels and pixels. Taken apart, they keep their layout."""
+    apart = views.unflatten(data, data.rank - 1) if data.rank > 2 else data
+    standard, *_ = reductions.standardise(apart, range(2, apart.rank), epsilon)
+    scaled = op.multiply(standard, linear.per_channel(scale, apart))
+    is_zero = shift.array is not None and shift.shape == scale.shape and not shift.array.any()
+    return views.reshape(scaled if is_zero else linear.add_bias(scaled, shift), data.shape)
 
 
 @lowers("LayerNormalization")

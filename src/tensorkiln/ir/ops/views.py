@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from tensorkiln.errors import ModelError
 from tensorkiln.ir import primitives, sizes
 from tensorkiln.ir.graph import Value, axes_of
+from tensorkiln.ir.memory_order import factored
 from tensorkiln.ir.ops import core
 from tensorkiln.ir.sizes import Axis, Shape, Size
 
@@ -62,6 +63,14 @@ def reshape(source: Value, shape: Sequence[Size]) -> Value:
     message = "a reshape can't make {right} elements out of {left}"
     core.require_equal(sizes.product(source.shape), sizes.product(shape), message)
     return reindex(source, shape, _regroup(shape, source.shape), inverse=_regroup(source.shape, shape))
+
+
+def is_reshape(value: Value) -> bool:
+    view = value.primitive
+    if not isinstance(view, primitives.Reindex) or view.inverse is None or view.conditions:
+        return False
+    source = value.operands[0].shape
+    return sizes.product(source) == sizes.product(value.shape) and view.index == _regroup(value.shape, source)
 
 
 def _regroup(before: Sequence[Size], after: Sequence[Size]) -> Shape:
@@ -249,6 +258,15 @@ def flip(source: Value, axis: int) -> Value:
 
 def flatten(source: Value) -> Value:
     return reshape(source, (sizes.product(source.shape),))
+
+
+def unflatten(source: Value, axis: int) -> Value:
+    """With that dimension split into those that a reshape has joined to make it, if one has."""
+    view, flat = source.primitive, source.axes[axis]
+    if not isinstance(view, primitives.Reindex) or not isinstance(flat, Axis):
+        return source
+    factors, _ = factored([flat], view.index)
+    return reshape(source, (*source.shape[:axis], *(own.extent for own in factors), *source.shape[axis + 1 :]))
 
 
 def stack(parts: Sequence[Value], axis: int) -> Value:

@@ -1,4 +1,4 @@
-"""Horizontal fusion of matmuls that read the same data, such as the Q, K and V projections."""
+"""Horizontal fusion of matmuls that read the same data, such as the Q, K and V projections; and its reverse."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ from tensorkiln.ir.ops import arithmetic, core, views
 from tensorkiln.passes.target_info import TargetInfo
 
 _ALIGNED_COLUMNS = 8
+_LONGEST_GATE = 8
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,59 @@ def merge_sibling_matmuls(graph: Graph, target_info: TargetInfo) -> Graph:
 
     with core.within(core.Scope()):
         return graph.transform(change)
+
+
+def split_gated_matmuls(graph: Graph, target_info: TargetInfo) -> Graph:
+    """A matmul whose two halves are combined element by element, as in GEGLU, becomes one for each half. Exact.
+
+    The gate is then an epilogue, and a GPU may chain the two so that neither half is stored.
+    """
+    users, outputs = graph.users(), set(graph.outputs.values())
+    halves: dict[Value, tuple[_Sibling, int]] = {}
+    for value in users:
+        own = _as_sibling(value, users)
+        if own and value.operands[1].array is not None and outputs.isdisjoint((value, own.result)):
+            starts = {user: _start_of_half(user) for user in users[own.result]}
+            if len(starts) == 2 and None not in starts.values() and _meet(*starts, users=users):
+                halves |= {user: (own, start or 0) for user, start in starts.items()}
+    new: dict[Value, Value] = {}
+
+    def change(value: Value, original: Value) -> Value:
+        if original in halves:
+            (whole, start), width = halves[original], value.shape[-1]
+            data, weights = whole.matmul.operands
+            with core.building(*dict.fromkeys((*whole.matmul.layers, *whole.result.layers, *value.layers))):
+                operands = [new[data], views.narrow(weights, -1, start, width)]
+                value = core.make(whole.matmul.primitive, operands, value.dtype, value.shape)
+                value = arithmetic.add(value, views.narrow(whole.bias, -1, start, width)) if whole.bias else value
+        new[original] = value
+        return value
+
+    with core.within(core.Scope()):
+        return graph.transform(change)
+
+
+def _start_of_half(value: Value) -> int | None:
+    """If it is a slice with half of its source's columns."""
+    view = value.primitive
+    if not isinstance(view, primitives.Reindex) or view.conditions or not value.shape:
+        return None
+    is_half = value.operands[0].shape == (*value.shape[:-1], 2 * value.shape[-1]) and view.index[:-1] == value.axes[:-1]
+    return start if is_half and isinstance(start := view.index[-1] - value.axes[-1], int) else None
+
+
+def _meet(*values: Value, users: Mapping[Value, Sequence[Value]]) -> bool:
+    """Whether a little elementwise work takes them all to one value."""
+
+    def reached(start: Value) -> set[Value]:
+        found = {start}
+        for _ in range(_LONGEST_GATE):
+            found |= {
+                user for own in found for user in users[own] if isinstance(user.primitive, primitives.Elementwise)
+            }
+        return found
+
+    return bool(set.intersection(*map(reached, values)))
 
 
 def _as_sibling(matmul: Value, users: Mapping[Value, Sequence[Value]]) -> _Sibling | None:

@@ -23,7 +23,9 @@ _DEQUANTISE = primitives.Elementwise(Function.DEQUANTISE)
 
 def simplify(graph: AnyGraph, target_info: TargetInfo) -> AnyGraph:
     graph = rewrite(graph, (decide_comparison, drop_identity, shrink_broadcast, gather_as_view), target_info)
-    return rewrite(share_equal_values(graph), (fold_scale, merge_biases, log_of_sum_near_one), target_info)
+    return rewrite(
+        share_equal_values(graph), (join_reshapes, fold_scale, merge_biases, log_of_sum_near_one), target_info
+    )
 
 
 def share_equal_values(graph: AnyGraph) -> AnyGraph:
@@ -58,6 +60,16 @@ def _is_position(value: Value) -> bool:
     while isinstance(value.primitive, primitives.Reindex):
         value = value.operands[0]
     return isinstance(value.primitive, primitives.Constant | primitives.Iota | primitives.SizeTensor)
+
+
+def join_reshapes(value: Value, context: RewriteContext) -> Value | None:
+    """Two reshapes are one, so the shape between them can't hide the order that its source has in memory. Exact."""
+    if not (
+        views.is_reshape(value) and views.is_reshape(between := value.operands[0]) and context.is_exclusive(between)
+    ):
+        return None
+    with core.building(*dict.fromkeys((*between.layers, *value.layers))):
+        return views.reshape(between.operands[0], value.shape)
 
 
 def drop_identity(value: Value, _: RewriteContext) -> Value | None:

@@ -114,9 +114,9 @@ class _Fusion:
             members.append(value)
             if not frontier:
                 accepted = len(members)
-        # Quantised values take less memory than real ones, and their consumers can dequantise them.
+        # Quantised and half-precision values take less memory, and their consumers can widen them.
         last = next(at for at in reversed(range(accepted)) if not isinstance(members[at].primitive, primitives.Reindex))
-        is_wasteful = _dequantises(members[last]) and members[accepted - 1] not in self._layout.stored
+        is_wasteful = _widens(members[last]) and members[accepted - 1] not in self._layout.stored
         return members[: last if is_wasteful else accepted]
 
     def store_what_would_repeat(self) -> None:
@@ -132,7 +132,7 @@ class _Fusion:
             asked = {frame for user in self.users[value] for frame in _frames_from(user, value, frames[user])}
             cost = _POINT_COST if value in points else expression_cost(value)
             depth = cost + max((depths[user] for user in self.users[value]), default=0)
-            is_free = value in cheap or _dequantises(value)
+            is_free = value in cheap or _widens(value)
             computes = isinstance(value.primitive, primitives.Elementwise | primitives.Search) and not is_free
             too_deep = depth > _DEEPEST_PROLOGUE and value not in self._layout.operand_views
             if value in self._roots:
@@ -218,9 +218,11 @@ def _rounds(value: Value) -> bool:
     return any(own.primitive == cast and own.operands[0].dtype.is_float for own in (value, *value.operands))
 
 
-def _dequantises(value: Value) -> bool:
+def _widens(value: Value) -> bool:
     is_cast = value.primitive == primitives.Elementwise(Function.CAST)
-    return is_dequantised(value) or (is_cast and value.operands[0].dtype in (DType.INT8, DType.FLOAT8))
+    source = value.operands[0].dtype if is_cast else None
+    is_half = source is not None and source.is_half and value.dtype is DType.FLOAT32
+    return is_dequantised(value) or is_half or source in (DType.INT8, DType.FLOAT8)
 
 
 def _reduce_alike(one: Value, other: Value) -> bool:

@@ -2,20 +2,30 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from tensorkiln.backends.base import Implementation
 from tensorkiln.backends.cuda.arch import WARP_THREADS, Arch, Copy
+from tensorkiln.backends.cuda.attention.split_keys import Partials, with_groups_as_rows
+from tensorkiln.backends.cuda.loops.blocked import Rows, Tiles
 from tensorkiln.backends.cuda.printers.triton_printer import TritonPrinter
 from tensorkiln.backends.cuda.tile import cost, epilogue, mma, operands, scheduler
-from tensorkiln.backends.cuda.tile.online_softmax import OnlineSoftmax, head_sizes
+from tensorkiln.backends.cuda.tile.online_softmax import OnlineSoftmax, Run, head_sizes, score_loads
 from tensorkiln.backends.printer import Operand
 from tensorkiln.ir import sizes
 from tensorkiln.ir.kernels import AttentionKernel
-from tensorkiln.ir.scalars import Load
+from tensorkiln.ir.scalars import Load, Store
 from tensorkiln.ir.sizes import Size, ceil_divide
+
+_FEW_QUERIES = 32
+_MOST_COLUMNS = 256
+"""Of the values, for one CTA. For a wider head, several CTAs each make the scores."""
+_MOST_PARTS, _MOST_UNROLLED_PARTS = 128, 8
+_MERGING_CYCLES, _MERGED_PER_CYCLE = 3500, 150
 
 
 def reference(kernel: AttentionKernel, arch: Arch) -> MultistageAttention:
@@ -23,13 +33,15 @@ def reference(kernel: AttentionKernel, arch: Arch) -> MultistageAttention:
 
 
 def tactics(kernel: AttentionKernel, arch: Arch) -> Iterator[MultistageAttention]:
-    tensor_cores = arch.has_tensor_cores_for(kernel.arithmetic)
+    kernel = with_groups_as_rows(kernel) if sizes.typical(kernel.m.extent) <= _FEW_QUERIES else kernel
+    tensor_cores, columns = arch.has_tensor_cores_for(kernel.arithmetic), min(head_sizes(kernel)[1], _MOST_COLUMNS)
     shapes = ((16, 1), (16, 4), (32, 2), (64, 4), (128, 4), (128, 8)) if tensor_cores else ((16, 4), (32, 4))
     for (block_m, warps), block_n in itertools.product(shapes, (16, 32, 64, 128) if tensor_cores else (16, 32)):
-        per_thread = block_m * (block_n + mma.padded(kernel.n.extent)) // (WARP_THREADS * warps)
+        per_thread = block_m * (block_n + columns) // (WARP_THREADS * warps)
         if block_m <= mma.padded(kernel.m.extent) and block_n <= mma.padded(kernel.key.extent) and per_thread <= 160:
             for stages in (3, 2) if arch.copy >= Copy.CP_ASYNC and block_n < sizes.high(kernel.key.extent) else (1,):
-                yield MultistageAttention(kernel, arch, block_m, block_n, warps, stages)
+                yield (whole := MultistageAttention(kernel, arch, block_m, block_n, warps, stages))
+                yield from (dataclasses.replace(whole, parts=parts) for parts in whole.splits())
 
 
 @dataclass(frozen=True)
@@ -40,57 +52,98 @@ class MultistageAttention(cost.TileTactic[AttentionKernel]):
     """Keys in a step."""
     warps: int
     stages: int
+    parts: int = 1
+    """How many CTAs share the keys of a tile."""
 
     @property
     def settings(self) -> str:
-        return f"{self.block_m}x{self.block_n}-w{self.warps}-s{self.stages}"
+        return f"{self.block_m}x{self.block_n}-w{self.warps}-s{self.stages}" + f"-split{self.parts}" * (self.parts > 1)
 
     @property
     def group(self) -> str:
-        return f"{self.block_m}x{self.block_n}-{self.warps}"
+        return f"{self.block_m}x{self.block_n}-{self.warps}-{self.parts > 1}"
+
+    @property
+    def _widths(self) -> tuple[int, int]:
+        depth, columns = head_sizes(self.kernel)
+        return depth, min(columns, _MOST_COLUMNS)
+
+    @property
+    def _counts(self) -> tuple[Size, ...]:
+        kernel = self.kernel
+        tiles = ceil_divide(kernel.m.extent, self.block_m), ceil_divide(kernel.n.extent, self._widths[1])
+        return kernel.batch.extent, *tiles, self.parts
 
     @property
     def shared_bytes(self) -> int:
-        depth, columns = head_sizes(self.kernel)
+        depth, columns = self._widths
         return (self.block_m * depth + self.stages * self.block_n * (depth + columns)) * self.dtype.itemsize
 
+    def splits(self) -> list[int]:
+        """The numbers of parts that fill the GPU, where the tiles are too few to."""
+        tiles, keys = max(sizes.typical(sizes.product(self._counts)), 1), sizes.typical(self.kernel.key.extent)
+        most = min(keys // max(self.block_n, 64), _MOST_PARTS) if 2 * tiles <= self.arch.sms and keys >= 512 else 1
+        return sorted({min(waves * self.arch.sms // tiles, most) for waves in (1, 2, 4)} - {0, 1})
+
     def estimate_us(self) -> float:
-        (batch, m, keys, *_), area = self.kernel.typical_extents, self.block_m * self.block_n
-        width = sum(head_sizes(self.kernel))
+        area, width = self.block_m * self.block_n, sum(self._widths)
         step = self.mma_cycles(area * width, self.block_m) + self.load_cycles(self.block_n * width)
         step += area / 10 + self.block_m * width / 100 + 60
-        steps, registers = ceil_divide(keys, self.block_n), (area + self.block_m * width) // (WARP_THREADS * self.warps)
-        latency = steps * (step * max(4 / self.warps, 1) + 500) + 1500
-        occupancy = self.occupancy(self.warps, registers)
-        return self.grid_us(batch * ceil_divide(m, self.block_m), occupancy, latency, steps * step)
+        step += area / 20 * len(score_loads(self.kernel))
+        steps = math.ceil(scheduler.mean_key_blocks(self.kernel, self.block_m, self.block_n) / self.parts)
+        latency = steps * (step * max(4 / self.warps, 1) + 500) * (0.7 if self.block_m >= 64 else 1) + 1500
+        occupancy = self.occupancy(self.warps, (area + self.block_m * width) // (WARP_THREADS * self.warps))
+        ctas = max(sizes.typical(sizes.product(self._counts)), 1)
+        merging = _MERGING_CYCLES + ctas * self.block_m * self._widths[1] / _MERGED_PER_CYCLE if self.parts > 1 else 0
+        streamed = self.block_n * width * max(self.stages - 1, 1) if self._counts[1] == 1 else None
+        return self.grid_us(
+            ctas, occupancy, latency, steps * step * (0.6 if self.block_m >= 64 else 1), merging, streamed
+        )
 
     def implement(self) -> Implementation:
-        kernel, printer = self.kernel, TritonPrinter(self.kernel, self.arch)
-        (depth, columns), m_tiles = head_sizes(kernel), ceil_divide(kernel.m.extent, self.block_m)
-        grid, _, (batch, m_tile) = scheduler.grid(printer, (kernel.batch.extent, m_tiles))
-        m, n = m_tile * self.block_m + printer.lanes(self.block_m, down=True), printer.lanes(columns, down=False)
+        kernel, partials, (depth, columns) = self.kernel, Partials(self.kernel, self.parts), self._widths
+        workspace = partials.workspace if self.parts > 1 else ()
+        printer = TritonPrinter(dataclasses.replace(kernel, slots=(*kernel.slots, *workspace)), self.arch)
+        grid, (batch, m_tile, n_tile, part) = scheduler.longest_first(printer, kernel, self._counts)
+        rows = Run.of(printer, m_tile * self.block_m, self.block_m, down=True)
+        m, n = rows.places, n_tile * columns + printer.lanes(columns, down=False)
 
         def tile(load: Load, lanes: operands.Places, *shape: int) -> Operand:
             return operands.load_tile(printer, kernel.arithmetic, load, lanes, {kernel.batch: batch}, *shape)
 
         def attend(first: Size, count: int) -> None:
-            across, down = (first + printer.lanes(count, down=side) for side in (False, True))
-            keys = tile(kernel.keys, {kernel.key: across, kernel.depth: printer.lanes(depth, down=True)}, depth, count)
-            values = tile(kernel.values, {kernel.key: down, kernel.n: n}, count, columns)
-            (weights,), rescaled = softmax.update([(mma.dot(printer, kernel.arithmetic, queries, keys), across)])
-            printer.write(f"{softmax.accumulator} = {mma.dot(printer, kernel.arithmetic, weights, values, rescaled)}")
+            across, down = (Run.of(printer, first, count, down=side) for side in (False, True))
+            lanes = {kernel.key: across.places, kernel.depth: printer.lanes(depth, down=True)}
+            keys = tile(kernel.keys, lanes, depth, count)
+            values = tile(kernel.values, {kernel.key: down.places, kernel.n: n}, count, columns)
+            (weights,), decay = softmax.weigh([(mma.dot(printer, kernel.arithmetic, queries, keys), across)])
+            weights = mma.rounded(printer, kernel.arithmetic, weights)
+            total = mma.dot(printer, kernel.arithmetic, weights, values, softmax.decayed(decay))
+            printer.write(f"{softmax.accumulator} = {total}")
 
         printer.wait_for_inputs()
         along = printer.lanes(depth, down=False)
         queries = tile(kernel.queries, {kernel.m: m, kernel.depth: along}, self.block_m, depth)
-        softmax = OnlineSoftmax(printer, kernel, batch, m, self.block_m)
+        softmax = OnlineSoftmax(printer, kernel, batch, rows, columns)
         first, steps = scheduler.key_blocks(kernel, batch, m_tile, self.block_m, self.block_n)
-        # A short step goes first, where its loads overlap the queries'. It may be narrower, and the rest need no mask.
-        rest = scheduler.short_last_block(kernel, self.block_n)
-        if rest and steps != 1:
+        if self.parts > 1:
+            share = ceil_divide(steps, self.parts)
+            first, steps = first + part * share, sizes.clamp(steps - part * share, 0, share)
+        elif (rest := scheduler.short_last_block(kernel, self.block_n)) and steps != 1:
+            # A short step goes first, where its loads overlap the queries'. It may be narrower.
             attend(kernel.key.extent - rest, mma.padded(rest))
             steps -= 1
         with printer.loop(steps) as step:
             attend((first + step) * self.block_n, self.block_n)
-        printer.run(epilogue.store_at(printer, kernel, m, n, softmax.normalised(), {kernel.batch: batch}))
-        return printer.finish(grid, self.warps, self.stages)
+        if self.parts == 1:
+            printer.run(epilogue.store_at(printer, kernel, m, n, softmax.normalised(), {kernel.batch: batch}))
+            return printer.finish(grid, self.warps, self.stages)
+        here = operands.tile_at({kernel.m: m, kernel.n: n}, {kernel.batch: batch})
+        states = softmax.largest, softmax.total, softmax.accumulator
+        for address, state in zip(map(here.load, partials.addresses(part)), states, strict=True):
+            printer.run(Store(address.buffer, address.offset, printer.held(printer.current(state)), address.conditions))
+        merged = partials.merging(softmax.scale)
+        shared = Rows(merged, self.arch, 32, sizes.next_power_of_two(self.parts), warps=4)
+        merging = shared if self.parts > _MOST_UNROLLED_PARTS else Tiles.of(merged, self.arch, 256, warps=2)
+        launches = printer.finish(grid, self.warps, self.stages).invocations + merging.implement().invocations
+        return Implementation(launches, workspace=workspace)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -13,18 +14,23 @@ from tensorkiln.backends.base import Implementation
 from tensorkiln.backends.cuda.arch import Arch
 from tensorkiln.backends.cuda.printers.gluon_printer import GluonPrinter
 from tensorkiln.backends.cuda.tile import epilogue, mma, operands, pipeline, scheduler, tma, wgmma
-from tensorkiln.backends.cuda.tile.online_softmax import OnlineSoftmax, head_sizes
+from tensorkiln.backends.cuda.tile.online_softmax import OnlineSoftmax, Run, head_sizes, score_loads
 from tensorkiln.backends.cuda.tile.pipeline import OrderedBarrier, Pipeline
+from tensorkiln.backends.printer import Operand
 from tensorkiln.dtypes import DType
-from tensorkiln.ir import scalars, sizes
+from tensorkiln.ir import sizes
 from tensorkiln.ir.kernels import AttentionKernel
 from tensorkiln.ir.sizes import Size, ceil_divide
 
 _MOST_STAGES = 6
-_WIDEST_HEAD = 128
+_WIDEST_HEAD = 256
 _FEWEST_TILES_PER_SM = 6
+_LONGEST_CONVERTED_ROW_BYTES = 256
+_LONG_KEYS = 384
+"""From here on, a tile takes enough steps to overlap them, and to pay for a CTA's start."""
 # Consumer warpgroups, and keys in a step.
-_SHAPES = ((2, 128), (3, 128), (4, 64), (2, 256), (2, 64))
+_SHAPES = ((2, 128), (3, 128), (4, 64), (2, 256), (2, 64), (3, 64), (1, 128))
+_Pieces = Sequence[tuple[int, int]]
 
 
 def tensors_of(kernel: AttentionKernel) -> dict[str, tma.TmaTensor]:
@@ -38,12 +44,16 @@ def tensors_of(kernel: AttentionKernel) -> dict[str, tma.TmaTensor]:
 
 
 def tactics(kernel: AttentionKernel, arch: Arch) -> Iterator[WarpSpecialisedAttention]:
-    """For half precision, where each SM gets several tiles of queries."""
+    """For half precision, where keys are many or each SM gets several tiles of queries."""
     batch, m, keys, depth, n = kernel.typical_extents
-    is_large = m > wgmma.M / 2 and batch * ceil_divide(m, wgmma.M) >= _FEWEST_TILES_PER_SM * arch.sms
+    is_long = keys >= _LONG_KEYS
+    is_large = m > wgmma.M / 2 and (is_long or batch * ceil_divide(m, wgmma.M) >= _FEWEST_TILES_PER_SM * arch.sms)
     is_plain = kernel.arithmetic.operands.is_half and max(depth, n) <= _WIDEST_HEAD and sizes.low(kernel.key.extent) > 0
     if is_large and is_plain and wgmma.suits(kernel, arch) and len(tensors_of(kernel)) == 3:
-        yield from (WarpSpecialisedAttention(kernel, arch, *shape) for shape in _SHAPES if shape[1] < 2 * max(keys, 64))
+        for consumers, block_n in (shape for shape in _SHAPES if shape[1] < 2 * max(keys, 64)):
+            yield WarpSpecialisedAttention(kernel, arch, consumers, block_n)
+            if is_long:
+                yield WarpSpecialisedAttention(kernel, arch, consumers, block_n, overlaps=True)
 
 
 class _Work(NamedTuple):
@@ -63,10 +73,31 @@ class WarpSpecialisedAttention(pipeline.WarpgroupRows[AttentionKernel]):
     The producers run ahead into the next tiles, so memory stays busy even where a tile has a single step.
     """
 
+    overlaps: bool = False
+    """Whether a step's softmax runs while the step before is still being multiplied by its values."""
+
+    @property
+    def settings(self) -> str:
+        return super().settings + "-overlap" * self.overlaps
+
+    @property
+    def _m_tiles(self) -> Size:
+        return ceil_divide(self.kernel.m.extent, self._block_m)
+
+    @functools.cached_property
+    def _pairs_tiles(self) -> bool:
+        """Under a causal mask, a tile from each end of the queries make an even share of the work."""
+        is_many = sizes.typical(self.kernel.batch.extent * self._m_tiles) > self.arch.sms
+        return self.kernel.key_range is not None and is_many
+
     @property
     def _tiles(self) -> scheduler.Persistent:
-        counts = self.kernel.batch.extent, ceil_divide(self.kernel.m.extent, self._block_m)
-        return scheduler.Persistent(counts, self.arch.sms)
+        counts = self.kernel.batch.extent, ceil_divide(self._m_tiles, 1 + self._pairs_tiles)
+        # The middle tile has no partner. Those must not all fall to the same CTAs.
+        period = sizes.typical(counts[1]) if self._pairs_tiles and self._m_tiles % 2 != 0 else 1
+        return scheduler.Persistent(
+            counts, next(own for own in range(self.arch.sms, 0, -1) if math.gcd(own, period) == 1)
+        )
 
     @property
     def _most_steps(self) -> Size:
@@ -75,32 +106,46 @@ class WarpSpecialisedAttention(pipeline.WarpgroupRows[AttentionKernel]):
     @functools.cached_property
     def _last_pieces(self) -> list[tuple[int, int]]:
         """The start and width of the subtiles that cover a last step which is known to be short."""
-        return mma.binary_pieces(sizes.round_up(scheduler.short_last_block(self.kernel, self.block_n), mma.MIN_TILE))
+        rest = 0 if self.overlaps else scheduler.short_last_block(self.kernel, self.block_n)
+        return mma.binary_pieces(sizes.round_up(rest, mma.MIN_TILE))
 
     @functools.cached_property
-    def _pipelines(self) -> tuple[Pipeline, Pipeline]:
-        """For queries, and for keys with their values. The epilogue needs room to change its layout."""
+    def _pipelines(self) -> dict[str, Pipeline]:
+        """The epilogue needs room to change its layout."""
         (depth, columns), size = head_sizes(self.kernel), self.dtype.itemsize
         query_bytes, step_bytes = self._block_m * depth * size, self.block_n * (depth + columns) * size
-        room = pipeline.stage_room(self.arch) - self._block_m * columns * self.kernel.store.value.dtype.itemsize
+        result_bytes = min(columns * self.kernel.store.value.dtype.itemsize, _LONGEST_CONVERTED_ROW_BYTES)
+        room = pipeline.stage_room(self.arch) - self._block_m * result_bytes
         tiles = min(max(room // (query_bytes + step_bytes * sizes.typical(self._most_steps)), 2), _MOST_STAGES)
+        tiles = tiles if tiles * query_bytes + 2 * step_bytes <= room else 1
         steps = min((room - tiles * query_bytes) // step_bytes, _MOST_STAGES)
-        return Pipeline("queries", tiles), Pipeline("keys", steps)
+        return {name: Pipeline(name, tiles if name == "queries" else steps) for name in ("queries", "keys", "values")}
 
     def fits(self) -> bool:
+        """A bias takes half as many registers as the scores, and so do the weights of the step before."""
         scores = min(self.block_n, sizes.round_up(sizes.high(self.kernel.key.extent), mma.MIN_TILE))
-        spare = pipeline.spare_registers(self.consumers, scores + head_sizes(self.kernel)[1], working=32)
-        return spare >= 0 and self._pipelines[1].stages > 1
+        halves = self.overlaps + (
+            self.overlaps and any(self.kernel.m in own.variables for own in score_loads(self.kernel))
+        )
+        columns = scores + scores // 2 * halves + head_sizes(self.kernel)[1]
+        return pipeline.spare_registers(self.consumers, columns, working=32) >= 0 and self._pipelines["keys"].stages > 1
 
     def estimate_us(self) -> float:
-        turns, steps = sizes.typical(self._tiles.turns), sizes.typical(self._most_steps)
+        """A consumer's own steps bound it, or else all consumers' share of the tensor cores and of the exponentials."""
+        kernel, loads = self.kernel, score_loads(self.kernel)
+        tiles = sizes.typical(self._tiles.turns) * (1 + self._pairs_tiles)
+        steps = scheduler.mean_key_blocks(kernel, self._block_m, self.block_n)
         keys = (steps - 1) * self.block_n + (sum(width for _, width in self._last_pieces) or self.block_n)
-        work = wgmma.M * keys * (self.mma_cycles(sum(head_sizes(self.kernel))) + 0.1)
-        return self.roofline_us(turns * (work + steps * 700 + 900), turns * self.consumers * work * 0.75, setup=2700)
+        products = self.mma_cycles(wgmma.M * keys * sum(head_sizes(kernel)))
+        dense = sum(kernel.m in own.variables and sizes.stride_along(own.offset, kernel.key) == 1 for own in loads)
+        alone = products + keys * (10.5 + 18 * dense) + steps * 230
+        alone = 0.92 * alone + 1800 if self.overlaps else alone + steps * 900 * bool(loads) + 900
+        shared = 0.93 * products + keys * (1.6 + 3 * dense) + steps * 140 + 400
+        return self.roofline_us(tiles * alone, tiles * self.consumers * shared, setup=2700)
 
     def implement(self) -> Implementation:
-        printer, (queries, keys) = GluonPrinter(self.kernel, self.arch), self._pipelines
-        depth, columns = head_sizes(self.kernel)
+        printer, rings = GluonPrinter(self.kernel, self.arch), self._pipelines
+        (depth, columns), queries = head_sizes(self.kernel), rings["queries"]
         tensors, widths = tensors_of(self.kernel), {"keys": depth, "values": columns}
 
         def load(name: str, work: _Work, row: Size, box: tuple[int, int], stage: Size, barrier: str) -> None:
@@ -109,13 +154,13 @@ class WarpSpecialisedAttention(pipeline.WarpgroupRows[AttentionKernel]):
 
         printer.allocate_operand("queries", self.dtype, queries.stages * self._block_m, depth)
         for name, width in widths.items():
-            printer.allocate_operand(name, self.dtype, keys.stages * self.block_n, width)
-        queries.allocate(printer, producers=1, consumers=self.consumers)
-        keys.allocate(printer, producers=2, consumers=self.consumers)
-        OrderedBarrier(self.consumers).allocate(printer, 1)
+            printer.allocate_operand(name, self.dtype, rings[name].stages * self.block_n, width)
+        for ring in rings.values():
+            ring.allocate(printer, producers=1, consumers=self.consumers)
+        self._order.allocate(printer, 1)
         printer.wait_for_inputs()
         with printer.consumers(self.consumers) as consumer, self._each_tile(printer) as work:
-            self._consume(printer, consumer, work)
+            _Consumer(self, printer, consumer, work).run()
         with printer.producer("queries"), self._each_tile(printer) as work:
             barrier = queries.producer_acquire(printer, work.turn, self._block_m * depth * self.dtype.itemsize)
             for own in range(self.consumers):
@@ -123,67 +168,148 @@ class WarpSpecialisedAttention(pipeline.WarpgroupRows[AttentionKernel]):
                 load("queries", work, row, (wgmma.M, depth), stage, barrier)
         for name, width in widths.items():
             with printer.producer(name), self._each_tile(printer) as work, printer.loop(work.steps) as step:
-                position = work.position + step
-                barrier = keys.producer_acquire(printer, position, self.block_n * width * self.dtype.itemsize)
-                load(name, work, work.first_block + step, (self.block_n, width), position % keys.stages, barrier)
+                position, ring = work.position + step, rings[name]
+                barrier = ring.producer_acquire(printer, position, self.block_n * width * self.dtype.itemsize)
+                load(name, work, work.first_block + step, (self.block_n, width), position % ring.stages, barrier)
         return printer.finish(self._tiles.grid)
+
+    @property
+    def _order(self) -> OrderedBarrier:
+        """Consumers that overlap their own steps gain nothing by taking turns."""
+        return OrderedBarrier(1 if self.overlaps else self.consumers)
 
     @contextlib.contextmanager
     def _each_tile(self, printer: GluonPrinter) -> Iterator[_Work]:
-        """With a key range, tiles differ in their steps, so each role counts those that it has taken."""
-        taken = self.kernel.key_range and printer.variable(0, DType.INT32, ())
-        with self._tiles.loop(printer) as (turn, (batch, m_tile)):
-            first, steps = scheduler.key_blocks(self.kernel, batch, m_tile, self._block_m, self.block_n)
-            position = printer.index(taken, self._tiles.turns * self._most_steps + 1) if taken else turn * steps
-            yield _Work(turn, batch, m_tile, first, steps, position)
-            if taken:
-                printer.write(f"{taken} += {printer.size32(steps)}")
+        """With a key range, tiles differ in their steps, so each role counts the tiles and steps that it has taken."""
+        kernel, most_tiles = self.kernel, 2 * self._tiles.turns
+        if kernel.key_range is None:
+            with self._tiles.loop(printer) as (turn, (batch, m_tile)):
+                yield _Work(turn, batch, m_tile, 0, self._most_steps, turn * self._most_steps)
+            return
+        tiles_taken, steps_taken = (printer.variable(0, DType.INT32, ()) for _ in range(2))
+        with self._tiles.loop(printer) as (_, (batch, near)):
+            far = self._m_tiles - 1 - near
+            with printer.loop(1 + self._pairs_tiles * sizes.clamp(far - near, 0, 1)) as second:
+                m_tile = printer.index(printer.size32(far + second * (near - far)), self._m_tiles, "tile")
+                first, steps = scheduler.key_blocks(kernel, batch, m_tile, self._block_m, self.block_n)
+                position = printer.index(steps_taken, most_tiles * self._most_steps + 1)
+                yield _Work(printer.index(tiles_taken, most_tiles + 1), batch, m_tile, first, steps, position)
+                printer.write(f"{tiles_taken} += 1", f"{steps_taken} += {printer.size32(steps)}")
 
-    def _consume(self, printer: GluonPrinter, consumer: Size, work: _Work) -> None:
-        kernel, (queries, ring), order = self.kernel, self._pipelines, OrderedBarrier(self.consumers)
-        depth, columns = head_sizes(kernel)
+
+class _Consumer:
+    """What one warpgroup does for one tile."""
+
+    def __init__(self, tactic: WarpSpecialisedAttention, printer: GluonPrinter, number: Size, work: _Work) -> None:
+        self._tactic, self._printer, self._number, self._work = tactic, printer, number, work
+        self._kernel, self._rings = tactic.kernel, tactic._pipelines
+        self._depth, self._columns = head_sizes(tactic.kernel)
         # Accumulators of every width have this layout, under names of their own.
-        printer.use_layout(wgmma.accumulator_layout(mma.MIN_TILE, self.dtype))
-        first, fixed = (work.m_tile * self.consumers + consumer) * wgmma.M, {kernel.batch: work.batch}
-        m = first + printer.lanes(wgmma.M, down=True)
-        softmax = OnlineSoftmax(printer, kernel, work.batch, m, wgmma.M)
-        queries.consumer_wait(printer, work.turn)
-        row = (work.turn % queries.stages * self.consumers + consumer) * wgmma.M
-        query_tile = printer.shared_tile("queries", row, (wgmma.M, depth))
+        printer.use_layout(wgmma.accumulator_layout(mma.MIN_TILE, tactic.dtype))
+        self._rows = Run.of(printer, (work.m_tile * tactic.consumers + number) * wgmma.M, wgmma.M, down=True)
+        self._softmax = OnlineSoftmax(printer, tactic.kernel, work.batch, self._rows, self._columns)
+        row = (work.turn % self._rings["queries"].stages * tactic.consumers + number) * wgmma.M
+        self._queries = printer.shared_tile("queries", row, (wgmma.M, self._depth))
+        self._whole = [(0, tactic.block_n)]
 
-        def attend(step: Size, pieces: Sequence[tuple[int, int]]) -> None:
-            position, first_key = work.position + step, (work.first_block + step) * self.block_n
-            keys = [first_key + start + printer.lanes(count, down=False) for start, count in pieces]
-            for load in scalars.loads(*(softmax.score(own, scalars.Dot(DType.FLOAT32)) for own in keys)):
-                printer.scalar(load)
-            ring.consumer_wait(printer, position)
-            order.wait(printer, position * self.consumers + consumer, consumer)
-            dots = [wgmma.accumulator(printer, kernel.arithmetic, count) for _, count in pieces]
-            stage = printer.shared_tile("keys", position % ring.stages * self.block_n, (self.block_n, depth))
-            for total, piece in zip(dots, pieces, strict=True):
-                wgmma.issue(printer, query_tile, f"{stage}.slice{piece}", total, adds=False)
-            wgmma.wait(printer, dots)
-            order.arrive(printer, consumer)
-            weights, rescaled = softmax.update(list(zip(map(printer.laid_out, dots), keys, strict=True)))
-            total = wgmma.accumulator(printer, kernel.arithmetic, columns, rescaled)
-            stage = printer.shared_tile("values", position % ring.stages * self.block_n, (self.block_n, columns))
-            for tile, piece in zip(weights, pieces, strict=True):
-                a = wgmma.as_a(tile, columns, from_vectors=False)
-                wgmma.issue(printer, a, f"{stage}.slice{piece}", total, b_is_kn=True)
-            wgmma.wait(printer, [total])
-            ring.consumer_release(printer, position)
-            printer.write(f"{softmax.accumulator} = {printer.laid_out(total)}")
+    def run(self) -> None:
+        printer, work, last = self._printer, self._work, self._tactic._last_pieces
+        self._rings["queries"].consumer_wait(printer, work.turn)
+        if self._tactic.overlaps:
+            self._overlapped_steps()
+        else:
+            if (whole_steps := work.steps - bool(last)) != 0:
+                with printer.loop(whole_steps) as step:
+                    self._step(step, self._whole)
+            if last:
+                self._step(whole_steps, last)
+            self._rings["queries"].consumer_release(printer, work.turn)
+        self._store()
 
-        if (whole_steps := work.steps - bool(self._last_pieces)) != 0:
-            with printer.loop(whole_steps) as step:
-                attend(step, [(0, self.block_n)])
-        if self._last_pieces:
-            attend(whole_steps, self._last_pieces)
-        queries.consumer_release(printer, work.turn)
+    def _step(self, step: Size, pieces: _Pieces) -> None:
+        weights, decay = self._weigh(step, self._start_scores(step, pieces))
+        halves, before = (
+            [self._printer.cast(tile, self._tactic.dtype) for tile in weights],
+            self._softmax.decayed(decay),
+        )
+        self._await("values", step)
+        self._finish_values(step, self._start_values(step, pieces, halves, before))
+
+    def _overlapped_steps(self) -> None:
+        printer, softmax, dtype, last = self._printer, self._softmax, self._tactic.dtype, self._work.steps - 1
+
+        def start_values(step: Size) -> Operand:
+            halves = printer.unpaired(printer.current(weights), dtype)
+            return self._start_values(step, self._whole, [halves], printer.current(softmax.accumulator))
+
+        (first,), _ = self._weigh(0, self._start_scores(0, self._whole))
+        weights = printer.current(printer.paired(printer.cast(first, dtype)))
+        self._await("values", 0)
+        with printer.loop(last) as step:
+            scores, total = self._start_scores(step + 1, self._whole), start_values(step)
+            (following,), decay = self._weigh(step + 1, scores, running=1)
+            # This wait is a branch, which keeps ptxas from moving the wait for the wgmma above the softmax.
+            self._await("values", step + 1)
+            self._finish_values(step, total)
+            printer.write(f"{weights} = {printer.paired(printer.cast(following, dtype))}")
+            printer.write(f"{softmax.accumulator} = {softmax.decayed(decay)}")
+        self._rings["queries"].consumer_release(printer, self._work.turn)
+        self._finish_values(last, start_values(last))
+
+    def _await(self, name: str, step: Size) -> None:
+        self._rings[name].consumer_wait(self._printer, self._work.position + step)
+
+    def _stage(self, name: str, step: Size, width: int) -> str:
+        stage, block_n = (self._work.position + step) % self._rings[name].stages, self._tactic.block_n
+        return self._printer.shared_tile(name, stage * block_n, (block_n, width))
+
+    def _start_scores(self, step: Size, pieces: _Pieces) -> list[tuple[Operand, Run]]:
+        printer, tactic, first = self._printer, self._tactic, (self._work.first_block + step) * self._tactic.block_n
+        keys = [Run.of(printer, first + start, count, down=False) for start, count in pieces]
+        for own in keys:
+            self._softmax.start_loads(own)
+        self._await("keys", step)
+        stage = self._stage("keys", step, self._depth)
+        tactic._order.wait(printer, (self._work.position + step) * tactic.consumers + self._number, self._number)
+        dots = [wgmma.accumulator(printer, self._kernel.arithmetic, count) for _, count in pieces]
+        for total, piece in zip(dots, pieces, strict=True):
+            wgmma.issue(printer, self._queries, f"{stage}.slice{piece}", total, adds=False)
+        return list(zip(dots, keys, strict=True))
+
+    def _weigh(
+        self, step: Size, scores: Sequence[tuple[Operand, Run]], running: int = 0
+    ) -> tuple[list[Operand], Operand]:
+        printer = self._printer
+        wgmma.wait(printer, [dots for dots, _ in scores], running=running)
+        self._tactic._order.arrive(printer, self._number)
+        self._rings["keys"].consumer_release(printer, self._work.position + step)
+        return self._softmax.weigh([(printer.laid_out(dots), keys) for dots, keys in scores])
+
+    def _start_values(self, step: Size, pieces: _Pieces, weights: Sequence[Operand], before: Operand) -> Operand:
+        stage = self._stage("values", step, self._columns)
+        total = wgmma.accumulator(self._printer, self._kernel.arithmetic, self._columns, before)
+        for tile, piece in zip(weights, pieces, strict=True):
+            a = wgmma.as_a(tile, self._columns, from_vectors=False)
+            wgmma.issue(self._printer, a, f"{stage}.slice{piece}", total, b_is_kn=True)
+        return total
+
+    def _finish_values(self, step: Size, total: Operand) -> None:
+        wgmma.wait(self._printer, [total])
+        self._rings["values"].consumer_release(self._printer, self._work.position + step)
+        self._printer.write(f"{self._softmax.accumulator} = {self._printer.laid_out(total)}")
+
+    def _store(self) -> None:
+        printer, kernel, columns, fixed = (
+            self._printer,
+            self._kernel,
+            self._columns,
+            {self._kernel.batch: self._work.batch},
+        )
         n = printer.lanes(columns, down=False)
-        value = epilogue.store_at(printer, kernel, m, n, softmax.normalised(), fixed).value
+        value = epilogue.store_at(printer, kernel, self._rows.places, n, self._softmax.normalised(), fixed).value
         computed = printer.spread(printer.scalar(value), (wgmma.M, columns))
         layout = wgmma.use_vector_layout(printer, wgmma.vector_width(kernel, columns), columns)
         result = printer.held(printer.emit(f"gl.convert_layout({computed}, {layout})", value.dtype, computed))
-        lanes = {kernel.m: first + printer.lanes(wgmma.M, down=True), kernel.n: printer.lanes(columns, down=False)}
-        printer.run(operands.tile_at(lanes, fixed).store(dataclasses.replace(kernel.store, value=result)))
+        m, n = self._rows.first + printer.lanes(wgmma.M, down=True), printer.lanes(columns, down=False)
+        store = dataclasses.replace(kernel.store, value=result)
+        printer.run(operands.tile_at({kernel.m: m, kernel.n: n}, fixed).store(store))

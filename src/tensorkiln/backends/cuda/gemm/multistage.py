@@ -18,6 +18,7 @@ from tensorkiln.ir.sizes import Axis, Shape, Size, ceil_divide
 
 _SIDES = (16, 32, 64, 128, 256)
 _UNEVEN_BLOCK_NS = (48, 80, 96, 144, 160, 192)
+_STREAMED_BYTES = 4 << 20
 _SPLITS = (2, 3, 4, 6, 8, 9, 16)
 
 
@@ -114,7 +115,9 @@ class MultistageGemm(cost.TileTactic[Contraction]):
         adding = 2600 + batch * m * n * self.split_k * 4 / self.arch.memory_bytes_per_cycle if self.split_k > 1 else 0
         occupancy = self.occupancy(self.warps, 2 * area // (WARP_THREADS * self.warps))
         latency = steps * paced + 3 * ending / self.warps + 100
-        return self.grid_us(ctas, occupancy, latency, steps * step + ending, adding)
+        is_streamed = m <= self.block_m and kernel.typical_bytes > _STREAMED_BYTES
+        streamed = self.block_n * self.block_k * max(self.stages - 1, 1) if is_streamed else None
+        return self.grid_us(ctas, occupancy, latency, steps * step + ending, adding, streamed)
 
     def implement(self) -> Implementation:
         part = Axis("part", self.split_k)

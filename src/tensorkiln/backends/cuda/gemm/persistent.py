@@ -122,7 +122,9 @@ class PersistentGemm(MultistageGemm):
                 b = Operand(f"{right}.load({printer.sizes32((column, step * self.block_k))}).T", self.dtype)
                 mma.accumulate(printer, kernel.arithmetic, a, b, total)
             (m, ((n, _),)), corner = self._lanes(printer, m_tile, n_tile), printer.sizes32((row, column))
-            loaded = {load: printer.emit(f"{own}.load({corner})", load.dtype, total) for load, own in mapped.items()}
+            loaded: epilogue.Loaded = {
+                load: printer.emit(f"{own}.load({corner})", load.dtype, total) for load, own in mapped.items()
+            }
             store = epilogue.store_at(printer, kernel, m, n, total, loaded=loaded)
             if result:
                 printer.write(f"{result}.store({corner}, {printer.spread(printer.scalar(store.value), shape)})")

@@ -39,7 +39,7 @@ def block_k_of(kernel: Contraction, most_padding: float = 1.2) -> int:
     return mma.block_ks(kernel.arithmetic.operands, sizes.high(kernel.k.extent), most_padding=most_padding)[-1]
 
 
-def tactics(kernel: Contraction, arch: Arch) -> Iterator[WarpSpecialisedGemm]:
+def tactics(kernel: Contraction, arch: Arch, side_weights: Load | None = None) -> Iterator[WarpSpecialisedGemm]:
     """For weights by data that TMA can describe."""
     dtype, (batch, m, n, taps, k) = kernel.arithmetic.operands, kernel.typical_extents
     is_plain = kernel.has_weights and not kernel.has_prologue and kernel.left.dtype is dtype and dtype.bits <= 16
@@ -51,8 +51,9 @@ def tactics(kernel: Contraction, arch: Arch) -> Iterator[WarpSpecialisedGemm]:
             lambda block_m: [own for block_k in block_ks for own in best_loaders(kernel, window, block_m, block_k)]
         )
         for (block_m, block_n, warpgroups, consumers), keeps in itertools.product(_SHAPES, (True, False)):
-            for loader in loaders(block_m) if block_n < 2 * max(n, 17) else ():
-                yield WarpSpecialisedGemm(kernel, arch, loader, block_n, warpgroups, consumers, keeps)
+            width = block_n // 2 if side_weights else block_n
+            for loader in loaders(block_m) if 32 <= width < 2 * max(n, 17) else ():
+                yield WarpSpecialisedGemm(kernel, arch, loader, block_n, warpgroups, consumers, keeps, side_weights)
 
 
 @dataclass(frozen=True)
@@ -66,6 +67,17 @@ class WarpSpecialisedGemm(cost.TileTactic[Contraction]):
     consumers: int
     keeps_weights: bool = False
     """Whether all of a CTA's tiles have the same columns, so that it loads their weights once."""
+    side_weights: Load | None = None
+    """Those of a second GEMM of the same data, which gets half of `block_n`. Its sums are the `SideAccumulator`."""
+
+    @property
+    def _weights(self) -> list[Load]:
+        return [own for own in (self.kernel.right, self.side_weights) if own]
+
+    @property
+    def _width(self) -> int:
+        """Of a tile of results."""
+        return self.block_n // len(self._weights)
 
     @property
     def settings(self) -> str:
@@ -85,7 +97,7 @@ class WarpSpecialisedGemm(cost.TileTactic[Contraction]):
     @property
     def _columns(self) -> tuple[int, int]:
         """The batches, whose tiles lie side by side, and the tiles across each."""
-        return sizes.high(self.kernel.batch.extent), ceil_divide(sizes.high(self.kernel.n.extent), self.block_n)
+        return sizes.high(self.kernel.batch.extent), ceil_divide(sizes.high(self.kernel.n.extent), self._width)
 
     @property
     def _n_tiles(self) -> int:
@@ -164,9 +176,9 @@ class WarpSpecialisedGemm(cost.TileTactic[Contraction]):
         loaded_bytes = sum(load.dtype.itemsize for load in epilogue.tile_loads(kernel))
         moved_bytes = loaded_bytes + sum(store.value.dtype.itemsize for store in kernel.stores)
         work = 2.7 * sum(isinstance(node, Apply) for node in kernel.nodes) + 2.4 * moved_bytes
-        ending = work * area / WARPGROUP_THREADS
+        ending = work * loader.block_m * self._width / WARPGROUP_THREADS
         exposed = ending * (0.35 if self.consumers > 1 else 1.4)
-        wanted_registers = loaded_bytes * self._accumulators * self.block_n / 8
+        wanted_registers = loaded_bytes * self._accumulators * self._width / 8
         late_share = max(1 - self._spare_registers / wanted_registers, 0) if loaded_bytes else 0
         return self.roofline_us(
             turns * (mainloop + 30 * steps) + (turns - 1) * exposed + 1.4 * ending,
@@ -186,8 +198,9 @@ class WarpSpecialisedGemm(cost.TileTactic[Contraction]):
         for own in dict.fromkeys(self._pipelines):
             own.allocate(printer, producers=self._pipelines.count(own), consumers=self.warpgroups)
         OrderedBarrier(self.consumers).allocate(printer, self.warpgroups)
-        if self._packing.length * self.dtype.itemsize <= _L2_BAND_BYTES:
-            operands.prefetch_weights(printer, kernel.right, self._packing, tiles.cta(printer), tiles.grid)
+        fit_in_l2 = len(self._weights) * self._packing.length * self.dtype.itemsize <= _L2_BAND_BYTES
+        for right in self._weights if fit_in_l2 else ():
+            operands.prefetch_weights(printer, right, self._packing, tiles.cta(printer), tiles.grid)
         printer.wait_for_inputs()
         with printer.consumers(self.warpgroups * self.consumers) as number:
             self._consume(printer, *sizes.split_index(number, (self.consumers, self.warpgroups)))
@@ -195,7 +208,7 @@ class WarpSpecialisedGemm(cost.TileTactic[Contraction]):
             self._load_data(printer, turn, batch, m_tile)
         with printer.producer("weights"), self._turns(printer, once=self.keeps_weights) as (turn, batch, _, across):
             self._load_weights(printer, turn, batch, sizes.flatten_index((batch, across), self._columns))
-        return printer.finish(tiles.grid, packings={kernel.right.buffer: self._packing})
+        return printer.finish(tiles.grid, packings={right.buffer: self._packing for right in self._weights})
 
     @functools.cached_property
     def _packing(self) -> Packing:
@@ -205,11 +218,11 @@ class WarpSpecialisedGemm(cost.TileTactic[Contraction]):
         """
         kernel, block_k, taps = self.kernel, self.loader.block_k, len(self.loader.window.taps)
         if not isinstance(kernel.m.extent, int):
-            return operands.padded_weights(kernel, self.block_n, block_k)
-        vector = wgmma.vector_width(kernel, self.block_n)
-        packing = wgmma.packing(self._n_tiles, self.block_n, vector, taps, self._k_tiles, block_k, None)
+            return operands.padded_weights(kernel, self._width, block_k)
+        vector = wgmma.vector_width(kernel, self._width)
+        packing = wgmma.packing(self._n_tiles, self._width, vector, taps, self._k_tiles, block_k, None)
         batches, across = self._columns
-        return dataclasses.replace(packing, padded=(batches, across * self.block_n, *packing.padded[2:]))
+        return dataclasses.replace(packing, padded=(batches, across * self._width, *packing.padded[2:]))
 
     @contextlib.contextmanager
     def _turns(self, printer: GluonPrinter, first: Size = 0, stride: int = 1, once: bool = False) -> Iterator[Shape]:
@@ -252,32 +265,36 @@ class WarpSpecialisedGemm(cost.TileTactic[Contraction]):
             loader.load(printer, loader.groups[number], batch, m_tile, k_tile, position % ring.stages, barrier)
 
     def _load_weights(self, printer: GluonPrinter, turn: Size, batch: Size, n_tile: Size) -> None:
-        right, ring, block_k = self.kernel.right, self._pipelines[1], self.loader.block_k
-        taps = [tap for group in self.loader.groups for tap in group.values()]
-        vector, all_k = wgmma.vector_width(self.kernel, self.block_n), self._steps * block_k
+        ring, taps = self._pipelines[1], [tap for group in self.loader.groups for tap in group.values()]
         for number, k_tile, position in self._stages(printer, turn, batch, taps):
-            step = taps[number].number * self._k_tiles + k_tile
-            if self._packing.split == self._packing.padded:
-                box = [self.block_n // (wgmma.QUAD * vector), vector // 2, wgmma.QUAD, 2, block_k]
-                corner = [n_tile * box[0], 0, 0, 0, step * block_k]
-                extents = (self._n_tiles * box[0], *box[1:-1], all_k)
-                strides = tuple(columns * all_k for columns in (wgmma.QUAD * vector, 2, vector, 1))
-                weights = tma.TmaTensor(Load(right.dtype, right.buffer, 0), extents, strides)
-            else:
-                box, corner = [self.block_n, block_k], [(n_tile * self._steps + step) * self.block_n, 0]
-                weights = tma.packed_tiles(right, self._packing.length // block_k, block_k)
             barrier = ring.producer_acquire(printer, position, self.block_n * self._row_bytes)
-            weights.load(printer, corner, box, "weights", position % ring.stages * self.block_n, barrier)
+            for place, right in enumerate(self._weights):
+                weights, corner, box = self._box(right, n_tile, taps[number].number * self._k_tiles + k_tile)
+                row = position % ring.stages * self.block_n + place * self._width
+                weights.load(printer, corner, box, "weights", row, barrier)
+
+    def _box(self, right: Load, n_tile: Size, step: Size) -> tuple[tma.TmaTensor, list[Size], list[int]]:
+        """The packed weights as a tensor, and the corner and shape of one step's tile in it."""
+        width, block_k = self._width, self.loader.block_k
+        if self._packing.split != self._packing.padded:
+            tiles = tma.packed_tiles(right, self._packing.length // block_k, block_k)
+            return tiles, [(n_tile * self._steps + step) * width, 0], [width, block_k]
+        vector, all_k = wgmma.vector_width(self.kernel, width), self._steps * block_k
+        box = [width // (wgmma.QUAD * vector), vector // 2, wgmma.QUAD, 2, block_k]
+        extents = (self._n_tiles * box[0], *box[1:-1], all_k)
+        strides = tuple(columns * all_k for columns in (wgmma.QUAD * vector, 2, vector, 1))
+        tensor = tma.TmaTensor(Load(right.dtype, right.buffer, 0), extents, strides)
+        return tensor, [n_tile * box[0], 0, 0, 0, step * block_k], box
 
     def _consume(self, printer: GluonPrinter, consumer: Size, warpgroup: Size) -> None:
         kernel, order = self.kernel, OrderedBarrier(self.consumers)
-        wgmma.use_vector_layout(printer, wgmma.vector_width(kernel, self.block_n))
+        wgmma.use_vector_layout(printer, wgmma.vector_width(kernel, self._width))
         parts = [warpgroup * self._accumulators + own for own in range(self._accumulators)]
         with self._turns(printer, consumer, self.consumers) as (turn, batch, m_tile, across):
-            down, first_n, fixed = printer.lanes(wgmma.M, down=True), across * self.block_n, {kernel.batch: batch}
+            down, first_n, fixed = printer.lanes(wgmma.M, down=True), across * self._width, {kernel.batch: batch}
             rows = [self.loader.row(m_tile, part, down) for part in parts]
             stores = epilogue.VectorEpilogue(
-                printer, kernel, down, rows, first_n, self.block_n, self._spare_registers, fixed
+                printer, kernel, down, rows, first_n, self._width, self._spare_registers, fixed
             )
             totals = [wgmma.accumulator(printer, kernel.arithmetic, self.block_n) for _ in parts]
             order.wait(printer, turn, consumer)
@@ -286,7 +303,7 @@ class WarpSpecialisedGemm(cost.TileTactic[Contraction]):
             wgmma.wait(printer, totals)
             for own, count in self._released.items():
                 own.consumer_release(printer, self._stages_before(turn + 1, count) - 1)
-            stores.finish(totals)
+            stores.finish(*zip(*(printer.split_columns(own, len(self._weights)) for own in totals), strict=True))
 
     def _mainloop(
         self, printer: GluonPrinter, turn: Size, batch: Size, parts: Sequence[Size], totals: Sequence[Operand]

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from tensorkiln.backends.base import Choices, Implementation, Tactic
@@ -19,24 +20,30 @@ from tensorkiln.ir import scalars, sizes
 from tensorkiln.ir.functions import Function
 from tensorkiln.ir.graph import binding
 from tensorkiln.ir.kernels import LoopKernel
+from tensorkiln.ir.memory_order import in_memory_order
 from tensorkiln.ir.scalars import Reduction, Scalar, Store, Substitution
 from tensorkiln.ir.sizes import Axis, Size
 
 _MOST_UNROLLED_TERMS = 16
 _MOST_WRITTEN_RUNS = 6
-_MOST_HELD_TERMS = 48
+_MOST_HELD_TERMS = 64
 _LATENCY_CYCLES = 600
 _RESIDENT_WARPS = 32
 
 
 def loop_tactics(kernel: LoopKernel, arch: Arch) -> Choices:
     kernel, atomic = _without_steps(kernel)
-    kernel = kernel.coalesced()
+    kernel = arranged(kernel)
     if kernel.steps and kernel.reductions:
         return Choices(Rows(kernel, arch, 1, 128, warps=4), [own for own in _rows(kernel, arch) if own.rows == 1])
     reference = Tiles.of(kernel, arch, 128, warps=4, atomic=atomic)
     others = [*_tiles(kernel, arch, atomic), *_rows(kernel, arch), *(() if atomic else patch_tactics(kernel, arch))]
     return Choices(reference, others)
+
+
+def arranged(kernel: LoopKernel) -> LoopKernel:
+    """With the axes that tactics tile."""
+    return (in_memory_order(kernel) if kernel.reductions and not kernel.steps else kernel).coalesced()
 
 
 def _without_steps(kernel: LoopKernel) -> tuple[LoopKernel, Function | None]:
@@ -100,16 +107,38 @@ def length_of(axes: Sequence[Axis]) -> Size:
     return sizes.product(axis.extent for axis in axes)
 
 
-def _compute(printer: TritonPrinter, kernel: LoopKernel, store: Store, tile: tuple[int, int], width: int) -> None:
-    """In each step, the reductions and then the row, `width` terms at a time across the tile."""
+def compute(
+    printer: TritonPrinter,
+    kernel: LoopKernel,
+    store: Store,
+    tile: tuple[int, int],
+    width: int,
+    finish: Callable[[Reduction, Operand], Operand] | None = None,
+) -> None:
+    """In each step, the reductions and then the row, `width` terms at a time across the tile.
+
+    `finish` makes a column of results from a reduction's tile of accumulators, if reducing its rows is not enough.
+    """
     across, changing = printer.lanes(width, down=False), printer.changing(store.buffer)
     with printer.loop(length_of(kernel.steps)) as step, changing if kernel.steps else contextlib.nullcontext():
         store = spanning(kernel.steps, step).store(store) if kernel.steps else store
-        for reduction in scalars.reductions_of(store):
+        reductions = scalars.reductions_of(store)
+        if not kernel.steps and length_of(kernel.row) == width > 1 and all(own.length != width for own in reductions):
+            # The row arrives while partial results are merged.
+            wide = (load for load in scalars.loads(store.value) if not load.variables.isdisjoint(kernel.row))
+            for load in (own for own in wide if not own.is_gather):
+                printer.scalar(spanning(kernel.row, across).load(load))
+        for reduction in reductions:
             varies = {axis.name for axis in reduction.variables if isinstance(axis, Axis)}
-            shape = tile if width > 1 else (tile[0] if "down" in varies else 1, tile[1] if "across" in varies else 1)
-            total = _reduce(printer, reduction, shape, across, width)
-            printer.bind(reduction, printer.reduce_rows(reduction.function, total) if width > 1 else total)
+            shape = (tile[0] if "down" in varies else 1, tile[1] if "across" in varies else 1)
+            own = min(width, max(sizes.next_power_of_two(sizes.high(reduction.length)), 2)) if tile[0] == 1 else width
+            lanes = printer.lanes(own, down=False)
+            total = _reduce(printer, reduction, (tile[0], own) if own > 1 else shape, lanes, own)
+            if own > 1:
+                total = finish(reduction, total) if finish else printer.reduce_rows(reduction.function, total)
+            if own < width:  # Triton would spread the narrower tile's layout to the wide one.
+                total = printer.as_number(total)
+            printer.bind(reduction, total)
         for run in _runs(printer, length_of(kernel.row), width):
             printer.run(spanning(kernel.row, run * width + across).store(store) if kernel.row else store)
         if kernel.steps:
@@ -187,7 +216,7 @@ class Tiles(Tactic):
         store = spanning(kernel.axes[-1:], across * self.columns + printer.lanes(self.columns, down=False)).store(store)
         printer.wait_for_inputs()
         if self.atomic is None:
-            _compute(printer, kernel, store, (self.rows, self.columns), 1)
+            compute(printer, kernel, store, (self.rows, self.columns), 1)
         else:
             printer.run_atomically(self.atomic, store)
         return printer.finish(grid, self.warps)
@@ -208,35 +237,64 @@ class Rows(Tactic):
     def settings(self) -> str:
         return f"rows-{self.rows}x{self.width}-w{self.warps}"
 
-    def estimate_us(self) -> float:
-        return self._shared_estimate_us(1)
+    @property
+    def ctas(self) -> Size:
+        return sizes.ceil_divide(length_of(self.kernel.axes), self.rows)
 
-    def _shared_estimate_us(self, parts: int) -> float:
-        """Where that many CTAs share each row."""
-        kernel = self.kernel
-        lengths = [reduction.length for reduction in kernel.reductions] + [length_of(kernel.row)] * bool(kernel.row)
-        steps = sum(sizes.ceil_divide(sizes.typical(length), self.width * parts) for length in lengths)
-        inner = [(axes[-1], self.width) for axes in (kernel.row, *(own.axes for own in kernel.reductions)) if axes]
-        runs = inner + [(axis, self.rows) for axis in kernel.axes[-1:]]
-        ctas = sizes.ceil_divide(sizes.typical(length_of(kernel.axes)), self.rows) * parts
+    def across(self, axes: Sequence[Axis]) -> Sequence[Axis]:
+        """Those of the row's or a reduction's axes that run across the tile."""
+        return axes
+
+    @property
+    def longest(self) -> Size:
+        """The most terms that any pass takes across the tile."""
+        return functools.reduce(sizes.maximum, dict.fromkeys(length_of(self.across(axes)) for axes in self._spans))
+
+    @property
+    def _spans(self) -> list[tuple[Axis, ...]]:
+        return [axes for axes in (*(own.axes for own in self.kernel.reductions), self.kernel.row) if axes]
+
+    @property
+    def _reaches(self) -> list[tuple[Axis, int]]:
+        return [(axes[-1], self.width) for axes in self._spans] + [(axis, self.rows) for axis in self.kernel.axes[-1:]]
+
+    def estimate_us(self) -> float:
+        lengths = [length_of(self.across(axes)) for axes in self._spans]
+        steps = sum(sizes.ceil_divide(sizes.typical(length), self.width) for length in lengths)
+        runs, ctas = self._reaches, sizes.typical(self.ctas)
         # A row that stays in registers is loaded once for all the passes; a longer one is loaded again, from a cache.
         is_held = self.rows * max(map(sizes.high, lengths)) <= _MOST_HELD_TERMS * 32 * self.warps
-        waits = len(lengths) if is_held and all(_is_written_out(own, self.width) for own in lengths) else steps
+        is_held &= all(_is_written_out(own, self.width) for own in lengths)
+        waits = len(lengths) if is_held else steps
         rereading = 1 + 0.2 * (len(lengths) - 1) * (waits > len(lengths))
-        return rereading * _estimate_us(self, runs, ctas, self.rows * self.width, steps + 2, waits + 0.5)
+        combining = len(self.kernel.reductions) * self._combining
+        return rereading * _estimate_us(self, runs, ctas, self.rows * self.width, steps + 2, waits + 0.5, combining)
+
+    @property
+    def _combining(self) -> float:
+        """The instructions in which threads put their totals together. Where rows are neighbours, each has several."""
+        loads, rows = self.kernel.loads, self.kernel.axes[-1:]
+        is_wide = self.rows > 1 and any(sizes.stride_along(own.offset, axis) == 1 for own in loads[:1] for axis in rows)
+        return (100 + 150 * (self.warps > 1)) * is_wide
 
     def implement(self) -> Implementation:
         kernel, printer = self.kernel, TritonPrinter(self.kernel, self.arch)
         printer.loaded_rows = self.rows
-        grid, cta, _ = scheduler.grid(printer, [sizes.ceil_divide(length_of(kernel.axes), self.rows)])
+        grid, cta, _ = scheduler.grid(printer, [self.ctas])
         store = spanning(kernel.axes, cta * self.rows + printer.lanes(self.rows, down=True)).store(kernel.store)
         printer.wait_for_inputs()
-        _compute(printer, kernel, store, (self.rows, self.width), self.width)
+        compute(printer, kernel, store, (self.rows, self.width), self.width)
         return printer.finish(grid, self.warps)
 
 
 def _estimate_us(
-    tactic: Tiles | Rows, runs: Sequence[tuple[Axis, int]], ctas: int, elements: int, steps: int, waits: float
+    tactic: Tiles | Rows,
+    runs: Sequence[tuple[Axis, int]],
+    ctas: int,
+    elements: int,
+    steps: int,
+    waits: float,
+    combining: float = 0,
 ) -> float:
     """Memory traffic, issued instructions and exposed latency. `runs` say how far a tile reaches along axes."""
     kernel, arch, warps, traffic = tactic.kernel, tactic.arch, tactic.warps, 0.0
@@ -246,6 +304,6 @@ def _estimate_us(
         traffic += slot.typical_bytes * max(32 / (reach * slot.dtype.itemsize), 1)
     per_thread = max(elements / (32 * warps), 1)
     per_sm = sizes.ceil_divide(ctas, arch.sms)
-    instructions = per_sm * warps * (40 + steps * (10 + per_thread * len(kernel.nodes) / 2)) / 4
+    instructions = per_sm * warps * (40 + combining + steps * (10 + per_thread * len(kernel.nodes) / 2)) / 4
     latency = sizes.ceil_divide(per_sm * warps, _RESIDENT_WARPS) * (waits * _LATENCY_CYCLES + 8 * steps * per_thread)
     return math.hypot(traffic / arch.memory_bytes_per_cycle, instructions, latency) / CYCLES_PER_US

@@ -3,86 +3,180 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterator
+import functools
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from tensorkiln.backends.base import Implementation, Tactic
 from tensorkiln.backends.cuda.arch import Arch
-from tensorkiln.backends.cuda.loops.blocked import Rows, length_of, spanning, term_at
-from tensorkiln.ir import sizes
+from tensorkiln.backends.cuda.loops.blocked import Rows, arranged, length_of, spanning
+from tensorkiln.backends.cuda.loops.channel_groups import GroupRows, group_size, group_tactics, slab_widths
+from tensorkiln.backends.cuda.loops.merging import merged_term
+from tensorkiln.ir import scalars, sizes
 from tensorkiln.ir.kernels import LoopKernel, Slot
-from tensorkiln.ir.scalars import Load, Scalar, Store, Substitution
+from tensorkiln.ir.scalars import AlsoStoring, Load, Reduction, Scalar, Store, Substitution
 from tensorkiln.ir.sizes import Axis, Size
 
-# Rows, width and warps. Several rows serve reductions along an outer axis, whose neighbours in memory are other rows.
-_SHAPES = ((1, 2048, 4), (1, 4096, 8), (8, 512, 8), (32, 128, 8), (128, 32, 8))
-_CTAS_PER_SM = (2, 8)
-_SHORTEST_ROW, _MOST_PARTS = 2048, 1024
-_LAUNCH_US = 2.0
-_GRAIN = 16
-"""A share is a multiple of this many terms, which keeps its loads aligned."""
+# Elements of a tile, and warps.
+_TILES = ((2048, 4), (2048, 1), (4096, 4), (4096, 2), (8192, 4), (16384, 8))
+_SHORTEST_ROW = 512
+_WIDEST_MERGE = 4096
+_LAUNCH_US = 0.7
+_MERGED_SHARE = 8
+"""A CTA with one row merges the partial results itself, if its tile is this many times larger than they are."""
 
 
 def split_reduction_tactics(kernel: LoopKernel, arch: Arch) -> Iterator[Tactic]:
-    """For long rows that are too few to fill the GPU."""
+    """For rows that are too few to fill the GPU, too long to stay in registers, or interleaved in memory."""
     if kernel.steps or not kernel.reductions:
         return
-    kernel = kernel.coalesced()
-    length = max(sizes.typical(reduction.length) for reduction in kernel.reductions)
-    most_rows = sizes.next_power_of_two(sizes.high(length_of(kernel.axes)))
-    for rows, width, warps in _SHAPES if length >= _SHORTEST_ROW else ():
-        ctas = max(sizes.ceil_divide(sizes.typical(length_of(kernel.axes)), rows), 1)
-        wanted = (sizes.next_power_of_two(own * arch.sms // ctas) for own in _CTAS_PER_SM)
-        for parts in sorted({min(own, _MOST_PARTS, sizes.next_power_of_two(length // width)) for own in wanted} - {1}):
-            if rows <= most_rows and ctas < 2 * arch.sms:
-                yield SplitRows(kernel, arch, rows, width, warps, parts)
+    yield from group_tactics(kernel := arranged(kernel), arch)
+    if max(sizes.typical(own.length) for own in kernel.reductions) < _SHORTEST_ROW:
+        return
+    size, most_rows = group_size(kernel), sizes.next_power_of_two(sizes.high(length_of(kernel.axes)))
+    # Several rows serve reductions along an outer axis, whose neighbours in memory are other rows.
+    loads = scalars.loads(*(own.body for own in kernel.reductions))
+    is_outer = any(sizes.stride_along(load.offset, axis) == 1 for load in loads for axis in kernel.axes[-1:])
+    heights = {1, *(min(rows, most_rows) for rows in (32, 64) if is_outer)}
+    for height in slab_widths(kernel, size) if size > 1 else sorted(heights):
+        rows = sizes.next_power_of_two(height)
+        for elements, warps in _TILES:
+            shape = kernel, arch, rows, elements // rows, warps
+            whole = GroupRows(*shape, size, height) if size > 1 else Rows(*shape)
+            if sizes.typical(whole.longest) > whole.width:
+                yield SplitRows(whole)
 
 
 @dataclass(frozen=True)
-class SplitRows(Rows):
-    """Each reduction is a launch in which `parts` CTAs share a row, and one more launch stores the results.
+class SplitRows(Tactic):
+    """Each CTA takes one tile of `whole`. A first launch stores partial results, and the last merges them.
 
-    A launch combines the partial results that it needs itself, in a fixed order, so every run gives the same bits.
+    A reduction that can't be merged with those before it has a launch of its own. Parts are merged in a fixed order,
+    so every run gives the same bits.
     """
 
-    parts: int
+    family = "loops"
+    whole: Rows
+
+    @property
+    def kernel(self) -> LoopKernel:
+        return self.whole.kernel
+
+    @property
+    def arch(self) -> Arch:
+        return self.whole.arch
 
     @property
     def settings(self) -> str:
-        return f"{super().settings}-split{self.parts}"
+        return f"{self.whole.settings}-split"
+
+    @functools.cached_property
+    def _plan(self) -> _Plan:
+        return _Plan(self.whole)
 
     def estimate_us(self) -> float:
-        return self._shared_estimate_us(self.parts) + _LAUNCH_US * len(self.kernel.reductions)
+        return sum(stage.estimate_us() + _LAUNCH_US for stage in self._plan.stages) - _LAUNCH_US
 
     def implement(self) -> Implementation:
-        kernel, part = self.kernel, Axis("part", self.parts)
-        shape = (self.parts, *(axis.extent for axis in kernel.axes))
-        workspace = tuple(Slot(reduction.dtype, shape) for reduction in kernel.reductions)
-        slots, combined = (*kernel.slots, *workspace), dict[Scalar, Scalar]()
-        stages: list[Rows] = []
+        invocations = tuple(launch for stage in self._plan.stages for launch in stage.implement().invocations)
+        return Implementation(invocations, workspace=tuple(self._plan.workspace))
 
-        def add_stage(store: Store, axes: tuple[Axis, ...], row: tuple[Axis, ...] = ()) -> None:
-            stages.append(Rows(LoopKernel(slots, store, axes, row), self.arch, self.rows, self.width, self.warps))
 
-        for slot, reduction in enumerate(kernel.reductions, len(kernel.slots)):
-            term, position = self._share(part, reduction.length)
-            own = dataclasses.replace(reduction, body=Substitution({}, replace=combined.get).scalar(reduction.body))
-            partial = dataclasses.replace(reduction, axes=(term,), body=term_at(own, position))
-            add_stage(Store(slot, sizes.flatten_index((part, *kernel.axes), shape), partial), (part, *kernel.axes))
-            each = Axis("partial", self.parts)
-            stored = Load(reduction.dtype, slot, sizes.flatten_index((each, *kernel.axes), shape))
-            combined[reduction] = dataclasses.replace(reduction, axes=(each,), body=stored)
-        store = Substitution({}, replace=combined.get).store(kernel.store)
+class _Plan:
+    """The launches, each as a tactic for a kernel of its own."""
+
+    def __init__(self, whole: Rows) -> None:
+        self._whole, self._kernel = whole, whole.kernel
+        self.stages: list[Rows] = []
+        self.workspace: list[Slot] = []
+        self._count = sizes.ceil_divide(whole.longest, whole.width)
+        self._part, self._merged_part = Axis("part", self._count), Axis("merged", self._count)
+        self._stores: dict[Scalar, Store] = {}
+        self._known: dict[Scalar, Scalar] = {}
+        """The reductions whose parts an earlier launch has stored."""
+        self._pending: dict[Scalar, Scalar] = {}
+        kernel = whole.kernel
+        for reduction in kernel.reductions:
+            self._take(reduction)
+        self._finish_pass(is_last=not kernel.row)
+        store = Substitution({}, replace=self._known.get).store(kernel.store)
         if kernel.row:
-            term, position = self._share(part, length_of(kernel.row))
-            add_stage(spanning(kernel.row, position).store(store), (part, *kernel.axes), (term,))
+            row, here = self._share(kernel.row)
+            self._add_stage(here.store(store), row)
         else:
-            add_stage(store, kernel.axes)
-            stages[-1] = dataclasses.replace(stages[-1], width=min(self.width, self.parts), warps=4)
-        invocations = tuple(launch for stage in stages for launch in stage.implement().invocations)
-        return Implementation(invocations, workspace=workspace)
+            self._add_merge(store)
 
-    def _share(self, part: Axis, length: Size) -> tuple[Axis, Size]:
-        """The axis over one part's terms, and each one's position in the whole row."""
-        term = Axis("term", _GRAIN * sizes.ceil_divide(length, _GRAIN * self.parts))
-        return term, part * term.extent + term
+    def within(self, reduction: Reduction) -> Scalar:
+        axes, here = self._share(reduction.axes)
+        identity = scalars.literal(reduction.function.identity(reduction.dtype), reduction.dtype)
+        margin = self._left(reduction.axes, self._part) - 1 - axes[0]
+        return dataclasses.replace(
+            reduction, axes=axes, body=scalars.choose([margin], here.scalar(reduction.body), identity)
+        )
+
+    def kept(self, partial: Scalar) -> Scalar:
+        stored = self._stored(partial, (*self._kernel.axes, self._part))
+        return Substitution({self._part: self._merged_part}).scalar(stored)
+
+    def terms(self, reduction: Reduction, *, merging: bool) -> Size:
+        left = self._left(reduction.axes, self._merged_part if merging else self._part)
+        inner = reduction.axes[len(self._whole.across(reduction.axes)) :]
+        return sizes.clamp(left, 1, self._whole.width) * length_of(inner)
+
+    def _left(self, axes: Sequence[Axis], part: Size) -> Size:
+        """How many terms there are from the start of that part on."""
+        return length_of(self._whole.across(axes)) - part * self._whole.width
+
+    def _share(self, axes: tuple[Axis, ...]) -> tuple[tuple[Axis, ...], Substitution]:
+        """The axes of one part, and what puts the whole row's there."""
+        shared, term = self._whole.across(axes), Axis("term", self._whole.width)
+        return (term, *axes[len(shared) :]), spanning(shared, self._part * term.extent + term)
+
+    def _stored(self, value: Scalar, axes: Sequence[Axis]) -> Load:
+        if value not in self._stores:
+            self.workspace.append(slot := Slot(value.dtype, tuple(axis.extent for axis in axes)))
+            number = len(self._kernel.slots) + len(self.workspace) - 1
+            self._stores[value] = Store(number, sizes.flatten_index(axes, slot.shape), value)
+        return self._stores[value].address
+
+    def _take(self, reduction: Reduction) -> None:
+        keeping = {own: own for own in self._pending}
+        body = Substitution({}, replace=(self._known | keeping).get).scalar(reduction.body)
+        # A part with no terms has no mean, and no place for an arg-max.
+        is_even = length_of(self._whole.across(reduction.axes)) == self._whole.longest
+        uses_pending = any(node in self._pending for node in scalars.walk(body))
+        own = dataclasses.replace(reduction, body=body)
+        if (uses_pending and not is_even) or (term := merged_term(own, self._pending, self)) is None:
+            self._finish_pass(is_last=False)
+            self._take(reduction)
+            return
+        term = Substitution({}, replace=self._pending.get).scalar(term)
+        self._pending[reduction] = dataclasses.replace(reduction, axes=(self._merged_part,), body=term)
+
+    def _finish_pass(self, *, is_last: bool) -> None:
+        self._add_stage(self._all_stores(), ())
+        is_small = self._whole.rows == 1 and _MERGED_SHARE * sizes.typical(self._count) <= self._whole.width
+        if not (is_last or is_small):
+            self._pending = {own: self._stored(merged, self._kernel.axes) for own, merged in self._pending.items()}
+            self._add_merge(self._all_stores())
+        self._known, self._pending = self._known | self._pending, {}
+
+    def _all_stores(self) -> Store:
+        (*others, last), self._stores = self._stores.values(), {}
+        value = functools.reduce(lambda inner, other: AlsoStoring(inner.dtype, inner, other), others, last.value)
+        return dataclasses.replace(last, value=value)
+
+    def _loop_kernel(self, store: Store, axes: tuple[Axis, ...], row: tuple[Axis, ...] = ()) -> LoopKernel:
+        return LoopKernel((*self._kernel.slots, *self.workspace), store, axes, row)
+
+    def _add_stage(self, store: Store, row: tuple[Axis, ...]) -> None:
+        """CTAs that follow each other take neighbouring tiles."""
+        axes, at = self._kernel.axes, len(self._kernel.axes) - (self._whole.rows > 1)
+        kernel = self._loop_kernel(store, (*axes[:at], self._part, *axes[at:]), row)
+        self.stages.append(dataclasses.replace(self._whole, kernel=kernel))
+
+    def _add_merge(self, store: Store) -> None:
+        width = max(min(sizes.next_power_of_two(sizes.typical(self._count)), _WIDEST_MERGE), 2)
+        rows = min(max(128 // width, 1), sizes.next_power_of_two(sizes.high(length_of(self._kernel.axes))))
+        warps = max(width // 512, 1)
+        self.stages.append(Rows(self._loop_kernel(store, self._kernel.axes), self._whole.arch, rows, width, warps))

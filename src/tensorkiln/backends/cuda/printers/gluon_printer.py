@@ -173,6 +173,13 @@ class GluonPrinter(TritonPrinter):
         expression = f"gl.broadcast({operand}, {self._filled(shape, '0', DType.INT32)})[0]"
         return self.emit(expression, operand.dtype, operand, shape=shape)
 
+    def paired(self, halves: Operand) -> Operand:
+        """Half-precision neighbours as words, for a loop to carry. LLVM would take them apart in every turn."""
+        return self.inline_ptx("mov.b32 $0, $2; mov.b32 $1, $2;", "=r,=r,r", DType.INT32, halves, pack=2)
+
+    def unpaired(self, words: Operand, dtype: DType) -> Operand:
+        return self.inline_ptx("mov.b32 $0, $1;", "=r,r,r", dtype, words, pack=2)
+
     def unzip(self, pairs: str, dtype: DType, shape: tuple[int, int]) -> list[Operand]:
         """Two tiles from one whose last axis is 2."""
         names = self.fresh_name(), self.fresh_name()

@@ -224,6 +224,15 @@ class TritonPrinter(Printer):
         body = self.close_scope()
         self.write(f"for {counter} in {steps}:", *indented(body))
 
+    @contextlib.contextmanager
+    def if_negative(self, margin: Size) -> Iterator[None]:
+        """A branch that the whole CTA, or warp role, takes together."""
+        condition = None if sizes.high(margin) < 0 else self.size(margin)
+        self.open_scope()
+        yield
+        body = self.close_scope()
+        self.write(*(body if condition is None else (f"if {condition} < 0:", *indented(body))))
+
     def tma_descriptor(self, start: scalars.Load, extents: Shape, strides: Shape, box: Sequence[int]) -> str:
         listed = "".join(f"{self.size32(stride)}, " for stride in strides)
         geometry = f"{self._access(start)[0]}, {self.sizes32(extents)}, [{listed}1], {list(box)}"
@@ -266,6 +275,24 @@ class TritonPrinter(Printer):
             expression = f"tl.reduce({tile}, 1, {name}, keep_dims=True)"
         return self.emit(expression, tile.dtype, tile, shape=(tile.shape[0], 1))
 
+    def reduce_groups(self, function: Function, tile: Operand, size: int) -> Operand:
+        """Like `reduce_rows`, but each row gets the result of its whole group, which is a run of `size` rows."""
+        (rows, width), dtype = tile.shape, tile.dtype
+        if size == sizes.next_power_of_two(size):
+            shape = rows // size, size * width
+            totals = self.reduce_rows(function, self.emit(f"tl.reshape({tile}, {shape})", dtype, tile, shape=shape))
+            return self.emit(
+                f"tl.reshape({self.spread(totals, (shape[0], size))}, {(rows, 1)})", dtype, tile, shape=(rows, 1)
+            )
+        down, across = (self.size(self.lanes(rows, down=side) // size) for side in (True, False))
+        others = self.emit(f"tl.trans({self.reduce_rows(function, tile)})", dtype, tile, shape=(1, rows))
+        is_member, identity = self.apply(Function.EQUAL, down, across), self.literal(function.identity(dtype), dtype)
+        return self.reduce_rows(function, self.apply(Function.WHERE, is_member, others, identity))
+
+    def as_number(self, tile: Operand) -> Operand:
+        """The one element of a tile, which then has no layout."""
+        return self.emit(f"tl.reshape({tile}, ())", tile.dtype, tile, shape=())
+
     def spread(self, operand: Operand, shape: tuple[int, ...]) -> Operand:
         if operand.shape == shape:
             return operand
@@ -297,6 +324,12 @@ class TritonPrinter(Printer):
                 for x, gate in (factors, factors[::-1]):
                     if gate == _sigmoid(x):
                         return self._silu(self.scalar(x))
+            case Apply(
+                function=Function.ADD,
+                arguments=(Apply(function=Function.TANH, arguments=(x,)), scalars.Literal(value=1))
+                | (scalars.Literal(value=1), Apply(function=Function.TANH, arguments=(x,))),
+            ):
+                return self._tanh_gate(self.scalar(x))
         if self.arch.capability >= FIRST_CAPABILITY and (found := byte_conversion(node)):
             conversion, source = found[0], self.scalar(found[1])
             # Triton pads a single number to four, but refuses a tile of fewer.
@@ -320,6 +353,11 @@ class TritonPrinter(Printer):
         half = self.apply(Function.MULTIPLY, x, self.literal(0.5, x.dtype))
         bent = self.inline_ptx("tanh.approx.f32 $0, $1;", "=f,f", x.dtype, half)
         return self.apply(Function.ADD, self.apply(Function.MULTIPLY, half, bent), half)
+
+    def _tanh_gate(self, x: Operand) -> Operand:
+        """1 + tanh(x), as in GELU's other form, is 2 / (1 + exp(-2x)): four instructions, with no branch."""
+        half = self.emit(f"tl.exp2({x} * {-2 * math.log2(math.e)}) * 0.5 + 0.5", x.dtype, x)
+        return self.inline_ptx("rcp.approx.ftz.f32 $0, $1;", "=f,f", x.dtype, half)
 
     def apply(self, function: Function, *operands: Operand) -> Operand:
         types = [operand.dtype for operand in operands]

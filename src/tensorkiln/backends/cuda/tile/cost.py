@@ -20,6 +20,7 @@ WORKING_REGISTERS = 48
 """What a thread needs beside its tiles, for addresses and temporaries."""
 _MOST_REGISTERS = 255
 _LAUNCH_CYCLES = 2800
+_MEMORY_LATENCY_CYCLES = 1000
 _L2_BYTES_PER_CYCLE = 56
 
 
@@ -67,8 +68,16 @@ class TileTactic(Tactic, Generic[K]):
         memory = memory_factor * self.kernel.typical_bytes / self.arch.memory_bytes_per_cycle
         return (_LAUNCH_CYCLES + setup + soft_maximum(*bounds, memory, sharpness=sharpness)) / CYCLES_PER_US
 
-    def grid_us(self, ctas: int, occupancy: int, latency: float, busy: float, setup: float = 0) -> float:
-        """Each CTA takes `latency` when alone, and keeps its SM `busy`. Memory idles while a lone CTA multiplies."""
+    def grid_us(
+        self, ctas: int, occupancy: int, latency: float, busy: float, setup: float = 0, streamed: int | None = None
+    ) -> float:
+        """Each CTA takes `latency` when alone, and keeps its SM `busy`. Memory idles while a lone CTA multiplies.
+
+        An operand that is read just once comes only as fast as the `streamed` elements that a CTA has in flight allow.
+        """
         per_sm = ceil_divide(ctas, self.arch.sms)
-        waves = ceil_divide(per_sm, occupancy)
-        return self.roofline_us(waves * latency, per_sm * busy, setup=setup, memory_factor=1 + 0.4 / occupancy)
+        waves, idle = ceil_divide(per_sm, occupancy), 0.4 / occupancy
+        if streamed:
+            in_flight = min(ctas, occupancy * self.arch.sms) * streamed * self.dtype.itemsize
+            idle = _MEMORY_LATENCY_CYCLES * self.arch.memory_bytes_per_cycle / in_flight
+        return self.roofline_us(waves * latency, per_sm * busy, setup=setup, memory_factor=1 + idle)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
 from tensorkiln.backends.cuda.printers.gluon_printer import GluonPrinter
 from tensorkiln.backends.cuda.printers.triton_printer import TritonPrinter
@@ -16,10 +17,15 @@ from tensorkiln.ir.kernels import AttentionKernel, Chain, Contraction
 from tensorkiln.ir.scalars import Accumulator, Load, Scalar, Store
 from tensorkiln.ir.sizes import Axis, Size
 
-Loaded = Mapping[Load, Operand]
+Loaded = Mapping[Scalar, Operand]
 """The tiles of loads that the tactic has made by other means."""
 _NONE: Loaded = {}
 _THREAD_ROWS = 2
+
+
+@dataclass(frozen=True, eq=False)
+class SideAccumulator(Scalar):
+    """In the epilogue of two GEMMs that run as one, the second one's result."""
 
 
 def store_at(
@@ -99,12 +105,14 @@ class VectorEpilogue:
         self._waiting = collections.deque(self._last_use)
         self._start_loads()
 
-    def finish(self, totals: Sequence[Operand]) -> None:
-        printer = self._printer
-        parts = zip(*(printer.split_columns(own, len(self._subtiles) // len(totals)) for own in totals), strict=True)
-        for place, ((m, n, margins), part) in enumerate(zip(self._subtiles, sum(parts, ()), strict=True)):
-            total = wgmma.in_vectors(printer, part, self._vector)
-            printer.run(store_at(printer, self._kernel, m, n, total, self._fixed, margins))
+    def finish(self, totals: Sequence[Operand], sides: Sequence[Operand] = ()) -> None:
+        printer, count = self._printer, len(self._subtiles) // len(totals)
+        columns = ([printer.split_columns(tile, count) for tile in tiles] for tiles in (totals, sides))
+        own, beside = (sum(zip(*parts, strict=True), ()) for parts in columns)
+        for place, (m, n, margins) in enumerate(self._subtiles):
+            total, *side = (wgmma.in_vectors(printer, parts[place], self._vector) for parts in (own, beside) if parts)
+            loaded: Loaded = {SideAccumulator(tile.dtype): tile for tile in side}
+            printer.run(store_at(printer, self._kernel, m, n, total, self._fixed, margins, loaded))
             ended = (load for load, last in self._last_use.items() if last == place)
             self._spare += _THREAD_ROWS * self._vector + sum(map(self._registers, ended))
             self._start_loads()

@@ -5,19 +5,23 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from tensorkiln.backends.cuda.printers.gelu import split_scale
 from tensorkiln.backends.cuda.printers.triton_printer import TritonPrinter
 from tensorkiln.backends.cuda.tile import mma, operands
 from tensorkiln.backends.printer import Operand
 from tensorkiln.dtypes import DType
-from tensorkiln.ir import scalars
+from tensorkiln.ir import scalars, sizes
 from tensorkiln.ir.functions import Function
 from tensorkiln.ir.kernels import AttentionKernel
-from tensorkiln.ir.scalars import Dot, Scalar
-from tensorkiln.ir.sizes import Size
+from tensorkiln.ir.scalars import Apply, Dot, Load, Scalar, Substitution, Within
+from tensorkiln.ir.sizes import Shape, Size
 
 _FLOAT = DType.FLOAT32
+_MASKED = scalars.literal(-math.inf, _FLOAT)
+_HUGE_EXPONENT = 2.0**24
+"""From here on, rounding a score changes its weight by a factor of two or more."""
 
 
 def head_sizes(kernel: AttentionKernel) -> tuple[int, int]:
@@ -25,46 +29,136 @@ def head_sizes(kernel: AttentionKernel) -> tuple[int, int]:
     return mma.padded(kernel.depth.extent), mma.padded(kernel.n.extent)
 
 
+def score_loads(kernel: AttentionKernel) -> list[Load]:
+    """Those of biases and masks, which each block of keys needs anew."""
+    return [load for load in scalars.loads(kernel.score) if kernel.key in load.variables]
+
+
+class Run(NamedTuple):
+    """Consecutive queries or keys, one for each of a tile's rows or columns."""
+
+    first: Size
+    length: int
+    lanes: Size
+
+    @classmethod
+    def of(cls, printer: TritonPrinter, first: Size, length: int, *, down: bool) -> Run:
+        return cls(first, length, printer.lanes(length, down=down))
+
+    @property
+    def places(self) -> Size:
+        return self.first + self.lanes
+
+
 class OnlineSoftmax:
-    """For each query: the largest score so far, and the total weight and the `accumulator` relative to that."""
+    """For each query: the `largest` score so far, and the `total` weight and the `accumulator` relative to that."""
 
-    def __init__(self, printer: TritonPrinter, kernel: AttentionKernel, batch: Size, m: Size, block_m: int) -> None:
-        self._printer, self._kernel, self._batch, self._m = printer, kernel, batch, m
-        self._largest, self._total = (printer.variable(start, _FLOAT, (block_m, 1)) for start in (-math.inf, 0))
-        self.accumulator = printer.variable(0, _FLOAT, (block_m, head_sizes(kernel)[1]))
-        self._scale = _scale_of(kernel.score) if kernel.arithmetic.operands.is_half else None
+    def __init__(
+        self, printer: TritonPrinter, kernel: AttentionKernel, batch: Size, queries: Run, columns: int
+    ) -> None:
+        self._printer, self._kernel, self._batch, self._queries = printer, kernel, batch, queries
+        self.largest, self.total = (printer.variable(start, _FLOAT, (queries.length, 1)) for start in (-math.inf, 0))
+        self.accumulator = printer.variable(0, _FLOAT, (queries.length, columns))
+        self._score, self._edges = _without_edges(kernel)
+        self.scale = 1.0
+        """What the scores still have to be multiplied by. That is left to the exponential."""
+        if kernel.arithmetic.operands.is_half and (scale := _scale_of(self._score)):
+            self._score, self.scale = Dot(_FLOAT), scale
 
-    def score(self, keys: Size, dots: Scalar) -> Scalar:
-        """Of those keys. Where it is just a multiple of the dot product, the scale is left to the exponential."""
-        kernel, lanes = self._kernel, {self._kernel.m: self._m, self._kernel.key: keys}
-        own = operands.tile_at(lanes, {kernel.batch: self._batch}, replace=scalars.replacing(Dot, dots))
-        score = dots if self._scale else own.scalar(kernel.score)
-        return scalars.choose([kernel.key.extent - 1 - keys], score, scalars.literal(-math.inf, _FLOAT))
+    def start_loads(self, keys: Run) -> None:
+        """Of a bias or a mask, so that they arrive while the dot products are made."""
+        for load in scalars.loads(self._score_of(keys, Dot(_FLOAT))):
+            self._printer.scalar(load)
 
-    def update(self, tiles: Sequence[tuple[Operand, Size]]) -> tuple[list[Operand], Operand]:
-        """Takes dot products with their keys. Gives their weights, and the rescaled accumulator."""
+    def weigh(self, tiles: Sequence[tuple[Operand, Run]]) -> tuple[list[Operand], Operand]:
+        """Takes dot products with their keys. Gives their weights, and the factor by which earlier ones decay."""
         printer, apply = self._printer, self._printer.apply
-        scores = [printer.scalar(self.score(keys, printer.held(dots))) for dots, keys in tiles]
-        before, peaks = printer.current(self._largest), (printer.reduce_rows(Function.MAXIMUM, own) for own in scores)
+        scores = [self._masked(printer.scalar(self._score_of(keys, printer.held(dots))), keys) for dots, keys in tiles]
+        before, peaks = printer.current(self.largest), (printer.reduce_rows(Function.MAXIMUM, own) for own in scores)
         after = functools.reduce(functools.partial(apply, Function.MAXIMUM), peaks, before)
-        all_masked = apply(Function.EQUAL, after, printer.literal(-math.inf, _FLOAT))
-        shift = apply(Function.WHERE, all_masked, printer.literal(0, _FLOAT), after)
-        # Scaling both terms first would make it one FMA, in which huge scores would not cancel.
-        factor = math.log2(math.e) * (self._scale or 1)
-        old = before, *scores
-        decay, *weights = (printer.emit(f"tl.exp2(({x} - {shift}) * {factor})", _FLOAT, x, shift) for x in old)
+        shift = apply(Function.WHERE, apply(Function.EQUAL, after, printer.scalar(_MASKED)), self._number(0), after)
+        factor = math.log2(math.e) * self.scale
+        decay = printer.emit(f"tl.exp2(({before} - {shift}) * {factor})", _FLOAT, before, shift)
+        weights = [self._exponential(own, shift, factor) for own in scores]
         added = " + ".join(str(printer.reduce_rows(Function.ADD, tile)) for tile in weights)
-        rescaled = apply(Function.MULTIPLY, printer.current(self.accumulator), decay)
-        printer.write(f"{self._largest} = {after}", f"{self._total} = {self._total} * {decay} + {added}")
-        return [mma.rounded(printer, self._kernel.arithmetic, tile) for tile in weights], rescaled
+        printer.write(f"{self.largest} = {after}", f"{self.total} = {self.total} * {decay} + {added}")
+        return weights, decay
+
+    def decayed(self, decay: Operand) -> Operand:
+        return self._printer.apply(Function.MULTIPLY, self._printer.current(self.accumulator), decay)
 
     def normalised(self) -> Operand:
-        printer, apply = self._printer, self._printer.apply
-        total, zero, one = printer.current(self._total), printer.literal(0, _FLOAT), printer.literal(1, _FLOAT)
-        means = apply(Function.MULTIPLY, printer.current(self.accumulator), apply(Function.DIVIDE, one, total))
-        if self._kernel.zeroes_undefined_rows:
-            return apply(Function.WHERE, apply(Function.LESS, zero, total), means, zero)
-        return means
+        printer = self._printer
+        sums, total = (printer.held(printer.current(own)) for own in (self.accumulator, self.total))
+        return printer.scalar(normalised(self._kernel, sums, total))
+
+    def _number(self, value: float) -> Operand:
+        return self._printer.literal(value, _FLOAT)
+
+    def _score_of(self, keys: Run, dots: Scalar) -> Scalar:
+        kernel = self._kernel
+        lanes = {kernel.m: self._queries.places, kernel.key: keys.places}
+        return operands.tile_at(lanes, {kernel.batch: self._batch}, replace=scalars.replacing(Dot, dots)).scalar(
+            self._score
+        )
+
+    def _masked(self, scores: Operand, keys: Run) -> Operand:
+        """Only the tiles that an edge crosses pay for masking. A tile's worst corner tells which those are."""
+        printer, kernel = self._printer, self._kernel
+        runs = {kernel.m: self._queries, kernel.key: keys}
+
+        def at_worst(edge: Size) -> Size:
+            falls = {axis: sizes.low(sizes.stride_along(edge, axis) or 0) < 0 for axis in runs}
+            corner = {axis: run.first + (run.length - 1) * falls[axis] for axis, run in runs.items()}
+            return operands.tile_at({}, {kernel.batch: self._batch, **corner}).size(edge)
+
+        if not (crossing := [edge for edge in self._edges if not sizes.is_nonnegative(at_worst(edge))]):
+            return scores
+        masked = printer.current(printer.spread(scores, (self._queries.length, keys.length)))
+        with printer.if_negative(operands.joint_margin(*map(at_worst, crossing))):
+            first = printer.index(printer.size32(keys.first), sizes.high(keys.first) + 1, "first")
+            row = Substitution({kernel.batch: self._batch, kernel.m: self._queries.places, kernel.key: first})
+            for edge in crossing:
+                # A column's part against a row's, so that no tile of indices is ever made.
+                across = printer.size32(-(sizes.stride_along(edge, kernel.key) or 0) * keys.lanes)
+                is_seen = f"{across} <= {printer.size32(row.size(edge))}"
+                printer.write(f"{masked} = tl.where({is_seen}, {masked}, {printer.scalar(_MASKED)})")
+        return masked
+
+    def _exponential(self, scores: Operand, shift: Operand, factor: float) -> Operand:
+        """For half precision, the exponent is one FMA. Huge scores would not cancel in it, but for a power of two."""
+        printer = self._printer
+        if not self._kernel.arithmetic.operands.is_half:
+            return printer.emit(f"tl.exp2(({scores} - {shift}) * {factor})", _FLOAT, scores, shift)
+        is_usual = printer.apply(
+            Function.LESS, printer.apply(Function.ABSOLUTE, shift), self._number(_HUGE_EXPONENT / factor)
+        )
+        exact = min(2.0 ** round(math.log2(factor)), 1)
+        slope = printer.apply(Function.WHERE, is_usual, self._number(factor), self._number(exact))
+        offset = printer.apply(Function.NEGATE, printer.apply(Function.MULTIPLY, shift, slope))
+        return printer.emit(f"tl.exp2({scores} * {slope} + {offset})", _FLOAT, scores, offset)
+
+
+def normalised(kernel: AttentionKernel, sums: Scalar, total: Scalar) -> Scalar:
+    zero, one = (scalars.literal(value, _FLOAT) for value in (0, 1))
+    means = scalars.apply(Function.MULTIPLY, sums, scalars.apply(Function.DIVIDE, one, total))
+    if kernel.zeroes_undefined_rows:
+        return scalars.apply(Function.WHERE, scalars.apply(Function.LESS, zero, total), means, zero)
+    return means
+
+
+def _without_edges(kernel: AttentionKernel) -> tuple[Scalar, Shape]:
+    """The score, and the linear conditions outside which it is masked: a causal mask's, a window's, the keys' end."""
+    score, edges = kernel.score, [kernel.key.extent - 1 - kernel.key]
+    while isinstance(score, Apply) and score.function is Function.WHERE and score.arguments[2] == _MASKED:
+        mask, inner, _ = score.arguments
+        if not isinstance(mask, Within):
+            break
+        strides = (sizes.stride_along(own, axis) for own in mask.conditions for axis in (kernel.m, kernel.key))
+        if not all(isinstance(stride, int) for stride in strides):
+            break
+        score, edges = inner, [*edges, *mask.conditions]
+    return score, tuple(edges)
 
 
 def _scale_of(score: Scalar) -> float | None:

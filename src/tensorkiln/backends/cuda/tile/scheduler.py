@@ -106,12 +106,32 @@ def short_last_block(kernel: AttentionKernel, block_n: int) -> int:
 
 
 def key_blocks(kernel: AttentionKernel, batch: Size, m_tile: Size, block_m: int, block_n: int) -> tuple[Size, Size]:
-    """The first block of keys that any query of a tile attends to, and how many there are from it on."""
+    """The first block of keys that any query of a tile attends to, and how many there are from it on: at least one."""
     if kernel.key_range is None:
         return 0, sizes.ceil_divide(kernel.key.extent, block_n)
     rows = m_tile * block_m, sizes.minimum((m_tile + 1) * block_m, kernel.m.extent) - 1
     start, stop = (
-        sizes.clamp(Substitution({kernel.batch: batch, kernel.m: row}).size(bound), 0, kernel.key.extent)
+        Substitution({kernel.batch: batch, kernel.m: row}).size(bound)
         for bound, row in zip(kernel.key_range, rows, strict=True)
     )
-    return start // block_n, sizes.maximum(sizes.ceil_divide(stop, block_n) - start // block_n, 0)
+    first = sizes.maximum(sizes.minimum(start, kernel.key.extent - 1), 0) // block_n
+    return first, sizes.maximum(sizes.ceil_divide(sizes.clamp(stop, 0, kernel.key.extent), block_n) - first, 1)
+
+
+def mean_key_blocks(kernel: AttentionKernel, block_m: int, block_n: int) -> float:
+    """Of some tiles from the first to the last, for cost models."""
+    last = sizes.ceil_divide(kernel.typical_extents[1], block_m) - 1
+    tiles = {last * quarter // 4 for quarter in range(5)} if kernel.key_range else {0}
+    counts = [sizes.typical(key_blocks(kernel, 0, tile, block_m, block_n)[1]) for tile in tiles]
+    return sum(counts) / len(counts)
+
+
+def longest_first(printer: TritonPrinter, kernel: AttentionKernel, counts: Sequence[Size]) -> tuple[Size, Shape]:
+    """A `grid` over the batch, the tiles of queries and more. Under a causal mask, the last queries start first."""
+    if kernel.key_range is None:
+        ctas, _, place = grid(printer, counts)
+        return ctas, place
+    batches, m_tiles, *others = counts
+    cta = printer.index("tl.program_id(0)", ctas := sizes.product(counts), "block")
+    from_end, batch, *rest = sizes.split_index(cta, (m_tiles, batches, *others))
+    return ctas, (batch, printer.index(printer.size32(m_tiles - 1 - from_end), m_tiles, "tile"), *rest)

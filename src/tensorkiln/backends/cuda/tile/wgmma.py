@@ -49,10 +49,13 @@ def issue(printer: GluonPrinter, a: object, b: str, total: Operand, adds: bool =
     printer.write(f"{total} = hopper.warpgroup_mma({a}, {b}, {total}, use_acc={adds}, is_async=True)")
 
 
-def wait(printer: GluonPrinter, totals: Sequence[Operand], *, but_last: bool = False) -> None:
-    """For every wgmma, after which the accumulators are plain tiles; or for all but each accumulator's latest."""
+def wait(printer: GluonPrinter, totals: Sequence[Operand], *, but_last: bool = False, running: int = 0) -> None:
+    """For every wgmma, after which the accumulators are plain tiles; or for all but each accumulator's latest.
+
+    `running` counts the latest wgmmas, into other accumulators, that may go on.
+    """
     listed = ", ".join(map(str, totals))
-    printer.write(f"{listed} = hopper.warpgroup_mma_wait({len(totals) * but_last}, [{listed}])")
+    printer.write(f"{listed} = hopper.warpgroup_mma_wait({len(totals) * but_last + running}, [{listed}])")
     printer.write(*(f"{total} = hopper.warpgroup_mma_init({total})" for total in totals if but_last))
 
 

@@ -1,0 +1,123 @@
+"""Group norms with channels last: a tile's rows are the channels of a few whole groups, so loads are whole vectors."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from tensorkiln.backends.base import Implementation
+from tensorkiln.backends.cuda.arch import VECTOR_BYTES, Arch
+from tensorkiln.backends.cuda.loops.blocked import Rows, compute, length_of, spanning
+from tensorkiln.backends.cuda.printers.triton_printer import TritonPrinter
+from tensorkiln.backends.cuda.tile import scheduler
+from tensorkiln.backends.printer import Operand
+from tensorkiln.ir import scalars, sizes
+from tensorkiln.ir.kernels import LoopKernel
+from tensorkiln.ir.scalars import Reduction, Scalar, Substitution
+from tensorkiln.ir.sizes import Axis, Size
+
+_MOST_CHANNELS = 128
+_PIXEL = "pixel"
+
+
+def group_size(kernel: LoopKernel) -> int:
+    """How many terms of a reduction lie together in memory, if the next reduction's follow them at once; else 1."""
+    spans = [own.axes for own in kernel.reductions] + [kernel.row] * bool(kernel.row)
+    if kernel.steps or not kernel.axes or not kernel.reductions or min(map(len, spans)) < 2:
+        return 1
+    first, size = kernel.reductions[0], spans[0][-1].extent
+    if not isinstance(size, int) or size > _MOST_CHANNELS or any(axes[-1].extent != size for axes in spans):
+        return 1
+    axes = kernel.axes[-1], first.axes[-1]
+    strides = [[sizes.stride_along(load.offset, axis) for axis in axes] for load in scalars.loads(first.body)]
+    return size if [size, 1] in strides else 1
+
+
+def slab_widths(kernel: LoopKernel, size: int) -> list[int]:
+    """How many channels a tile may take: whole groups, and if possible whole vectors."""
+    vector = VECTOR_BYTES // kernel.slots[kernel.store.buffer].dtype.itemsize
+    whole = [
+        own * size for own in range(1, _MOST_CHANNELS // size + 1) if sizes.divisor(kernel.axes[-1].extent) % own == 0
+    ]
+    widths = [own for own in whole if own % vector == 0] or whole
+    widest = {sizes.next_power_of_two(own): own for own in widths}
+    return [own for own in widest.values() if own >= 32][:2] or widths[-1:]
+
+
+def group_tactics(kernel: LoopKernel, arch: Arch) -> Iterator[GroupRows]:
+    if (size := group_size(kernel)) == 1:
+        return
+    pixels = sizes.next_power_of_two(sizes.high(length_of(kernel.reductions[0].axes[:-1])))
+    for slab in slab_widths(kernel, size):
+        rows = sizes.next_power_of_two(slab)
+        for elements, warps in ((4096, 4), (8192, 8), (16384, 16)):
+            if 2 * rows * (width := max(min(elements // rows, pixels), 2)) > elements or warps == 4:
+                yield GroupRows(kernel, arch, rows, width, warps, size, slab)
+
+
+@dataclass(frozen=True)
+class GroupRows(Rows):
+    """Each channel is reduced over its pixels, and then the channels of a group are combined.
+
+    The last axis of the row, and of each reduction that has several, runs over the `size` channels of a group.
+    """
+
+    size: int
+    slab: int
+
+    @property
+    def settings(self) -> str:
+        return f"groups-{self.slab}x{self.width}-w{self.warps}"
+
+    @property
+    def ctas(self) -> Size:
+        return length_of(self.kernel.axes) * self.size // self.slab
+
+    def across(self, axes: Sequence[Axis]) -> Sequence[Axis]:
+        return axes[:-1] or axes
+
+    @property
+    def _reaches(self) -> list[tuple[Axis, int]]:
+        return [(axes[-1], self.slab) for axes in self._spans]
+
+    @property
+    def _combining(self) -> float:
+        if self.size == sizes.next_power_of_two(self.size):
+            return 60
+        return 350 + 150 * (self.warps > 1) + self.rows**2 / (8 * self.warps)
+
+    def implement(self) -> Implementation:
+        kernel, printer = self.kernel, TritonPrinter(self.kernel, self.arch)
+        *outer, groups = kernel.axes
+        counts = *(axis.extent for axis in outer), groups.extent * self.size // self.slab
+        grid, _, (*place, slab) = scheduler.grid(printer, counts)
+        channel, lanes = Axis("channel", self.slab), printer.lanes(self.rows, down=True)
+
+        def over_pixels(node: Scalar) -> Scalar | None:
+            if not isinstance(node, Reduction) or len(node.axes) == 1:
+                return None
+            pixel = Axis(_PIXEL, length_of(node.axes[:-1]))
+            body = Substitution({node.axes[-1]: channel % self.size}).scalar(folding.scalar(node.body))
+            return dataclasses.replace(node, axes=(pixel,), body=spanning(node.axes[:-1], pixel).scalar(body))
+
+        def over_groups(reduction: Reduction, tile: Operand) -> Operand:
+            if reduction.axes[0].name == _PIXEL:
+                return printer.reduce_groups(reduction.function, tile, self.size)
+            return printer.reduce_rows(reduction.function, tile)
+
+        values: dict[sizes.Atom, Size] = dict(zip(outer, place, strict=True))
+        values |= {groups: slab * (self.slab // self.size) + channel // self.size}
+        values |= dict.fromkeys(kernel.row[-1:], channel % self.size)
+        folding = Substitution(values, replace=over_pixels)
+        store = Substitution({channel: lanes}, {channel: self.slab - 1 - lanes}).store(folding.store(kernel.store))
+        printer.wait_for_inputs()
+        compute(
+            printer,
+            dataclasses.replace(kernel, row=kernel.row[:-1]),
+            store,
+            (self.rows, self.width),
+            self.width,
+            over_groups,
+        )
+        return printer.finish(grid, self.warps)

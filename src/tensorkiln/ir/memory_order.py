@@ -1,0 +1,57 @@
+"""Putting a loop kernel's row and reductions in the order of memory, where a reshape has hidden that order."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+
+from tensorkiln.ir import scalars, sizes
+from tensorkiln.ir.kernels import LoopKernel
+from tensorkiln.ir.scalars import Reduction, Scalar, Substitution
+from tensorkiln.ir.sizes import Atom, Axis, Shape, Size
+
+
+def in_memory_order(kernel: LoopKernel) -> LoopKernel:
+    """A group norm flattens channels and pixels into one axis. With channels last, that has to be taken apart again."""
+
+    def reordered(node: Scalar) -> Scalar | None:
+        if not isinstance(node, Reduction):
+            return None
+        body = rewriter.scalar(node.body)
+        spanning = (load.offset for load in scalars.loads(node.body) if set(node.axes) <= load.variables)
+        axes, values = _by_stride(node.axes, next(spanning, 0))
+        return dataclasses.replace(node, axes=axes, body=Substitution(values).scalar(body))
+
+    rewriter = Substitution({}, replace=reordered)
+    row, values = _by_stride(kernel.row, kernel.store.offset)
+    return dataclasses.replace(kernel, store=Substitution(values).store(rewriter.store(kernel.store)), row=row)
+
+
+def factored(axes: Sequence[Axis], indices: Shape) -> tuple[list[Axis], dict[Atom, Size]]:
+    """`axes` split by what the indices divide them by, and each of them in terms of its factors."""
+    factors, values = list(axes), dict[Atom, Size]({axis: axis for axis in axes})
+    while split := _first_split(factors, indices):
+        axis, outer, inner = split
+        moved = Substitution({axis: outer * inner.extent + inner})
+        factors[factors.index(axis) : factors.index(axis) + 1] = outer, inner
+        indices, values = tuple(map(moved.size, indices)), {own: moved.size(value) for own, value in values.items()}
+    return factors, values
+
+
+def _by_stride(axes: Sequence[Axis], offset: Size) -> tuple[tuple[Axis, ...], dict[Atom, Size]]:
+    """The factors of `axes` along which `offset` moves evenly, slowest first, and each axis in terms of them."""
+    factors, values = factored(axes, (offset,))
+    strides = {axis: sizes.stride_along(Substitution(values).size(offset), axis) for axis in factors}
+    if len(factors) == len(axes) or None in strides.values():
+        return tuple(axes), {}
+    return tuple(sorted(factors, key=lambda axis: -abs(sizes.typical(strides[axis] or 0)))), values
+
+
+def _first_split(axes: Sequence[Axis], indices: Shape) -> tuple[Axis, Axis, Axis] | None:
+    """An axis that an index divides by a factor of its extent, with an axis for the quotient and the remainder."""
+    for atom in (atom for index in indices for atom in sizes.atoms(index)):
+        if isinstance(atom, sizes.Quotient | sizes.Remainder) and isinstance(axis := atom.left, Axis) and axis in axes:
+            outer = None if sizes.variables(atom.right) else sizes.divide_exactly(axis.extent, atom.right)
+            if outer is not None and outer != 1:
+                return axis, Axis(f"{axis.name}_outer", outer), Axis(f"{axis.name}_inner", atom.right)
+    return None
