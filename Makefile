@@ -39,7 +39,7 @@ lint: setup
 fuzz: setup
 	$(BIN)/python -m tests.fuzz $(ARGS)
 
-# About 150 models from four libraries. It needs no GPU; `make zoo ARGS=--card` builds, checks and times them on one.
+# About 150 models from four libraries, and single layers. It needs no GPU; `make zoo ARGS=--card` builds, checks and times them on one.
 zoo: build/zoo-venv/.ready
 	build/zoo-venv/bin/python -m benchmarks.zoo $(ARGS)
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import fnmatch
+import itertools
 import json
 import random
 from collections.abc import Iterable, Iterator
@@ -16,6 +17,7 @@ TOLERANCES = {"fp16": 1e-2, "int8": 0.15, "fp8": 0.3}
 """By precision, for the relative L2 error against torch in FP32."""
 _LARGE_BATCHES = {"classification": 32, "image-classification": 32, "masked-lm": 8, "seq2seq": 8, "ctc": 8}
 _OTHER_LARGE_BATCH = 4
+_REDUCTIONS = ("group_norm", "instance_norm", "layer_norm", "rms_norm", "softmax", "mean", "argmax")
 
 
 class ExportError(Exception):
@@ -50,9 +52,13 @@ class Entry:
         return self.library == "standard"
 
     @property
+    def is_memory_bound(self) -> bool:
+        return self.library == "layers" and self.task in _REDUCTIONS
+
+    @property
     def batches(self) -> tuple[int, int, int]:
         """The min, opt and max."""
-        if self.is_standard or not self.dynamic:
+        if self.profile or self.is_standard or not self.dynamic:
             return self.profile or (self.batch,) * 3
         return 1, self.batch, max(2 * self.batch, 4)
 
@@ -87,6 +93,13 @@ def _stress(architecture: str, batch: int = 1, suffix: str = "", **options: bool
     return Entry("stress", architecture + suffix, architecture, batch, **options)
 
 
+def _sized(library: str, architecture: str, task: str, batch: int) -> Entry:
+    """With a dynamic length or image size, against an engine for the one that is timed."""
+    return Entry(
+        library, architecture, task, batch, half=True, dynamic=True, peers=("torch", "fixed"), profile=(batch,) * 3
+    )
+
+
 def _standard(task: str, batches: Iterable[int], suffix: str = "", **options: object) -> Iterator[Entry]:
     usual = {"dynamic": True, "level": 3, "peers": ("torch", "frozen", "max-autotune", "torch.compile")}
     return map(Entry("standard", task + suffix, task, **usual | options).at, batches)
@@ -108,9 +121,17 @@ STANDARD = (
 FIXED = (
     Entry("diffusers", "unet", "unet", 2, half=True),
     Entry("diffusers", "vae-decoder", "vae_decoder"),
+    Entry("diffusers", "sdxl-unet", "sdxl_unet", 2, half=True),
+    Entry("diffusers", "vae-decoder-1024", "vae_decoder_1024"),
+    Entry("diffusers", "flux-fp8", "flux", half=True, dynamo=True, precisions=("fp8",)),
     Entry("diffusers", "vae-encoder", "vae_encoder", half=True, dynamo=True, dynamic=True),
     Entry("diffusers", "dit", "dit", 8, dynamo=True),
     Entry("diffusers", "flux", "flux", half=True, dynamo=True),
+    _sized("diffusers", "unet-sizes", "unet", 2),
+    _sized("diffusers", "vae-decoder-sizes", "vae_decoder", 1),
+    _sized("dynamic", "resnext-sizes", "resnext", 32),
+    _sized("dynamic", "bert-lengths", "bert_large", 8),
+    _sized("dynamic", "llama-lengths", "llama_prefill", 1),
     _stress("vocoder"),
     _stress("upscaler"),
     _stress("sam"),
@@ -143,6 +164,14 @@ FIXED = (
 """Diffusion models, and work that is known to strain a compiler. A `task` names the function that makes each."""
 
 
+def _layers() -> Iterator[Entry]:
+    """Attention over 16,384 tokens in all, and norms and reductions of 64 MiB, which a GPU's L2 can't hold."""
+    for mask, depth, tokens in itertools.product(("full", "causal"), (64, 128), (512, 2048, 4096, 16_384)):
+        yield Entry("layers", f"attention-{mask}-{depth}-{tokens}", "attention", 16_384 // tokens, half=True)
+    for kind, rows, layout in itertools.product(_REDUCTIONS, ("long", "short"), ("inner", "outer")):
+        yield Entry("layers", f"{kind}-{rows}-{layout}", kind, 4, half=True)
+
+
 def _drawn() -> Iterator[Entry]:
     """The sixteen forms are dealt out in a shuffled order, so each gets an even share of every library."""
     forms = random.Random(0).sample(range(16), 16)
@@ -155,7 +184,7 @@ def _drawn() -> Iterator[Entry]:
 
 
 def entries() -> list[Entry]:
-    return [*STANDARD, *FIXED, *_drawn()]
+    return [*STANDARD, *FIXED, *_layers(), *_drawn()]
 
 
 def select(pattern: str) -> list[Entry]:

@@ -72,6 +72,10 @@ class _Contest:
             if self.settings.profile:
                 self._profile(inputs, rivals)
             machine = timing.machine(device)
+            if entry.is_memory_bound and "bytes_per_ms" in machine:
+                for name in ours.keys() & TOLERANCES:
+                    moved = sum(tensor.nbytes for tensor in (*inputs.values(), *ours[name].outputs()))
+                    self.notes[name]["bandwidth"] = moved / self.notes[name]["ms"] / machine["bytes_per_ms"]
         timed = {name: own | {"is_right": own["error"] <= self._tolerance(name)} for name, own in self.notes.items()}
         return {
             "exporter": exporter,

@@ -87,7 +87,8 @@ def line(result: Result) -> str:
     for row in rows({"": result}):
         others = (row.peer, f"baseline {row.precision}", f"fixed {row.precision}")
         speeds = (f", {speed:.3f}x {other}" for other in others if (speed := row.speed_over(other)))
-        parts.append(f"{row.precision} {_time(row.ours)}{''.join(speeds)}")
+        share = f", {row.ours['bandwidth']:.0%} of bandwidth" if "bandwidth" in row.ours else ""
+        parts.append(f"{row.precision} {_time(row.ours)}{''.join(speeds)}{share}")
     return "; ".join(parts)
 
 
@@ -131,6 +132,14 @@ def _against(kind: str, results: Results) -> str:
     pairs = ((row, other) for row in rows(results) if (other := f"{kind} {row.precision}") in row.timed)
     lines = ([row.title, _time(row.ours), _time(row.timed[own]), _speed(row.speed_over(own), 3)] for row, own in pairs)
     return _table(("Engine", "Latency", kind.capitalize(), "Speed-up"), lines)
+
+
+def _bandwidths(results: Results) -> str:
+    """Each input and output counts once, however often the engine reads it."""
+    bound = (row for row in rows(results) if "bandwidth" in row.ours)
+    return _table(
+        ("Engine", "Latency", "Share"), ([row.title, _time(row.ours), f"{row.ours['bandwidth']:.0%}"] for row in bound)
+    )
 
 
 def _peers(results: Results) -> str:
@@ -179,6 +188,7 @@ def markdown(results: Results) -> str:
         "Machine": machines(results),
         "Every peer": _peers(results),
         "Against the fastest peer": _engines(results),
+        "Against the card's memory bandwidth": _bandwidths(results),
         "Against engines for one shape": _against("fixed", results),
         "Against the baseline": _against("baseline", results),
         "Flags": _flagged(results),

@@ -28,6 +28,8 @@ _MAKERS = {
     "diffusers": ("diffusion", None),
     "standard": ("standard", None),
     "stress": ("stress", None),
+    "dynamic": ("stress", None),
+    "layers": ("layers", "make"),
 }
 _TORCHSCRIPT_OPSET = 17
 _LONGEST_EXPORT_S, _MOST_EXPORT_BYTES = 200, 20 << 30

@@ -71,4 +71,7 @@ def machine(device: str) -> dict[str, Any]:
     if device == "cpu":
         return {"name": f"CPU with {torch.backends.cpu.get_cpu_capability()}, torch {torch.__version__}"}
     name = f"{torch.cuda.get_device_name()}, torch {torch.__version__}, cuDNN {torch.backends.cudnn.version()}"
-    return {"name": name} | power_limits(str(torch.cuda.get_device_properties(torch.device(device)).uuid))
+    card = torch.cuda.get_device_properties(torch.device(device))
+    # Two transfers a cycle, at a clock in kHz, on a bus in bits.
+    bytes_per_ms = 2 * card.memory_clock_rate * card.memory_bus_width // 8
+    return {"name": name, "bytes_per_ms": bytes_per_ms} | power_limits(str(card.uuid))

@@ -1,10 +1,12 @@
-"""Models from diffusers, at the sizes of Stable Diffusion 1.5, DiT-XL/2 and FLUX.1."""
+"""Models from diffusers, at the sizes of Stable Diffusion 1.5, SDXL, DiT-XL/2 and FLUX.1."""
 
 import diffusers
 import torch
 from torch import nn
 
-from .model import Flat, Model, noise
+from .model import Flat, Model, image_sizes, noise
+
+_LATENTS = image_sizes(32, 128)
 
 
 def unet() -> Model:
@@ -12,7 +14,34 @@ def unet() -> Model:
     return Model(
         Flat(network, lambda own, *inputs: own(*inputs).sample),
         lambda batch: noise(4, 64, 64)(batch) | {"step": _steps(batch), "text": torch.randn(batch, 77, 768)},
+        _LATENTS,
     )
+
+
+def sdxl_unet() -> Model:
+    network = diffusers.UNet2DConditionModel(
+        sample_size=128,
+        down_block_types=("DownBlock2D", "CrossAttnDownBlock2D", "CrossAttnDownBlock2D"),
+        up_block_types=("CrossAttnUpBlock2D", "CrossAttnUpBlock2D", "UpBlock2D"),
+        block_out_channels=(320, 640, 1280),
+        transformer_layers_per_block=(1, 2, 10),
+        attention_head_dim=(5, 10, 20),
+        cross_attention_dim=2048,
+        use_linear_projection=True,
+        addition_embed_type="text_time",
+        addition_time_embed_dim=256,
+        projection_class_embeddings_input_dim=2816,
+    )
+
+    def call(own: nn.Module, *inputs: torch.Tensor) -> torch.Tensor:
+        return own(*inputs[:3], added_cond_kwargs={"text_embeds": inputs[3], "time_ids": inputs[4]}).sample
+
+    def inputs(batch: int) -> dict[str, torch.Tensor]:
+        text = {"text": torch.randn(batch, 77, 2048), "pooled": torch.randn(batch, 1280)}
+        crop = torch.tensor([1024.0, 1024, 0, 0, 1024, 1024]).repeat(batch, 1)
+        return noise(4, 128, 128)(batch) | {"step": _steps(batch)} | text | {"crop": crop}
+
+    return Model(Flat(network, call), inputs)
 
 
 def _steps(batch: int) -> torch.Tensor:
@@ -29,7 +58,11 @@ def _vae() -> nn.Module:
 
 
 def vae_decoder() -> Model:
-    return Model(Flat(_vae().decoder), noise(4, 64, 64))
+    return Model(Flat(_vae().decoder), noise(4, 64, 64), _LATENTS)
+
+
+def vae_decoder_1024() -> Model:
+    return Model(Flat(_vae().decoder), noise(4, 128, 128))
 
 
 def vae_encoder() -> Model:

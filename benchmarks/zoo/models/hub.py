@@ -25,6 +25,7 @@ _OUTPUTS = ("logits", "pred_boxes", "predicted_depth")
 _TOKENS, _DECODED_TOKENS, _SAMPLES_A_SECOND = 384, 64, 16_000
 _MOST_WHOLE_PARAMETERS, _FEW_LAYERS = 400e6, 2
 """A larger model keeps only its first layers, which the others repeat."""
+TEXT_LENGTHS = {name: {1: Varying("tokens", 8, 512)} for name in ("input_ids", "attention_mask")}
 
 
 def parameter_count(module: nn.Module) -> int:
@@ -80,5 +81,4 @@ def _inputs(config: Any, task: str, main: str) -> tuple[Inputs, dict[str, dict[i
             given = {main: torch.randn(batch, config.num_mel_bins, 2 * config.max_source_positions)}
         return given | ({"decoder_input_ids": words(batch, _DECODED_TOKENS)} if task.endswith("seq2seq") else {})
 
-    text, sound = {1: Varying("tokens", 8, 512)}, {1: Varying("samples", _SAMPLES_A_SECOND, 30 * _SAMPLES_A_SECOND)}
-    return inputs, {"input_ids": text, "attention_mask": text, "input_values": sound}
+    return inputs, TEXT_LENGTHS | {"input_values": {1: Varying("samples", _SAMPLES_A_SECOND, 30 * _SAMPLES_A_SECOND)}}

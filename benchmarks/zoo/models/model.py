@@ -47,5 +47,10 @@ def first_output(network: nn.Module) -> Flat:
     return Flat(network, lambda own, *tensors: own(*tensors)[0])
 
 
+def image_sizes(low: int, high: int) -> dict[str, dict[int, Varying]]:
+    """For the input that `noise` makes."""
+    return {"x": {2: Varying("height", low, high), 3: Varying("width", low, high)}}
+
+
 def noise(*shape: int) -> Inputs:
     return lambda batch: {"x": torch.randn(batch, *shape)}

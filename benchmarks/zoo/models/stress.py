@@ -8,8 +8,8 @@ import transformers
 from torch import nn
 from torch.nn import functional
 
-from .hub import padded_text, words
-from .model import Flat, Inputs, Model, first_output, noise
+from .hub import TEXT_LENGTHS, padded_text, words
+from .model import Flat, Inputs, Model, Varying, first_output, image_sizes, noise
 
 _VOCABULARY = 128_256
 
@@ -48,7 +48,8 @@ def bert_large() -> Model:
     config = transformers.BertConfig(
         hidden_size=1024, num_hidden_layers=24, num_attention_heads=16, intermediate_size=4096
     )
-    return _first_output(transformers.BertModel(config, add_pooling_layer=False), lambda batch: padded_text(batch, 384))
+    module = first_output(transformers.BertModel(config, add_pooling_layer=False))
+    return Model(module, lambda batch: padded_text(batch, 384), TEXT_LENGTHS)
 
 
 def layer_norm() -> Model:
@@ -93,7 +94,9 @@ def _llama() -> nn.Module:
 
 def llama_prefill() -> Model:
     module = Flat(_llama(), lambda own, tokens: own(tokens, use_cache=False, logits_to_keep=1).logits)
-    return Model(module, lambda batch: {"input_ids": words(batch, 2048)})
+    return Model(
+        module, lambda batch: {"input_ids": words(batch, 2048)}, {"input_ids": {1: Varying("tokens", 16, 4096)}}
+    )
 
 
 def llama_decode() -> Model:
@@ -113,7 +116,7 @@ def llama_decode() -> Model:
 def resnext() -> Model:
     import torchvision
 
-    return _layers(noise(3, 224, 224), torchvision.models.resnext50_32x4d())
+    return Model(Flat(nn.Sequential(torchvision.models.resnext50_32x4d())), noise(3, 224, 224), image_sizes(128, 448))
 
 
 def r3d() -> Model:

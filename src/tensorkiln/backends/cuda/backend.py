@@ -128,7 +128,11 @@ class CudaBackend(Backend):
             any_gpu, sm90 = _fitting(flash.tactics(kernel, arch)), _ranked(flash_sm90.tactics(kernel, arch))
             return Choices(flash.reference(kernel, arch), [*any_gpu, *sm90[:2]], unlisted=sm90[2:])
         if isinstance(kernel, FusedKernel):
-            unfused = Unfused(kernel, tuple(self.tactics(own).reference for own in kernel.members), is_reference=True)
+            references = (
+                multistage.reference(own, arch) if isinstance(own, Contraction) else self.tactics(own).reference
+                for own in kernel.members
+            )
+            unfused = Unfused(kernel, tuple(references), is_reference=True)
             if isinstance(kernel, Pooled):
                 return Choices(unfused, _fitting(conv_maxpool.tactics(kernel, arch)))
             assert isinstance(kernel, Chain)
