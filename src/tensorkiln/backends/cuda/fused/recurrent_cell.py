@@ -102,10 +102,14 @@ class RecurrentCell(cost.TileTactic[CellKernel]):
         steps = ceil_divide(depth, self.block_k)
         if steps == 1:
             weights(0)
+        value = operands.tile_at(lanes, fixed).scalar(kernel.store.value)
+        early = [load for load in scalars.loads(value) if not load.is_gather]
+        # The projected inputs of a long sequence have left L2 by the time that their step comes.
+        for load in early if self.arch.has_pdl else ():
+            printer.prefetch_tile(load)
         printer.wait_for_inputs()
-        for load in scalars.loads(operands.tile_at(lanes, fixed).scalar(kernel.store.value)):
-            if not load.is_gather:
-                printer.scalar(load)
+        for load in early:
+            printer.scalar(load)
         total = printer.variable(0, kernel.arithmetic.accumulator, (self.block_m, self.block_n))
         with printer.loop(steps) as step:
             k = step * self.block_k + printer.lanes(self.block_k, down=False)

@@ -205,6 +205,11 @@ class TritonPrinter(Printer):
         )
         self.write(f'tl.inline_asm_elementwise("{assembly}", "=&r,l", [{pointer}], tl.int32, False, 1)')
 
+    def prefetch_tile(self, load: scalars.Load) -> None:
+        """Start to bring its elements into L2. Any address will do, so it needs no mask."""
+        arguments = f'"prefetch.global.L2 [$1];", "=r,l", [{self._access(load)[0]}], tl.int32'
+        self.write(f"tl.inline_asm_elementwise({arguments}, False, 1)")
+
     @contextlib.contextmanager
     def loop(self, count: Size, stages: int | None = None) -> Iterator[Size]:
         """With `stages`, all of its loads run that many steps less one ahead, and not only those of MMA operands."""
