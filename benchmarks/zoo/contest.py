@@ -48,7 +48,8 @@ class _Contest:
             subject.settle_batch_norms(device)
         exporter = subject.export(self.folder / "model.onnx")
         entry, inputs = subject.entry, subject.inputs(subject.entry.batch)
-        with self.turn(alone=self.settings.builds_alone):
+        uses_device = entry.level > 0 or entry.precisions != ("fp16",)
+        with self.turn(alone=self.settings.builds_alone) if uses_device else contextlib.nullcontext():
             for precision in entry.precisions:
                 self._build(precision, {name: tuple(tensor.shape) for name, tensor in inputs.items()})
         with self.turn():
@@ -60,6 +61,8 @@ class _Contest:
             for name in (own for own in entry.peers if own != "fixed"):
                 with self._attempt(name):
                     prepared[name] = peers.prepare(name, form)
+            if self.settings.profile:
+                profiling.warm_up()
             torch.get_device_module(device).synchronize()
         with self.turn(alone=True):
             rivals = {}

@@ -36,6 +36,11 @@ def _traced(run: Callable[[], object]) -> list[list[dict[str, Any]]]:
     return list(runs.values())
 
 
+def warm_up() -> None:
+    """The profiler's first use takes seconds, which need not keep other entries from the device."""
+    _traced(lambda: torch.zeros(1, device="cuda"))
+
+
 def _shares_us(segment: Any, events: Sequence[Mapping[str, Any]]) -> collections.Counter[int]:
     """By kernel. Launches may start out of order, so they are told apart by their grids where they can be."""
     waiting = collections.defaultdict(collections.deque)

@@ -41,7 +41,7 @@ def fp32_gemm(net):
 
 
 def stored_scores(net):
-    x = net.input(1024, 512)
+    x = net.input(1024, 1024)
     return net.MatMul(net.Softmax(net.MatMul(x, net.Transpose(x))), x)
 
 
@@ -50,7 +50,7 @@ def few_blocks(net):
 
 
 def far_from_floor(net):
-    return net.conv(net.input(32, 128, 56, 56), 128, 128, 31, 31, group=128)
+    return net.ReduceMax(net.Add(net.input(1024, 1, 1024), net.input(1024, 1024)), [2])
 
 
 def unproved_range(net):

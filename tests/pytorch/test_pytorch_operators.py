@@ -63,6 +63,7 @@ MISEXPORTED = {
     "divisor_override": (lambda x: functional.avg_pool2d(x, 3, 2, 1, True, divisor_override=2), ramp(1, 4, 5) + 2),
     "label_smoothing": (lambda x: functional.cross_entropy(x, tensor([0]), label_smoothing=0.2), tensor([[4.0, 0, 0]])),
     "log1p": (torch.log1p, tensor([1e-8])),
+    "mixed_cat": (lambda x: torch.cat([torch.concat([x.half(), x]), torch.stack([x.int(), x])[0]]), tensor([1.001])),
     "expm1": (torch.expm1, tensor([1e-8])),
     "erfc": (torch.erfc, tensor([-3.0, 0, 5, 8, INF])),
     "log_ndtr": (torch.special.log_ndtr, tensor([-30.0, 1])),

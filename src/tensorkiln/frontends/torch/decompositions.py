@@ -296,6 +296,12 @@ def hann_window(length: int, periodic: bool = True, **how: Any) -> Tensor:
     return hamming_window(length, periodic, 0.5, 0.5, **how)
 
 
+def _after_promotion(operator: Any, tensors: Sequence[Tensor], *args: Any, **how: Any) -> Any:
+    dtypes = dict.fromkeys(tensor.dtype for tensor in tensors)
+    dtype = functools.reduce(torch.promote_types, dtypes)
+    return operator([tensor.to(dtype) for tensor in tensors], *args, **how) if len(dtypes) > 1 else NotImplemented
+
+
 def _without_negative_indices(operator: Any, data: Tensor, dim: int, index: Tensor, *args: Any, **how: Any) -> Any:
     """torch decomposes these into an operator that would count them from the end."""
     return torchs[operator](data, dim, torch.where(index < 0, torch.iinfo(torch.int32).max, index), *args, **how)
@@ -318,6 +324,7 @@ def one_hot(classes: Tensor, count: int = -1) -> Tensor:
 for _function, _operators in (
     (_reduce_after_casting, (aten.mean.dim, aten.prod.dim_int)),
     (_without_ignored_term, (aten.addmm.default, aten.addmv.default, aten.addbmm.default, aten.baddbmm.default)),
+    (_after_promotion, (aten.cat.default, aten.concat.default, aten.concatenate.default, aten.stack.default)),
     (_without_negative_indices, (aten.index_add.default, aten.index_copy.default)),
     (_within_each_plane, (aten.max_unpool2d.default, aten.max_unpool3d.default)),
 ):
