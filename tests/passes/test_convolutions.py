@@ -15,15 +15,21 @@ from tests.support.graph_interpreter import evaluate_graph
 from tests.support.onnx_models import Net, assert_matches, reference
 
 
-def first_weights(net, result, capability=90):
-    """The shape of the first convolution's, after the passes. The values are checked with a NaN among the data."""
-    network = import_model(model := net.model(result), None)
+def optimised(net, results, capability=90):
+    """The values are checked with a NaN among the data."""
+    network = import_model(model := net.model(*results), None)
     graph = lower(network, input_shapes(network, net.profile))
     for graph_pass in GRAPH_PASSES:
         graph = graph_pass(graph, CudaBackend(ARCHITECTURES[capability]).target_info(DType.FLOAT16, tf32=False))
     for inputs in net.feeds():
         inputs["x0"].flat[0] = np.nan
         assert_matches(evaluate_graph(graph, inputs), reference(model)(inputs), 2e-5)
+    return graph
+
+
+def first_weights(net, result, capability=90):
+    """The shape of the first convolution's, after the passes."""
+    graph = optimised(net, [result], capability)
     return next(own.operands[1].shape for own in graph.values() if isinstance(own.primitive, primitives.Convolution))
 
 
@@ -73,3 +79,36 @@ def test_padding_that_is_not_zeros_is_convolved_as_it_is():
     net = Net()
     x = net.Pad(net.Resize(net.input(1, 16, 3, 4), None, [1.0, 1, 2, 2]), [0, 0, 1, 1] * 2, 1.5)
     assert first_weights(net, net.conv(x, 16, 5, 3, 3)) == (5, 16, 3, 3)
+
+
+def odd_bottleneck(net, x):
+    """Its logarithm is infinite in the spare channels, and its shortcut is an output too."""
+    x = net.conv(x, 16, 19, 1, 1)
+    y = net.conv(net.Log(net.Abs(net.conv(x, 19, 27, 3, 3, pads=[1] * 4))), 27, 27, 3, 3, group=27, pads=[1] * 4)
+    gate = net.Sigmoid(net.conv(net.conv(net.GlobalAveragePool(y), 27, 17, 1, 1), 17, 27, 1, 1))
+    y = net.Add(net.conv(net.MaxPool(net.Mul(y, gate), kernel_shape=[3, 3], pads=[1] * 4), 27, 19, 1, 1), x)
+    return x, net.MatMul(net.Transpose(y, perm=[0, 2, 3, 1]), net.weights(19, 5))
+
+
+def odd_concatenation(net, x):
+    y = net.Relu(net.conv(x, 16, 11, 1, 1))
+    return [net.conv(net.Concat(y, x, y, axis=1), 38, 8, 1, 1)]
+
+
+def mixed_channels(net, x):
+    """A softmax can't carry spare channels, so only the GEMM with many maps is worth a copy."""
+    y = net.Softmax(net.conv(x, 16, 21, 1, 1), axis=1)
+    return net.conv(y, 21, 8, 1, 1), net.conv(y, 21, 32, 3, 3)
+
+
+@pytest.mark.parametrize(
+    ("make", "depths"),
+    [(odd_bottleneck, [16, 24, 32, 24, 32, 24]), (odd_concatenation, [16, 40]), (mixed_channels, [16, 21, 24])],
+)
+def test_odd_channels_are_padded_to_whole_vectors(make, depths):
+    net = Net()
+    graph = optimised(net, make(net, net.input((1, 2, 2), 16, 5, 4)))
+    gemms = (own for own in graph.values() if isinstance(own.primitive, primitives.Anchor))
+    assert [
+        own.operands[0].shape[1 if isinstance(own.primitive, primitives.Convolution) else -1] for own in gemms
+    ] == depths

@@ -25,6 +25,13 @@ def inverted_bottleneck_with_squeeze_and_excite(net):
 
 
 @case(halves=True)
+def pruned_block(net):
+    x = net.conv(net.input(BATCH, 16, 6, 5), 16, 19, 1, 1)
+    y = net.conv(net.Sigmoid(net.conv(x, 19, 27, 3, 3, pads=[1] * 4)), 27, 27, 3, 3, group=27, pads=[1] * 4)
+    return x, net.conv(net.Concat(x, net.Relu(net.Add(net.conv(y, 27, 19, 1, 1), x)), axis=1), 38, 7, 1, 1)
+
+
+@case(halves=True)
 def u_net(net):
     top = net.LeakyRelu(net.conv(net.input(1, 1, (4, 8, 12), (6, 8, 10)), 1, 16, 3, 3, pads=[1] * 4))
     bottom = net.conv(net.AveragePool(top, kernel_shape=[2, 2], strides=[2, 2]), 16, 32, 3, 3, pads=[1] * 4)

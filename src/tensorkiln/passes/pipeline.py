@@ -27,6 +27,7 @@ from tensorkiln.ir.steps import (
 )
 from tensorkiln.passes.graph.attention import recognise_attention
 from tensorkiln.passes.graph.attention_masks import simplify_masks
+from tensorkiln.passes.graph.channel_padding import pad_channels
 from tensorkiln.passes.graph.commute_conv_resize import convolve_where_small
 from tensorkiln.passes.graph.concatenations import arrange_concatenations
 from tensorkiln.passes.graph.decompose import decompose
@@ -55,6 +56,7 @@ GRAPH_PASSES = (
     fuse_qdq,
     convolve_where_small,
     merge_narrow_groups,
+    pad_channels,
     arrange_concatenations,
     decompose,
 )

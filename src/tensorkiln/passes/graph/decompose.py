@@ -13,7 +13,7 @@ from tensorkiln.ir.ops import arithmetic, core, linear, reductions, views, windo
 from tensorkiln.passes.graph.rewriting import RewriteContext, rewrite
 from tensorkiln.passes.target_info import TargetInfo
 
-_FEW_CHANNELS = 16
+FEW_CHANNELS = 16
 _SHORTEST_SHARE, _LONGEST_DEPTH = 1 << 10, 1 << 15
 _DEEPEST_WINDOW = 1 << 18
 
@@ -129,7 +129,7 @@ def join_window_rows(value: Value, context: RewriteContext) -> Value | None:
         return None
     data, weights = value.operands
     _, channels, *_, taps = core.static(weights.shape, "the weights' shape")
-    if convolution.groups > 1 or channels >= _FEW_CHANNELS or taps == 1 or convolution.dilations[-1] > 1:
+    if convolution.groups > 1 or channels >= FEW_CHANNELS or taps == 1 or convolution.dilations[-1] > 1:
         return None
     stride = convolution.strides[-1]
     # Aligning bytes to whole loads would add more terms than the wider loads save.

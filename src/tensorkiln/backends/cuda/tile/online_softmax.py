@@ -116,12 +116,12 @@ class OnlineSoftmax:
             return scores
         masked = printer.current(printer.spread(scores, (self._queries.length, keys.length)))
         with printer.if_negative(operands.joint_margin(*map(at_worst, crossing))):
-            first = printer.index(printer.size32(keys.first), sizes.high(keys.first) + 1, "first")
+            first = printer.index(start := printer.size(keys.first), sizes.high(keys.first) + 1, "first", start.dtype)
             row = Substitution({kernel.batch: self._batch, kernel.m: self._queries.places, kernel.key: first})
             for edge in crossing:
                 # A column's part against a row's, so that no tile of indices is ever made.
-                across = printer.size32(-(sizes.stride_along(edge, kernel.key) or 0) * keys.lanes)
-                is_seen = f"{across} <= {printer.size32(row.size(edge))}"
+                across = printer.size(-(sizes.stride_along(edge, kernel.key) or 0) * keys.lanes)
+                is_seen = f"{across} <= {printer.size(row.size(edge))}"
                 printer.write(f"{masked} = tl.where({is_seen}, {masked}, {printer.scalar(_MASKED)})")
         return masked
 
