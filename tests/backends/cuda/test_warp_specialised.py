@@ -22,7 +22,7 @@ pytestmark = pytest.mark.usefixtures("lasting_compilers")
 GPUS = pytest.mark.parametrize("target", ["interpreter", targets.CARD], indirect=True)
 
 
-def force(monkeypatch, rows, columns, groups, teams, *, halo=False, kept=False):
+def force(monkeypatch, rows, columns, groups, teams, *, halo=False, kept=False, parts=1):
     def pick(tactics):
         kernel, gpu = tactics[0].kernel, dataclasses.replace(tactics[0].arch, sms=3)
         if not isinstance(kernel, Contraction):
@@ -31,7 +31,7 @@ def force(monkeypatch, rows, columns, groups, teams, *, halo=False, kept=False):
             own for own in loaders_for(kernel, window_of(kernel), rows, block_k_of(kernel)) if own.has_halo == halo
         ]
         feed = min(feeds, key=lambda own: (sizes.typical(own.tile_count), own.stage_rows))
-        return WarpSpecialisedGemm(kernel, gpu, feed, columns, groups, teams, kept)
+        return WarpSpecialisedGemm(kernel, gpu, feed, columns, groups, teams, kept, split_k=parts)
 
     targets.pick_tactics(monkeypatch, pick)
 
@@ -44,12 +44,14 @@ def check(target, net, result):
 
 
 @GPUS
-@pytest.mark.parametrize(("groups", "teams", "kept"), [(1, 2, False), (2, 1, True)])
-def test_matmuls(groups, teams, kept, target, monkeypatch):
-    force(monkeypatch, 128, 64, groups, teams, kept=kept)
-    net, rows = Net(), ("rows", 1, 130, 650)
-    product = net.MatMul(net.input(rows, 312), net.weights(312, 76) / 3)
-    check(target, net, net.Add(net.Relu(net.Add(product, net.weights(76))), net.input(rows, 76)))
+@pytest.mark.parametrize(
+    ("groups", "teams", "columns", "options"), [(1, 2, 77, {}), (2, 1, 76, {"kept": True}), (2, 1, 76, {"parts": 5})]
+)
+def test_matmuls(groups, teams, columns, options, target, monkeypatch):
+    force(monkeypatch, 128, 64, groups, teams, **options)
+    net, rows = Net(), ("rows", 1, 130, 650 // options.get("parts", 1))
+    product = net.MatMul(net.input(rows, 312), net.weights(312, columns) / 3)
+    check(target, net, net.Add(net.Relu(net.Add(product, net.weights(columns))), net.input(rows, columns)))
 
 
 @GPUS
@@ -63,8 +65,9 @@ def test_matmuls(groups, teams, kept, target, monkeypatch):
         ((5, 32, 7, 7), (3, 3), {"pads": [1] * 4}, {"rows": 192}),
         ((2, 16, 3, 9, 10), (2, 3, 2), {"pads": [1] * 6}, {"rows": 64, "halo": True}),
         ((2, 48, 9, 10), (3, 1), {"pads": [1, 0] * 2, "group": 2}, {"rows": 64, "halo": True}),
+        ((1, 128, 8, 8), (3, 3), {"pads": [1] * 4}, {"rows": 64, "halo": True, "parts": 2}),
     ],
-    ids=["dynamic", "strided", "dilated", "stem", "no-halo", "3-d", "grouped"],
+    ids=["dynamic", "strided", "dilated", "stem", "no-halo", "3-d", "grouped", "split"],
 )
 def test_convolutions(shape, taps, attributes, tile, target, monkeypatch):
     force(monkeypatch, columns=32, groups=1, teams=2, **tile)

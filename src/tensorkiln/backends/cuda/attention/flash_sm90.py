@@ -124,9 +124,7 @@ class WarpSpecialisedAttention(pipeline.WarpgroupRows[AttentionKernel]):
     def fits(self) -> bool:
         """A bias takes half as many registers as the scores, and so do the weights of the step before."""
         scores = min(self.block_n, sizes.round_up(sizes.high(self.kernel.key.extent), mma.MIN_TILE))
-        halves = self.overlaps + (
-            self.overlaps and any(self.kernel.m in own.variables for own in score_loads(self.kernel))
-        )
+        halves = self.overlaps * (1 + bool(score_loads(self.kernel)))
         columns = scores + scores // 2 * halves + head_sizes(self.kernel)[1]
         return pipeline.spare_registers(self.consumers, columns, working=32) >= 0 and self._pipelines["keys"].stages > 1
 
@@ -308,8 +306,8 @@ class _Consumer:
         n = printer.lanes(columns, down=False)
         value = epilogue.store_at(printer, kernel, self._rows.places, n, self._softmax.normalised(), fixed).value
         computed = printer.spread(printer.scalar(value), (wgmma.M, columns))
-        layout = wgmma.use_vector_layout(printer, wgmma.vector_width(kernel, columns), columns)
-        result = printer.held(printer.emit(f"gl.convert_layout({computed}, {layout})", value.dtype, computed))
+        wgmma.use_vector_layout(printer, wgmma.vector_width(kernel, columns), columns)
+        result = printer.held(printer.laid_out(computed, moves=True))
         m, n = self._rows.first + printer.lanes(wgmma.M, down=True), printer.lanes(columns, down=False)
         store = dataclasses.replace(kernel.store, value=result)
         printer.run(operands.tile_at({kernel.m: m, kernel.n: n}, fixed).store(store))

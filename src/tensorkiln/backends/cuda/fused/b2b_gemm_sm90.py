@@ -128,6 +128,8 @@ class WarpSpecialisedChain(pipeline.WarpgroupRows[Chain]):
         all_k = sum(own.tiles * own.k for own in map(self._weights, self.kernel.middle))
         stream_bytes = block_m * self.block_n * sum(load.dtype.itemsize for load in self._streams)
         room = pipeline.stage_room(self.arch) - sum(4 * math.prod(shape) for shape in self._tables.values())
+        if tail := self.kernel.tail:
+            room -= self.consumers * epilogue.scratch_bytes(tail, self._weights(tail).n)
         weights = chunks, *range(min(chunks - 1, _MOST_STAGES), 1, -1)
         streams = range(min(chunks, _MOST_AHEAD), 0, -1) if self._streams else [1]
         each = self._stage_bytes, stream_bytes, block_m * all_k * self.dtype.itemsize
@@ -215,7 +217,7 @@ class WarpSpecialisedChain(pipeline.WarpgroupRows[Chain]):
                 self._load_rows(printer, consumer, turn + 1)
                 printer.cp_async_commit()
             if tail:
-                wgmma.use_vector_layout(printer, wgmma.vector_width(tail, n := totals[0].shape[1]))
+                epilogue.use_layout(printer, tail, n := totals[0].shape[1])
                 down = printer.lanes(wgmma.M, down=True)
                 rows = [self._rows(printer, consumer, turn, down)]
                 epilogue.VectorEpilogue(printer, tail, down, rows, 0, n, self._spare_registers + 32).finish(totals)

@@ -13,7 +13,7 @@ from tensorkiln.backends.cuda.printers.triton_printer import TritonPrinter
 from tensorkiln.backends.cuda.tile import cost, epilogue, mma, operands, scheduler
 from tensorkiln.backends.printer import Operand
 from tensorkiln.ir import scalars, sizes
-from tensorkiln.ir.kernels import Contraction
+from tensorkiln.ir.kernels import Contraction, LoopKernel
 from tensorkiln.ir.sizes import Axis, Shape, Size, ceil_divide
 
 _SIDES = (16, 32, 64, 128, 256)
@@ -58,6 +58,12 @@ def _uneven_shapes(kernel: Contraction, arch: Arch) -> Iterator[tuple[int, int]]
         gains = (work(block_m, block_n, split) / min(work(block_m, own, split) for own in beside) for split in (1, 2))
         if block_m <= m and block_n <= sizes.round_up(n, mma.MIN_TILE) and min(gains) < 0.9:
             yield block_m, block_n
+
+
+def then_adding(launch: Implementation, adding: LoopKernel, arch: Arch) -> Implementation:
+    """Both halves of `scheduler.split_k`."""
+    invocations = (*launch.invocations, *Tiles.of(adding, arch, 256, warps=2).implement().invocations)
+    return Implementation(invocations, launch.packings, (adding.slots[-1], *launch.workspace))
 
 
 @dataclass(frozen=True)
@@ -112,21 +118,18 @@ class MultistageGemm(cost.TileTactic[Contraction]):
         # With fewer than three stages, a CTA waits for each step's loads.
         paced = step + 850 if self.stages < 3 else max(step + 25, 320 / (self.stages - 2))
         ending = area * (len(kernel.loads) - 2) * max(self.dtype.itemsize, 2) / 108
-        adding = 2600 + batch * m * n * self.split_k * 4 / self.arch.memory_bytes_per_cycle if self.split_k > 1 else 0
         occupancy = self.occupancy(self.warps, 2 * area // (WARP_THREADS * self.warps))
         latency = steps * paced + 3 * ending / self.warps + 100
         is_streamed = m <= self.block_m and kernel.typical_bytes > _STREAMED_BYTES
         streamed = self.block_n * self.block_k * max(self.stages - 1, 1) if is_streamed else None
-        return self.grid_us(ctas, occupancy, latency, steps * step + ending, adding, streamed)
+        return self.grid_us(ctas, occupancy, latency, steps * step + ending, self.adding_cycles(self.split_k), streamed)
 
     def implement(self) -> Implementation:
         part = Axis("part", self.split_k)
         if self.split_k == 1:
             return self._launch(self.kernel, part)
         gemm, adding = scheduler.split_k(self.kernel, part)
-        second = Tiles.of(adding, self.arch, 256, warps=2).implement()
-        invocations = (*self._launch(gemm, part).invocations, *second.invocations)
-        return Implementation(invocations, self._packings, gemm.slots[-1:])
+        return then_adding(self._launch(gemm, part), adding, self.arch)
 
     def _launch(self, kernel: Contraction, part_axis: Axis) -> Implementation:
         printer = TritonPrinter(kernel, self.arch)

@@ -10,9 +10,11 @@ import math
 import operator
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from tensorkiln.backends.base import Implementation, Packing
 from tensorkiln.backends.cuda.arch import Arch
+from tensorkiln.backends.cuda.gemm.multistage import then_adding
 from tensorkiln.backends.cuda.printers.gluon_printer import WARPGROUP_THREADS, GluonPrinter
 from tensorkiln.backends.cuda.tile import cost, epilogue, mma, operands, pipeline, scheduler, tma, wgmma
 from tensorkiln.backends.cuda.tile.conv_geometry import Tap, window_of
@@ -20,12 +22,13 @@ from tensorkiln.backends.cuda.tile.pipeline import OrderedBarrier, Pipeline
 from tensorkiln.backends.cuda.tile.tma_conv import ConvLoader, TapGroup, best_loaders
 from tensorkiln.backends.printer import Operand
 from tensorkiln.ir import sizes
-from tensorkiln.ir.kernels import Contraction
+from tensorkiln.ir.kernels import Contraction, LoopKernel
 from tensorkiln.ir.scalars import Apply, Load
-from tensorkiln.ir.sizes import Shape, Size, ceil_divide
+from tensorkiln.ir.sizes import Axis, Size, ceil_divide
 
 _FEWEST_STAGES, _MOST_STAGES = 3, 12
 _FEWEST_MACS = 1 << 29
+_FEWEST_SPLIT_STEPS = 12
 # block_m, block_n, warpgroups that cooperate on a tile, and ping-pong consumers.
 _SHAPES = (
     *((192, 128, 1, 2), (128, 128, 1, 2), (64, 128, 1, 2), (64, 256, 1, 2)),
@@ -53,7 +56,16 @@ def tactics(kernel: Contraction, arch: Arch, side_weights: Load | None = None) -
         for (block_m, block_n, warpgroups, consumers), keeps in itertools.product(_SHAPES, (True, False)):
             width = block_n // 2 if side_weights else block_n
             for loader in loaders(block_m) if 32 <= width < 2 * max(n, 17) else ():
-                yield WarpSpecialisedGemm(kernel, arch, loader, block_n, warpgroups, consumers, keeps, side_weights)
+                gemm = WarpSpecialisedGemm(kernel, arch, loader, block_n, warpgroups, consumers, keeps, side_weights)
+                yield from (gemm, *(dataclasses.replace(gemm, split_k=parts) for parts in gemm.splits()))
+
+
+class _Work(NamedTuple):
+    turn: Size
+    batch: Size
+    m_tile: Size
+    n_tile: Size
+    part: Size
 
 
 @dataclass(frozen=True)
@@ -69,6 +81,28 @@ class WarpSpecialisedGemm(cost.TileTactic[Contraction]):
     """Whether all of a CTA's tiles have the same columns, so that it loads their weights once."""
     side_weights: Load | None = None
     """Those of a second GEMM of the same data, which gets half of `block_n`. Its sums are the `SideAccumulator`."""
+    split_k: int = 1
+    """How many CTAs share the channels of a tile."""
+
+    def splits(self) -> list[int]:
+        """The most parts that fit in one wave, where tiles are few and deep."""
+        if self.keeps_weights or self.side_weights or self._phases > 1 or self.consumers > 1:
+            return []
+        most = min(self.arch.sms // max(sizes.typical(self._tiles.tiles), 1), self._steps // _FEWEST_SPLIT_STEPS)
+        return [parts for parts in range(2, most + 1) if self._k_tiles % parts == 0][-1:]
+
+    @functools.cached_property
+    def _stages_of_k(self) -> tuple[Contraction, LoopKernel | None]:
+        """What the consumers compute, and what then adds up its parts."""
+        return scheduler.split_k(self.kernel, self._part) if self.split_k > 1 else (self.kernel, None)
+
+    @property
+    def _gemm(self) -> Contraction:
+        return self._stages_of_k[0]
+
+    @property
+    def _part(self) -> Axis:
+        return Axis("part", self.split_k)
 
     @property
     def _weights(self) -> list[Load]:
@@ -81,13 +115,13 @@ class WarpSpecialisedGemm(cost.TileTactic[Contraction]):
 
     @property
     def settings(self) -> str:
-        own, kept = self.loader, "-kept" * self.keeps_weights
+        own, kept = self.loader, "-kept" * self.keeps_weights + f"-split{self.split_k}" * (self.split_k > 1)
         box = f"-{'halo' if own.has_halo else 'box'}{'x'.join(map(str, own.box))}" * (set(own.window.plane[:-1]) != {1})
         return f"{own.block_m}x{self.block_n}x{own.block_k}-g{self.warpgroups}-t{self.consumers}{box}{kept}"
 
     @property
     def group(self) -> str:
-        return f"{self.family}-{self.consumers}"
+        return f"{self.family}-{self.consumers}-{self.split_k > 1}"
 
     @property
     def _accumulators(self) -> int:
@@ -110,7 +144,8 @@ class WarpSpecialisedGemm(cost.TileTactic[Contraction]):
 
     @property
     def _k_tiles(self) -> int:
-        return ceil_divide(sizes.high(self.kernel.k.extent), self.loader.block_k)
+        """Of one part."""
+        return ceil_divide(sizes.high(self.kernel.k.extent), self.loader.block_k) // self.split_k
 
     @property
     def _steps(self) -> int:
@@ -128,12 +163,13 @@ class WarpSpecialisedGemm(cost.TileTactic[Contraction]):
         width = max(count for count in range(1, most + 1) if n_tiles % count == 0)
         width = n_tiles if self.keeps_weights or width < _NARROWEST_BAND / 2 else width
         ctas = self.arch.sms - (self.arch.sms % n_tiles if self.keeps_weights else 0)
-        return scheduler.Persistent((n_tiles // width, self.loader.tile_count, width), ctas)
+        return scheduler.Persistent((self.split_k, n_tiles // width, self.loader.tile_count, width), ctas)
 
     @functools.cached_property
     def _pipelines(self) -> tuple[Pipeline, Pipeline]:
         """For data and for weights, as far ahead as shared memory lets both be. Where they keep pace, they are one."""
-        loader, room = self.loader, pipeline.stage_room(self.arch) // self._row_bytes
+        scratch_bytes = self.warpgroups * self.consumers * epilogue.scratch_bytes(self._gemm, self._width)
+        loader, room = self.loader, (pipeline.stage_room(self.arch) - scratch_bytes) // self._row_bytes
         if self.keeps_weights:
             stages = min((room - self._steps * self.block_n) // loader.stage_rows, _MOST_STAGES)
             return Pipeline("data", stages), Pipeline("weights", self._steps)
@@ -165,7 +201,7 @@ class WarpSpecialisedGemm(cost.TileTactic[Contraction]):
 
     def estimate_us(self) -> float:
         """A row costs L2 the same however short it is, and less if other CTAs read it at the same time."""
-        kernel, loader, area = self.kernel, self.loader, self.loader.block_m * self.block_n
+        kernel, loader, area = self._gemm, self.loader, self.loader.block_m * self.block_n
         share = max(sizes.typical(self._tiles.tiles), 1) / self._tiles.ctas
         turns, k_tiles = max(sizes.typical(self._tiles.turns), 1) * self._phases, self._k_tiles * kernel.unmasked_share
         data_rows, steps = k_tiles * sum(map(loader.copied_rows, loader.groups)), k_tiles * len(loader.window.taps)
@@ -185,14 +221,14 @@ class WarpSpecialisedGemm(cost.TileTactic[Contraction]):
             turns * min(share, 1) * (data_rows * (2.6 + 1.2 / self._columns[1]) + weight_rows * 2.1),
             turns * k_tiles * len(loader.groups) * 1250 / (self._pipelines[0].stages - 1),
             turns * ending,
-            setup=2400 + 1100 * loader.descriptor_count,
+            setup=2400 + 1100 * loader.descriptor_count + self.adding_cycles(self.split_k),
             memory_factor=1 + 0.16 * late_share,
             sharpness=6,
         )
 
     def implement(self) -> Implementation:
-        kernel, loader, tiles, (data, weights) = self.kernel, self.loader, self._tiles, self._pipelines
-        printer = GluonPrinter(kernel, self.arch)
+        loader, tiles, (data, weights) = self.loader, self._tiles, self._pipelines
+        printer = GluonPrinter(self._gemm, self.arch)
         printer.allocate_operand("data", self.dtype, data.stages * loader.stage_rows, loader.block_k)
         printer.allocate_operand("weights", self.dtype, weights.stages * self.block_n, loader.block_k)
         for own in dict.fromkeys(self._pipelines):
@@ -204,11 +240,12 @@ class WarpSpecialisedGemm(cost.TileTactic[Contraction]):
         printer.wait_for_inputs()
         with printer.consumers(self.warpgroups * self.consumers) as number:
             self._consume(printer, *sizes.split_index(number, (self.consumers, self.warpgroups)))
-        with printer.producer("data"), self._turns(printer) as (turn, batch, m_tile, _):
-            self._load_data(printer, turn, batch, m_tile)
-        with printer.producer("weights"), self._turns(printer, once=self.keeps_weights) as (turn, batch, _, across):
-            self._load_weights(printer, turn, batch, sizes.flatten_index((batch, across), self._columns))
-        return printer.finish(tiles.grid, packings={right.buffer: self._packing for right in self._weights})
+        with printer.producer("data"), self._turns(printer) as work:
+            self._load_data(printer, work)
+        with printer.producer("weights"), self._turns(printer, once=self.keeps_weights) as work:
+            self._load_weights(printer, work)
+        launch = printer.finish(tiles.grid, packings={right.buffer: self._packing for right in self._weights})
+        return launch if (adding := self._stages_of_k[1]) is None else then_adding(launch, adding, self.arch)
 
     @functools.cached_property
     def _packing(self) -> Packing:
@@ -216,23 +253,24 @@ class WarpSpecialisedGemm(cost.TileTactic[Contraction]):
 
         TMA then puts the columns in order, which is a little slower.
         """
-        kernel, block_k, taps = self.kernel, self.loader.block_k, len(self.loader.window.taps)
+        kernel, block_k, taps = self._gemm, self.loader.block_k, len(self.loader.window.taps)
         if not isinstance(kernel.m.extent, int):
             return operands.padded_weights(kernel, self._width, block_k)
         vector = wgmma.vector_width(kernel, self._width)
-        packing = wgmma.packing(self._n_tiles, self._width, vector, taps, self._k_tiles, block_k, None)
+        packing = wgmma.packing(self._n_tiles, self._width, vector, taps, self._k_tiles * self.split_k, block_k, None)
         batches, across = self._columns
         return dataclasses.replace(packing, padded=(batches, across * self._width, *packing.padded[2:]))
 
     @contextlib.contextmanager
-    def _turns(self, printer: GluonPrinter, first: Size = 0, stride: int = 1, once: bool = False) -> Iterator[Shape]:
-        """A loop over a CTA's tiles. Gives the turn, the batch, and the tile's place down and across that."""
-        with self._tiles.loop(printer, first, stride, once=once, repeats=self._phases) as (turn, (band, down, across)):
-            column = band * self._tiles.counts[2] + across
+    def _turns(self, printer: GluonPrinter, first: Size = 0, stride: int = 1, once: bool = False) -> Iterator[_Work]:
+        """A loop over a CTA's tiles."""
+        with self._tiles.loop(printer, first, stride, once=once, repeats=self._phases) as (turn, place):
+            part, band, down, across = place
+            column = band * self._tiles.counts[-1] + across
             batch, across = (
                 (turn % self._phases, column) if self._phases > 1 else sizes.split_index(column, self._columns)
             )
-            yield turn, batch, down, across
+            yield _Work(turn, batch, down, across, part)
 
     def _tap_count(self, batch: Size) -> Size:
         return sizes.total(self.kernel.has_tap(batch, tap.number) for tap in self.loader.window.taps)
@@ -245,41 +283,40 @@ class WarpSpecialisedGemm(cost.TileTactic[Contraction]):
         rounds = (sizes.ceil_divide(turn - phase, self._phases) for phase in range(self._phases))
         return self._k_tiles * sizes.total(map(operator.mul, counts, rounds))
 
-    def _stages(
-        self, printer: GluonPrinter, turn: Size, batch: Size, taps: Sequence[Tap]
-    ) -> Iterator[tuple[int, Size, Size]]:
+    def _stages(self, printer: GluonPrinter, work: _Work, taps: Sequence[Tap]) -> Iterator[tuple[int, Size, Size]]:
         """A producer's loop over k and the batch's taps. Gives the tap's place, k's tile and the stage's position."""
-        present = [self.kernel.has_tap(batch, tap.number) if self._phases > 1 else 1 for tap in taps]
+        present = [self.kernel.has_tap(work.batch, tap.number) if self._phases > 1 else 1 for tap in taps]
         with printer.loop(self._k_tiles) as k_tile:
-            start = self._stages_before(turn, self._k_tiles * len(taps)) + k_tile * sizes.total(present)
+            start = self._stages_before(work.turn, self._k_tiles * len(taps)) + k_tile * sizes.total(present)
             for number, is_present in enumerate(present):
                 with printer.loop(is_present):
-                    yield number, k_tile, start + sizes.total(present[:number])
+                    yield number, work.part * self._k_tiles + k_tile, start + sizes.total(present[:number])
 
-    def _load_data(self, printer: GluonPrinter, turn: Size, batch: Size, m_tile: Size) -> None:
+    def _load_data(self, printer: GluonPrinter, work: _Work) -> None:
         loader, ring = self.loader, self._pipelines[0]
-        for number, k_tile, position in self._stages(printer, turn, batch, [group[0] for group in loader.groups]):
-            barrier = ring.producer_acquire(
-                printer, position, loader.copied_rows(loader.groups[number]) * self._row_bytes
-            )
-            loader.load(printer, loader.groups[number], batch, m_tile, k_tile, position % ring.stages, barrier)
+        for number, k_tile, position in self._stages(printer, work, [group[0] for group in loader.groups]):
+            group = loader.groups[number]
+            barrier = ring.producer_acquire(printer, position, loader.copied_rows(group) * self._row_bytes)
+            loader.load(printer, group, work.batch, work.m_tile, k_tile, position % ring.stages, barrier)
 
-    def _load_weights(self, printer: GluonPrinter, turn: Size, batch: Size, n_tile: Size) -> None:
+    def _load_weights(self, printer: GluonPrinter, work: _Work) -> None:
         ring, taps = self._pipelines[1], [tap for group in self.loader.groups for tap in group.values()]
-        for number, k_tile, position in self._stages(printer, turn, batch, taps):
+        n_tile = sizes.flatten_index((work.batch, work.n_tile), self._columns)
+        for number, k_tile, position in self._stages(printer, work, taps):
             barrier = ring.producer_acquire(printer, position, self.block_n * self._row_bytes)
+            step = taps[number].number * self._k_tiles * self.split_k + k_tile
             for place, right in enumerate(self._weights):
-                weights, corner, box = self._box(right, n_tile, taps[number].number * self._k_tiles + k_tile)
+                weights, corner, box = self._box(right, n_tile, step)
                 row = position % ring.stages * self.block_n + place * self._width
                 weights.load(printer, corner, box, "weights", row, barrier)
 
     def _box(self, right: Load, n_tile: Size, step: Size) -> tuple[tma.TmaTensor, list[Size], list[int]]:
         """The packed weights as a tensor, and the corner and shape of one step's tile in it."""
-        width, block_k = self._width, self.loader.block_k
+        width, block_k, steps = self._width, self.loader.block_k, self._steps * self.split_k
         if self._packing.split != self._packing.padded:
             tiles = tma.packed_tiles(right, self._packing.length // block_k, block_k)
-            return tiles, [(n_tile * self._steps + step) * width, 0], [width, block_k]
-        vector, all_k = wgmma.vector_width(self.kernel, width), self._steps * block_k
+            return tiles, [(n_tile * steps + step) * width, 0], [width, block_k]
+        vector, all_k = wgmma.vector_width(self._gemm, width), steps * block_k
         box = [width // (wgmma.QUAD * vector), vector // 2, wgmma.QUAD, 2, block_k]
         extents = (self._n_tiles * box[0], *box[1:-1], all_k)
         strides = tuple(columns * all_k for columns in (wgmma.QUAD * vector, 2, vector, 1))
@@ -287,11 +324,12 @@ class WarpSpecialisedGemm(cost.TileTactic[Contraction]):
         return tensor, [n_tile * box[0], 0, 0, 0, step * block_k], box
 
     def _consume(self, printer: GluonPrinter, consumer: Size, warpgroup: Size) -> None:
-        kernel, order = self.kernel, OrderedBarrier(self.consumers)
-        wgmma.use_vector_layout(printer, wgmma.vector_width(kernel, self._width))
+        kernel, order = self._gemm, OrderedBarrier(self.consumers)
+        epilogue.use_layout(printer, kernel, self._width)
         parts = [warpgroup * self._accumulators + own for own in range(self._accumulators)]
-        with self._turns(printer, consumer, self.consumers) as (turn, batch, m_tile, across):
-            down, first_n, fixed = printer.lanes(wgmma.M, down=True), across * self._width, {kernel.batch: batch}
+        with self._turns(printer, consumer, self.consumers) as (turn, batch, m_tile, n_tile, share):
+            down, first_n = printer.lanes(wgmma.M, down=True), n_tile * self._width
+            fixed = {kernel.batch: batch, self._part: share}
             rows = [self.loader.row(m_tile, part, down) for part in parts]
             stores = epilogue.VectorEpilogue(
                 printer, kernel, down, rows, first_n, self._width, self._spare_registers, fixed

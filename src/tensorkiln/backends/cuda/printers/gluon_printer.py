@@ -152,9 +152,9 @@ class GluonPrinter(TritonPrinter):
         threads = [WARP_THREADS // across, across]
         self.use_layout(f"gl.BlockedLayout({[1, vector]}, {threads}, {[WARPGROUP_WARPS, 1]}, [1, 0])")
 
-    def laid_out(self, tile: Operand) -> Operand:
-        """The tile under the name of the layout in use, which must leave every value where it is."""
-        return self.emit(f"gl.convert_layout({tile}, {self._layout}, True)", tile.dtype, tile)
+    def laid_out(self, tile: Operand, *, moves: bool = False) -> Operand:
+        """The tile in the layout in use. Unless it `moves` values, that must leave each where it is."""
+        return self.emit(f"gl.convert_layout({tile}, {self._layout}, {not moves})", tile.dtype, tile)
 
     def lanes(self, count: int, *, down: bool) -> Axis:
         """What is computed from these stays in the loop that is open now, as registers are scarce."""

@@ -5,6 +5,7 @@ A tactic says what bounds it: a CTA's latency, an SM's busiest unit, and so on. 
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
@@ -49,6 +50,12 @@ class TileTactic(Tactic, Generic[K]):
     def load_cycles(self, elements: float) -> float:
         """For one SM to read that much of the operands from L2."""
         return elements * self.dtype.itemsize / _L2_BYTES_PER_CYCLE
+
+    def adding_cycles(self, parts: int) -> float:
+        """For the launch that adds up the parts of a split GEMM."""
+        assert isinstance(self.kernel, Contraction)
+        partial_bytes = 4 * parts * math.prod(self.kernel.typical_extents[:3])
+        return 2600 + partial_bytes / self.arch.memory_bytes_per_cycle if parts > 1 else 0
 
     @property
     def shared_bytes(self) -> int:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from tensorkiln.backends.cuda.printers.gluon_printer import GluonPrinter
 from tensorkiln.backends.cuda.printers.triton_printer import TritonPrinter
 from tensorkiln.backends.cuda.tile import mma, wgmma
-from tensorkiln.backends.cuda.tile.operands import NOWHERE, Places, tile_at
+from tensorkiln.backends.cuda.tile.operands import NOWHERE, Places, is_vectorised, tile_at
 from tensorkiln.backends.printer import Operand
 from tensorkiln.dtypes import DType
 from tensorkiln.ir import scalars, sizes
@@ -70,6 +70,28 @@ def as_operand(printer: TritonPrinter, kernel: Contraction, value: Scalar, n: Si
     return mma.rounded(printer, kernel.arithmetic, printer.spread(printer.scalar(value), shape))
 
 
+def short_vector(kernel: Contraction, block_n: int) -> int | None:
+    """How many results can be stored together, if that is few, as with an odd vocabulary."""
+    address, whole = kernel.store.address, wgmma.vector_width(kernel, block_n)
+    longest = max((own for own in (1, 2, 4, 8, 16) if is_vectorised(address, kernel.n, own)), default=whole)
+    return longest if 4 * longest <= whole else None
+
+
+def use_layout(printer: GluonPrinter, kernel: Contraction, block_n: int) -> None:
+    """For a `VectorEpilogue`. In the vector layout, short vectors would each take a memory transaction."""
+    whole = wgmma.vector_width(kernel, block_n)
+    if short := short_vector(kernel, block_n):
+        wgmma.use_row_layout(printer, short, wgmma.QUAD * whole)
+    else:
+        wgmma.use_vector_layout(printer, whole)
+
+
+def scratch_bytes(kernel: Contraction, block_n: int) -> int:
+    """The shared memory that each warpgroup needs, to bring a subtile into that layout."""
+    subtile = wgmma.M * wgmma.QUAD * wgmma.vector_width(kernel, block_n)
+    return subtile * wgmma.WORD_BYTES if short_vector(kernel, block_n) else 0
+
+
 class VectorEpilogue:
     """Runs straight from wgmma's accumulators, in subtiles that are 64 rows high and one vector a thread wide.
 
@@ -91,6 +113,7 @@ class VectorEpilogue:
         """`rows` has each accumulator's `m` along the lanes `down`, with its margin."""
         self._printer, self._kernel, self._down, self._spare = printer, kernel, down, spare_registers
         self._vector, self._fixed = wgmma.vector_width(kernel, block_n), fixed
+        self._moves = short_vector(kernel, block_n) is not None
         self._across = printer.lanes(width := wgmma.QUAD * self._vector, down=False)
         self._subtiles = [
             (m, first_n + start + self._across, {kernel.m: margin})
@@ -110,7 +133,8 @@ class VectorEpilogue:
         columns = ([printer.split_columns(tile, count) for tile in tiles] for tiles in (totals, sides))
         own, beside = (sum(zip(*parts, strict=True), ()) for parts in columns)
         for place, (m, n, margins) in enumerate(self._subtiles):
-            total, *side = (wgmma.in_vectors(printer, parts[place], self._vector) for parts in (own, beside) if parts)
+            tiles = (parts[place] for parts in (own, beside) if parts)
+            total, *side = (wgmma.in_vectors(printer, tile, self._vector, moves=self._moves) for tile in tiles)
             loaded: Loaded = {SideAccumulator(tile.dtype): tile for tile in side}
             printer.run(store_at(printer, self._kernel, m, n, total, self._fixed, margins, loaded))
             ended = (load for load, last in self._last_use.items() if last == place)

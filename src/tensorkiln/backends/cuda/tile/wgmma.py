@@ -84,11 +84,19 @@ def use_vector_layout(printer: GluonPrinter, vector: int, n: int | None = None, 
     return printer.use_layout(f"gl.DistributedLinearLayout({registers}, {lanes}, {warps}, [], {[m, n]})")
 
 
-def in_vectors(printer: GluonPrinter, total: Operand, vector: int) -> Operand:
-    """An accumulator in the vector layout that is in use."""
+def use_row_layout(printer: GluonPrinter, vector: int, n: int) -> str:
+    """Each warp keeps its rows, but its threads lie along them, so that even short vectors make whole runs."""
+    bits = [*([0, 1 << bit] for bit in range(n.bit_length() - 1)), [1, 0], [2, 0], [4, 0], [8, 0]]
+    first = vector.bit_length() - 1
+    registers, lanes = [*bits[:first], *bits[first + 5 :]], bits[first : first + 5]
+    return printer.use_layout(f"gl.DistributedLinearLayout({registers}, {lanes}, [[16, 0], [32, 0]], [], {[M, n]})")
+
+
+def in_vectors(printer: GluonPrinter, total: Operand, vector: int, *, moves: bool = False) -> Operand:
+    """An accumulator in the layout in use. Unless it `moves` values among threads, that is the vector layout."""
     split = (M, total.shape[1] // (QUAD * vector), vector // 2, QUAD, 2)
     swapped = f"gl.permute(gl.reshape({total}, {split}), (0, 1, 3, 2, 4))"
-    return printer.laid_out(printer.emit(f"gl.reshape({swapped}, {total.shape})", total.dtype, total))
+    return printer.laid_out(printer.emit(f"gl.reshape({swapped}, {total.shape})", total.dtype, total), moves=moves)
 
 
 def as_a(tile: Operand, n: int, *, from_vectors: bool = True) -> str:
