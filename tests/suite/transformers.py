@@ -141,3 +141,9 @@ def rms_norms_and_gelus(net):
         net.RMSNormalization(x, net.weights(40)),
         net.Mul(net.Mul(x, 0.5), net.Add(net.Tanh(cubic), 1.0)),
     ]
+
+
+@case(opset=23)
+def interleaved_rotation(net):
+    x = net.RMSNormalization(net.input(BATCH, 3, 5, 24), net.weights(24))
+    return net.RotaryEmbedding(x, *(net.input(BATCH, 5, 12) for _ in range(2)), interleaved=1)

@@ -12,6 +12,7 @@ from tensorkiln.backends.base import BACKWARDS, WAITS, Implementation, Invocatio
 from tensorkiln.backends.cuda.arch import Arch
 from tensorkiln.backends.cuda.printers.byte_conversions import FIRST_CAPABILITY, byte_conversion, byte_maximum
 from tensorkiln.backends.cuda.printers.gelu import Gelu, as_gelu
+from tensorkiln.backends.cuda.printers.pairs import PairMember, as_pair_member
 from tensorkiln.backends.cuda.toolchain.compiler import ENTRY, SCRATCH_OPTION, WEIGHTS_OPTION
 from tensorkiln.backends.index_ranges import IndexRange
 from tensorkiln.backends.printer import Operand, Printer, broadcast_shape
@@ -72,6 +73,7 @@ _INDEX_FORMATS = {
 }
 _STEPPED = COMPARISONS | {Function.FLOOR, Function.CEIL, Function.ROUND}
 _DESCRIPTOR_BYTES = 128
+_ACROSS = "across"
 # log2(erfc(x)) / x, highest power first. The fit keeps erfc within 8e-7, and up to x = 3 within 3e-5 of its own size.
 _LOG_ERFC_SLOPE = (0.000256772958, -0.00423464402, 0.0318720411, -0.150382731, -0.917986553, -1.62793595)
 _ERFC_VANISHES = 9.0
@@ -161,7 +163,7 @@ class TritonPrinter(Printer):
         """The positions in a tile, down its rows or across its columns."""
         if count == 1:
             return 0
-        axis = Axis("down" if down else "across", count)
+        axis = Axis("down" if down else _ACROSS, count)
         spread, shape = ("[:, None]", (count, 1)) if down else ("[None, :]", (1, count))
         self.bind(axis, self.emit(f"tl.arange(0, {count}){spread}", DType.INT32, shape=shape))
         return axis
@@ -418,6 +420,9 @@ class TritonPrinter(Printer):
         return self.spread(pointer, broadcast_shape(pointer, mask or pointer, *shaping)), mask
 
     def load(self, load: scalars.Load) -> Operand:
+        lanes = (own for own in load.variables if isinstance(own, Axis) and own.name == _ACROSS)
+        if (across := next(lanes, None)) and (found := as_pair_member(load, self._slots[load.buffer], across)):
+            return self._pair_member(found)
         pointer, mask = self._access(load)
         if pointer.shape[:1] == (1,) and pointer.shape[1] > 1:
             pointer = self.spread(pointer, (self.loaded_rows, pointer.shape[1]))
@@ -425,6 +430,13 @@ class TritonPrinter(Printer):
         expression = f"tl.load({pointer})" if mask is None else f"tl.load({pointer}, {mask}, other={zero})"
         stored = DType.UINT8 if load.dtype is DType.BOOL else load.dtype
         return self.cast(self.emit(expression, stored, pointer, mask or pointer), load.dtype)
+
+    def _pair_member(self, found: PairMember) -> Operand:
+        pairs = self.scalar(found.pairs)
+        split = f"tl.split(tl.reshape({pairs}, {(pairs.shape[0], pairs.shape[1] // 2, 2)}))[{found.member}]"
+        member = self.emit(split, pairs.dtype, pairs)
+        both = self.emit(f"tl.reshape(tl.join({member}, {member}), {pairs.shape})", pairs.dtype, member)
+        return self.scalar(scalars.choose(found.conditions, self.held(both), scalars.literal(0, both.dtype)))
 
     def run_atomically(self, function: Function, store: scalars.Store) -> Operand:
         """Combine the store's value with what is there, in no fixed order. Gives what was there."""
