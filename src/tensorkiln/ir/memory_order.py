@@ -6,7 +6,7 @@ import dataclasses
 from collections.abc import Sequence
 
 from tensorkiln.ir import scalars, sizes
-from tensorkiln.ir.kernels import LoopKernel
+from tensorkiln.ir.kernels import LoopKernel, contiguous_tail, joined
 from tensorkiln.ir.scalars import Reduction, Scalar, Substitution
 from tensorkiln.ir.sizes import Atom, Axis, Shape, Size
 
@@ -25,6 +25,16 @@ def in_memory_order(kernel: LoopKernel) -> LoopKernel:
     rewriter = Substitution({}, replace=reordered)
     row, values = _by_stride(kernel.row, kernel.store.offset)
     return dataclasses.replace(kernel, store=Substitution(values).store(rewriter.store(kernel.store)), row=row)
+
+
+def with_joined_pixels(kernel: LoopKernel) -> LoopKernel:
+    """Where weights keep the row's last axis apart, those before it are joined, so a place in the row divides once."""
+    count = contiguous_tail(kernel.row[:-1], kernel.nodes)
+    if count < 2:
+        return kernel
+    pixels, values = joined("pixels", kernel.row[-count - 1 : -1])
+    row = *kernel.row[: -count - 1], pixels, kernel.row[-1]
+    return dataclasses.replace(kernel, store=Substitution(values).store(kernel.store), row=row)
 
 
 def factored(axes: Sequence[Axis], indices: Shape) -> tuple[list[Axis], dict[Atom, Size]]:

@@ -52,3 +52,23 @@ def test_maxima_of_bytes_are_exact(dtype, target, monkeypatch):
     (inputs,) = net.feeds()
     (got,) = targets.run_guarded(targets.build_on(target, model), inputs).values()
     np.testing.assert_array_equal(got, inputs[quantised].max(1, keepdims=True))
+
+
+@pytest.mark.parametrize("target", ["interpreter", targets.CARD], indirect=True)
+@pytest.mark.parametrize(
+    "window",
+    [
+        {"kernel_shape": [3, 3], "pads": [1] * 4},
+        {"kernel_shape": [3, 2], "pads": [0, 1, 1, 0], "strides": [2, 3], "ceil_mode": 1},
+        {"kernel_shape": [2, 3], "pads": [1] * 4, "dilations": [2, 1]},
+    ],
+)
+def test_max_pools_of_halves_ignore_their_padding(window, target, monkeypatch):
+    net = Net()
+    image = net.input(2, (5, 6, 7), 9, 4, dtype=np.float16, sample=lambda shape: net.sample(shape) - 9)
+    pooled = net.MaxPool(net.Transpose(image, perm=[0, 3, 1, 2]), **window)
+    model = net.model(net.Transpose(pooled, perm=[0, 2, 3, 1]))
+    targets.pick_tactics(monkeypatch, lambda tactics: next(own for own in tactics if own.settings == "patches-1x2x4"))
+    engine = targets.build_on(target, model, shapes=net.profile, precision="fp16")
+    for inputs in net.feeds():
+        assert_matches(targets.run_guarded(engine, inputs), reference(model)(inputs), 0)

@@ -10,8 +10,9 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from tensorkiln.backends.base import Choices, Implementation, Tactic
-from tensorkiln.backends.cuda.arch import CYCLES_PER_US, Arch
+from tensorkiln.backends.cuda.arch import CYCLES_PER_US, SM_REGISTERS, WARP_THREADS, Arch
 from tensorkiln.backends.cuda.loops.depthwise import patch_tactics
+from tensorkiln.backends.cuda.loops.traffic import is_outer, passes_of, reach_along, traffic_bytes
 from tensorkiln.backends.cuda.loops.tree_sums import accumulated, new_totals
 from tensorkiln.backends.cuda.printers.triton_printer import TritonPrinter
 from tensorkiln.backends.cuda.tile import scheduler
@@ -20,7 +21,7 @@ from tensorkiln.ir import scalars, sizes
 from tensorkiln.ir.functions import Function
 from tensorkiln.ir.graph import binding
 from tensorkiln.ir.kernels import LoopKernel
-from tensorkiln.ir.memory_order import in_memory_order
+from tensorkiln.ir.memory_order import in_memory_order, with_joined_pixels
 from tensorkiln.ir.scalars import Reduction, Scalar, Store, Substitution
 from tensorkiln.ir.sizes import Axis, Size
 
@@ -29,6 +30,11 @@ _MOST_WRITTEN_RUNS = 6
 _MOST_HELD_TERMS = 64
 _LATENCY_CYCLES = 600
 _RESIDENT_WARPS = 32
+
+_MOST_THREADS = 2048
+_SM_BYTES_PER_CYCLE = 28
+_CACHED_BYTES = 256 << 10
+"""An SM's share of L2."""
 
 
 def loop_tactics(kernel: LoopKernel, arch: Arch) -> Choices:
@@ -43,7 +49,9 @@ def loop_tactics(kernel: LoopKernel, arch: Arch) -> Choices:
 
 def arranged(kernel: LoopKernel) -> LoopKernel:
     """With the axes that tactics tile."""
-    return (in_memory_order(kernel) if kernel.reductions and not kernel.steps else kernel).coalesced()
+    if kernel.steps or not kernel.reductions:
+        return kernel.coalesced()
+    return with_joined_pixels(in_memory_order(kernel).coalesced())
 
 
 def _without_steps(kernel: LoopKernel) -> tuple[LoopKernel, Function | None]:
@@ -69,7 +77,18 @@ def _tiles(kernel: LoopKernel, arch: Arch, atomic: Function | None) -> Iterator[
         for columns in dict.fromkeys((min(snug, elements), min(snug, 64))):
             rows = min(elements // columns, most_rows)
             if 2 * rows * columns > elements or elements <= 256:
-                yield Tiles(kernel, arch, rows, columns, warps, atomic)
+                yield Tiles(_transposing(kernel, rows, columns), arch, rows, columns, warps, atomic)
+
+
+def _transposing(kernel: LoopKernel, rows: int, columns: int) -> LoopKernel:
+    """With a tile's rows along another outer axis, if that saves much traffic, as from channels last to first."""
+    *outer, inner = kernel.axes
+
+    def traffic(order: Sequence[Axis]) -> float:
+        return sum(traffic_bytes(kernel, lambda _: reach_along(order, rows) | reach_along([inner], columns)))
+
+    best = min(([*(own for own in outer if own != axis), axis] for axis in outer), key=traffic, default=outer)
+    return dataclasses.replace(kernel, axes=(*best, inner)) if 2 * traffic(best) < traffic(outer) else kernel
 
 
 def _rows(kernel: LoopKernel, arch: Arch) -> Iterator[Rows]:
@@ -87,6 +106,22 @@ def _rows(kernel: LoopKernel, arch: Arch) -> Iterator[Rows]:
     whole = kernel.reductions[0].length
     if isinstance(whole, int) and 1 < whole // (width := _snug_width(whole)) <= _MOST_WRITTEN_RUNS and width >= 32:
         yield from (Rows(kernel, arch, min(elements // width, most_rows), width, 4) for elements in (1024, 2048))
+    if is_outer(kernel):
+        for rows in (own for own in (16, 32, 64) if own <= most_rows):
+            yield from (Rows(kernel, arch, rows, width, warps) for width, warps in holding(whole, rows))
+
+
+def holding(length: Size, rows: int) -> Iterator[tuple[int, int]]:
+    """The widths and warps with which a CTA keeps that many whole rows in registers, so that it loads them once."""
+    if isinstance(length, int) and length > 1:
+        widths = (_snug_width(length), *(sizes.next_power_of_two(length) // share for share in (4, 1)))
+        for width in [own for own in widths if _is_written_out(length, own)][:1]:
+            least = sizes.ceil_divide(rows * sizes.round_up(length, width), _MOST_HELD_TERMS * WARP_THREADS)
+            yield from (
+                (width, warps)
+                for warps in (1, 2, 4, 8, 16)
+                if least <= warps < 4 * least and rows * width >= 256 * warps
+            )
 
 
 def spanning(axes: Sequence[Axis], position: Size) -> Substitution:
@@ -204,9 +239,20 @@ class Tiles(Tactic):
     def estimate_us(self) -> float:
         kernel = self.kernel
         terms = sum(sizes.typical(own.length) for own in kernel.reductions) + sizes.typical(length_of(kernel.row))
-        runs = [(axis, count) for axis, count in zip(kernel.axes[::-1], (self.columns, self.rows), strict=False)]
-        ctas = sizes.typical(sizes.product(self._counts()))
-        return _estimate_us(self, runs, ctas, self.rows * self.columns, terms, sizes.ceil_divide(terms, 8))
+        ctas, warps = sizes.typical(sizes.product(self._counts())), self.warps
+        reach = dict(zip(kernel.axes[::-1], (self.columns, self.rows), strict=False))
+        traffic = sum(
+            kernel.slots[load.buffer].typical_bytes * max(32 / (run * load.dtype.itemsize), 1)
+            for load in kernel.loads
+            for run in [max((reach[axis] for axis in reach if sizes.stride_along(load.offset, axis) == 1), default=1)]
+        )
+        per_thread, per_sm = max(self.rows * self.columns / (32 * warps), 1), sizes.ceil_divide(ctas, self.arch.sms)
+        instructions = per_sm * warps * (40 + terms * (10 + per_thread * len(kernel.nodes) / 2)) / 4
+        # A reduction's loads run ahead of its sums, but none can pass the store of the row's last element.
+        waits = sizes.ceil_divide(terms, 8) + sizes.typical(length_of(kernel.row)) - 1
+        waves = sizes.ceil_divide(per_sm * warps, _RESIDENT_WARPS)
+        latency = waves * (waits * _LATENCY_CYCLES + 8 * terms * per_thread)
+        return math.hypot(traffic / self.arch.memory_bytes_per_cycle, instructions, latency) / CYCLES_PER_US
 
     def implement(self) -> Implementation:
         kernel, printer = self.kernel, TritonPrinter(self.kernel, self.arch)
@@ -254,28 +300,58 @@ class Rows(Tactic):
     def _spans(self) -> list[tuple[Axis, ...]]:
         return [axes for axes in (*(own.axes for own in self.kernel.reductions), self.kernel.row) if axes]
 
-    @property
-    def _reaches(self) -> list[tuple[Axis, int]]:
-        return [(axes[-1], self.width) for axes in self._spans] + [(axis, self.rows) for axis in self.kernel.axes[-1:]]
+    def _reach(self, span: Sequence[Axis]) -> dict[Axis, int]:
+        """Of the tile, in a pass over those axes."""
+        return reach_along(self.kernel.axes, self.rows) | reach_along(span, self.width)
 
     def estimate_us(self) -> float:
-        lengths = [length_of(self.across(axes)) for axes in self._spans]
-        steps = sum(sizes.ceil_divide(sizes.typical(length), self.width) for length in lengths)
-        runs, ctas = self._reaches, sizes.typical(self.ctas)
-        # A row that stays in registers is loaded once for all the passes; a longer one is loaded again, from a cache.
-        is_held = self.rows * max(map(sizes.high, lengths)) <= _MOST_HELD_TERMS * 32 * self.warps
-        is_held &= all(_is_written_out(own, self.width) for own in lengths)
-        waits = len(lengths) if is_held else steps
-        rereading = 1 + 0.2 * (len(lengths) - 1) * (waits > len(lengths))
-        combining = len(self.kernel.reductions) * self._combining
-        return rereading * _estimate_us(self, runs, ctas, self.rows * self.width, steps + 2, waits + 0.5, combining)
+        """From the traffic of the GPU and of its busiest SM, issued instructions, and exposed latency."""
+        arch, threads, ctas = self.arch, WARP_THREADS * self.warps, max(sizes.typical(self.ctas), 1)
+        per_thread, (*passes, results) = max(self.rows * self.width / threads, 1), passes_of(self.kernel)
+        lengths = [length_of(self.across(own.axes)) for own in passes]
+        steps = [sizes.ceil_divide(sizes.typical(length), self.width) for length in lengths]
+        is_held = per_thread * max(steps) <= _MOST_HELD_TERMS and all(_is_written_out(n, self.width) for n in lengths)
+        registers = 28 + (1.25 * max(steps) if is_held else 2) * per_thread
+        per_sm = sizes.ceil_divide(ctas, arch.sms)
+        resident = min(max(int(SM_REGISTERS / (registers * threads)), 1), _MOST_THREADS // max(threads, 64), per_sm)
+        waves = sizes.ceil_divide(per_sm, resident)
+
+        once, again = traffic_bytes(self.kernel, self._reach)
+        # A row that stays in registers is loaded once for all the passes. A longer one may still be in L2.
+        again *= not is_held
+        is_cached = once * resident / ctas <= _CACHED_BYTES
+        memory = (once + again * (0.4 if is_cached else 1)) / arch.memory_bytes_per_cycle
+        memory = max(memory, (once + again) * per_sm / ctas / _SM_BYTES_PER_CYCLE)
+        # Memory idles between a CTA's loads, unless the SM has other CTAs.
+        memory *= 1 + 0.25 * (waves > 1 or not is_held) / resident
+
+        instructions = 200 + 20 * len(self.kernel.axes) + 2 * self._totals * results.operations
+        instructions += 0.75 * len(self.kernel.reductions) * self._combining
+        for own, count in zip(passes, steps, strict=True):
+            instructions += count * (8 * len(own.axes) - 4 + per_thread * (own.operations + (not is_held)))
+        waits = 0.5 + (len(passes) / 3 if is_held else sum(steps))
+        latency = waves * (waits * _LATENCY_CYCLES + 2 * instructions)
+        return math.hypot(memory, per_sm * self.warps * instructions / 4, latency) / CYCLES_PER_US
+
+    @functools.cached_property
+    def _layout(self) -> tuple[int, int]:
+        """How many lanes of a warp, and how many threads in all, lie across the tile. Each takes whole vectors."""
+        threads = WARP_THREADS * self.warps
+        vector = min(max(self.rows * self.width // threads, 1), 8)
+        down = max(self.rows // vector, 1) if self.rows > 1 and is_outer(self.kernel) else 0
+        across = min(max(threads // down, 1), self.width) if down else min(max(self.width // vector, 1), threads)
+        return min(max(WARP_THREADS // max(down, 1), 1), across), across
+
+    @property
+    def _totals(self) -> float:
+        """How many rows a thread has terms of."""
+        return max(self.rows * self._layout[1] / (WARP_THREADS * self.warps), 1)
 
     @property
     def _combining(self) -> float:
-        """The instructions in which threads put their totals together. Where rows are neighbours, each has several."""
-        loads, rows = self.kernel.loads, self.kernel.axes[-1:]
-        is_wide = self.rows > 1 and any(sizes.stride_along(own.offset, axis) == 1 for own in loads[:1] for axis in rows)
-        return (100 + 150 * (self.warps > 1)) * is_wide
+        """The instructions in which threads put their totals together: shuffles, then shared memory between warps."""
+        lanes, threads = self._layout
+        return self._totals * (4 + 3 * math.log2(lanes)) + (10 + 6 * self._totals) * (threads > lanes)
 
     def implement(self) -> Implementation:
         kernel, printer = self.kernel, TritonPrinter(self.kernel, self.arch)
@@ -285,25 +361,3 @@ class Rows(Tactic):
         printer.wait_for_inputs()
         compute(printer, kernel, store, (self.rows, self.width), self.width)
         return printer.finish(grid, self.warps)
-
-
-def _estimate_us(
-    tactic: Tiles | Rows,
-    runs: Sequence[tuple[Axis, int]],
-    ctas: int,
-    elements: int,
-    steps: int,
-    waits: float,
-    combining: float = 0,
-) -> float:
-    """Memory traffic, issued instructions and exposed latency. `runs` say how far a tile reaches along axes."""
-    kernel, arch, warps, traffic = tactic.kernel, tactic.arch, tactic.warps, 0.0
-    for load in kernel.loads:
-        reach = max((count for axis, count in runs if sizes.stride_along(load.offset, axis) == 1), default=1)
-        slot = kernel.slots[load.buffer]
-        traffic += slot.typical_bytes * max(32 / (reach * slot.dtype.itemsize), 1)
-    per_thread = max(elements / (32 * warps), 1)
-    per_sm = sizes.ceil_divide(ctas, arch.sms)
-    instructions = per_sm * warps * (40 + combining + steps * (10 + per_thread * len(kernel.nodes) / 2)) / 4
-    latency = sizes.ceil_divide(per_sm * warps, _RESIDENT_WARPS) * (waits * _LATENCY_CYCLES + 8 * steps * per_thread)
-    return math.hypot(traffic / arch.memory_bytes_per_cycle, instructions, latency) / CYCLES_PER_US

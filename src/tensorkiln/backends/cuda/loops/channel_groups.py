@@ -8,7 +8,8 @@ from dataclasses import dataclass
 
 from tensorkiln.backends.base import Implementation
 from tensorkiln.backends.cuda.arch import VECTOR_BYTES, Arch
-from tensorkiln.backends.cuda.loops.blocked import Rows, compute, length_of, spanning
+from tensorkiln.backends.cuda.loops.blocked import Rows, compute, holding, length_of, spanning
+from tensorkiln.backends.cuda.loops.traffic import reach_along
 from tensorkiln.backends.cuda.printers.triton_printer import TritonPrinter
 from tensorkiln.backends.cuda.tile import scheduler
 from tensorkiln.backends.printer import Operand
@@ -48,12 +49,14 @@ def slab_widths(kernel: LoopKernel, size: int) -> list[int]:
 def group_tactics(kernel: LoopKernel, arch: Arch) -> Iterator[GroupRows]:
     if (size := group_size(kernel)) == 1:
         return
-    pixels = sizes.next_power_of_two(sizes.high(length_of(kernel.reductions[0].axes[:-1])))
+    length = length_of(kernel.reductions[0].axes[:-1])
+    pixels = sizes.next_power_of_two(sizes.high(length))
     for slab in slab_widths(kernel, size):
         rows = sizes.next_power_of_two(slab)
         for elements, warps in ((4096, 4), (8192, 8), (16384, 16)):
             if 2 * rows * (width := max(min(elements // rows, pixels), 2)) > elements or warps == 4:
                 yield GroupRows(kernel, arch, rows, width, warps, size, slab)
+        yield from (GroupRows(kernel, arch, rows, *shape, size, slab) for shape in holding(length, rows))
 
 
 @dataclass(frozen=True)
@@ -77,13 +80,17 @@ class GroupRows(Rows):
     def across(self, axes: Sequence[Axis]) -> Sequence[Axis]:
         return axes[:-1] or axes
 
+    def _reach(self, span: Sequence[Axis]) -> dict[Axis, int]:
+        channels = {self.kernel.axes[-1]: self.slab // self.size} | dict.fromkeys(span[-1:], self.size)
+        return channels | reach_along(self.across(span), self.width)
+
     @property
-    def _reaches(self) -> list[tuple[Axis, int]]:
-        return [(axes[-1], self.slab) for axes in self._spans]
+    def _totals(self) -> float:
+        return min(self.rows, 8)
 
     @property
     def _combining(self) -> float:
-        if self.size == sizes.next_power_of_two(self.size):
+        if self.size.bit_count() == 1:
             return 60
         return 350 + 150 * (self.warps > 1) + self.rows**2 / (8 * self.warps)
 
@@ -102,9 +109,12 @@ class GroupRows(Rows):
             return dataclasses.replace(node, axes=(pixel,), body=spanning(node.axes[:-1], pixel).scalar(body))
 
         def over_groups(reduction: Reduction, tile: Operand) -> Operand:
-            if reduction.axes[0].name == _PIXEL:
-                return printer.reduce_groups(reduction.function, tile, self.size)
-            return printer.reduce_rows(reduction.function, tile)
+            if reduction.axes[0].name != _PIXEL:
+                return printer.reduce_rows(reduction.function, tile)
+            if self.size.bit_count() == 1 and sizes.high(reduction.length) > self.width:
+                # Triton would spread the groups' layout to every run of the row, and spill.
+                tile = printer.reduce_rows(reduction.function, tile)
+            return printer.reduce_groups(reduction.function, tile, self.size)
 
         values: dict[sizes.Atom, Size] = dict(zip(outer, place, strict=True))
         values |= {groups: slab * (self.slab // self.size) + channel // self.size}

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 
 from tensorkiln.backends.base import Implementation, Tactic
 from tensorkiln.backends.cuda.arch import CYCLES_PER_US, Arch
+from tensorkiln.backends.cuda.loops.max_pools import with_lean_extremes
 from tensorkiln.backends.cuda.loops.tree_sums import accumulated
 from tensorkiln.backends.cuda.printers.triton_printer import TritonPrinter
 from tensorkiln.backends.cuda.tile import cost, operands, scheduler
@@ -157,10 +158,10 @@ class Patches(Tactic):
             corner[axis] = number * span
         origin = corner | {axis: sizes.minimum(corner[axis], axis.extent - span) for axis, span in self._patch.items()}
         origin[kernel.axes[-1]] += printer.lanes(self.vector, down=False)
-        stores = []
+        stores, lean = [], with_lean_extremes(kernel.store, self.arch)
         for shift in _positions(self._patch):
             place = origin | {axis: origin[axis] + shift[axis] for axis in shift}
-            store = Substitution(place).store(kernel.store)
+            store = Substitution(place).store(lean)
             is_own = [total - 1 - thread, *(place[axis] - corner[axis] for axis in shift)]
             stores.append(
                 Store(store.buffer, store.offset, store.value, scalars.unproved((*store.conditions, *is_own)))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -12,6 +13,7 @@ from tensorkiln.backends.cuda.arch import Arch
 from tensorkiln.backends.cuda.loops.blocked import Rows, arranged, length_of, spanning
 from tensorkiln.backends.cuda.loops.channel_groups import GroupRows, group_size, group_tactics, slab_widths
 from tensorkiln.backends.cuda.loops.merging import merged_term
+from tensorkiln.backends.cuda.loops.traffic import is_outer
 from tensorkiln.ir import scalars, sizes
 from tensorkiln.ir.kernels import LoopKernel, Slot
 from tensorkiln.ir.scalars import AlsoStoring, Load, Reduction, Scalar, Store, Substitution
@@ -34,10 +36,9 @@ def split_reduction_tactics(kernel: LoopKernel, arch: Arch) -> Iterator[Tactic]:
     if max(sizes.typical(own.length) for own in kernel.reductions) < _SHORTEST_ROW:
         return
     size, most_rows = group_size(kernel), sizes.next_power_of_two(sizes.high(length_of(kernel.axes)))
-    # Several rows serve reductions along an outer axis, whose neighbours in memory are other rows.
-    loads = scalars.loads(*(own.body for own in kernel.reductions))
-    is_outer = any(sizes.stride_along(load.offset, axis) == 1 for load in loads for axis in kernel.axes[-1:])
-    heights = {1, *(min(rows, most_rows) for rows in (32, 64) if is_outer)}
+    neighbours = sizes.next_power_of_two(sizes.high(length_of(kernel.axes[-1:])))
+    tall = (32, 64, min(neighbours, 32)) if is_outer(kernel) else ()
+    heights = {1, *(min(rows, most_rows) for rows in tall)}
     for height in slab_widths(kernel, size) if size > 1 else sorted(heights):
         rows = sizes.next_power_of_two(height)
         for elements, warps in _TILES:
@@ -91,6 +92,7 @@ class _Plan:
         self.workspace: list[Slot] = []
         self._count = sizes.ceil_divide(whole.longest, whole.width)
         self._part, self._merged_part = Axis("part", self._count), Axis("merged", self._count)
+        self._passes = itertools.count()
         self._stores: dict[Scalar, Store] = {}
         self._known: dict[Scalar, Scalar] = {}
         """The reductions whose parts an earlier launch has stored."""
@@ -170,9 +172,12 @@ class _Plan:
         return LoopKernel((*self._kernel.slots, *self.workspace), store, axes, row)
 
     def _add_stage(self, store: Store, row: tuple[Axis, ...]) -> None:
-        """CTAs that follow each other take neighbouring tiles."""
+        """CTAs that follow each other take neighbouring tiles. Passes take turns to go backwards, to start in L2."""
         axes, at = self._kernel.axes, len(self._kernel.axes) - (self._whole.rows > 1)
-        kernel = self._loop_kernel(store, (*axes[:at], self._part, *axes[at:]), row)
+        outer = *axes[:at], self._part
+        if next(self._passes) % 2:
+            store = Substitution({axis: axis.extent - 1 - axis for axis in outer}).store(store)
+        kernel = self._loop_kernel(store, (*outer, *axes[at:]), row)
         self.stages.append(dataclasses.replace(self._whole, kernel=kernel))
 
     def _add_merge(self, store: Store) -> None:
