@@ -7,6 +7,7 @@ from tensorkiln.backends.cpu import vector_loops
 from tensorkiln.backends.cuda.arch import ARCHITECTURES
 from tensorkiln.backends.cuda.backend import CudaBackend
 from tensorkiln.backends.cuda.loops import split_reductions, tree_sums
+from tensorkiln.backends.cuda.loops.blocked import Rows
 from tensorkiln.ir import sizes
 from tensorkiln.tuning.candidates import Offer
 from tests.support import real_sizes, targets
@@ -85,11 +86,11 @@ def norms(net):
 
 
 @pytest.mark.parametrize("target", ["interpreter", targets.CARD], indirect=True)
-@pytest.mark.parametrize(("rows", "width", "parts"), [(1, 128, 4), (4, 32, 8)])
-def test_split_reductions_are_right(target, rows, width, parts, monkeypatch):
+@pytest.mark.parametrize(("rows", "width"), [(1, 128), (4, 32)])
+def test_split_reductions_are_right(target, rows, width, monkeypatch):
     targets.pick_tactics(
         monkeypatch,
-        lambda tactics: split_reductions.SplitRows(tactics[0].kernel, tactics[0].arch, rows, width, 4, parts),
+        lambda tactics: split_reductions.SplitRows(Rows(tactics[0].kernel, tactics[0].arch, rows, width, 4)),
     )
     net = Net()
     model = net.model(*norms(net))
