@@ -7,11 +7,15 @@ import pytest
 
 from tensorkiln.dtypes import DType
 from tensorkiln.frontends.onnx import import_model
+from tensorkiln.ir import primitives
 from tensorkiln.ir.kernels import CellKernel, Contraction
 from tensorkiln.ir.scalars import Load
 from tensorkiln.network.lowering import lower
 from tensorkiln.network.profile import input_shapes
 from tensorkiln.passes import compile_graph
+from tensorkiln.passes.graph.horizontal_fusion import split_gated_matmuls
+from tensorkiln.passes.graph.rewriting import rewrite
+from tensorkiln.passes.graph.simplify import join_reshapes
 from tensorkiln.passes.target_info import TargetInfo
 from tests.suite import transformers
 from tests.suite.catalogue import CASES
@@ -20,9 +24,13 @@ from tests.support.onnx_models import Net
 HALF = TargetInfo(DType.FLOAT16, half_types=frozenset({DType.FLOAT16}), load_bytes=16)
 
 
-def calls_of(net, *outputs, target_info=HALF):
+def graph_of(net, *outputs):
     network = import_model(net.model(*outputs), None)
-    return compile_graph(lower(network, input_shapes(network, net.profile)), target_info).calls
+    return lower(network, input_shapes(network, net.profile))
+
+
+def calls_of(net, *outputs, target_info=HALF):
+    return compile_graph(graph_of(net, *outputs), target_info).calls
 
 
 def op_types(calls):
@@ -338,3 +346,20 @@ def test_a_step_in_both_directions_is_one_kernel_unless_one_gemm_needs_another(n
 def test_a_loop_changes_its_state_in_place(net):
     lstm = net.LSTM(net.input((2, 3, 4), 1, 8), net.weights(1, 32, 8), net.weights(1, 32, 8), hidden_size=8)
     assert kinds(calls_of(net, lstm, target_info=TargetInfo())).count("map") <= 6
+
+
+@pytest.mark.parametrize(("halves_meet", "widths"), [(True, [24, 24]), (False, [48])])
+def test_a_matmul_is_split_where_its_halves_gate_each_other(net, halves_meet, widths):
+    both = net.Add(net.MatMul(net.input(4, 16), net.weights(16, 48)), net.weights(48))
+    value, gate = net.Split(both, axis=1, num_outputs=2, outputs=2)
+    outputs = [net.Mul(value, net.Tanh(gate))] if halves_meet else [net.Relu(value), net.Tanh(gate)]
+    graph = split_gated_matmuls(graph_of(net, *outputs), HALF)
+    assert [own.shape[-1] for own in graph.values() if isinstance(own.primitive, primitives.MatMul)] == widths
+
+
+@pytest.mark.parametrize("is_shared", [False, True])
+def test_two_reshapes_are_joined_unless_the_first_is_used_elsewhere(net, is_shared):
+    between = net.Reshape(net.input(4, 6), [3, 8])
+    graph = graph_of(net, net.Reshape(between, [2, 12]), *[net.Relu(between)] * is_shared)
+    result, *_ = rewrite(graph, [join_reshapes], HALF).outputs.values()
+    assert result.operands[0].shape == ((3, 8) if is_shared else (4, 6))
