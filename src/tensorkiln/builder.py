@@ -44,6 +44,7 @@ from tensorkiln.quantisation.probe_engines import ProbeRunner
 from tensorkiln.runtime.engine import Engine
 from tensorkiln.selector import Selector
 from tensorkiln.tuning.cache import TuningCache
+from tensorkiln.tuning.garbage import collecting_seldom
 from tensorkiln.tuning.policies import tactic_file
 from tensorkiln.tuning.policies.base import Policy
 from tensorkiln.tuning.policies.replay import ReplayPolicy, record
@@ -201,7 +202,8 @@ def build_network(
             if len(backends) > 1:
                 how = "timing them here" if tuner.measures else "with no timing"
                 progress.say(f"Choosing tactics for {own.backend.target.name}, {how}")
-            made = policy.make_programs(tuner, own.graphs, own.routines, own.notes)
+            with collecting_seldom():
+                made = policy.make_programs(tuner, own.graphs, own.routines, own.notes)
         flags = (*build_flags.kernel_flags(config, made.programs, bounds, is_calibrated=is_calibrated), *tuning_flags)
         programs = with_cross_profile_proof(made.programs, network, graphs, bounds)
         plan = Plan(FORMAT_VERSION, f"tensorkiln {__version__}", name, config.precision, flags, programs)

@@ -40,6 +40,7 @@ class DType(enum.Enum):
         return self.value
 
     __str__ = __repr__
+    __hash__ = object.__hash__  # Enum's own is in Python, and slow.
 
     @staticmethod
     def of(dtype: DTypeLike) -> DType:
@@ -78,27 +79,27 @@ class DType(enum.Enum):
         """Whether this is a signed integer type."""
         return self.value.startswith("int")
 
-    @property
+    @functools.cached_property
     def is_half(self) -> bool:
         return self in (DType.FLOAT16, DType.BFLOAT16)
 
-    @property
+    @functools.cached_property
     def computed_as(self) -> DType:
         """The type that arithmetic on this one is carried out in."""
         return DType.FLOAT32 if self.is_narrow_float else self
 
-    @property
+    @functools.cached_property
     def is_narrow_float(self) -> bool:
         return self.is_float and self.bits < 32
 
-    @property
+    @functools.cached_property
     def lowest(self) -> float:
         """The value that no other is below."""
         if self.is_float:
             return -np.inf
         return -(1 << (self.bits - 1)) if self.is_signed else 0
 
-    @property
+    @functools.cached_property
     def highest(self) -> float:
         """The value that no other is above."""
         if self.is_float:

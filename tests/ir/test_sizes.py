@@ -105,3 +105,9 @@ def test_sizes_survive_pickling():
     size = (ROW // W) * N + sizes.minimum(COLUMN, 2)
     copy = pickle.loads(pickle.dumps(size))
     assert (copy, copy.variables, copy.high) == (size, size.variables, size.high)
+
+
+def test_remembered_results_keep_the_symbols_of_two_models_apart():
+    for kind, label in ((Symbol, "batch"), (Symbol, "rows"), (sizes.Unknown, "rows")):
+        size = (3 * kind(0, label, 1, 2, 9) + 1) // 2
+        assert [(type(own), own.label) for own in sizes.symbols(size)] == [(kind, label)]

@@ -172,6 +172,11 @@ class Tactic(abc.ABC):
         """Whether the cost model was not fitted to its like, so that it may win only by being timed."""
         return False
 
+    @property
+    def packings(self) -> Mapping[int, Packing] | None:
+        """Its implementation's, if it can tell them without generating code."""
+        return None
+
     @abc.abstractmethod
     def estimate_us(self) -> float:
         """The cost model's time at the typical sizes. It only has to rank tactics."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import NamedTuple
 
 from tensorkiln.dtypes import DType
@@ -28,6 +29,8 @@ class IndexRange(NamedTuple):
 
     def within(self, other: IndexRange) -> IndexRange:
         """Given that `other` holds the value too."""
+        if other.low <= self.low and self.high <= other.high:
+            return self
         return IndexRange(max(self.low, other.low), min(self.high, other.high))
 
     def required_to_fit(self, dtype: DType) -> DType:
@@ -39,10 +42,13 @@ class IndexRange(NamedTuple):
         return dtype
 
 
+@functools.lru_cache(maxsize=1 << 14)
 def hull(*ranges: IndexRange) -> IndexRange:
-    return IndexRange(min(own.low for own in ranges), max(own.high for own in ranges))
+    lows, highs = zip(*ranges, strict=True)
+    return IndexRange(min(lows), max(highs))
 
 
+@functools.lru_cache(maxsize=1 << 14)
 def result_range(operation: str, left: IndexRange, right: IndexRange) -> IndexRange:
     """div and mod are only printed for a numerator that is not negative and a positive denominator."""
     match operation:

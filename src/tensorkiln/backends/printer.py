@@ -14,6 +14,7 @@ import contextlib
 import dataclasses
 import functools
 import itertools
+import math
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 
@@ -48,7 +49,8 @@ class Operand:
         return self.range or IndexRange(int(self.dtype.lowest), int(self.dtype.highest))
 
     def known_within(self, known: IndexRange) -> Operand:
-        return Operand(self.text, self.dtype, self.shape, self.level, self.proved_range.within(known))
+        narrower = self.proved_range.within(known)
+        return self if narrower is self.range else Operand(self.text, self.dtype, self.shape, self.level, narrower)
 
 
 @dataclass
@@ -58,7 +60,12 @@ class Scope:
 
 
 def broadcast_shape(*operands: Operand) -> tuple[int, ...]:
-    return tuple(map(max, zip(*(operand.shape for operand in operands if operand.shape), strict=True)))
+    return _broadcast(*[operand.shape for operand in operands])
+
+
+@functools.cache
+def _broadcast(*shapes: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(map(max, zip(*filter(None, shapes), strict=True)))
 
 
 class Printer(abc.ABC):
@@ -132,7 +139,10 @@ class Printer(abc.ABC):
         self._scopes[operand.level].known[meaning] = operand
 
     def _recall(self, key: Hashable) -> Operand | None:
-        return next((scope.known[key] for scope in reversed(self._scopes) if key in scope.known), None)
+        for scope in reversed(self._scopes):
+            if (known := scope.known.get(key)) is not None:
+                return known
+        return None
 
     def buffer(self, slot: int, dtype: DType) -> Operand:
         if slot not in self.arguments:
@@ -199,12 +209,8 @@ class Printer(abc.ABC):
         return functools.reduce(functools.partial(self.apply, Function.AND), tests) if tests else None
 
     def _holds(self, condition: Size) -> Operand:
-        # With the variables on one side and positive, Triton can tell that whole vectors share a mask.
-        fixed = sizes.from_terms({part: factor for part, factor in sizes.terms(condition).items() if not _moves(part)})
-        moving = condition - fixed
-        less = all(factor < 0 for factor in sizes.terms(moving).values())
-        left, right = map(self.size, (-moving, fixed + 1) if less else (moving, -fixed))
-        return self._index_comparison(*self._in_one_type(left, right), less=less)
+        left, right, less = _as_comparison(condition)
+        return self._index_comparison(*self._in_one_type(self.size(left), self.size(right)), less=less)
 
     def index_type(self, needed: IndexRange, shape: tuple[int, ...] = ()) -> DType:
         return DType.INT32 if needed.fits(DType.INT32) else needed.required_to_fit(DType.INT64)
@@ -233,14 +239,10 @@ class Printer(abc.ABC):
     def addends(self, size: Size) -> list[Operand]:
         """Operands that add up to `size`: those that change least first, and a constant last."""
         constant = sizes.terms(size).get((), 0)
-        groups = sizes.by_variables(size - constant)
-        parts = sorted((self._term(moving, fixed) for moving, fixed in groups.items()), key=_invariant_first)
+        parts = sorted(itertools.starmap(self._term, _factorised(size - constant)), key=_invariant_first)
         return [*parts, self._index_literal(constant)] if constant or not parts else parts
 
-    def _term(self, moving: sizes.Monomial, fixed: sizes.Terms) -> Operand:
-        # The host computes what is fixed for a run, all but a numeric factor, from which alignment is inferred.
-        factor = sizes.divisor(sizes.from_terms(fixed)) * (1 if next(iter(fixed.values())) > 0 else -1)
-        passed = sizes.from_terms({monomial: whole // factor for monomial, whole in fixed.items()})
+    def _term(self, passed: Size, factor: int, moving: sizes.Monomial) -> Operand:
         factors = [] if passed == 1 else [self._size_argument(passed)]
         if factor != 1:
             factors.append(self._index_literal(factor))
@@ -279,9 +281,31 @@ class Printer(abc.ABC):
         return result
 
 
+@sizes.memoised
+def _as_comparison(condition: Size) -> tuple[Size, Size, bool]:
+    """Its two sides, and whether it holds when the left is less, or else when it is not.
+
+    With the variables on one side and positive, Triton can tell that whole vectors share a mask.
+    """
+    fixed = sizes.from_terms({part: factor for part, factor in sizes.terms(condition).items() if not _moves(part)})
+    moving = condition - fixed
+    is_less = all(factor < 0 for factor in sizes.terms(moving).values())
+    return (-moving, fixed + 1, True) if is_less else (moving, -fixed, False)
+
+
+@sizes.memoised
+def _factorised(size: Size) -> list[tuple[Size, int, sizes.Monomial]]:
+    """Each term as what the host computes, a number from which alignment is inferred, and variables."""
+    found = []
+    for moving, fixed in sizes.by_variables(size).items():
+        factor = math.gcd(*fixed.values()) * (1 if next(iter(fixed.values())) > 0 else -1)
+        found.append((sizes.from_terms({own: whole // factor for own, whole in fixed.items()}), factor, moving))
+    return found
+
+
 def _moves(monomial: sizes.Monomial) -> bool:
     return any(atom.variables for atom in monomial)
 
 
 def _invariant_first(operand: Operand) -> tuple[int, int, tuple[int, ...]]:
-    return operand.level, sum(extent > 1 for extent in operand.shape), operand.shape[::-1]
+    return operand.level, len(operand.shape) - operand.shape.count(1), operand.shape[::-1]

@@ -36,8 +36,8 @@ class Scalar:
 
     @functools.cached_property
     def key(self) -> str:
-        parts = (type(self).__name__, self.dtype.value, self._identity(), sizes.fingerprint(*self.indices))
-        text = "|".join((*parts, *(operand.key for operand in self.operands)))
+        parts = [type(self).__name__, self.dtype.value, self._identity(), sizes.fingerprint(*self.indices)]
+        text = "|".join(parts + [operand.key for operand in self.operands])
         return hashlib.blake2b(text.encode(), digest_size=12).hexdigest()
 
     @functools.cached_property
@@ -299,23 +299,27 @@ def masked_beyond(scalar: Scalar, axis: Axis) -> Scalar:
     )
 
 
+@sizes.memoised
+def _lookups(index: Size) -> tuple[Lookup, ...]:
+    return tuple(atom for atom in sizes.atoms(index) if isinstance(atom, Lookup))
+
+
 def walk(*roots: Scalar) -> Iterator[Scalar]:
     """Each distinct node once, after its operands and the lookups in its indices."""
-    seen: set[Scalar] = set()
-
-    def visit(node: Scalar) -> Iterator[Scalar]:
-        if node not in seen:
-            seen.add(node)
-            for index in node.indices:
-                for atom in sizes.atoms(index):
-                    if isinstance(atom, Lookup):
-                        yield from visit(atom.position)
-            for operand in node.operands:
-                yield from visit(operand)
-            yield node
-
+    found: dict[str, Scalar] = {}
     for root in roots:
-        yield from visit(root)
+        _gather(root, found)
+    return iter(found.values())
+
+
+def _gather(node: Scalar, found: dict[str, Scalar]) -> None:
+    if node.key not in found:
+        for index in node.indices:
+            for lookup in _lookups(index):
+                _gather(lookup.position, found)
+        for operand in node.operands:
+            _gather(operand, found)
+        found[node.key] = node
 
 
 def loads(*roots: Scalar) -> list[Load]:
@@ -343,18 +347,18 @@ class Substitution:
         self._values = dict(values)
         self._limits = limits or {}
         self._replace = replace
-        self._done: dict[Scalar, Scalar] = {}
+        self._done: dict[str, Scalar] = {}
 
     def size(self, size: Size) -> Size:
-        for atom in sizes.atoms(size):
-            if isinstance(atom, Lookup) and atom not in self._values:
+        for atom in _lookups(size):
+            if atom not in self._values:
                 self._values[atom] = Lookup(self.scalar(atom.position), atom.extent)
         return sizes.recombine(sizes.substitute(size, self._values))
 
     def scalar(self, node: Scalar) -> Scalar:
-        if node not in self._done:
-            self._done[node] = self._replace(node) or self._rebuild(node)
-        return self._done[node]
+        if (done := self._done.get(node.key)) is None:
+            done = self._done[node.key] = self._replace(node) or self._rebuild(node)
+        return done
 
     def load(self, node: Load) -> Load:
         limits = [limit for axis, limit in self._limits.items() if axis in node.variables]

@@ -10,26 +10,34 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import TypeAlias, overload
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, TypeAlias, TypeVar, cast, overload
 
 Size: TypeAlias = "int | Expr"
 Shape: TypeAlias = "tuple[Size, ...]"
 Monomial: TypeAlias = "tuple[Atom, ...]"
 Terms: TypeAlias = "dict[Monomial, int]"
+F = TypeVar("F", bound=Callable[..., Any])
+
+_MOST_MEMOISED = 1 << 14
+_NO_ORIGINS = frozenset[object]()
 
 
 class Expr:
     """An integer that is not known until run time. `low` and `high` bound it, inclusively."""
 
-    __slots__ = ("high", "key", "low", "variables")
+    __slots__ = ("high", "key", "low", "origins", "variables")
 
-    def __init__(self, key: str, low: int, high: int, variables: frozenset[Variable]) -> None:
+    def __init__(
+        self, key: str, low: int, high: int, variables: frozenset[Variable], origins: frozenset[object] | None = None
+    ) -> None:
         self.key = key
         self.low = low
         self.high = high
         self.variables = variables
         """The parts that change inside a kernel. Without any, the host can compute the value."""
+        self.origins = frozenset({object()}) if origins is None else origins
+        """A token for each symbol and lookup in it, which tells those of two models apart where their keys don't."""
 
     def __eq__(self, other: object) -> bool:
         return self.key == other.key if isinstance(other, Expr) else NotImplemented
@@ -42,7 +50,7 @@ class Expr:
         return _with_key, (type(self), self.key), self.__getstate__()
 
     def __add__(self, other: Size) -> Size:
-        return total((self, other)) if isinstance(other, int | Expr) else NotImplemented
+        return _sum(self, other) if isinstance(other, int | Expr) else NotImplemented
 
     __radd__ = __add__
 
@@ -50,22 +58,17 @@ class Expr:
         return self * -1
 
     def __sub__(self, other: Size) -> Size:
-        return total((self, -other)) if isinstance(other, int | Expr) else NotImplemented
+        return _sum(self, -other) if isinstance(other, int | Expr) else NotImplemented
 
     def __rsub__(self, other: Size) -> Size:
-        return total((other, -self))
+        return _sum(other, -self)
 
     def __mul__(self, other: Size) -> Size:
         if not isinstance(other, int | Expr):
             return NotImplemented
         if isinstance(other, int) and other in (0, 1):
             return self if other else 0
-        result: Terms = {}
-        for left, left_factor in terms(self).items():
-            for right, right_factor in terms(other).items():
-                monomial = tuple(sorted(left + right, key=_key)) if left and right else left + right
-                result[monomial] = result.get(monomial, 0) + left_factor * right_factor
-        return from_terms(result)
+        return _multiplied(self, other)
 
     __rmul__ = __mul__
 
@@ -130,7 +133,7 @@ class Axis(Variable):
     __slots__ = ("extent", "name")
 
     def __init__(self, name: str, extent: Size) -> None:
-        super().__init__(f"{name}<{_key(extent)}>", 0, max(high(extent) - 1, 0), frozenset())
+        super().__init__(f"{name}<{_key(extent)}>", 0, max(high(extent) - 1, 0), frozenset(), _origins(extent))
         self.variables = frozenset({self})
         self.name = name
         self.extent = extent
@@ -147,7 +150,7 @@ class BinaryAtom(Atom):
 
     def __init__(self, left: Size, right: Size, low: int, high: int) -> None:
         key = f"{self.operation}({_key(left)},{_key(right)})"
-        super().__init__(key, low, high, variables(left) | variables(right))
+        super().__init__(key, low, high, variables(left) | variables(right), _origins(left) | _origins(right))
         self.left = left
         self.right = right
 
@@ -185,20 +188,27 @@ class Sum(Expr):
 
     def __init__(self, ordered: Terms) -> None:
         least = most = 0
-        found: frozenset[Variable] = frozenset()
+        found, origins, parts = set[Variable](), _NO_ORIGINS, []
         for monomial, factor in ordered.items():
             term_low = term_high = factor
+            text = str(factor)
             for atom in monomial:
-                corners = (term_low * atom.low, term_low * atom.high, term_high * atom.low, term_high * atom.high)
-                term_low, term_high = min(corners), max(corners)
+                if term_low >= 0 <= atom.low:
+                    term_low, term_high = term_low * atom.low, term_high * atom.high
+                else:
+                    corners = (term_low * atom.low, term_low * atom.high, term_high * atom.low, term_high * atom.high)
+                    term_low, term_high = min(corners), max(corners)
                 found |= atom.variables
+                if not atom.origins <= origins:
+                    origins = origins | atom.origins if origins else atom.origins
+                text += "*" + atom.key
+            parts.append(text)
             least += term_low
             most += term_high
         if not found and len(next(iter(ordered))) > 1 and min(ordered.values()) < 0:
             floor, ceiling = _bounds_from_lows(ordered)
             least, most = max(least, floor), min(most, ceiling)
-        key = "+".join("*".join((str(factor), *map(_key, monomial))) for monomial, factor in ordered.items())
-        super().__init__(key, least, most, found)
+        super().__init__("+".join(parts), least, most, frozenset(found), origins)
         self.terms = ordered
 
     def __repr__(self) -> str:
@@ -230,6 +240,26 @@ def _with_key(kind: type[Expr], key: str) -> Expr:
 
 def _key(size: Size) -> str:
     return size.key if isinstance(size, Expr) else str(size)
+
+
+def _origins(size: Size) -> frozenset[object]:
+    return size.origins if isinstance(size, Expr) else _NO_ORIGINS
+
+
+def memoised(function: F) -> F:
+    """For a pure function of sizes, whose result nobody changes. A kernel's tactics mostly ask the same questions."""
+    known: dict[tuple[object, ...], Any] = {}
+
+    @functools.wraps(function)
+    def look_up(*given: Size) -> Any:
+        key = tuple([(size.key, size.origins) if isinstance(size, Expr) else size for size in given])
+        if (result := known.get(key)) is None:
+            if len(known) >= _MOST_MEMOISED:
+                known.clear()
+            result = known[key] = function(*given)
+        return result
+
+    return cast("F", look_up)
 
 
 def _bracketed(size: Size) -> str:
@@ -278,10 +308,25 @@ def from_terms(unordered: Terms) -> Size:
 
 
 def total(sizes: Iterable[Size]) -> Size:
+    return _sum(*sizes)
+
+
+@memoised
+def _sum(*sizes: Size) -> Size:
     result: Terms = {}
     for size in sizes:
         for monomial, factor in terms(size).items():
             result[monomial] = result.get(monomial, 0) + factor
+    return from_terms(result)
+
+
+@memoised
+def _multiplied(one: Size, other: Size) -> Size:
+    result: Terms = {}
+    for left, left_factor in terms(one).items():
+        for right, right_factor in terms(other).items():
+            monomial = tuple(sorted(left + right, key=_key)) if left and right else left + right
+            result[monomial] = result.get(monomial, 0) + left_factor * right_factor
     return from_terms(result)
 
 
@@ -297,14 +342,13 @@ def divisor(size: Size) -> int:
     return math.gcd(*terms(size).values())
 
 
-def atoms(size: Size) -> Iterator[Atom]:
+@memoised
+def atoms(size: Size) -> tuple[Atom, ...]:
     """Every atom in `size`, nested ones included."""
-    for monomial in terms(size):
-        for atom in monomial:
-            yield atom
-            if isinstance(atom, BinaryAtom):
-                yield from atoms(atom.left)
-                yield from atoms(atom.right)
+    found: list[Atom] = []
+    for atom in itertools.chain.from_iterable(terms(size)):
+        found += (atom, *atoms(atom.left), *atoms(atom.right)) if isinstance(atom, BinaryAtom) else (atom,)
+    return tuple(dict.fromkeys(found))
 
 
 def symbols(*given: Size) -> set[Symbol]:
@@ -317,7 +361,12 @@ def unknowns(*given: Size) -> set[Symbol]:
 
 def is_nonnegative(size: Size) -> bool:
     """Whether `size >= 0` can be proved."""
-    return low(size) >= 0 or (high(size) >= 0 and low(_extreme(size, upward=False)) >= 0)
+    return low(size) >= 0 or (high(size) >= 0 and _least(size) >= 0)
+
+
+@memoised
+def _least(size: Size) -> int:
+    return low(_extreme(size, upward=False))
 
 
 def is_within(index: Size, extent: Size) -> bool:
@@ -413,7 +462,7 @@ def _exactly(size: Size, step: Size) -> Size:
     return _long_division(size, step)[0]
 
 
-@functools.lru_cache(maxsize=1 << 14)
+@memoised
 def floor_divide(numerator: Size, denominator: Size) -> Size:
     if denominator == 0 or numerator == 0:
         return 0
@@ -453,7 +502,7 @@ def _may_cancel(numerator: Size, denominator: Size) -> bool:
     return low(denominator) > 0 or (low(denominator) == 0 and bool(variables(numerator)))
 
 
-@functools.lru_cache(maxsize=1 << 14)
+@memoised
 def remainder(numerator: Size, denominator: Size) -> Size:
     if denominator == 0 or numerator == 0:
         return 0
@@ -485,6 +534,8 @@ def ceil_divide(numerator: int, denominator: int) -> int: ...
 @overload
 def ceil_divide(numerator: Size, denominator: Size) -> Size: ...
 def ceil_divide(numerator: Size, denominator: Size) -> Size:
+    if isinstance(numerator, int) and isinstance(denominator, int) and denominator > 0:
+        return -(-numerator // denominator)
     return floor_divide(numerator + denominator - 1, denominator)
 
 
@@ -529,15 +580,20 @@ _BUILDERS: dict[str, Callable[[Size, Size], Size]] = {
 
 def substitute(size: Size, values: Mapping[Atom, Size]) -> Size:
     """Replace variables, all at once, and simplify."""
-    if isinstance(size, int) or not any(variable in values for variable in size.variables):
+    if isinstance(size, int) or values.keys().isdisjoint(size.variables):
         return size
     if isinstance(size, Variable):
         return values[size] if size in values else size.substituted(values)
     if isinstance(size, BinaryAtom):
         return _BUILDERS[size.operation](substitute(size.left, values), substitute(size.right, values))
-    return total(
-        product((factor, *(substitute(atom, values) for atom in monomial))) for monomial, factor in terms(size).items()
-    )
+    return _with_atoms(size, *[substitute(atom, values) for monomial in terms(size) for atom in monomial])
+
+
+@memoised
+def _with_atoms(polynomial: Size, *replacements: Size) -> Size:
+    """There is one for each atom of each term, in order."""
+    rest = iter(replacements)
+    return total(product((factor, *itertools.islice(rest, len(own)))) for own, factor in terms(polynomial).items())
 
 
 def rebuilt(size: Size, leaf: Callable[[Atom], Size]) -> Size:
@@ -546,9 +602,7 @@ def rebuilt(size: Size, leaf: Callable[[Atom], Size]) -> Size:
         return _BUILDERS[size.operation](rebuilt(size.left, leaf), rebuilt(size.right, leaf))
     if isinstance(size, Atom):
         return leaf(size)
-    return total(
-        product((factor, *(rebuilt(atom, leaf) for atom in monomial))) for monomial, factor in terms(size).items()
-    )
+    return _with_atoms(size, *[rebuilt(atom, leaf) for monomial in terms(size) for atom in monomial])
 
 
 def with_symbols(size: Size, values: Mapping[Symbol, Size]) -> Size:
@@ -556,6 +610,7 @@ def with_symbols(size: Size, values: Mapping[Symbol, Size]) -> Size:
     return rebuilt(size, lambda atom: values.get(atom, atom) if isinstance(atom, Symbol) else atom)
 
 
+@memoised
 def typical(size: Size) -> int:
     """The value of a size at the shapes that the engine is tuned for."""
     if isinstance(size, Symbol | Variable):
@@ -570,6 +625,7 @@ def division_count(size: Size) -> int:
     return len({atom for atom in atoms(size) if isinstance(atom, Quotient | Remainder) and atom.variables})
 
 
+@memoised
 def recombine(size: Size) -> Size:
     """Undo splits of an index that have been put together again: w * (i // w) + i % w is i.
 
@@ -595,10 +651,7 @@ def _dividing_terms(size: Size) -> int:
 
 def _without_remainder(size: Size, target: Remainder) -> Size:
     replacement = target.left - target.right * (target.left // target.right)
-    return total(
-        product((factor, *(replacement if atom == target else atom for atom in monomial)))
-        for monomial, factor in terms(size).items()
-    )
+    return _with_atoms(size, *[replacement if atom == target else atom for own in terms(size) for atom in own])
 
 
 def stride_along(size: Size, axis: Axis) -> Size | None:

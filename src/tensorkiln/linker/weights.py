@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections.abc import Hashable
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
@@ -14,9 +15,12 @@ from tensorkiln.ir.kernels import Slot
 from tensorkiln.ir.steps import Buffer
 from tensorkiln.plan import memory
 from tensorkiln.plan.schema import Region
+from tensorkiln.runtime.cpu import usable_cores
 
 _SAMPLED_ELEMENTS = 64
 _PART_BYTES = 16 << 20
+_MOST_THREADS = 4
+"""Each may hold a converted copy of its matrix."""
 
 
 class WeightPacker:
@@ -42,11 +46,20 @@ class WeightPacker:
         return region
 
     def packed(self) -> Array:
+        """NumPy converts and copies without the GIL, so threads share the work."""
         weights = memory.aligned_bytes(self._end)
-        weights.fill(0)
-        for contents, slot, packing, region in self._entries:
-            target = weights[region.offset : region.offset + region.bytes].view(slot.dtype.numpy)
-            _write(target, in_slot(contents, slot), packing)
+
+        def write(contents: Array, slot: Slot, packing: Packing | None, region: Region) -> None:
+            room = weights[region.offset : region.offset + memory.aligned(region.bytes)]
+            room[region.bytes :] = 0
+            _write(room[: region.bytes].view(slot.dtype.numpy), in_slot(contents, slot), packing)
+
+        threads = ThreadPoolExecutor(min(usable_cores(), _MOST_THREADS))
+        try:
+            for done in [threads.submit(write, *entry) for entry in self._entries]:
+                done.result()
+        finally:
+            threads.shutdown(cancel_futures=True)
         return weights
 
 

@@ -68,7 +68,8 @@ def with_shape_buckets(
     ]
     distinct = list(dict.fromkeys(bucket for own in buckets for bucket in own))
     apart = _apart(tuner, distinct)
-    shortlists = [_rivals(tuner, bucket, apart.get(bucket)) for bucket in distinct]
+    # Lazily, so that the first buckets compile while the code of the later ones is generated.
+    shortlists = (_rivals(tuner, bucket, apart.get(bucket)) for bucket in distinct)
     calls = [bucket.call_of(bucket.kernel) for bucket in distinct]
     winners = dict(zip(distinct, tuner.best_of(calls, shortlists, known_to_fit=True), strict=True))
     joined = (_joined(usual, _taken(tuner, own, winners)) for usual, own in zip(tuned.choices, buckets, strict=True))
@@ -109,11 +110,10 @@ def _shortlist(tuner: Tuner, bucket: _Bucket, kernel: Kernel, wanted: str | None
     packings = {slot: own for slot, own in bucket.usual.runnable.implementation.packings.items() if slot in read}
 
     def can_join(candidate: Candidate) -> bool:
-        try:
-            own = candidate.implementation
-        except Exception:
-            return False
         is_there = kernel is bucket.kernel and candidate.tactic.id == bucket.usual_tactic
+        if (not is_there and candidate.tactic.packings not in (None, packings)) or candidate.objection():
+            return False
+        own = candidate.implementation
         return is_there or (own.packings == packings and _fit(tuner, {bucket: own}))
 
     if wanted is not None:

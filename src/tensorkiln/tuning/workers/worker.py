@@ -5,7 +5,6 @@ It is started with `python -m`, so the user's script is never imported again.
 
 from __future__ import annotations
 
-import gc
 import os
 import pickle
 import queue
@@ -16,11 +15,10 @@ import threading
 from typing import BinaryIO
 
 from tensorkiln.errors import OutOfMemoryError
+from tensorkiln.tuning.garbage import collecting_seldom
 
 _GROUP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]
 """A terminal or a supervisor sends these to every process of a build. They are the parent's to handle."""
-_ALLOCATIONS_PER_COLLECTION = 50_000
-"""At Python's default, the garbage collector takes a fifth of the time that a worker needs to start."""
 
 
 def main() -> None:
@@ -32,12 +30,12 @@ def main() -> None:
     # On Windows, a library that looks at standard input as it loads would wait for the thread that is reading it.
     os.dup2(os.open(os.devnull, os.O_RDONLY), sys.stdin.fileno())
     _crash_quietly()
-    gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
     requests: queue.SimpleQueue[bytes] = queue.SimpleQueue()
     threading.Thread(target=_listen, args=(calls, requests), daemon=True).start()
-    while request := requests.get():
-        pickle.dump(_reply(request), replies)
-        replies.flush()
+    with collecting_seldom():
+        while request := requests.get():
+            pickle.dump(_reply(request), replies)
+            replies.flush()
 
 
 def _reply(request: bytes) -> tuple[str, object]:

@@ -94,7 +94,7 @@ class MultistageGemm(cost.TileTactic[Contraction]):
         return operands.padded_weights(self.kernel, self.block_n, self.block_k)
 
     @property
-    def _packings(self) -> dict[int, Packing]:
+    def packings(self) -> dict[int, Packing]:
         return {self.kernel.right.buffer: self.packing} if self.kernel.has_weights else {}
 
     @property
@@ -149,7 +149,7 @@ class MultistageGemm(cost.TileTactic[Contraction]):
             printer.scalar(load)
         for (n, _), total in zip(columns, self.mainloop(printer, m, columns, batch, part), strict=True):
             printer.run(epilogue.store_at(printer, kernel, m, n, total, fixed))
-        return printer.finish(grid, self.warps, self.stages, self._packings)
+        return printer.finish(grid, self.warps, self.stages, self.packings)
 
     def _lanes(self, printer: TritonPrinter, m_tile: Size, n_tile: Size) -> tuple[Size, operands.Columns]:
         m = m_tile * self.block_m + printer.lanes(self.block_m, down=True)

@@ -101,7 +101,7 @@ class PersistentGemm(MultistageGemm):
                 printer.run(epilogue.store_at(printer, kernel, m, n, total, {kernel.batch: batch}))
         else:
             self._by_tma(printer, tiles)
-        return printer.finish(tiles.grid, self.warps, self.stages, self._packings)
+        return printer.finish(tiles.grid, self.warps, self.stages, self.packings)
 
     def _by_tma(self, printer: TritonPrinter, tiles: scheduler.Persistent) -> None:
         def descriptor(access: Load, width: int) -> str:

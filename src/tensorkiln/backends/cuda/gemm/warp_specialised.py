@@ -244,8 +244,12 @@ class WarpSpecialisedGemm(cost.TileTactic[Contraction]):
             self._load_data(printer, work)
         with printer.producer("weights"), self._turns(printer, once=self.keeps_weights) as work:
             self._load_weights(printer, work)
-        launch = printer.finish(tiles.grid, packings={right.buffer: self._packing for right in self._weights})
+        launch = printer.finish(tiles.grid, packings=self.packings)
         return launch if (adding := self._stages_of_k[1]) is None else then_adding(launch, adding, self.arch)
+
+    @property
+    def packings(self) -> dict[int, Packing]:
+        return {right.buffer: self._packing for right in self._weights}
 
     @functools.cached_property
     def _packing(self) -> Packing:

@@ -81,6 +81,7 @@ _FIRST_WITH_TANH = 75
 _FIRST_WITH_PAIRED_MAXIMA = 90
 
 
+@functools.cache
 def type_of(dtype: DType) -> str:
     return {DType.BOOL: "tl.int1", DType.FLOAT8: "tl.float8e4nv"}.get(dtype, f"tl.{dtype.value}")
 
@@ -136,7 +137,7 @@ class TritonPrinter(Printer):
         self._definitions[name] = "\n".join(("@jit", f"def {name}({parameters}):", *indented(body), ""))
 
     def emit(self, expression: str, dtype: DType, *operands: Operand, shape: tuple[int, ...] | None = None) -> Operand:
-        level = max((operand.level for operand in operands), default=0)
+        level = max([0] + [operand.level for operand in operands])
         shape = broadcast_shape(*operands) if shape is None else shape
         return self.define(self.fresh_name(), expression, dtype, shape, level)
 
