@@ -10,7 +10,7 @@ TORCH := torch==2.13.0+cpu
 # Beside the locked Triton, the releases that each family of tactics is compiled with. All the others: "3.6 3.7 3.9".
 TRITONS ?= 3.6
 # torchvision needs a CUDA build of torch, which brings its own Triton.
-ZOO_PACKAGES := torch==2.11.0 torchvision==0.26.0 timm==1.0.32 transformers==5.17.0 diffusers==0.44.0
+ZOO_PACKAGES := torch==2.11.0 torchvision==0.26.0 timm==1.0.32 transformers==5.17.0 diffusers==0.44.0 onnxruntime==1.32.0
 CUDA_IF_GPU = $(shell nvidia-smi --list-gpus 2>/dev/null | grep -q '^GPU' && echo $(VENV)/.extra-cuda)
 
 export ORT_DISABLE_TELEMETRY := 1

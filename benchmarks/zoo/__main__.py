@@ -49,26 +49,31 @@ def _parser() -> argparse.ArgumentParser:
     add("--builds-alone", action="store_true", help="build one engine at a time, so that no tuner is disturbed")
     add("--cold", action="store_true", help="give each build an empty cache; with --jobs 1, that measures build time")
     add("--profile", action="store_true", help="also time each kernel in place, on a GPU")
+    add("--threads", type=int, help="on the CPU, use only this many cores")
     add("--chart", type=Path, metavar="SVG", help="also draw the speed-ups")
     return parser
 
 
 def _chosen(options: argparse.Namespace) -> list[Entry]:
     """Raises ValueError for options that make no sense."""
-    if min(options.jobs, *options.slice) < 1:
-        raise ValueError("--jobs and --slice take positive numbers.")
+    if min(options.jobs, *options.slice, 1 if options.threads is None else options.threads) < 1:
+        raise ValueError("--jobs, --slice and --threads take positive numbers.")
+    if options.device != "cpu" and (options.threads or "onnxruntime" in (options.peers or ())):
+        raise ValueError("--threads and the peer onnxruntime need --cpu.")
     if options.baseline and not (options.device and (options.baseline / "tensorkiln/__init__.py").exists()):
         raise ValueError("--baseline needs --card or --cpu, and a folder with a package tensorkiln, such as src.")
     if options.replay and not options.baseline:
         raise ValueError("--replay needs --baseline.")
 
     def adjusted(entry: Entry) -> Entry:
-        names = entry.peers if options.peers is None else options.peers
+        on_cpu = options.device == "cpu"
+        names = options.peers if options.peers is not None else ["onnxruntime"] if on_cpu else entry.peers
         has_cudnn = options.device == "cuda" and "cuDNN fused" in entry.peers
         return dataclasses.replace(
             entry,
+            half=entry.half and not on_cpu,
             level=entry.level if options.level is None else options.level,
-            precisions=tuple(options.precisions or entry.precisions),
+            precisions=tuple(options.precisions or entry.precisions[: 1 if on_cpu else None]),
             peers=tuple(name for name in names if name != "cuDNN fused" or has_cudnn),
         )
 
@@ -80,6 +85,7 @@ def _visits(entries: Sequence[Entry], options: argparse.Namespace) -> Iterator[t
     """Each entry's name and result, as they finish."""
     jobs = 1 if options.device == "cpu" else max(min(options.jobs, len(entries)), 1)
     share, width = max(len(_CORES) // jobs, 1), max(_CORES_IN_SHARES * len(_CORES) // jobs, 1)
+    share, width = min(share, options.threads or share), options.threads or width
     with tempfile.TemporaryDirectory() as scratch, concurrent.futures.ThreadPoolExecutor(jobs) as threads:
         os.environ |= _OFFLINE | {"OMP_NUM_THREADS": str(share)}
         if os.environ.pop("PYTHONDONTWRITEBYTECODE", None):  # Each process would compile torch or Triton anew.

@@ -11,8 +11,8 @@ from pathlib import Path
 
 DRAWN = Path(__file__).with_name("drawn.json")
 """By library and task, the architectures that `draw.py` chose."""
-PEERS = ("torch", "cuDNN fused", "frozen", "max-autotune", "torch.compile", "fixed")
-"""`fixed` is an engine of ours for one shape, beside a dynamic one."""
+PEERS = ("torch", "cuDNN fused", "frozen", "max-autotune", "torch.compile", "onnxruntime", "fixed")
+"""onnxruntime is for the CPU. `fixed` is an engine of ours for one shape, beside a dynamic one."""
 TOLERANCES = {"fp16": 1e-2, "int8": 0.15, "fp8": 0.3}
 """By precision, for the relative L2 error against torch in FP32."""
 _LARGE_BATCHES = {"classification": 32, "image-classification": 32, "masked-lm": 8, "seq2seq": 8, "ctc": 8}
@@ -107,7 +107,7 @@ def _standard(task: str, batches: Iterable[int], suffix: str = "", **options: ob
 
 _QUICK = {"level": 1, "peers": ("torch", "frozen", "torch.compile")}
 STANDARD = (
-    *_standard("resnet50", (1, 8, 128), precisions=("fp16", "int8"), peers=PEERS[:-1]),
+    *_standard("resnet50", (1, 8, 128), precisions=("fp16", "int8"), peers=PEERS[:-2]),
     *_standard("bert", (1, 8, 128), precisions=("fp16", "int8", "fp8")),
     *_standard("vit", (1, 8, 64)),
     *_standard("mobilenet", (1, 8, 128), level=2),

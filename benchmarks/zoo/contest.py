@@ -60,7 +60,10 @@ class _Contest:
             form, prepared = peers.form_of(subject.model, inputs), {}
             for name in (own for own in entry.peers if own != "fixed"):
                 with self._attempt(name):
-                    prepared[name] = peers.prepare(name, form)
+                    if name == "onnxruntime":
+                        prepared[name] = functools.partial(peers.in_onnxruntime, self.folder / "model.onnx", inputs)
+                    else:
+                        prepared[name] = peers.prepare(name, form)
             if self.settings.profile:
                 profiling.warm_up()
             torch.get_device_module(device).synchronize()
@@ -133,8 +136,7 @@ class _Contest:
         precision = name.rpartition(" ")[2]
         if precision in ("int8", "fp8"):
             return TOLERANCES[precision]
-        has_half_ports = self.settings.device == "cpu" and self.subject.entry.half
-        if self.notes[name].get("is_all_fp32") and not has_half_ports:
+        if self.notes[name].get("is_all_fp32"):
             return _FP32_ERRORS[self.settings.device]
         is_strict = self.subject.entry.is_standard or "torch" not in self.notes
         return max(TOLERANCES["fp16"], 0 if is_strict else _TORCHS_ERRORS * self.notes["torch"]["error"])

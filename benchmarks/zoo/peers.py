@@ -1,4 +1,4 @@
-"""The peers: a model in torch, eager or compiled. On a GPU they are in FP16, and replayed from a CUDA graph.
+"""The peers: torch, eager or compiled, and onnxruntime. On a GPU they are in FP16, and replayed from a CUDA graph.
 
 cuDNN and torch.compile tune their kernels in a first run. So `prepare` runs nothing, and may share the device, while
 the function that it returns needs the device to itself.
@@ -6,7 +6,9 @@ the function that it returns needs the device to itself.
 
 import contextlib
 import functools
+import os
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -71,6 +73,18 @@ def prepare(peer: str, form: Form) -> Callable[[], tuple[Runner, bool]]:
         return lambda: _replayed(lambda: [form.run(fused)])
     finish = compiled(peer, form.module, form.run)
     return lambda: _replayed(functools.partial(form.run, finish()))
+
+
+def in_onnxruntime(export: Path, inputs: Mapping[str, torch.Tensor]) -> tuple[Runner, bool]:
+    """Its threads stop spinning when a run ends, or they would take cores from the other contestants."""
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = len(os.sched_getaffinity(0)), 3
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    session = onnxruntime.InferenceSession(export, options, ["CPUExecutionProvider"])
+    run = functools.partial(session.run, None, {port.name: inputs[port.name].numpy() for port in session.get_inputs()})
+    return Runner(run, list(map(torch.from_numpy, run()))), False
 
 
 def compiled(peer: str, module: nn.Module, call: Callable[[Any], object], **options: Any) -> Callable[[], Any]:

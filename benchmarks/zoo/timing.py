@@ -1,6 +1,7 @@
 """Timing contestants in turns, and measuring their errors."""
 
 import itertools
+import os
 import statistics
 import subprocess
 import time
@@ -69,7 +70,8 @@ def power_limits(uuid: str) -> dict[str, float]:
 
 def machine(device: str) -> dict[str, Any]:
     if device == "cpu":
-        return {"name": f"CPU with {torch.backends.cpu.get_cpu_capability()}, torch {torch.__version__}"}
+        threads = "one thread" if (cores := len(os.sched_getaffinity(0))) == 1 else f"{cores} threads"
+        return {"name": f"CPU with {torch.backends.cpu.get_cpu_capability()}, {threads}, torch {torch.__version__}"}
     name = f"{torch.cuda.get_device_name()}, torch {torch.__version__}, cuDNN {torch.backends.cudnn.version()}"
     card = torch.cuda.get_device_properties(torch.device(device))
     # Two transfers a cycle, at a clock in kHz, on a bus in bits.
