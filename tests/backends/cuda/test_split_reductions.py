@@ -46,7 +46,7 @@ def mean_absolute_deviation(net):
     [
         (group_norm, "groups-40x64-w4", 1),
         (group_norm, "groups-40x32-w4-split", 3),
-        (lambda net: group_norm(net, 32, 8, plane=(18, 17)), "groups-32x128-w4-split", 3),
+        (lambda net: group_norm(net, 32, 2, plane=(18, 17)), "groups-32x128-w4-split", 3),
         (long_layer_norm, "rows-1x2048-w4-split", 2),
         (masked_softmax, "rows-1x2048-w4-split", 2),
         (arg_max_with_ties, "rows-1x2048-w4-split", 2),

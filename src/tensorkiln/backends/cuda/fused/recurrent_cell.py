@@ -127,7 +127,6 @@ def _unzipped(printer: TritonPrinter, tile: Operand, count: int) -> list[Operand
     """That many tiles, which take its columns in turn."""
     if count == 1:
         return [tile]
-    shape, names = (tile.shape[0], tile.shape[1] // 2), (printer.fresh_name(), printer.fresh_name())
-    printer.write(f"{', '.join(names)} = tl.split(tl.reshape({tile}, {(*shape, 2)}))")
-    even, odd = (_unzipped(printer, Operand(name, tile.dtype, shape, printer.level), count // 2) for name in names)
+    halves = printer.unzipped(tile, (tile.shape[0], tile.shape[1] // 2))
+    even, odd = (_unzipped(printer, half, count // 2) for half in halves)
     return [own for pair in zip(even, odd, strict=True) for own in pair]

@@ -285,17 +285,22 @@ class TritonPrinter(Printer):
 
     def reduce_groups(self, function: Function, tile: Operand, size: int) -> Operand:
         """Like `reduce_rows`, but each row gets the result of its whole group, which is a run of `size` rows."""
-        (rows, width), dtype = tile.shape, tile.dtype
+        rows, dtype, totals = tile.shape[0], tile.dtype, self.reduce_rows(function, tile)
         if size == sizes.next_power_of_two(size):
-            shape = rows // size, size * width
-            totals = self.reduce_rows(function, self.emit(f"tl.reshape({tile}, {shape})", dtype, tile, shape=shape))
-            return self.emit(
-                f"tl.reshape({self.spread(totals, (shape[0], size))}, {(rows, 1)})", dtype, tile, shape=(rows, 1)
-            )
+            # Triton 3.6 shuffles the wrong lanes when it reduces a reshaped tile.
+            while totals.shape[0] * size > rows:
+                totals = self.apply(function, *self.unzipped(totals, (totals.shape[0] // 2, 1)))
+            spread = self.spread(totals, (rows // size, size))
+            return self.emit(f"tl.reshape({spread}, {(rows, 1)})", dtype, spread, shape=(rows, 1))
         down, across = (self.size(self.lanes(rows, down=side) // size) for side in (True, False))
-        others = self.emit(f"tl.trans({self.reduce_rows(function, tile)})", dtype, tile, shape=(1, rows))
+        others = self.emit(f"tl.trans({totals})", dtype, tile, shape=(1, rows))
         is_member, identity = self.apply(Function.EQUAL, down, across), self.literal(function.identity(dtype), dtype)
         return self.reduce_rows(function, self.apply(Function.WHERE, is_member, others, identity))
+
+    def unzipped(self, tile: Operand, shape: tuple[int, ...]) -> list[Operand]:
+        """Its even elements and its odd ones, as tiles of that shape."""
+        pairs = self.emit(f"tl.split(tl.reshape({tile}, {(*shape, 2)}))", tile.dtype, tile)
+        return [self.emit(f"{pairs}[{place}]", tile.dtype, pairs, shape=shape) for place in range(2)]
 
     def as_number(self, tile: Operand) -> Operand:
         """The one element of a tile, which then has no layout."""
@@ -434,9 +439,8 @@ class TritonPrinter(Printer):
 
     def _pair_member(self, found: PairMember) -> Operand:
         pairs = self.scalar(found.pairs)
-        split = f"tl.split(tl.reshape({pairs}, {(pairs.shape[0], pairs.shape[1] // 2, 2)}))[{found.member}]"
-        member = self.emit(split, pairs.dtype, pairs)
-        both = self.emit(f"tl.reshape(tl.join({member}, {member}), {pairs.shape})", pairs.dtype, member)
+        member = self.unzipped(pairs, (pairs.shape[0], pairs.shape[1] // 2))[found.member]
+        both = self.emit(f"tl.reshape(tl.join({member}, {member}), {pairs.shape})", pairs.dtype, pairs)
         return self.scalar(scalars.choose(found.conditions, self.held(both), scalars.literal(0, both.dtype)))
 
     def run_atomically(self, function: Function, store: scalars.Store) -> Operand:
