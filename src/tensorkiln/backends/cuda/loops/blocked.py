@@ -32,6 +32,8 @@ _LATENCY_CYCLES = 600
 _RESIDENT_WARPS = 32
 
 _MOST_THREADS = 2048
+_MOST_REGISTERS = 192
+"""With more, a thread may spill."""
 _SM_BYTES_PER_CYCLE = 28
 _CACHED_BYTES = 256 << 10
 """An SM's share of L2."""
@@ -278,6 +280,8 @@ class Rows(Tactic):
     rows: int
     width: int
     warps: int
+    is_reversed: bool = dataclasses.field(default=False, kw_only=True)
+    """Whether it takes its tiles against the direction of the launch."""
 
     @property
     def settings(self) -> str:
@@ -311,7 +315,8 @@ class Rows(Tactic):
         lengths = [length_of(self.across(own.axes)) for own in passes]
         steps = [sizes.ceil_divide(sizes.typical(length), self.width) for length in lengths]
         is_held = per_thread * max(steps) <= _MOST_HELD_TERMS and all(_is_written_out(n, self.width) for n in lengths)
-        registers = 28 + (1.25 * max(steps) if is_held else 2) * per_thread
+        is_scalar = any(access.is_scalar for access in passes[0].accesses)
+        registers = 28 + ((1.25 + 2 * is_scalar) * max(steps) if is_held else 2 + is_scalar) * per_thread
         per_sm = sizes.ceil_divide(ctas, arch.sms)
         resident = min(max(int(SM_REGISTERS / (registers * threads)), 1), _MOST_THREADS // max(threads, 64), per_sm)
         waves = sizes.ceil_divide(per_sm, resident)
@@ -325,7 +330,12 @@ class Rows(Tactic):
         # Memory idles between a CTA's loads, unless the SM has other CTAs.
         memory *= 1 + 0.25 * (waves > 1 or not is_held) / resident
 
-        instructions = 200 + 20 * len(self.kernel.axes) + 2 * self._totals * results.operations
+        instructions = (
+            200
+            + 8 * max(registers - _MOST_REGISTERS, 0)
+            + 20 * len(self.kernel.axes)
+            + 2 * self._totals * results.operations
+        )
         instructions += 0.75 * len(self.kernel.reductions) * self._combining
         for own, count in zip(passes, steps, strict=True):
             instructions += count * (8 * len(own.axes) - 4 + per_thread * (own.operations + (not is_held)))
@@ -353,11 +363,16 @@ class Rows(Tactic):
         lanes, threads = self._layout
         return self._totals * (4 + 3 * math.log2(lanes)) + (10 + 6 * self._totals) * (threads > lanes)
 
+    def _cta(self, printer: TritonPrinter) -> Size:
+        # As an axis of its own, a reversed number keeps the masks in a form that Triton vectorises.
+        ctas, cta, _ = scheduler.grid(printer, [self.ctas])
+        return printer.index(printer.size(ctas - 1 - cta), ctas, "block") if self.is_reversed else cta
+
     def implement(self) -> Implementation:
         kernel, printer = self.kernel, TritonPrinter(self.kernel, self.arch)
         printer.loaded_rows = self.rows
-        grid, cta, _ = scheduler.grid(printer, [self.ctas])
+        cta = self._cta(printer)
         store = spanning(kernel.axes, cta * self.rows + printer.lanes(self.rows, down=True)).store(kernel.store)
         printer.wait_for_inputs()
         compute(printer, kernel, store, (self.rows, self.width), self.width)
-        return printer.finish(grid, self.warps)
+        return printer.finish(self.ctas, self.warps)

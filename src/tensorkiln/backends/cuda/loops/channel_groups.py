@@ -11,7 +11,6 @@ from tensorkiln.backends.cuda.arch import VECTOR_BYTES, Arch
 from tensorkiln.backends.cuda.loops.blocked import Rows, compute, holding, length_of, spanning
 from tensorkiln.backends.cuda.loops.traffic import reach_along
 from tensorkiln.backends.cuda.printers.triton_printer import TritonPrinter
-from tensorkiln.backends.cuda.tile import scheduler
 from tensorkiln.backends.printer import Operand
 from tensorkiln.ir import scalars, sizes
 from tensorkiln.ir.kernels import LoopKernel
@@ -98,7 +97,7 @@ class GroupRows(Rows):
         kernel, printer = self.kernel, TritonPrinter(self.kernel, self.arch)
         *outer, groups = kernel.axes
         counts = *(axis.extent for axis in outer), groups.extent * self.size // self.slab
-        grid, _, (*place, slab) = scheduler.grid(printer, counts)
+        *place, slab = sizes.split_index(self._cta(printer), counts)
         channel, lanes = Axis("channel", self.slab), printer.lanes(self.rows, down=True)
 
         def over_pixels(node: Scalar) -> Scalar | None:
@@ -130,4 +129,4 @@ class GroupRows(Rows):
             self.width,
             over_groups,
         )
-        return printer.finish(grid, self.warps)
+        return printer.finish(self.ctas, self.warps)

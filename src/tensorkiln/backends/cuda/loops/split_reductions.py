@@ -174,11 +174,8 @@ class _Plan:
     def _add_stage(self, store: Store, row: tuple[Axis, ...]) -> None:
         """CTAs that follow each other take neighbouring tiles. Passes take turns to go backwards, to start in L2."""
         axes, at = self._kernel.axes, len(self._kernel.axes) - (self._whole.rows > 1)
-        outer = *axes[:at], self._part
-        if next(self._passes) % 2:
-            store = Substitution({axis: axis.extent - 1 - axis for axis in outer}).store(store)
-        kernel = self._loop_kernel(store, (*outer, *axes[at:]), row)
-        self.stages.append(dataclasses.replace(self._whole, kernel=kernel))
+        kernel = self._loop_kernel(store, (*axes[:at], self._part, *axes[at:]), row)
+        self.stages.append(dataclasses.replace(self._whole, kernel=kernel, is_reversed=next(self._passes) % 2 == 1))
 
     def _add_merge(self, store: Store) -> None:
         width = max(min(sizes.next_power_of_two(sizes.typical(self._count)), _WIDEST_MERGE), 2)

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
+from tensorkiln.backends.cuda.tile import operands
 from tensorkiln.ir import scalars, sizes
 from tensorkiln.ir.kernels import LoopKernel
 from tensorkiln.ir.scalars import Load, Scalar
@@ -28,6 +30,8 @@ class Access:
     size_bytes: int
     strides: Mapping[Axis, int]
     """In elements, the least first."""
+    is_scalar: bool
+    """Whether its runs may start anywhere, so that each element takes an instruction and a register of its own."""
 
     def traffic_bytes(self, reach: Mapping[Axis, int]) -> float:
         """For tiles that reach so far along each axis to touch all of it once."""
@@ -99,7 +103,9 @@ def _access(kernel: LoopKernel, load: Load) -> Access:
     touched = math.prod(sizes.typical(axis.extent) for axis in axes) * load.dtype.itemsize
     strides = sorted(((axis, _first_step(load.offset, axis)) for axis in axes), key=lambda own: (own[1], own[0].name))
     size_bytes = min(touched, kernel.slots[load.buffer].typical_bytes)
-    return Access(load.buffer, load.dtype.itemsize, size_bytes, dict(strides))
+    along = [axis for axis, stride in strides if stride == 1]
+    is_scalar = any(not operands.is_vectorised(dataclasses.replace(load, conditions=()), axis, 2) for axis in along)
+    return Access(load.buffer, load.dtype.itemsize, size_bytes, dict(strides), is_scalar)
 
 
 def _first_step(offset: Size, axis: Axis) -> int:
