@@ -30,7 +30,6 @@ _MOST_WRITTEN_RUNS = 6
 _MOST_HELD_TERMS = 64
 _LATENCY_CYCLES = 600
 _RESIDENT_WARPS = 32
-
 _MOST_THREADS = 2048
 _MOST_REGISTERS = 192
 """With more, a thread may spill."""
@@ -330,12 +329,8 @@ class Rows(Tactic):
         # Memory idles between a CTA's loads, unless the SM has other CTAs.
         memory *= 1 + 0.25 * (waves > 1 or not is_held) / resident
 
-        instructions = (
-            200
-            + 8 * max(registers - _MOST_REGISTERS, 0)
-            + 20 * len(self.kernel.axes)
-            + 2 * self._totals * results.operations
-        )
+        instructions = 200 + 20 * len(self.kernel.axes) + 8 * max(registers - _MOST_REGISTERS, 0)
+        instructions += 2 * self._totals * results.operations
         instructions += 0.75 * len(self.kernel.reductions) * self._combining
         for own, count in zip(passes, steps, strict=True):
             instructions += count * (8 * len(own.axes) - 4 + per_thread * (own.operations + (not is_held)))
@@ -343,12 +338,17 @@ class Rows(Tactic):
         latency = waves * (waits * _LATENCY_CYCLES + 2 * instructions)
         return math.hypot(memory, per_sm * self.warps * instructions / 4, latency) / CYCLES_PER_US
 
+    @property
+    def _is_outer(self) -> bool:
+        """Whether vectors go down the tile."""
+        return self.rows > 1 and is_outer(self.kernel)
+
     @functools.cached_property
     def _layout(self) -> tuple[int, int]:
         """How many lanes of a warp, and how many threads in all, lie across the tile. Each takes whole vectors."""
         threads = WARP_THREADS * self.warps
         vector = min(max(self.rows * self.width // threads, 1), 8)
-        down = max(self.rows // vector, 1) if self.rows > 1 and is_outer(self.kernel) else 0
+        down = max(self.rows // vector, 1) if self._is_outer else 0
         across = min(max(threads // down, 1), self.width) if down else min(max(self.width // vector, 1), threads)
         return min(max(WARP_THREADS // max(down, 1), 1), across), across
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from tensorkiln.backends.base import Implementation
-from tensorkiln.backends.cuda.arch import VECTOR_BYTES, Arch
+from tensorkiln.backends.cuda.arch import VECTOR_BYTES, WARP_THREADS, Arch
 from tensorkiln.backends.cuda.loops.blocked import Rows, compute, holding, length_of, spanning
 from tensorkiln.backends.cuda.loops.traffic import reach_along
 from tensorkiln.backends.cuda.printers.triton_printer import TritonPrinter
@@ -84,13 +84,14 @@ class GroupRows(Rows):
         return channels | reach_along(self.across(span), self.width)
 
     @property
-    def _totals(self) -> float:
-        return min(self.rows, 8)
+    def _is_outer(self) -> bool:
+        return True
 
     @property
     def _combining(self) -> float:
         if self.size.bit_count() == 1:
-            return 60
+            # With a channel for each thread, the weights get a layout of their own, which costs a conversion.
+            return super()._combining + 2 * self._totals + 100 * (self.rows >= WARP_THREADS * self.warps)
         return 350 + 150 * (self.warps > 1) + self.rows**2 / (8 * self.warps)
 
     def implement(self) -> Implementation:
@@ -108,12 +109,9 @@ class GroupRows(Rows):
             return dataclasses.replace(node, axes=(pixel,), body=spanning(node.axes[:-1], pixel).scalar(body))
 
         def over_groups(reduction: Reduction, tile: Operand) -> Operand:
-            if reduction.axes[0].name != _PIXEL:
-                return printer.reduce_rows(reduction.function, tile)
-            if self.size.bit_count() == 1 and sizes.high(reduction.length) > self.width:
-                # Triton would spread the groups' layout to every run of the row, and spill.
-                tile = printer.reduce_rows(reduction.function, tile)
-            return printer.reduce_groups(reduction.function, tile, self.size)
+            if reduction.axes[0].name == _PIXEL:
+                return printer.reduce_groups(reduction.function, tile, self.size)
+            return printer.reduce_rows(reduction.function, tile)
 
         values: dict[sizes.Atom, Size] = dict(zip(outer, place, strict=True))
         values |= {groups: slab * (self.slab // self.size) + channel // self.size}
