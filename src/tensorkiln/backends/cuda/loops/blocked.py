@@ -304,8 +304,9 @@ class Rows(Tactic):
         return [axes for axes in (*(own.axes for own in self.kernel.reductions), self.kernel.row) if axes]
 
     def _reach(self, span: Sequence[Axis]) -> dict[Axis, int]:
-        """Of the tile, in a pass over those axes."""
-        return reach_along(self.kernel.axes, self.rows) | reach_along(span, self.width)
+        """Of the tile, in a pass over those axes. A warp that lies along one row gains nothing from the next."""
+        is_apart = len(span) > 1 and self.width > WARP_THREADS and not self._is_outer
+        return reach_along(self.kernel.axes, 1 if is_apart else self.rows) | reach_along(span, self.width)
 
     def estimate_us(self) -> float:
         """From the traffic of the GPU and of its busiest SM, issued instructions, and exposed latency."""

@@ -91,7 +91,7 @@ class GroupRows(Rows):
     def _combining(self) -> float:
         if self.size.bit_count() == 1:
             # With a channel for each thread, the weights get a layout of their own, which costs a conversion.
-            return super()._combining + 2 * self._totals + 100 * (self.rows >= WARP_THREADS * self.warps)
+            return super()._combining + 2 * self._totals + 100 * (self.rows // (WARP_THREADS * self.warps))
         return 350 + 150 * (self.warps > 1) + self.rows**2 / (8 * self.warps)
 
     def implement(self) -> Implementation:
