@@ -39,7 +39,7 @@ def test_a_speed_up_is_over_the_fastest_right_peer_and_a_loss_shows():
     assert "| win FP16 | 1.00 ms | 0.100 ms | 2.00 ms, frozen | 2.00x |" in text
     assert "| 2.00 ms, frozen | **0.50x, slower** |" in text
     assert "| win FP16 | 1.00 ms | 1.50 ms | 1.500x |" in text
-    assert "over the 2 whose peer is in a CUDA graph: 1.00x" in text
+    assert "of 2, without peers that have no graph: 1.00x" in text
     assert "- win: torch.compile is wrong" in text
     assert [own.text for own in ET.fromstring(chart.svg(results)) if own.get("class") == "loss"] == ["0.50x"]
 
