@@ -71,7 +71,7 @@ def test_a_machine_with_no_driver_is_healthy(engines):
 def test_each_fault_has_its_fix_and_none_stops_the_round(library, engines, tmp_path, monkeypatch):
     compile_driver(library, capability=35)
     (tmp_path / "triton.py").write_text("import os; os.abort()")
-    (tmp_path / "elftools.py").write_text("import no_such_dependency")
+    (tmp_path / "llvmlite.py").write_text("import no_such_dependency")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     monkeypatch.setenv("TENSORKILN_CACHE_DIR", str(library / "cache"))
     lines = [" ".join(line.split()) for line in doctor(engines / "sm_90", code=1).splitlines()]
@@ -79,11 +79,11 @@ def test_each_fault_has_its_fix_and_none_stops_the_round(library, engines, tmp_p
     assert [lines[number + 1][:5] for number in faults] == ["Fix: "] * 6
     report = "\n".join(lines)
     assert f"ok driver Supports CUDA 12.8\ncuda:0 is Tiny GPU, sm_35\n{library}\n" in report
-    assert "fault pyelftools It can't be imported: No module named 'no_such_dependency'" in report
+    assert "fault llvmlite It can't be imported: No module named 'no_such_dependency'" in report
     assert "fault triton Importing triton failed: it crashed" in report
     assert "fault trial cuda:0 sm_35 is not a supported GPU." in report
     assert "It can't run on cuda:0 (Tiny GPU, sm_35).\nFix: Rebuild it with:\ntensorkiln build" in report
-    assert lines[-1] == "Faults: cache, pyelftools, triton, trial cpu, trial cuda:0, engine."
+    assert lines[-1] == "Faults: cache, llvmlite, triton, trial cpu, trial cuda:0, engine."
 
 
 @pytest.mark.parametrize(

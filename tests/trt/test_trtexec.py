@@ -384,7 +384,7 @@ def test_it_runs_on_a_card(monkeypatch):
 def test_an_engine_is_loaded_without_the_compiler():
     script = """
 import sys
-sys.modules.update(dict.fromkeys(("onnx", "llvmlite", "triton", "elftools", "rich", "PIL", "tensorkiln.ir")))
+sys.modules.update(dict.fromkeys(("onnx", "llvmlite", "triton", "rich", "PIL", "tensorkiln.ir")))
 from tensorkiln.cli import main
 main()
 """

@@ -26,7 +26,6 @@ _PACKAGES = (
     Package("ml_dtypes", "ml_dtypes", "_ml_dtypes"),
     Package("onnx", "onnx", "onnx_cpp2py"),
     Package("llvmlite", "llvmlite.binding.targets", r"(lib)?llvmlite\.|libLLVM"),
-    Package("pyelftools", "elftools.elf.elffile", "elftools"),
     Package("triton", "triton", "libtriton", extra="cuda"),
 )
 _STARTING_S = 120

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import functools
-import io
 from typing import Any
 
 from tensorkiln.backends.cpu.isa import InstructionSet
+from tensorkiln.backends.cpu.llvm import elf
 from tensorkiln.backends.cpu.llvm.relocations import relocator
 
 ALIGNMENT = 64
-_WRITABLE, _ALLOCATED, _EXECUTABLE = 1, 2, 4
 
 
 def compile_flat(text: str, isa: InstructionSet) -> bytes:
@@ -38,30 +37,21 @@ def _machine(isa: InstructionSet) -> Any:
 
 def _flatten(elf_bytes: bytes, isa: InstructionSet) -> bytes:
     """Lay out the code and its constants, and resolve the references between them."""
-    from elftools.elf.elffile import ELFFile
-
-    sections: list[Any] = list(ELFFile(io.BytesIO(elf_bytes)).iter_sections())
-    flat = bytearray()
-    starts: dict[int, int] = {}
+    sections, flat, starts = elf.sections_of(elf_bytes), bytearray(), dict[int, int]()
     # Large constants go last, as AArch64's references reach only a megabyte.
     for number, section in sorted(
-        enumerate(sections), key=lambda item: (not item[1]["sh_flags"] & _EXECUTABLE, item[1]["sh_size"])
+        enumerate(sections), key=lambda item: (not item[1].flags & elf.EXECUTABLE, len(item[1].data))
     ):
-        if section["sh_flags"] & _ALLOCATED and section["sh_size"] and section.name != ".eh_frame":
-            if section["sh_flags"] & _WRITABLE or section["sh_addralign"] > ALIGNMENT:
+        if section.flags & elf.ALLOCATED and section.data and section.name != ".eh_frame":
+            if section.flags & elf.WRITABLE or section.alignment > ALIGNMENT:
                 raise RuntimeError(f"section {section.name} is writable or too strictly aligned")
-            flat += bytes(-len(flat) % max(section["sh_addralign"], 1))
+            flat += bytes(-len(flat) % max(section.alignment, 1))
             starts[number] = len(flat)
-            flat += section.data()
-    for section in sections:
-        if section["sh_type"] == "SHT_RELA" and section["sh_info"] in starts:
-            symbols = list(sections[section["sh_link"]].iter_symbols())
-            for relocation in section.iter_relocations():
-                symbol = symbols[relocation["r_info_sym"]]
-                relocate = relocator(isa, relocation["r_info_type"])
-                if symbol["st_shndx"] not in starts or relocate is None:
-                    raise RuntimeError(f"the code needs {symbol.name or 'an absolute address'} from outside")
-                place = starts[section["sh_info"]] + relocation["r_offset"]
-                target = starts[symbol["st_shndx"]] + symbol["st_value"] + relocation["r_addend"]
-                relocate(flat, place, target)
+            flat += section.data
+    for own in elf.relocations_in(sections):
+        if own.section in starts:
+            relocate = relocator(isa, own.kind)
+            if own.target_section not in starts or relocate is None:
+                raise RuntimeError(f"the code needs {own.symbol or 'an absolute address'} from outside")
+            relocate(flat, starts[own.section] + own.offset, starts[own.target_section] + own.target_offset)
     return bytes(flat)

@@ -78,6 +78,13 @@ def _loop_carries(
     return names, flatten_values_to_ir([live[name] for name in names]), [live[name].type for name in names]
 
 
+@functools.cache
+def _ptxas_tool(capability: int) -> Any:
+    import triton
+
+    return triton.knobs.NvidiaTool.from_path(find_ptxas(capability))
+
+
 def compile_triton(source: Source, capability: int) -> Compiled:
     import triton  # Only workers pay for loading Triton.
     from triton._C.libtriton import ir
@@ -93,7 +100,7 @@ def compile_triton(source: Source, capability: int) -> Compiled:
     # Line information would put paths and times into the cubin.
     triton.knobs.compilation.disable_line_info = True
     # The one that the cache's keys and the engine's least driver were worked out for.
-    nvidia.get_ptxas = lambda architecture: triton.knobs.NvidiaTool.from_path(find_ptxas(architecture))
+    nvidia.get_ptxas = _ptxas_tool
     CodeGenerator._find_carries = _loop_carries
     settings = dict(source.options)
     scratch_bytes, is_gluon = settings.pop(SCRATCH_OPTION, 0), settings.pop(GLUON_OPTION, False)
