@@ -1,4 +1,5 @@
 import compileall
+import contextlib
 import gc
 import logging
 import os
@@ -15,9 +16,8 @@ from tensorkiln.backends.base import Binary
 from tensorkiln.runtime.cuda import driver, handles
 from tensorkiln.tuning import tuner
 from tensorkiln.tuning.compiling import Compiler
-from tensorkiln.tuning.workers.pool import Pool
 from tests.support import targets
-from tests.support.compilers import LastingPool
+from tests.support.compilers import LastingWorkers
 from tests.support.fake_driver import FakeDriver
 
 
@@ -56,15 +56,14 @@ def cache_folder(tmp_path_factory, worker_id):
 
 
 @pytest.fixture(scope="session")
-def compiler_pool():
-    pool = LastingPool(2)
-    yield pool
-    Pool.close(pool)
+def lasting_workers():
+    with contextlib.closing(LastingWorkers(2)) as workers:
+        yield workers
 
 
 @pytest.fixture
-def lasting_compilers(compiler_pool, monkeypatch):
-    monkeypatch.setattr(tuner, "Pool", compiler_pool.stand_in)
+def lasting_compilers(lasting_workers, monkeypatch):
+    monkeypatch.setattr(tuner, "Pool", lasting_workers.stand_in)
 
 
 @pytest.fixture

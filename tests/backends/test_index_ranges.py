@@ -26,6 +26,8 @@ from tensorkiln.ir.evaluate import evaluate_size
 from tests.support import real_sizes, targets
 from tests.support.onnx_models import Net, assert_matches, reference
 
+pytestmark = pytest.mark.usefixtures("lasting_compilers")
+
 OPERATIONS = {"add": operator.add, "mul": operator.mul, "div": operator.floordiv, "mod": operator.mod}
 OPERATIONS |= {"min": min, "max": max}
 VNNI = next(isa for isa in INSTRUCTION_SETS if isa.has_vnni)

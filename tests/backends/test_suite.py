@@ -39,11 +39,15 @@ def check(name, target, tolerance=STRICT, **options):
 def test_graph_is_right_after_lowering_and_each_pass(name):
     net, model = CASES[name].make()
     network = import_model(model, None)
-    graphs = {"lowering": lower(network, input_shapes(network, net.profile), parse_bounds(network, net.bounds))}
+    graph = lower(network, input_shapes(network, net.profile), parse_bounds(network, net.bounds))
+    graphs = {"lowering": graph}
     for graph_pass in GRAPH_PASSES:
-        graphs[graph_pass.__name__] = graph_pass([*graphs.values()][-1], TargetInfo(load_bytes=16))
+        before, graph = graph, graph_pass(graph, TargetInfo(load_bytes=16))
+        if graph != before:  # Values are immutable, and compared by identity.
+            graphs[graph_pass.__name__] = graph
+    right_answers = reference(model)
     for inputs in net.feeds():
-        wanted = reference(model)(inputs)
+        wanted = right_answers(inputs)
         for stage, graph in graphs.items():
             print("after", stage)
             assert_matches(evaluate_graph(graph, inputs), wanted, STRICT)

@@ -12,7 +12,7 @@ from onnx.reference import ReferenceEvaluator
 import tensorkiln as tk
 from tensorkiln import backend
 from tensorkiln.tuning import tuner
-from tests.support.compilers import LastingPool
+from tests.support.compilers import LastingWorkers
 
 NUMPY_TYPES = {
     getattr(TensorProto, name)
@@ -78,7 +78,7 @@ def operator_of(name):
 
 
 def start_worker():
-    tuner.Pool = LastingPool(1).stand_in
+    tuner.Pool = LastingWorkers(1).stand_in
 
 
 def judge(case, device="CPU", **options):

@@ -8,6 +8,8 @@ from onnx import TensorProto, helper
 import tensorkiln as tk
 from tests.support.onnx_models import Net, assert_matches, reference, small_network
 
+pytestmark = pytest.mark.usefixtures("lasting_compilers")
+
 MODEL = small_network()[1]
 BYTES = MODEL.SerializeToString()
 SHAPES = {"image": (1, 3, 12, 12)}

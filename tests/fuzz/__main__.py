@@ -16,10 +16,9 @@ import onnx
 
 from tensorkiln.runtime.cpu import usable_cores
 from tensorkiln.tuning import tuner
-from tensorkiln.tuning.workers.pool import Pool
 from tests.fuzz import checking
 from tests.fuzz.readers import READERS
-from tests.support.compilers import LastingPool
+from tests.support.compilers import LastingWorkers
 
 _KEPT = Path("build/fuzz")
 
@@ -58,7 +57,7 @@ def main():
     options = parser.parse_args()
     print(f"Seed {options.seed}", flush=True)
     logging.getLogger("tensorkiln").setLevel(logging.ERROR)
-    pool = LastingPool(usable_cores())
+    pool = LastingWorkers(usable_cores())
     with tempfile.TemporaryDirectory() as cache, mock.patch.object(tuner, "Pool", pool.stand_in):
         os.environ["TENSORKILN_CACHE_DIR"] = cache
         try:
@@ -67,7 +66,7 @@ def main():
                 (check_files if part in READERS else check_graphs)(part, options, folder)
                 shutil.rmtree(folder)
         finally:
-            Pool.close(pool)
+            pool.close()
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ import torch
 from tensorkiln.tuning import tuner
 from tests.opinfo import cases
 from tests.opinfo.cases import Outcome
-from tests.support.compilers import LastingPool
+from tests.support.compilers import LastingWorkers
 
 
 def main():
@@ -23,7 +23,7 @@ def main():
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--verbose", action="store_true", help="also say why calls are refused")
     options = parser.parse_args()
-    tuner.Pool = LastingPool(1).stand_in
+    tuner.Pool = LastingWorkers(1).stand_in
     torch.set_num_threads(1)
     gc.freeze()
     samples = {getattr(torch, name): int(most) for name, most in re.findall(r"(\w+)=(\d+)", options.samples)}

@@ -21,6 +21,8 @@ from tests.support.fake_driver import FakeDriver
 from tests.support.onnx_models import assert_matches, small_network
 from tests.support.paths import FORMATS
 
+pytestmark = pytest.mark.usefixtures("lasting_compilers")
+
 NET, MODEL = small_network()
 IMAGE = NET.sample((2, 3, 12, 12))
 

@@ -30,11 +30,20 @@ def machine_code_of(source, capability, folder):
     return subprocess.check_output([tools / "nvdisasm", "-c", path], text=True)
 
 
-class LastingPool(Pool):
-    """Compilers that outlive a build, as starting them takes longer than most tests' kernels do."""
-
+class _LastingPool(Pool):
     def close(self):
         pass
 
-    def stand_in(self, size, *, fragile=False):
-        return Pool(size, fragile=True) if fragile else self
+
+class LastingWorkers:
+    """Compilers and a timer that outlive a build, as starting them takes longer than most tests' kernels do."""
+
+    def __init__(self, compilers):
+        self._pools = {False: _LastingPool(compilers), True: _LastingPool(1, fragile=True)}
+
+    def stand_in(self, _size, *, fragile=False):
+        return self._pools[fragile]
+
+    def close(self):
+        for pool in self._pools.values():
+            Pool.close(pool)

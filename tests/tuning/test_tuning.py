@@ -46,6 +46,7 @@ def lines(caplog):
 
 @pytest.mark.parametrize("fault", faults.FAULTS)
 @pytest.mark.parametrize("device", ["cpu", targets.CARD])
+@pytest.mark.usefixtures("lasting_compilers")
 def test_a_faulty_tactic_is_skipped(device, fault, monkeypatch, caplog, tmp_path):
     caplog.set_level(logging.DEBUG, "tensorkiln")
     faults.inject(monkeypatch, CpuBackend if device == "cpu" else CudaBackend, fault)
@@ -68,6 +69,7 @@ def test_a_faulty_tactic_is_skipped(device, fault, monkeypatch, caplog, tmp_path
 
 
 @pytest.mark.parametrize("device", ["cpu", "sm_86"])
+@pytest.mark.usefixtures("lasting_compilers")
 def test_without_timing_the_first_tactic_that_compiles_wins(device, monkeypatch):
     backend = CpuBackend if device == "cpu" else CudaBackend
     faults.inject(monkeypatch, backend, "does-not-compile", "generator-raises", "compiler-crashes")
@@ -75,6 +77,7 @@ def test_without_timing_the_first_tactic_that_compiles_wins(device, monkeypatch)
     assert engine.inspect()["kernels"][0]["tactic"].startswith("products/")
 
 
+@pytest.mark.usefixtures("lasting_compilers")
 def test_a_kernel_with_no_code_at_all_is_an_error_that_names_its_layer(monkeypatch):
     offer = CpuBackend.tactics
     monkeypatch.setattr(
@@ -84,6 +87,7 @@ def test_a_kernel_with_no_code_at_all_is_an_error_that_names_its_layer(monkeypat
         tk.build(one_convolution()[1], device="cpu")
 
 
+@pytest.mark.usefixtures("lasting_compilers")
 def test_the_workspace_limit_rules_out_split_k(caplog):
     caplog.set_level(logging.DEBUG, "tensorkiln")
     net = Net()
@@ -131,6 +135,7 @@ def test_a_cached_failure_is_not_tried_again(monkeypatch, caplog, tmp_path):
 
 
 @pytest.mark.parametrize("damage", [lambda data: b"", lambda data: data[:-3], lambda data: data[:-1] + b"\x55"])
+@pytest.mark.usefixtures("lasting_compilers")
 def test_a_damaged_cache_only_costs_time(damage, tmp_path):
     net, model = one_convolution()
     tk.build(model, device="cpu", cache_dir=tmp_path)
@@ -142,6 +147,7 @@ def test_a_damaged_cache_only_costs_time(damage, tmp_path):
     assert_matches(tk.build(model, device="cpu", cache_dir=tmp_path).run(inputs), reference(model)(inputs), 1e-5)
 
 
+@pytest.mark.usefixtures("lasting_compilers")
 def test_a_cache_that_cannot_be_written_gets_one_warning(tmp_path, caplog):
     (tmp_path / "file").touch()
     tk.build(one_convolution()[1], device="cpu", cache_dir=tmp_path / "file")
