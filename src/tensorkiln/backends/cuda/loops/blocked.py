@@ -34,6 +34,8 @@ _MOST_THREADS = 2048
 _MOST_REGISTERS = 192
 """With more, a thread may spill."""
 _SM_BYTES_PER_CYCLE = 28
+_CYCLES_PER_CTA = 3
+"""An H100 starts a CTA every two cycles at best, which bounds a kernel of many small ones."""
 _CACHED_BYTES = 256 << 10
 """An SM's share of L2."""
 
@@ -337,6 +339,7 @@ class Rows(Tactic):
             instructions += count * (8 * len(own.axes) - 4 + per_thread * (own.operations + (not is_held)))
         waits = 0.5 + (len(passes) / 3 if is_held else sum(steps))
         latency = waves * (waits * _LATENCY_CYCLES + 2 * instructions)
+        memory = max(memory, ctas * _CYCLES_PER_CTA)
         return math.hypot(memory, per_sm * self.warps * instructions / 4, latency) / CYCLES_PER_US
 
     @property
