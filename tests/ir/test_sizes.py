@@ -84,6 +84,21 @@ def test_an_index_is_known_to_be_below_a_dynamic_extent():
     assert (ROW * W + COLUMN + 1) // W != ROW
 
 
+@pytest.mark.parametrize("tokens", [499, Symbol(0, "tokens", 2, 64, 640)])
+def test_the_shift_of_relative_positions_needs_no_division(tokens):
+    """Rows of 2T are read as rows of T, and all but the first of those as rows of 2T - 1."""
+    query, key, row, column = (
+        Axis("query", tokens),
+        Axis("key", tokens),
+        Axis("row", 2 * tokens),
+        Axis("column", tokens),
+    )
+    place = sizes.split_index(row * tokens + column, (tokens, 2 * tokens))
+    down, across = sizes.split_index(query * (2 * tokens - 1) + key, (2 * tokens - 1, tokens))
+    found = [sizes.recombine(sizes.substitute(own, {row: down + 1, column: across})) for own in place]
+    assert found == [query, key - query + tokens]
+
+
 def test_a_product_of_cropped_sides_divides_like_any_other():
     height, width = Symbol(0, "h", 3, 64, 640) - 2, Symbol(1, "w", 3, 64, 640) - 2
     assert (sizes.low(height * width), sizes.high(height * width)) == (1, 638 * 638)

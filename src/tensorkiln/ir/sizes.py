@@ -431,7 +431,15 @@ def _long_division(numerator: Size, denominator: Size) -> tuple[Size, Size]:
         if is_within(rest + denominator, denominator):
             return quotient - 1, rest + denominator
         return 0, numerator
+    if isinstance(denominator, int) and denominator > 2 and (skew := _skewed(rest, denominator)) != 0:
+        return quotient + skew, rest - skew * denominator
     return quotient, rest
+
+
+def _skewed(numerator: Size, denominator: int) -> Size:
+    """The quotient where rows are read with a pitch that is one off, as in shifting relative positions; else 0."""
+    rows = from_terms({own: 1 for own, factor in terms(numerator).items() if own and abs(factor - denominator) == 1})
+    return rows if rows != 0 and is_within(numerator - rows * denominator, denominator) else 0
 
 
 def _without(monomial: Monomial, part: Monomial) -> Monomial | None:
@@ -633,8 +641,9 @@ def recombine(size: Size) -> Size:
     i // 2. Those would hide the range of the whole, and need wide arithmetic.
     """
     while (count := _dividing_terms(size)) > 1:
-        remainders = (atom for monomial in terms(size) for atom in monomial if isinstance(atom, Remainder))
-        candidates = (_without_remainder(size, atom) for atom in remainders if atom.variables)
+        remainders = [own for term in terms(size) for own in term if isinstance(own, Remainder) and own.variables]
+        choices = [*([own] for own in remainders), *[remainders] * (len(remainders) > 1)]
+        candidates = (_without_remainders(size, own) for own in choices)
         least = 2 * low(size) - high(size)
         better = next((own for own in candidates if _dividing_terms(own) < count and low(own) >= least), None)
         if better is None:
@@ -649,9 +658,9 @@ def _dividing_terms(size: Size) -> int:
     )
 
 
-def _without_remainder(size: Size, target: Remainder) -> Size:
-    replacement = target.left - target.right * (target.left // target.right)
-    return _with_atoms(size, *[replacement if atom == target else atom for own in terms(size) for atom in own])
+def _without_remainders(size: Size, targets: Sequence[Remainder]) -> Size:
+    spelt_out: dict[Atom, Size] = {own: own.left - own.right * (own.left // own.right) for own in targets}
+    return _with_atoms(size, *[spelt_out.get(atom, atom) for own in terms(size) for atom in own])
 
 
 def stride_along(size: Size, axis: Axis) -> Size | None:

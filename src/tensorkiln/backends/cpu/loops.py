@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -20,13 +21,23 @@ from tensorkiln.ir.sizes import Axis
 
 _MOST_UNROLLED_TERMS = 9
 _VECTORS_PER_PIECE = 256
-_CYCLES_PER_US = 3000
+_FEW_CHANNELS = 4
+_CYCLES_PER_US, _PIECE_CYCLES = 3000, 10
 
 
 def loop_tactics(kernel: LoopKernel, isa: InstructionSet) -> Choices:
     kernel = kernel.coalesced()
     scalar = AcrossResults(kernel, lanes=1)  # Where vectors would gather and scatter, it can be the fastest.
-    return Choices(scalar, [scalar, *_vector_tactics(kernel, isa)])
+    return Choices(scalar, [scalar, *_vector_tactics(kernel, isa), *_pixel_tactics(kernel, isa)])
+
+
+def _pixel_tactics(kernel: LoopKernel, isa: InstructionSet) -> Iterator[Tactic]:
+    """An image's few channels are too short a loop to start for each pixel, so they are written out."""
+    if len(kernel.axes) > 1 and not (kernel.reductions or kernel.row or kernel.steps):
+        *outer, channels = kernel.axes
+        if isinstance(channels.extent, int) and channels.extent <= _FEW_CHANNELS:
+            pixels = dataclasses.replace(kernel, axes=tuple(outer), row=(channels,))
+            yield from (AcrossResults(pixels, lanes, is_by_pixels=True) for lanes in (1, isa.lanes))
 
 
 def _vector_tactics(kernel: LoopKernel, isa: InstructionSet) -> Iterator[Tactic]:
@@ -51,15 +62,17 @@ class AcrossResults(Tactic):
     kernel: LoopKernel
     lanes: int
     neighbours: int = 1
+    is_by_pixels: bool = False
 
     @property
     def settings(self) -> str:
-        return f"across-{self.neighbours}x{self.lanes}"
+        return f"across-{self.neighbours}x{self.lanes}" + "-pixels" * self.is_by_pixels
 
     def estimate_us(self) -> float:
         inner = self.kernel.axes[-1] if self.kernel.axes and self.lanes > 1 else None
         sharing = 0.6 + 0.4 / self.neighbours
-        return sharing * _estimate_us(self.kernel, self.lanes, inner, inner)
+        pieces = sizes.typical(sizes.product(axis.extent for axis in self.kernel.axes[:-1])) / self.neighbours
+        return sharing * _estimate_us(self.kernel, self.lanes, inner, inner) + pieces * _PIECE_CYCLES / _CYCLES_PER_US
 
     def implement(self) -> Implementation:
         kernel = self.kernel
