@@ -12,7 +12,7 @@ os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # Its idle threads spin, on 
 import pytest
 
 import tensorkiln
-from tensorkiln.backends.base import Binary
+from tensorkiln.backends.code import Binary
 from tensorkiln.runtime.cuda import driver, handles
 from tensorkiln.tuning import tuner
 from tensorkiln.tuning.compiling import Compiler

@@ -19,15 +19,15 @@ from tensorkiln.errors import (
     PluginError,
     ShapeError,
 )
-from tensorkiln.runtime.context import Context
-from tensorkiln.runtime.cuda.array import DeviceArray
-from tensorkiln.runtime.engine import Engine, TensorInfo, load
-from tensorkiln.runtime.plugins import register_plugin
-from tensorkiln.runtime.tensors import TensorView
 
 if TYPE_CHECKING:
     from tensorkiln.builder import build
     from tensorkiln.ops import register_op
+    from tensorkiln.runtime.context import Context
+    from tensorkiln.runtime.cuda.array import DeviceArray
+    from tensorkiln.runtime.engine import Engine, TensorInfo, load
+    from tensorkiln.runtime.plugins import register_plugin
+    from tensorkiln.runtime.tensors import TensorView
     from tensorkiln.selector import KernelInfo, OperandInfo, Selector, TacticInfo
     from tensorkiln.verification import Finding, Verification, verify
 
@@ -63,6 +63,11 @@ __all__ = [
 _LAZY = {
     "build": "builder",
     "register_op": "ops",
+    "Context": "runtime.context",
+    "DeviceArray": "runtime.cuda.array",
+    **dict.fromkeys(("Engine", "TensorInfo", "load"), "runtime.engine"),
+    "register_plugin": "runtime.plugins",
+    "TensorView": "runtime.tensors",
     **dict.fromkeys(("KernelInfo", "OperandInfo", "Selector", "TacticInfo"), "selector"),
     **dict.fromkeys(("Finding", "Verification", "verify"), "verification"),
 }
@@ -70,7 +75,7 @@ _LAZY = {
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
-        """Load the compiler on first use, so that running an engine needs only NumPy."""
+        """Load each part on first use, so that running an engine needs only NumPy, and compiling not even that."""
         if name not in _LAZY and name not in ("ops", "backend"):
             raise AttributeError(f"module 'tensorkiln' has no attribute {name!r}")
         try:

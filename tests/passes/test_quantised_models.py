@@ -10,7 +10,7 @@ from onnx.reference import ReferenceEvaluator
 from onnxruntime import quantization
 
 import tensorkiln as tk
-from tensorkiln.backends.base import Source
+from tensorkiln.backends.code import Source
 from tensorkiln.backends.cuda.backend import CudaBackend
 from tensorkiln.ir.kernels import Contraction
 from tests.support import targets

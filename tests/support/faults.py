@@ -6,7 +6,8 @@ import re
 import signal
 import time
 
-from tensorkiln.backends.base import Choices, Source, Tactic
+from tensorkiln.backends.base import Choices, Tactic
+from tensorkiln.backends.code import Source
 from tensorkiln.dtypes import DType
 from tensorkiln.ir import scalars
 from tensorkiln.ir.functions import Function

@@ -10,7 +10,8 @@ import pytest
 
 import tensorkiln as tk
 from tensorkiln import builder
-from tensorkiln.backends.base import Binary, Choices
+from tensorkiln.backends.base import Choices
+from tensorkiln.backends.code import Binary
 from tensorkiln.backends.cpu.backend import CpuBackend
 from tensorkiln.backends.cpu.isa import INSTRUCTION_SETS
 from tensorkiln.backends.cuda.arch import ARCHITECTURES
@@ -58,6 +59,10 @@ class PtxBackend(CudaBackend):
     @property
     def compiler_id(self):
         return "the PTX of " + super().compiler_id
+
+    @property
+    def toolchain(self):
+        return self
 
     def compile(self, source):
         compiled = compile_triton(source, self.arch.capability)

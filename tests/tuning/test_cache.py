@@ -5,7 +5,7 @@ import os
 import pytest
 
 from tensorkiln import disk_cache
-from tensorkiln.backends.base import Binary
+from tensorkiln.backends.code import Binary
 from tensorkiln.tuning import cache
 from tensorkiln.tuning.cache import TuningCache
 

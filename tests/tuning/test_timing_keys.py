@@ -8,7 +8,7 @@ import random
 import pytest
 
 import tensorkiln as tk
-from tensorkiln.backends.base import Binary
+from tensorkiln.backends.code import Binary
 from tensorkiln.ir.kernels import FusedKernel
 from tensorkiln.tuning import tuner
 from tensorkiln.tuning.cache import Measurement, TuningCache

@@ -1,5 +1,6 @@
 """Whatever goes wrong with a tactic, the build goes on; and what it learns is kept for the next build."""
 
+import contextlib
 import logging
 import os
 import subprocess
@@ -12,6 +13,7 @@ import tensorkiln as tk
 from tensorkiln.backends.base import Choices
 from tensorkiln.backends.cpu.backend import CpuBackend
 from tensorkiln.backends.cuda.backend import CudaBackend
+from tensorkiln.backends.selection import select_backend
 from tensorkiln.tuning import compiling, tuner
 from tensorkiln.tuning.workers import pool
 from tests.support import faults, targets
@@ -165,3 +167,11 @@ def test_no_worker_outlives_a_build(monkeypatch, tmp_path):
     for process in started:
         with pytest.raises(ProcessLookupError):
             os.kill(process.pid, 0)
+
+
+@pytest.mark.parametrize("device", ["cpu", "sm_90"])
+def test_a_compiling_worker_loads_neither_numpy_nor_the_passes(device):
+    with contextlib.closing(pool.Pool(1)) as workers:
+        workers.run(pool.Job(callable, (select_backend(device).toolchain.compile,), 60))
+        loaded = workers.run(pool.Job(eval, ("list(__import__('sys').modules)",), 60))
+    assert {"numpy", "tensorkiln.ir"}.isdisjoint(loaded)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import abc
 import functools
-import hashlib
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -14,6 +13,7 @@ from typing import ClassVar
 import numpy as np
 
 from tensorkiln._version import __version__
+from tensorkiln.backends.code import Binary, Source, Toolchain, digest
 from tensorkiln.dtypes import Array, DType
 from tensorkiln.ir import sizes
 from tensorkiln.ir.kernels import Kernel, Slot
@@ -26,35 +26,12 @@ LONGEST_SERIAL_SUM = 128
 """Longer reductions are trees of sums of this length, each level of which can lose at most 4e-6."""
 
 
-def digest(*parts: object) -> str:
-    return hashlib.sha256("\0".join(map(str, parts)).encode()).hexdigest()[:40]
-
-
 @functools.cache
 def generator_id() -> str:
     """Differs whenever the code that a tactic makes of a kernel could."""
     package = Path(__file__).parent.parent
     paths = sorted(path for folder in ("ir", "backends") for path in (package / folder).rglob("*.py"))
     return digest(__version__, *(path.read_bytes() for path in paths))
-
-
-@dataclass(frozen=True)
-class Source:
-    """The text of one function, with all that its compiler needs to know."""
-
-    text: str
-    options: tuple[tuple[str, int], ...] = ()
-
-    @functools.cached_property
-    def key(self) -> str:
-        return digest(self.text, self.options)
-
-
-@dataclass(frozen=True)
-class Binary:
-    code: bytes
-    threads: int = 1
-    shared_bytes: int = 0
 
 
 @dataclass(frozen=True)
@@ -256,9 +233,9 @@ class Backend(abc.ABC):
     @abc.abstractmethod
     def tactics(self, kernel: Kernel) -> Choices: ...
 
+    @property
     @abc.abstractmethod
-    def compile(self, source: Source) -> Binary:
-        """Runs in a worker. Raises, or even aborts, if the source can't be made to run on the target."""
+    def toolchain(self) -> Toolchain: ...
 
     @abc.abstractmethod
     def link(self, support: Sequence[Binary], kernels: Sequence[Binary]) -> LinkedCode:

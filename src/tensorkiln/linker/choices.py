@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from tensorkiln.backends.base import Binary, Implementation
+from tensorkiln.backends.base import Implementation
+from tensorkiln.backends.code import Binary
 from tensorkiln.plan.schema import Trial
 
 

@@ -7,7 +7,8 @@ import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from tensorkiln.backends.base import BACKWARDS, WAITS, Backend, Binary, Invocation, Packing, SizeArgument
+from tensorkiln.backends.base import BACKWARDS, WAITS, Backend, Invocation, Packing, SizeArgument
+from tensorkiln.backends.code import Binary
 from tensorkiln.dtypes import Array
 from tensorkiln.ir import sizes, steps
 from tensorkiln.ir.graph import Guard, ModelGraph

@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from tensorkiln import files
-from tensorkiln.backends.base import Binary
+from tensorkiln.backends.code import Binary
 from tensorkiln.disk_cache import DiskCache
 from tensorkiln.plan import codec
 

@@ -8,7 +8,8 @@ import math
 from collections.abc import Container, Sequence
 from dataclasses import dataclass
 
-from tensorkiln.backends.base import Choices, Implementation, Source, Tactic
+from tensorkiln.backends.base import Choices, Implementation, Tactic
+from tensorkiln.backends.code import Source
 from tensorkiln.errors import BuildError
 from tensorkiln.tuning.cache import Measurement
 

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable
 from concurrent.futures import Future
 
-from tensorkiln.backends.base import Backend, Binary, Source, digest
+from tensorkiln.backends.base import Backend
+from tensorkiln.backends.code import Binary, Source, digest
 from tensorkiln.tuning.cache import TuningCache
 from tensorkiln.tuning.progress import Progress
 from tensorkiln.tuning.workers.pool import Failure, Job, Pool, result_of
@@ -15,7 +16,7 @@ DEADLINE_S = 180.0
 
 class Compiler:
     def __init__(self, backend: Backend, cache: TuningCache, pool: Pool, progress: Progress) -> None:
-        self._backend = backend
+        self._toolchain = backend.toolchain
         self._id = backend.compiler_id
         self._cache = cache
         self._pool = pool
@@ -41,7 +42,7 @@ class Compiler:
                 if binary := self._cache.binary(digest(self._id, source.key)):
                     self._results[source] = binary
                 else:
-                    self._started[source] = self._pool.submit(Job(self._backend.compile, (source,), DEADLINE_S))
+                    self._started[source] = self._pool.submit(Job(self._toolchain.compile, (source,), DEADLINE_S))
 
     def finish(self) -> None:
         """Wait for all that were started."""

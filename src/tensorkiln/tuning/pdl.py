@@ -20,7 +20,8 @@ import statistics
 import time
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
-from tensorkiln.backends.base import Backend, digest
+from tensorkiln.backends.base import Backend
+from tensorkiln.backends.code import digest
 from tensorkiln.errors import BuildError, ShapeError
 from tensorkiln.linker.descriptions import title
 from tensorkiln.linker.link_program import LinkedPrograms

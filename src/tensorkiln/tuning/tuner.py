@@ -22,7 +22,8 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from tensorkiln.backends.base import Backend, Binary, digest, generator_id
+from tensorkiln.backends.base import Backend, generator_id
+from tensorkiln.backends.code import Binary, digest
 from tensorkiln.errors import BuildError
 from tensorkiln.ir.kernels import Kernel
 from tensorkiln.ir.steps import Call, Routine

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import tensorkiln as tk
-from tensorkiln.backends.base import Source
+from tensorkiln.backends.code import Source
 from tensorkiln.backends.cuda.arch import ARCHITECTURES
 from tensorkiln.backends.cuda.backend import CudaBackend
 from tensorkiln.backends.cuda.toolchain.compiler import compile_triton

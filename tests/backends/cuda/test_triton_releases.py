@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 import tensorkiln as tk
-from tensorkiln.backends.base import FAMILIES, Source
+from tensorkiln.backends.base import FAMILIES
+from tensorkiln.backends.code import Source
 from tensorkiln.backends.cuda.arch import ARCHITECTURES
 from tensorkiln.backends.cuda.backend import CudaBackend
 from tensorkiln.backends.cuda.toolchain import installation

@@ -7,7 +7,8 @@ import importlib.metadata
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tensorkiln.backends.base import Backend, Binary, Choices, LinkedCode, Source
+from tensorkiln.backends.base import Backend, Choices, LinkedCode
+from tensorkiln.backends.code import Binary, Source, Toolchain
 from tensorkiln.backends.cpu.attention import attention_tactics
 from tensorkiln.backends.cpu.gemm.int8 import dot_tiles
 from tensorkiln.backends.cpu.gemm.tiled import CYCLES_PER_US, plain_tile, register_tiles
@@ -80,8 +81,9 @@ class CpuBackend(Backend):
         assert isinstance(kernel, LoopKernel)
         return loop_tactics(kernel, self.isa)
 
-    def compile(self, source: Source) -> Binary:
-        return Binary(object_code.compile_flat(source.text, self.isa))
+    @property
+    def toolchain(self) -> Toolchain:
+        return object_code.LlvmToolchain(self.isa)
 
     def link(self, support: Sequence[Binary], kernels: Sequence[Binary]) -> LinkedCode:
         """One blob, which starts with the schedulers."""

@@ -8,7 +8,7 @@ goes on once all of a step's pieces are finished, whoever did them. So nobody wa
 to wake, and one that comes after the end finds nothing to do. A long wait calls `give_way`.
 """
 
-from tensorkiln.backends.base import Source
+from tensorkiln.backends.code import Source
 from tensorkiln.backends.cpu.isa import InstructionSet
 from tensorkiln.backends.cpu.llvm.printer import ATTRIBUTES
 

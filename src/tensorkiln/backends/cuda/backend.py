@@ -7,7 +7,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from tensorkiln.backends.base import Backend, Binary, Choices, LinkedCode, Source
+from tensorkiln.backends.base import Backend, Choices, LinkedCode
+from tensorkiln.backends.code import Binary, Toolchain
 from tensorkiln.backends.cuda.arch import ARCHITECTURES, CYCLES_PER_US, VECTOR_BYTES, Arch, Copy
 from tensorkiln.backends.cuda.attention import flash, flash_sm90
 from tensorkiln.backends.cuda.fused import b2b_gemm, b2b_gemm_sm90, conv_maxpool, gated_gemm, recurrent_cell
@@ -149,11 +150,9 @@ class CudaBackend(Backend):
             return Choices(loops.reference, [buckets], unlisted=loops.others)
         return Choices(loops.reference, [*loops.others, *split_reduction_tactics(kernel, arch)])
 
-    def compile(self, source: Source) -> Binary:
-        compiled = compiler.compile_triton(source, self.arch.capability)
-        if compiled.shared_bytes > self.arch.shared_bytes:
-            raise RuntimeError(f"it needs {compiled.shared_bytes} bytes of shared memory, of {self.arch.shared_bytes}")
-        return Binary(compiled.cubin, compiled.threads, compiled.shared_bytes)
+    @property
+    def toolchain(self) -> Toolchain:
+        return compiler.TritonToolchain(self.arch.capability, self.arch.shared_bytes)
 
     def link(self, support: Sequence[Binary], kernels: Sequence[Binary]) -> LinkedCode:
         """A module for each kernel."""

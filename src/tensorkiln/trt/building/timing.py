@@ -10,7 +10,7 @@ import math
 from collections.abc import Container
 
 from tensorkiln import files
-from tensorkiln.backends.base import Binary
+from tensorkiln.backends.code import Binary
 from tensorkiln.errors import BuildError
 from tensorkiln.plan import codec
 from tensorkiln.trt.error_policy import Scoped, expect

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from tensorkiln.backends.base import digest
+from tensorkiln.backends.code import digest
 from tensorkiln.dtypes import Array
 from tensorkiln.ir import scalars, sizes
 from tensorkiln.tuning.measuring import comparison

@@ -10,7 +10,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tensorkiln.backends.base import Backend, Binary, Implementation, Packing, SizeArgument, packed
+from tensorkiln.backends.base import Backend, Implementation, Packing, SizeArgument, packed
+from tensorkiln.backends.code import Binary
 from tensorkiln.dtypes import Array, DType
 from tensorkiln.ir import sizes
 from tensorkiln.ir.kernels import Chain, Kernel, Slot

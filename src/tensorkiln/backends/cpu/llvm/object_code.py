@@ -3,13 +3,23 @@
 from __future__ import annotations
 
 import functools
+from dataclasses import dataclass
 from typing import Any
 
+from tensorkiln.backends.code import Binary, Source
 from tensorkiln.backends.cpu.isa import InstructionSet
 from tensorkiln.backends.cpu.llvm import elf
 from tensorkiln.backends.cpu.llvm.relocations import relocator
 
 ALIGNMENT = 64
+
+
+@dataclass(frozen=True)
+class LlvmToolchain:
+    isa: InstructionSet
+
+    def compile(self, source: Source) -> Binary:
+        return Binary(compile_flat(source.text, self.isa))
 
 
 def compile_flat(text: str, isa: InstructionSet) -> bytes:

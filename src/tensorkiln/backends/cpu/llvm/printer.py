@@ -14,7 +14,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tensorkiln.backends.base import Invocation, Source
+from tensorkiln.backends.base import Invocation
+from tensorkiln.backends.code import Source
 from tensorkiln.backends.cpu.llvm import transcendental
 from tensorkiln.backends.index_ranges import IndexRange
 from tensorkiln.backends.printer import Operand, Printer, Scope, broadcast_shape

@@ -8,7 +8,8 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from tensorkiln.backends.base import BACKWARDS, WAITS, Implementation, Invocation, Packing, Source
+from tensorkiln.backends.base import BACKWARDS, WAITS, Implementation, Invocation, Packing
+from tensorkiln.backends.code import Source
 from tensorkiln.backends.cuda.arch import Arch
 from tensorkiln.backends.cuda.printers.byte_conversions import FIRST_CAPABILITY, byte_conversion, byte_maximum
 from tensorkiln.backends.cuda.printers.gelu import Gelu, as_gelu

@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
-from tensorkiln.backends.base import Source, digest
+from tensorkiln.backends.code import Binary, Source, digest
 from tensorkiln.backends.cuda.toolchain.installation import find_ptxas, ptxas_release, triton_version
 from tensorkiln.backends.cuda.toolchain.pdl_hoist import hoisted
 from tensorkiln.backends.cuda.toolchain.ptxas_workarounds import repaired
@@ -42,6 +42,18 @@ class Compiled:
     cubin: bytes
     threads: int
     shared_bytes: int
+
+
+@dataclass(frozen=True)
+class TritonToolchain:
+    capability: int
+    most_shared_bytes: int
+
+    def compile(self, source: Source) -> Binary:
+        compiled = compile_triton(source, self.capability)
+        if compiled.shared_bytes > self.most_shared_bytes:
+            raise RuntimeError(f"it needs {compiled.shared_bytes} bytes of shared memory, of {self.most_shared_bytes}")
+        return Binary(compiled.cubin, compiled.threads, compiled.shared_bytes)
 
 
 @functools.cache
