@@ -177,9 +177,10 @@ class _Bench:
         # In a network each kernel finds its weights cold, so each launch that is timed gets a copy of its own.
         is_small = all(result.bytes < 16 << 20 for result in got.values())
         copies = _MOST_WEIGHT_COPIES if device.gpu is not None and is_small else 1
-        versions = [memory] + [
-            [self._duplicate(item) if place in implementation.packings else item for place, item in enumerate(memory)]
-            for _ in range(copies - 1)
+        weights = {place: self._copies(memory[place], copies) for place in implementation.packings}
+        versions = [
+            [weights[place][copy] if place in weights else item for place, item in enumerate(memory)]
+            for copy in range(copies)
         ]
         launch_list = device.launch_list(
             self._dispatches(candidate, [[item.address for item in version] for version in versions])
@@ -227,7 +228,7 @@ class _Bench:
         functions = self._device.load(linked.modules, linked.entries)
 
         def number(size: sizes.Size) -> int:
-            return sizes.typical(sizes.with_symbols(size, known or {}))
+            return sizes.typical(sizes.with_symbols(size, known) if known else size)
 
         return [
             Dispatch(
@@ -269,10 +270,16 @@ class _Bench:
     def _poison(self, memory: Memory) -> None:
         self._device.fill(memory.address - _GUARD_BYTES, POISON, memory.bytes + 2 * _GUARD_BYTES, self._stream)
 
-    def _duplicate(self, memory: Memory) -> Memory:
-        copy = self._device.allocate(memory.bytes)
-        self._device.copy(copy.address, memory.address, memory.bytes, self._stream)
-        return copy
+    def _copies(self, memory: Memory, count: int) -> list[Memory]:
+        """The first is itself. The others share one allocation, as a driver takes long over each."""
+        if count == 1:
+            return [memory]
+        stride = sizes.round_up(memory.bytes, _GUARD_BYTES)
+        whole = self._device.allocate((count - 1) * stride)
+        others = [Memory(whole.address + number * stride, memory.bytes, whole) for number in range(count - 1)]
+        for other in others:
+            self._device.copy(other.address, memory.address, memory.bytes, self._stream)
+        return [memory, *others]
 
     def _filled(self, place: int, slot: Slot) -> Memory:
         memory = self._guarded(slot.typical_bytes)
