@@ -157,8 +157,11 @@ FIXED = (
     _stress("large_depthwise", 32),
     _stress("sort", 8),
     _stress("softmax", 8),
+    _stress("softmax", 8, "-half", half=True),
     _stress("cumsum", 8),
+    _stress("cumsum", 8, "-half", half=True),
     _stress("scatter_add"),
+    _stress("scatter_add", 1, "-half", half=True),
     _stress("grid_sample", 8),
 )
 """Diffusion models, and work that is known to strain a compiler. A `task` names the function that makes each."""

@@ -12,6 +12,9 @@ from typing import Any, Protocol
 import torch
 
 _ROUNDS, _TURN_MS, _FEWEST_RUNS, _MOST_RUNS = 10, 20, 4, 40
+_LONG_MS = 100
+_HEAD_START_CYCLES = 60_000
+"""For each run. The host queues runs meanwhile, or a single layer would be timed at the pace of its launches."""
 _POWER = ("nvidia-smi", "--query-gpu=enforced.power.limit,power.default_limit", "--format=csv,noheader,nounits")
 
 
@@ -31,11 +34,13 @@ class Runner:
         return self.results
 
     def runs_ms(self, count: int) -> list[float]:
-        """Back to back, after one more that is not timed."""
+        """Back to back, after one more that is not timed. A lone run on the CPU is too long to need that."""
         if not self.results[0].is_cuda:
-            ends = [(self.run(), time.perf_counter())[1] for _ in range(count + 1)]
+            ends = [time.perf_counter()] * (count == 1)
+            ends += [(self.run(), time.perf_counter())[1] for _ in range(count + 1 - len(ends))]
             return [1000 * (stop - start) for start, stop in itertools.pairwise(ends)]
         events = [torch.cuda.Event(enable_timing=True) for _ in range(count + 1)]
+        torch.cuda._sleep(_HEAD_START_CYCLES * count)
         for event in events:
             self.run()
             event.record()
@@ -48,7 +53,8 @@ def median_ms(contestants: Mapping[str, Contestant]) -> dict[str, float]:
     first_ms = {name: min(own.runs_ms(2)) for name, own in contestants.items()}
     times: dict[str, list[float]] = {name: [] for name in contestants}
     for name in [*contestants, *reversed(contestants)] * (_ROUNDS // 2):
-        times[name] += contestants[name].runs_ms(min(max(int(_TURN_MS / first_ms[name]), _FEWEST_RUNS), _MOST_RUNS))
+        count = min(max(int(_TURN_MS / first_ms[name]), _FEWEST_RUNS), _MOST_RUNS)
+        times[name] += contestants[name].runs_ms(1 if min(first_ms.values()) > _LONG_MS else count)
     return {name: statistics.median(samples) for name, samples in times.items()}
 
 

@@ -97,7 +97,8 @@ class _Plan:
                 return value.with_operands(operands)
             axis, spare = padding
             for place, at in (_sources(value, axis) or {1: axis * is_matmul}).items():
-                operands[place] = self._wide(operands[place], at, spare)
+                is_term = isinstance(value.primitive, primitives.Elementwise) and operands[place].array is not None
+                operands[place] = (_repeating_last if is_term else self._wide)(operands[place], at, spare)
             whole = _widened(value, operands, padding)
             if original in self._zeroed and not _only_moves(value):
                 places = Value(primitives.Iota(whole.axes[axis]), (), DType.INT32, _along(whole, axis))
@@ -105,6 +106,12 @@ class _Plan:
             cropped = views.reindex(whole, value.shape, value.axes, inverse=whole.axes, crops=True)
         self._made[cropped, padding] = whole
         return cropped
+
+
+def _repeating_last(constant: Value, axis: int, spare: int) -> Value:
+    """Later passes tell masks and grids by their contents, which this leaves as they were."""
+    nothing = (0,) * constant.rank
+    return views.pad(constant, nothing, views.replaced(nothing, axis, spare), views.Border.EDGE)
 
 
 def _only_moves(value: Value) -> bool:

@@ -88,16 +88,16 @@ class MultistageAttention(cost.TileTactic[AttentionKernel]):
     def estimate_us(self) -> float:
         area, width = self.block_m * self.block_n, sum(self._widths)
         step = self.mma_cycles(area * width, self.block_m) + self.load_cycles(self.block_n * width)
-        step += area / 10 + self.block_m * width / 100 + 60
-        step += area / 20 * len(score_loads(self.kernel))
+        step += area / 7 + self.block_m * width / 80 + 60
+        step += area / 12 * len(score_loads(self.kernel))
         steps = math.ceil(scheduler.mean_key_blocks(self.kernel, self.block_m, self.block_n) / self.parts)
-        latency = steps * (step * max(4 / self.warps, 1) + 500) * (0.7 if self.block_m >= 64 else 1) + 1500
+        latency = steps * (step * max(4 / self.warps, 1) + 600) * (0.73 if self.block_m >= 64 else 1) + 2700
         occupancy = self.occupancy(self.warps, (area + self.block_m * width) // (WARP_THREADS * self.warps))
         ctas = max(sizes.typical(sizes.product(self._counts)), 1)
         merging = _MERGING_CYCLES + ctas * self.block_m * self._widths[1] / _MERGED_PER_CYCLE if self.parts > 1 else 0
         streamed = self.block_n * width * max(self.stages - 1, 1) if self._counts[1] == 1 else None
         return self.grid_us(
-            ctas, occupancy, latency, steps * step * (0.6 if self.block_m >= 64 else 1), merging, streamed
+            ctas, occupancy, latency, steps * step * (0.46 if self.block_m >= 64 else 1), merging, streamed
         )
 
     def implement(self) -> Implementation:

@@ -136,10 +136,13 @@ class WarpSpecialisedAttention(pipeline.WarpgroupRows[AttentionKernel]):
         keys = (steps - 1) * self.block_n + (sum(width for _, width in self._last_pieces) or self.block_n)
         products = self.mma_cycles(wgmma.M * keys * sum(head_sizes(kernel)))
         dense = sum(kernel.m in own.variables and sizes.stride_along(own.offset, kernel.key) == 1 for own in loads)
-        alone = products + keys * (10.5 + 18 * dense) + steps * 230
-        alone = 0.92 * alone + 1800 if self.overlaps else alone + steps * 900 * bool(loads) + 900
-        shared = 0.93 * products + keys * (1.6 + 3 * dense) + steps * 140 + 400
-        return self.roofline_us(tiles * alone, tiles * self.consumers * shared, setup=2700)
+        alone = keys * (9.5 + 10 * dense + 2 * len(loads)) + steps * 220
+        if self.overlaps:
+            alone = 0.92 * alone + 0.75 * products + 2000 + 500 * bool(loads)
+        else:
+            alone += products + steps * 700 * bool(loads) + 700
+        shared = 0.93 * products + keys * (2.3 + 2.3 * dense + 0.5 * len(loads)) + steps * 140 + 480
+        return self.roofline_us(tiles * alone, tiles * self.consumers * shared, setup=5700)
 
     def implement(self) -> Implementation:
         printer, rings = GluonPrinter(self.kernel, self.arch), self._pipelines

@@ -102,7 +102,7 @@ class BackToBackGemm(cost.TileTactic[Chain]):
             results = self.block_m * (sizes.round_up(own_n, gemm.block_n) if self.chunk_stages else self.block_n)
             accesses = sum(load.buffer < len(kernel.slots) for load in member.loads) - 1 - loops_over_k
             busy += steps * (max(multiplying, loading) + 0.3 * min(multiplying, loading) + 55)
-            busy += results * max(accesses, 1) / 30
+            busy += results * (max(accesses, 1) / 30 + 0.6 * cost.activation_cycles(member))
             waiting += 270 + steps * (75 if (self.stages if loops_over_k else self.chunk_stages) > 2 else 800)
         ctas = ceil_divide(m, self.block_m) * (1 if self.chunk_stages else chunks)
         return self.grid_us(ctas, self.occupancy(self.warps, self._tile_registers - 8), 0.9 * busy + waiting, busy)

@@ -17,7 +17,7 @@ from tensorkiln.backends.base import Implementation, Packing
 from tensorkiln.backends.cuda.arch import VECTOR_BYTES, Arch
 from tensorkiln.backends.cuda.gemm.warp_specialised import block_k_of
 from tensorkiln.backends.cuda.printers.gluon_printer import GluonPrinter
-from tensorkiln.backends.cuda.tile import epilogue, mma, operands, pipeline, scheduler, tma, wgmma
+from tensorkiln.backends.cuda.tile import cost, epilogue, mma, operands, pipeline, scheduler, tma, wgmma
 from tensorkiln.backends.cuda.tile.pipeline import Pipeline
 from tensorkiln.backends.printer import Operand
 from tensorkiln.dtypes import DType
@@ -151,6 +151,7 @@ class WarpSpecialisedChain(pipeline.WarpgroupRows[Chain]):
         """A chunk takes as long as one consumer alone, or as all of them at their busiest unit."""
         multiplying = self.mma_cycles(wgmma.M * self._stage_bytes / self.dtype.itemsize)
         ending = self.block_n * sum(len(list(scalars.walk(own.store.value))) for own in self.kernel.middle) / 2
+        ending += 0.2 * wgmma.M * self.block_n * cost.activation_cycles(self.kernel.body)
         reads = 1.5 + (self._stages.weights < self._chunks) / self.consumers
         moving = self._stage_bytes / 90 * reads + 3 * self.block_n
         chunk = max(multiplying + 1.6 * ending + 700, self.consumers * max(multiplying, ending, moving))

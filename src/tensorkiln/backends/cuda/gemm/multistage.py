@@ -100,7 +100,16 @@ class MultistageGemm(cost.TileTactic[Contraction]):
     @property
     def _counts(self) -> Shape:
         batch, m, n, _, _ = (axis.extent for axis in self.kernel.all_axes)
-        return batch, self.split_k, ceil_divide(m, self.block_m), ceil_divide(n, self.block_n)
+        m_tiles, n_tiles = ceil_divide(m, self.block_m), ceil_divide(n, self.block_n)
+        if not isinstance(n_tiles, int) or n_tiles == 0:
+            return batch, self.split_k, 1, m_tiles, n_tiles
+        width = scheduler.band_width(self.kernel, n_tiles, self.block_n)
+        return batch, self.split_k, n_tiles // width, m_tiles, width
+
+    def _tile_at(self, place: Shape) -> Shape:
+        """From a place among `_counts`: the batch, the part of k, and the tile down and across."""
+        batch, part, band, m_tile, across = place
+        return batch, part, m_tile, band * self._counts[-1] + across
 
     @property
     def _skips_taps(self) -> bool:
@@ -111,13 +120,15 @@ class MultistageGemm(cost.TileTactic[Contraction]):
         batch, m, n, taps, k = kernel.typical_extents
         steps = taps * ceil_divide(k, self.block_k) * (kernel.unmasked_share if self._skips_taps else 1 / self.split_k)
         ctas = batch * ceil_divide(m, self.block_m) * ceil_divide(n, self.block_n) * self.split_k
-        loaded = (self.block_m + self.block_n) * self.block_k
+        # A step that takes only a short piece of each row pays for a longer one.
+        loaded = (self.block_m + self.block_n) * max(self.block_k, min(k, 64 // self.dtype.itemsize))
         units = self.mma_cycles(area * self.block_k, self.block_m), self.load_cycles(loaded)
         computed = self.block_m * bool(kernel.left_prologue) + self.block_n * bool(kernel.right_prologue)
         step = max(units) + 0.5 * min(units) + 115 + computed * self.block_k / 16
         # With fewer than three stages, a CTA waits for each step's loads.
         paced = step + 850 if self.stages < 3 else max(step + 25, 320 / (self.stages - 2))
         ending = area * (len(kernel.loads) - 2) * max(self.dtype.itemsize, 2) / 108
+        ending += area * cost.activation_cycles(kernel) / self.split_k
         occupancy = self.occupancy(self.warps, 2 * area // (WARP_THREADS * self.warps))
         latency = steps * paced + 3 * ending / self.warps + 100
         is_streamed = m <= self.block_m and kernel.typical_bytes > _STREAMED_BYTES
@@ -133,7 +144,8 @@ class MultistageGemm(cost.TileTactic[Contraction]):
 
     def _launch(self, kernel: Contraction, part_axis: Axis) -> Implementation:
         printer = TritonPrinter(kernel, self.arch)
-        grid, cta, (batch, part, m_tile, n_tile) = scheduler.grid(printer, self._counts)
+        grid, cta, place = scheduler.grid(printer, self._counts)
+        batch, part, m_tile, n_tile = self._tile_at(place)
         m, columns = self._lanes(printer, m_tile, n_tile)
         fixed = {kernel.batch: batch, part_axis: part}
         if kernel.has_weights:

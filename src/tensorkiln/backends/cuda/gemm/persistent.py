@@ -95,7 +95,8 @@ class PersistentGemm(MultistageGemm):
         tiles = scheduler.Persistent(self._counts, self.ctas)
         printer.wait_for_inputs()
         if self.mapped is None:
-            with tiles.flattened(printer) as (batch, _, m_tile, n_tile):
+            with tiles.flattened(printer) as place:
+                batch, _, m_tile, n_tile = self._tile_at(place)
                 m, columns = self._lanes(printer, m_tile, n_tile)
                 (total,), ((n, _),) = self.mainloop(printer, m, columns, batch), columns
                 printer.run(epilogue.store_at(printer, kernel, m, n, total, {kernel.batch: batch}))
@@ -114,7 +115,8 @@ class PersistentGemm(MultistageGemm):
         right = tma.packed_tiles(kernel.right, all_n, all_k).descriptor(printer, (self.block_n, self.block_k))
         mapped = {access: descriptor(access, self.block_n) for access in _tma_accesses(kernel)[: self.mapped]}
         result = mapped.pop(kernel.store.address, None)
-        with tiles.flattened(printer) as (_, _, m_tile, n_tile):
+        with tiles.flattened(printer) as place:
+            *_, m_tile, n_tile = self._tile_at(place)
             row, column = m_tile * self.block_m, n_tile * self.block_n
             total = printer.variable(0, kernel.arithmetic.accumulator, shape)
             with printer.loop(all_k // self.block_k) as step:

@@ -35,7 +35,6 @@ _SHAPES = (
     *((256, 64, 1, 2), (128, 64, 1, 2), (64, 64, 1, 2), (256, 32, 1, 2), (128, 32, 1, 2)),
     *((128, 256, 2, 1), (384, 128, 2, 1), (192, 128, 3, 1), (128, 128, 2, 1), (192, 64, 3, 1)),
 )
-_L2_BAND_BYTES, _NARROWEST_BAND = 12 << 20, 8
 
 
 def block_k_of(kernel: Contraction, most_padding: float = 1.2) -> int:
@@ -157,11 +156,8 @@ class WarpSpecialisedGemm(cost.TileTactic[Contraction]):
 
     @functools.cached_property
     def _tiles(self) -> scheduler.Persistent:
-        """Rasterised in bands of columns whose weights fit in L2."""
-        most = max(_L2_BAND_BYTES // (self._steps * self.block_n * self._row_bytes), _NARROWEST_BAND)
         n_tiles = self._n_tiles // self._phases
-        width = max(count for count in range(1, most + 1) if n_tiles % count == 0)
-        width = n_tiles if self.keeps_weights or width < _NARROWEST_BAND / 2 else width
+        width = n_tiles if self.keeps_weights else scheduler.band_width(self.kernel, n_tiles, self.block_n)
         ctas = self.arch.sms - (self.arch.sms % n_tiles if self.keeps_weights else 0)
         return scheduler.Persistent((self.split_k, n_tiles // width, self.loader.tile_count, width), ctas)
 
@@ -214,6 +210,7 @@ class WarpSpecialisedGemm(cost.TileTactic[Contraction]):
         work = 2.7 * sum(isinstance(node, Apply) for node in kernel.nodes) + 2.4 * moved_bytes
         ending = work * loader.block_m * self._width / WARPGROUP_THREADS
         exposed = ending * (0.35 if self.consumers > 1 else 1.4)
+        exposed += 0.5 * cost.activation_cycles(kernel) * loader.block_m * self._width
         wanted_registers = loaded_bytes * self._accumulators * self._width / 8
         late_share = max(1 - self._spare_registers / wanted_registers, 0) if loaded_bytes else 0
         return self.roofline_us(
@@ -234,7 +231,7 @@ class WarpSpecialisedGemm(cost.TileTactic[Contraction]):
         for own in dict.fromkeys(self._pipelines):
             own.allocate(printer, producers=self._pipelines.count(own), consumers=self.warpgroups)
         OrderedBarrier(self.consumers).allocate(printer, self.warpgroups)
-        fit_in_l2 = len(self._weights) * self._packing.length * self.dtype.itemsize <= _L2_BAND_BYTES
+        fit_in_l2 = len(self._weights) * self._packing.length * self.dtype.itemsize <= scheduler.L2_BAND_BYTES
         for right in self._weights if fit_in_l2 else ():
             operands.prefetch_weights(printer, right, self._packing, tiles.cta(printer), tiles.grid)
         printer.wait_for_inputs()

@@ -12,7 +12,9 @@ from typing import Generic, TypeVar
 from tensorkiln.backends.base import Tactic
 from tensorkiln.backends.cuda.arch import CYCLES_PER_US, SM_REGISTERS, WARP_THREADS, Arch, Mma
 from tensorkiln.dtypes import DType
+from tensorkiln.ir.functions import Function
 from tensorkiln.ir.kernels import AttentionKernel, Contraction, FusedKernel
+from tensorkiln.ir.scalars import Apply
 from tensorkiln.ir.sizes import ceil_divide
 
 K = TypeVar("K", bound=Contraction | AttentionKernel | FusedKernel)
@@ -23,11 +25,17 @@ _MOST_REGISTERS = 255
 _LAUNCH_CYCLES = 2800
 _MEMORY_LATENCY_CYCLES = 1000
 _L2_BYTES_PER_CYCLE = 56
+_ACTIVATION_CYCLES = {Function.ERF: 0.2, Function.TANH: 0.2, Function.EXP: 0.06}
 
 
 def soft_maximum(*bounds: float, sharpness: int) -> float:
     """Units overlap imperfectly, so bounds that are close add up a little."""
     return float(sum(bound**sharpness for bound in bounds) ** (1 / sharpness))
+
+
+def activation_cycles(kernel: Contraction) -> float:
+    """What an SM spends on each result, beyond a bias and a ReLU."""
+    return sum(_ACTIVATION_CYCLES.get(node.function, 0) for node in kernel.nodes if isinstance(node, Apply))
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,8 @@ from tensorkiln.ir.kernels import AttentionKernel, Contraction, LoopKernel, Slot
 from tensorkiln.ir.scalars import Accumulator, Load, Store, Substitution
 from tensorkiln.ir.sizes import Axis, Shape, Size
 
+L2_BAND_BYTES, _NARROWEST_BAND = 12 << 20, 8
+
 
 def grid(printer: TritonPrinter, counts: Sequence[Size]) -> tuple[Size, Size, Shape]:
     """A CTA for each tile. Gives the grid, the CTA's number, and its place among `counts`, row-major."""
@@ -73,6 +75,18 @@ class Persistent:
     def _tile(self, printer: TritonPrinter, number: Size) -> Size:
         ordered = printer.in_launch_order(printer.size32(number), printer.size32(self.tiles))
         return printer.index(ordered, self.tiles, "tile")
+
+
+def band_width(kernel: Contraction, n_tiles: int, block_n: int) -> int:
+    """How many columns of tiles to take from top to bottom together, so that their weights stay in L2.
+
+    Each band reads the data again. If no width divides well, it is the smaller operand that is read again.
+    """
+    _, m, n, taps, k = kernel.typical_extents
+    column_bytes = max(taps * k * block_n * kernel.right.dtype.itemsize, 1)
+    most = max(L2_BAND_BYTES // column_bytes, _NARROWEST_BAND)
+    width = max(count for count in range(1, min(most, n_tiles) + 1) if n_tiles % count == 0)
+    return width if width >= _NARROWEST_BAND / 2 or m < n * taps else n_tiles
 
 
 def split_k(kernel: Contraction, part: Axis) -> tuple[Contraction, LoopKernel]:
