@@ -7,6 +7,9 @@ import pytest
 from onnx import TensorProto
 from onnx.reference import ReferenceEvaluator
 
+from tensorkiln.backends.cuda.arch import ARCHITECTURES
+from tensorkiln.backends.cuda.backend import CudaBackend
+from tensorkiln.backends.cuda.tile.online_softmax import readable_keys
 from tensorkiln.dtypes import DType
 from tensorkiln.frontends.onnx import import_model
 from tensorkiln.ir import scalars, sizes
@@ -17,7 +20,7 @@ from tensorkiln.passes import GRAPH_PASSES
 from tensorkiln.passes.target_info import TargetInfo
 from tests.passes.test_fusion import HALF, calls_of, kinds
 from tests.suite.transformers import rotated
-from tests.support import targets
+from tests.support import real_sizes, targets
 from tests.support.graph_interpreter import evaluate_graph
 from tests.support.onnx_models import Net, assert_matches, reference
 
@@ -237,6 +240,24 @@ def test_a_gathered_bias_is_stored_once_with_its_keys_side_by_side(scale, dtype)
         (DType.BOOL, 1),
         (dtype, 1),
     ]
+
+
+@pytest.mark.parametrize("length", [49, ("tokens", 1, 21, 70)])
+@pytest.mark.parametrize("target", ["interpreter", targets.CARD], indirect=True)
+def test_biases_of_any_length_are_read_in_whole_vectors(length, target):
+    def make(net):
+        q, k, v = net.input(2, 3, length, 8), net.input(2, 3, 8, length), net.input(2, 3, length, 8)
+        bias = net.weights(3, 49, 49) if length == 49 else net.input(3, length, length)
+        scores = net.Where(net.input(2, 1, 1, length, dtype=bool), net.Add(net.MatMul(q, k), bias), LOWEST)
+        return net.MatMul(net.Softmax(scores), v)
+
+    kernel = real_sizes.kernels_of(make, CudaBackend(ARCHITECTURES[90]))[-1]
+    assert sizes.divisor(readable_keys(kernel)) % 8 == 0
+    net = Net()
+    model = net.model(make(net))
+    engine = targets.build_on(target, model, shapes=net.profile)
+    for inputs in net.feeds():
+        assert_matches(targets.run_guarded(engine, inputs), reference(model)(inputs), 1e-4)
 
 
 @pytest.mark.parametrize(("positions", "is_view"), [([[4, 2], [5, 3]], True), ([[4, 2], [5, 4]], False)])

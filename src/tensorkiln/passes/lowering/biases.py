@@ -23,10 +23,11 @@ def computed_terms(graph: Graph) -> set[Value]:
     return {value for value in _spreading(values) if value.shape[-2:] in matrices} if matrices else set()
 
 
-def stored_terms(graph: Graph) -> dict[Value, DType]:
+def stored_terms(graph: Graph, vector: int) -> dict[Value, DType]:
     """The matrices and gathers that those come from, if several scores share each element, with a type for each.
 
-    They are stored with their keys side by side, so that a tile of them loads in vectors.
+    They are stored with their keys side by side, so that a tile of them loads in vectors. So are padding masks, if
+    the keys may not make whole vectors.
     """
     users, outputs = graph.users(), set(graph.outputs.values())
     attentions = {own: own.primitive for own in users if isinstance(own.primitive, primitives.Attention)}
@@ -47,9 +48,13 @@ def stored_terms(graph: Graph) -> dict[Value, DType]:
                 if is_matrix and value.dtype is DType.FLOAT32 and narrow is DType.FLOAT16 and _is_small(value):
                     is_private = value not in outputs and inlined.issuperset(users[value])
                     found[value] = narrow if is_private else value.dtype
-                elif (is_matrix and value.dtype.is_float) or _is_gathered(value):
+                elif (is_matrix and value.dtype.is_float) or _is_gathered(value) or is_ragged(value, vector):
                     found[value] = value.dtype
     return found
+
+
+def is_ragged(term: Value, vector: int) -> bool:
+    return sizes.typical(keys := term.shape[-1]) > vector and sizes.divisor(keys) % vector != 0
 
 
 def _spreading(values: list[Value]) -> set[Value]:

@@ -10,11 +10,13 @@ from tensorkiln.dtypes import DType
 from tensorkiln.ir import control, primitives, sizes
 from tensorkiln.ir.functions import Function
 from tensorkiln.ir.graph import Graph, Value, binding
+from tensorkiln.ir.ops import core
+from tensorkiln.ir.ops.views import resized
 from tensorkiln.ir.sizes import Axis, Shape
 from tensorkiln.passes.graph.positions import is_coordinate
 from tensorkiln.passes.graph.precision import overflows_float16
 from tensorkiln.passes.lowering import orders
-from tensorkiln.passes.lowering.biases import computed_terms, stored_terms
+from tensorkiln.passes.lowering.biases import computed_terms, is_ragged, stored_terms
 from tensorkiln.passes.lowering.orders import Order
 from tensorkiln.passes.target_info import TargetInfo
 
@@ -97,7 +99,8 @@ class _Planner:
         self._coordinates: set[Value] = set()
         self._copies: dict[tuple[Value, Order, DType], Value] = {}
         self._for_anchors = _read_by_anchors_alone(layout.graph)
-        self._masks, self._biases = computed_terms(layout.graph), stored_terms(layout.graph)
+        self._vector = max(target_info.load_bytes // DType.FLOAT16.itemsize, 1)
+        self._masks, self._biases = computed_terms(layout.graph), stored_terms(layout.graph, self._vector)
 
     def visit(self, value: Value, original: Value) -> Value:
         if isinstance(value.primitive, primitives.Anchor | primitives.Scores):
@@ -130,6 +133,14 @@ class _Planner:
         return operand
 
     def _bias(self, value: Value, dtype: DType) -> Value:
+        """Its rows are padded to whole vectors."""
+        if is_ragged(value, self._vector):
+            keys = self._vector * sizes.ceil_divide(value.shape[-1], self._vector)
+            with core.building(*value.layers):
+                padded = self._bias(self._note(resized(value, -1, keys)), dtype)
+            cropped = Value(primitives.Reindex(value.axes), (padded,), value.dtype, value.shape, value.layers)
+            self.layout.operand_views.add(cropped)
+            return self._note(cropped)
         if value.array is not None:
             self._settle(value, orders.row_major(value.rank), dtype)
             return value

@@ -122,10 +122,14 @@ class WarpSpecialisedAttention(pipeline.WarpgroupRows[AttentionKernel]):
         return {name: Pipeline(name, tiles if name == "queries" else steps) for name in ("queries", "keys", "values")}
 
     def fits(self) -> bool:
-        """A bias takes half as many registers as the scores, and so do the weights of the step before."""
-        scores = min(self.block_n, sizes.round_up(sizes.high(self.kernel.key.extent), mma.MIN_TILE))
-        halves = self.overlaps * (1 + bool(score_loads(self.kernel)))
-        columns = scores + scores // 2 * halves + head_sizes(self.kernel)[1]
+        """A bias takes half as many registers as the scores, and so do the weights of the step before.
+
+        Without overlap it fits in the working registers, unless its loads are masked in every step.
+        """
+        keys, has_bias = self.kernel.key.extent, bool(score_loads(self.kernel))
+        scores = min(self.block_n, sizes.round_up(sizes.high(keys), mma.MIN_TILE))
+        halves = self.overlaps + has_bias * (self.overlaps if isinstance(keys, int) else 1.5)
+        columns = int(scores * (1 + halves / 2)) + head_sizes(self.kernel)[1]
         return pipeline.spare_registers(self.consumers, columns, working=32) >= 0 and self._pipelines["keys"].stages > 1
 
     def estimate_us(self) -> float:

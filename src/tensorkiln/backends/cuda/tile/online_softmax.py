@@ -20,6 +20,7 @@ from tensorkiln.ir.sizes import Shape, Size
 
 _FLOAT = DType.FLOAT32
 _MASKED = scalars.literal(-math.inf, _FLOAT)
+_BIAS_VECTOR = 8
 _HUGE_EXPONENT = 2.0**24
 """From here on, rounding a score changes its weight by a factor of two or more."""
 
@@ -32,6 +33,18 @@ def head_sizes(kernel: AttentionKernel) -> tuple[int, int]:
 def score_loads(kernel: AttentionKernel) -> list[Load]:
     """Those of biases and masks, which each block of keys needs anew."""
     return [load for load in scalars.loads(kernel.score) if kernel.key in load.variables]
+
+
+def readable_keys(kernel: AttentionKernel) -> Size:
+    """Where the rows of biases are padded, they are read to the end of a vector. Scores beyond the keys are masked."""
+    keys = _BIAS_VECTOR * sizes.ceil_divide(kernel.key.extent, _BIAS_VECTOR)
+
+    def is_padded(load: Load) -> bool:
+        rest, length = load.offset - kernel.key, sizes.product(kernel.slots[load.buffer].shape)
+        is_even = all(kernel.key not in sizes.variables(own) for own in (rest, *load.conditions))
+        return is_even and math.gcd(sizes.divisor(rest), sizes.divisor(length)) % _BIAS_VECTOR == 0
+
+    return keys if all(map(is_padded, score_loads(kernel))) else kernel.key.extent
 
 
 class Run(NamedTuple):
@@ -98,9 +111,9 @@ class OnlineSoftmax:
     def _score_of(self, keys: Run, dots: Scalar) -> Scalar:
         kernel = self._kernel
         lanes = {kernel.m: self._queries.places, kernel.key: keys.places}
-        return operands.tile_at(lanes, {kernel.batch: self._batch}, replace=scalars.replacing(Dot, dots)).scalar(
-            self._score
-        )
+        margins = {kernel.key: readable_keys(kernel) - 1 - keys.places}
+        here = operands.tile_at(lanes, {kernel.batch: self._batch}, margins, scalars.replacing(Dot, dots))
+        return here.scalar(self._score)
 
     def _masked(self, scores: Operand, keys: Run) -> Operand:
         """Only the tiles that an edge crosses pay for masking. A tile's worst corner tells which those are."""
