@@ -19,6 +19,7 @@ from tensorkiln.passes.graph.simplify import join_reshapes
 from tensorkiln.passes.target_info import TargetInfo
 from tests.suite import transformers
 from tests.suite.catalogue import CASES
+from tests.suite.indexing import assigned, assignments_to_slices
 from tests.support.onnx_models import Net
 
 HALF = TargetInfo(DType.FLOAT16, half_types=frozenset({DType.FLOAT16}), load_bytes=16)
@@ -363,3 +364,13 @@ def test_two_reshapes_are_joined_unless_the_first_is_used_elsewhere(net, is_shar
     graph = graph_of(net, net.Reshape(between, [2, 12]), *[net.Relu(between)] * is_shared)
     result, *_ = rewrite(graph, [join_reshapes], HALF).outputs.values()
     assert result.operands[0].shape == ((3, 8) if is_shared else (4, 6))
+
+
+def test_assignments_to_slices_are_no_scatters():
+    net = Net()
+    assert set(kinds(calls_of(net, assignments_to_slices(net)))) == {"map"}
+
+
+def test_a_small_slice_is_assigned_in_place():
+    net = Net()
+    assert "scatter" in kinds(calls_of(net, assigned(net, net.input(40, 6), net.Neg, (3, 4, 1))))

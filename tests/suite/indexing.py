@@ -1,5 +1,7 @@
 """Scans, sorts, scatters, and results whose sizes depend on data, at sizes that take each of their paths."""
 
+import functools
+
 import numpy as np
 from onnx import TensorProto
 
@@ -69,6 +71,25 @@ def scatters_that_collide(net):
         net.ScatterND(np.ones((3, 3), np.int32), tuples, whole, reduction="min"),
         net.ScatterND(x, net.Slice(tuples, [0], [1], [1]), updates, reduction="add"),
     ]
+
+
+def assigned(net, target, update, *ranges):
+    """`target[ranges] = update(target[ranges])`, as torch exports it."""
+    rank = len(ranges)
+    lines = [
+        net.Reshape(net.Range(*own), [-1 if at == axis else 1 for at in range(rank)]) for axis, own in enumerate(ranges)
+    ]
+    grid = net.Shape(functools.reduce(net.Add, lines))
+    tuples = net.Concat(*(net.Unsqueeze(net.Expand(line, grid), [-1]) for line in lines), axis=-1)
+    return net.ScatterND(target, tuples, update(net.GatherND(target, tuples)))
+
+
+@case()
+def assignments_to_slices(net):
+    x = net.input((1, 2, 3), 7, 6)
+    rows = 0, net.Gather(net.Shape(x), 0), 1
+    x = assigned(net, x, net.Exp, rows, (1, 7, 1), (1, 5, 1))
+    return assigned(net, assigned(net, x, net.Neg, rows, (2, 7, 2)), net.Tanh, rows, (4, 5, 1))
 
 
 @case(halves=True)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -96,6 +96,21 @@ class Formulas:
         if (limit := _limit(value, 0)) is None:
             return Formula(None)
         return Formula(Axis(f"element{len(self._found)}", limit), frozenset({(value, index)}))
+
+
+def known_lookups(lookups: Sequence[Axis], positions: Sequence[Value], axes: Shape) -> dict[sizes.Atom, Size] | None:
+    """A gather's or a scatter's positions as linear expressions of `axes`, if they all are such and stay in range."""
+    formulas, known = Formulas(), dict[sizes.Atom, Size]()
+    if len(positions) != len(lookups):
+        return None
+    for axis, own in zip(lookups, positions, strict=True):
+        formula = formulas.of(own, broadcast_index(own.shape, axes))
+        if formula.size is None or formula.reads or not sizes.is_within(formula.size, axis.extent):
+            return None
+        if any(isinstance(atom, sizes.BinaryAtom) and atom.variables for atom in sizes.atoms(formula.size)):
+            return None
+        known[axis] = formula.size
+    return known
 
 
 def part_at(value: Value, index: Shape) -> tuple[Value, Shape] | None:

@@ -11,10 +11,11 @@ from tensorkiln.dtypes import DType
 from tensorkiln.ir import primitives, sizes
 from tensorkiln.ir.functions import Function
 from tensorkiln.ir.graph import AnyGraph, Value
-from tensorkiln.ir.index_formulas import Formulas
+from tensorkiln.ir.index_formulas import known_lookups
 from tensorkiln.ir.ops import arithmetic, core, reductions, views
 from tensorkiln.ir.ranges import value_range
 from tensorkiln.passes.graph.rewriting import RewriteContext, rewrite
+from tensorkiln.passes.graph.slice_assignments import scatter_as_selection
 from tensorkiln.passes.target_info import TargetInfo
 
 _MOST_COMPARED_ELEMENTS = 64
@@ -22,7 +23,8 @@ _DEQUANTISE = primitives.Elementwise(Function.DEQUANTISE)
 
 
 def simplify(graph: AnyGraph, target_info: TargetInfo) -> AnyGraph:
-    graph = rewrite(graph, (decide_comparison, drop_identity, shrink_broadcast, gather_as_view), target_info)
+    rules = decide_comparison, drop_identity, shrink_broadcast, gather_as_view, scatter_as_selection
+    graph = rewrite(graph, rules, target_info)
     return rewrite(
         share_equal_values(graph), (join_reshapes, fold_scale, merge_biases, log_of_sum_near_one), target_info
     )
@@ -122,14 +124,8 @@ def gather_as_view(value: Value, _: RewriteContext) -> Value | None:
     gather = value.primitive
     if not isinstance(gather, primitives.Reindex) or not gather.lookups or gather.conditions:
         return None
-    formulas, known = Formulas(), dict[sizes.Atom, sizes.Size]()
-    for axis, positions in zip(gather.lookups, value.operands[1:], strict=True):
-        formula = formulas.of(positions, views.broadcast_index(positions.shape, value.axes))
-        if formula.size is None or formula.reads or not sizes.is_within(formula.size, axis.extent):
-            return None
-        if any(isinstance(atom, sizes.BinaryAtom) and atom.variables for atom in sizes.atoms(formula.size)):
-            return None
-        known[axis] = formula.size
+    if (known := known_lookups(gather.lookups, value.operands[1:], value.axes)) is None:
+        return None
     return views.reindex(value.operands[0], value.shape, [sizes.substitute(own, known) for own in gather.index])
 
 
