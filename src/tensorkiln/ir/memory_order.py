@@ -10,6 +10,8 @@ from tensorkiln.ir.kernels import LoopKernel, contiguous_tail, joined
 from tensorkiln.ir.scalars import Reduction, Scalar, Substitution
 from tensorkiln.ir.sizes import Atom, Axis, Shape, Size
 
+MOST_GROUPED_CHANNELS = 128
+
 
 def in_memory_order(kernel: LoopKernel) -> LoopKernel:
     """A group norm flattens channels and pixels into one axis. With channels last, that has to be taken apart again."""
@@ -35,6 +37,19 @@ def with_joined_pixels(kernel: LoopKernel) -> LoopKernel:
     pixels, values = joined("pixels", kernel.row[-count - 1 : -1])
     row = *kernel.row[: -count - 1], pixels, kernel.row[-1]
     return dataclasses.replace(kernel, store=Substitution(values).store(kernel.store), row=row)
+
+
+def group_size(kernel: LoopKernel) -> int:
+    """How many terms of a reduction lie together in memory, if the next reduction's follow them at once; else 1."""
+    spans = [own.axes for own in kernel.reductions] + [kernel.row] * bool(kernel.row)
+    if kernel.steps or not kernel.axes or not kernel.reductions or min(map(len, spans)) < 2:
+        return 1
+    first, size = kernel.reductions[0], spans[0][-1].extent
+    if not isinstance(size, int) or size > MOST_GROUPED_CHANNELS or any(axes[-1].extent != size for axes in spans):
+        return 1
+    axes = kernel.axes[-1], first.axes[-1]
+    strides = [[sizes.stride_along(load.offset, axis) for axis in axes] for load in scalars.loads(first.body)]
+    return size if [size, 1] in strides else 1
 
 
 def factored(axes: Sequence[Axis], indices: Shape) -> tuple[list[Axis], dict[Atom, Size]]:

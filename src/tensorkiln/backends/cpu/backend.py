@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from tensorkiln.backends.base import Backend, Choices, LinkedCode
 from tensorkiln.backends.code import Binary, Source, Toolchain
 from tensorkiln.backends.cpu.attention import attention_tactics
+from tensorkiln.backends.cpu.channel_norms import channel_norm_tactics
 from tensorkiln.backends.cpu.gemm.int8 import dot_tiles
 from tensorkiln.backends.cpu.gemm.tiled import CYCLES_PER_US, plain_tile, register_tiles
 from tensorkiln.backends.cpu.gemm.winograd import winograd_tactics
@@ -79,7 +80,8 @@ class CpuBackend(Backend):
         if isinstance(kernel, RowKernel):
             return row_tactics(kernel, self.isa)
         assert isinstance(kernel, LoopKernel)
-        return loop_tactics(kernel, self.isa)
+        loops = loop_tactics(kernel, self.isa)
+        return Choices(loops.reference, [*loops.others, *channel_norm_tactics(kernel, self.isa)])
 
     @property
     def toolchain(self) -> Toolchain:

@@ -19,11 +19,11 @@ from tensorkiln.backends.cuda.tile import scheduler
 from tensorkiln.backends.printer import Operand
 from tensorkiln.ir import scalars, sizes
 from tensorkiln.ir.functions import Function
-from tensorkiln.ir.graph import binding
 from tensorkiln.ir.kernels import LoopKernel
 from tensorkiln.ir.memory_order import in_memory_order, with_joined_pixels
-from tensorkiln.ir.scalars import Reduction, Scalar, Store, Substitution
+from tensorkiln.ir.scalars import Reduction, Store
 from tensorkiln.ir.sizes import Axis, Size
+from tensorkiln.ir.spans import length_of, spanning, term_at
 
 _MOST_UNROLLED_TERMS = 16
 _MOST_WRITTEN_RUNS = 6
@@ -125,24 +125,6 @@ def holding(length: Size, rows: int) -> Iterator[tuple[int, int]]:
                 for warps in (1, 2, 4, 8, 16)
                 if least <= warps < 4 * least and rows * width >= 256 * warps
             )
-
-
-def spanning(axes: Sequence[Axis], position: Size) -> Substitution:
-    """Puts `axes` at the row-major `position` among them, masking what lies beyond their end."""
-    extents = [axis.extent for axis in axes]
-    limit = sizes.product(extents) - 1 - position
-    return Substitution(binding(axes, sizes.split_index(position, extents)), dict.fromkeys(axes, limit))
-
-
-def term_at(reduction: Reduction, position: Size) -> Scalar:
-    """The reduction's identity beyond its end."""
-    identity = scalars.literal(reduction.function.identity(reduction.dtype), reduction.dtype)
-    term = spanning(reduction.axes, position).scalar(reduction.body)
-    return scalars.choose([reduction.length - 1 - position], term, identity)
-
-
-def length_of(axes: Sequence[Axis]) -> Size:
-    return sizes.product(axis.extent for axis in axes)
 
 
 def compute(

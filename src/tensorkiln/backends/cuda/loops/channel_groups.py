@@ -8,37 +8,27 @@ from dataclasses import dataclass
 
 from tensorkiln.backends.base import Implementation
 from tensorkiln.backends.cuda.arch import VECTOR_BYTES, WARP_THREADS, Arch
-from tensorkiln.backends.cuda.loops.blocked import Rows, compute, holding, length_of, spanning
+from tensorkiln.backends.cuda.loops.blocked import Rows, compute, holding
 from tensorkiln.backends.cuda.loops.traffic import reach_along
 from tensorkiln.backends.cuda.printers.triton_printer import TritonPrinter
 from tensorkiln.backends.printer import Operand
-from tensorkiln.ir import scalars, sizes
+from tensorkiln.ir import sizes
 from tensorkiln.ir.kernels import LoopKernel
+from tensorkiln.ir.memory_order import MOST_GROUPED_CHANNELS, group_size
 from tensorkiln.ir.scalars import Reduction, Scalar, Substitution
 from tensorkiln.ir.sizes import Axis, Size
+from tensorkiln.ir.spans import length_of, spanning
 
-_MOST_CHANNELS = 128
 _PIXEL = "pixel"
-
-
-def group_size(kernel: LoopKernel) -> int:
-    """How many terms of a reduction lie together in memory, if the next reduction's follow them at once; else 1."""
-    spans = [own.axes for own in kernel.reductions] + [kernel.row] * bool(kernel.row)
-    if kernel.steps or not kernel.axes or not kernel.reductions or min(map(len, spans)) < 2:
-        return 1
-    first, size = kernel.reductions[0], spans[0][-1].extent
-    if not isinstance(size, int) or size > _MOST_CHANNELS or any(axes[-1].extent != size for axes in spans):
-        return 1
-    axes = kernel.axes[-1], first.axes[-1]
-    strides = [[sizes.stride_along(load.offset, axis) for axis in axes] for load in scalars.loads(first.body)]
-    return size if [size, 1] in strides else 1
 
 
 def slab_widths(kernel: LoopKernel, size: int) -> list[int]:
     """How many channels a tile may take: whole groups, and if possible whole vectors."""
     vector = VECTOR_BYTES // kernel.slots[kernel.store.buffer].dtype.itemsize
     whole = [
-        own * size for own in range(1, _MOST_CHANNELS // size + 1) if sizes.divisor(kernel.axes[-1].extent) % own == 0
+        own * size
+        for own in range(1, MOST_GROUPED_CHANNELS // size + 1)
+        if sizes.divisor(kernel.axes[-1].extent) % own == 0
     ]
     widths = [own for own in whole if own % vector == 0] or whole
     widest = {sizes.next_power_of_two(own): own for own in widths}

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from tensorkiln.backends.base import Implementation, Tactic
 from tensorkiln.backends.cuda.arch import CYCLES_PER_US, Arch
-from tensorkiln.backends.cuda.loops.blocked import Tiles, length_of, spanning
+from tensorkiln.backends.cuda.loops.blocked import Tiles
 from tensorkiln.backends.cuda.printers.triton_printer import TritonPrinter
 from tensorkiln.backends.cuda.tile import scheduler
 from tensorkiln.dtypes import DType
@@ -20,6 +20,7 @@ from tensorkiln.ir.functions import Function
 from tensorkiln.ir.kernels import LoopKernel, Slot
 from tensorkiln.ir.scalars import Apply, Load, Lookup, Reduction, Store, Substitution
 from tensorkiln.ir.sizes import Axis, Size
+from tensorkiln.ir.spans import length_of, spanning
 
 _FEWEST_BYTES, _FEWEST_ROW_BYTES = 48 << 20, 128
 _FEWEST_SOURCES, _MOST_SOURCES = 4, 60

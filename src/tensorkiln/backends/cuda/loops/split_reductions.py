@@ -10,14 +10,16 @@ from dataclasses import dataclass
 
 from tensorkiln.backends.base import Implementation, Tactic
 from tensorkiln.backends.cuda.arch import Arch
-from tensorkiln.backends.cuda.loops.blocked import Rows, arranged, length_of, spanning
-from tensorkiln.backends.cuda.loops.channel_groups import GroupRows, group_size, group_tactics, slab_widths
+from tensorkiln.backends.cuda.loops.blocked import Rows, arranged
+from tensorkiln.backends.cuda.loops.channel_groups import GroupRows, group_tactics, slab_widths
 from tensorkiln.backends.cuda.loops.merging import merged_term
 from tensorkiln.backends.cuda.loops.traffic import is_outer
 from tensorkiln.ir import scalars, sizes
 from tensorkiln.ir.kernels import LoopKernel, Slot
+from tensorkiln.ir.memory_order import group_size
 from tensorkiln.ir.scalars import AlsoStoring, Load, Reduction, Scalar, Store, Substitution
 from tensorkiln.ir.sizes import Axis, Size
+from tensorkiln.ir.spans import length_of, spanning
 
 # Elements of a tile, and warps.
 _TILES = ((2048, 4), (2048, 1), (4096, 4), (4096, 2), (8192, 4), (16384, 8))

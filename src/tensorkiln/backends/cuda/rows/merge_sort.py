@@ -11,7 +11,6 @@ from dataclasses import dataclass
 
 from tensorkiln.backends.base import Implementation, Invocation, Tactic
 from tensorkiln.backends.cuda.arch import CYCLES_PER_US, VECTOR_BYTES, WARP_THREADS, Arch
-from tensorkiln.backends.cuda.loops.blocked import length_of, spanning
 from tensorkiln.backends.cuda.printers.gluon_printer import GluonPrinter
 from tensorkiln.backends.cuda.rows.bitonic import Network, log2
 from tensorkiln.backends.cuda.tile import scheduler
@@ -22,6 +21,7 @@ from tensorkiln.ir.functions import Function
 from tensorkiln.ir.kernels import Slot, SortKernel
 from tensorkiln.ir.scalars import Load, Scalar, Store
 from tensorkiln.ir.sizes import Size
+from tensorkiln.ir.spans import length_of, spanning
 
 _TILES = ((128, 1), (512, 1), (512, 4), (1024, 4), (1024, 8), (2048, 4), (2048, 8), (4096, 8), (4096, 16), (8192, 16))
 """Keys and warps."""

@@ -13,7 +13,6 @@ from dataclasses import dataclass
 
 from tensorkiln.backends.base import LONGEST_SERIAL_SUM, Implementation, Tactic
 from tensorkiln.backends.cuda.arch import CYCLES_PER_US, WARP_THREADS, Arch
-from tensorkiln.backends.cuda.loops.blocked import length_of, spanning, term_at
 from tensorkiln.backends.cuda.loops.tree_sums import accumulated
 from tensorkiln.backends.cuda.printers.triton_printer import TritonPrinter
 from tensorkiln.backends.cuda.tile import scheduler
@@ -23,6 +22,7 @@ from tensorkiln.ir.functions import Function
 from tensorkiln.ir.kernels import ScanKernel, Slot
 from tensorkiln.ir.scalars import Load, Reduction, Scalar, Store
 from tensorkiln.ir.sizes import Axis, Size
+from tensorkiln.ir.spans import length_of, spanning, term_at
 
 _TILES = ((256, 1), (1024, 4), (2048, 4), (4096, 8), (8192, 16))
 """Elements and warps."""
