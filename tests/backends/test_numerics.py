@@ -13,6 +13,7 @@ from tensorkiln.backends.cuda.gemm import persistent
 from tensorkiln.ir import sizes
 from tensorkiln.ir.kernels import Contraction
 from tensorkiln.ir.ops import resize
+from tests.suite.indexing import assigned
 from tests.support import targets
 from tests.support.onnx_models import Net, assert_matches, reference
 
@@ -301,8 +302,32 @@ def grid_that_flows(net):
     return net.Sub(moved, grid)
 
 
+def grid_that_flows_among_odd_channels(net):
+    x, grid = net.input(1, 16, 4, 128), np.indices((4, 128), np.float32)[None] + 100
+    moved = net.Add(grid, net.Mul(net.conv(x, 16, 2, 1, 1), 0.1))
+    for _ in range(2):
+        moved = net.Add(moved, net.Mul(net.conv(net.Concat(x, moved, axis=1), 18, 2, 1, 1), 0.001))
+    return net.Sub(moved, grid)
+
+
+def grid_assigned_to_a_slice(net):
+    """As in YOLOv5's decoding in place. A pool reads the rest, so the whole is stored."""
+    x, grid = net.conv(net.input(1, 16, 4, 128), 16, 6, 1, 1), np.indices((4, 128), np.float32)[None] + 100
+    boxes = assigned(net, x, lambda corners: net.Add(corners, grid), (0, 1, 1), (0, 2, 1))
+    scores = net.MaxPool(net.Slice(boxes, [2], [4], [1]), kernel_shape=[3, 3], pads=[1] * 4)
+    return net.Add(net.Sub(net.Slice(boxes, [0], [2], [1]), grid), scores)
+
+
 @pytest.mark.parametrize(
-    "make", [rotary_angles_of_a_range, rotary_angles_of_given_positions, affine_grid, grid_that_flows]
+    "make",
+    [
+        rotary_angles_of_a_range,
+        rotary_angles_of_given_positions,
+        affine_grid,
+        grid_that_flows,
+        grid_that_flows_among_odd_channels,
+        grid_assigned_to_a_slice,
+    ],
 )
 @pytest.mark.parametrize("target", ["interpreter", targets.CARD], indirect=True)
 def test_positions_keep_their_precision(make, target):

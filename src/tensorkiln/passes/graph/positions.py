@@ -58,6 +58,8 @@ def is_coordinate(value: Value, coordinates: Container[Value]) -> bool:
         return all(found) if isinstance(primitive, primitives.Concat) else found[0] or _is_grid(value.operands[0])
     if not isinstance(primitive, primitives.Elementwise) or value.dtype is DType.BOOL:
         return False
+    if primitive.function is Function.WHERE:
+        return any(found[1:])
     if primitive.function in (Function.ADD, Function.SUBTRACT):
         return any(found) or any(map(_is_grid, value.operands))
     others = (own for own, is_found in zip(value.operands, found, strict=True) if not is_found)

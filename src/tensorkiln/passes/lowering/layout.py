@@ -223,9 +223,9 @@ class _Planner:
                 return value.dtype
         types = [self.layout.types[operand] for operand in value.operands]
         narrow = [dtype.is_half for dtype in types]
-        # One wide part, such as box coordinates beside scores, keeps a whole concatenation wide. Weights don't.
-        stays_wide = isinstance(primitive, primitives.Concat) and any(
-            not is_narrow and (part in self._heavy or part in self._foreign)
+        # One wide part, such as box coordinates beside scores, keeps the whole wide. Weights don't.
+        stays_wide = _joins_parts(value) and any(
+            not is_narrow and part.dtype is value.dtype and (part in self._heavy or part in self._foreign)
             for part, is_narrow in zip(value.operands, narrow, strict=True)
         )
         return types[narrow.index(True)] if any(narrow) and not stays_wide else value.dtype
@@ -325,6 +325,13 @@ def has_target(update: Value) -> bool:
     """Whether its last operand is what it changes; a scatter that writes every element has none."""
     scatter = update.primitive
     return not isinstance(scatter, primitives.Scatter) or len(update.operands) > 1 + len(scatter.lookups)
+
+
+def _joins_parts(value: Value) -> bool:
+    """Whether it is a concatenation, or selects by position as an assignment to a slice does."""
+    if value.primitive == primitives.Elementwise(Function.WHERE):
+        return isinstance(mask := value.operands[0].primitive, primitives.Reindex) and not mask.index
+    return isinstance(value.primitive, primitives.Concat)
 
 
 def _is_foreign_source(value: Value) -> bool:
