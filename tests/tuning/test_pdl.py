@@ -49,8 +49,8 @@ def test_large_kernels_run_alone(fake_driver, monkeypatch):
 
 def test_a_scatter_waits_for_the_copy_that_it_changes(fake_driver):
     net = Net()
-    data, updates = net.input(8, 4), net.input(2, 4)
-    model = net.model(net.ScatterND(net.Exp(data), np.array([[1], [5]]), updates))
+    data, updates = net.input(8, 4), net.input(3, 4)
+    model = net.model(net.ScatterND(net.Exp(data), np.array([[1], [5], [2]]), updates))
     check(targets.build_on("interpreter", model), model, net.feeds()[0])
     assert fake_driver.group_sizes == [1, 1]
 
