@@ -19,7 +19,7 @@ def test_case(folder, target):
     case = json.loads((folder / "case.json").read_text())
     shapes = {name: [bounds["min"], bounds["opt"], bounds["max"]] for name, bounds in case["shapes"].items()}
     options = {"precision": case["precision"], "calibration": next(folder.glob("calibration.npz"), None)}
-    engine = targets.build_on(target, folder / "model.onnx", shapes=shapes, tf32=True, **options)
+    engine = targets.build_on(target, folder / "model.onnx", shapes=shapes, tf32=case.get("tf32", True), **options)
     if case["precision"] == "int8":
         assert "int8" in targets.gemm_precisions(engine)
     for path in sorted(folder.glob("inputs_*.npz")):

@@ -141,16 +141,9 @@ def test_broken_graphs():
     assert unsorted.run({"x": np.array([-1, 2], np.float32)})["y"].tolist() == [0, 2]
 
 
-def test_an_old_opset():
-    net = Net(opset=6)
-    message = refusal(tk.ModelError, net.model(net.Relu(net.Add(net.input(2), net.input(2)))))
-    assert "Add: it changed by opset 7" in message
-    assert "Relu" not in message
-
-
 def test_an_opset_from_the_future():
     net = Net(opset=999)
-    assert "opset 999, but opsets 7 to" in refusal(tk.ModelError, net.model(net.Relu(net.input(2))))
+    assert "opset 999, but opsets 1 to" in refusal(tk.ModelError, net.model(net.Relu(net.input(2))))
 
 
 def test_external_data(tmp_path):

@@ -1,6 +1,7 @@
 """The ONNX front end. Importing the `ops_` modules registers their operators."""
 
 from tensorkiln.frontends.onnx import (
+    contrib,
     ops_attention,
     ops_control,
     ops_elementwise,
@@ -15,6 +16,7 @@ from tensorkiln.frontends.onnx import (
     ops_resize,
     ops_sequences,
     ops_signal,
+    ops_superseded,
     ops_tensors,
     ops_vision,
 )
@@ -23,6 +25,7 @@ from tensorkiln.frontends.onnx.reader import ModelSource, read_model
 
 __all__ = [
     "ModelSource",
+    "contrib",
     "import_model",
     "ops_attention",
     "ops_control",
@@ -38,6 +41,7 @@ __all__ = [
     "ops_resize",
     "ops_sequences",
     "ops_signal",
+    "ops_superseded",
     "ops_tensors",
     "ops_vision",
     "read_model",

@@ -11,6 +11,7 @@ from tensorkiln.ir.graph import Value
 from tensorkiln.ir.ops.windows import Slide
 
 Integers = Sequence[int]
+Floats = Sequence[float]
 
 
 class AutoPad(enum.Enum):

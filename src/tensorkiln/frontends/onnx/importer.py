@@ -172,11 +172,6 @@ class _Importer:
     def _layer(self, layer: Layer, node: onnx.NodeProto, frame: _Frame) -> Layer:
         domain = registry.domain_name(node.domain)
         schema = composites.schema_of(node, frame.opsets.get(domain, 1))
-        is_old = schema is not None and not domain and frame.opsets[""] < registry.OLDEST_OPSET
-        if is_old and schema.since_version != composites.schema_of(node, registry.OLDEST_OPSET).since_version:
-            raise ModelError(
-                f"it changed by opset {registry.OLDEST_OPSET}; convert the model with onnx.version_converter"
-            )
         for attribute in node.attribute:
             composites.check_attribute(schema, attribute)
             layer.attributes[attribute.name] = self._attribute(onnx.helper.get_attribute_value(attribute), frame)
@@ -277,7 +272,7 @@ def model_opsets(model: onnx.ModelProto) -> dict[str, int]:
     opsets = {"": newest} | _opsets(model.opset_import)
     if not 1 <= opsets[""] <= newest:
         raise ModelError(
-            f"The model uses opset {opsets['']}, but opsets {registry.OLDEST_OPSET} to {newest} are supported. "
+            f"The model uses opset {opsets['']}, but opsets 1 to {newest} are supported. "
             "Export it again with one of those, or convert it with onnx.version_converter."
         )
     return opsets

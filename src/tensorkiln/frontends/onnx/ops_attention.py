@@ -41,8 +41,8 @@ def lower_attention(
         raise ModelError("it takes floats, a qk_matmul_output_mode from 0 to 3, and window sizes from -1 on")
     if (past_keys is None) != (past_values is None) or (past_keys and lengths):
         raise ModelError("past_key and past_value must be given together, and not with nonpad_kv_seqlen")
-    queries = _with_heads_apart(queries, q_num_heads)
-    keys, values = (_with_heads_apart(own, kv_num_heads) for own in (keys, values))
+    queries = with_heads_apart(queries, q_num_heads)
+    keys, values = (with_heads_apart(own, kv_num_heads) for own in (keys, values))
     if past_keys and past_values:
         keys, values = views.concat([past_keys, keys], 2), views.concat([past_values, values], 2)
     heads, depth = queries.shape[1], queries.shape[3]
@@ -60,10 +60,10 @@ def lower_attention(
         weights = op.where(op.equal(reductions.largest(bias, [3]), -math.inf), 0, weights)
     result = linear.matmul(weights, _repeated(values, heads))
     stage = (products, capped, scores, weights)[qk_matmul_output_mode]
-    return _with_heads_joined(result) if has_joined_heads else result, keys, values, stage
+    return with_heads_joined(result) if has_joined_heads else result, keys, values, stage
 
 
-def _with_heads_apart(data: Value, heads: int) -> Value:
+def with_heads_apart(data: Value, heads: int) -> Value:
     """As [batch, heads, positions, size]."""
     if data.rank == 4:
         return data
@@ -72,7 +72,7 @@ def _with_heads_apart(data: Value, heads: int) -> Value:
     return views.move_axis(views.reshape(data, (*data.shape[:2], heads, data.shape[2] // heads)), 2, 1)
 
 
-def _with_heads_joined(data: Value) -> Value:
+def with_heads_joined(data: Value) -> Value:
     batch, heads, positions, size = data.shape
     return views.reshape(views.move_axis(data, 1, 2), (batch, positions, heads * size))
 
@@ -127,7 +127,7 @@ def lower_rotary_embedding(
     rotary_embedding_dim: int = 0,
 ) -> Value:
     """Each element is made from itself and its partner, so the whole is elementwise work on views."""
-    apart = _with_heads_apart(data, num_heads)
+    apart = with_heads_apart(data, num_heads)
     (size,) = core.static(apart.shape[3:], "a head's size")
     half = (rotary_embedding_dim or size) // 2
     if not 0 < 2 * half == (rotary_embedding_dim or size) <= size:
@@ -152,4 +152,4 @@ def lower_rotary_embedding(
     result = op.add(op.multiply(apart, along_head(cosines, pair)), crossed)
     if 2 * half < size:
         result = op.where(op.less(core.positions(apart.shape, 3), 2 * half), result, apart)
-    return _with_heads_joined(result) if data.rank == 3 else result
+    return with_heads_joined(result) if data.rank == 3 else result

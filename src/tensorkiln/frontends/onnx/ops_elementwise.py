@@ -5,11 +5,18 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable
+from typing import Any
 
+import numpy as np
+
+from tensorkiln.dtypes import LARGEST_FLOAT8, DType
 from tensorkiln.errors import ModelError
-from tensorkiln.frontends.onnx.registry import element_type, lowers
+from tensorkiln.frontends.onnx.geometry import Floats
+from tensorkiln.frontends.onnx.registry import element_type, find, lowers
+from tensorkiln.ir.fold import fixed_contents, is_fixed
 from tensorkiln.ir.graph import Value
 from tensorkiln.ir.ops import arithmetic as op
+from tensorkiln.ir.ops import core, linear
 
 
 def _widely(function: Callable[[Value], Value]) -> Callable[[Value], Value]:
@@ -167,14 +174,24 @@ def lower_where(condition: Value, chosen: Value, otherwise: Value) -> Value:
 
 @lowers("Cast")
 def lower_cast(data: Value, *, to: int, saturate: int = 1, round_mode: str = "up") -> Value:
-    del saturate, round_mode  # They only apply to 8-bit floats, which `element_type` refuses.
-    return op.cast(data, element_type(to))
+    del round_mode  # It only applies to a type that `element_type` refuses.
+    return _cast(data, element_type(to, quantised=True), saturate)
 
 
 @lowers("CastLike")
 def lower_cast_like(data: Value, like: Value, *, saturate: int = 1, round_mode: str = "up") -> Value:
-    del saturate, round_mode
-    return op.cast(data, like.dtype)
+    del round_mode
+    return _cast(data, like.dtype, saturate)
+
+
+def _cast(data: Value, dtype: DType, saturate: int) -> Value:
+    """Exporters write FP8 zero points and weights as casts of constants."""
+    if dtype is not DType.FLOAT8 or data.dtype is dtype:
+        return op.cast(data, dtype)
+    if not is_fixed(data):
+        raise ModelError("only a constant can be cast to FLOAT8E4M3FN. Use QuantizeLinear")
+    real = fixed_contents(data).astype(np.float32)
+    return core.constant(real.clip(-LARGEST_FLOAT8, LARGEST_FLOAT8) if saturate else real, dtype)
 
 
 @lowers("Clip")
@@ -207,6 +224,16 @@ def lower_prelu(data: Value, slope: Value) -> Value:
 @lowers("ThresholdedRelu")
 def lower_thresholded_relu(data: Value, *, alpha: float = 1.0) -> Value:
     return op.where(op.less(alpha, data), data, 0)
+
+
+@lowers("Shrink")
+def lower_shrink(data: Value, *, bias: float = 0.0, lambd: float = 0.5) -> Value:
+    """ONNX's function casts both numbers to the data's type, where -lambd wraps around or a fraction is lost."""
+    real = op.widen(data) if data.dtype.is_float else op.cast(data, DType.FLOAT64)
+    is_exact = data.dtype.is_integer and bias.is_integer()
+    wide = op.cast(data, DType.INT64) if is_exact else real
+    lowered = op.where(op.less(lambd, real), op.subtract(wide, bias), 0)
+    return op.cast(op.where(op.less(real, -lambd), op.add(wide, bias), lowered), data.dtype)
 
 
 @lowers("Elu")
@@ -250,3 +277,39 @@ def lower_gelu(data: Value, *, approximate: str = "none") -> Value:
     else:
         raise ModelError(f"approximate {approximate!r} is not one of none, tanh")
     return op.cast(op.multiply(op.multiply(wide, 0.5), op.add(step, 1)), data.dtype)
+
+
+# ONNX had the next four as experimental operators until opset 10, and onnxruntime still runs them.
+
+
+@lowers("Affine")
+def lower_affine(data: Value, *, alpha: float = 1.0, beta: float = 0.0) -> Value:
+    return op.add(op.multiply(data, alpha), beta)
+
+
+@lowers("ScaledTanh")
+def lower_scaled_tanh(data: Value, *, alpha: float = 1.0, beta: float = 1.0) -> Value:
+    return op.multiply(op.tanh(op.multiply(data, beta)), alpha)
+
+
+@lowers("ParametricSoftplus")
+def lower_parametric_softplus(data: Value, *, alpha: float = 1.0, beta: float = 1.0) -> Value:
+    return op.multiply(op.softplus(op.multiply(data, beta)), alpha)
+
+
+@lowers("ImageScaler")
+def lower_image_scaler(data: Value, *, bias: Floats = (), scale: float = 1.0) -> Value:
+    return linear.add_bias(op.multiply(data, scale), core.constant(bias, data.dtype) if bias else None)
+
+
+_ACTIVATIONS = """Affine Clip Elu HardSigmoid HardSwish LeakyRelu ParametricSoftplus Relu ScaledTanh Selu
+    Sigmoid Softplus Softsign Tanh ThresholdedRelu"""
+_LAST_OPSET_WITH_ONE_INPUT = 10
+
+
+def activation_named(op_type: str) -> Any:
+    """The lowering of an activation that an attribute names. Its parameters are all keywords."""
+    lowering = find("", op_type, _LAST_OPSET_WITH_ONE_INPUT)
+    if lowering is None or op_type not in _ACTIVATIONS.split():
+        raise ModelError(f"activation {op_type!r} is not supported")
+    return lowering.function

@@ -87,16 +87,16 @@ def lower_gemm(
         raise ModelError("the second operand must be a matrix")
     left = views.move_axis(left, -1, -2) if transA and left.rank > 1 else left
     right = views.transpose(right, (1, 0)) if transB else right
-    result = _scaled(linear.matmul(left, right), alpha)
+    result = scaled(linear.matmul(left, right), alpha)
     if addend is None or beta == 0:
         return result
-    total = op.add(result, _scaled(addend, beta))
+    total = op.add(result, scaled(addend, beta))
     if total.rank != result.rank or any(old == 1 != new for old, new in zip(result.shape, total.shape, strict=True)):
         raise ModelError(f"the addend is larger than the product, {result}")
     return total
 
 
-def _scaled(data: Value, factor: float) -> Value:
+def scaled(data: Value, factor: float) -> Value:
     if not data.dtype.is_float and not factor.is_integer():
         raise ModelError(f"integers can't be scaled by {factor}")
     return data if factor == 1 else op.multiply(data, factor)

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from typing import Any
+
+import onnx
+
 from tensorkiln.dtypes import DType
 from tensorkiln.errors import ModelError
-from tensorkiln.frontends.onnx.geometry import Integers
 from tensorkiln.frontends.onnx.ops_linear import lower_conv
-from tensorkiln.frontends.onnx.registry import element_type, lowers
+from tensorkiln.frontends.onnx.registry import ANY_DOMAIN, MICROSOFT, element_type, lowers, with_attributes_of
 from tensorkiln.ir.functions import Function
 from tensorkiln.ir.graph import Value
 from tensorkiln.ir.ops import arithmetic as op
@@ -14,6 +17,7 @@ from tensorkiln.ir.ops import core, linear, quantising, reductions, views
 
 
 @lowers("QuantizeLinear")
+@lowers("QuantizeLinear", domain=MICROSOFT)
 def lower_quantize_linear(
     data: Value,
     scale: Value,
@@ -38,6 +42,7 @@ def lower_quantize_linear(
 
 
 @lowers("DequantizeLinear")
+@lowers("DequantizeLinear", domain=MICROSOFT)
 def lower_dequantize_linear(
     data: Value, scale: Value, zero: Value | None = None, *, axis: int = 1, block_size: int = 0, output_dtype: int = 0
 ) -> Value:
@@ -49,6 +54,18 @@ def lower_dequantize_linear(
         raise ModelError(f"a quantised tensor can't be {data.dtype}")
     real = quantising.dequantise(data, factor, offset)
     return op.cast(real, element_type(output_dtype) if output_dtype else scale.dtype)
+
+
+@lowers("TRT_FP8QuantizeLinear", domain=ANY_DOMAIN)
+def lower_fp8_quantize_linear(data: Value, scale: Value, *, axis: int = 1) -> Value:
+    return lower_quantize_linear(data, scale, axis=axis, output_dtype=onnx.TensorProto.FLOAT8E4M3FN)
+
+
+@lowers("TRT_FP8DequantizeLinear", domain=ANY_DOMAIN)
+def lower_fp8_dequantize_linear(data: Value, scale: Value, *, axis: int = 1) -> Value:
+    if data.dtype is not DType.FLOAT8:
+        raise ModelError(f"it takes {DType.FLOAT8}, not {data.dtype}")
+    return lower_dequantize_linear(data, scale, axis=axis)
 
 
 @lowers("DynamicQuantizeLinear")
@@ -80,32 +97,22 @@ def lower_matmul_integer(
 
 
 @lowers("ConvInteger")
+@with_attributes_of(lower_conv)
 def lower_conv_integer(
     data: Value,
     weights: Value,
     data_zero: Value | None = None,
     weights_zero: Value | None = None,
-    *,
-    auto_pad: str = "NOTSET",
-    dilations: Integers = (),
-    group: int = 1,
-    kernel_shape: Integers = (),
-    pads: Integers = (),
-    strides: Integers = (),
+    **window: Any,
 ) -> Value:
     return lower_conv(
         quantising.centred(data, data_zero and quantising.spread(data_zero, data, 1)),
         quantising.centred(weights, weights_zero and quantising.spread(weights_zero, weights, 0)),
-        auto_pad=auto_pad,
-        dilations=dilations,
-        group=group,
-        kernel_shape=kernel_shape,
-        pads=pads,
-        strides=strides,
+        **window,
     )
 
 
-def _requantised(accumulator: Value, scales: tuple[Value, Value, Value], zero: Value) -> Value:
+def requantised(accumulator: Value, scales: tuple[Value, Value, Value], zero: Value) -> Value:
     one, other, result = (op.cast(scale, DType.FLOAT32) for scale in scales)
     steps = op.multiply(op.cast(accumulator, DType.FLOAT32), op.divide(op.multiply(one, other), result))
     return quantising.quantise(steps, 1, zero, zero.dtype)
@@ -123,10 +130,11 @@ def lower_qlinear_matmul(
     zero: Value,
 ) -> Value:
     accumulator = lower_matmul_integer(left, right, left_zero, right_zero)
-    return _requantised(accumulator, (_by_rows(left_scale), right_scale, _by_rows(scale)), _by_rows(zero))
+    return requantised(accumulator, (_by_rows(left_scale), right_scale, _by_rows(scale)), _by_rows(zero))
 
 
 @lowers("QLinearConv")
+@with_attributes_of(lower_conv)
 def lower_qlinear_conv(
     data: Value,
     data_scale: Value,
@@ -137,25 +145,8 @@ def lower_qlinear_conv(
     scale: Value,
     zero: Value,
     bias: Value | None = None,
-    *,
-    auto_pad: str = "NOTSET",
-    dilations: Integers = (),
-    group: int = 1,
-    kernel_shape: Integers = (),
-    pads: Integers = (),
-    strides: Integers = (),
+    **window: Any,
 ) -> Value:
-    accumulator = lower_conv_integer(
-        data,
-        weights,
-        data_zero,
-        weights_zero,
-        auto_pad=auto_pad,
-        dilations=dilations,
-        group=group,
-        kernel_shape=kernel_shape,
-        pads=pads,
-        strides=strides,
-    )
+    accumulator = lower_conv_integer(data, weights, data_zero, weights_zero, **window)
     scales = (views.reshape(data_scale, ()), quantising.spread(weights_scale, accumulator, 1), views.reshape(scale, ()))
-    return _requantised(linear.add_bias(accumulator, bias), scales, views.reshape(zero, ()))
+    return requantised(linear.add_bias(accumulator, bias), scales, views.reshape(zero, ()))

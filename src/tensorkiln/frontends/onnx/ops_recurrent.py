@@ -3,39 +3,26 @@
 from __future__ import annotations
 
 import functools
-import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from tensorkiln.errors import ModelError
-from tensorkiln.frontends.onnx import registry
-from tensorkiln.frontends.onnx.registry import lowers
+from tensorkiln.frontends.onnx.geometry import Floats
+from tensorkiln.frontends.onnx.ops_elementwise import activation_named
+from tensorkiln.frontends.onnx.registry import lowers, with_attributes_of
 from tensorkiln.ir.graph import Value
 from tensorkiln.ir.ops import arithmetic as op
 from tensorkiln.ir.ops import core, recurrent, views
 from tensorkiln.ir.ops.recurrent import Activation, Cell, Weights
 
-Floats = Sequence[float]
-
 _DIRECTIONS = {"forward": 1, "reverse": 1, "bidirectional": 2}
-_OPERATORS = ("Relu", "Tanh", "Sigmoid", "LeakyRelu", "ThresholdedRelu", "HardSigmoid", "Elu", "Softsign", "Softplus")
-
-
-def _affine(data: Value, *, alpha: float = 1.0, beta: float = 0.0) -> Value:
-    return op.add(op.multiply(data, alpha), beta)
-
-
-def _scaled_tanh(data: Value, *, alpha: float = 1.0, beta: float = 1.0) -> Value:
-    return op.multiply(op.tanh(op.multiply(data, beta)), alpha)
+_OPERATORS = "Affine Elu HardSigmoid LeakyRelu Relu ScaledTanh Sigmoid Softplus Softsign Tanh ThresholdedRelu"
 
 
 def _activations(names: Sequence[str], alphas: Floats, betas: Floats) -> list[functools.partial[Value]]:
     """Each takes the next alpha and beta, if it has such a parameter."""
-    known: dict[str, Any] = {"affine": _affine, "scaledtanh": _scaled_tanh}
-    for name in _OPERATORS:
-        lowering = registry.find("", name, registry.OLDEST_OPSET)
-        known[name.lower()] = lowering and lowering.function
+    known = {name.lower(): activation_named(name) for name in _OPERATORS.split()}
     supplies = {"alpha": list(alphas), "beta": list(betas)}
     result: list[functools.partial[Value]] = []
     for name in names:
@@ -110,16 +97,8 @@ def _clipped(activation: Activation, limit: float) -> Activation:
     return lambda data: activation(op.clip(data, -limit, limit))
 
 
-def _with_shared_attributes(function: registry.Lowerer) -> registry.Lowerer:
-    """Spell out `**shared` in the signature as `_lower`'s keywords, so that other attributes are refused."""
-    own = [item for item in inspect.signature(function).parameters.values() if item.kind is not item.VAR_KEYWORD]
-    shared = [item for item in inspect.signature(_lower).parameters.values() if item.kind is item.KEYWORD_ONLY]
-    function.__signature__ = inspect.Signature(own + shared)  # type: ignore[attr-defined]
-    return function
-
-
 @lowers("RNN")
-@_with_shared_attributes
+@with_attributes_of(_lower)
 def lower_rnn(
     data: Value,
     inputs: Value,
@@ -134,7 +113,7 @@ def lower_rnn(
 
 
 @lowers("GRU")
-@_with_shared_attributes
+@with_attributes_of(_lower)
 def lower_gru(
     data: Value,
     inputs: Value,
@@ -151,7 +130,7 @@ def lower_gru(
 
 
 @lowers("LSTM")
-@_with_shared_attributes
+@with_attributes_of(_lower)
 def lower_lstm(
     data: Value,
     inputs: Value,

@@ -195,6 +195,22 @@ def lower_layer_normalization(
     return [scaled if shift is None else op.add(scaled, shift), *stashed]
 
 
+@lowers("MeanVarianceNormalization")
+def lower_experimental_mean_variance_normalization(
+    data: Value, *, across_channels: int = 0, normalize_variance: int = 1
+) -> Value:
+    axes = [axis for axis in range(data.rank) if across_channels or axis != 1]
+    if normalize_variance:
+        return lower_mean_variance_normalization(data, axes=axes)
+    return op.subtract(data, reductions.mean(data, axes))
+
+
+@lowers("MeanVarianceNormalization", since=9)
+def lower_mean_variance_normalization(data: Value, *, axes: Sequence[int] = (0, 2, 3)) -> Value:
+    """ONNX's function adds 1e-9 to the deviation, and only takes float32."""
+    return reductions.standardise(data, axes or range(data.rank), 1e-18)[0]
+
+
 @lowers("LRN")
 def lower_lrn(data: Value, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0) -> Value:
     wide = op.widen(data)

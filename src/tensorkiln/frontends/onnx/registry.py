@@ -23,9 +23,17 @@ from tensorkiln.network.network import Layer
 Lowerer = TypeVar("Lowerer", bound=Callable[..., Value | Sequence[Value]])
 Choice = TypeVar("Choice", bound=enum.Enum)
 
-OLDEST_OPSET = 7
 ANY_DOMAIN = "*"
+MICROSOFT = "com.microsoft"
 _OUTPUT_COUNT = "output_count"
+_ATTRIBUTE_TYPES: dict[str, tuple[str, Callable[[Any], bool]]] = {
+    "int": ("INT", lambda given: isinstance(given, int)),
+    "float": ("FLOAT", lambda given: isinstance(given, float)),
+    "str": ("STRING", lambda given: isinstance(given, str)),
+    "Integers": ("INTS", lambda given: isinstance(given, tuple) and all(isinstance(item, int) for item in given)),
+    "Floats": ("FLOATS", lambda given: isinstance(given, tuple) and all(isinstance(item, float) for item in given)),
+}
+"""By a keyword's annotation: ONNX's name for the type, and a test for it."""
 
 
 @dataclass(frozen=True)
@@ -33,6 +41,8 @@ class Lowering:
     function: Callable[..., Value | Sequence[Value]]
     signature: inspect.Signature
     takes_sequences: bool = False
+    checks_types: bool = False
+    """Whether attributes are held to their annotations, as ONNX may have no schema to hold them to."""
 
     def __call__(self, layer: Layer, inputs: Sequence[Value | None]) -> Sequence[Value]:
         if not self.takes_sequences and any(item and isinstance(item.primitive, Aggregate) for item in inputs):
@@ -54,6 +64,10 @@ class Lowering:
             return f"attribute {unknown[0]!r} is not supported"
         if absent := [name for name, item in keywords.items() if item.default is item.empty and name not in attributes]:
             return f"attribute {absent[0]!r} is missing"
+        for name in filter(keywords.__contains__, attributes) if self.checks_types else ():
+            expected = _ATTRIBUTE_TYPES.get(str(keywords[name].annotation).removesuffix(" | None"))
+            if expected and not expected[1](attributes[name]):
+                return f"attribute {name!r} must be of type {expected[0]}"
         positional = [item for item in parameters if item.kind is item.POSITIONAL_OR_KEYWORD]
         variadic = [item for item in parameters if item.kind is item.VAR_POSITIONAL]
         if len(inputs) > len(positional) and not variadic:
@@ -70,17 +84,44 @@ class Lowering:
 
 
 _lowerings: dict[tuple[str, str], dict[int, Lowering]] = {}
+_superseded: dict[str, tuple[int, Lowering]] = {}
 
 
 def lowers(op_type: str, since: int = 1, *, domain: str = "", sequences: bool = False) -> Callable[[Lowerer], Lowerer]:
     """Register the lowering of `op_type` from opset `since` until a later registration takes over."""
 
     def register(function: Lowerer) -> Lowerer:
-        lowering = Lowering(function, inspect.signature(function), sequences)
+        lowering = Lowering(function, inspect.signature(function), sequences, checks_types=domain in ("", MICROSOFT))
         _lowerings.setdefault((domain, op_type), {})[since] = lowering
         return function
 
     return register
+
+
+def lowers_before(op_type: str, opset: int) -> Callable[[Lowerer], Lowerer]:
+    """Register the form that one of ONNX's operators had before `opset`."""
+
+    def register(function: Lowerer) -> Lowerer:
+        _superseded[op_type] = opset, Lowering(function, inspect.signature(function))
+        return function
+
+    return register
+
+
+def is_superseded(op_type: str, opset: int) -> bool:
+    return op_type in _superseded and opset < _superseded[op_type][0]
+
+
+def with_attributes_of(other: Callable[..., object]) -> Callable[[Lowerer], Lowerer]:
+    """Spell out a lowering's `**keywords` in its signature as those of `other`, so that any more are refused."""
+
+    def spell_out(function: Lowerer) -> Lowerer:
+        own = [item for item in inspect.signature(function).parameters.values() if item.kind is not item.VAR_KEYWORD]
+        shared = [item for item in inspect.signature(other).parameters.values() if item.kind is item.KEYWORD_ONLY]
+        vars(function)["__signature__"] = inspect.Signature(own + shared)
+        return function
+
+    return spell_out
 
 
 def domain_name(domain: str) -> str:
@@ -88,14 +129,16 @@ def domain_name(domain: str) -> str:
 
 
 def find(domain: str, op_type: str, opset: int) -> Lowering | None:
+    if not domain and is_superseded(op_type, opset):
+        return _superseded[op_type][1]
     versions = _lowerings.get((domain, op_type)) or _lowerings.get((ANY_DOMAIN, op_type), {})
     usable = [since for since in versions if since <= opset]
     return versions[max(usable)] if usable else None
 
 
 def op_types() -> list[str]:
-    """The operators that have a lowering of our own, rather than ONNX's definition as a function."""
-    return sorted(op_type for _, op_type in _lowerings)
+    """The operators of model files that have a lowering of our own, rather than ONNX's definition as a function."""
+    return sorted({op_type for domain, op_type in _lowerings if domain in ("", ANY_DOMAIN, MICROSOFT)})
 
 
 def element_type(code: int, *, quantised: bool = False) -> DType:

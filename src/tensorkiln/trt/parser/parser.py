@@ -84,7 +84,7 @@ class OnnxParser(Logged, Scoped):
         own = (*custom.formulas, *map(split_name, registrations))
         newest = onnx.defs.onnx_opset_version()
         return (
-            registry.find("", op_name, newest) is not None
+            op_name in registry.op_types()
             or composites.is_composite(composites.schema_of(onnx.NodeProto(op_type=op_name), newest))
             or any(op_type == op_name for _, op_type in own)
             or any(creator.name == op_name for creator in get_plugin_registry().all_creators)

@@ -28,6 +28,7 @@ from tensorkiln.trt.network.state import LayerState, key_of
 from tensorkiln.trt.parser import equivalents, plugin_nodes
 from tensorkiln.trt.parser.equivalents import Equivalent, ParsedNode
 from tensorkiln.trt.parser.errors import ErrorCode, ParserError
+from tensorkiln.trt.plugins.built_in import FIELDS
 from tensorkiln.trt.values import Dims, data_type_of
 
 Message = TypeVar("Message", onnx.NodeProto, onnx.FunctionProto)
@@ -210,20 +211,24 @@ class Translation:
         )
 
     def _is_known(self, node: onnx.NodeProto) -> bool:
+        """Whether it has a meaning that comes before a plugin's. The operators that only onnxruntime has do not."""
         domain = registry.domain_name(node.domain)
+        is_standard = onnx.defs.has(node.op_type, domain) or node.op_type in FIELDS
         opset = self._opsets.get(domain, 1)
         return (
-            bool(custom.find(domain, node.op_type) or registry.find(domain, node.op_type, opset))
+            bool(custom.find(domain, node.op_type) or (is_standard and registry.find(domain, node.op_type, opset)))
             or (node.domain, node.op_type, node.overload) in self._functions
             or composites.is_composite(composites.schema_of(node, opset))
         )
 
     def _add_operator(self, node: onnx.NodeProto, tensors: Mapping[str, ITensor]) -> ILayer:
         domain = registry.domain_name(node.domain)
-        is_standard = not custom.find(domain, node.op_type) and (not domain or node.op_type.endswith("_TRT"))
-        layer_type = equivalents.layer_type_of(node.op_type) if is_standard else LayerType.PLUGIN
+        is_custom = custom.find(domain, node.op_type) is not None
+        is_built_in = not is_custom and (not domain or registry.find(domain, node.op_type, 1) is not None)
+        layer_type = equivalents.layer_type_of(node.op_type) if is_built_in else LayerType.PLUGIN
+        is_current = node.op_type in FIELDS or not (domain or registry.is_superseded(node.op_type, self._opsets[""]))
         given = [tensors.get(name) for name in node.input]
-        site = self._site(node, given) if is_standard and equivalents.has_rule(node.op_type) else None
+        site = self._site(node, given) if is_built_in and is_current and equivalents.has_rule(node.op_type) else None
         equivalent = equivalents.equivalent_of(site) if site else Equivalent(is_exact=False)
         inputs = site and equivalent.is_exact and len(node.output) == 1 and self._inputs(site, equivalent, given)
         if not isinstance(inputs, list):
