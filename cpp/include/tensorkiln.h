@@ -79,6 +79,9 @@ TK_API void tk_engine_free(tk_engine* engine);
 /* The target whose code runs, such as "sm_90" or "cpu:avx2". */
 TK_API const char* tk_engine_target(const tk_engine* engine);
 
+/* An entry of the model's metadata, such as "names", or NULL if there is none. It lasts as long as the engine. */
+TK_API const char* tk_engine_metadata(const tk_engine* engine, const char* key);
+
 /* Tensors are numbered from 0, inputs first. */
 TK_API int32_t tk_engine_tensor_count(const tk_engine* engine);
 TK_API tk_status tk_engine_tensor(const tk_engine* engine, int32_t index, tk_tensor* tensor);

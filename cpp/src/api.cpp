@@ -50,6 +50,13 @@ const char* tk_engine_target(const tk_engine* engine) {
     return engine == nullptr ? "" : engine->shared->programs()[0].target.name.c_str();
 }
 
+const char* tk_engine_metadata(const tk_engine* engine, const char* key) {
+    if (engine == nullptr || key == nullptr) return nullptr;
+    const auto& metadata = engine->shared->metadata();
+    const auto found = metadata.find(key);
+    return found == metadata.end() ? nullptr : found->second.c_str();
+}
+
 int32_t tk_engine_tensor_count(const tk_engine* engine) {
     return engine == nullptr ? 0 : static_cast<int32_t>(engine->shared->ports().size());
 }

@@ -47,6 +47,7 @@ public:
     const Numbers& fixed_shape(size_t port) const { return fixed_shapes_[port]; }
     bool holds_sizes(size_t port) const;
 
+    const Metadata& metadata() const { return plan_.metadata; }
     const Notes& notes() const { return notes_; }
     size_t file_size() const { return file_size_; }
     void write_file(char* bytes);

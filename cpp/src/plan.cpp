@@ -73,6 +73,10 @@ std::vector<Item> list(const Json& items, Item (*decode)(const Json&)) {
     return decoded;
 }
 
+std::pair<std::string, std::string> metadata_entry(const Json& item) {
+    return {words(at(item, "key")), words(at(item, "value"))};
+}
+
 template <class Choice>
 Choice one_of(const Json& item, std::initializer_list<std::string_view> options) {
     const auto* found = std::find(options.begin(), options.end(), words(item));
@@ -276,6 +280,9 @@ Plan decode_plan(std::string_view json, const std::string& subject) {
     Plan plan;
     plan.model = words(at(data, "model"));
     plan.build_flags = list(at(data, "build_flags"), words);
+    if (data.contains("metadata")) {
+        for (auto& entry : list(at(data, "metadata"), metadata_entry)) plan.metadata.insert(std::move(entry));
+    }
     for (Program& own : list(at(data, "programs"), program)) {
         if (plan.targets.empty() || plan.targets.back()[0].target.name != own.target.name) plan.targets.emplace_back();
         tell_apart(own.kernel_names, plan.targets.back().size());

@@ -129,9 +129,12 @@ struct Program {
 // One for each profile.
 using Programs = std::vector<Program>;
 
+using Metadata = std::map<std::string, std::string, std::less<>>;
+
 struct Plan {
     std::string model;
     std::vector<std::string> build_flags;
+    Metadata metadata;
     // The programs of each target, the most preferred first.
     std::vector<Programs> targets;
 };

@@ -22,6 +22,7 @@ from tensorkiln.errors import (
 
 if TYPE_CHECKING:
     from tensorkiln.builder import build
+    from tensorkiln.model_report import inspect
     from tensorkiln.ops import register_op
     from tensorkiln.runtime.context import Context
     from tensorkiln.runtime.cuda.array import DeviceArray
@@ -54,6 +55,7 @@ __all__ = [
     "Verification",
     "__version__",
     "build",
+    "inspect",
     "load",
     "register_op",
     "register_plugin",
@@ -62,6 +64,7 @@ __all__ = [
 
 _LAZY = {
     "build": "builder",
+    "inspect": "model_report",
     "register_op": "ops",
     "Context": "runtime.context",
     "DeviceArray": "runtime.cuda.array",

@@ -6,23 +6,33 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from tensorkiln.config import BuildConfig
 from tensorkiln.network.bounds import Bound
+from tensorkiln.network.network import Network
+from tensorkiln.network.profile import given_shapes
 from tensorkiln.plan.schema import Program
 from tensorkiln.tuning.sources import TacticSources
 
 
 def kernel_flags(
-    config: BuildConfig, programs: Sequence[Program], bounds: Mapping[str, Bound], *, is_calibrated: bool
+    config: BuildConfig,
+    network: Network,
+    programs: Sequence[Program],
+    bounds: Mapping[str, Bound],
+    *,
+    is_calibrated: bool,
 ) -> Iterator[str]:
     """Those that decide which kernels there are. Calibration data and their cache give the same flags."""
     yield from ("--precision", config.precision)
-    named = {name for profile in config.profiles for name in profile}
+    given = [given_shapes(network, profile) for profile in config.profiles]
+    named = {
+        own.tensor.name for own in network.inputs for each in given if each.covers(own.tensor.name, own.dimensions)
+    }
     for program in programs:
         for port, own in zip(program.inputs, program.profile, strict=True):
             if port.name in named and own.opt:
                 shapes = [own.opt] if own.min == own.max else [own.min, own.opt, own.max]
-                yield from ("--shape", _spelled(port.name, shapes))
+                yield from ("--shape", spelled(port.name, shapes))
     for name, bound in bounds.items():
-        yield from ("--bound", _spelled(name, [bound.low, bound.typical, bound.high]))
+        yield from ("--bound", spelled(name, [bound.low, bound.typical, bound.high]))
     for pattern, precision in (config.layer_precisions or {}).items():
         yield from ("--layer-precision", f"{pattern}={precision}")
     if not config.allows_tf32:
@@ -46,5 +56,5 @@ def tuning_flags(config: BuildConfig, sources: TacticSources) -> Iterator[str]:
     yield from sources.flags
 
 
-def _spelled(name: str, rows: Sequence[Sequence[int]]) -> str:
+def spelled(name: str, rows: Sequence[Sequence[int]]) -> str:
     return name + "=" + ":".join("x".join(map(str, row)) for row in rows)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import importlib.util
 import logging
 import os
 import sys
@@ -17,10 +18,11 @@ from tensorkiln import build_flags, files
 from tensorkiln._version import __version__
 from tensorkiln.backends.base import Backend
 from tensorkiln.backends.selection import card_of, device_names, select_backend, select_backends
-from tensorkiln.config import PRECISIONS, BoundOrRange, BuildConfig, Data, DynamicRange, Metric, Profile
+from tensorkiln.config import PRECISIONS, BoundOrRange, BuildConfig, Data, DynamicRange, Metric, Shapes
 from tensorkiln.dtypes import DType
 from tensorkiln.errors import BuildError
 from tensorkiln.frontends.onnx import ModelSource, import_model, read_model
+from tensorkiln.frontends.onnx.reader import is_pt2
 from tensorkiln.ir.graph import ModelGraph
 from tensorkiln.ir.steps import Routine
 from tensorkiln.linker.concurrent_groups import in_concurrent_groups
@@ -34,7 +36,7 @@ from tensorkiln.passes import compile_graph
 from tensorkiln.passes.lowering.rebasing import rebased
 from tensorkiln.passes.target_info import TargetInfo
 from tensorkiln.plan.multi_target import joined
-from tensorkiln.plan.schema import FORMAT_VERSION, Bundle, Plan
+from tensorkiln.plan.schema import FORMAT_VERSION, Bundle, MetadataEntry, Plan
 from tensorkiln.quantisation.calibration.methods import parse_method
 from tensorkiln.quantisation.calibration.stores import CacheStore, FileStore
 from tensorkiln.quantisation.constraints import check_constraints, label
@@ -62,14 +64,14 @@ _UNNAMED = "model.onnx"
 
 
 def build(
-    model: ModelSource | torch.nn.Module,
+    model: ModelSource | torch.nn.Module | torch.export.ExportedProgram,
     *,
     example_inputs: Any = None,
     device: str | Sequence[str] = BuildConfig.device,
     precision: str = BuildConfig.precision,
     layer_precisions: Mapping[str, str] | None = None,
     precision_constraints: str = BuildConfig.precision_constraints,
-    shapes: Profile | Sequence[Profile] | None = None,
+    shapes: Shapes | None = None,
     bounds: Mapping[str, BoundOrRange] | None = None,
     calibration: Data | None = None,
     calibration_method: str | None = None,
@@ -89,7 +91,9 @@ def build(
     cache_dir: files.PathLike | None = None,
     progress: bool = False,
 ) -> Engine:
-    """Compile an ONNX model, given as a path, bytes or an `onnx.ModelProto`, or a `torch.nn.Module`.
+    """Compile an ONNX model, given as a path, bytes or an `onnx.ModelProto`, or a PyTorch one.
+
+    That is a `torch.nn.Module`, a `torch.export.ExportedProgram`, or the path of a .pt2 file that you trust.
 
     Args:
         example_inputs: what to trace a module with: a tensor, a tuple of arguments or a dict of keyword arguments.
@@ -98,8 +102,9 @@ def build(
         precision: "fp32", "fp16", "bf16", "int8" or "fp8". Inputs and outputs keep the model's types.
         layer_precisions: exceptions to `precision`, by layer name or glob.
         precision_constraints: "prefer" them where they are possible, or "obey" them or fail.
-        shapes: for each input with dynamic dimensions, one shape, or the three shapes min, opt and max. A list of
-            such dicts gives the engine several profiles.
+        shapes: for each input with dynamic dimensions, by name or glob, one shape, or the three shapes min, opt and
+            max; or for a named dimension, one size or three. A list of such dicts gives the engine several profiles.
+            Shapes without a dict are for every dynamic input.
         bounds: by name, the most that a tensor can hold whose contents decide a size, or the most iterations or
             selected elements of a layer.
         calibration: sample inputs, as an iterable of dicts by input name, an .npz, or a folder of arrays or photos.
@@ -148,12 +153,21 @@ def build(
 
 def _import(model: Any, example_inputs: Any, config: BuildConfig) -> tuple[Network, BuildConfig]:
     # Whoever has a module has imported torch, and nobody else should wait for that.
-    if (torch := sys.modules.get("torch")) and isinstance(model, torch.nn.Module):
+    torch = sys.modules.get("torch")
+    if torch and isinstance(model, torch.nn.Module):
         from tensorkiln.frontends.torch.modules import import_module, torchs_tf32
 
-        network = import_module(model, example_inputs, config.profiles)
+        network, profiles = import_module(model, example_inputs, config.profiles)
         changes = torchs_tf32(network, config.precision, config.layer_precisions) if config.tf32 is None else {}
-        return network, dataclasses.replace(config, **changes)
+        return network, dataclasses.replace(config, shapes=profiles, **changes)
+    if is_pt2(model) or (torch and isinstance(model, torch.export.ExportedProgram)):
+        if importlib.util.find_spec("torch") is None:
+            raise BuildError("Building from a .pt2 file needs PyTorch. Install tensorkiln's `torch` extra.")
+        from tensorkiln.frontends.torch.programs import import_program, load_program
+
+        program = load_program(model) if is_pt2(model) else model
+        network, profiles = import_program(program, example_inputs, config.profiles)
+        return network, dataclasses.replace(config, shapes=profiles)
     if example_inputs is not None:
         raise BuildError(
             f"example_inputs are for a torch.nn.Module, but the model is a {type(model).__name__}. "
@@ -196,6 +210,7 @@ def build_network(
     level = config.optimization_level if policy.times_tactics else 0
     tuning_flags = policy.recorded_flags(tuple(build_flags.tuning_flags(config, sources)))
     is_calibrated = any(own.is_calibrated for own in fused)
+    metadata = tuple(MetadataEntry(*entry) for entry in network.metadata.items())
     parts, routines = [], list[Routine]()
     for own in fused:
         with tuner_for(own.backend, progress=progress, level=level) as tuner, _naming(own.backend, backends):
@@ -204,9 +219,12 @@ def build_network(
                 progress.say(f"Choosing tactics for {own.backend.target.name}, {how}")
             with collecting_seldom():
                 made = policy.make_programs(tuner, own.graphs, own.routines, own.notes)
-        flags = (*build_flags.kernel_flags(config, made.programs, bounds, is_calibrated=is_calibrated), *tuning_flags)
+        flags = (
+            *build_flags.kernel_flags(config, network, made.programs, bounds, is_calibrated=is_calibrated),
+            *tuning_flags,
+        )
         programs = with_cross_profile_proof(made.programs, network, graphs, bounds)
-        plan = Plan(FORMAT_VERSION, f"tensorkiln {__version__}", name, config.precision, flags, programs)
+        plan = Plan(FORMAT_VERSION, f"tensorkiln {__version__}", name, config.precision, flags, programs, metadata)
         parts.append(Bundle(plan, made.modules, made.weights))
         routines += made.routines
     bundle = joined(parts)

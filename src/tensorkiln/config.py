@@ -19,10 +19,12 @@ from tensorkiln import files
 from tensorkiln.dtypes import Array, DType
 from tensorkiln.errors import BuildError
 from tensorkiln.selector import Selector
+from tensorkiln.shape_names import EVERY_INPUT
 
 ShapeOrRange: TypeAlias = Sequence[int] | Sequence[Sequence[int]]
 BoundOrRange: TypeAlias = int | Sequence[int] | Sequence[Sequence[int]]
-Profile: TypeAlias = Mapping[str, ShapeOrRange]
+Profile: TypeAlias = Mapping[str, ShapeOrRange | int]
+Shapes: TypeAlias = Profile | Sequence[Profile] | ShapeOrRange
 Data: TypeAlias = "Iterable[Mapping[str, Any]] | files.PathLike"
 Metric: TypeAlias = Callable[[dict[str, Array], dict[str, Array]], float]
 DynamicRange: TypeAlias = float | tuple[float, float]
@@ -50,7 +52,7 @@ class BuildConfig:
     precision: str = "fp32"
     layer_precisions: Mapping[str, str] | None = None
     precision_constraints: str = "prefer"
-    shapes: Profile | Sequence[Profile] | None = None
+    shapes: Shapes | None = None
     bounds: Mapping[str, BoundOrRange] | None = None
     calibration: Data | None = None
     calibration_method: str | None = None
@@ -128,7 +130,7 @@ class BuildConfig:
 
     @property
     def profiles(self) -> Sequence[Profile]:
-        return self.shapes if isinstance(self.shapes, Sequence) else [{} if self.shapes is None else self.shapes]
+        return _profiles(self.shapes)
 
     @property
     def allows_tf32(self) -> bool:
@@ -166,6 +168,15 @@ class BuildConfig:
                 raise BuildError(f"A precision is given for {pattern!r}, which matches no layer. `inspect` lists them.")
             types |= dict.fromkeys(matched, PRECISIONS[precision])
         return types
+
+
+def _profiles(given: Any) -> Sequence[Profile]:
+    def is_shape(item: Any) -> bool:
+        return isinstance(item, tuple | list) and len(item) > 0 and all(map(_is_number, item))
+
+    if not isinstance(given, Sequence):
+        return [{} if given is None else given]
+    return [{EVERY_INPUT: given}] if is_shape(given) or (len(given) == 3 and all(map(is_shape, given))) else given
 
 
 def _min_and_max(name: str, given: Any) -> tuple[float, float]:

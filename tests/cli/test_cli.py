@@ -198,7 +198,7 @@ def test_a_failure_is_one_message_and_loses_nothing(folder, line, cause):
     "line",
     [
         "build",
-        "build net.onnx --shape 1x3",
+        "build net.onnx --shape =1x3",
         "build net.onnx --shape image=1x?",
         "build net.onnx --workspace lots",
         "run net.engine",

@@ -3,7 +3,11 @@
 import re
 from pathlib import Path
 
+import onnx
+
 from tests.cpp.building import BUILD, ROOT, call, installed, json_option, require
+from tests.support import targets
+from tests.support.onnx_models import Net
 
 CPP = ROOT / "cpp"
 
@@ -31,6 +35,9 @@ int main(int count, char** arguments) {
     wrong += tk_context_set_shape(context, 0, 4, NULL) + tk_context_set_address(context, 2, NULL);
     tk_context_free(context);
     printf("%d refused; the last: %s\\n", wrong / TK_ERROR_INPUT, tk_last_error());
+    if (tk_engine_load(arguments[1], "cpu", 1, &engine) || tk_engine_metadata(engine, "absent")) return 1;
+    puts(tk_engine_metadata(engine, "names"));
+    tk_engine_free(engine);
     return 0;
 }
 """
@@ -41,8 +48,11 @@ def test_a_c_program_finds_it_through_cmake(tmp_path):
     (tmp_path / "user.c").write_text(PROGRAM)
     call("cmake", "-S", tmp_path, "-B", tmp_path / "build", f"-DCMAKE_PREFIX_PATH={installed()}")
     call("cmake", "--build", tmp_path / "build")
-    printed = call(tmp_path / "build" / "user", ROOT / "tests/data/formats/version-1-avx2.zip")
-    assert printed == "10 refused; the last: There is no tensor 2: the engine has 2, numbered from 0.\n"
+    net = Net()
+    onnx.helper.set_model_props(model := net.model(net.Relu(net.input(2))), {"names": "cat, dog"})
+    targets.build_on("cpu", model).save(tmp_path / "engine")
+    printed = call(tmp_path / "build" / "user", tmp_path / "engine", ROOT / "tests/data/formats/version-1-avx2.zip")
+    assert printed == "10 refused; the last: There is no tensor 2: the engine has 2, numbered from 0.\ncat, dog\n"
     assert (installed() / "include" / "NvInfer.h").exists()
 
 

@@ -53,6 +53,7 @@ def test_the_public_surface():
         "Verification",
         "__version__",
         "build",
+        "inspect",
         "load",
         "register_op",
         "register_plugin",
@@ -61,7 +62,7 @@ def test_the_public_surface():
     assert all(issubclass(getattr(tk, name), tk.Error) for name in errors.split())
     members = {kind: {name for name in dir(kind) if name[0] != "_"} for kind in (tk.Engine, tk.Context, tk.DeviceArray)}
     assert members == {
-        tk.Engine: {"context", "device", "devices", "inputs", "inspect", "outputs", "run", "save"},
+        tk.Engine: {"context", "device", "devices", "inputs", "inspect", "metadata", "outputs", "run", "save"},
         tk.Context: {"bind", "check_earlier_runs", "enqueue", "output_shapes", "run", "synchronize"},
         tk.DeviceArray: {"dtype", "numpy", "shape"},
     }

@@ -24,8 +24,8 @@ from tensorkiln.runtime.samples import random_inputs
     "shapes",
     multiple=True,
     callback=options.parse_profiles,
-    metavar="NAME=SHAPE",
-    help="The shape of a random input. The default is the one that the engine is tuned for.",
+    metavar="[NAME=]SHAPE",
+    help="The shape of a random input, or a named dimension's size. The default is what the engine is tuned for.",
 )
 @click.option("-i", "--input", "input_path", metavar="FILE", help="Time with the arrays of this .npz or .npy instead.")
 @click.option(

@@ -26,7 +26,7 @@ from tensorkiln.plan.archive import check_destination
 def build(
     *, model: str, output: str | None, plugins: Sequence[str], verbose: bool, quiet: bool, **keywords: Any
 ) -> None:
-    """Compile an ONNX model into an engine."""
+    """Compile an ONNX model or a .pt2 file into an engine."""
     started = time.perf_counter()
     logging.getLogger("tensorkiln").setLevel(logging.DEBUG if verbose else logging.WARNING if quiet else logging.INFO)
     output = f"{Path(model).stem}.engine" if output is None else output

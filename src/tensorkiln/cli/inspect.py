@@ -4,38 +4,91 @@ from __future__ import annotations
 
 import itertools
 import json
+from collections.abc import Sequence
 from typing import Any
 
 import click
 
-from tensorkiln import files
+import tensorkiln
+from tensorkiln import files, shell
 from tensorkiln.cli import options, outputs
 from tensorkiln.cli.page import page
 from tensorkiln.cli.text import echo, echo_table, shape_text, size_text
 from tensorkiln.errors import Error
+from tensorkiln.plan.archive import is_onnx
 from tensorkiln.runtime.engine import load
 
+_LONGEST_VALUE = 80
 
-@click.command(short_help="Show an engine's inputs, outputs, kernels and memory.")
-@options.engine_argument
+
+@click.command(short_help="Show what is in an engine, or in a model and how to build it.")
+@click.argument("path", metavar="ENGINE|MODEL")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 @click.option("--html", metavar="FILE", help="Write a web page with the graph, times, tactics and arena instead.")
-def inspect(*, engine_path: str, as_json: bool, html: str | None) -> None:
-    """Show an engine's inputs, outputs, kernels, waits for the host and memory. It needs no device."""
-    report = load(engine_path, lazy=True).inspect()
+@options.plugins_option()
+def inspect(*, path: str, as_json: bool, html: str | None, plugins: Sequence[str]) -> None:
+    """Show an engine's inputs, outputs, kernels, waits for the host and memory. It needs no device.
+
+    For an ONNX model, show its inputs, outputs and operators, what is not supported, and a command that builds it.
+    """
+    is_model = is_onnx(path)
+    if is_model and html is not None:
+        raise click.UsageError("--html is for an engine. Build one from the model first.")
+    report = tensorkiln.inspect(path) if is_model else load(path, lazy=True).inspect()
+    if report.get("build_command"):
+        report["build_command"] += "".join(f" --plugins {shell.quote(own)}" for own in plugins)
     if html is not None:
-        outputs.refuse_to_overwrite(html, [engine_path])
+        outputs.refuse_to_overwrite(html, [path, *plugins])
         with files.writing("the page", html, Error), files.replacing(html) as stream:
             stream.write(page(report))
     if as_json:
         click.echo(json.dumps(report, indent=2))
     elif html is None:
-        _echo_report(report)
+        (_echo_model if is_model else _echo_engine)(report)
     else:
         echo(f"Wrote {html}")
 
 
-def _echo_report(report: dict[str, Any]) -> None:
+def _echo_model(report: dict[str, Any]) -> None:
+    opsets = ", ".join(f"{domain} {version}" for domain, version in report["opsets"].items())
+    echo(f"{report['model']} with opsets {opsets}" + f", written by {report['producer']}" * bool(report["producer"]))
+    for heading in ("inputs", "outputs"):
+        echo()
+        echo(heading.capitalize())
+        echo_table([(item["name"], _declared(item)) for item in report[heading]], "<<")
+    _echo_metadata(report["metadata"])
+    echo()
+    echo("Operators")
+    echo_table([(str(count), name) for name, count in report["operators"].items()], "><")
+    echo()
+    if report["problem"] is not None:
+        for line in report["problem"].splitlines():
+            echo(line)
+        return
+    sizes = " Its sizes are examples, and a shape may also be min:opt:max." * bool(report["build_options"])
+    echo(f"Every operator is supported, and this command builds it.{sizes}")
+    echo(f"  {report['build_command']}")
+
+
+def _declared(port: dict[str, Any]) -> str:
+    shape = "" if port["shape"] is None else shape_text(["?" if size is None else size for size in port["shape"]])
+    return f"{port['dtype'] or '?'}{shape}"
+
+
+def _echo_metadata(metadata: dict[str, str]) -> None:
+    if metadata:
+        echo()
+        echo("Metadata")
+        echo_table(
+            [
+                (key, text if len(text) <= _LONGEST_VALUE else text[:_LONGEST_VALUE] + "...")
+                for key, text in metadata.items()
+            ],
+            "<<",
+        )
+
+
+def _echo_engine(report: dict[str, Any]) -> None:
     devices = [target["device"] for target in report["targets"]]
     echo(f"{report['model']} for {', '.join(devices)} in {report['precision']}, built by {report['producer']}")
     for note in report["notes"]:
@@ -47,6 +100,7 @@ def _echo_report(report: dict[str, Any]) -> None:
             [(item["name"], item["dtype"] + shape_text(item["shape"]), _profile(item)) for item in report[heading]],
             "<<<",
         )
+    _echo_metadata(report["metadata"])
     echo()
     echo(f"The rows of a batch are {'' if report['independent_rows'] else 'not '}proved independent.")
     profiles = sorted({kernel["profile"] for kernel in report["kernels"]})

@@ -21,6 +21,7 @@ from tensorkiln.config import (
     BuildConfig,
 )
 from tensorkiln.errors import Error, PluginError
+from tensorkiln.shape_names import EVERY_INPUT
 
 Command = TypeVar("Command", bound=Callable[..., None])
 
@@ -42,9 +43,10 @@ trt_option = click.option(
 )
 
 
-def _parse_rows(flag: str, number: str, example: str) -> tuple[str, list[tuple[int, ...]]]:
+def _parse_rows(flag: str, number: str, example: str, default_name: str = "") -> tuple[str, list[tuple[int, ...]]]:
     """NAME=1x3x224x224, or three such rows joined by colons. Names may hold any character."""
-    name, _, text = flag.rpartition("=")
+    name, equals, text = flag.rpartition("=")
+    name = name if equals else default_name
     parts = [re.split(r"\s*[xX,]\s*", part.strip(" [](),")) for part in text.split(":")]
     if not name or len(parts) not in (1, 3) or not all(re.fullmatch(number, size) for part in parts for size in part):
         raise click.BadParameter(f"{flag!r} should be like {example} for min:opt:max.")
@@ -55,7 +57,7 @@ def parse_profiles(_context: click.Context, _option: click.Parameter, flags: Seq
     """An input's second shape is for the second profile, and so on. One that is given once is for them all."""
     given: dict[str, list[Any]] = {}
     for flag in flags:
-        name, rows = _parse_rows(flag, r"[0-9]{1,18}", "x=1x3x224x224, or x=1x3x224x224:8x3x224x224:32x3x224x224")
+        name, rows = _parse_rows(flag, r"[0-9]{1,18}", "x=1x3x224x224, or batch=1:8:32", default_name=EVERY_INPUT)
         given.setdefault(name, []).append(rows[0] if len(rows) == 1 else rows)
     count = max(map(len, given.values()), default=1)
     for name, own in given.items():
@@ -157,8 +159,9 @@ _BUILD_OPTIONS = (
         "shapes",
         multiple=True,
         callback=parse_profiles,
-        metavar="NAME=SHAPE",
-        help="For a dynamic input: x=1x3x224x224, or three shapes as min:opt:max. "
+        metavar="[NAME=]SHAPE",
+        help="For a dynamic input: x=1x3x224x224, or three shapes as min:opt:max. NAME may be a glob, or a dimension, "
+        "as in batch=1:8:32. Without it, the shape is for every dynamic input. "
         "Repeat for each input, and again for each profile.",
     ),
     click.option(

@@ -62,6 +62,8 @@ class Network:
     outputs: list[Tensor] = field(default_factory=list)
     parameters: list[Tensor] = field(default_factory=list)
     """What a body has in the place of inputs. It may also read the tensors of the networks around it."""
+    metadata: dict[str, str] = field(default_factory=dict)
+    """What the model says of itself, such as the names of its classes."""
 
     @property
     def reads(self) -> list[Tensor]:

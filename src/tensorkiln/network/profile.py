@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tensorkiln import shell
-from tensorkiln.config import ShapeOrRange
+from tensorkiln import shape_names, shell
+from tensorkiln.config import Profile
 from tensorkiln.errors import BuildError
 from tensorkiln.ir import sizes
+from tensorkiln.network.example_shapes import example_shapes
 from tensorkiln.network.network import Network, NetworkInput
 
 
@@ -23,7 +24,7 @@ class Extent:
     high: int
 
 
-def input_shapes(network: Network, given: Mapping[str, ShapeOrRange]) -> dict[str, sizes.Shape]:
+def input_shapes(network: Network, given: Profile) -> dict[str, sizes.Shape]:
     """Each input's shape, with a symbol for every dimension that `given` lets vary.
 
     Dimensions of different inputs share a symbol when they have the same name and range.
@@ -52,19 +53,19 @@ def input_shapes(network: Network, given: Mapping[str, ShapeOrRange]) -> dict[st
     return shapes
 
 
-def _all_extents(network: Network, given: Mapping[str, ShapeOrRange]) -> dict[str, list[Extent]]:
-    entries = {entry.tensor.name: entry for entry in network.inputs}
-    for name in given:
-        if name not in entries:
-            known = ", ".join(map(repr, entries)) or "none"
-            raise BuildError(f"A shape is given for {name!r}, which is not an input. The model's inputs: {known}.")
-    extents = {name: _given_extents(entries[name], shapes) for name, shapes in given.items()}
+def given_shapes(network: Network, given: Profile) -> shape_names.GivenShapes:
+    return shape_names.resolve(given, {entry.tensor.name: entry.dimensions for entry in network.inputs}, BuildError)
+
+
+def _all_extents(network: Network, given: Profile) -> dict[str, list[Extent]]:
+    entries, chosen = {entry.tensor.name: entry for entry in network.inputs}, given_shapes(network, given)
+    extents = {name: _given_extents(entries[name], shapes) for name, shapes in chosen.by_input.items()}
     by_label = {
         label: extent
         for name, found in extents.items()
         for label, extent in zip(entries[name].dimensions or (), found, strict=False)
         if isinstance(label, str)
-    }
+    } | {label: Extent(*own) for label, own in chosen.by_dimension.items()}
     missing: list[NetworkInput] = []
     for name, entry in entries.items():
         if name not in extents:
@@ -116,11 +117,7 @@ def _declared(dimensions: Sequence[int | str | None]) -> str:
 
 def _missing_shapes_message(entries: Sequence[NetworkInput]) -> str:
     def example(entry: NetworkInput, batch: int) -> tuple[int, ...]:
-        dimensions = (None, 3, None, None) if entry.dimensions is None else entry.dimensions
-        other = 224 if len(dimensions) == 4 else 64
-        return tuple(
-            size if isinstance(size, int) else other if axis else batch for axis, size in enumerate(dimensions)
-        )
+        return example_shapes(entries, batch=batch)[entry.tensor.name]
 
     def flags(*batches: int) -> str:
         values = (

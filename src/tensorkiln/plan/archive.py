@@ -13,6 +13,7 @@ Nothing depends on the time or the machine that wrote it.
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import struct
@@ -33,6 +34,7 @@ from tensorkiln.plan.validation import validate
 
 _PLAN, _KERNELS, _WEIGHTS, _EXTRAS = "plan.json", "kernels/", "weights.bin", "extras/"
 _TENSORRT_TAGS = (b"ptrt", b"ftrt")
+_ONNX_TAG = b"\x08"
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
 _LOCAL_TAG = b"PK\3\4"
 _START_BYTES = _LOCAL_HEADER.size + len(_PLAN)
@@ -87,6 +89,15 @@ def is_engine(path: files.PathLike) -> bool:
         return _starts_an_engine(stream.read(_START_BYTES))
 
 
+def is_onnx(path: files.PathLike) -> bool:
+    """Whether it starts as an ONNX model does. A pipe is left alone, as what is read from it is gone."""
+    with contextlib.suppress(OSError):
+        if Path(path).is_file():
+            with Path(path).open("rb") as stream:
+                return stream.read(1) == _ONNX_TAG
+    return False
+
+
 def _starts_an_engine(start: bytes) -> bool:
     return start.startswith(b"PK") and start.endswith(_PLAN.encode())
 
@@ -113,7 +124,8 @@ def read_from(stream: BinaryIO, subject: str) -> Bundle:
     if found := files.stand_in(start):
         raise EngineError(f"{subject} is {found}.")
     if not _starts_an_engine(start):
-        hint = "It may be an ONNX model: build an engine from it" if start[0] == 8 else "Build one from an ONNX model"
+        is_model = start.startswith(_ONNX_TAG)
+        hint = "It may be an ONNX model: build an engine from it" if is_model else "Build one from an ONNX model"
         raise EngineError(f"{subject} is not a tensorkiln engine. {hint} with `tensorkiln build`.")
     try:
         members = dict(_members(stream))

@@ -35,6 +35,7 @@ def describe(bundle: Bundle) -> dict[str, Any]:
         "device": plan.device,
         "targets": [_target(bundle, target) for target in plan.targets],
         "precision": plan.precision,
+        "metadata": {entry.key: entry.value for entry in plan.metadata},
         "notes": _notes(bundle),
         "independent_rows": all(each.independent_rows for each in plan.programs),
         "checks_data": any(each.errors for each in plan.programs),

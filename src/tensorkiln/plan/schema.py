@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, TypeAlias
 
@@ -281,6 +281,12 @@ class Program:
 
 
 @dataclass(frozen=True)
+class MetadataEntry:
+    key: str
+    value: str
+
+
+@dataclass(frozen=True)
 class Plan:
     format_version: int
     producer: str
@@ -290,6 +296,8 @@ class Plan:
     """The command line flags that build this engine again, apart from the device and the output."""
     programs: tuple[Program, ...]
     """One for each target and profile. They are grouped by target, and the preferred target comes first."""
+    metadata: tuple[MetadataEntry, ...] = ()
+    """The model's own, such as the names of its classes."""
 
     @property
     def targets(self) -> tuple[Target, ...]:
@@ -305,16 +313,20 @@ class Plan:
         return tuple(program for program in self.programs if program.target == target)
 
     def dimensions(self, place: int) -> tuple[int | str, ...]:
-        """The shape of a port, numbered inputs first, with labels for the dynamic dimensions."""
-        options: list[list[int | str]] = []
-        for program in self.programs:
-            port = (program.inputs + program.outputs)[place]
-            pairs = zip((program.sizes[size] for size in port.shape), port.labels, strict=True)
-            options.append([node.a if node.op == "const" else label for node, label in pairs])
-        return tuple(
-            column[0] if len(set(column)) == 1 else next((item for item in column if isinstance(item, str)), "?")
-            for column in zip(*options, strict=True)
-        )
+        return dimensions(self.programs, place)
+
+
+def dimensions(programs: Sequence[Program], place: int) -> tuple[int | str, ...]:
+    """The shape of a port, numbered inputs first, with labels for the dynamic dimensions."""
+    options: list[list[int | str]] = []
+    for program in programs:
+        port = (program.inputs + program.outputs)[place]
+        pairs = zip((program.sizes[size] for size in port.shape), port.labels, strict=True)
+        options.append([node.a if node.op == "const" else label for node, label in pairs])
+    return tuple(
+        column[0] if len(set(column)) == 1 else next((item for item in column if isinstance(item, str)), "?")
+        for column in zip(*options, strict=True)
+    )
 
 
 @dataclass(frozen=True)

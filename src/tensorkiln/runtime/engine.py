@@ -68,6 +68,11 @@ class Engine:
     def outputs(self) -> tuple[TensorInfo, ...]:
         return self._tensors()[len(self._program.inputs) :]
 
+    @property
+    def metadata(self) -> dict[str, str]:
+        """The model's `metadata_props`, such as the names of its classes."""
+        return {entry.key: entry.value for entry in self._bundle.plan.metadata}
+
     def run(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         """The outputs by name, for NumPy arrays or DLPack tensors by name. Any number of threads may call it.
 

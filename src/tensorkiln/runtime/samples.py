@@ -6,31 +6,33 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from tensorkiln import shape_names
 from tensorkiln.dtypes import Array
-from tensorkiln.plan.schema import Program
+from tensorkiln.errors import InputError
+from tensorkiln.plan.schema import Program, dimensions
 from tensorkiln.runtime import shapes
 
 
 def random_inputs(programs: Sequence[Program], given: Mapping[str, tuple[int, ...]]) -> dict[str, Array]:
-    """Of the shapes that are given, or else tuned for.
+    """Of the shapes that are given, as `--shape` names them, or else tuned for.
 
     Floats are normal. Integers and bools are 0 or 1, which are valid as indices and as masks, unless they hold sizes.
     """
-    shapes.check_names(given, programs[0].inputs, "input", all_needed=False)
+    declared = {port.name: dimensions(programs, place) for place, port in enumerate(programs[0].inputs)}
+    named = shape_names.resolve(given, declared, InputError)
+    by_label: dict[object, int] = {label: typical for label, (_, typical, _) in named.by_dimension.items()}
 
-    def takes_given(program: Program) -> bool:
-        pairs = zip(program.inputs, program.profile, strict=True)
-        chosen = [(given[port.name], bounds) for port, bounds in pairs if port.name in given]
-        return all(
-            low <= size <= high
-            for shape, own in chosen
-            for low, size, high in zip(own.min, shape, own.max, strict=False)
+    def shapes_in(program: Program) -> shapes.Shapes:
+        return tuple(
+            named.by_input.get(name, tuple(map(by_label.get, labels, bounds.opt)))
+            for (name, labels), bounds in zip(declared.items(), program.profile, strict=True)
         )
 
+    def takes_given(program: Program) -> bool:
+        return not any(map(shapes.objection, program.inputs, program.profile, shapes_in(program)))
+
     program = next(filter(takes_given, programs), programs[0])
-    chosen = tuple(
-        given.get(port.name, bounds.opt) for port, bounds in zip(program.inputs, program.profile, strict=True)
-    )
+    chosen = shapes_in(program)
     shapes.best_program(programs, chosen)
     generator = np.random.default_rng(0)
     inputs: dict[str, Array] = {}

@@ -39,7 +39,16 @@ def import_model(model: onnx.ModelProto, path: Path | None, weights: Mapping[str
             "Export it without them, cut the model before them (onnx.utils.extract_model), or register your own "
             "operator (tensorkiln.register_op)."
         )
+    network.metadata = metadata_of(model)
     return network
+
+
+def metadata_of(model: onnx.ModelProto) -> dict[str, str]:
+    def text(item: str | bytes) -> str:
+        """Protobuf gives bytes for a string that is not UTF-8."""
+        return item if isinstance(item, str) else item.decode(errors="replace")
+
+    return {text(entry.key): text(entry.value) for entry in model.metadata_props}
 
 
 def objections(node: onnx.NodeProto, opsets: Mapping[str, int], functions: Iterable[onnx.FunctionProto]) -> list[str]:

@@ -48,15 +48,19 @@ def trace(
     # A tensor that is given twice would be traced as one input.
     copies = tuple(tensor.detach().clone() for tensor in examples)
     shapes = (tuple(dict.fromkeys(axes, Dim.AUTO) for axes in dynamic_axes),) if any(dynamic_axes) else None
-    with _in_torch("torch.export can't trace it"):
+    with in_torch("torch.export can't trace it"):
         return torch.export.export(_Flat(module, function), copies, dynamic_shapes=shapes, strict=False)
 
 
 def traced_shapes(program: ExportedProgram) -> list[tuple[Any, ...]]:
-    """Each input's shape, in whole numbers and SymPy expressions."""
+    """Each input tensor's shape, in whole numbers and SymPy expressions."""
     names = program.graph_signature.user_inputs
     nodes = [node for node in program.graph.find_nodes(op="placeholder") if node.name in names]
-    return [tuple(map(expression, node.meta["val"].shape)) for node in nodes]
+    return [
+        tuple(map(expression, node.meta["val"].shape))
+        for node in nodes
+        if isinstance(node.meta.get("val"), torch.Tensor)
+    ]
 
 
 def expression(size: Any) -> Any:
@@ -160,13 +164,13 @@ def onnx_file(
     _check_deterministic(program)
     check_strides(operator_nodes(program))
     _check_dynamic(program, inputs)
-    with _in_torch("torch.export can't trace it"):
+    with in_torch("torch.export can't trace it"):
         program = converting.decompose(program)
     _check_effects(program, list(inputs))
     check_strides(operator_nodes(program))
     with tempfile.TemporaryDirectory(prefix="tensorkiln-") as folder:
         path = Path(folder, "model.onnx")
-        with _in_torch("torch.onnx can't convert it"):
+        with in_torch("torch.onnx can't convert it"):
             exported = converting.translate(program)
             _name_ports(exported.model.graph, list(inputs), outputs)
             exported.save(path, external_data=True)
@@ -192,7 +196,7 @@ def _name_ports(graph: Any, inputs: Sequence[str], outputs: Sequence[str]) -> No
 
 
 @contextlib.contextmanager
-def _in_torch(failure: str) -> Iterator[None]:
+def in_torch(failure: str, way_out: str = "Rewrite or leave out that part.") -> Iterator[None]:
     """Without the exporters' chatter, and with the root of their errors in place of pages of advice."""
     levels = {logger: logger.level for logger in map(logging.getLogger, _NOISY_LOGGERS)}
     try:
@@ -213,7 +217,7 @@ def _in_torch(failure: str) -> Iterator[None]:
         while root.__cause__ is not None:
             root = root.__cause__
         summary = _TERMINAL_COLOURS.sub("", str(root)).strip().partition("\n")[0].rstrip(".")
-        advice = next((text for word, text in _ADVICE.items() if word in summary), "Rewrite or leave out that part.")
+        advice = next((text for word, text in _ADVICE.items() if word in summary), way_out)
         raise ModelError(f"{failure}: {type(root).__name__}: {summary}. {advice}") from error
     finally:
         for logger, level in levels.items():

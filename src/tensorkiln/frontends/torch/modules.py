@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch.utils import _pytree as pytree
 
+from tensorkiln import shape_names
 from tensorkiln.config import Profile
 from tensorkiln.dtypes import DType
 from tensorkiln.errors import BuildError, ModelError
@@ -22,19 +23,10 @@ from tensorkiln.network.network import Network, NetworkInput, Tensor
 from tensorkiln.network.profile import input_shapes
 
 
-class _Call:
+class Call:
     """The module as a function from tensors to tensors. Its other arguments keep the examples' values."""
 
-    def __init__(self, module: torch.nn.Module, example_inputs: Any) -> None:
-        if isinstance(example_inputs, Mapping):
-            args, kwargs = (), dict(example_inputs)
-        elif isinstance(example_inputs, tuple | list | torch.Tensor):
-            args, kwargs = (example_inputs,) if isinstance(example_inputs, torch.Tensor) else tuple(example_inputs), {}
-        else:
-            raise BuildError(
-                "A PyTorch module needs example_inputs: a tensor, a tuple of arguments or a dict of keyword "
-                f"arguments, not {type(example_inputs).__name__}."
-            )
+    def __init__(self, module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         signature = inspect.signature(module.forward)
         try:
             given = signature.bind(*args, **kwargs).arguments
@@ -43,7 +35,7 @@ class _Call:
             raise BuildError(f"example_inputs don't fit forward({names}): {error}.") from None
         positional = [leaf for name in given if name not in kwargs for leaf in _leaves(given[name], name)]
         named = positional[: len(pytree.tree_leaves(args))] + _leaves(kwargs, "")
-        self._module = module
+        self.module = module
         self._leaves, self._structure = pytree.tree_flatten((args, kwargs))
         self.examples = _tensors(named, taken=())
         self.output_names: list[str] = []
@@ -52,7 +44,7 @@ class _Call:
         given = iter(tensors)
         leaves = [next(given) if isinstance(leaf, torch.Tensor) else leaf for leaf in self._leaves]
         args, kwargs = pytree.tree_unflatten(leaves, self._structure)
-        result = self._module(*args, **kwargs)
+        result = self.module(*args, **kwargs)
         named = _leaves(result, "" if isinstance(result, Mapping) or hasattr(result, "_fields") else "output")
         for name, leaf in named:
             if not isinstance(leaf, torch.Tensor | None):
@@ -60,6 +52,17 @@ class _Call:
         outputs = _tensors(named, taken=self.examples)
         self.output_names = list(outputs)
         return list(outputs.values())
+
+
+def _arguments(example_inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    if isinstance(example_inputs, Mapping):
+        return (), dict(example_inputs)
+    if isinstance(example_inputs, tuple | list | torch.Tensor):
+        return (example_inputs,) if isinstance(example_inputs, torch.Tensor) else tuple(example_inputs), {}
+    raise BuildError(
+        "A PyTorch module needs example_inputs: a tensor, a tuple of arguments or a dict of keyword "
+        f"arguments, not {type(example_inputs).__name__}."
+    )
 
 
 def _leaves(tree: Any, root: str) -> list[tuple[str, Any]]:
@@ -82,12 +85,23 @@ def _tensors(named: Iterable[tuple[str, Any]], taken: Iterable[str]) -> dict[str
     return tensors
 
 
-def import_module(module: torch.nn.Module, example_inputs: Any, profiles: Sequence[Profile]) -> Network:
+def import_module(
+    module: torch.nn.Module, example_inputs: Any, profiles: Sequence[Profile]
+) -> tuple[Network, list[Profile]]:
+    """With the profiles by input name, as a glob may match an input that the trace then finds fixed."""
     if isinstance(module, torch.jit.ScriptModule):
         raise ModelError("A TorchScript module can't be traced. Give the Python module, or export it to ONNX.")
     if isinstance(module, torch._dynamo.OptimizedModule):
         module = module._orig_mod
-    call = _Call(module, example_inputs)
+    call = Call(module, *_arguments(example_inputs))
+    named: list[Profile] = [
+        shape_names.resolve(own, dict.fromkeys(call.examples), BuildError).by_input for own in profiles
+    ]
+    return import_call(call, named), named
+
+
+def import_call(call: Call, profiles: Sequence[Profile]) -> Network:
+    """The profiles are by input name."""
     names = list(call.examples)
     ranges = [_extents(call.examples, profile) for profile in profiles]
     varying = [
@@ -95,7 +109,7 @@ def import_module(module: torch.nn.Module, example_inputs: Any, profiles: Sequen
         for extents in zip(*ranges, strict=True)
     ]
     examples = _fitted(list(call.examples.values()), ranges[0], varying)
-    program = exporting.trace(module, call, examples, varying)
+    program = exporting.trace(call.module, call, examples, varying)
     with exporting.onnx_file(program, dict(zip(names, varying, strict=True)), call.output_names) as (path, converted):
         conditions: dict[Any, str] = {}
         for extents in ranges:
