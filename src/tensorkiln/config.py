@@ -18,6 +18,7 @@ from typing import Any, TypeAlias
 from tensorkiln import files
 from tensorkiln.dtypes import Array, DType
 from tensorkiln.errors import BuildError
+from tensorkiln.interfaces import option
 from tensorkiln.selector import Selector
 from tensorkiln.shape_names import EVERY_INPUT
 
@@ -79,11 +80,6 @@ class BuildConfig:
     """Dynamic ranges that count as a calibration cache's entries would, and so may be for any tensors."""
     constrains_gemms_only: bool = False
     """Whether the layers without a GEMM are exempt from obeying."""
-    calibration_advice: str = (
-        "Give sample inputs with --calibration (from Python, calibration=), an earlier build's --calibration-cache, "
-        "or each --range."
-    )
-    """For when there are no ranges."""
 
     def __post_init__(self) -> None:
         for name in ("cache_dir", "save_tactics", "load_tactics", "calibration_cache"):
@@ -109,12 +105,16 @@ class BuildConfig:
         if self.precision_constraints not in PRECISION_CONSTRAINTS:
             raise BuildError(f"precision_constraints must be 'prefer' or 'obey', not {self.precision_constraints!r}.")
         if self.preprocess is not None and self.calibration is None:
-            raise BuildError("preprocess is for photos to calibrate with. Name their folder with --calibration.")
+            raise BuildError(
+                f"preprocess is for photos to calibrate with. Name their folder with {option('calibration')}."
+            )
         _ = self.dynamic_ranges
         if self.max_error is not None and not (_is_number(self.max_error) and self.max_error >= 0):
             raise BuildError(f"max_error must be a number that is not negative, such as 0.02, not {self.max_error!r}.")
         if self.has_own_budget and self.calibration is None:
-            raise BuildError("--max-error is measured over data, so give some with --calibration, even with a cache.")
+            raise BuildError(
+                f"{option('max_error')} needs data. Give some with {option('calibration')}, even with a cache."
+            )
         if self.error_metric is not None and (not callable(self.error_metric) or not self.has_own_budget):
             raise BuildError("error_metric must be a function of (outputs, reference), and needs a max_error.")
 

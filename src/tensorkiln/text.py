@@ -1,6 +1,10 @@
-"""Escaping the control characters in models' names, so that they are safe to print."""
+"""Models' names in messages: safe to print, and not too many."""
 
 from __future__ import annotations
+
+from collections.abc import Sequence
+
+_MOST_LISTED = 3
 
 
 def printable(text: str) -> str:
@@ -9,3 +13,7 @@ def printable(text: str) -> str:
 
 def printable_lines(text: str) -> str:
     return "\n".join(map(printable, text.split("\n")))
+
+
+def first_few(names: Sequence[str]) -> str:
+    return ", ".join([*map(repr, names[:_MOST_LISTED]), *["..."] * (len(names) > _MOST_LISTED)])

@@ -62,11 +62,11 @@ def test_unsupported_nodes_are_all_listed_by_name():
     x = net.Cast(net.Relu(net.Relu(x, name="odd", colour=1), name="custom", domain="my.ops"), to=1.5, name="typed")
     message = refusal(tk.ModelError, net.model(net.Conv(x, name="short")))
     assert message.splitlines()[1:-1] == [
-        "  Frobnicate: the operator is not supported ('first', 'second')",
-        "  Relu: attribute 'colour' is not supported ('odd')",
-        "  my.ops::Relu: the operator is not supported ('custom')",
-        "  Cast: attribute 'to' must be of type INT ('typed')",
-        "  Conv: input 1 is missing ('short')",
+        "  2 x Frobnicate: the operator is not supported ('first', 'second')",
+        "  1 x Relu: attribute 'colour' is not supported ('odd')",
+        "  1 x my.ops::Relu: the operator is not supported ('custom')",
+        "  1 x Cast: attribute 'to' must be of type INT ('typed')",
+        "  1 x Conv: input 1 is missing ('short')",
     ]
 
 

@@ -258,7 +258,7 @@ def failing():
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        ({}, "INT8 needs the range of each tensor.*--calibration"),
+        ({}, "INT8 needs the range of each tensor.*`calibration`"),
         ({"calibration_cache": "absent.cache"}, "There is no cache at 'absent.cache'"),
         ({"calibration": []}, "no calibration batches"),
         ({"calibration": [DATA[0], {"image": DATA[0]["image"] * np.nan}]}, "batch 2.*NaN"),

@@ -88,7 +88,7 @@ def test_other_data_or_another_method_replace_it(given, data, method, cause, cal
 
 def test_without_data_another_method_is_refused(calibrated, tmp_path):
     from_cache(calibrated[0].encode(), tmp_path, calibration_method="Min-Max")
-    with pytest.raises(tk.BuildError, match=r"made by minmax, not by entropy.*--calibration"):
+    with pytest.raises(tk.BuildError, match=r"made by minmax, not by entropy.*`calibration`"):
         from_cache(calibrated[0].encode(), tmp_path, calibration_method="entropy")
 
 

@@ -231,7 +231,7 @@ PHOTO = ranged((1, 3, 4, 4))
         (["a.npy", "b.png"], None, {"x": X}, r"mixes photos.*b.png.*a.npy"),
         (["a.npy"], None, {"x": X, "y": X}, "holds one array"),
         (["a.npy"], "rgb", {"x": PHOTO}, "only for photos"),
-        (["a.png"], None, {"x": PHOTO}, f"--preprocess {IMAGENET}"),
+        (["a.png"], None, {"x": PHOTO}, f"preprocess={IMAGENET!r}"),
         (["a.png"], "rgb", {"x": PHOTO, "y": X}, "fill one input"),
         (["a.png"], "rgb", {"x": X}, "NCHW or NHWC"),
         (["a.png"], "rgb", {"x": ranged((1, 4, 4, 4))}, "1 or 3 channels"),

@@ -105,14 +105,14 @@ def test_a_metric_takes_the_place_of_the_relative_error():
     ("options", "cause"),
     [
         ({"max_error": -1}, "not negative"),
-        ({"max_error": 0.1, "calibration": None}, "measured over data"),
+        ({"max_error": 0.1, "calibration": None}, "needs data"),
         ({"error_metric": max}, "needs a max_error"),
         ({"max_error": 0.1, "error_metric": lambda *_: 1 / 0}, "ZeroDivisionError"),
         ({"max_error": 0.1, "error_metric": lambda *_: None}, "must return a number"),
         ({"max_error": 0.1, "error_metric": lambda *_: 1}, "The error is 1 with every layer promoted"),
         (
             {"max_error": 0.04, "layer_precisions": {"fragile": "int8"}, "precision_constraints": "obey"},
-            "over the budget of 0.04.*--precision-constraints prefer",
+            "over the budget of 0.04.*precision_constraints='prefer'",
         ),
     ],
 )

@@ -211,7 +211,7 @@ def test_a_card_with_no_memory_to_try_tactics_fails_the_build_with_advice(monkey
             return super()._answer(job) if job.function.__name__ == "compile" else Failure("no room", lasting=False)
 
     monkeypatch.setattr(tuner, "Pool", FullCard)
-    with pytest.raises(tk.BuildError, match=r"No tactic ran right for reduce 'layer0'.* --optimization-level 0"):
+    with pytest.raises(tk.BuildError, match=r"No tactic ran right for reduce 'layer0'.* optimization_level=0"):
         tk.build(softmaxes(), device="cuda", cache_dir=tmp_path)
     assert not list(tmp_path.glob("timings*/*"))
 

@@ -174,7 +174,7 @@ def test_a_wrong_edit_is_explained(change, cause, tmp_path):
 @pytest.mark.parametrize("damage", [lambda data: b"", lambda data: data[:-30], lambda data: b"\x80" + data])
 def test_a_damaged_file_is_refused(damage, tmp_path):
     (tmp_path / "damaged.json").write_bytes(damage(SAMPLE.read_bytes()))
-    with pytest.raises(tk.BuildError, match=r"is damaged: .* Write a new one with --save-tactics"):
+    with pytest.raises(tk.BuildError, match=r"is damaged: .* Write a new one with `save_tactics`"):
         load(tmp_path / "damaged.json")
 
 
@@ -186,8 +186,8 @@ def another_model():
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
-        ({"device": "cpu:avx512"}, "for the device cpu:avx2, but this build is for cpu:avx512. Build with --device"),
-        ({"precision": "fp16"}, "for the precision fp32, but this build is for fp16. Build with --precision fp32"),
+        ({"device": "cpu:avx512"}, "for the device cpu:avx2, but this build is for cpu:avx512. Build with device="),
+        ({"precision": "fp16"}, "for the precision fp32, but this build is for fp16. Build with precision='fp32'"),
         ({"model": another_model()}, r"another model.* it has no fp32 map of \['other'\]"),
         (
             {"shapes": {"image": (2, 3, 12, 12)}},

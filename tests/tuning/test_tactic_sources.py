@@ -85,7 +85,7 @@ def test_a_source_whose_tactics_all_fail_gets_one_warning(fault, level, monkeypa
     assert [line.split("'")[1] for line in kernels if "uses the reference tactic" in line] == ["MatMul0", "MatMul1"]
     assert len(kernels) == 2
     assert "from the source 'faulty' failed" in warning
-    assert "--tactic-sources=-faulty" in warning
+    assert "tactic_sources='-faulty'" in warning
     (inputs,) = net.feeds()
     assert_matches(engine.run(inputs), reference(model)(inputs), 1e-5)
 

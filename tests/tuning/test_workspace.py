@@ -78,5 +78,5 @@ def test_a_reference_tactic_does_not_break_the_limit():
     net = Net()
     x = net.Relu(net.input(4096, 64))
     model = net.model(net.MatMul(net.Relu(net.MatMul(x, net.weights(64, 128))), net.weights(128, 64)))
-    with pytest.raises(tk.BuildError, match=r"1,048,576 bytes of workspace, over the limit of 0\. Raise --workspace"):
+    with pytest.raises(tk.BuildError, match=r"1,048,576 bytes of workspace, over the limit of 0\. Raise `workspace`"):
         tk.build(model, device="sm_90", precision="fp16", workspace=0, selector=Plain())

@@ -49,7 +49,7 @@ def test_an_overflow_is_named_with_the_flags_that_cure_it(target):
     model = layers(scale=5e4)
     result = tk.verify(model, targets.build_on(target, model, precision="fp16"))
     assert (result.passed, result.finding.cause, result.finding.layers[0]) == (False, "overflow", "second")
-    assert "overflows FP16.\nTo keep it in FP32, build with:\n  --layer-precision second=fp32" in str(result)
+    assert "overflows FP16.\nTo keep it in FP32, build with:\n  layer_precisions={'second': 'fp32'," in str(result)
     cured = targets.build_on(target, model, precision="fp16", layer_precisions=result.finding.layer_precisions)
     gemms = [kernel["precision"] for kernel in cured.inspect()["kernels"] if kernel["kind"] == "matmul"]
     assert gemms == ["fp16", "fp32", "fp32", "fp16"]
@@ -171,4 +171,4 @@ def test_int8_has_its_own_tolerance_and_advice():
     net, model = mobile_network()
     engine = build_int8(net, model, calibration=batches(net))
     assert tk.verify(model, engine).passed
-    assert "--max-error" in str(tk.verify(model, engine, tolerance=1e-4).finding)
+    assert "`max_error`" in str(tk.verify(model, engine, tolerance=1e-4).finding)

@@ -21,6 +21,7 @@ from tensorkiln.cli.shim import shim, shimmed_arguments
 from tensorkiln.cli.trtexec import trtexec
 from tensorkiln.cli.verify import verify
 from tensorkiln.errors import Error
+from tensorkiln.interfaces import Interface, using
 from tensorkiln.text import printable
 
 
@@ -34,6 +35,7 @@ class _Log(logging.Handler):
 @click.version_option(__version__, prog_name="tensorkiln")
 def command() -> None:
     """Compile ONNX models into fast engines for NVIDIA GPUs and CPUs, and run them."""
+    click.get_current_context().with_resource(using(Interface.COMMAND_LINE))
 
 
 for _subcommand in (build, run, bench, batch, serve, inspect, verify, doctor, shim, trtexec, bridge):

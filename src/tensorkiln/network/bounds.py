@@ -39,20 +39,25 @@ class Bound:
         ]
 
 
-def parse_bounds(network: Network, given: Mapping[str, BoundOrRange]) -> dict[str, Bound]:
+def boundable_names(network: Network) -> list[str]:
     names = [entry.tensor.name for entry in network.inputs]
-    for layer in network.all_layers() if given else ():
+    for layer in network.all_layers():
         names += [tensor.name for tensor in layer.outputs if tensor] + [layer.name]
+    return names
+
+
+def parse_bounds(network: Network, given: Mapping[str, BoundOrRange]) -> dict[str, Bound]:
+    names = boundable_names(network) if given else []
     for name in given:
         if name not in names:
             close = "".join(f" Did you mean {other!r}?" for other in difflib.get_close_matches(str(name), names, 1))
             raise BuildError(
                 f"A bound is given for {name!r}, which is neither a tensor nor a layer of the model.{close}"
             )
-    return {name: _parse(name, bound) for name, bound in given.items()}
+    return {name: parse_bound(name, bound) for name, bound in given.items()}
 
 
-def _parse(name: str, given: Any) -> Bound:
+def parse_bound(name: str, given: Any) -> Bound:
     try:
         rows = given if hasattr(given, "__len__") else [given]
         if not hasattr(rows[0], "__len__"):

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from tensorkiln.config import BuildConfig
 from tensorkiln.dtypes import DType
 from tensorkiln.errors import BuildError
+from tensorkiln.interfaces import option
 from tensorkiln.ir.kernels import LoopKernel
 from tensorkiln.ir.primitives import Arithmetic
 from tensorkiln.ir.steps import Call
@@ -48,5 +49,6 @@ def check_constraints(
     others = f", and {len(unmet) - 1} more layers can't have theirs" * (len(unmet) > 1)
     complaint = f"Layer {first!r} can't run in {label(asked[first])}{others}. {why}"
     if config.obeys:
-        raise BuildError(f"{complaint} Give it another precision, or build with --precision-constraints prefer.")
+        prefer = option("precision_constraints", "prefer")
+        raise BuildError(f"{complaint} Give it another precision, or build with {prefer}.")
     log.warning("%s", complaint)

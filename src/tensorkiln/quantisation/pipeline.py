@@ -11,9 +11,11 @@ import os
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
+from tensorkiln import interfaces
 from tensorkiln.config import PRECISIONS, BuildConfig
 from tensorkiln.dtypes import DType
 from tensorkiln.errors import BuildError
+from tensorkiln.interfaces import Interface, option
 from tensorkiln.ir.graph import ModelGraph, Value
 from tensorkiln.linker.descriptions import precision_of
 from tensorkiln.network.network import Network
@@ -79,7 +81,10 @@ class PrecisionResolver(contextlib.ExitStack):
         self._samples: Samples | None = None
         has_ranges = store is not None or config.ranges
         if not self._quantised_types and (has_ranges or (config.calibration is not None and not config.has_own_budget)):
-            log.warning("Calibration has no effect, as nothing is to be quantised. Did you mean --precision int8?")
+            log.warning(
+                "Calibration has no effect, as nothing is to be quantised. Did you mean %s?",
+                option("precision", "int8"),
+            )
 
     def resolve(self, target_info: TargetInfo, runner: ProbeRunner) -> ResolvedPrecisions:
         """The graphs with their quantising in, and the target with what is promoted. Trials run in `runner`."""
@@ -208,14 +213,14 @@ class _TargetResolver:
         """By profile, the graph that was quantised last, and how. The last trial is usually the engine."""
 
     def calibrate(self, dtype: DType, *, is_default: bool) -> None:
-        profiles, ranges, config = self._shared.routes, self._shared.ranges, self._config
+        profiles, ranges = self._shared.routes, self._shared.ranges
         if not ranges and profiles[0].is_prequantised:
             return
         if not ranges and self._shared.has_work:
             absent = f" There is no cache at {store.name} yet." if (store := self._shared.store) else ""
             raise BuildError(
                 f"{label(dtype)} needs the range of each tensor, and no Q/DQ nodes give those of the GEMMs' data."
-                f"{absent} {config.calibration_advice}"
+                f"{absent} {_calibration_advice()}"
             )
         self._quantised_type = dtype
         self._quantisers = [Quantiser(own, ranges, self._target_info, dtype, is_default=is_default) for own in profiles]
@@ -299,7 +304,8 @@ class _TargetResolver:
         if error > most and config.has_own_budget:
             raise BuildError(
                 f"The error is {error:.3g} with every layer promoted that may be, over the budget of {most:g}. "
-                "Raise --max-error" + (", or build with --precision-constraints prefer." if config.obeys else ".")
+                f"Raise {option('max_error')}"
+                + (f", or build with {option('precision_constraints', 'prefer')}." if config.obeys else ".")
             )
         return check(error, widened, promoted)
 
@@ -382,4 +388,15 @@ class _TargetResolver:
 def _in_float32(target_info: TargetInfo, layers: Iterable[str]) -> TargetInfo:
     return dataclasses.replace(
         target_info, layer_types={**target_info.layer_types, **dict.fromkeys(layers, DType.FLOAT32)}
+    )
+
+
+def _calibration_advice() -> str:
+    if interfaces.current() is Interface.TENSORRT:
+        return f"Set {option('calibration')}, or each tensor's dynamic_range."
+    if interfaces.current() is Interface.TRTEXEC:
+        return f"Give {option('calibration')} a cache that was made for this model."
+    return (
+        f"Give sample inputs with {option('calibration')}, an earlier build's {option('calibration_cache')}, "
+        f"or each tensor's range with {option('ranges')}."
     )

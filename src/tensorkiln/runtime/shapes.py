@@ -6,6 +6,7 @@ import math
 from collections.abc import Mapping, Sequence
 
 from tensorkiln.errors import InputError, ShapeError
+from tensorkiln.interfaces import option
 from tensorkiln.plan.schema import Check, Port, Program, Read, ShapeRange
 from tensorkiln.runtime.tensors import TensorView
 
@@ -45,10 +46,13 @@ def best_program(programs: Sequence[Program], shapes: Shapes) -> int:
     if all(objections):
         if len(programs) == 1:
             raise ShapeError(
-                f"{objections[0]}. Resize the input or, if the model allows, rebuild with a wider --shape."
+                f"{objections[0]}. Resize the input or, if the model allows, "
+                f"rebuild with a wider range in {option('shapes')}."
             )
         listed = "".join(f"\n  Profile {number}: {text}." for number, text in enumerate(objections))
-        raise ShapeError(f"No profile takes these inputs. Resize them, or rebuild with a wider --shape.{listed}")
+        raise ShapeError(
+            f"No profile takes these inputs. Resize them, or rebuild with a wider range in {option('shapes')}.{listed}"
+        )
 
     def distance(number: int) -> float:
         pairs = zip(programs[number].profile, shapes, strict=True)
@@ -90,7 +94,7 @@ def check_contents(program: Program, contents: Shapes) -> None:
             if not least <= number <= most:
                 raise ShapeError(
                     f"Input {port.name!r} holds {number}, but this engine accepts {_range_text(least, most)} there. "
-                    "Change it, or rebuild with a wider --bound."
+                    f"Change it, or rebuild with a wider range in {option('bounds')}."
                 )
 
 

@@ -12,6 +12,7 @@ import traceback
 from collections.abc import Iterator
 from typing import Self
 
+from tensorkiln.interfaces import Interface, using
 from tensorkiln.text import printable_lines
 from tensorkiln.trt.enums import Severity as _Severity
 
@@ -102,10 +103,10 @@ _forwarder = _Forwarder()
 
 @contextlib.contextmanager
 def listening(logger: ILogger) -> Iterator[None]:
-    """Inside, what this thread logs goes to `logger`."""
+    """Inside, what this thread logs goes to `logger`, and advice is for TensorRT's API."""
     token = _listener.set(logger)
     try:
-        with _forwarder:
+        with _forwarder, using(Interface.TENSORRT):
             yield
     finally:
         _listener.reset(token)

@@ -23,6 +23,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from tensorkiln.backends.base import Backend
 from tensorkiln.backends.code import digest
 from tensorkiln.errors import BuildError, ShapeError
+from tensorkiln.interfaces import option
 from tensorkiln.linker.descriptions import title
 from tensorkiln.linker.link_program import LinkedPrograms
 from tensorkiln.plan.schema import ERROR_WORD_BYTES, Entry, Launch, Plugin, Program, Read
@@ -88,7 +89,7 @@ def _require_sound(program: Program, linked: LinkedPrograms, backend: Backend, t
         raise BuildError(
             f"The engine failed when it was run whole, in {title(kernel.kind, kernel.layers)} with the tactic "
             f"{kernel.tactic}: {failure_up_to(first)}. Please report this fault, with the model. To go on without "
-            f"that tactic, build with --tactic-sources=-{kernel.tactic.partition('/')[0]}."
+            f"that tactic, build with {option('tactic_sources', '-' + kernel.tactic.partition('/')[0])}."
         )
 
 

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 
 from tensorkiln.backends.base import FAMILIES
 from tensorkiln.errors import BuildError
+from tensorkiln.interfaces import option
 from tensorkiln.tuning.candidates import Candidate
 
 log = logging.getLogger(__name__)
@@ -34,9 +35,9 @@ class TacticSources:
                 self._warned.add(name)
                 log.warning(
                     "Every tactic that was tried from the source %r failed, so the engine may be slower. "
-                    "--tactic-sources=-%s leaves them out. For the first, %s",
+                    "%s leaves them out. For the first, %s",
                     name,
-                    name,
+                    option("tactic_sources", f"-{name}"),
                     candidates[0].failure,
                 )
 

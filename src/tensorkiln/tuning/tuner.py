@@ -25,6 +25,7 @@ from typing import Any
 from tensorkiln.backends.base import Backend, generator_id
 from tensorkiln.backends.code import Binary, digest
 from tensorkiln.errors import BuildError
+from tensorkiln.interfaces import option
 from tensorkiln.ir.kernels import Kernel
 from tensorkiln.ir.steps import Call, Routine
 from tensorkiln.linker.choices import Choice, Runnable, Tuned
@@ -231,7 +232,8 @@ class Tuner:
         if not self.fits(search.reference):
             raise BuildError(
                 f"No tactic that was tried for {search.name} can be used. Its reference tactic can't either, as "
-                f"{self._excess(search.reference)}. Raise --workspace, or build with --tactic-sources=-chains."
+                f"{self._excess(search.reference)}. Raise {option('workspace')}, "
+                f"or build with {option('tactic_sources', '-chains')}."
             )
         if search.picks is not None:
             self._give_up_picks(search, search.picks)
@@ -408,7 +410,8 @@ class Tuner:
         advice = (
             "Please report this fault, with the model"
             if reference.failure_is_lasting
-            else "Free the device's memory, give smaller opt shapes, or time nothing with --optimization-level 0"
+            else "Free the device's memory, give smaller opt shapes, or time nothing with "
+            + option("optimization_level", 0)
         )
         return BuildError(f"No tactic ran right for {name}. For the reference tactic, {reference.failure}. {advice}.")
 

@@ -9,8 +9,9 @@ from typing import Literal
 
 import numpy as np
 
-from tensorkiln import shell
+from tensorkiln import interfaces, shell
 from tensorkiln.dtypes import Array, DType
+from tensorkiln.interfaces import Interface, option
 from tensorkiln.network.network import Network
 from tensorkiln.plan.schema import KernelNote, MemberNote
 from tensorkiln.runtime.loaded import LoadedEngine
@@ -38,7 +39,10 @@ class Finding:
         fused = f" (fused with {', '.join(map(repr, others))})" if others else ""
         text = f"The first layer that goes wrong is {first!r}{fused}: tensor {self.tensor!r} {self.detail}."
         flags = " ".join(f"--layer-precision {shell.quote(f'{name}=fp32')}" for name in self.layer_precisions)
-        return f"{text}\nTo keep it in FP32, build with:\n  {flags}" if flags else text
+        spelled = (
+            f"layer_precisions={dict(self.layer_precisions)}" if interfaces.current() is Interface.PYTHON else flags
+        )
+        return f"{text}\nTo keep it in FP32, build with:\n  {spelled}" if flags else text
 
 
 def relative_error(got: Array, wanted: Array) -> float:
@@ -88,7 +92,9 @@ def diagnose(
             if any(region.space == "state" for region in program.regions):
                 detail += "; the model draws random numbers, which differ from the reference's"
             if any(item.precision in _QUANTISED for item in suspects[:-1]):
-                detail += "; 8-bit tensors on the way are not compared, but --max-error finds the harmful layers"
+                detail += (
+                    f"; 8-bit tensors on the way are not compared, but {option('max_error')} finds the harmful layers"
+                )
             return Finding(
                 "nan" if has_nan else "mismatch",
                 _in_order(network, suspects),

@@ -12,6 +12,7 @@ from tensorkiln.cli.trtexec.console import Console, required
 from tensorkiln.cli.trtexec.flags import BUILDER_FLAGS, Building, Profile, Settings
 from tensorkiln.cli.trtexec.grammar import TYPE_NAMES, Shape, for_inputs, look_up, matches, shape_text
 from tensorkiln.errors import BuildError
+from tensorkiln.network.bounds import parse_bound
 from tensorkiln.trt.building.builder import Builder
 from tensorkiln.trt.building.calibrators import IInt8EntropyCalibrator2
 from tensorkiln.trt.building.config import IBuilderConfig
@@ -48,6 +49,9 @@ def build(trt: Any, model: str, settings: Settings, console: Console) -> bytes:
     _set_limits(config, own)
     for number, profile in enumerate(settings.profiles):
         shapes = _profile(builder, network, profile, settings.general.shapes, console)
+        for name, given in own.bounds:
+            bound = parse_bound(name, given)
+            shapes.set_shape_input(name, bound.low, bound.typical, bound.high)
         config.add_optimization_profile(shapes)
         _show_profile(network, shapes, number, console)
     _set_types("inputIOFormats", own.input_types, _inputs(network))

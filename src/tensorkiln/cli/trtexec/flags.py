@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 from tensorkiln.cli.trtexec import grammar as spelled
 from tensorkiln.cli.trtexec.console import Console
 from tensorkiln.cli.trtexec.grammar import Shape, Syntax
-from tensorkiln.config import HIGHEST_LEVEL
+from tensorkiln.config import HIGHEST_LEVEL, BoundOrRange
 from tensorkiln.errors import Error
 from tensorkiln.trt.devices import NO_DLA
 from tensorkiln.trt.enums import Enum, MemoryPoolType, ProfilingVerbosity
@@ -74,6 +74,9 @@ class Profile:
 @dataclass(frozen=True)
 class Building:
     engine_file: str | None = _file("saveEngine", "Write the engine.")
+    bounds: Sequence[tuple[str, BoundOrRange]] = _flag(
+        "bound", spelled.BOUND, (), "For a size that comes from data. Repeat it for each. Only tensorkiln has it."
+    )
     is_strongly_typed: bool = _switch("stronglyTyped", "Keep the model's own types throughout.")
     has_no_tf32: bool = _switch("noTF32", "Keep FP32 GEMMs out of TF32.")
     calibration: str | None = _file("calib", "A calibration cache for --int8, which otherwise has dummy ranges.")
@@ -216,7 +219,7 @@ def parse(arguments: Sequence[str], console: Console) -> Settings:
         else:
             given[name], field, flag = _FLAGS[name]
             value, own = _value(name, flag.syntax, text), fields[given[name]]
-            own[field] = own.get(field, []) + value if flag.syntax is spelled.FILES else value
+            own[field] = own.get(field, []) + value if flag.syntax in (spelled.FILES, spelled.BOUND) else value
     if max(profiles) >= len(profiles):
         raise Error(f"--profile gives the numbers {sorted(profiles)}. Number the profiles from 0, with no gaps.")
     settings = Settings(

@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Generic, TypeAlias, TypeVar
 
+from tensorkiln.config import BoundOrRange
 from tensorkiln.errors import InputError
 from tensorkiln.trt.enums import Enum, MemoryPoolType, ProfilingVerbosity, TacticSource
 from tensorkiln.trt.values import DataType
@@ -95,6 +96,12 @@ def _shape(text: str) -> Shape:
     return () if text == "scalar" else tuple(int(_match(r"-?[0-9]{1,18}", size)[0]) for size in re.split("[xX]", text))
 
 
+def _bound(text: str) -> list[tuple[str, BoundOrRange]]:
+    """As `tensorkiln build` takes it, since colons part its min, opt and max."""
+    name, rows = _match(r"(?s)(.+)=([^:=]+|[^:=]+:[^:=]+:[^:=]+)", text).groups()
+    return [(name, list(map(_shape, rows.split(":"))) if ":" in rows else _shape(rows))]
+
+
 def _size_bytes(text: str) -> int:
     number, unit = _match(r"([0-9]{1,15}(?:\.[0-9]*)?)(B|[KMG]|)(?:I?B)?", text.upper()).groups()
     return int(float(number) * _UNITS[unit or "M"])
@@ -132,6 +139,7 @@ PERCENTS = Syntax("90,95,99", _list(lambda text: _within(float(text), 0, 100)))
 MEBIBYTES = Syntax("MiB", _size_bytes)
 POOLS = Syntax("workspace:512[B|K|M|G],...", _pools)
 SHAPES = Syntax("NAME:1x3x224x224,...", _by_name(_shape))
+BOUND = Syntax("NAME=MAX|NAME=MIN:OPT:MAX", _bound)
 INPUTS = Syntax("NAME:FILE,...", _by_name(str))
 FORMATS = Syntax("fp16:chw,...", _list(_format))
 PRECISIONS = Syntax("LAYER:fp32,...", _by_name(_TYPE.parse))

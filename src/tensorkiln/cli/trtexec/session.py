@@ -19,6 +19,7 @@ from tensorkiln.cli.trtexec.grammar import shape_text
 from tensorkiln.cli.trtexec.running import Lane, measure
 from tensorkiln.dtypes import Array
 from tensorkiln.errors import BuildError, EngineError, Error
+from tensorkiln.interfaces import Interface, using
 from tensorkiln.trt import devices
 from tensorkiln.trt.enums import LayerInformationFormat, TensorIOMode
 from tensorkiln.trt.logger import listening
@@ -34,7 +35,7 @@ def run(trt: Any, arguments: Sequence[str]) -> bool:
     echo(f"&&&& RUNNING {title}")
     console.info(f"This is tensorkiln {__version__}, not NVIDIA's trtexec. Neither can load the other's engines.")
     try:
-        with listening(console):
+        with using(Interface.TRTEXEC), listening(console):
             _carry_out(trt, arguments, console)
         passed = True
     except Error as error:

@@ -12,6 +12,7 @@ from typing import Any
 
 import onnx
 
+from tensorkiln import interfaces
 from tensorkiln.dtypes import Array, DType
 from tensorkiln.errors import ModelError
 from tensorkiln.frontends.onnx import composites, custom, registry
@@ -22,6 +23,7 @@ from tensorkiln.network.lowering import inline
 from tensorkiln.network.names import Names
 from tensorkiln.network.network import Layer, Network, NetworkInput, Operator, Tensor
 from tensorkiln.runtime.plugins import full_name
+from tensorkiln.text import first_few
 
 
 def import_model(model: onnx.ModelProto, path: Path | None, weights: Mapping[str, Array] | None = None) -> Network:
@@ -33,11 +35,13 @@ def import_model(model: onnx.ModelProto, path: Path | None, weights: Mapping[str
     importer = _Importer(model.functions, path, takes_custom=True, weights=weights)
     network = importer.graph(graph, _Frame(model_opsets(model)), is_body=False)
     if importer.problems:
-        lines = [f"  {problem} ({', '.join(map(repr, names))})" for problem, names in importer.problems.items()]
+        commonest = sorted(importer.problems.items(), key=lambda item: -len(item[1]))
+        lines = [f"  {len(names)} x {problem} ({first_few(names)})" for problem, names in commonest]
+        where = " in a file for --plugins" * (interfaces.current() is interfaces.Interface.COMMAND_LINE)
         raise ModelError(
             "The model can't be built because of these:\n" + "\n".join(lines) + "\n"
             "Export it without them, cut the model before them (onnx.utils.extract_model), or register your own "
-            "operator (tensorkiln.register_op)."
+            f"operator (tensorkiln.register_op{where})."
         )
     network.metadata = metadata_of(model)
     return network

@@ -12,6 +12,7 @@ from collections.abc import Mapping, Sequence
 from tensorkiln import files
 from tensorkiln.config import BuildConfig
 from tensorkiln.errors import BuildError
+from tensorkiln.interfaces import option
 from tensorkiln.network.network import Network
 from tensorkiln.quantisation.calibration import fingerprints, ranges
 from tensorkiln.quantisation.calibration.measuring import by_first_names
@@ -119,8 +120,8 @@ class CacheManager:
             self._stale = f"it was made by {old}, not by {self._method}"
             if self._config.calibration is None and self._config.calibration_method is not None:
                 raise BuildError(
-                    f"{self._title} can't be used, as {self._stale}. Give data with --calibration (from Python, "
-                    "calibration=) to calibrate again, or leave the method out."
+                    f"{self._title} can't be used, as {self._stale}. Give data with {option('calibration')} "
+                    "to calibrate again, or leave the method out."
                 )
 
     def _ranges(self, cache: CalibrationCache) -> dict[str, Range]:

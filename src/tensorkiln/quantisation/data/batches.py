@@ -18,6 +18,7 @@ from tensorkiln import files
 from tensorkiln.config import Data
 from tensorkiln.dtypes import Array, DType
 from tensorkiln.errors import BuildError
+from tensorkiln.interfaces import option
 from tensorkiln.ir import sizes
 from tensorkiln.ir.graph import ModelGraph
 from tensorkiln.quantisation.constraints import listed
@@ -101,8 +102,8 @@ def _check_preprocess(preprocess: Preprocess | None, has_photos: bool, inputs: M
     if preprocess is None:
         if has_photos:
             raise BuildError(
-                "Calibration photos must be prepared as the model expects. Say how, with preprocess= or, "
-                f"as for most ImageNet models: --preprocess {photos.IMAGENET}"
+                "Calibration photos must be prepared as the model expects. Say how; for most ImageNet models: "
+                + option("preprocess", photos.IMAGENET)
             )
     elif not has_photos:
         raise BuildError("preprocess is only for photos, and the calibration data is not photos. Leave it out.")

@@ -25,11 +25,7 @@ from tensorkiln.tuning.progress import Progress
 Ranges: TypeAlias = Mapping[str, Sequence[Sequence[int]]]
 """By input, a min, opt and max."""
 
-tensorrt_config = functools.partial(
-    BuildConfig,
-    constrains_gemms_only=True,
-    calibration_advice="Set config.int8_calibrator, or each tensor's dynamic_range.",
-)
+tensorrt_config = functools.partial(BuildConfig, constrains_gemms_only=True)
 
 
 def network_of(blueprint: Blueprint) -> Network:

@@ -9,6 +9,7 @@ from tensorkiln.backends.selection import select_backends
 from tensorkiln.config import HIGHEST_LEVEL, PRECISIONS
 from tensorkiln.dtypes import DType
 from tensorkiln.errors import BuildError
+from tensorkiln.network.bounds import boundable_names
 from tensorkiln.network.network import Network
 from tensorkiln.quantisation.constraints import label
 from tensorkiln.trt import devices
@@ -68,8 +69,7 @@ def read_recipe(config: IBuilderConfig, blueprint: Blueprint, network: Network, 
         layer_precisions=_layer_precisions(blueprint, network, flags, device),
         precision_constraints="obey" if "OBEY_PRECISION_CONSTRAINTS" in flags else "prefer",
         shapes=[shapes_in(own, f"Profile {number}", network, max_batch) for number, own in enumerate(profiles)],
-        bounds={name: _values(name, profiles) for name in blueprint.shape_inputs}
-        | {name: [[0], [most], [most]] for name, most in blueprint.most_iterations.items()},
+        bounds=_bounds(blueprint, network, profiles),
         magnitudes={name: max(map(abs, ends)) for name, ends in blueprint.ranges.items()},
         workspace=None if workspace >= UNLIMITED else workspace,
         optimization_level=level,
@@ -110,7 +110,7 @@ def _layer_precisions(blueprint: Blueprint, network: Network, flags: Collection[
 def shapes_in(profile: IOptimizationProfile, title: str, network: Network, max_batch: int) -> Ranges:
     """Of every input."""
     shapes, names = {}, [entry.tensor.name for entry in network.inputs]
-    for name in sorted({*profile._shapes, *profile._values}.difference(names)):
+    for name in sorted({*profile._shapes}.difference(names) | {*profile._values}.difference(boundable_names(network))):
         log.warning("%s has a range for %r, which has no effect, as the inputs are %s.", title, name, names)
     for entry in network.inputs:
         name, declared = entry.tensor.name, entry.dimensions or ()
@@ -127,6 +127,19 @@ def shapes_in(profile: IOptimizationProfile, title: str, network: Network, max_b
                 "max) on an optimization profile, and add that to the configuration."
             )
     return shapes
+
+
+def _bounds(
+    blueprint: Blueprint, network: Network, profiles: Collection[IOptimizationProfile]
+) -> dict[str, list[list[int]]]:
+    """Beyond TensorRT, set_shape_input also bounds a tensor that is computed, or a layer."""
+    bounds = {name: _values(name, profiles) for name in blueprint.shape_inputs}
+    bounds |= {name: [[0], [most], [most]] for name, most in blueprint.most_iterations.items()}
+    floats = {entry.tensor.name for entry in network.inputs if not entry.dtype.is_integer}
+    for name in boundable_names(network):
+        if name not in floats and (own := [profile for profile in profiles if name in profile._values]):
+            bounds[name] = _values(name, own)
+    return bounds
 
 
 def _values(name: str, profiles: Collection[IOptimizationProfile]) -> list[list[int]]:

@@ -13,7 +13,9 @@ import onnx
 from tensorkiln.dtypes import DType
 from tensorkiln.errors import ModelError
 from tensorkiln.frontends.onnx import composites, custom, read_model, registry
+from tensorkiln.interfaces import Interface, using
 from tensorkiln.runtime.plugins import registrations, split_name
+from tensorkiln.text import first_few
 from tensorkiln.trt.enums import Enum, mask_of
 from tensorkiln.trt.error_policy import Logged, Scoped, expect, pick
 from tensorkiln.trt.logger import ILogger
@@ -120,7 +122,8 @@ class OnnxParser(Logged, Scoped):
             return self._report([ParserError(ErrorCode.INVALID_VALUE, advice)])
         translation = Translation(model, Path(path) if path else None, self._network, self._OUTER_TYPES)
         try:
-            translation.run()
+            with using(Interface.TENSORRT):
+                translation.run()
         except ModelError as error:
             return self._report([*translation.errors, ParserError(ErrorCode.INVALID_GRAPH, str(error))])
         kept = source if isinstance(source, str) else bytes(source)
@@ -142,7 +145,12 @@ class OnnxParser(Logged, Scoped):
             )
 
     def _report(self, errors: list[ParserError]) -> bool:
+        """Each error is kept, but those that differ only in their node are logged as one."""
+        alike: dict[tuple[str, str], list[ParserError]] = {}
         for error in errors:
-            self._complain("parse", error)
+            alike.setdefault((error.node_operator(), error.desc()), []).append(error)
+        for (operator, _), group in alike.items():
+            names = first_few([error.node_name() or str(error.node()) for error in group])
+            self._complain("parse", f"{group[0]}" + f" ({len(group)} x {operator}: {names})" * (len(group) > 1))
         self._errors += errors
         return not errors

@@ -16,6 +16,7 @@ from tensorkiln.dtypes import Array, DType
 from tensorkiln.errors import ModelError
 from tensorkiln.frontends.onnx import composites, custom, importer, prescan, registry
 from tensorkiln.frontends.onnx.tensors import read_array
+from tensorkiln.interfaces import option
 from tensorkiln.ir import primitives, sizes
 from tensorkiln.ir.ops import core, loops
 from tensorkiln.trt.network import foreign, inference
@@ -197,7 +198,7 @@ class Translation:
             loop.most_iterations = _MOST_ITERATIONS
             self.warnings.append(
                 f"The results of the loop {loop.name!r} grow, so a run fails after {_MOST_ITERATIONS} iterations. "
-                "Give the loop a trip count to allow more."
+                f"To allow more, give the loop a trip count, or bound it with {option('bounds')}."
             )
 
     def _prepare(self, node: onnx.NodeProto) -> plugin_nodes.Made | None:

@@ -141,7 +141,8 @@ class EngineBase(Logged, Scoped):
 
     def _values(self, place: int, profile: int) -> ShapeRange:
         whole, own = self._program(profile).value_profile[place], self._description.value_profiles
-        return ShapeRange(*map(tuple, own[profile][self._ports[place].name])) if own and whole.max else whole
+        rows = own[profile].get(self._ports[place].name) if own and whole.max else None
+        return ShapeRange(*map(tuple, rows)) if rows else whole
 
     @property
     def name(self) -> str:

@@ -10,6 +10,7 @@ from collections.abc import Hashable, Iterator, Sequence
 
 from tensorkiln import files
 from tensorkiln.errors import BuildError
+from tensorkiln.interfaces import option
 from tensorkiln.ir.kernels import Chain
 from tensorkiln.ir.steps import Call, Routine
 from tensorkiln.linker.choices import Choice, Tuned
@@ -24,7 +25,7 @@ from tensorkiln.tuning.pdl import pdl_kernels, with_estimated_pdl, with_pdl
 from tensorkiln.tuning.policies import tactic_file
 from tensorkiln.tuning.policies.base import Policy
 from tensorkiln.tuning.policies.kernel_info import describe
-from tensorkiln.tuning.policies.tactic_file import SAVE_AGAIN, KernelEntry, ProfileEntry, TacticFile
+from tensorkiln.tuning.policies.tactic_file import KernelEntry, ProfileEntry, TacticFile, save_again
 from tensorkiln.tuning.shape_buckets import with_shape_buckets
 from tensorkiln.tuning.tuner import Tuner
 
@@ -75,7 +76,7 @@ class ReplayPolicy(Policy):
             if lacking:
                 raise BuildError(
                     f"The tactic file {self._name} is for the {flag} {theirs}, but this build is for {lacking}. "
-                    f"Build with --{flag} {theirs}, or write a new one with --save-tactics."
+                    f"Build with {option(flag, theirs)}, or write a new one with {option('save_tactics')}."
                 )
 
     def recorded_flags(self, tuning_flags: tuple[str, ...]) -> tuple[str, ...]:
@@ -93,8 +94,8 @@ class ReplayPolicy(Policy):
         if new := [title(entry.kind, entry.layers) for entry in entries if not entry.tactic]:
             log.warning(
                 "The tactic file %s is from a release that fused this model differently, so the cost model chose for "
-                "%d kernels, such as %s. To tune those too, build without it, and with --save-tactics.",
-                *(self._name, len(new), new[0]),
+                "%d kernels, such as %s. To tune those too, build without it, and with %s.",
+                *(self._name, len(new), new[0], option("save_tactics")),
             )
         tuned = tuner.tune(routines, Picks(shortlists, f"the tactic file {self._name}", strict=True))
         choices = (
@@ -166,7 +167,7 @@ class ReplayPolicy(Policy):
     def _misfit(self, difference: str) -> BuildError:
         return BuildError(
             f"The tactic file {self._name} is for another model, or other shapes or precisions: {difference}. "
-            + SAVE_AGAIN
+            + save_again()
         )
 
 

@@ -16,13 +16,13 @@ from typing import Any
 
 from tensorkiln import files
 from tensorkiln.errors import BuildError
+from tensorkiln.interfaces import option
 from tensorkiln.plan import codec
 from tensorkiln.plan.schema import Trial
 
 _FORMAT, _VERSION = "tensorkiln tactics", 2
 """The version also rises with each release that fuses models differently."""
 _KERNEL_DEPTH = 4
-SAVE_AGAIN = "Write a new one with --save-tactics, or build without it."
 
 
 @dataclass(frozen=True)
@@ -80,20 +80,20 @@ def read(path: files.PathLike) -> tuple[TacticFile, bool]:
     try:
         data = json.loads(Path(path).read_bytes())
         if not isinstance(data, dict) or data.pop("format", None) != _FORMAT:
-            raise BuildError(f"{name!r} is not a tactic file. {SAVE_AGAIN}")
+            raise BuildError(f"{name!r} is not a tactic file. {save_again()}")
         version = data.pop("version", None)
         if type(version) is not int or version < 1:
             raise ValueError("it has no valid version")
         if version > _VERSION:
             raise BuildError(
                 f"The tactic file {name!r} is of version {version}, but this tensorkiln reads up to {_VERSION}. "
-                "Upgrade tensorkiln, or write a new one with --save-tactics."
+                f"Upgrade tensorkiln, or write a new one with {option('save_tactics')}."
             )
         return codec.decode(TacticFile, data), version < _VERSION
     except OSError as error:
         raise BuildError(f"Can't read the tactic file {name!r}: {files.explain(error)}. Check the path.") from None
     except (ValueError, OverflowError, RecursionError) as error:
-        raise BuildError(f"The tactic file {name!r} is damaged: {error}. {SAVE_AGAIN}") from None
+        raise BuildError(f"The tactic file {name!r} is damaged: {error}. {save_again()}") from None
 
 
 def _laid_out(data: Any, depth: int = 0) -> str:
@@ -106,3 +106,7 @@ def _laid_out(data: Any, depth: int = 0) -> str:
     if isinstance(data, list) and any(isinstance(item, dict) for item in data):
         return block("[", [_laid_out(item, depth + 1) for item in data], "]")
     return json.dumps(data)
+
+
+def save_again() -> str:
+    return f"Write a new one with {option('save_tactics')}, or build without it."
