@@ -27,7 +27,7 @@ from tensorkiln.ir.graph import ModelGraph
 from tensorkiln.ir.steps import Routine
 from tensorkiln.linker.concurrent_groups import in_concurrent_groups
 from tensorkiln.network.bounds import parse_bounds
-from tensorkiln.network.lowering import lower
+from tensorkiln.network.missing_bounds import lower_profiles
 from tensorkiln.network.network import Network
 from tensorkiln.network.profile import input_shapes
 from tensorkiln.network.stacking import with_cross_profile_proof
@@ -201,7 +201,7 @@ def build_network(
     """`sources` are the configuration's, parsed; `store` has the calibration cache; `policy` overrides its own."""
     bounds = parse_bounds(network, config.bounds or {})
     layer_types = config.layer_types(layer.name for layer in network.all_layers())
-    graphs = [lower(network, input_shapes(network, profile), bounds) for profile in config.profiles]
+    graphs = lower_profiles(network, [input_shapes(network, profile) for profile in config.profiles], bounds)
     backends, sources = select_backends(config.device), sources or TacticSources(config.tactic_sources)
     policy = policy or _policy(config, backends)
     tuner_for = functools.partial(Tuner, cache=cache, workspace_bytes=config.workspace, sources=sources)

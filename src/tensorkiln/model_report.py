@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import onnx
@@ -14,8 +14,9 @@ from tensorkiln import shell
 from tensorkiln.build_flags import spelled
 from tensorkiln.errors import ModelError
 from tensorkiln.frontends.onnx import ModelSource, import_model, importer, read_model, registry
+from tensorkiln.network.bounds import bound_text
 from tensorkiln.network.example_shapes import candidate_shapes
-from tensorkiln.network.lowering import lower
+from tensorkiln.network.missing_bounds import MissingBoundsError, lower_profiles
 from tensorkiln.network.network import Network
 from tensorkiln.runtime.plugins import full_name
 from tensorkiln.shape_names import is_dynamic
@@ -25,7 +26,7 @@ def inspect(model: ModelSource) -> dict[str, Any]:
     """An ONNX model's inputs, outputs, operators and metadata, and how to build it, as `inspect --json` prints them.
 
     `build_options` are keywords for `build` with which every layer was lowered, and `build_command` is the same for
-    a shell. Their sizes are examples. If none were found, both are None and `problem` says why.
+    a shell. Their sizes and bounds are examples. If none were found, both are None and `problem` says why.
     Raises ModelError if the model can't be read.
     """
     proto, path = read_model(model)
@@ -70,16 +71,20 @@ def _build_options(network: Network) -> dict[str, Any]:
     dynamic = [own.tensor.name for own in network.inputs if is_dynamic(own.dimensions)]
     errors = []
     for shapes in candidate_shapes(network.inputs):
-        options = {"shapes": {name: shapes[name] for name in dynamic}} if dynamic else {}
+        options: dict[str, Any] = {"shapes": {name: shapes[name] for name in dynamic}} if dynamic else {}
         try:
-            lower(network, shapes)
+            lower_profiles(network, [shapes], {})
         except ModelError as error:
+            if isinstance(error, MissingBoundsError) and error.bounds:
+                return options | {"bounds": error.bounds}
             errors.append(f"With {shell.join(_flags(options))}: {error}" if dynamic else str(error))
         else:
             return options
     raise ModelError(errors[0])
 
 
-def _flags(options: Mapping[str, Mapping[str, Sequence[int]]]) -> Iterator[str]:
+def _flags(options: Mapping[str, Mapping[str, Any]]) -> Iterator[str]:
     for name, shape in options.get("shapes", {}).items():
         yield from ("--shape", spelled(name, [shape]))
+    for name, bound in options.get("bounds", {}).items():
+        yield from ("--bound", bound_text(name, bound))

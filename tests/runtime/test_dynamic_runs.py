@@ -52,7 +52,7 @@ def test_a_missing_bound_is_asked_for_by_name_and_a_broken_one_is_an_error():
     assert engine.outputs[0].shape == (2, "length:0")
     for numbers, found in ((floats(5, 1), 6), (floats(-3, 1), -2), (floats(1e30, 0), 2**63 - 1)):
         with pytest.raises(
-            tk.ShapeError, match=f"'length:0' gives the size {found}, where .* 0 to 5. .* wider --bound"
+            tk.ShapeError, match=f"'length:0' gives the size {found}, where .* 0 to 5. .* wider bound"
         ):
             engine.run({"x0": numbers})
     assert engine.run({"x0": floats(2, 3)})[zeros].shape == (2, 5)
@@ -93,7 +93,7 @@ def test_a_loop_that_stacks_needs_a_bound_and_keeps_to_it():
     with pytest.raises(tk.ModelError, match=r"nothing bounds its iterations.*--bound stacking=1000"):
         targets.build_on("cpu", model)
     engine = targets.build_on("cpu", model, bounds={"stacking": 3})
-    with pytest.raises(tk.ShapeError, match="at layer 'stacking', the loop goes past its --bound of 3"):
+    with pytest.raises(tk.ShapeError, match="at layer 'stacking', the loop goes past its bound of 3"):
         engine.run({"x0": np.float32(4), "x1": floats(1, 1, 1)})
     assert engine.run({"x0": np.float32(3), "x1": floats(1, 1, 1)})["stacking:1"].shape == (3, 3)
 

@@ -67,7 +67,7 @@ def _by_stride(axes: Sequence[Axis], offset: Size) -> tuple[tuple[Axis, ...], di
     """The factors of `axes` along which `offset` moves evenly, slowest first, and each axis in terms of them."""
     factors, values = factored(axes, (offset,))
     strides = {axis: sizes.stride_along(Substitution(values).size(offset), axis) for axis in factors}
-    if len(factors) == len(axes) or None in strides.values():
+    if len(factors) == len(axes) or any(stride is None or sizes.variables(stride) for stride in strides.values()):
         return tuple(axes), {}
     return tuple(sorted(factors, key=lambda axis: -abs(sizes.typical(strides[axis] or 0)))), values
 

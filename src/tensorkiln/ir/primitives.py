@@ -33,8 +33,10 @@ class State(Primitive):
 class Aggregate(Primitive):
     """A sequence, or an optional that is absent. It only exists while a model is lowered."""
 
-    form: Literal["listed", "stacked", "appended", "absent"] = "listed"
-    """Its operands are its elements; or one tensor that stacks them; or in a loop, what this iteration has added."""
+    form: Literal["listed", "stacked", "ragged", "appended", "absent"] = "listed"
+    """Its operands are its elements; or one tensor that stacks them; or such a stack, padded along the elements'
+    `axis`, and their lengths there; or in a loop, what this iteration has added."""
+    axis: int = 0
 
 
 @dataclass(frozen=True, eq=False)

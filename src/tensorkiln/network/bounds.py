@@ -5,14 +5,19 @@ from __future__ import annotations
 import difflib
 import operator
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from tensorkiln.config import BoundOrRange
 from tensorkiln.errors import BuildError
-from tensorkiln.ir.graph import Value
-from tensorkiln.ir.ops import data_dependent_sizes
+from tensorkiln.ir import primitives
+from tensorkiln.ir.functions import Function
+from tensorkiln.ir.graph import Value, ordered
+from tensorkiln.ir.ops import core, data_dependent_sizes
+from tensorkiln.ir.ranges import value_range
 from tensorkiln.network.network import Network
+
+_FOLDED = (primitives.Constant, primitives.SizeTensor, primitives.Concat, primitives.Elementwise, primitives.Reduce)
 
 
 @dataclass(frozen=True)
@@ -23,7 +28,7 @@ class Bound:
     typical: tuple[int, ...]
     high: tuple[int, ...]
 
-    def limits(self, name: str, value: Value) -> list[data_dependent_sizes.Extent]:
+    def limits(self, name: str, value: Value) -> list[core.Extent]:
         count = data_dependent_sizes.element_count(value)
         if count is None:
             raise BuildError(
@@ -33,10 +38,70 @@ class Bound:
         if len(self.high) not in (1, count):
             raise BuildError(f"The bound for {name!r} has {len(self.high)} numbers, but the tensor has {count}.")
         limits = list(zip(self.low, self.typical, self.high, strict=True)) * (count // len(self.high))
-        return [
-            (max(low, int(value.dtype.lowest)), usual, min(high, int(value.dtype.highest)))
-            for low, usual, high in limits
-        ]
+        least, most = int(value.dtype.lowest), int(value.dtype.highest)
+        return [(max(low, least), min(max(usual, least), most), min(high, most)) for low, usual, high in limits]
+
+    @property
+    def as_option(self) -> BoundOrRange:
+        """The shortest way to give it."""
+        return self.high[0] if self.low == (0,) and self.typical == self.high else [self.low, self.typical, self.high]
+
+    @property
+    def extent(self) -> core.Extent:
+        """For all the elements together."""
+        return min(self.low), max(self.typical), max(self.high)
+
+
+@dataclass(frozen=True)
+class MissingBound:
+    reason: str
+    """The layer that needs it, and what for."""
+    name: str
+    """The tensor that holds the size, or else the layer."""
+    is_signed: bool = False
+    inputs: Mapping[str, bool] = field(default_factory=dict)
+    """The inputs whose bounds would do instead, and whether each may be negative."""
+
+
+def missing_bound(reason: str, error: core.UnboundedError, names: Mapping[Value, str], layer: str) -> MissingBound:
+    held = (names[value] for value in error.holders if value in names and value.operands)
+    sources = ordered([error.value])
+    if not all(map(_could_be_size, sources)):
+        return MissingBound(reason, next(held, layer), error.is_signed)
+    is_signed = error.is_signed or not all(map(_keeps_sign, sources))
+    inputs = {names[value]: is_signed and value.dtype.lowest < 0 for value in sources if _is_input(value)}
+    return MissingBound(reason, next(held, layer), error.is_signed, inputs)
+
+
+def _is_input(value: Value) -> bool:
+    return type(value.primitive) is primitives.Input
+
+
+def _could_be_size(value: Value) -> bool:
+    """Whether it would fold, once the inputs' elements are sizes."""
+    if _is_input(value):
+        return data_dependent_sizes.element_count(value) is not None
+    if isinstance(value.primitive, primitives.Reindex):
+        return all(positions.array is not None for positions in value.operands[1:])
+    return isinstance(value.primitive, _FOLDED) and not value.dtype.is_float
+
+
+def _keeps_sign(value: Value) -> bool:
+    """Whether a result that is not negative comes, in practice, of inputs that are not."""
+    if isinstance(value.primitive, primitives.Elementwise):
+        scales = value.primitive.function in (Function.MULTIPLY, Function.DIVIDE)
+        factors = (
+            value_range(operand)[0] for operand in value.operands if not operand.operands and not _is_input(operand)
+        )
+        return value.primitive.function is Function.CAST or (scales and min(factors, default=0) >= 0)
+    return not isinstance(value.primitive, primitives.Reduce) or _is_input(value.operands[0])
+
+
+def bound_text(name: str, given: BoundOrRange) -> str:
+    """As the flag --bound takes it."""
+    bound = parse_bound(name, given)
+    rows = [bound.high] if isinstance(bound.as_option, int) else [bound.low, bound.typical, bound.high]
+    return name + "=" + ":".join("x".join(map(str, row)) for row in rows)
 
 
 def boundable_names(network: Network) -> list[str]:

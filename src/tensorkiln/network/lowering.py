@@ -9,15 +9,14 @@ import itertools
 import logging
 from collections.abc import Mapping, Sequence
 
-from tensorkiln import shell
 from tensorkiln.dtypes import DType
 from tensorkiln.errors import ModelError
-from tensorkiln.ir import limits, primitives, sizes
+from tensorkiln.ir import induction, limits, primitives, sizes
 from tensorkiln.ir.fold import size_tensor, sketching
 from tensorkiln.ir.graph import ModelGraph, Value, ordered
 from tensorkiln.ir.ops import core, data_dependent_sizes, loops
 from tensorkiln.ir.sizes import Shape
-from tensorkiln.network.bounds import Bound
+from tensorkiln.network.bounds import Bound, MissingBound, missing_bound
 from tensorkiln.network.network import Layer, Network, Tensor
 
 log = logging.getLogger(__name__)
@@ -26,16 +25,28 @@ log = logging.getLogger(__name__)
 class LoweringError(ModelError):
     """`deciding_inputs` are those whose contents a build would have to know, to get past the problems."""
 
-    def __init__(self, message: str, deciding_inputs: frozenset[str] = frozenset()) -> None:
+    def __init__(
+        self, message: str, deciding_inputs: frozenset[str] = frozenset(), missing: Sequence[MissingBound] = ()
+    ) -> None:
         super().__init__(message)
+        self.missing = missing
         self.deciding_inputs = deciding_inputs
 
 
 def lower(network: Network, shapes: Mapping[str, Shape], bounds: Mapping[str, Bound] | None = None) -> ModelGraph:
     """The graph for inputs of these shapes. Raises ModelError, naming each layer that can't be lowered."""
-    bounds = bounds or {}
+    graph, used = lower_with_bounds(network, shapes, bounds or {})
+    for name in (bounds or {}).keys() - used:
+        log.warning("The bound for %r has no effect. To bound a count, such as NonZero's, name that layer.", name)
+    return graph
+
+
+def lower_with_bounds(
+    network: Network, shapes: Mapping[str, Shape], bounds: Mapping[str, Bound]
+) -> tuple[ModelGraph, set[str]]:
+    """With the names of those that had an effect."""
     taken = [symbol.number for shape in shapes.values() for symbol in sizes.symbols(*shape)]
-    layer_bounds = {name: max(bound.high) for name, bound in bounds.items()}
+    layer_bounds = {name: bound.extent for name, bound in bounds.items()}
     scope = core.Scope(itertools.count(max(taken, default=-1) + 1), layer_bounds)
     lowering = _Lowering(bounds)
     inputs: dict[str, Value] = {}
@@ -56,19 +67,18 @@ def lower(network: Network, shapes: Mapping[str, Shape], bounds: Mapping[str, Bo
         try:
             results = lowering.run(network, values)
         except ModelError as error:
-            raise LoweringError(str(error), frozenset(lowering.deciding_inputs)) from None
+            raise LoweringError(str(error), frozenset(lowering.deciding_inputs), lowering.missing) from None
     outputs = {tensor.name: value for tensor, value in zip(network.outputs, results, strict=True)}
     for name, value in outputs.items():
         if isinstance(value.primitive, primitives.Aggregate):
             raise ModelError(f"The output {name!r} is a sequence or an optional, but only tensors can be outputs.")
         if value.dtype is DType.FLOAT8:
             raise ModelError(f"The output {name!r} holds 8-bit floats, which is not supported. Dequantise it.")
-    for name in bounds.keys() - scope.used_bounds - input_sizes.keys():
-        log.warning("The bound for %r has no effect. To bound a count, such as NonZero's, name that layer.", name)
     guards, effects = tuple(scope.guards.values()), tuple(scope.effects)
-    return ModelGraph(
+    graph = ModelGraph(
         inputs, outputs, guards, effects, lowering.names, input_sizes, frozenset(scope.wide_layers), lowering.aliases
     )
+    return graph, scope.used_bounds | input_sizes.keys()
 
 
 def _check_input(name: str, shape: Shape) -> None:
@@ -90,6 +100,7 @@ class _Lowering:
         self.names: dict[Value, str] = {}
         self.aliases: dict[str, str] = {}
         self.deciding_inputs: set[str] = set()
+        self.missing: list[MissingBound] = []
 
     def call(self, body: Network, outer: Mapping[Tensor, Value], *arguments: Value) -> list[Value]:
         if len(arguments) != len(body.parameters):
@@ -131,6 +142,7 @@ class _Lowering:
                 for tensor, result in zip(layer.outputs, results, strict=False):
                     if tensor is not None:
                         if not sketching.get():
+                            loops.check_growth(result.shape)
                             limits.check_shape(result.shape)
                         values[tensor] = self._bounded(tensor.name, result)
                         if (first := self.names.setdefault(result, tensor.name)) != tensor.name:
@@ -142,44 +154,36 @@ class _Lowering:
             if self._is_inline:
                 raise
             given = ", ".join(str(operand) for operand in operands if operand is not None)
-            complaint = str(error).removesuffix(".") + self._advice(error, layer, operands)
+            complaint = str(error).removesuffix(".")
+            self._note_needs(error, f"Layer {layer.name!r} ({layer.operator.name}): {complaint}", layer, operands)
             kind = type(error) if isinstance(error, core.MismatchError | limits.LimitError) else ModelError
             raise kind(f"Layer {layer.name!r} ({layer.operator.name} of {given}): {complaint}.") from None
 
     def _bounded(self, name: str, value: Value) -> Value:
         used = core.scope().used_bounds
-        is_known = isinstance(value.primitive, primitives.Constant | primitives.SizeTensor)
         # Some exporters give a layer and its result the same name.
-        if name not in self._bounds or is_known or (name == core.layer_name() and name in used):
+        if name not in self._bounds or (name == core.layer_name() and name in used):
+            return value
+        # What follows from shapes needs no bound, but one may be tighter than a loop's on its counter.
+        counts = sizes.symbols(*core.scope().counters) & sizes.symbols(*induction.sizes_in(value))
+        if isinstance(value.primitive, primitives.Constant | primitives.SizeTensor) and not counts:
             return value
         used.add(name)
         return data_dependent_sizes.read(
             value, self._bounds[name].limits(name, value), name, data_dependent_sizes.WIDER_BOUND
         )
 
-    def _advice(self, error: ModelError, layer: Layer, operands: Sequence[Value | None]) -> str:
+    def _note_needs(self, error: ModelError, reason: str, layer: Layer, operands: Sequence[Value | None]) -> None:
+        deciding: Sequence[Value | None] = ()
         if isinstance(error, loops.EndlessLoopError):
-            self.deciding_inputs.update(map(self.names.__getitem__, _inputs_of(ordered(filter(None, operands[:1])))))
-            return f". Say how many there can be: {_bound_flag(layer.name)}"
-        if not isinstance(error, core.NotKnownError):
-            return ""
-        sources = ordered([error.value])
-        inputs = _inputs_of(sources)
-        self.deciding_inputs.update(self.names[value] for value in inputs)
-        if not inputs or any(data_dependent_sizes.element_count(value) is None for value in inputs):
-            named = (value for value in reversed(sources) if value in self.names and value.operands)
-            inputs = [value for value in named if data_dependent_sizes.element_count(value) is not None][:1]
-        if not error.boundable or not inputs:
-            return ""
-        return ". Say how large it can be: " + " and ".join(_bound_flag(self.names[value]) for value in inputs)
-
-
-def _inputs_of(values: Sequence[Value]) -> list[Value]:
-    return [value for value in values if type(value.primitive) is primitives.Input]
-
-
-def _bound_flag(name: str) -> str:
-    return f"--bound {shell.quote(name + '=1000')} (from Python, bounds={ {name: 1000} })"
+            deciding = operands[: error.loop == layer.name]
+            self.missing.append(MissingBound(reason, error.loop))
+        elif isinstance(error, core.NotKnownError):
+            deciding = [error.value]
+            if isinstance(error, core.UnboundedError):
+                self.missing.append(missing_bound(reason, error, self.names, layer.name))
+        sources = ordered(filter(None, deciding))
+        self.deciding_inputs.update(self.names[value] for value in sources if type(value.primitive) is primitives.Input)
 
 
 def _value_of(tensor: Tensor, values: dict[Tensor, Value], reader: str) -> Value:

@@ -11,7 +11,7 @@ from tensorkiln.dtypes import Array
 from tensorkiln.errors import InputError, ModelError
 from tensorkiln.ir import sizes
 from tensorkiln.network.bounds import Bound, parse_bounds
-from tensorkiln.network.lowering import lower
+from tensorkiln.network.missing_bounds import lower_profiles
 from tensorkiln.network.network import Network
 from tensorkiln.network.profile import input_shapes
 from tensorkiln.verification.reference import Reference
@@ -31,7 +31,7 @@ def try_reference(
     try:
         reference.run(inputs)
     except ModelError:
-        lower(network, shapes, bounds)  # If the model itself is at fault, this names the layer.
+        lower_profiles(network, [shapes], bounds)  # If the model itself is at fault, this names the layer.
         raise
 
 

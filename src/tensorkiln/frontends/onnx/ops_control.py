@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from tensorkiln.errors import ModelError
-from tensorkiln.frontends.onnx.ops_sequences import aggregate
+from tensorkiln.frontends.onnx.ops_sequences import aggregate, padded_stack
 from tensorkiln.frontends.onnx.registry import lowers
-from tensorkiln.ir import primitives, sizes
+from tensorkiln.ir import induction, primitives, sizes
 from tensorkiln.ir.graph import Value
 from tensorkiln.ir.ops import branches, core, data_dependent_sizes, loops, views
 from tensorkiln.ir.sizes import Size
@@ -48,10 +48,17 @@ def _is_sequence(value: Value) -> bool:
     return isinstance(value.primitive, primitives.Aggregate)
 
 
-def _appending(trips: Size, initial: list[Value], step: loops.Step, proceed: Size) -> list[Value]:
-    """A loop that only appends to its sequences stacks what it appends."""
+class _RaggedError(Exception):
+    """The tensors that a loop appends to the sequence at a place differ along an axis."""
+
+
+def _appending(
+    trips: Size, initial: list[Value], step: loops.Step, proceed: Size, ragged: Mapping[int, int] | None = None
+) -> list[Value]:
+    """A loop that only appends to its sequences stacks what it appends, padded along any `ragged` axis."""
     tensors = [at for at, value in enumerate(initial) if not _is_sequence(value)]
     sequences = [at for at, value in enumerate(initial) if _is_sequence(value)]
+    axes, first_number = dict(ragged or {}), next(core.scope().numbers)
 
     def stacking_step(number: Size, carried: list[Value]) -> loops.Iteration:
         marks = {at: core.constant(at) for at in sequences}
@@ -59,21 +66,50 @@ def _appending(trips: Size, initial: list[Value], step: loops.Step, proceed: Siz
         iteration = step(number, [given[at] for at in range(len(initial))])
         added: list[Value] = []
         for at in sequences:
-            parts = iteration.carried[at].operands
-            if len(parts) < 2 or parts[0] is not marks[at] or initial[at].primitive != primitives.Aggregate():
+            marked, parts = iteration.carried[at].operands[:1], iteration.carried[at].operands[1:]
+            if not parts or marked != (marks[at],) or initial[at].primitive != primitives.Aggregate():
                 raise ModelError("unless its count is fixed, a loop can only append to a sequence")
-            added.append(views.stack(parts[1:], 0))
+            elements = [*parts, *initial[at].operands]
+            if at in axes:
+                added += padded_stack(parts, axes[at], max(sizes.high(own.shape[axes[at]]) for own in elements))
+                continue
+            for axis, size in enumerate(parts[0].shape):
+                if all(own.rank == parts[0].rank for own in elements) and _varies(
+                    size, number, carried, trips, first_number
+                ):
+                    raise _RaggedError(at, axis)
+            added.append(views.stack(parts, 0))
         return loops.Iteration(
             [iteration.carried[at] for at in tensors], [*added, *iteration.emitted], iteration.proceed
         )
 
-    results = loops.loop(trips, [initial[at] for at in tensors], stacking_step, proceed=proceed)
-    last = dict(zip(tensors, results, strict=False))
-    for at, stack in zip(sequences, results[len(tensors) :], strict=False):
-        appended = views.reshape(stack, (sizes.product(stack.shape[:2]), *stack.shape[2:]))
-        earlier = [views.unsqueeze(element, [0]) for element in initial[at].operands]
-        last[at] = aggregate([views.concat([*earlier, appended], 0)], "stacked")
-    return [last[at] for at in range(len(initial))] + results[len(initial) :]
+    try:
+        results = iter(loops.loop(trips, [initial[at] for at in tensors], stacking_step, proceed=proceed))
+    except _RaggedError as error:
+        return _appending(trips, initial, step, proceed, axes | dict([error.args]))
+    last = {at: next(results) for at in tensors}
+    for at in sequences:
+        stacks = [next(results) for _ in range(1 + (at in axes))]
+        stacks = [views.reshape(own, (sizes.product(own.shape[:2]), *own.shape[2:])) for own in stacks]
+        if earlier := initial[at].operands:
+            firsts = (
+                padded_stack(earlier, axes[at], stacks[0].shape[axes[at] + 1])
+                if at in axes
+                else [views.stack(earlier, 0)]
+            )
+            stacks = [views.concat(pair, 0) for pair in zip(firsts, stacks, strict=True)]
+        last[at] = aggregate(stacks, "ragged", axes[at]) if at in axes else aggregate(stacks, "stacked")
+    return [last[at] for at in range(len(initial))] + list(results)
+
+
+def _varies(size: Size, number: Size, carried: Sequence[Value], trips: Size, first_number: int) -> bool:
+    """Whether an iteration reads it from data, or it changes between iterations at the opt shape."""
+    given = sizes.symbols(number, *(own for value in carried for own in (*value.shape, *induction.sizes_in(value))))
+    if any(symbol.number >= first_number for symbol in sizes.symbols(size) - given):
+        return True
+    last = sizes.typical(trips) - 1 if sizes.typical(trips) < loops.UNLIMITED else 1
+    probes = (dict.fromkeys(sizes.symbols(number), probe) for probe in (0, min(1, last), last))
+    return last > 0 and len({sizes.typical(sizes.with_symbols(size, probe)) for probe in probes}) > 1
 
 
 def _unrolled(trips: Size, initial: list[Value], step: loops.Step, proceed: Size) -> list[Value]:

@@ -11,11 +11,28 @@ from tensorkiln.errors import ModelError
 from tensorkiln.frontends.onnx.registry import lowers
 from tensorkiln.ir import limits, primitives, sizes
 from tensorkiln.ir.graph import Value
+from tensorkiln.ir.ops import arithmetic as op
 from tensorkiln.ir.ops import core, data_dependent_sizes, indexing, views
+from tensorkiln.ir.ranges import value_range
 
 
-def aggregate(elements: Sequence[Value], form: Literal["listed", "stacked", "appended"] = "listed") -> Value:
-    return Value(primitives.Aggregate(form), tuple(elements), elements[0].dtype if elements else DType.FLOAT32, ())
+def aggregate(
+    elements: Sequence[Value], form: Literal["listed", "stacked", "ragged", "appended"] = "listed", axis: int = 0
+) -> Value:
+    return Value(
+        primitives.Aggregate(form, axis), tuple(elements), elements[0].dtype if elements else DType.FLOAT32, ()
+    )
+
+
+def padded_stack(elements: Sequence[Value], axis: int, width: sizes.Size) -> list[Value]:
+    """The operands of a ragged sequence."""
+    stack = views.stack([views.resized(element, axis, width) for element in elements], 0)
+    return [stack, core.size_vector([element.shape[axis] for element in elements])]
+
+
+def _ragged_axis(sequence: Value) -> int | None:
+    primitive = sequence.primitive
+    return primitive.axis if isinstance(primitive, primitives.Aggregate) and primitive.form == "ragged" else None
 
 
 def _elements(sequence: Value) -> list[Value]:
@@ -55,12 +72,15 @@ def lower_sequence_construct(*elements: Value) -> Value:
 
 @lowers("SequenceLength", sequences=True)
 def lower_sequence_length(sequence: Value) -> Value:
-    stack = _stack_of(sequence)
+    stack = _stack_of(sequence) if _ragged_axis(sequence) is None else sequence.operands[0]
     return core.size_scalar(len(_elements(sequence)) if stack is None else stack.shape[0])
 
 
 @lowers("SequenceAt", sequences=True)
 def lower_sequence_at(sequence: Value, position: Value) -> Value:
+    if (axis := _ragged_axis(sequence)) is not None:
+        element, length = (lower_sequence_at(aggregate([own], "stacked"), position) for own in sequence.operands)
+        return views.narrow(element, axis, 0, data_dependent_sizes.count(length, element.shape[axis]))
     stack = _stack_of(sequence)
     if stack is None:
         elements = _elements(sequence)
@@ -90,6 +110,8 @@ def lower_sequence_erase(sequence: Value, position: Value | None = None) -> Valu
 def lower_split_to_sequence(data: Value, split: Value | None = None, *, axis: int = 0, keepdims: int = 1) -> Value:
     axis = core.normalise_axis(axis, data.rank)
     lengths: Sequence[sizes.Size]
+    if (stack := _even_parts(data, split, axis)) is not None:
+        return aggregate([stack if keepdims or split is not None else views.squeeze(stack, [axis + 1])], "stacked")
     if split is not None and split.rank:
         lengths = data_dependent_sizes.extents(split, "the lengths")
         core.require_equal(sizes.total(lengths), data.shape[axis], "the parts add up to {left}, not {right}")
@@ -105,8 +127,34 @@ def lower_split_to_sequence(data: Value, split: Value | None = None, *, axis: in
     return aggregate(parts if keepdims or split is not None else [views.squeeze(part, [axis]) for part in parts])
 
 
+def _even_parts(data: Value, split: Value | None, axis: int) -> Value | None:
+    """The parts as a stack, if they have one length and their number is dynamic."""
+    share, most = (1, 1) if split is None else value_range(split)
+    is_listed = split is not None and split.rank > 0
+    count = sizes.product(split.shape) if split and is_listed else data.shape[axis]
+    if isinstance(count, int) or share != most or not (share >= 1 if is_listed else share == 1):
+        return None
+    core.require_equal(count * int(share), data.shape[axis], "the parts add up to {left}, not {right}")
+    whole = views.relabel(data, views.replaced(data.shape, axis, count * int(share)))
+    parts = views.reshape(whole, (*data.shape[:axis], count, int(share), *data.shape[axis + 1 :]))
+    return views.move_axis(parts, axis, 0)
+
+
+def _joined(stack: Value, lengths: Value, axis: int) -> Value:
+    """A ragged sequence's elements end to end, without their padding."""
+    rows = views.move_axis(stack, axis + 1, 1)
+    is_real = op.less(core.positions(rows.shape[:2], 1), views.unsqueeze(lengths, [1]))
+    rows = views.reshape(rows, (sizes.product(rows.shape[:2]), *rows.shape[2:]))
+    return views.move_axis(views.take(rows, indexing.flat_true_places(is_real), 0), 0, axis)
+
+
 @lowers("ConcatFromSequence", sequences=True)
 def lower_concat_from_sequence(sequence: Value, *, axis: int, new_axis: int = 0) -> Value:
+    if (ragged := _ragged_axis(sequence)) is not None:
+        padded, lengths = sequence.operands
+        if new_axis or core.normalise_axis(axis, padded.rank - 1) != ragged:
+            raise ModelError(f"the tensors may differ in dimension {ragged}, so they can only be joined along that")
+        return _joined(padded, lengths, ragged)
     if (stack := _stack_of(sequence)) is not None:
         axis = core.normalise_axis(axis, stack.rank - (not new_axis))
         moved = views.move_axis(stack, 0, axis)

@@ -59,7 +59,8 @@ def lower_range(start: Value, limit: Value, delta: Value, *, stash_type: int = 1
             raise ModelError("a range's ends and step must be finite")
         count = data_dependent_sizes.one_size(op.maximum(op.cast(steps, DType.INT64), 0), "a range's length")
     else:
-        begin, end, stride = (data_dependent_sizes.one_size(item, "a range") for item in (start, limit, delta))
+        begin, stride = (data_dependent_sizes.one_size(item, "a range", signed=True) for item in (start, delta))
+        end = data_dependent_sizes.one_size(limit, "a range", signed=min(sizes.low(begin), sizes.low(stride)) < 0)
         count = sizes.maximum(-sizes.floor_divide(begin - end, stride), 0)
         if isinstance(stride, int):
             count = sizes.maximum(sizes.ceil_divide(end - begin if stride > 0 else begin - end, abs(stride)), 0)
@@ -251,7 +252,7 @@ def lower_pad_by_attributes(data: Value, *, pads: Integers, mode: str = "constan
 def lower_pad(
     data: Value, pads: Value, fill: Value | None = None, axes: Value | None = None, *, mode: str = "constant"
 ) -> Value:
-    amounts = data_dependent_sizes.known_sizes(pads, "the pads")
+    amounts = data_dependent_sizes.known_sizes(pads, "the pads", signed=True)
     chosen = range(data.rank) if axes is None else core.known_integers(axes, "the axes")
     if fill is None or mode != "constant" or 0 in fill.shape:
         return _pad(data, amounts, chosen, mode, 0)

@@ -16,11 +16,13 @@ from numpy.typing import ArrayLike
 from tensorkiln.dtypes import Array, DType
 from tensorkiln.errors import ModelError
 from tensorkiln.ir import control, primitives, sizes
-from tensorkiln.ir.fold import fixed_contents, fold, is_fixed, size_tensor
+from tensorkiln.ir.fold import fixed_contents, fold, is_fixed, size_tensor, sketching
 from tensorkiln.ir.graph import Guard, Value, axes_of
 from tensorkiln.ir.sizes import Shape, Size
 
 T = TypeVar("T")
+Extent = tuple[int, int, int]
+"""The least, the typical and the most."""
 
 
 class MismatchError(ModelError):
@@ -28,12 +30,20 @@ class MismatchError(ModelError):
 
 
 class NotKnownError(ModelError):
-    """The contents of `value` decide a size, and the build would have to know them or, if `boundable`, a bound."""
+    """The contents of `value` decide a size, and the build would have to know them."""
 
-    def __init__(self, message: str, value: Value, *, boundable: bool = False) -> None:
+    def __init__(self, message: str, value: Value) -> None:
         super().__init__(message)
         self.value = value
-        self.boundable = boundable
+
+
+class UnboundedError(NotKnownError):
+    """A bound would do, on any of the `holders`: tensors with just those contents, from `value` on."""
+
+    def __init__(self, role: str, value: Value, *, is_signed: bool) -> None:
+        super().__init__(f"{role} depends on data, and nothing bounds it", value)
+        self.is_signed = is_signed
+        self.holders = [value]
 
 
 @dataclass
@@ -42,8 +52,8 @@ class Scope:
 
     numbers: Iterator[int] = field(default_factory=itertools.count)
     """For new symbols."""
-    layer_bounds: Mapping[str, int] = field(default_factory=dict)
-    """By layer, the user's bound on a loop's iterations, or on how many elements a layer selects."""
+    layer_bounds: Mapping[str, Extent] = field(default_factory=dict)
+    """By layer, the user's bound on a loop's iterations, on how many elements it selects, or on sizes that it reads."""
     used_bounds: set[str] = field(default_factory=set)
     draws: collections.Counter[str] = field(default_factory=collections.Counter)
     """How many random tensors each layer has made."""
@@ -81,6 +91,10 @@ def within(inner: Scope) -> contextlib.AbstractContextManager[Scope]:
     return _setting(_scope, inner)
 
 
+def sketched() -> contextlib.AbstractContextManager[object]:
+    return _setting(sketching, True)
+
+
 def layers() -> tuple[str, ...]:
     return _layers.get()
 
@@ -89,7 +103,7 @@ def layer_name() -> str:
     return next(iter(_layers.get()), "")
 
 
-def layer_bound() -> int | None:
+def layer_bound() -> Extent | None:
     """The user's, for the layer that is being lowered."""
     if layer_name() in scope().layer_bounds:
         scope().used_bounds.add(layer_name())

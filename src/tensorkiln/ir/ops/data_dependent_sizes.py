@@ -2,31 +2,34 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from tensorkiln.dtypes import DType
 from tensorkiln.errors import ModelError
 from tensorkiln.ir import control, primitives, sizes
 from tensorkiln.ir.fold import fold, size_tensor, sketching
+from tensorkiln.ir.functions import Function
 from tensorkiln.ir.graph import Value
 from tensorkiln.ir.ops import arithmetic, core, views
+from tensorkiln.ir.ops.core import Extent
 from tensorkiln.ir.ranges import value_range
 from tensorkiln.ir.sizes import Shape, Size
 
 MOST_READ_ELEMENTS = 64
-WIDER_BOUND = "Rebuild with a wider --bound."
+WIDER_BOUND = "Rebuild with a wider bound for that name. One with a min, opt and max can be negative."
 _LARGEST_SIZE = 2**30
 
-Extent = tuple[int, int, int]
-"""The least, the typical and the most."""
 
+def known_sizes(value: Value, role: str, *, signed: bool = False) -> Shape:
+    """The elements of an integer tensor. Raises NotKnownError if they depend on data and have no bound.
 
-def known_sizes(value: Value, role: str) -> Shape:
-    """The elements of an integer tensor. Raises NotKnownError if they depend on data and have no bound."""
+    If they are `signed`, as pads are, the bound that is asked for takes negative numbers too.
+    """
     _check_integers(value, role)
-    return _elements(_resolved(value, role))
+    return _elements(_resolved(value, role, signed=signed))
 
 
 def extents(shape: Value, role: str = "the shape") -> Shape:
@@ -37,8 +40,8 @@ def extents(shape: Value, role: str = "the shape") -> Shape:
     return found
 
 
-def one_size(value: Value, role: str) -> Size:
-    return known_sizes(views.reshape(value, ()), role)[0]
+def one_size(value: Value, role: str, *, signed: bool = False) -> Size:
+    return known_sizes(views.reshape(value, ()), role, signed=signed)[0]
 
 
 def clamped_sizes(value: Value, role: str, limits: Sequence[Extent]) -> Shape:
@@ -72,7 +75,7 @@ def selected_count(value: Value, most: Size) -> Size:
     if bound is None or _is_known(value):
         return count(value, most)
     return _elements(
-        read(value, [(0, sizes.typical(most), min(bound, sizes.high(most)))], core.layer_name(), WIDER_BOUND)
+        read(value, [(0, sizes.typical(most), min(bound[2], sizes.high(most)))], core.layer_name(), WIDER_BOUND)
     )[0]
 
 
@@ -88,7 +91,23 @@ def flag(value: Value) -> Size:
     """A condition as 0 or 1."""
     if value.dtype is not DType.BOOL:
         raise ModelError(f"a condition must be bool, not {value.dtype}")
-    return count(views.reshape(arithmetic.cast(value, DType.INT64), ()), 1)
+    parts = _conjuncts(views.reshape(value, ()))
+    known, from_data = list(filter(_is_known, parts)), [part for part in parts if not _is_known(part)]
+    # Kept apart, a test of a counter still bounds a loop that data may end sooner.
+    tests = [*known, functools.reduce(arithmetic.both, from_data)] if known and from_data else [value]
+    flags = (count(views.reshape(arithmetic.cast(test, DType.INT64), ()), 1) for test in tests)
+    return functools.reduce(sizes.minimum, flags)
+
+
+def _conjuncts(value: Value) -> list[Value]:
+    found: list[Value] = []
+    pending = [value]
+    for item in pending:
+        if views.is_reshape(item) or item.primitive == primitives.Elementwise(Function.AND):
+            pending += [operand for operand in item.operands if operand not in pending]
+        else:
+            found.append(item)
+    return found
 
 
 def read(value: Value, limits: Sequence[Extent], label: str, advice: str = "") -> Value:
@@ -122,7 +141,7 @@ def _elements(value: Value) -> Shape:
     return () if value.array is None else tuple(value.array.ravel().tolist())
 
 
-def _resolved(value: Value, role: str) -> Value:
+def _resolved(value: Value, role: str, *, signed: bool) -> Value:
     value = core.scope().reads.get(value, value)
     if _is_known(value):
         return value
@@ -130,16 +149,50 @@ def _resolved(value: Value, role: str) -> Value:
     if total is None:
         raise core.NotKnownError(f"{role} must be at most {MOST_READ_ELEMENTS} numbers, and always as many", value)
     # Only the parts of a shape that come from data are read, so the others keep their meaning.
-    moves = isinstance(value.primitive, primitives.Concat | primitives.Reindex)
-    if moves and all(element_count(operand) is not None for operand in value.operands):
-        folded = fold(value.with_operands([_resolved(operand, role) for operand in value.operands]))
+    if parts := _parts(value):
+        try:
+            folded = _refolded(value, {part: _resolved(part, role, signed=signed) for part in parts})
+        except core.UnboundedError as error:
+            if (element_count(parts[0]) or 0) > total:
+                error.holders = [value]  # The elements that are not picked could be anything.
+            elif parts == error.holders[-1:] and not getattr(value.primitive, "conditions", ()):
+                error.holders.append(value)
+            raise
         if _is_known(folded):
             return folded
+    return read(value, [_limits(value, role, signed=signed)] * total, core.layer_name(), WIDER_BOUND)
+
+
+def _parts(value: Value) -> list[Value]:
+    """The tensors whose elements it passes on, if it does no more than that."""
+    parts: Sequence[Value] = ()
+    match value.primitive, value.operands:
+        case primitives.Concat(), operands:
+            parts = operands
+        case primitives.Reindex(), (source, *positions) if all(map(_is_known, positions)):
+            parts = [source]
+        case primitives.Elementwise(Function.CAST), (source,) if source.dtype.bits <= value.dtype.bits:
+            parts = [source]
+        case primitives.Elementwise(Function.WHERE), (test, stand_in, source) if _is_known(stand_in):
+            # PyTorch exports expand with where(shape == -1, 1, shape).
+            is_equality = test.primitive == primitives.Elementwise(Function.EQUAL)
+            parts = [source] * (is_equality and test.operands[0] is source and _is_known(test.operands[1]))
+    return list(parts) if all(element_count(part) is not None for part in parts) else []
+
+
+def _refolded(value: Value, known: Mapping[Value, Value]) -> Value:
+    if value in known or _is_known(value):
+        return known.get(value, value)
+    return fold(value.with_operands([_refolded(operand, known) for operand in value.operands]))
+
+
+def _limits(value: Value, role: str, *, signed: bool) -> Extent:
     least, most = value_range(value)
     if sketching.get():
         most = min(most, _LARGEST_SIZE)
+    elif max(-least, abs(most)) > _LARGEST_SIZE and (bound := core.layer_bound()):
+        return bound
     if not abs(most) <= _LARGEST_SIZE:
-        raise core.NotKnownError(f"{role} depends on data, and nothing bounds it", value, boundable=True)
+        raise core.UnboundedError(role, value, is_signed=signed and least < 0)
     high = math.ceil(most)
-    low = math.floor(least) if least >= -_LARGEST_SIZE else min(0, high)
-    return read(value, [(low, high, high)] * total, core.layer_name())
+    return math.floor(least) if least >= -_LARGEST_SIZE else min(0, high), high, high

@@ -14,7 +14,7 @@ from tensorkiln.dtypes import Array, DType
 from tensorkiln.errors import EngineError, Error, ModelError
 from tensorkiln.frontends.onnx import import_model, read_model
 from tensorkiln.network.bounds import parse_bounds
-from tensorkiln.network.lowering import lower
+from tensorkiln.network.missing_bounds import lower_profiles
 from tensorkiln.network.network import Network
 from tensorkiln.network.profile import input_shapes
 from tensorkiln.passes.target_info import TargetInfo
@@ -102,8 +102,8 @@ class Builder(Logged, Scoped, Closed):
     def is_network_supported(self, network: INetworkDefinition, config: IBuilderConfig) -> bool:
         with listening(self._logger):
             _, own, recipe = self._read(network, config)
-            for shapes in recipe.config.profiles:
-                lower(recipe.with_ports(own), input_shapes(own, shapes), parse_bounds(own, recipe.config.bounds or {}))
+            profiles = [input_shapes(own, shapes) for shapes in recipe.config.profiles]
+            lower_profiles(recipe.with_ports(own), profiles, parse_bounds(own, recipe.config.bounds or {}))
         return True
 
     @reported(None)

@@ -10,7 +10,6 @@ from tensorkiln.dtypes import Array, DType
 from tensorkiln.errors import Error, ModelError
 from tensorkiln.frontends.onnx.importer import lower_graph
 from tensorkiln.ir import primitives, sizes
-from tensorkiln.ir.fold import sketching
 from tensorkiln.ir.graph import Value
 from tensorkiln.ir.ops import branches, core, data_dependent_sizes
 from tensorkiln.trt.blueprint import BATCH
@@ -23,7 +22,7 @@ from tensorkiln.trt.values import NEAREST_TYPES, DataType, data_type_of, own_typ
 # Contents matter to shapes only in small tensors, and folding large ones would be work done twice.
 _MOST_FOLLOWED_ELEMENTS = 256
 _TYPICAL_SIZE, _LARGEST_SIZE = 64, 1 << 24
-_LARGEST_COUNT = (1 << 31) - 1
+_ANY_COUNT = (0, _TYPICAL_SIZE, (1 << 31) - 1)
 _OPAQUE_TO_SHAPES = (LayerType.SHAPE, LayerType.NON_ZERO, LayerType.NMS, LayerType.PLUGIN_V2, LayerType.PLUGIN_V3)
 
 
@@ -114,18 +113,15 @@ def _update(layer: LayerState, problem: ModelError | None) -> None:
         given = _deciding_inputs(layer) if layer.node or layer.construct else layer.operands()
         operands = list(map(_operand, given))
         # Dynamic sizes have no profile yet, so a count such as NonZero's would otherwise be bounded beyond 64 bits.
-        bounds = {} if layer.node is not None and foreign.bodies(layer.node) else {layer.name: _LARGEST_COUNT}
+        bounds = {} if layer.node is not None and foreign.bodies(layer.node) else {layer.name: _ANY_COUNT}
         scope = core.Scope(layer.graph.numbers, bounds, may_be_skipped=True, reads=layer.graph.reads)
-        token = sketching.set(True)
         try:
-            with core.within(scope), core.building(layer.name):
+            with core.within(scope), core.building(layer.name), core.sketched():
                 results = _lower(layer, operands)
         except Error as error:
             op_type, shown = layer.kind.op_type, ", ".join(map(str, filter(None, operands)))
             problem = ModelError(f"Layer {layer.name!r} ({op_type} of {shown}): {str(error).removesuffix('.')}.")
             problem.__cause__ = error
-        finally:
-            sketching.reset(token)
     for place, tensor in enumerate(filter(None, layer.outputs)):
         tensor.value = _cut_off(results[place]) if results else None
     layer.problem, layer.is_stale = problem, False

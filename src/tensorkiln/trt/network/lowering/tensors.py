@@ -161,7 +161,7 @@ def lower_slice(
         if given.shape != (len(chosen),):
             raise ModelError(f"{role} must have a number for each of {len(chosen)} dimensions, but is {given}")
         try:
-            return data_dependent_sizes.known_sizes(given, role)
+            return data_dependent_sizes.known_sizes(given, role, signed=role != "shape")
         except core.NotKnownError:
             if not is_strict:
                 raise
