@@ -51,9 +51,7 @@ def test_a_missing_bound_is_asked_for_by_name_and_a_broken_one_is_an_error():
     engine = build(net, zeros, bounds={length: 5})
     assert engine.outputs[0].shape == (2, "length:0")
     for numbers, found in ((floats(5, 1), 6), (floats(-3, 1), -2), (floats(1e30, 0), 2**63 - 1)):
-        with pytest.raises(
-            tk.ShapeError, match=f"'length:0' gives the size {found}, where .* 0 to 5. .* wider bound"
-        ):
+        with pytest.raises(tk.ShapeError, match=f"'length:0' gives the size {found}, where .* 0 to 5. .* wider bound"):
             engine.run({"x0": numbers})
     assert engine.run({"x0": floats(2, 3)})[zeros].shape == (2, 5)
 
