@@ -143,6 +143,34 @@ def test_a_loop_appends_tensors_of_different_lengths(model):
     checked(model)
 
 
+def test_the_last_chunk_may_be_short_and_rows_need_no_wait():
+    def chunks(length):
+        return model_of(
+            "float[a, 2] y",
+            f"""start = SequenceEmpty()
+            end, parts = Loop(endless, yes, zero, start) <body = b (int64 number, bool c, int64 i, seq(float[]) old)
+                => (bool more, int64 j, seq(float[]) new) {{
+                j = Add(i, {length})  begin = Unsqueeze(i, first)  stop = Unsqueeze(j, first)
+                piece = Slice(x, begin, stop)  new = SequenceInsert(old, piece)  more = Less(j, n) }}>
+            y = ConcatFromSequence<axis = 0>(parts)""",
+        )
+
+    checked(chunks("two"))
+    assert not waits(checked(chunks("one")))
+
+
+@pytest.mark.parametrize("limit", ["one", "n"])
+def test_a_counter_goes_on_past_a_first_iteration_that_broadcasts(limit):
+    model = model_of(
+        "int64 end, float[k] y",
+        f"""start = Constant<value = float[1] {{0}}>()
+        end, y = Loop(endless, yes, zero, start) <body = b (int64 number, bool c, int64 i, float[a] old)
+            => (bool more, int64 j, float[b] new) {{
+            row = Gather(x, i)  new = Add(old, row)  j = Add(i, one)  more = Less(j, {limit}) }}>""",
+    )
+    checked(model)
+
+
 def test_tensors_that_differ_cannot_be_joined_along_another_axis():
     with pytest.raises(tk.ModelError, match="may differ in dimension 1"):
         targets.build_on("cpu", appending(SELECTED, "ConcatFromSequence<axis = 0>(parts)"), shapes=SHAPES)

@@ -60,6 +60,10 @@ def _appending(
     sequences = [at for at, value in enumerate(initial) if _is_sequence(value)]
     axes, first_number = dict(ragged or {}), next(core.scope().numbers)
 
+    def is_from_data(size: Size, number: Size, carried: Sequence[Value]) -> bool:
+        given = (own for value in carried for own in (*value.shape, *induction.sizes_in(value)))
+        return any(symbol.number >= first_number for symbol in sizes.symbols(size) - sizes.symbols(number, *given))
+
     def stacking_step(number: Size, carried: list[Value]) -> loops.Iteration:
         marks = {at: core.constant(at) for at in sequences}
         given = dict(zip(tensors, carried, strict=True)) | {at: aggregate([marks[at]], "appended") for at in sequences}
@@ -70,13 +74,13 @@ def _appending(
             if not parts or marked != (marks[at],) or initial[at].primitive != primitives.Aggregate():
                 raise ModelError("unless its count is fixed, a loop can only append to a sequence")
             elements = [*parts, *initial[at].operands]
+            if len({element.rank for element in elements}) > 1:
+                raise ModelError(f"the tensors of a sequence that it appends to differ in rank: {elements}")
             if at in axes:
                 added += padded_stack(parts, axes[at], max(sizes.high(own.shape[axes[at]]) for own in elements))
                 continue
-            for axis, size in enumerate(parts[0].shape):
-                if all(own.rank == parts[0].rank for own in elements) and _varies(
-                    size, number, carried, trips, first_number
-                ):
+            for axis, size in (pair for part in parts for pair in enumerate(part.shape)):
+                if is_from_data(size, number, carried) or _changes(size, number, trips, iteration.proceed, first_number):
                     raise _RaggedError(at, axis)
             added.append(views.stack(parts, 0))
         return loops.Iteration(
@@ -102,14 +106,20 @@ def _appending(
     return [last[at] for at in range(len(initial))] + list(results)
 
 
-def _varies(size: Size, number: Size, carried: Sequence[Value], trips: Size, first_number: int) -> bool:
-    """Whether an iteration reads it from data, or it changes between iterations at the opt shape."""
-    given = sizes.symbols(number, *(own for value in carried for own in (*value.shape, *induction.sizes_in(value))))
-    if any(symbol.number >= first_number for symbol in sizes.symbols(size) - given):
-        return True
-    last = sizes.typical(trips) - 1 if sizes.typical(trips) < loops.UNLIMITED else 1
-    probes = (dict.fromkeys(sizes.symbols(number), probe) for probe in (0, min(1, last), last))
-    return last > 0 and len({sizes.typical(sizes.with_symbols(size, probe)) for probe in probes}) > 1
+def _changes(size: Size, number: Size, trips: Size, proceed: Size, first_number: int) -> bool:
+    """Whether it differs between the first iteration and the last, as a last chunk does, at some sample shapes.
+
+    Where it doesn't, it is taken to be steady, and each run checks that.
+    """
+    for counter in sizes.symbols(number) & sizes.symbols(size):
+        stop = induction.first_stop(proceed, counter, first_number).iteration
+        last = sizes.maximum(sizes.minimum(trips - 1 - (number - counter), stop), 0)
+        change = sizes.with_symbols(size, {counter: last}) - sizes.with_symbols(size, {counter: 0})
+        others = sizes.symbols(change)
+        samples = ({own: max(own.high - less, own.low) for own in others} for less in range(2))
+        if sizes.typical(change) or any(sizes.with_symbols(change, sample) for sample in samples):
+            return True
+    return False
 
 
 def _unrolled(trips: Size, initial: list[Value], step: loops.Step, proceed: Size) -> list[Value]:

@@ -204,7 +204,7 @@ def _peeled(trips: Size, initial: Sequence[Value], step: Step, proceed: Size, mo
         first.carried,
         lambda number, carried: step(number + 1, carried),
         first.proceed,
-        most if most == UNLIMITED else max(most - 1, 0),
+        most if most == UNLIMITED else max(most - 1, 1),
         may_peel=False,
     )
     stacks: list[Value] = []
