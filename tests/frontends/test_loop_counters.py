@@ -171,9 +171,12 @@ def test_a_counter_goes_on_past_a_first_iteration_that_broadcasts(limit):
     checked(model)
 
 
-def test_tensors_that_differ_cannot_be_joined_along_another_axis():
-    with pytest.raises(tk.ModelError, match="may differ in dimension 1"):
-        targets.build_on("cpu", appending(SELECTED, "ConcatFromSequence<axis = 0>(parts)"), shapes=SHAPES)
+def test_tensors_are_joined_along_another_axis_only_if_their_lengths_agree():
+    model = appending(SELECTED, "ConcatFromSequence<axis = 0>(parts)")
+    engine, inputs = targets.build_on("cpu", model, shapes=SHAPES), {"x": np.float32([[1, 0], [0, 2]])}
+    assert_matches(engine.run(inputs), reference(model)(inputs), 1e-6)
+    with pytest.raises(tk.InputError, match="differ in dimension 1"):
+        engine.run({"x": np.float32([[1, 0], [3, 2]])})
 
 
 @pytest.mark.parametrize("split", ["<keepdims = 1>(x)", "(x, one)"])

@@ -80,7 +80,9 @@ def _appending(
                 added += padded_stack(parts, axes[at], max(sizes.high(own.shape[axes[at]]) for own in elements))
                 continue
             for axis, size in (pair for part in parts for pair in enumerate(part.shape)):
-                if is_from_data(size, number, carried) or _changes(size, number, trips, iteration.proceed, first_number):
+                if is_from_data(size, number, carried) or _changes(
+                    size, number, trips, iteration.proceed, first_number
+                ):
                     raise _RaggedError(at, axis)
             added.append(views.stack(parts, 0))
         return loops.Iteration(

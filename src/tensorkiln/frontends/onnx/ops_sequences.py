@@ -12,7 +12,7 @@ from tensorkiln.frontends.onnx.registry import lowers
 from tensorkiln.ir import limits, primitives, sizes
 from tensorkiln.ir.graph import Value
 from tensorkiln.ir.ops import arithmetic as op
-from tensorkiln.ir.ops import core, data_dependent_sizes, indexing, views
+from tensorkiln.ir.ops import core, data_dependent_sizes, indexing, reductions, views
 from tensorkiln.ir.ranges import value_range
 
 
@@ -152,9 +152,12 @@ def _joined(stack: Value, lengths: Value, axis: int) -> Value:
 def lower_concat_from_sequence(sequence: Value, *, axis: int, new_axis: int = 0) -> Value:
     if (ragged := _ragged_axis(sequence)) is not None:
         padded, lengths = sequence.operands
-        if new_axis or core.normalise_axis(axis, padded.rank - 1) != ragged:
-            raise ModelError(f"the tensors may differ in dimension {ragged}, so they can only be joined along that")
-        return _joined(padded, lengths, ragged)
+        if not new_axis and core.normalise_axis(axis, padded.rank - 1) == ragged:
+            return _joined(padded, lengths, ragged)
+        longest = reductions.largest(lengths, [0])
+        indexing.require(op.equal(lengths, longest), f"the tensors that are joined differ in dimension {ragged}")
+        common = data_dependent_sizes.count(longest, padded.shape[ragged + 1])
+        sequence = aggregate([views.narrow(padded, ragged + 1, 0, common)], "stacked")
     if (stack := _stack_of(sequence)) is not None:
         axis = core.normalise_axis(axis, stack.rank - (not new_axis))
         moved = views.move_axis(stack, 0, axis)
