@@ -20,4 +20,11 @@ def test_so_does_the_command():
     given = command.commands["build"].make_context("build", ["model.onnx"]).params
     assert given.keys() - DEFAULTS.keys() == {"model", "output", "plugins", "verbose", "quiet"}
     differing = {name: given[name] for name in given.keys() & DEFAULTS.keys() if given[name] != DEFAULTS[name]}
-    assert differing == {"shapes": [{}], "bounds": {}, "layer_precisions": {}, "ranges": {}}
+    assert differing == {
+        "shapes": [{}],
+        "frames": [{}],
+        "io_types": {},
+        "bounds": {},
+        "layer_precisions": {},
+        "ranges": {},
+    }

@@ -104,6 +104,7 @@ Port port(const Json& item) {
     port.dtype = dtype(at(item, "dtype"));
     port.shape = list(at(item, "shape"), natural);
     port.labels = list(at(item, "labels"), words);
+    port.takes_frames = item.contains("preprocess") && !at(item, "preprocess").is_null();
     return port;
 }
 

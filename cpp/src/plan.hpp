@@ -35,6 +35,7 @@ struct Port {
     const DType* dtype;
     Places shape;
     std::vector<std::string> labels;
+    bool takes_frames;
 };
 
 struct ShapeRange {

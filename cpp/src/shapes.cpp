@@ -39,13 +39,16 @@ std::string objection(const Program& program, size_t input, const Numbers& shape
 
 size_t best_program(const Programs& programs, const Shapes& shapes) {
     std::optional<std::pair<double, size_t>> best;
-    std::string problem, listed;
+    std::string problem, listed, flag;
     for (size_t number = 0; number < programs.size(); ++number) {
         double distance = 0;
         problem.clear();
         for (size_t input = 0; input < shapes.size(); ++input) {
             problem = objection(programs[number], input, shapes[input]);
-            if (!problem.empty()) break;
+            if (!problem.empty()) {
+                flag = programs[number].ports[input].takes_frames ? "--frames" : "--shape";
+                break;
+            }
             distance += std::abs(log_volume(shapes[input]) - log_volume(programs[number].profile[input].opt));
         }
         if (problem.empty() && (!best || distance < best->first)) best = {distance, number};
@@ -53,9 +56,9 @@ size_t best_program(const Programs& programs, const Shapes& shapes) {
     }
     if (best) return best->second;
     if (programs.size() == 1) {
-        fail(TK_ERROR_SHAPE, problem, ". Resize the input or, if the model allows, rebuild with a wider --shape.");
+        fail(TK_ERROR_SHAPE, problem, ". Resize the input or, if the model allows, rebuild with a wider ", flag, ".");
     }
-    fail(TK_ERROR_SHAPE, "No profile takes these inputs. Resize them, or rebuild with a wider --shape.", listed);
+    fail(TK_ERROR_SHAPE, "No profile takes these inputs. Resize them, or rebuild with a wider ", flag, ".", listed);
 }
 
 void check_contents(const Program& program, const Shapes& contents) {

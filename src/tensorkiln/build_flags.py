@@ -2,35 +2,51 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+import dataclasses
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
-from tensorkiln.config import BuildConfig
+from tensorkiln.config import BuildConfig, Profile
+from tensorkiln.ir import sizes
 from tensorkiln.network.bounds import Bound
 from tensorkiln.network.network import Network
 from tensorkiln.network.profile import given_shapes
-from tensorkiln.plan.schema import Program
+from tensorkiln.ports.frames import Frames
 from tensorkiln.tuning.sources import TacticSources
 
 
-def kernel_flags(
-    config: BuildConfig,
-    network: Network,
-    programs: Sequence[Program],
-    bounds: Mapping[str, Bound],
-    *,
-    is_calibrated: bool,
+def shape_flags(
+    network: Network, profiles: Sequence[Profile], shapes: Sequence[Mapping[str, sizes.Shape]]
 ) -> Iterator[str]:
-    """Those that decide which kernels there are. Calibration data and their cache give the same flags."""
-    yield from ("--precision", config.precision)
-    given = [given_shapes(network, profile) for profile in config.profiles]
+    """By name, for each input that the profiles say anything of."""
+    given = [given_shapes(network, profile) for profile in profiles]
     named = {
         own.tensor.name for own in network.inputs for each in given if each.covers(own.tensor.name, own.dimensions)
     }
-    for program in programs:
-        for port, own in zip(program.inputs, program.profile, strict=True):
-            if port.name in named and own.opt:
-                shapes = [own.opt] if own.min == own.max else [own.min, own.opt, own.max]
-                yield from ("--shape", spelled(port.name, shapes))
+    for name, shape in (pair for own in shapes for pair in own.items()):
+        if name in named and shape:
+            yield from (
+                "--shape",
+                _spelled_range(name, [list(map(end, shape)) for end in (sizes.low, sizes.typical, sizes.high)]),
+            )
+
+
+def port_flags(config: BuildConfig, frames: Sequence[Frames]) -> Iterator[str]:
+    """Those that give an engine other inputs or outputs than its model's."""
+    for name, own in (pair for each in frames for pair in each.ranges.items()):
+        yield from ("--frames", _spelled_range(name, list(zip(*dataclasses.astuple(own), strict=True))))
+    if config.has_frames:
+        yield from ("--preprocess", str(config.preprocess))
+    for pattern, dtype in config.port_types:
+        yield from ("--io-type", f"{pattern}={dtype}")
+    if config.max_detections is not None:
+        yield from ("--max-detections", str(config.max_detections))
+
+
+def kernel_flags(
+    config: BuildConfig, shapes: Iterable[str], bounds: Mapping[str, Bound], *, is_calibrated: bool
+) -> Iterator[str]:
+    """Those that decide which kernels there are. Calibration data and their cache give the same flags."""
+    yield from ("--precision", config.precision, *shapes)
     for name, bound in bounds.items():
         yield from ("--bound", spelled(name, [bound.low, bound.typical, bound.high]))
     for pattern, precision in (config.layer_precisions or {}).items():
@@ -54,6 +70,10 @@ def tuning_flags(config: BuildConfig, sources: TacticSources) -> Iterator[str]:
     if config.optimization_level != BuildConfig.optimization_level:
         yield from ("--optimization-level", str(config.optimization_level))
     yield from sources.flags
+
+
+def _spelled_range(name: str, rows: Sequence[Sequence[int]]) -> str:
+    return spelled(name, rows[:1] if rows[0] == rows[-1] else rows)
 
 
 def spelled(name: str, rows: Sequence[Sequence[int]]) -> str:

@@ -37,6 +37,9 @@ from tensorkiln.passes.lowering.rebasing import rebased
 from tensorkiln.passes.target_info import TargetInfo
 from tensorkiln.plan.multi_target import joined
 from tensorkiln.plan.schema import FORMAT_VERSION, Bundle, MetadataEntry, Plan
+from tensorkiln.ports.detections import with_padded_detections
+from tensorkiln.ports.frames import frame_profiles, with_frames, with_preprocess_noted
+from tensorkiln.ports.types import port_types, with_types
 from tensorkiln.quantisation.calibration.methods import parse_method
 from tensorkiln.quantisation.calibration.stores import CacheStore, FileStore
 from tensorkiln.quantisation.constraints import check_constraints, label
@@ -73,6 +76,9 @@ def build(
     precision_constraints: str = BuildConfig.precision_constraints,
     shapes: Shapes | None = None,
     bounds: Mapping[str, BoundOrRange] | None = None,
+    frames: Shapes | None = None,
+    io_types: Mapping[str, str | Sequence[str]] | None = None,
+    max_detections: int | None = None,
     calibration: Data | None = None,
     calibration_method: str | None = None,
     calibration_cache: files.PathLike | None = None,
@@ -99,7 +105,7 @@ def build(
         example_inputs: what to trace a module with: a tensor, a tuple of arguments or a dict of keyword arguments.
         device: "auto", "cpu", "cuda", "cuda:N"; or, to build for another machine, "sm_NN", or an instruction set
             such as "cpu:avx2" or "cpu:neon". Several, as "sm_86,cpu" or a list, give one engine for them all.
-        precision: "fp32", "fp16", "bf16", "int8" or "fp8". Inputs and outputs keep the model's types.
+        precision: "fp32", "fp16", "bf16", "int8" or "fp8". Inputs and outputs keep their types; see `io_types`.
         layer_precisions: exceptions to `precision`, by layer name or glob.
         precision_constraints: "prefer" them where they are possible, or "obey" them or fail.
         shapes: for each input with dynamic dimensions, by name or glob, one shape, or the three shapes min, opt and
@@ -107,10 +113,16 @@ def build(
             Shapes without a dict are for every dynamic input.
         bounds: by name, the most that a tensor can hold whose contents decide a size, or the most iterations or
             selected elements of a layer.
+        frames: a (batch, height, width), or three as min, opt and max. The image input then takes uint8 NHWC frames
+            of those sizes, and the engine does what `preprocess` says. Dicts and lists are as in `shapes`.
+        io_types: by name or glob, another type for an input or an output, such as "fp16". A glob may have a list,
+            of a type for floats and one for integers.
+        max_detections: for a model with NonMaxSuppression, how many of each image's best detections to keep. Outputs
+            are padded to that with zeros, and the new output `num_detections` counts their real rows.
         calibration: sample inputs, as an iterable of dicts by input name, an .npz, or a folder of arrays or photos.
         calibration_method: "mse", the default, "entropy", "minmax", "percentile" or, say, "percentile=99.9".
         calibration_cache: a file that is written from the data, and takes their place in a build that has none.
-        preprocess: how photos become inputs, such as "letterbox,bgr,scale=1/255".
+        preprocess: how photos and frames become inputs, such as "letterbox,bgr,scale=1/255".
         ranges: by tensor name, its largest magnitude or its (least, most), in place of what calibration finds.
         max_error: the most relative error of any output over the calibration data. Layers are promoted until it holds.
             The default is 0.1 in INT8 and 0.15 in FP8; with `math.inf`, nothing is measured or promoted.
@@ -201,15 +213,30 @@ def build_network(
     """`sources` are the configuration's, parsed; `store` has the calibration cache; `policy` overrides its own."""
     bounds = parse_bounds(network, config.bounds or {})
     layer_types = config.layer_types(layer.name for layer in network.all_layers())
-    graphs = lower_profiles(network, [input_shapes(network, profile) for profile in config.profiles], bounds)
+    profiles, frames = frame_profiles(network, config)
+    shapes = [input_shapes(network, profile) for profile in profiles]
+    if config.max_detections is not None:
+        network = with_padded_detections(network, config.max_detections, shapes, bounds)
+    graphs = lower_profiles(network, shapes, bounds)
+    types = port_types(graphs[0], config.port_types, frames[0].ranges)
+
+    def with_ports(quantised: Sequence[ModelGraph]) -> list[ModelGraph]:
+        """Calibration sees the model's own inputs and outputs, so its data and cache serve an engine with any."""
+        return [with_types(with_frames(*pair), types) for pair in zip(quantised, frames, strict=True)]
+
     backends, sources = select_backends(config.device), sources or TacticSources(config.tactic_sources)
     policy = policy or _policy(config, backends)
     tuner_for = functools.partial(Tuner, cache=cache, workspace_bytes=config.workspace, sources=sources)
     # Every target is fused before any is tuned, so that what can't be built is known early.
-    fused = list(_fuse(network, graphs, layer_types, backends, config, store, policy, tuner_for, progress))
+    fused = list(_fuse(network, graphs, with_ports, layer_types, backends, config, store, policy, tuner_for, progress))
     level = config.optimization_level if policy.times_tactics else 0
     tuning_flags = policy.recorded_flags(tuple(build_flags.tuning_flags(config, sources)))
-    is_calibrated = any(own.is_calibrated for own in fused)
+    shape_flags = build_flags.shape_flags(network, profiles, shapes)
+    flags = (
+        *build_flags.kernel_flags(config, shape_flags, bounds, is_calibrated=any(own.is_calibrated for own in fused)),
+        *build_flags.port_flags(config, frames),
+        *tuning_flags,
+    )
     metadata = tuple(MetadataEntry(*entry) for entry in network.metadata.items())
     parts, routines = [], list[Routine]()
     for own in fused:
@@ -219,11 +246,8 @@ def build_network(
                 progress.say(f"Choosing tactics for {own.backend.target.name}, {how}")
             with collecting_seldom():
                 made = policy.make_programs(tuner, own.graphs, own.routines, own.notes)
-        flags = (
-            *build_flags.kernel_flags(config, network, made.programs, bounds, is_calibrated=is_calibrated),
-            *tuning_flags,
-        )
         programs = with_cross_profile_proof(made.programs, network, graphs, bounds)
+        programs = tuple(with_preprocess_noted(program, frames[0], config.preprocess) for program in programs)
         plan = Plan(FORMAT_VERSION, f"tensorkiln {__version__}", name, config.precision, flags, programs, metadata)
         parts.append(Bundle(plan, made.modules, made.weights))
         routines += made.routines
@@ -242,6 +266,7 @@ def _policy(config: BuildConfig, backends: Sequence[Backend]) -> Policy:
 def _fuse(
     network: Network,
     graphs: Sequence[ModelGraph],
+    with_ports: Callable[[Sequence[ModelGraph]], Sequence[ModelGraph]],
     layer_types: Mapping[str, DType],
     backends: Sequence[Backend],
     config: BuildConfig,
@@ -270,14 +295,15 @@ def _fuse(
             with _naming(backend, backends):
                 target_info, notes = _traits(backend, config, layer_types)
                 resolved = resolver.resolve(target_info, runner(backend))
-                routines = [rebased(compile_graph(graph, resolved.target_info)) for graph in resolved.graphs]
+                final = with_ports(resolved.graphs)
+                routines = [rebased(compile_graph(graph, resolved.target_info)) for graph in final]
                 routines = list(map(in_concurrent_groups, routines)) if backend.has_pdl else routines
                 calls = [call for routine in routines for call in routine.calls]
                 notes += [*resolved.notes, *unmet_quantising(graphs[0], calls)]
                 check_constraints(calls, layer_types, notes, config)
             distinct = len({call.kernel for call in calls})
             progress.say(f"Fused {len(network.layers)} layers into {len(calls)} kernels, {distinct} of them distinct")
-            yield _Fused(backend, resolved.graphs, routines, notes, resolved.is_calibrated)
+            yield _Fused(backend, final, routines, notes, resolved.is_calibrated)
         resolver.write_cache()
 
 

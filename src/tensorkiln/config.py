@@ -37,6 +37,9 @@ PRECISIONS = {
     "int8": DType.INT8,
     "fp8": DType.FLOAT8,
 }
+IO_TYPES = {name: PRECISIONS[name] for name in ("fp32", "fp16", "bf16")} | {
+    dtype.value: dtype for dtype in DType if dtype not in (DType.BOOL, DType.FLOAT8)
+}
 PRECISION_CONSTRAINTS = ("prefer", "obey")
 HIGHEST_LEVEL = 5
 DEFAULT_METHOD = "mse"
@@ -55,6 +58,9 @@ class BuildConfig:
     precision_constraints: str = "prefer"
     shapes: Shapes | None = None
     bounds: Mapping[str, BoundOrRange] | None = None
+    frames: Shapes | None = None
+    io_types: Mapping[str, str | Sequence[str]] | None = None
+    max_detections: int | None = None
     calibration: Data | None = None
     calibration_method: str | None = None
     calibration_cache: files.PathLike | None = None
@@ -85,7 +91,12 @@ class BuildConfig:
         for name in ("cache_dir", "save_tactics", "load_tactics", "calibration_cache"):
             if not isinstance(getattr(self, name), str | os.PathLike | None):
                 raise BuildError(f"{name} must be a path, not {getattr(self, name)!r}.")
-        examples = {"layer_precisions": {"*norm*": "fp32"}, "bounds": {"length": 1000}, "ranges": {"x": (0, 6)}}
+        examples = {
+            "layer_precisions": {"*norm*": "fp32"},
+            "bounds": {"length": 1000},
+            "ranges": {"x": (0, 6)},
+            "io_types": {"x": "fp16"},
+        }
         for name, example in examples.items():
             given = getattr(self, name)
             if given is not None and not (isinstance(given, Mapping) and all(isinstance(key, str) for key in given)):
@@ -95,8 +106,31 @@ class BuildConfig:
                 "shapes must be a dict by input name, such as {'x': (1, 3, 224, 224)}, or a list of such dicts, "
                 f"not {self.shapes!r}."
             )
+        self._check_ports()
         self._check_precision()
         self._check_tuning()
+
+    def _check_ports(self) -> None:
+        if not self.frame_profiles or not all(isinstance(own, Mapping) for own in self.frame_profiles):
+            raise BuildError(
+                "frames must be a batch, a height and a width, such as (1, 720, 1280); three of those; a dict of them "
+                f"by input name; or a list of such dicts. They are {self.frames!r}."
+            )
+        if self.has_frames and self.preprocess is None:
+            raise BuildError(
+                "Frames must be prepared as the model expects. Say how; for most detectors, that is "
+                + option("preprocess", "letterbox,scale=1/255")
+            )
+        if self.preprocess is not None and self.calibration is None and not self.has_frames:
+            raise BuildError(
+                "preprocess is for photos to calibrate with, or for frames. Name their folder with "
+                f"{option('calibration')}, or their sizes with {option('frames')}."
+            )
+        for _, dtype in self.port_types:
+            if str(dtype) not in IO_TYPES:
+                raise BuildError(f"{dtype!r} is not a type for an input or output. Choose {', '.join(IO_TYPES)}.")
+        if self.max_detections is not None and (type(self.max_detections) is not int or self.max_detections < 1):
+            raise BuildError(f"max_detections must be a whole number from 1 up, not {self.max_detections!r}.")
 
     def _check_precision(self) -> None:
         for precision in (self.precision, self.fallback_precision, *(self.layer_precisions or {}).values()):
@@ -104,10 +138,6 @@ class BuildConfig:
                 raise BuildError(f"{precision!r} is not a supported precision. Choose {', '.join(PRECISIONS)}.")
         if self.precision_constraints not in PRECISION_CONSTRAINTS:
             raise BuildError(f"precision_constraints must be 'prefer' or 'obey', not {self.precision_constraints!r}.")
-        if self.preprocess is not None and self.calibration is None:
-            raise BuildError(
-                f"preprocess is for photos to calibrate with. Name their folder with {option('calibration')}."
-            )
         _ = self.dynamic_ranges
         if self.max_error is not None and not (_is_number(self.max_error) and self.max_error >= 0):
             raise BuildError(f"max_error must be a number that is not negative, such as 0.02, not {self.max_error!r}.")
@@ -131,6 +161,22 @@ class BuildConfig:
     @property
     def profiles(self) -> Sequence[Profile]:
         return _profiles(self.shapes)
+
+    @property
+    def frame_profiles(self) -> Sequence[Profile]:
+        return _profiles(self.frames)
+
+    @property
+    def has_frames(self) -> bool:
+        return any(self.frame_profiles)
+
+    @property
+    def port_types(self) -> list[tuple[str, str]]:
+        """`io_types`, as a pair for each pattern and type."""
+        given = (self.io_types or {}).items()
+        return [
+            (name, own) for name, types in given for own in (types if isinstance(types, list | tuple) else [str(types)])
+        ]
 
     @property
     def allows_tf32(self) -> bool:

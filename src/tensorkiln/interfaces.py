@@ -18,7 +18,7 @@ class Interface(enum.Enum):
 _current = contextvars.ContextVar("interface", default=Interface.PYTHON)
 current = _current.get
 
-_FLAGS = {"shapes": "shape", "bounds": "bound", "ranges": "range"}
+_FLAGS = {"shapes": "shape", "bounds": "bound", "ranges": "range", "io_types": "io-type"}
 """Those that are not their keyword with hyphens."""
 _TENSORRT_SPELLINGS = {
     "shapes": ("--minShapes and --maxShapes", "IOptimizationProfile.set_shape"),

@@ -9,8 +9,8 @@ from PIL import Image
 
 from tensorkiln.dtypes import DType
 from tensorkiln.errors import BuildError
+from tensorkiln.photos import IMAGENET, Preprocess
 from tensorkiln.quantisation.data.batches import InputRange, read_batches
-from tensorkiln.quantisation.data.photos import IMAGENET, Preprocess
 
 
 def ranged(low, typical=None, high=None, dtype=DType.FLOAT32):

@@ -91,6 +91,9 @@ def _echo_metadata(metadata: dict[str, str]) -> None:
 def _echo_engine(report: dict[str, Any]) -> None:
     devices = [target["device"] for target in report["targets"]]
     echo(f"{report['model']} for {', '.join(devices)} in {report['precision']}, built by {report['producer']}")
+    for item in report["inputs"]:
+        if item["preprocess"] is not None:
+            echo(f"Input {item['name']!r} takes frames, and preprocesses them: {item['preprocess']}")
     for note in report["notes"]:
         echo(note)
     for heading in ("inputs", "outputs"):

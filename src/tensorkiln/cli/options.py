@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import re
 import runpy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -16,6 +17,7 @@ from tensorkiln.config import (
     FP8_BUDGET,
     HIGHEST_LEVEL,
     INT8_BUDGET,
+    IO_TYPES,
     PRECISION_CONSTRAINTS,
     PRECISIONS,
     BuildConfig,
@@ -53,11 +55,16 @@ def _parse_rows(flag: str, number: str, example: str, default_name: str = "") ->
     return name, [tuple(map(int, part)) for part in parts]
 
 
-def parse_profiles(_context: click.Context, _option: click.Parameter, flags: Sequence[str]) -> list[dict[str, Any]]:
+def parse_profiles(
+    _context: click.Context,
+    _option: click.Parameter,
+    flags: Sequence[str],
+    example: str = "x=1x3x224x224, or batch=1:8:32",
+) -> list[dict[str, Any]]:
     """An input's second shape is for the second profile, and so on. One that is given once is for them all."""
     given: dict[str, list[Any]] = {}
     for flag in flags:
-        name, rows = _parse_rows(flag, r"[0-9]{1,18}", "x=1x3x224x224, or batch=1:8:32", default_name=EVERY_INPUT)
+        name, rows = _parse_rows(flag, r"[0-9]{1,18}", example, default_name=EVERY_INPUT)
         given.setdefault(name, []).append(rows[0] if len(rows) == 1 else rows)
     count = max(map(len, given.values()), default=1)
     for name, own in given.items():
@@ -71,14 +78,25 @@ def _parse_bounds(_context: click.Context, _option: click.Parameter, flags: Sequ
     return {name: rows[0] if len(rows) == 1 else rows for name, rows in parsed}
 
 
+def _parse_type(flag: str, choices: Collection[str], example: str) -> tuple[str, str]:
+    pattern, _, choice = flag.rpartition("=")
+    if not pattern or choice.lower() not in choices:
+        raise click.BadParameter(f"{flag!r} should be like {example}, with one of {', '.join(choices)}.")
+    return pattern, choice.lower()
+
+
 def _parse_layer_precisions(_context: click.Context, _option: click.Parameter, flags: Sequence[str]) -> dict[str, str]:
     chosen: dict[str, str] = {}
-    for flag in flags:
-        pattern, _, precision = flag.rpartition("=")
-        if not pattern or precision.lower() not in PRECISIONS:
-            raise click.BadParameter(f"{flag!r} should be like '*norm*=fp32', with one of {', '.join(PRECISIONS)}.")
+    for pattern, precision in (_parse_type(flag, PRECISIONS, "'*norm*=fp32'") for flag in flags):
         chosen.pop(pattern, None)
-        chosen[pattern] = precision.lower()
+        chosen[pattern] = precision
+    return chosen
+
+
+def _parse_io_types(_context: click.Context, _option: click.Parameter, flags: Sequence[str]) -> dict[str, list[str]]:
+    chosen: dict[str, list[str]] = {}
+    for pattern, dtype in (_parse_type(flag, IO_TYPES, "x=fp16") for flag in flags):
+        chosen[pattern] = [*chosen.pop(pattern, ()), dtype]
     return chosen
 
 
@@ -152,7 +170,7 @@ _BUILD_OPTIONS = (
         type=click.Choice(list(PRECISIONS), case_sensitive=False),
         default=BuildConfig.precision,
         show_default=True,
-        help="Inputs and outputs keep the model's types.",
+        help="Inputs and outputs keep their types; see --io-type.",
     ),
     click.option(
         "--shape",
@@ -171,6 +189,29 @@ _BUILD_OPTIONS = (
         callback=_parse_bounds,
         metavar="NAME=MAX",
         help="The most that a tensor holds whose contents decide a size, or a layer's count.",
+    ),
+    click.option(
+        "--frames",
+        multiple=True,
+        callback=functools.partial(parse_profiles, example="1x720x1280, or 1x64x64:1x720x1280:1x1080x1920"),
+        metavar="[NAME=]NxHxW",
+        help="Have the image input take uint8 NHWC frames of this size, or of three as min:opt:max, and do "
+        "--preprocess in the engine.",
+    ),
+    click.option(
+        "--io-type",
+        "io_types",
+        multiple=True,
+        callback=_parse_io_types,
+        metavar="GLOB=TYPE",
+        help="Another type for the inputs and outputs whose names match, such as fp16 or int32.",
+    ),
+    click.option(
+        "--max-detections",
+        type=click.IntRange(min=1),
+        metavar="N",
+        help="For a model with NonMaxSuppression: keep each image's N best, pad the outputs to that, and count them "
+        "in num_detections.",
     ),
     click.option(
         "--layer-precision",
@@ -195,7 +236,8 @@ _BUILD_OPTIONS = (
     click.option(
         "--preprocess",
         metavar="STEPS",
-        help="How photos become inputs: resize, crop[=SHARE] or letterbox; rgb or bgr; scale, mean and std. "
+        help="How photos and frames become inputs: resize, crop[=SHARE] or letterbox; rgb or bgr; scale, mean and "
+        "std; and from=bgr for frames in that order. "
         "Such as crop=0.875,rgb,scale=1/255,mean=0.485:0.456:0.406,std=0.229:0.224:0.225.",
     ),
     click.option(

@@ -117,6 +117,11 @@ class Graph:
             names={replaced[old]: name for old, name in self.names.items() if old in replaced},
         )
 
+    def with_input(self, name: str, port: Value, computed: Value) -> Self:
+        """The input becomes `port`, and its users read what is `computed` from that."""
+        graph = self.transform(lambda value, _: computed if value is self.inputs[name] else value)
+        return dataclasses.replace(graph, inputs={**self.inputs, name: port})
+
     def __str__(self) -> str:
         numbers = {value: f"%{number}" for number, value in enumerate(self.values())}
         lines = [

@@ -41,6 +41,8 @@ class Port:
     shape: tuple[SizeRef, ...]
     labels: tuple[str, ...]
     """Each dimension, for people to read."""
+    preprocess: str | None = None
+    """For an input that takes frames, what is done to them, as `--preprocess` spells it."""
 
 
 @dataclass(frozen=True)

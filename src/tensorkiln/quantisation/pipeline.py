@@ -22,6 +22,7 @@ from tensorkiln.network.network import Network
 from tensorkiln.passes import compile_graph
 from tensorkiln.passes.graph.simplify import simplify
 from tensorkiln.passes.target_info import TargetInfo
+from tensorkiln.photos import Preprocess
 from tensorkiln.quantisation.budget import promotion
 from tensorkiln.quantisation.budget.probes import before_decisions, with_parts
 from tensorkiln.quantisation.budget.scoring import Score, Scorer
@@ -32,8 +33,7 @@ from tensorkiln.quantisation.calibration.ranges import BudgetCheck, CalibrationC
 from tensorkiln.quantisation.calibration.stores import CacheStore
 from tensorkiln.quantisation.constraints import label, listed
 from tensorkiln.quantisation.coverage_report import inner_gemms, share_of
-from tensorkiln.quantisation.data.batches import Batch, batches_for
-from tensorkiln.quantisation.data.photos import Preprocess
+from tensorkiln.quantisation.data.batches import Batch, batches_for, holds_photos
 from tensorkiln.quantisation.data.spooling import Samples, Spool
 from tensorkiln.quantisation.probe_engines import ProbeRunner
 from tensorkiln.quantisation.qdq.choosing import Quantiser
@@ -189,7 +189,10 @@ class PrecisionResolver(contextlib.ExitStack):
 
     def _read(self) -> Iterable[Batch]:
         data = self.config.calibration
-        return () if data is None else batches_for(self.graphs, data, self._preprocess)
+        if data is None:
+            return ()
+        is_for_frames_alone = self.config.has_frames and not holds_photos(data)
+        return batches_for(self.graphs, data, None if is_for_frames_alone else self._preprocess)
 
     def _counted(self, batches: Iterable[Batch]) -> Iterator[Batch]:
         for batch in batches:

@@ -44,14 +44,15 @@ def best_program(programs: Sequence[Program], shapes: Shapes) -> int:
     """Of the programs that take these shapes, the one that is tuned for the nearest. Raises ShapeError if none does."""
     objections = [_objection(program, shapes) for program in programs]
     if all(objections):
+        ports = zip(programs[0].inputs, programs[0].profile, shapes, strict=True)
+        wider = option("frames" if any(own[0].preprocess and objection(*own) for own in ports) else "shapes")
         if len(programs) == 1:
             raise ShapeError(
-                f"{objections[0]}. Resize the input or, if the model allows, "
-                f"rebuild with a wider range in {option('shapes')}."
+                f"{objections[0]}. Resize the input or, if the model allows, rebuild with a wider range in {wider}."
             )
         listed = "".join(f"\n  Profile {number}: {text}." for number, text in enumerate(objections))
         raise ShapeError(
-            f"No profile takes these inputs. Resize them, or rebuild with a wider range in {option('shapes')}.{listed}"
+            f"No profile takes these inputs. Resize them, or rebuild with a wider range in {wider}.{listed}"
         )
 
     def distance(number: int) -> float:

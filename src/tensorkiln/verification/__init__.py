@@ -12,6 +12,7 @@ from tensorkiln.builder import build
 from tensorkiln.config import BuildConfig
 from tensorkiln.errors import BuildError, EngineError, InputError
 from tensorkiln.frontends.onnx import ModelSource, import_model, read_model
+from tensorkiln.interfaces import option
 from tensorkiln.runtime.engine import Engine
 from tensorkiln.runtime.samples import random_inputs
 from tensorkiln.verification.diagnosis import Finding, diagnose, parts_of, relative_error
@@ -56,6 +57,16 @@ class Verification:
         return "\n".join(lines + ([] if self.finding is None else [str(self.finding)]))
 
 
+def _check_ports_are_the_models(engine: object, options: Mapping[str, Any]) -> None:
+    flags = engine._bundle.plan.build_flags if isinstance(engine, Engine) else ()
+    for keyword, flag in (("frames", "--frames"), ("io_types", "--io-type"), ("max_detections", "--max-detections")):
+        if options.get(keyword) not in (None, {}, [{}]) or flag in flags:
+            raise BuildError(
+                f"With {option(keyword)}, an engine has other inputs or outputs than its model, so the two can't be "
+                "compared. Verify a build without it, whose layers are the same."
+            )
+
+
 def verify(
     model: ModelSource,
     engine: Engine | None = None,
@@ -82,6 +93,7 @@ def verify(
         isinstance(inputs, Mapping) and all(isinstance(item, np.ndarray | np.generic) for item in inputs.values())
     ):
         raise InputError("The inputs to verify with must be a dict of NumPy arrays by name.")
+    _check_ports_are_the_models(engine, options)
     proto, path = read_model(model)
     network, reference = import_model(proto, path), Reference(proto, path)
     arrays = None if inputs is None else {name: np.asarray(item) for name, item in inputs.items()}

@@ -87,16 +87,39 @@ def lower_non_max_suppression(
     *,
     center_point_box: int = 0,
 ) -> Value:
-    check_ranks(boxes=(given, 3), scores=(scores, 3))
-    images, _, count = scores.shape
-    corners = boxes.corners(
-        boxes.coordinates(views.broadcast_to(given, (images, count, 4))), centred=bool(center_point_box)
-    )
+    corners, count = _corners(given, scores, center_point_box), scores.shape[2]
     limits = (0, sizes.typical(count), sizes.high(count))
     (kept,) = (
         (0,)
         if most is None
         else data_dependent_sizes.clamped_sizes(views.reshape(most, ()), "the most boxes", [limits])
     )
+    return boxes.select_by_class(corners, scores, kept, *_thresholds(overlap, least_score))
+
+
+def select_padded(
+    limit: int,
+    given: Value,
+    scores: Value,
+    most: Value | None = None,
+    overlap: Value | None = None,
+    least_score: Value | None = None,
+    *,
+    center_point_box: int = 0,
+) -> tuple[Value, Value]:
+    """NonMaxSuppression with `limit` rows for each image, and how many of all those are real."""
+    corners = _corners(given, scores, center_point_box)
+    most = core.constant(0, DType.INT64) if most is None else op.cast(views.reshape(most, ()), DType.INT64)
+    return boxes.select_best_by_class(corners, scores, most, *_thresholds(overlap, least_score), limit)
+
+
+def _corners(given: Value, scores: Value, center_point_box: int) -> list[Value]:
+    check_ranks(boxes=(given, 3), scores=(scores, 3))
+    images, _, count = scores.shape
+    numbers = boxes.coordinates(views.broadcast_to(given, (images, count, 4)))
+    return boxes.corners(numbers, centred=bool(center_point_box))
+
+
+def _thresholds(overlap: Value | None, least_score: Value | None) -> tuple[Value, Value | None]:
     overlap = core.constant(0, DType.FLOAT32) if overlap is None else views.reshape(overlap, ())
-    return boxes.select_by_class(corners, scores, kept, overlap, least_score and views.reshape(least_score, ()))
+    return overlap, least_score and views.reshape(least_score, ())

@@ -6,6 +6,8 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from tensorkiln.dtypes import DType
 from tensorkiln.ir import primitives, sizes
 from tensorkiln.ir.graph import Value
@@ -71,6 +73,13 @@ def _kept(waiting: Value, clashes: Callable[[], Value], rounds: Size, *, may_sto
     return op.equal(states, Suppress.KEPT)
 
 
+def _by_class(scores: Value, least_score: Value | None) -> tuple[Value, Value]:
+    """The scores with a row for each image and class, and which of them take part."""
+    images, classes, count = scores.shape
+    scores = views.reshape(op.widen(scores), (images * classes, count))
+    return scores, op.equal(scores, scores) if least_score is None else op.less(least_score, scores)
+
+
 def select_by_class(
     boxes: Sequence[Value], scores: Value, most: Size, overlap: Value, least_score: Value | None
 ) -> Value:
@@ -79,9 +88,8 @@ def select_by_class(
     At most `most` are kept of a class. Those over `least_score` take part, and clash above `overlap`.
     """
     core.keep_precision()
-    images, classes, count = scores.shape
-    scores = views.reshape(op.widen(scores), (images * classes, count))
-    passing = op.equal(scores, scores) if least_score is None else op.less(least_score, scores)
+    images, classes, _ = scores.shape
+    scores, passing = _by_class(scores, least_score)
     places, counts = indexing.true_places(passing)
     waiting = op.less(op.cast(core.positions(places.shape, 1), counts.dtype), counts)
     candidates = op.where(waiting, views.take_along(scores, places, 1), -math.inf)
@@ -94,6 +102,49 @@ def select_by_class(
     chosen = indexing.flat_true_places(kept, sizes.high(images * classes * rounds))
     columns = [*indexing.unravel(chosen, (images, classes, width))[:2], views.take(views.flatten(places), chosen, 0)]
     return op.cast(views.stack(columns, 1), DType.INT64)
+
+
+def select_best_by_class(
+    boxes: Sequence[Value], scores: Value, most: Value, overlap: Value, least_score: Value | None, limit: int
+) -> tuple[Value, Value]:
+    """Of the rows of `select_by_class`, in their order, each image's `limit` best; then padding. And their count.
+
+    The padding is rows of zeros, up to `limit` for each image. No size depends on data, so the host never waits.
+    """
+    core.keep_precision()
+    images, classes, count = scores.shape
+    scores, passing = _by_class(scores, least_score)
+    # Only what takes no part is -inf.
+    scores = op.where(passing, op.maximum(scores, float(np.finfo(scores.dtype.numpy).min)), -math.inf)
+    places = op.cast(sorting.sorted_places(scores, 1, count, descending=True), DType.INT32)
+    image = sizes.floor_divide(places.axes[0], classes)
+    ranked = [views.gather(side, places.shape, (image, places)) for side in boxes]
+    waiting = op.less(-math.inf, views.take_along(scores, places, 1))
+    rounds = sizes.minimum(count, limit if most.array is None else min(max(int(most.array), 1), limit))
+    kept = _kept(waiting, lambda: op.less(overlap, _overlaps(ranked)), rounds, may_stop_early=False)
+
+    ranks = indexing.first_places(op.cast(kept, DType.INT32), rounds)
+    is_kept = op.both(op.less(ranks, op.size_like(count, ranks)), op.less(core.positions(ranks.shape, 1), most))
+    survivors = views.take_along(places, ranks, 1)
+    merits = views.reshape(
+        op.where(is_kept, views.take_along(scores, survivors, 1), -math.inf), (images, classes * rounds)
+    )
+
+    best = sorting.sorted_places(merits, 1, sizes.minimum(classes * rounds, limit), descending=True)
+    flat = op.cast(
+        op.add(best, op.multiply(core.positions(best.shape, 0), op.size_like(classes * rounds, best))), DType.INT32
+    )
+    is_real = op.less(-math.inf, views.take_along(merits, best, 1))
+    flat = views.resized(
+        views.flatten(op.where(is_real, flat, DType.INT32.highest)), 0, images * limit, DType.INT32.highest
+    )
+    chosen = views.take(flat, sorting.sorted_places(flat, 0, images * limit, descending=False), 0)
+    columns = [
+        *indexing.unravel(chosen, (images, classes, rounds))[:2],
+        views.take(views.flatten(survivors), chosen, 0),
+    ]
+    rows = views.stack([op.where(op.less(chosen, DType.INT32.highest), own, 0) for own in columns], 1)
+    return op.cast(rows, DType.INT64), views.flatten(reductions.total(op.cast(is_real, DType.INT32), [0, 1]))
 
 
 @dataclass(frozen=True)

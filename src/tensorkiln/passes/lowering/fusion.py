@@ -190,13 +190,14 @@ class _Fusion:
         return found
 
     def _positions(self) -> set[Value]:
-        """Those that only check or shift the positions that are looked up, as counting from the end does."""
+        """Those that only cast, check or shift the positions that are looked up, as counting from the end does."""
         found: set[Value] = set()
         for value in reversed(self._values):
             primitive, users = value.primitive, self.users[value]
-            shifts = isinstance(primitive, primitives.Elementwise) and primitive.function in _SHIFTING
+            function = primitive.function if isinstance(primitive, primitives.Elementwise) else None
+            casts_input = function is Function.CAST and isinstance(value.operands[0].primitive, primitives.Input)
             if (
-                (shifts or isinstance(primitive, primitives.Reindex))
+                (function in _SHIFTING or casts_input or isinstance(primitive, primitives.Reindex))
                 and not any(operand.dtype.is_float for operand in value.operands)
                 and all(user in found or _looks_up(user, value) for user in users)
             ):

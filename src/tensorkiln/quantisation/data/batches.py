@@ -14,16 +14,16 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from tensorkiln import files
+from tensorkiln import files, photos
 from tensorkiln.config import Data
 from tensorkiln.dtypes import Array, DType
 from tensorkiln.errors import BuildError
 from tensorkiln.interfaces import option
 from tensorkiln.ir import sizes
 from tensorkiln.ir.graph import ModelGraph
+from tensorkiln.photos import Preprocess
 from tensorkiln.quantisation.constraints import listed
-from tensorkiln.quantisation.data import photos, samples
-from tensorkiln.quantisation.data.photos import Preprocess
+from tensorkiln.quantisation.data import samples
 from tensorkiln.quantisation.data.samples import Stored
 
 log = logging.getLogger(__name__)
@@ -154,6 +154,14 @@ def _find_files(source: files.PathLike) -> list[Path]:
     if others := [str(path) for path in found if not used[path]]:
         log.warning("Passing over the files that are neither arrays nor photos: %s.", listed(others, 3))
     return [path for path in found if used[path]]
+
+
+def holds_photos(data: Data) -> bool:
+    with contextlib.suppress(OSError):  # Reading the data says what is wrong.
+        if isinstance(data, str | os.PathLike):
+            found = samples.walk(Path(data)) if Path(data).is_dir() else [Path(data)]
+            return any(not _is_array(path) and is_data(path) for path in found)
+    return False
 
 
 def is_data(path: Path) -> bool:

@@ -4,14 +4,20 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
 from tensorkiln.dtypes import Array, DType
 from tensorkiln.errors import BuildError
+from tensorkiln.ir import sizes
+from tensorkiln.ir.sizes import Size
+
+if TYPE_CHECKING:
+    from PIL import Image
 
 # Pillow only identifies the first five, and has Ghostscript run the last.
 _OTHER_FORMATS = ("BUFR", "GRIB", "HDF5", "MPEG", "WMF", "EPS")
@@ -60,6 +66,8 @@ class Preprocess:
     scale: float = 1.0
     mean: tuple[float, ...] = (0.0,)
     std: tuple[float, ...] = (1.0,)
+    frame_order: Literal["rgb", "bgr"] = "rgb"
+    """That of the frames that an engine is given. Photos are always read as RGB."""
 
     @staticmethod
     def parse(text: str) -> Preprocess:
@@ -71,7 +79,8 @@ class Preprocess:
                 raise BuildError(
                     f"The preprocess option {option!r} {'clashes with an earlier one' if found else 'is not valid'}. "
                     "Give resize, crop[=a share up to 1] or letterbox[=a grey from 0 to 255]; rgb or bgr; scale=N; "
-                    f"and mean= and std= (not 0) with one number or three. For ImageNet: {IMAGENET}"
+                    "mean= and std= (not 0) with one number or three; and for frames, from=rgb or from=bgr. "
+                    f"For ImageNet: {IMAGENET}"
                 )
             fields |= found
         return Preprocess(**fields)
@@ -81,50 +90,72 @@ class Preprocess:
         if len(shape) != 4 or not {shape[1], shape[3]} & {1, 3} or not (dtype.is_float or dtype is DType.UINT8):
             raise BuildError(
                 f"Photos need a float or uint8 input, NCHW or NHWC with 1 or 3 channels, but {name!r} is {dtype} of "
-                f"shape {shape}. Calibrate with arrays instead."
+                f"shape {shape}. Give it arrays instead."
             )
-        if shape[_channel_axis(shape)] < max(len(self.mean), len(self.std)):
+        if shape[channel_axis(shape)] < max(len(self.mean), len(self.std)):
             raise BuildError(f"Input {name!r} has one channel, but mean or std has three numbers. Give one.")
         if dtype is DType.UINT8 and ({self.scale, *self.std} != {1} or any(self.mean)):
             raise BuildError(f"Input {name!r} is uint8, so it takes pixels as they are. Leave out scale, mean and std.")
 
     def read(self, path: Path, dtype: DType, shape: tuple[int, ...]) -> Array:
         """A photo as one sample of an input that passes `check`. Raises OSError or ValueError if it is unreadable."""
-        channels_first = _channel_axis(shape) == 1
+        channels_first = channel_axis(shape) == 1
         channels, height, width = shape[1:] if channels_first else (shape[3], *shape[1:3])
         pixels = self._pixels(path, channels, height, width)[..., :: -1 if self.order == "bgr" else 1]
         if dtype.is_float:
             pixels = (pixels * float(self.scale) - np.array(self.mean)) / np.array(self.std)
         return pixels.transpose(2, 0, 1) if channels_first else pixels
 
-    def _pixels(self, path: Path, channels: int, height: int, width: int) -> Array:
-        from PIL import Image, ImageOps, UnidentifiedImageError
+    def read_frame(self, path: Path, channels: int) -> Array:
+        """A photo as one frame, for an engine that does the rest. Raises as `read` does."""
+        image = _decoded(path, channels)
+        pixels = np.asarray(image).reshape(image.height, image.width, channels)
+        return pixels[..., :: -1 if self.frame_order == "bgr" else 1]
 
-        try:
-            with Image.open(path, formats=_formats()) as opened:
-                image = ImageOps.exif_transpose(opened)
-        except UnidentifiedImageError:
-            raise ValueError("it is in no format that Pillow reads") from None
-        except OSError:
-            raise
-        except Exception as error:  # Pillow's decoders raise many types.
-            raise ValueError(str(error)) from error
-        if image.mode.startswith(("I", "F")):  # Pillow would clip these, not scale them.
-            image = Image.fromarray(_as_bytes(np.asarray(image)))
-        image = (image.convert("RGBA") if image.mode == "P" else image).convert("RGB" if channels == 3 else "L")
+    def _pixels(self, path: Path, channels: int, height: int, width: int) -> Array:
+        from PIL import Image
+
+        image = _decoded(path, channels)
         size, box = (width, height), None
-        zooms = width / image.width, height / image.height
         if self.mode == "crop":
-            kept = self.crop_share / max(zooms)
+            kept = self.crop_share / max(width / image.width, height / image.height)
             left, top = max(image.width - width * kept, 0) / 2, max(image.height - height * kept, 0) / 2
             box = (left, top, image.width - left, image.height - top)
         elif self.mode == "letterbox":
-            size = (max(round(image.width * min(zooms)), 1), max(round(image.height * min(zooms)), 1))
+            across, down = map(sizes.low, letterboxed(image.size, size))
+            size = across, down
         canvas = Image.new(image.mode, (width, height), (self.letterbox_grey,) * channels)
         canvas.paste(
             image.resize(size, Image.Resampling.BILINEAR, box), ((width - size[0]) // 2, (height - size[1]) // 2)
         )
         return np.asarray(canvas).reshape(height, width, channels)
+
+
+def letterboxed(given: Sequence[Size], wanted: Sequence[int]) -> list[Size]:
+    """The sides of an image that is scaled to just fit, rounded half to even."""
+
+    def side(axis: int) -> Size:
+        above, below = given[axis] * wanted[1 - axis], given[1 - axis]
+        return sizes.clamp((2 * above + below - 1 + above // below % 2) // (2 * below), 1, wanted[axis])
+
+    return [side(0), side(1)]
+
+
+def _decoded(path: Path, channels: int) -> Image.Image:
+    from PIL import Image, ImageOps, UnidentifiedImageError
+
+    try:
+        with Image.open(path, formats=_formats()) as opened:
+            image = ImageOps.exif_transpose(opened)
+    except UnidentifiedImageError:
+        raise ValueError("it is in no format that Pillow reads") from None
+    except OSError:
+        raise
+    except Exception as error:  # Pillow's decoders raise many types.
+        raise ValueError(str(error)) from error
+    if image.mode.startswith(("I", "F")):  # Pillow would clip these, not scale them.
+        image = Image.fromarray(_as_bytes(np.asarray(image)))
+    return (image.convert("RGBA") if image.mode == "P" else image).convert("RGB" if channels == 3 else "L")
 
 
 def _as_bytes(grey: Array) -> Array:
@@ -136,13 +167,15 @@ def _as_bytes(grey: Array) -> Array:
     return pixels
 
 
-def _channel_axis(shape: tuple[int, ...]) -> int:
+def channel_axis(shape: Sequence[Size]) -> int:
     return 1 if shape[1] in (1, 3) else 3
 
 
 def _option_fields(option: str) -> dict[str, Any]:
     """The fields of Preprocess that one option sets; none if it is not valid."""
     key, equals, value = option.partition("=")
+    if key == "from" and value in ("rgb", "bgr"):
+        return {"frame_order": value}
     try:
         ratios = [number.split("/", 1) if "/" in number else (number, "1") for number in value.split(":") if equals]
         numbers = tuple(float(above) / float(below) for above, below in ratios)

@@ -1,0 +1,1 @@
+"""Giving an engine other inputs and outputs than its model's: frames, other types, and padded detections."""
