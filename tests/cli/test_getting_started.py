@@ -49,11 +49,17 @@ def grey_digits():
     return net.model(net.MatMul(net.Flatten(features), net.weights(2 * 26 * 26, 3)))
 
 
+def sized_by_data():
+    net = Net()
+    return net.model(net.Tile(net.input((1, 1, 1)), net.input(1, dtype=np.int64)))
+
+
 @pytest.mark.parametrize(
     ("make", "shapes"),
     [
         (lambda: small_network()[1], [[1, 3, 12, 12]]),
         (decoder, [[1, 64, 4], [1, 64, 4], [1, 64, 4], [1, 128, 1], [1]]),
+        (sized_by_data, [[1], [1]]),
         (grey_digits, [[1, 1, 28, 28]]),
     ],
 )
@@ -78,7 +84,7 @@ def test_inspect_describes_a_model_that_is_not_supported(tensorkiln):
     assert report["build_command"] is None
     text = tensorkiln("inspect m.onnx")
     assert "x0  float32[batch, ?, 3]" in text
-    assert "com.example::Odd" in report["problem"]
+    assert "2 x com.example::Odd" in report["problem"]
     assert report["problem"] in text
 
 
