@@ -126,3 +126,10 @@ def test_remembered_results_keep_the_symbols_of_two_models_apart():
     for kind, label in ((Symbol, "batch"), (Symbol, "rows"), (sizes.Unknown, "rows")):
         size = (3 * kind(0, label, 1, 2, 9) + 1) // 2
         assert [(type(own), own.label) for own in sizes.symbols(size)] == [(kind, label)]
+
+
+def test_a_multiple_of_a_sum_that_may_be_zero_divides_exactly():
+    """As in a detector's reshape to [anchors, -1], where the anchors of several levels are added up."""
+    anchors = 5 * N * W + 3 * N
+    assert sizes.divide_exactly(4 * anchors, anchors) == 4
+    assert sizes.divide_exactly(4 * anchors + 1, anchors) is None

@@ -427,7 +427,7 @@ def _long_division(numerator: Size, denominator: Size) -> tuple[Size, Size]:
         quotient, rest = quotient + step, rest - step * denominator
         if step == 0 or not others:
             break
-    if others and not is_within(rest, denominator):
+    if others and rest != 0 and not is_within(rest, denominator):
         if is_within(rest + denominator, denominator):
             return quotient - 1, rest + denominator
         return 0, numerator
