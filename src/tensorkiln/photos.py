@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
@@ -13,11 +13,11 @@ import numpy as np
 
 from tensorkiln.dtypes import Array, DType
 from tensorkiln.errors import BuildError
-from tensorkiln.ir import sizes
-from tensorkiln.ir.sizes import Size
 
 if TYPE_CHECKING:
     from PIL import Image
+
+    from tensorkiln.ir.sizes import Size
 
 # Pillow only identifies the first five, and has Ghostscript run the last.
 _OTHER_FORMATS = ("BUFR", "GRIB", "HDF5", "MPEG", "WMF", "EPS")
@@ -122,7 +122,7 @@ class Preprocess:
             left, top = max(image.width - width * kept, 0) / 2, max(image.height - height * kept, 0) / 2
             box = (left, top, image.width - left, image.height - top)
         elif self.mode == "letterbox":
-            across, down = map(sizes.low, letterboxed(image.size, size))
+            across, down = map(int, letterboxed(image.size, size, np.clip))
             size = across, down
         canvas = Image.new(image.mode, (width, height), (self.letterbox_grey,) * channels)
         canvas.paste(
@@ -131,12 +131,12 @@ class Preprocess:
         return np.asarray(canvas).reshape(height, width, channels)
 
 
-def letterboxed(given: Sequence[Size], wanted: Sequence[int]) -> list[Size]:
-    """The sides of an image that is scaled to just fit, rounded half to even."""
+def letterboxed(given: Sequence[Size], wanted: Sequence[int], clamp: Callable[..., Any]) -> list[Any]:
+    """The sides of an image that is scaled to just fit, rounded half to even. `clamp` suits the kind of sizes."""
 
-    def side(axis: int) -> Size:
+    def side(axis: int) -> Any:
         above, below = given[axis] * wanted[1 - axis], given[1 - axis]
-        return sizes.clamp((2 * above + below - 1 + above // below % 2) // (2 * below), 1, wanted[axis])
+        return clamp((2 * above + below - 1 + above // below % 2) // (2 * below), 1, wanted[axis])
 
     return [side(0), side(1)]
 

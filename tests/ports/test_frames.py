@@ -80,7 +80,7 @@ def test_frames_on_a_gpu(device, tmp_path):
 
 def test_a_letterboxs_sides_round_as_pythons_do():
     for width in range(1, 200):
-        assert letterboxed((width, 128), (64, 64)) == [
+        assert letterboxed((width, 128), (64, 64), np.clip) == [
             max(round(side * 64 / max(width, 128)), 1) for side in (width, 128)
         ]
 

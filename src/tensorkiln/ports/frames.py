@@ -253,7 +253,7 @@ def _filters(given: Sequence[Size], wanted: tuple[int, int], steps: Preprocess) 
         widest = sizes.minimum(*(sizes.ceil_divide(2 * share * old, _SHARE_STEPS * new) for old, new in pairs))
         yield from (_Filter(old, new, span, unit, taps(widest, old)) for old, new in pairs)
         return
-    filled = photos.letterboxed(given, wanted) if steps.mode == "letterbox" else wanted
+    filled = photos.letterboxed(given, wanted, sizes.clamp) if steps.mode == "letterbox" else wanted
     # Rounding a letterbox's side lengthens its step by a half at most. Range analysis can't see that.
     bound = sizes.maximum(*(sizes.ceil_divide(3 * sizes.high(old), new) for old, new in pairs))
     for old, new in zip(given, filled, strict=True):
