@@ -2,9 +2,13 @@
 
 import numpy as np
 import pytest
-from onnx import helper
+from onnx import TensorProto, helper
 
 import tensorkiln as tk
+from tensorkiln.dtypes import DType
+from tensorkiln.ir.kernels import AttentionKernel, Contraction, LoopKernel
+from tensorkiln.passes import compile_graph
+from tensorkiln.passes.target_info import TargetInfo
 from tests.support.lowered import assert_lowers_to, graph_of
 from tests.support.onnx_models import Net, assert_matches, reference
 
@@ -330,3 +334,58 @@ def test_refusals(net, op_type, shapes, own, message):
     model = model_of(net, getattr(net, op_type)(*(net.input(*shape) for shape in shapes), **own, **MS))
     with pytest.raises(tk.ModelError, match=message):
         graph_of(model, net.profile)
+
+
+def kernels_of(net, *outputs):
+    """For a GPU, in half precision."""
+    half = TargetInfo(DType.FLOAT16, half_types=frozenset({DType.FLOAT16}), load_bytes=16)
+    return [call.kernel for call in compile_graph(graph_of(model_of(net, *outputs), net.profile), half).calls]
+
+
+def projected(net, data):
+    return net.MatMul(data, net.weights(64, 64))
+
+
+def spelled_attention(net, x, mask, *, causal):
+    parts = [net.Add(projected(net, x), net.weights(64)) for _ in range(3)]
+    visible = net.Unsqueeze(net.Cast(mask, to=TensorProto.BOOL), [1, 2])
+    return net.Attention(*parts, visible, q_num_heads=2, kv_num_heads=2, is_causal=causal)
+
+
+@pytest.mark.parametrize("causal", [0, 1])
+@pytest.mark.parametrize("op_type", ["Attention", "MultiHeadAttention"])
+def test_attention_fuses_as_its_plain_spelling_does(op_type, causal):
+    net = Net(opset=23)
+    x, mask = net.input(BATCH, LENGTH, 64), net.integers(0, 2, BATCH, LENGTH, dtype=np.int32)
+    parts = [x, net.weights(64, 192)] if op_type == "Attention" else [projected(net, x) for _ in range(3)]
+    fused = getattr(net, op_type)(*parts, net.weights(192), mask, num_heads=2, unidirectional=causal, **MS)
+    kernels = kernels_of(net, fused)
+    assert [type(kernel) for kernel in kernels if not isinstance(kernel, LoopKernel)] == [Contraction, AttentionKernel]
+    assert len(kernels) <= len(kernels_of(net, spelled_attention(net, x, mask, causal=causal)))
+
+
+def test_an_encoder_fuses_as_its_plain_spelling_does():
+    """onnxruntime's optimiser casts the ids to int32, which takes no kernel."""
+    net = Net(opset=20)
+    ids, norm, bias = net.integers(0, 11, BATCH, 7), (net.weights(64), net.weights(64)), net.weights(64)
+    words, places = net.weights(11, 64), net.weights(7, 64)
+    narrow = net.Cast(ids, to=TensorProto.INT32)
+    x, _ = net.EmbedLayerNormalization(narrow, None, words, places, None, *norm, outputs=2, **MS)
+    hidden = net.BiasGelu(net.FusedMatMul(x, net.weights(64, 64), transB=1, alpha=0.5, **MS), bias, **MS)
+    fused = net.SkipLayerNormalization(projected(net, hidden), x, *norm, bias, **MS)
+    x = net.LayerNormalization(net.Add(net.Gather(words, ids), places), *norm)
+    hidden = net.Gelu(net.Add(projected(net, x), bias))
+    plain = net.LayerNormalization(net.Add(net.Add(projected(net, hidden), bias), x), *norm)
+    assert list(map(type, kernels_of(net, fused))) == list(map(type, kernels_of(net, plain)))
+
+
+def test_a_diffusion_block_fuses_as_its_plain_spelling_does():
+    net = Net(opset=21)
+    x, norm = net.input(BATCH, 8, 8, 32), (net.weights(32), net.weights(32))
+    fused, plain = x, net.Transpose(x, perm=[0, 3, 1, 2])
+    for _ in range(2):
+        fused = net.NhwcConv(fused, net.weights(32, 3, 3, 32), net.weights(32), pads=[1] * 4, **MS)
+        fused = net.GroupNorm(fused, *norm, groups=4, activation=1, **MS)
+        plain = net.GroupNormalization(net.conv(plain, 32, 32, 3, 3, pads=[1] * 4), *norm, num_groups=4)
+        plain = net.Mul(plain, net.Sigmoid(plain))
+    assert len(kernels_of(net, fused)) <= len(kernels_of(net, net.Transpose(plain, perm=[0, 2, 3, 1])))

@@ -25,7 +25,7 @@ _LONGEST_EPILOGUE = 48
 _DEEPEST_PROLOGUE = 32
 _POINT_COST = 0.25
 _SCALING = frozenset({Function.ADD, Function.MULTIPLY})
-_SHIFTING = frozenset({Function.LESS, Function.ADD, Function.WHERE, Function.CHECK_INDEX})
+_SHIFTING = frozenset({Function.LESS, Function.ADD, Function.WHERE, Function.CAST, Function.CHECK_INDEX})
 
 
 @dataclass(frozen=True)
