@@ -200,6 +200,17 @@ def test_cross_attention_to_a_cache(net):
     check(net, net.MultiHeadAttention(*parts, net.weights(24), num_heads=2, **MS))
 
 
+def test_one_causal_query_sees_every_key(net):
+    parts = net.input(BATCH, 1, 8), net.input(BATCH, LENGTH, 8), net.input(BATCH, LENGTH, 8)
+    check(net, net.MultiHeadAttention(*parts, num_heads=2, unidirectional=1, **MS))
+
+
+def test_a_decoder_from_its_first_step_on(net):
+    x, past = net.input(BATCH, LENGTH, 8), net.input(2, BATCH, 2, ("past", 0, 3, 6), 4)
+    inputs = x, net.weights(8, 24), net.weights(24), net.integers(1, 2, BATCH, ("all", 2, 7, 11), dtype=np.int32), past
+    check(net, *net.Attention(*inputs, num_heads=2, unidirectional=1, rotary_embedding_dim=32, outputs=2, **MS))
+
+
 def test_packed_queries_keys_and_values():
     net = Net(opset=23)
     packed, queries = net.input(BATCH, LENGTH, 2, 3, 4), net.input(BATCH, 3, 8)
@@ -321,6 +332,7 @@ def test_a_dynamically_quantised_lstm(net, columns):
         ("Attention", [(1, 2, 4), (4, 12), (12,), (1, 2)], {"num_heads": 2}, "mask must be integers"),
         ("MultiHeadAttention", [(1, 2, 4)], {"num_heads": 2}, "to stand for 3 inputs"),
         ("MultiHeadAttention", [(1, 2, 4)] * 9, {"num_heads": 2}, "takes at most 8"),
+        ("MultiHeadAttention", [(1, 2, 4), *[(1, 3, 4)] * 2], {"num_heads": 2, "unidirectional": 1}, "each new key"),
         ("FusedConv", [(1, 1, 2), (1, 1, 1)], {"activation": "Exp"}, "activation 'Exp' is not supported"),
         ("FusedConv", [(1, 1, 2), (1, 1, 1)], {"activation": "Clip"}, "takes 2 parameters, not 0"),
         ("FusedConv", [(1, 1, 2), (1, 1, 1)], {"colour": 1}, "attribute 'colour' is not supported"),

@@ -50,7 +50,11 @@ def _attend(
         hidden = core.constant(max(mask_filter_value, lowest), scores.dtype)
         scores = op.add(scores, op.where(_visible(mask, scores.shape), 0, hidden))
     if unidirectional:
-        query = op.add(core.positions(scores.shape, 2), core.size_scalar(past[0].shape[2] if past else 0))
+        rows, earlier = scores.shape[2], scores.shape[3] - scores.shape[2]
+        # onnxruntime's providers disagree on where the diagonal would be otherwise.
+        spare = earlier - (past[0].shape[2] if past else 0)
+        core.require_equal((rows - 1) * spare, 0, "unidirectional attention needs one query, or one for each new key")
+        query = op.add(core.positions(scores.shape, 2), core.size_scalar(earlier))
         scores = op.where(op.less_equal(core.positions(scores.shape, 3), query), scores, lowest if mask else -math.inf)
     return [with_heads_joined(linear.matmul(reductions.softmax(scores, [3]), values)), keys, values]
 
@@ -88,9 +92,11 @@ def attend_to_self(
     do_rotary: int = 0,
     past_present_share_buffer: int = 0,
     qkv_hidden_sizes: Integers = (),
+    rotary_embedding_dim: int = 0,
     **others: Any,
 ) -> list[Value]:
     """`projected` has the queries, keys and values side by side, and `past` the keys and values stacked."""
+    del rotary_embedding_dim  # It only applies with do_rotary.
     if do_rotary or past_present_share_buffer:
         raise ModelError("do_rotary and past_present_share_buffer are not supported")
     if projected.rank != 3 or (past and past.rank != 5):
