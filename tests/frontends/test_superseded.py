@@ -84,6 +84,12 @@ def test_experimental_operators():
     assert_lowers_to(net, model, reference(model))
 
 
+def test_a_mean_variance_normalisation_adds_epsilon_to_the_deviation():
+    net = Net(opset=29)
+    output = net.MeanVarianceNormalization(net.input(BATCH, 5), axes=[1], epsilon=0.5)
+    check(net, output, lambda x: (x - x.mean(1, keepdims=True)) / (x.std(1, keepdims=True) + F32(0.5)))
+
+
 @pytest.mark.parametrize("dtype", [np.uint8, np.int8, np.int64, np.float16])
 @pytest.mark.parametrize(("lambd", "bias"), [(1.5, 1.0), (2.0, 1.5)])
 def test_shrink(dtype, lambd, bias):

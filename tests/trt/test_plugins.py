@@ -273,6 +273,17 @@ def test_the_parser_makes_a_plugin_of_an_unknown_node(above):
     np.testing.assert_array_equal(support.run(network, {"x0": X})[y], X[2:].T)
 
 
+@pytest.mark.parametrize(("op_type", "domain"), [("FastGelu", "com.microsoft"), ("Crop", "")])
+def test_a_plugin_comes_before_an_operator_that_only_onnxruntime_has(op_type, domain, request):
+    creator, net = WrapPadCreator(), Net()
+    creator.name = op_type
+    assert REGISTRY.register_creator(creator, "")
+    request.addfinalizer(lambda: REGISTRY.deregister_creator(creator))
+    y = getattr(net, op_type)(net.input(3, 4), width=2, domain=domain)
+    layer = parsed(net.model(y))[0]
+    assert (layer.type, layer.get_output(0).shape) == (trt.LayerType.PLUGIN_V2, (3, 6))
+
+
 def test_a_parsed_plugin_inside_a_branch(pad):
     net = Net()
     x, flag = net.input(3, 4), net.input(dtype=bool)

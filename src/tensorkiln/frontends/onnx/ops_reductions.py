@@ -206,9 +206,12 @@ def lower_experimental_mean_variance_normalization(
 
 
 @lowers("MeanVarianceNormalization", since=9)
-def lower_mean_variance_normalization(data: Value, *, axes: Sequence[int] = (0, 2, 3)) -> Value:
-    """ONNX's function adds 1e-9 to the deviation, and only takes float32."""
-    return reductions.standardise(data, axes or range(data.rank), 1e-18)[0]
+def lower_mean_variance_normalization(data: Value, *, axes: Sequence[int] = (0, 2, 3), epsilon: float = 1e-9) -> Value:
+    """ONNX's function only takes float32. `epsilon` is added to the deviation, not to the variance."""
+    wide, axes = op.widen(data), axes or range(data.rank)
+    centred = op.subtract(wide, reductions.mean(wide, axes))
+    deviation = op.sqrt(reductions.mean(op.multiply(centred, centred), axes))
+    return op.cast(op.divide(centred, op.add(deviation, epsilon)), data.dtype)
 
 
 @lowers("LRN")
