@@ -94,7 +94,8 @@ const DType* dtype(const Json& item) {
 
 SizeNode size_node(const Json& item) {
     return {one_of<SizeNode::Op>(at(item, "op"),
-                                 {"const", "dim", "value", "variable", "add", "mul", "div", "mod", "min", "max"}),
+                                 {"const", "dim", "value", "variable", "add", "mul", "div", "mod", "min", "max",
+                                  "float", "fadd", "fmul", "fdiv", "fsqrt", "single", "floor"}),
             whole(at(item, "a")), whole(at(item, "b"))};
 }
 

@@ -1,6 +1,9 @@
 #include "sizes.hpp"
 
 #include <algorithm>
+#include <cfloat>
+#include <cmath>
+#include <cstring>
 
 namespace tk {
 namespace {
@@ -30,6 +33,26 @@ int64_t floor_remainder(int64_t left, int64_t right) {
 int64_t floor_quotient(int64_t left, int64_t right) {
     if (right == 0 || right == -1) return product(right, left);
     return left / right - static_cast<int64_t>(left % right != floor_remainder(left, right));
+}
+
+// A double is held as the bits of its magnitude, negated if it is negative.
+int64_t ordinal(double number) {
+    const double magnitude = std::isnan(number) ? 0 : std::min(std::abs(number), DBL_MAX);
+    int64_t bits = 0;
+    std::memcpy(&bits, &magnitude, sizeof bits);
+    return number < 0 ? -bits : bits;
+}
+
+double real(int64_t held) {
+    const uint64_t bits = held < 0 ? 0 - static_cast<uint64_t>(held) : static_cast<uint64_t>(held);
+    double magnitude = 0;
+    std::memcpy(&magnitude, &bits, sizeof magnitude);
+    return held < 0 ? -magnitude : magnitude;
+}
+
+int64_t floor_of(double number) {
+    constexpr double most = 0x1p62;
+    return static_cast<int64_t>(std::floor(std::fmin(std::fmax(number, -most), most)));
 }
 
 }  // namespace
@@ -72,6 +95,13 @@ int64_t SizeTable::compute(size_t place, const Numbers& sizes) const {
         case Op::div: return floor_quotient(left, right);
         case Op::mod: return floor_remainder(left, right);
         case Op::min: return std::min(left, right);
+        case Op::real: return ordinal(static_cast<double>(left) / static_cast<double>(right));
+        case Op::fadd: return ordinal(real(left) + real(right));
+        case Op::fmul: return ordinal(real(left) * real(right));
+        case Op::fdiv: return ordinal(real(left) / real(right));
+        case Op::fsqrt: return ordinal(std::sqrt(real(left)));
+        case Op::single: return ordinal(static_cast<float>(real(left)));
+        case Op::floor: return floor_of(real(left));
         default: return std::max(left, right);
     }
 }

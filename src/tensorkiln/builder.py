@@ -31,9 +31,11 @@ from tensorkiln.network.missing_bounds import lower_profiles
 from tensorkiln.network.network import Network
 from tensorkiln.network.profile import input_shapes
 from tensorkiln.network.stacking import with_cross_profile_proof
+from tensorkiln.network.versions import Versions, describe, versions_of
 from tensorkiln.overwrites import check_outputs
 from tensorkiln.passes import compile_graph
 from tensorkiln.passes.lowering.rebasing import rebased
+from tensorkiln.passes.lowering.versions import with_fallbacks
 from tensorkiln.passes.target_info import TargetInfo
 from tensorkiln.plan.multi_target import joined
 from tensorkiln.plan.schema import FORMAT_VERSION, Bundle, MetadataEntry, Plan
@@ -218,6 +220,8 @@ def build_network(
     if config.max_detections is not None:
         network = with_padded_detections(network, config.max_detections, shapes, bounds)
     graphs = lower_profiles(network, shapes, bounds)
+    versions = [versions_of(graph, network, bounds) for graph in graphs]
+    frames += [own for own, found in zip(frames, versions, strict=True) for _ in found.fallbacks]
     types = port_types(graphs[0], config.port_types, frames[0].ranges)
 
     def with_ports(quantised: Sequence[ModelGraph]) -> list[ModelGraph]:
@@ -228,7 +232,7 @@ def build_network(
     policy = policy or _policy(config, backends)
     tuner_for = functools.partial(Tuner, cache=cache, workspace_bytes=config.workspace, sources=sources)
     # Every target is fused before any is tuned, so that what can't be built is known early.
-    fused = list(_fuse(network, graphs, with_ports, layer_types, backends, config, store, policy, tuner_for, progress))
+    fused = list(_fuse(network, versions, with_ports, layer_types, backends, config, store, policy, tuner_for, progress))
     level = config.optimization_level if policy.times_tactics else 0
     tuning_flags = policy.recorded_flags(tuple(build_flags.tuning_flags(config, sources)))
     shape_flags = build_flags.shape_flags(network, profiles, shapes)
@@ -246,7 +250,7 @@ def build_network(
                 progress.say(f"Choosing tactics for {own.backend.target.name}, {how}")
             with collecting_seldom():
                 made = policy.make_programs(tuner, own.graphs, own.routines, own.notes)
-        programs = with_cross_profile_proof(made.programs, network, graphs, bounds)
+        programs = with_cross_profile_proof(made.programs, network, versions, bounds)
         programs = tuple(with_preprocess_noted(program, frames[0], config.preprocess) for program in programs)
         plan = Plan(FORMAT_VERSION, f"tensorkiln {__version__}", name, config.precision, flags, programs, metadata)
         parts.append(Bundle(plan, made.modules, made.weights))
@@ -265,7 +269,7 @@ def _policy(config: BuildConfig, backends: Sequence[Backend]) -> Policy:
 
 def _fuse(
     network: Network,
-    graphs: Sequence[ModelGraph],
+    versions: Sequence[Versions],
     with_ports: Callable[[Sequence[ModelGraph]], Sequence[ModelGraph]],
     layer_types: Mapping[str, DType],
     backends: Sequence[Backend],
@@ -287,6 +291,7 @@ def _fuse(
             here = next((backend for backend in choices if backend.device_id is not None), None)
             return ProbeRunner(lambda: local_tuner(here), policy, card_of(here) if here else None)
 
+        graphs = [*(own.main for own in versions), *(each.graph for own in versions for each in own.fallbacks)]
         resolver = PrecisionResolver(network, graphs, layer_types, config, store, runner(*backends), progress)
         stack.enter_context(resolver)
         for backend in backends:
@@ -298,13 +303,25 @@ def _fuse(
                 final = with_ports(resolved.graphs)
                 routines = [rebased(compile_graph(graph, resolved.target_info)) for graph in final]
                 routines = list(map(in_concurrent_groups, routines)) if backend.has_pdl else routines
+                routines = _one_for_each_profile(versions, final, routines)
                 calls = [call for routine in routines for call in routine.calls]
-                notes += [*resolved.notes, *unmet_quantising(graphs[0], calls)]
+                notes += [*describe(versions), *resolved.notes, *unmet_quantising(graphs[0], calls)]
                 check_constraints(calls, layer_types, notes, config)
             distinct = len({call.kernel for call in calls})
             progress.say(f"Fused {len(network.layers)} layers into {len(calls)} kernels, {distinct} of them distinct")
-            yield _Fused(backend, final, routines, notes, resolved.is_calibrated)
+            yield _Fused(backend, final[: len(versions)], routines, notes, resolved.is_calibrated)
         resolver.write_cache()
+
+
+def _one_for_each_profile(
+    versions: Sequence[Versions], graphs: Sequence[ModelGraph], routines: Sequence[Routine]
+) -> list[Routine]:
+    """The main graphs and routines come first, and then the fallbacks in order."""
+    fallbacks = zip(graphs[len(versions) :], routines[len(versions) :], strict=True)
+    return [
+        with_fallbacks(graph, routine, [(each.test, *next(fallbacks)) for each in own.fallbacks])
+        for own, graph, routine in zip(versions, graphs, routines, strict=False)
+    ]
 
 
 @contextlib.contextmanager

@@ -375,7 +375,7 @@ def test_a_scale_gives_onnxruntimes_size(before, scale, after, is_dynamic):
 @pytest.mark.parametrize("scale", [1.3, 0.7, 1 / 3, 2.1, 0.013, 1.5, 57.3, 2**0.5])
 def test_a_dynamic_size_is_scaled_in_float32(scale):
     extent, extents = sizes.Symbol(0, "n", 0, 10, 3000), np.arange(3001)
-    formula = resize.scaled_extent(extent, float(np.float32(scale)))
+    formula = resize.scaled_extent(extent, *resize.scales_of([float(np.float32(scale))]))
     got = [sizes.with_symbols(formula, {extent: own}) for own in extents.tolist()]
     np.testing.assert_array_equal(got, np.floor(extents.astype(np.float32) * np.float32(scale)))
 

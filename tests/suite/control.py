@@ -35,6 +35,15 @@ def branches_on_shapes(net):
 
 
 @case()
+def sizes_from_float_arithmetic(net):
+    x, like = net.input(1, 2, (3, 10, 23)), net.input(1, 2, (2, 7, 30))
+    old, new = (net.Cast(net.Shape(own), to=TensorProto.FLOAT) for own in (x, like))
+    resized = net.Resize(x, None, net.Div(new, old), mode="linear")
+    sides = net.Ceil(net.Sqrt(net.Add(net.Mul(old, new), -0.3)))
+    return [resized, net.Tile(x, net.Cast(sides, to=TensorProto.INT64))]
+
+
+@case()
 def counted_loop_that_swaps_its_state(net):
     x = net.input((1, 4, 7), 5)
 

@@ -53,7 +53,9 @@ def running():
     stop()
     call(["wineserver", "--persistent"], check=True)
     try:
-        call(["wine", "cmd", "/c", "exit"], check=True)
+        # Once in a while wine fails to start a process.
+        if call(["wine", "cmd", "/c", "exit"], check=False).returncode:
+            call(["wine", "cmd", "/c", "exit"], check=True)
         yield
     finally:
         stop()

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import dataclasses
+import functools
 import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -9,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from tensorkiln import float_ordinals
 from tensorkiln.dtypes import LARGEST_FLOAT8, Array, DType
 from tensorkiln.ir import primitives, sizes
 from tensorkiln.ir.functions import Function
@@ -38,6 +41,44 @@ def evaluate_size(size: Size, known: Known) -> Any:
         math.prod((evaluate_size(atom, known) for atom in monomial), start=factor)
         for monomial, factor in sizes.terms(size).items()
     )
+
+
+def source_places(value: Value) -> Array | None:
+    """For each element, a row of those that it is made from, numbered through all the operands in turn.
+
+    Only for values of fixed shapes that move, reduce or map elements, with no padding and no lookup of data.
+    """
+    if not has_fixed_sizes(value) or sizes.symbols(*(size for own in value.operands for size in own.shape)):
+        return None
+    shape, start, numbers = tuple(map(sizes.low, value.shape)), 0, list[Array]()
+    for operand in value.operands:
+        own = tuple(map(sizes.low, operand.shape))
+        numbers.append(np.arange(start, start := start + math.prod(own)).reshape(own))
+    match value.primitive:
+        case primitives.Elementwise():
+            return np.stack([np.broadcast_to(own, shape).ravel() for own in numbers], axis=1)
+        case primitives.Reduce(_, axes) if start:
+            return np.moveaxis(numbers[0], axes, range(-len(axes), 0)).reshape(math.prod(shape), -1)
+        case primitives.Concat() | primitives.Reindex(conditions=()) if start:
+            if isinstance(value.primitive, primitives.Reindex):
+                positions = [operand.array for operand in value.operands[1:] if operand.array is not None]
+                if len(positions) < len(value.operands) - 1:
+                    return None
+                numbers[1:] = positions
+            return evaluate(dataclasses.replace(value, dtype=DType.INT64), numbers, {}).reshape(-1, 1)
+    return None
+
+
+def has_fixed_sizes(value: Value) -> bool:
+    """Whether its shape and its index arithmetic have no symbols."""
+    mentioned = list(value.shape)
+    if isinstance(value.primitive, primitives.Iota):
+        mentioned.append(value.primitive.index)
+    if isinstance(value.primitive, primitives.Reindex | primitives.Scatter):
+        mentioned += [*value.primitive.index, *value.primitive.conditions]
+    if isinstance(value.primitive, primitives.Suppress):
+        mentioned.append(value.primitive.rounds)
+    return not sizes.symbols(*mentioned)
 
 
 def _compute(value: Value, shape: tuple[int, ...], operands: Sequence[Array], known: Known) -> Any:
@@ -224,6 +265,7 @@ _SIZE_FUNCTIONS: dict[str, Callable[[Any, Any], Any]] = {
     "mod": np.mod,
     "min": np.minimum,
     "max": np.maximum,
+    **{operation: functools.partial(float_ordinals.compute, operation) for operation in float_ordinals.OPERATIONS},
 }
 
 FUNCTIONS: dict[Function, Any] = {

@@ -8,11 +8,9 @@ import itertools
 import math
 from collections.abc import Sequence
 
-import numpy as np
-
 from tensorkiln.dtypes import Array, DType
-from tensorkiln.ir import limits, primitives, sizes
-from tensorkiln.ir.evaluate import evaluate
+from tensorkiln.ir import float_sizes, limits, primitives, sizes
+from tensorkiln.ir.evaluate import evaluate, has_fixed_sizes, source_places
 from tensorkiln.ir.functions import Function
 from tensorkiln.ir.graph import Value
 from tensorkiln.ir.sizes import Shape, Size
@@ -43,16 +41,16 @@ sketching = contextvars.ContextVar("sketching", default=False)
 def fold(value: Value) -> Value:
     """A constant or size tensor with the contents of `value` if they can be known now; else `value`."""
     leaves = (primitives.Constant, primitives.SizeTensor)
-    if isinstance(value.primitive, (primitives.Input, primitives.State, *leaves)) or not _is_static(value):
+    if isinstance(value.primitive, (primitives.Input, primitives.State, *leaves)) or not has_fixed_sizes(value):
         return value
     if not all(isinstance(operand.primitive, leaves) for operand in value.operands):
-        return value
+        return _fold_floats(value) or value
     if is_dequantised(value) and value.rank > 1:
         return value  # Quantised weights stay as they are, for the anchors that can multiply them so.
     count = math.prod(map(sizes.low, value.shape))
     arrays = [operand.array for operand in value.operands if operand.array is not None]
     if len(arrays) < len(value.operands):
-        return (_fold_sizes(value) if count <= _MOST_SIZE_ELEMENTS else None) or value
+        return (_fold_sizes(value) if count <= _MOST_SIZE_ELEMENTS else None) or _fold_floats(value) or value
     if isinstance(value.primitive, primitives.CheckIndex) and ((arrays[0] < 0) | (arrays[0] >= arrays[1])).any():
         return value  # It must fail the runs that reach it.
     if count > max(_ALWAYS_FOLDED_ELEMENTS, _MOST_GROWTH * sum(array.size for array in arrays)):
@@ -101,7 +99,7 @@ def is_fixed(value: Value) -> bool:
     """Whether it is a constant, or one that is only not folded because it comes from quantised weights."""
     pending = [value]
     for item in itertools.islice(pending, _MOST_DEFERRED_VALUES):
-        if item.array is None and not (isinstance(item.primitive, _DEFERRED) and _is_static(item)):
+        if item.array is None and not (isinstance(item.primitive, _DEFERRED) and has_fixed_sizes(item)):
             return False
         pending += item.operands
     if value.array is not None:
@@ -124,15 +122,11 @@ def size_tensor(elements: Sequence[Size], shape: Shape, dtype: DType, denominato
     return value
 
 
-def _is_static(value: Value) -> bool:
-    mentioned = list(value.shape)
-    if isinstance(value.primitive, primitives.Iota):
-        mentioned.append(value.primitive.index)
-    if isinstance(value.primitive, primitives.Reindex | primitives.Scatter):
-        mentioned += [*value.primitive.index, *value.primitive.conditions]
-    if isinstance(value.primitive, primitives.Suppress):
-        mentioned.append(value.primitive.rounds)
-    return not sizes.symbols(*mentioned)
+def size_elements(value: Value) -> Shape:
+    """Those of an integer constant or size tensor, and none of any other value."""
+    if isinstance(value.primitive, primitives.SizeTensor):
+        return value.primitive.elements
+    return () if value.array is None else tuple(value.array.ravel().tolist())
 
 
 def _ratios(value: Value) -> list[_Ratio] | None:
@@ -151,34 +145,21 @@ def _fold_sizes(value: Value) -> Value | None:
     operands = [ratios for ratios in map(_ratios, value.operands) if ratios is not None]
     if len(operands) < len(value.operands) or value.dtype.is_narrow_float:
         return None
-    shape = tuple(map(sizes.low, value.shape))
-    # Moving the elements' numbers around, with the evaluator, tells where each element goes.
+    if (places := source_places(value)) is None:
+        return None
     pool = [ratio for ratios in operands for ratio in ratios]
-    starts = np.cumsum([0, *map(len, operands)])
-    numbers = [
-        np.arange(start, stop).reshape(tuple(map(sizes.low, operand.shape)))
-        for operand, start, stop in zip(value.operands, starts, starts[1:], strict=False)
-    ]
-    results: list[_Ratio | None]
+    rows = [[pool[place] for place in row] for row in places]
     match value.primitive:
         case primitives.Elementwise(function):
-            columns = zip(*(np.broadcast_to(array, shape).flat for array in numbers), strict=True)
-            results = [apply_to_sizes(function, value.dtype, [pool[number] for number in row]) for row in columns]
-        case primitives.Reduce(function, axes) if pool:
-            last = range(-len(axes), 0)
-            rows = np.moveaxis(numbers[0], axes, last).reshape(math.prod(shape), -1)
-            results = [_reduce(function, value.dtype, [pool[number] for number in row]) for row in rows]
-        case primitives.Concat() | primitives.Reindex(conditions=()) if pool:
-            if isinstance(value.primitive, primitives.Reindex):
-                positions = [operand.array for operand in value.operands[1:] if operand.array is not None]
-                if len(positions) < len(value.operands) - 1:
-                    return None
-                numbers[1:] = positions
-            moved = evaluate(dataclasses.replace(value, dtype=DType.INT64), numbers, {})
-            results = [pool[number] for number in moved.flat]
-        case _:
-            return None
-    return _gather_results(value, results)
+            return _gather_results(value, [apply_to_sizes(function, value.dtype, row) for row in rows])
+        case primitives.Reduce(function):
+            return _gather_results(value, [_reduce(function, value.dtype, row) for row in rows])
+    return _gather_results(value, [ratio for (ratio,) in rows])
+
+
+def _fold_floats(value: Value) -> Value | None:
+    found = float_sizes.as_sizes(value)
+    return None if found is None else _gather_results(value, [(size, 1) for size in found])
 
 
 def _gather_results(value: Value, results: Sequence[_Ratio | None]) -> Value | None:
@@ -234,6 +215,8 @@ def apply_to_sizes(function: Function, dtype: DType, operands: Sequence[_Ratio])
             return _truncated(first, last)
         case Function.DIVIDE if isinstance(last, int) and last > 0 and last.bit_count() == 1:
             return first, last
+        case Function.REMAINDER if sizes.low(last) > 0:
+            return sizes.maximum(first, 0) % last - sizes.maximum(-first, 0) % last, below
         case Function.MINIMUM:
             return sizes.minimum(first, last), below
         case Function.MAXIMUM:
@@ -257,7 +240,7 @@ def apply_to_sizes(function: Function, dtype: DType, operands: Sequence[_Ratio])
         case Function.LESS_EQUAL:
             return sizes.clamp(last - first + 1, 0, 1), 1
         case Function.EQUAL:
-            return 1 - sizes.minimum(sizes.maximum(first - last, last - first), 1), 1
+            return sizes.is_equal(first, last), 1
         case Function.WHERE:
             return last + operands[0][0] * (above[1] - last), below
     return None

@@ -11,6 +11,7 @@ from typing import Self, TypeVar
 
 from tensorkiln.dtypes import Array, DType
 from tensorkiln.ir import limits, sizes
+from tensorkiln.ir.assumptions import Assumptions
 from tensorkiln.ir.primitives import Aggregate, Constant, Primitive
 from tensorkiln.ir.sizes import Axis, Shape, Size
 
@@ -142,6 +143,7 @@ class ModelGraph(Graph):
     """The layers whose formulas need all of float32's precision."""
     aliases: Mapping[str, str] = field(default_factory=dict)
     """For a tensor that is another unchanged, such as an Identity's result, the name that both go by."""
+    assumptions: Assumptions = field(default_factory=Assumptions)
 
 
 T = TypeVar("T")

@@ -13,6 +13,8 @@ import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias, TypeVar, cast, overload
 
+from tensorkiln import float_ordinals
+
 Size: TypeAlias = "int | Expr"
 Shape: TypeAlias = "tuple[Size, ...]"
 Monomial: TypeAlias = "tuple[Atom, ...]"
@@ -181,6 +183,16 @@ class Maximum(BinaryAtom):
     operation = "max"
 
 
+class FloatStep(BinaryAtom):
+    """One of the operations of `float_ordinals`, which only the host does."""
+
+    __slots__ = ("operation",)
+
+    def __init__(self, operation: str, left: Size, right: Size, low: int, high: int) -> None:
+        self.operation = operation
+        super().__init__(left, right, low, high)
+
+
 class Sum(Expr):
     """A polynomial over atoms that is not a lone atom."""
 
@@ -317,7 +329,18 @@ def _sum(*sizes: Size) -> Size:
     for size in sizes:
         for monomial, factor in terms(size).items():
             result[monomial] = result.get(monomial, 0) + factor
-    return from_terms(result)
+    return _as_multiple(result) or from_terms(result)
+
+
+def _as_multiple(polynomial: Terms) -> Size | None:
+    """Where it pads a size to a multiple, as n + -n % 8 does, that multiple: 8 * ((n + 7) // 8)."""
+    for monomial, factor in polynomial.items():
+        padding = monomial[0] if len(monomial) == 1 and factor == 1 else None
+        if isinstance(padding, Remainder) and isinstance(step := padding.right, int) and not padding.variables:
+            rest = from_terms({**polynomial, monomial: 0})
+            if step > 0 and not variables(rest) and divisor(rest + padding.left) % step == 0:
+                return step * ceil_divide(rest, step)
+    return None
 
 
 @memoised
@@ -526,6 +549,8 @@ def remainder(numerator: Size, denominator: Size) -> Size:
         return step * remainder(large, _exactly(denominator, step)) + small
     if isinstance(rest, Remainder) and low(rest.right) > 0 and _long_division(rest.right, denominator)[1] == 0:
         return remainder(rest.left, denominator)
+    if isinstance(negated := -rest, Remainder) and negated.right == denominator and not negated.variables:
+        return remainder(-negated.left, denominator)
     return Remainder(rest, denominator, 0, max(high(denominator) - 1, 0))
 
 
@@ -578,11 +603,24 @@ def clamp(size: Size, least: Size, most: Size) -> Size:
     return maximum(minimum(size, most), least)
 
 
+def is_equal(left: Size, right: Size) -> Size:
+    """1 or 0."""
+    return 1 - minimum(maximum(left - right, right - left), 1)
+
+
+def float_step(operation: str, left: Size, right: Size = 0) -> Size:
+    """A divisor must be positive, and a square root's operand not negative, so that extremes are at the corners."""
+    ends = [(low(size), high(size)) for size in (left, right)]
+    corners = [int(float_ordinals.compute(operation, *corner)) for corner in itertools.product(*ends)]
+    return FloatStep(operation, left, right, min(corners), max(corners)) if len(set(corners)) > 1 else corners[0]
+
+
 _BUILDERS: dict[str, Callable[[Size, Size], Size]] = {
     "div": floor_divide,
     "mod": remainder,
     "min": minimum,
     "max": maximum,
+    **{operation: functools.partial(float_step, operation) for operation in float_ordinals.OPERATIONS},
 }
 
 

@@ -61,6 +61,8 @@ class Call:
     """Those that a fused kernel was made of, for reports."""
     starts: tuple[int, ...] = ()
     """For each slot, the element of its buffer that the kernel's offsets count from, unless all count from 0."""
+    is_fallback: bool = False
+    """Whether only a fallback version of the model has its kernel."""
 
     @property
     def written(self) -> Buffer:
@@ -138,6 +140,8 @@ class Routine:
     steps: Sequence[Step]
     inputs: Mapping[str, Buffer]
     outputs: Mapping[str, Buffer]
+    output_shapes: Mapping[str, Shape] = dataclasses.field(default_factory=dict)
+    """Over all the versions of the model, if it has several."""
 
     @property
     def calls(self) -> list[Call]:

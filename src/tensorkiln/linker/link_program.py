@@ -11,7 +11,7 @@ from tensorkiln.backends.base import BACKWARDS, WAITS, Backend, Invocation, Pack
 from tensorkiln.backends.code import Binary
 from tensorkiln.dtypes import Array
 from tensorkiln.ir import sizes, steps
-from tensorkiln.ir.graph import Guard, ModelGraph
+from tensorkiln.ir.graph import Guard, ModelGraph, Value
 from tensorkiln.ir.row_independence import keeps_rows_independent
 from tensorkiln.ir.steps import Buffer, Call, Routine
 from tensorkiln.linker import concurrent_groups
@@ -164,13 +164,16 @@ class _ProgramLinker:
     def program(self, backend: Backend, notes: Sequence[str]) -> Program:
         graph, table = self._graph, self._table
         own_steps = list(map(self._step, self._steps))
-        inputs, outputs = (
-            tuple(
-                schema.Port(name, value.dtype, table.refer_to_all(value.shape), tuple(map(str, value.shape)))
-                for name, value in values.items()
+
+        def port(name: str, value: Value, shape: sizes.Shape) -> schema.Port:
+            labels = (
+                str(own if isinstance(usual, int) else usual) for usual, own in zip(value.shape, shape, strict=True)
             )
-            for values in (graph.inputs, graph.outputs)
-        )
+            return schema.Port(name, value.dtype, table.refer_to_all(shape), tuple(labels))
+
+        shapes = self._routine.output_shapes
+        inputs = tuple(port(name, value, value.shape) for name, value in graph.inputs.items())
+        outputs = tuple(port(name, value, shapes.get(name, value.shape)) for name, value in graph.outputs.items())
         kernels = tuple(kernel_notes(self._routine, self._choices, backend, table, self._region))
         return Program(
             target=backend.target,

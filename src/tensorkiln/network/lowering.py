@@ -12,6 +12,7 @@ from collections.abc import Mapping, Sequence
 from tensorkiln.dtypes import DType
 from tensorkiln.errors import ModelError
 from tensorkiln.ir import induction, limits, primitives, sizes
+from tensorkiln.ir.assumptions import Assumptions
 from tensorkiln.ir.fold import size_tensor, sketching
 from tensorkiln.ir.graph import ModelGraph, Value, ordered
 from tensorkiln.ir.ops import core, data_dependent_sizes, loops
@@ -33,7 +34,11 @@ class LoweringError(ModelError):
         self.deciding_inputs = deciding_inputs
 
 
-def lower(network: Network, shapes: Mapping[str, Shape], bounds: Mapping[str, Bound] | None = None) -> ModelGraph:
+def lower(
+    network: Network,
+    shapes: Mapping[str, Shape],
+    bounds: Mapping[str, Bound] | None = None
+) -> ModelGraph:
     """The graph for inputs of these shapes. Raises ModelError, naming each layer that can't be lowered."""
     graph, used = lower_with_bounds(network, shapes, bounds or {})
     for name in (bounds or {}).keys() - used:
@@ -42,12 +47,13 @@ def lower(network: Network, shapes: Mapping[str, Shape], bounds: Mapping[str, Bo
 
 
 def lower_with_bounds(
-    network: Network, shapes: Mapping[str, Shape], bounds: Mapping[str, Bound]
+    network: Network, shapes: Mapping[str, Shape], bounds: Mapping[str, Bound], assumptions: Assumptions | None = None
 ) -> tuple[ModelGraph, set[str]]:
     """With the names of those that had an effect."""
     taken = [symbol.number for shape in shapes.values() for symbol in sizes.symbols(*shape)]
     layer_bounds = {name: bound.extent for name, bound in bounds.items()}
-    scope = core.Scope(itertools.count(max(taken, default=-1) + 1), layer_bounds)
+    numbers, assumptions = itertools.count(max(taken, default=-1) + 1), assumptions or Assumptions()
+    scope = core.Scope(numbers, layer_bounds, assumptions=assumptions, may_be_skipped=bool(assumptions.forced))
     lowering = _Lowering(bounds)
     inputs: dict[str, Value] = {}
     input_sizes: dict[str, tuple[sizes.Symbol, ...]] = {}
@@ -76,7 +82,7 @@ def lower_with_bounds(
             raise ModelError(f"The output {name!r} holds 8-bit floats, which is not supported. Dequantise it.")
     guards, effects = tuple(scope.guards.values()), tuple(scope.effects)
     graph = ModelGraph(
-        inputs, outputs, guards, effects, lowering.names, input_sizes, frozenset(scope.wide_layers), lowering.aliases
+        inputs, outputs, guards, effects, lowering.names, input_sizes, frozenset(scope.wide_layers), lowering.aliases, assumptions
     )
     return graph, scope.used_bounds | input_sizes.keys()
 

@@ -17,13 +17,17 @@ from tensorkiln.ir.row_independence import graphs_within, keeps_rows_independent
 from tensorkiln.network.bounds import Bound
 from tensorkiln.network.lowering import lower
 from tensorkiln.network.network import Network
+from tensorkiln.network.versions import Versions
 from tensorkiln.plan.schema import Program
 
 
 def with_cross_profile_proof(
-    programs: Sequence[Program], network: Network, graphs: Sequence[ModelGraph], bounds: Mapping[str, Bound]
+    programs: Sequence[Program], network: Network, versions: Sequence[Versions], bounds: Mapping[str, Bound]
 ) -> tuple[Program, ...]:
     """With `independent_rows` settled for them all, where their own proofs can't."""
+    if any(each.changes_ranks for own in versions for each in own.fallbacks):
+        return tuple(dataclasses.replace(program, independent_rows=False) for program in programs)
+    graphs = [own.main for own in versions]
     batches = [{size for value in graph.inputs.values() for size in value.shape[:1]} for graph in graphs]
     ranges = [{(sizes.low(size), sizes.high(size)) for size in own} for own in batches]
     if all(len(own) <= 1 for own in batches) and all(own == ranges[0] for own in ranges):

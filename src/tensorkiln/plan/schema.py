@@ -27,7 +27,10 @@ SizeRef: TypeAlias = int
 class SizeNode:
     """A constant `a`; dimension or element `b` of input `a`; a variable; or an operation on earlier nodes."""
 
-    op: Literal["const", "dim", "value", "variable", "add", "mul", "div", "mod", "min", "max"]
+    op: Literal[
+        "const", "dim", "value", "variable", "add", "mul", "div", "mod", "min", "max",
+        "float", "fadd", "fmul", "fdiv", "fsqrt", "single", "floor",
+    ]  # fmt: skip
     a: int
     b: int = 0
 

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Callable, Iterable, Sequence
 
+from tensorkiln import float_ordinals
 from tensorkiln.plan.schema import SizeNode
 
 _OPERATIONS: dict[str, Callable[[int, int], int]] = {
@@ -14,6 +16,7 @@ _OPERATIONS: dict[str, Callable[[int, int], int]] = {
     "mod": lambda left, right: left % right if right else 0,
     "min": min,
     "max": max,
+    **{operation: functools.partial(float_ordinals.compute, operation) for operation in float_ordinals.OPERATIONS},
 }
 _LIMIT = 1 << 63
 

@@ -18,7 +18,7 @@ import contextlib
 import functools
 import itertools
 import logging
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -149,7 +149,7 @@ class Tuner:
 
     def start(self, calls: Iterable[Call]) -> None:
         """Have the workers begin on their favourites, which are sure to be tried."""
-        for call in {call.kernel: call for call in calls}.values():
+        for call in {call.kernel: call for call in calls if not call.is_fallback}.values():
             self._enter(self._search(call, (), None), 1)
 
     def tune(self, routines: Sequence[Routine], picks: Picks | None = None) -> Tuned:
@@ -159,12 +159,23 @@ class Tuner:
         keys = [(call.kernel, shortlist) for call, shortlist in zip(calls, shortlists, strict=True)]
         searches: dict[tuple[Kernel, tuple[Candidate, ...]], _Search] = {}
         self.compiler.start(self.backend.support_code)
+        fallbacks: dict[tuple[Kernel, tuple[Candidate, ...]], Call] = {}
         for call, shortlist, key in zip(calls, shortlists, keys, strict=True):
-            if key not in searches:
+            if call.is_fallback and not shortlist:
+                fallbacks.setdefault(key, call)
+            elif key not in searches:
                 search = searches[key] = self._search(call, shortlist, picks)
                 self._enter(search, len(shortlist) if shortlist and search.is_timed else 1)
         self._explore(routines, list(searches.values()))
         choices = dict(zip(searches, self._decide(list(searches.values())), strict=True))
+        winners = {
+            (call.layers, call.kind): choices[key].tactic
+            for call, key in zip(calls, keys, strict=True)
+            if key in choices
+        }
+        if followers := {key: self._follow(call, winners) for key, call in fallbacks.items() if key not in choices}:
+            self._judge(list(followers.values()))
+            choices |= zip(followers, self._decide(list(followers.values())), strict=True)
         return Tuned(tuple(choices[key] for key in keys), self._support())
 
     def best_of(
@@ -187,6 +198,14 @@ class Tuner:
         waiting = list(shortlist) or offer.within(_HOPELESS, self.favourite(call.kernel))
         is_timed = self.measures and call.is_timeable
         return _Search(call.kernel, name, is_timed, offer.reference, waiting, picks if shortlist else None)
+
+    def _follow(self, call: Call, winners: Mapping[tuple[tuple[str, ...], str], str]) -> _Search:
+        """A fallback's kernel takes the tactic that its layers have in the main version, and so shares its weights."""
+        search, wanted = self._search(call, (), None), winners.get((call.layers, call.kind), "")
+        if same := self.offer(call.kernel).by_id.get(wanted):
+            search.waiting = list(dict.fromkeys([same, *search.waiting]))
+        self._enter(search, 1)
+        return search
 
     def _explore(self, routines: Sequence[Routine], searches: Sequence[_Search]) -> None:
         """Try as many tactics as each kernel's share calls for: by estimates, and then by what the timings show."""

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import dataclasses
 import enum
-import math
+import functools
 from collections.abc import Sequence
 
 from tensorkiln.errors import ModelError
 from tensorkiln.frontends.onnx.registry import choice, lowers
-from tensorkiln.ir import sizes
+from tensorkiln.ir import float_sizes, sizes
+from tensorkiln.ir.float_sizes import Float
 from tensorkiln.ir.graph import Value
 from tensorkiln.ir.ops import core, data_dependent_sizes, resize
 
@@ -27,12 +28,10 @@ class AspectPolicy(enum.Enum):
 def lower_upsample(
     data: Value, given_scales: Value | None = None, *, mode: str = "nearest", scales: Sequence[float] = ()
 ) -> Value:
-    factors = scales if given_scales is None else core.known_floats(given_scales, "the scales")
+    factors = resize.scales_of(scales) if given_scales is None else _scales(given_scales)
     interpolation = choice(resize.Interpolation, "mode", mode.replace("bilinear", "linear"))
-    for stretch in _scale_stretches(data, range(data.rank), factors):
-        rounding = resize.Rounding.CEIL if (stretch.scale or 1) < 1 else resize.Rounding.FLOOR
-        data = resize.resize(data, [stretch], resize.Sampling(interpolation, resize.Coordinates.ASYMMETRIC, rounding))
-    return data
+    sampling = resize.Sampling(interpolation, resize.Coordinates.ASYMMETRIC, rounding=None)
+    return resize.resize(data, _scale_stretches(data, range(data.rank), factors), sampling)
 
 
 @lowers("Resize", since=11)
@@ -66,7 +65,7 @@ def lower_resize(
         policy = choice(AspectPolicy, "keep_aspect_ratio_policy", keep_aspect_ratio_policy)
         stretches = _size_stretches(data, chosen, data_dependent_sizes.known_sizes(extents, "the sizes"), policy)
     elif scales is not None:
-        stretches = _scale_stretches(data, chosen, core.known_floats(scales, "the scales"))
+        stretches = _scale_stretches(data, chosen, _scales(scales))
     else:
         raise ModelError("either scales or sizes must be given")
     if sampling.coordinates is resize.Coordinates.TF_CROP_AND_RESIZE and roi is not None:
@@ -78,7 +77,13 @@ def lower_resize(
     return resize.resize(data, stretches, sampling)
 
 
-def _scale_stretches(data: Value, axes: Integers, scales: Sequence[float]) -> list[resize.Stretch]:
+def _scales(given: Value) -> list[Float]:
+    return float_sizes.elements(given) or resize.scales_of(
+        core.known_floats(given, "unless they follow from shapes, the scales")
+    )
+
+
+def _scale_stretches(data: Value, axes: Integers, scales: Sequence[Float]) -> list[resize.Stretch]:
     if len(scales) != len(axes):
         raise ModelError(f"{len(scales)} scales are given for {len(axes)} dimensions")
     pairs = zip(axes, scales, strict=True)
@@ -92,8 +97,11 @@ def _size_stretches(data: Value, axes: Integers, extents: sizes.Shape, policy: A
         core.require_at_least(extent, 0, "a size of {left} is asked for")
     if policy is AspectPolicy.STRETCH:
         return [resize.Stretch(axis, extent) for axis, extent in zip(axes, extents, strict=True)]
-    role = "with keep_aspect_ratio_policy, a resized shape"
-    before = core.static([data.shape[axis] for axis in axes], role)
-    ratios = [new / max(old, 1) for new, old in zip(core.static(extents, role), before, strict=True)]
-    scale = min(ratios) if policy is AspectPolicy.NOT_LARGER else max(ratios)
-    return [resize.Stretch(axis, math.floor(scale * old + 0.5), scale) for axis, old in zip(axes, before, strict=True)]
+    before = [Float.of_size(sizes.maximum(data.shape[axis], 1)) for axis in axes]
+    ratios = [
+        sizes.float_step("fdiv", Float.of_size(new).ordinal, old.ordinal)
+        for new, old in zip(extents, before, strict=True)
+    ]
+    scale = Float(functools.reduce(sizes.minimum if policy is AspectPolicy.NOT_LARGER else sizes.maximum, ratios))
+    scaled = [(scale * Float.of_size(data.shape[axis]) + Float.of(0.5)).floor() for axis in axes]
+    return [resize.Stretch(axis, extent, scale) for axis, extent in zip(axes, scaled, strict=True)]

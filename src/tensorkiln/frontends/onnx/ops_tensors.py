@@ -134,11 +134,15 @@ def lower_squeeze(data: Value, given_axes: Value | None = None, *, axes: Integer
     if given_axes is not None:
         axes = core.known_integers(given_axes, "the axes")
     if not axes:
-        for extent in data.shape:
-            if isinstance(extent, sizes.Expr):
-                core.require_at_least(extent, 2, "without axes, a dynamic size must be at least 2, not {left}")
-        axes = [axis for axis, extent in enumerate(data.shape) if extent == 1]
+        axes = [axis for axis, extent in enumerate(data.shape) if _is_squeezed(extent)]
     return views.squeeze(data, axes)
+
+
+def _is_squeezed(extent: Size) -> bool:
+    if not sizes.unknowns(extent):
+        return core.decide_rank(sizes.is_equal(extent, 1), "the squeezed tensor")
+    core.require_equal(sizes.is_equal(extent, 1), 0, "without axes, a size that comes from data must not be 1")
+    return False
 
 
 @lowers("Unsqueeze")

@@ -44,8 +44,9 @@ def add_conditions(model: onnx.ModelProto, shapes: Sequence[Sequence[Any]], cond
     }
 
     def add(op_type: str, *inputs: str, **attributes: Any) -> str:
-        name = f"shape_check:{next(numbers)}"
-        graph.node.append(onnx.helper.make_node(op_type, inputs, [name], name, **attributes))
+        """Ahead of the model's own nodes, so that a run is refused with the module's reason."""
+        name = f"shape_check:{(number := next(numbers))}"
+        graph.node.insert(number, onnx.helper.make_node(op_type, inputs, [name], name, **attributes))
         return name
 
     def computed(term: Any, message: str) -> str:

@@ -13,7 +13,8 @@ from tensorkiln.ir.functions import Function
 from tensorkiln.ir.graph import Value, axes_of
 from tensorkiln.ir.ops import arithmetic as op
 from tensorkiln.ir.ops import core, linear, loops, reductions, views
-from tensorkiln.ir.sizes import Size
+from tensorkiln.ir.ops.broadcasting import broadcast_shape
+from tensorkiln.ir.sizes import Shape, Size
 
 _TERM = r"[a-zA-Z]*(?:\.\.\.)?[a-zA-Z]*"
 
@@ -36,11 +37,13 @@ class _Labelled:
 def einsum(equation: str, operands: Sequence[Value]) -> Value:
     """From left to right, each pair as one matmul."""
     terms, result = _parse(equation, operands)
-    extents: dict[str, Size] = {}
+    met = collections.defaultdict[str, list[Shape]](list)
     for term, operand in zip(terms, operands, strict=True):
         for label, extent in zip(term, operand.shape, strict=True):
-            (extents[label],) = views.broadcast_shape([extents.get(label, 1)], [extent])
-    items = [_labelled(operand, term, extents) for term, operand in zip(terms, operands, strict=True)]
+            met[label].append((extent,))
+    extents = {label: broadcast_shape(*own)[0] for label, own in met.items()}
+    aligned = (views.align(own, [extents[label] for label in term]) for term, own in zip(terms, operands, strict=True))
+    items = [_labelled(operand, term, extents) for term, operand in zip(terms, aligned, strict=True)]
     total = items.pop(0)
     while items:
         other = items.pop(0)

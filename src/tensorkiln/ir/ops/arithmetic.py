@@ -9,9 +9,11 @@ from typing import TypeAlias
 from tensorkiln.dtypes import DType
 from tensorkiln.errors import ModelError
 from tensorkiln.ir import primitives, sizes
+from tensorkiln.ir.fold import size_elements, size_tensor
 from tensorkiln.ir.functions import TRANSCENDENTAL, Function
 from tensorkiln.ir.graph import Value
 from tensorkiln.ir.ops import core, views
+from tensorkiln.ir.ops.broadcasting import broadcast_shape
 
 Operand: TypeAlias = Value | float
 
@@ -27,7 +29,7 @@ def apply(function: Function, *operands: Operand) -> Value:
         raise ModelError(f"operands must have one type, but are {' and '.join(map(str, types))}")
     _check_type(function, types[0])
     values = [item if isinstance(item, Value) else core.constant(item, types[0]) for item in operands]
-    shape = views.broadcast_shape(*(value.shape for value in values))
+    shape = broadcast_shape(*(value.shape for value in values))
     aligned = [views.align(value, shape) for value in values]
     return core.make(primitives.Elementwise(function), aligned, function.result_type(types), shape)
 
@@ -125,15 +127,32 @@ def remainder(left: Value, right: Value) -> Value:
     """With the sign of `left`."""
     if left.dtype.is_float:
         return apply(Function.REMAINDER, left, right)
+    if found := _modulo_of_sizes(left, right, least=0):
+        return found
     return where(equal(right, 0), 0, subtract(left, multiply(divide(left, right), right)))
 
 
 def modulo(left: Value, right: Value) -> Value:
     """With the sign of `right`."""
+    if found := _modulo_of_sizes(left, right, least=-math.inf):
+        return found
     rest = remainder(left, right)
     moved = where(differ(less(rest, 0), less(right, 0)), add(rest, right), rest)
     zero = with_sign_of(absolute(rest), right) if left.dtype.is_float else 0
     return where(equal(rest, 0), zero, moved)
+
+
+def _modulo_of_sizes(left: Value, right: Value, least: float) -> Value | None:
+    """As sizes with tight bounds, if both are integers that follow from shapes, and `left` is at least `least`."""
+    leaves = {type(left.primitive), type(right.primitive)}
+    are_sizes = leaves - {primitives.Constant} == {primitives.SizeTensor}
+    if not are_sizes or left.dtype is not right.dtype or not left.dtype.is_integer:
+        return None
+    shape = broadcast_shape(left.shape, right.shape)
+    dividends, divisors = (size_elements(views.expand(own, shape)) for own in (left, right))
+    if not dividends or not divisors or min(map(sizes.low, dividends)) < least or min(map(sizes.low, divisors)) <= 0:
+        return None
+    return size_tensor(list(map(sizes.remainder, dividends, divisors)), shape, left.dtype)
 
 
 def clip(source: Value, least: Operand, most: Operand) -> Value:

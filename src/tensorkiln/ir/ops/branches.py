@@ -45,7 +45,7 @@ def conditional(test: Size, *branches: Callable[[], Sequence[Value]]) -> Sequenc
     if any(one.rank != other.rank for one, other in pairs):
         if sizes.unknowns(test):
             raise ModelError(f"data chooses between {list(outputs[0])} and {list(outputs[1])}, of different ranks")
-        return only(usual, "its results have another rank than at the opt shape; build an engine for such shapes alone")
+        return branches[1 - core.decide_rank(test, "the branch's result")]()
 
     assigned: dict[Symbol, Shape] = {}
 

@@ -16,6 +16,7 @@ from numpy.typing import ArrayLike
 from tensorkiln.dtypes import Array, DType
 from tensorkiln.errors import ModelError
 from tensorkiln.ir import control, primitives, sizes
+from tensorkiln.ir.assumptions import Assumptions
 from tensorkiln.ir.fold import fixed_contents, fold, is_fixed, size_tensor, sketching
 from tensorkiln.ir.graph import Guard, Value, axes_of
 from tensorkiln.ir.sizes import Shape, Size
@@ -59,6 +60,7 @@ class Scope:
     """How many random tensors each layer has made."""
     wide_layers: set[str] = field(default_factory=set)
     """The layers whose formulas need all of float32's precision."""
+    assumptions: Assumptions = field(default_factory=Assumptions)
     counters: Shape = ()
     """Of the loops around it."""
     may_be_skipped: bool = False
@@ -108,6 +110,23 @@ def layer_bound() -> Extent | None:
     if layer_name() in scope().layer_bounds:
         scope().used_bounds.add(layer_name())
     return scope().layer_bounds.get(layer_name())
+
+
+def assumptions() -> Assumptions:
+    return _scope.get(Scope()).assumptions
+
+
+def decide_rank(test: Size, subject: str) -> bool:
+    """The outcome, in this version of the graph, of a test on the input shapes that decides a tensor's rank."""
+    if isinstance(test, int):
+        return bool(test)
+    outcome = assumptions().outcomes[test] = assumptions().forced.get(test, bool(sizes.typical(test)))
+    complaint = (
+        f"{subject} has another rank than at the opt shape, which changes an output's rank or does not fit the "
+        "layers after it; build an engine for such shapes alone"
+    )
+    require_equal(test, int(outcome), complaint)
+    return outcome
 
 
 def keep_precision() -> None:

@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from tensorkiln.dtypes import DType
 from tensorkiln.errors import ModelError
 from tensorkiln.ir import control, primitives, sizes
-from tensorkiln.ir.fold import fold, size_tensor, sketching
+from tensorkiln.ir.fold import fold, size_elements, size_tensor, sketching
 from tensorkiln.ir.functions import Function
 from tensorkiln.ir.graph import Value
 from tensorkiln.ir.ops import arithmetic, core, views
@@ -29,7 +29,7 @@ def known_sizes(value: Value, role: str, *, signed: bool = False) -> Shape:
     If they are `signed`, as pads are, the bound that is asked for takes negative numbers too.
     """
     _check_integers(value, role)
-    return _elements(_resolved(value, role, signed=signed))
+    return size_elements(_resolved(value, role, signed=signed))
 
 
 def extents(shape: Value, role: str = "the shape") -> Shape:
@@ -49,14 +49,14 @@ def clamped_sizes(value: Value, role: str, limits: Sequence[Extent]) -> Shape:
     _check_integers(value, role)
     value = core.scope().reads.get(value, value)
     if _is_known(value):
-        return _elements(value)
+        return size_elements(value)
     flat = views.reshape(arithmetic.cast(value, DType.INT64), (len(limits),))
     if isinstance(value.primitive, primitives.Concat) and all(part.rank == 1 for part in value.operands):
         starts = itertools.accumulate((sizes.low(part.shape[0]) for part in value.operands), initial=0)
         spans = zip(value.operands, itertools.pairwise(starts), strict=True)
         return tuple(size for part, (start, stop) in spans for size in clamped_sizes(part, role, limits[start:stop]))
     least, most = (core.constant([limit[end] for limit in limits], DType.INT64) for end in (0, 2))
-    return _elements(read(arithmetic.clip(flat, least, most), limits, core.layer_name()))
+    return size_elements(read(arithmetic.clip(flat, least, most), limits, core.layer_name()))
 
 
 def trip_count(value: Value, typical: int, unlimited: int) -> Size:
@@ -66,7 +66,7 @@ def trip_count(value: Value, typical: int, unlimited: int) -> Size:
     _check_integers(value, "the trip count")
     most = int(min(max(value_range(value)[1], 0), unlimited))
     clipped = arithmetic.clip(arithmetic.cast(value, DType.INT64), 0, unlimited)
-    return _elements(read(clipped, [(0, typical, most)], core.layer_name()))[0]
+    return size_elements(read(clipped, [(0, typical, most)], core.layer_name()))[0]
 
 
 def selected_count(value: Value, most: Size) -> Size:
@@ -74,7 +74,7 @@ def selected_count(value: Value, most: Size) -> Size:
     bound = core.layer_bound()
     if bound is None or _is_known(value):
         return count(value, most)
-    return _elements(
+    return size_elements(
         read(value, [(0, sizes.typical(most), min(bound[2], sizes.high(most)))], core.layer_name(), WIDER_BOUND)
     )[0]
 
@@ -133,12 +133,6 @@ def _check_integers(value: Value, role: str) -> None:
 
 def _is_known(value: Value) -> bool:
     return isinstance(value.primitive, primitives.Constant | primitives.SizeTensor) or 0 in value.shape
-
-
-def _elements(value: Value) -> Shape:
-    if isinstance(value.primitive, primitives.SizeTensor):
-        return value.primitive.elements
-    return () if value.array is None else tuple(value.array.ravel().tolist())
 
 
 def _resolved(value: Value, role: str, *, signed: bool) -> Value:

@@ -11,6 +11,7 @@ from tensorkiln.ir.functions import Function
 from tensorkiln.ir.graph import Value
 from tensorkiln.ir.ops import arithmetic as op
 from tensorkiln.ir.ops import core, data_dependent_sizes, reductions, views
+from tensorkiln.ir.ops.broadcasting import broadcast_shape
 from tensorkiln.ir.ranges import value_range
 from tensorkiln.ir.sizes import Size
 
@@ -112,7 +113,7 @@ def permute(source: Value, places: Value, length: Size) -> Value:
 
 def search(table: Value, keys: Value) -> Value:
     """For each key, how many elements are less in a sorted row. The table's last dimension is that row."""
-    shape = views.broadcast_shape(table.shape[:-1], keys.shape)
+    shape = broadcast_shape(table.shape[:-1], keys.shape)
     operands = [views.align(table, (*shape, table.shape[-1])), views.align(keys, shape)]
     return core.make(primitives.Search(), operands, DType.INT32, shape)
 

@@ -13,6 +13,7 @@ from tensorkiln.ir import primitives, sizes
 from tensorkiln.ir.fold import is_fixed
 from tensorkiln.ir.graph import Value, axes_of
 from tensorkiln.ir.ops import arithmetic, core, views, windows
+from tensorkiln.ir.ops.broadcasting import broadcast_shape
 from tensorkiln.ir.ops.windows import Slide
 from tensorkiln.ir.sizes import Shape, Size
 
@@ -37,7 +38,7 @@ def matmul(left: Value, right: Value) -> Value:
     if right.rank == 1:
         return views.squeeze(matmul(left, views.unsqueeze(right, [1])), [-1])
     depth = core.require_equal(left.shape[-1], right.shape[-2], "inner sizes {left} and {right} don't match")
-    batch = views.broadcast_shape(left.shape[:-2], right.shape[:-2])
+    batch = broadcast_shape(left.shape[:-2], right.shape[:-2])
     rows, columns = left.shape[-2], right.shape[-1]
     left = views.align(views.relabel(left, (*left.shape[:-1], depth)), (*batch, rows, depth))
     right = views.align(views.relabel(right, (*right.shape[:-2], depth, columns)), (*batch, depth, columns))

@@ -9,6 +9,7 @@ from tensorkiln.ir.functions import Function
 from tensorkiln.ir.graph import Value
 from tensorkiln.ir.ops import arithmetic as op
 from tensorkiln.ir.ops import core, views
+from tensorkiln.ir.ops.broadcasting import broadcast_shape
 
 
 def spread(parameter: Value, data: Value, axis: int, block: int = 0) -> Value:
@@ -43,7 +44,7 @@ def _converted(function: Function, source: Value, scale: op.Operand, zero: op.Op
     operands = [source, _parameter(scale), _parameter(0 if zero is None else zero)]
     if DType.FLOAT8 in (source.dtype, dtype) and not is_always(operands[2], 0):
         raise ModelError("the zero point of 8-bit floats must be 0")
-    shape = views.broadcast_shape(*(operand.shape for operand in operands))
+    shape = broadcast_shape(*(operand.shape for operand in operands))
     return core.make(primitives.Elementwise(function), [views.align(item, shape) for item in operands], dtype, shape)
 
 

@@ -5,22 +5,19 @@ from __future__ import annotations
 import enum
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from fractions import Fraction
-
-import numpy as np
 
 from tensorkiln.dtypes import DType
 from tensorkiln.errors import ModelError
 from tensorkiln.ir import sizes
+from tensorkiln.ir.float_sizes import Float
 from tensorkiln.ir.graph import Value, axes_of
 from tensorkiln.ir.ops import arithmetic as op
 from tensorkiln.ir.ops import core, reductions, views
 from tensorkiln.ir.sizes import Size
 
 _REAL = DType.FLOAT32
-_SIGNIFICAND_BITS = 24
 
 
 class Interpolation(enum.Enum):
@@ -52,7 +49,8 @@ class Rounding(enum.Enum):
 class Sampling:
     interpolation: Interpolation
     coordinates: Coordinates
-    rounding: Rounding = Rounding.FLOOR
+    rounding: Rounding | None = Rounding.FLOOR
+    """None rounds up where a dimension shrinks, and else down."""
     cubic_coefficient: float = -0.75
     exclude_outside: bool = False
     antialias: bool = False
@@ -65,36 +63,29 @@ class Stretch:
 
     axis: int
     extent: Size
-    scale: float | None = None
+    scale: Float | None = None
     """The model's own factor; without one it is the ratio of the sizes."""
     region: tuple[float, float] = (0.0, 1.0)
 
+    def scales_by(self, factor: int) -> bool:
+        """Whether the model's own factor, if there is one, is that."""
+        return self.scale is None or self.scale.number == factor
 
-def scaled_extent(extent: Size, scale: float) -> Size:
+
+def scaled_extent(extent: Size, scale: Float) -> Size:
     """floor(extent * scale), with the product rounded to float32 first, as onnxruntime has it."""
-    if not 0 < scale < math.inf:
-        raise ModelError(f"a scale must be positive, not {scale}")
-    if isinstance(extent, int) and extent < 1 << _SIGNIFICAND_BITS and scale < 1 << _SIGNIFICAND_BITS:
-        return int(np.float32(extent) * np.float32(scale))
-    # A simple fraction lets sizes be proved equal, so it is used wherever it gives the same results.
-    simple, least, most = Fraction(scale).limit_denominator(1000), max(sizes.low(extent), 0), sizes.high(extent)
-    if simple == int(scale) == scale or _rounds_alike(simple, scale, least, most):
-        return extent * simple.numerator // simple.denominator
-    # Rounding lifts a product to the next integer if it is within half an ulp, which doubles at each power of two.
-    numerator, denominator = float(np.float32(scale)).as_integer_ratio()
-    half_ulp: Size = 0
-    for power in range(min((most * numerator).bit_length() - _SIGNIFICAND_BITS, denominator.bit_length() - 1)):
-        first = sizes.ceil_divide(1 << (_SIGNIFICAND_BITS + power), numerator)
-        half_ulp += sizes.clamp(extent - first + 1, 0, 1) * (1 << max(power - 1, 0))
-    return (extent * numerator + half_ulp) // denominator
+    if scale.number is not None and scale.number <= 0:
+        raise ModelError(f"a scale must be positive, not {scale.number}")
+    if scale.number is not None and scale.number.is_integer():
+        return extent * int(scale.number)
+    core.require_at_least(scale.ordinal, 0, "a scale must not be negative")
+    return (Float.of_size(extent).rounded_to(_REAL) * scale.rounded_to(_REAL)).rounded_to(_REAL).floor()
 
 
-@functools.cache
-def _rounds_alike(fraction: Fraction, scale: float, least: int, most: int) -> bool:
-    """Whether the fraction gives float32's result for each of those extents, up to where float32 has no fractions."""
-    extents = np.arange(least, min(most, int(2 ** (_SIGNIFICAND_BITS - 1) / max(scale, 1))) + 1)
-    rounded = np.floor(extents.astype(np.float32) * np.float32(scale))
-    return np.array_equal(rounded, extents * fraction.numerator // fraction.denominator)
+def scales_of(factors: Sequence[float]) -> list[Float]:
+    if not all(map(math.isfinite, factors)):
+        raise ModelError(f"scales must be finite, not {list(factors)}")
+    return list(map(Float.of, factors))
 
 
 def resize(source: Value, stretches: list[Stretch], sampling: Sampling) -> Value:
@@ -104,7 +95,7 @@ def resize(source: Value, stretches: list[Stretch], sampling: Sampling) -> Value
     outside: list[Value] = []
     for stretch in stretches:
         before = source.shape[stretch.axis]
-        if stretch.extent == before and stretch.scale in (None, 1) and stretch.region == (0, 1):
+        if stretch.extent == before and stretch.scales_by(1) and stretch.region == (0, 1):
             continue
         if nearest and (factor := _repeat_factor(before, stretch, sampling)):
             shape = views.replaced(result.shape, stretch.axis, stretch.extent)
@@ -113,7 +104,8 @@ def resize(source: Value, stretches: list[Stretch], sampling: Sampling) -> Value
             continue
         position = _source_position(before, stretch, sampling.coordinates)
         if nearest:
-            result = views.take(result, op.cast(_round(position, sampling.rounding), DType.INT32), stretch.axis)
+            places = _round(position, sampling.rounding, _scale(before, stretch))
+            result = views.take(result, op.cast(places, DType.INT32), stretch.axis)
         else:
             result = _interpolate(result, position, stretch, sampling)
         if cropping:
@@ -129,10 +121,10 @@ def resize(source: Value, stretches: list[Stretch], sampling: Sampling) -> Value
 def _repeat_factor(before: Size, stretch: Stretch, sampling: Sampling) -> int | None:
     """How often each input is repeated, where nearest sampling does no more than that."""
     factor = sizes.divide_exactly(stretch.extent, before)
-    if not isinstance(factor, int) or factor < 1 or stretch.scale not in (None, factor):
+    if not isinstance(factor, int) or factor < 1 or not stretch.scales_by(factor):
         return None
     if sampling.coordinates in (Coordinates.ASYMMETRIC, Coordinates.TF_HALF_PIXEL_FOR_NN):
-        return factor if sampling.rounding is Rounding.FLOOR else None
+        return factor if sampling.rounding in (Rounding.FLOOR, None) else None
     centred = (Coordinates.HALF_PIXEL, Coordinates.HALF_PIXEL_SYMMETRIC, Coordinates.PYTORCH_HALF_PIXEL)
     to_closest = (Rounding.ROUND_PREFER_FLOOR, Rounding.ROUND_PREFER_CEIL)
     return factor if sampling.coordinates in centred and sampling.rounding in to_closest else None
@@ -140,7 +132,7 @@ def _repeat_factor(before: Size, stretch: Stretch, sampling: Sampling) -> int | 
 
 def _scale(before: Size, stretch: Stretch) -> Value:
     if stretch.scale is not None:
-        return core.constant(stretch.scale, _REAL)
+        return op.cast(op.bitcast(core.size_scalar(stretch.scale.ordinal), DType.FLOAT64), _REAL)
     return op.divide(core.size_scalar(stretch.extent, _REAL), core.size_scalar(before, _REAL))
 
 
@@ -174,8 +166,10 @@ def _source_position(before: Size, stretch: Stretch, coordinates: Coordinates) -
             return op.where(op.less(1, new), op.add(op.multiply(last, start), swept), middle)
 
 
-def _round(position: Value, rounding: Rounding) -> Value:
+def _round(position: Value, rounding: Rounding | None, scale: Value) -> Value:
     match rounding:
+        case None:
+            return op.where(op.less(scale, 1), op.ceil(position), op.floor(position))
         case Rounding.FLOOR:
             return op.floor(position)
         case Rounding.CEIL:
@@ -193,7 +187,9 @@ def _interpolate(source: Value, position: Value, stretch: Stretch, sampling: Sam
     if sampling.antialias:
         # Shrinking widens the filter, so that every input counts.
         squeeze = op.minimum(_scale(before, stretch), 1)
-        least_scale = stretch.scale or max(sizes.low(stretch.extent), 1) / max(sizes.high(before), 1)
+        least_scale = (stretch.scale and stretch.scale.number) or max(sizes.low(stretch.extent), 1) / max(
+            sizes.high(before), 1
+        )
         radius = math.ceil(support / min(least_scale, 1))
     offsets = op.cast(op.add(core.positions((2 * radius, 1), 0), 1 - radius), _REAL)
     places = op.add(op.floor(position), offsets)

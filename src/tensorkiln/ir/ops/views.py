@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+import dataclasses
 import enum
 from collections.abc import Sequence
 
 from tensorkiln.errors import ModelError
 from tensorkiln.ir import primitives, sizes
+from tensorkiln.ir.fold import is_fixed
 from tensorkiln.ir.graph import Value, axes_of
 from tensorkiln.ir.memory_order import factored
 from tensorkiln.ir.ops import core
+from tensorkiln.ir.ops.broadcasting import broadcast_shape, stretches
 from tensorkiln.ir.sizes import Axis, Shape, Size
+
+_MOST_STEPS_TO_MASK = 4
 
 
 class Border(enum.Enum):
@@ -132,22 +137,6 @@ def relabel(source: Value, shape: Sequence[Size]) -> Value:
     return reindex(source, shape, index, inverse=source.axes)
 
 
-def broadcast_shape(*shapes: Sequence[Size]) -> Shape:
-    """The shape that operands broadcast to. Only a size that is always 1 stretches."""
-    rank = max(map(len, shapes))
-    result: list[Size] = [1] * rank
-    for shape in shapes:
-        for axis, extent in enumerate(shape, rank - len(shape)):
-            if result[axis] == 1:
-                result[axis] = extent
-            elif extent != 1:
-                message = f"sizes {{left}} and {{right}} in dimension {axis} don't match"
-                if any(sizes.low(size) <= 1 and isinstance(size, sizes.Expr) for size in (result[axis], extent)):
-                    message += " (a dynamic size is never broadcast; fix it at 1 in the build if it should be)"
-                result[axis] = core.require_equal(result[axis], extent, message)
-    return tuple(result)
-
-
 def broadcast_index(shape: Sequence[Size], index: Sequence[Size]) -> Shape:
     """The element of an operand of this shape that a result's element at `index` is made from."""
     return tuple(0 if extent == 1 else position for extent, position in zip(shape, index, strict=True))
@@ -156,7 +145,30 @@ def broadcast_index(shape: Sequence[Size], index: Sequence[Size]) -> Shape:
 def align(source: Value, shape: Sequence[Size]) -> Value:
     """Give an operand the rank and spelling of the `broadcast_shape`, keeping its dimensions of size 1."""
     source = with_rank(source, len(shape))
-    return relabel(source, [1 if own == 1 else extent for own, extent in zip(source.shape, shape, strict=True)])
+    pairs = list(zip(source.shape, shape, strict=True))
+    shape = [1 if own == 1 else extent for own, extent in pairs]
+    strides = [sizes.clamp(own - 1, 0, 1) if stretches(own, extent) else 1 for own, extent in pairs]
+    if all(stride == 1 for stride in strides):
+        return relabel(source, shape)
+    if _is_scores(source):  # A view between their product and their softmax would have attention's scores stored.
+        return _of_stretched_operands(source, tuple(shape))
+    return reindex(source, shape, [axis * stride for axis, stride in zip(axes_of(shape), strides, strict=True)])
+
+
+def _is_scores(value: Value, steps: int = _MOST_STEPS_TO_MASK) -> bool:
+    """Whether it is a product of two computed matrices, or comes straight from one."""
+    if isinstance(value.primitive, primitives.MatMul):
+        return not any(map(is_fixed, value.operands))
+    is_map = steps > 0 and isinstance(value.primitive, primitives.Elementwise)
+    return is_map and any(_is_scores(operand, steps - 1) for operand in value.operands)
+
+
+def _of_stretched_operands(value: Value, shape: Shape) -> Value:
+    shapes = [shape] * len(value.operands)
+    if isinstance(value.primitive, primitives.MatMul):
+        depth = value.operands[0].shape[-1]
+        shapes = [replaced(shape, -1, depth), replaced(shape, -2, depth)]
+    return dataclasses.replace(value, operands=tuple(map(align, value.operands, shapes)), shape=shape)
 
 
 def expand(source: Value, shape: Sequence[Size]) -> Value:

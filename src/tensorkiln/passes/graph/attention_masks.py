@@ -13,6 +13,7 @@ from tensorkiln.ir.functions import Function
 from tensorkiln.ir.graph import Graph, Value
 from tensorkiln.ir.ops import arithmetic as op
 from tensorkiln.ir.ops import core, reductions, views
+from tensorkiln.ir.ops.broadcasting import broadcast_shape
 from tensorkiln.ir.ranges import value_range
 from tensorkiln.ir.sizes import Axis, Size
 from tensorkiln.passes.graph.attention import score_values
@@ -143,7 +144,7 @@ def _where_all_hold(scores: Value, margins: Sequence[Size], lookups: Mapping[Axi
     """Where no margin is negative. It is never folded, so that it becomes conditions on a kernel's indices."""
     lookups, matrix = lookups or {}, (*[1] * (scores.rank - 2), *scores.shape[-2:])
     view = primitives.Reindex((), scalars.unproved(margins), lookups=tuple(lookups))
-    shape = views.broadcast_shape(matrix, *(own.shape for own in lookups.values()))
+    shape = broadcast_shape(matrix, *(own.shape for own in lookups.values()))
     return Value(view, (core.constant(True), *lookups.values()), DType.BOOL, shape)
 
 

@@ -14,6 +14,7 @@ from tensorkiln.ir.functions import Function
 from tensorkiln.ir.graph import Value
 from tensorkiln.ir.ops import arithmetic as op
 from tensorkiln.ir.ops import core, views
+from tensorkiln.ir.ops.broadcasting import broadcast_shape
 from tensorkiln.ir.ops.quantising import dequantise, is_always, quantise, uniform
 from tensorkiln.passes.graph.rewriting import RewriteContext
 
@@ -145,6 +146,6 @@ def _divided(value: Value, scale: Value, context: RewriteContext, depth: int) ->
     else:
         return None
     done = [operand for operand in operands if operand is not None]
-    if len(done) < len(operands) or views.broadcast_shape(*(operand.shape for operand in done)) != value.shape:
+    if len(done) < len(operands) or broadcast_shape(*(operand.shape for operand in done)) != value.shape:
         return None
     return value.with_operands([views.align(operand, value.shape) for operand in done])

@@ -19,6 +19,7 @@ from tensorkiln.ir.functions import COMPARISONS, Function
 from tensorkiln.ir.graph import Value, binding, remembered
 from tensorkiln.ir.index_formulas import Formulas
 from tensorkiln.ir.ops import arithmetic, core, views
+from tensorkiln.ir.ops.broadcasting import broadcast_shape
 from tensorkiln.ir.sizes import Axis, Shape, Size
 
 _DEEPEST = 96
@@ -162,7 +163,7 @@ def applied(elementwise: Value, operands: Sequence[Value]) -> Value:
             absorbs = number == -np.inf and function is Function.ADD
             if absorbs or (number is not None and elementwise.dtype is DType.BOOL):
                 return own
-    shape = views.broadcast_shape(*(operand.shape for operand in operands))
+    shape = broadcast_shape(*(operand.shape for operand in operands))
     return fold(Value(elementwise.primitive, tuple(operands), elementwise.dtype, shape, elementwise.layers))
 
 

@@ -13,6 +13,7 @@ from tensorkiln.ir.functions import Function
 from tensorkiln.ir.graph import AnyGraph, Value
 from tensorkiln.ir.index_formulas import known_lookups
 from tensorkiln.ir.ops import arithmetic, core, reductions, views
+from tensorkiln.ir.ops.broadcasting import broadcast_shape
 from tensorkiln.ir.ranges import value_range
 from tensorkiln.passes.graph.rewriting import RewriteContext, rewrite
 from tensorkiln.passes.graph.slice_assignments import scatter_as_selection
@@ -97,7 +98,7 @@ def shrink_broadcast(value: Value, _: RewriteContext) -> Value | None:
     if not isinstance(value.primitive, primitives.Elementwise):
         return None
     operands = [_before_broadcast(operand) for operand in value.operands]
-    shape = views.broadcast_shape(*(operand.shape for operand in operands))
+    shape = broadcast_shape(*(operand.shape for operand in operands))
     if shape == value.shape:
         return None
     return views.expand(core.make(value.primitive, operands, value.dtype, shape), value.shape)

@@ -12,6 +12,7 @@ from tensorkiln.frontends.onnx import registry
 from tensorkiln.ir import sizes
 from tensorkiln.ir.graph import Value
 from tensorkiln.ir.ops import arithmetic, core, views
+from tensorkiln.ir.ops.broadcasting import broadcast_shape
 from tensorkiln.trt.blueprint import DOMAIN
 from tensorkiln.trt.values import DataType, own_type
 
@@ -99,5 +100,5 @@ def shaped(weights: Value | None, shape: Sequence[sizes.Size], role: str) -> Val
 
 def in_one_batch(values: Sequence[Value], dimensions: int) -> list[Value]:
     """With their first dimensions broadcast against each other's."""
-    batch = views.broadcast_shape(*(value.shape[:dimensions] for value in values))
+    batch = broadcast_shape(*(value.shape[:dimensions] for value in values))
     return [views.expand(value, (*batch, *value.shape[dimensions:])) for value in values]

@@ -222,7 +222,7 @@ def lower_resize(
         wanted = extents = data_dependent_sizes.extents(_vector(given_shape, shape or ()))
     else:
         wanted = [1.0] * len(own) if scales is None else scales
-        extents = tuple(map(resize.scaled_extent, own, wanted))
+        extents = tuple(map(resize.scaled_extent, own, resize.scales_of(wanted)))
     if len(wanted) != len(own):
         raise ModelError(f"{len(wanted)} sizes or scales are given for {len(own)} dimensions")
     coordinates = resize.Coordinates[coordinate_transformation]
