@@ -7,8 +7,8 @@ sizes on the way, but leaves that out of the ONNX model.
 from __future__ import annotations
 
 import functools
-import itertools
 import math
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -33,6 +33,7 @@ _Sizes: TypeAlias = dict[Any, int]
 _LONGEST_SWEEP = 512
 _MOST_TRIALS = 4
 _TOLERANCE = 1e-3
+_ANOTHER_PATH = "the module takes another path than the one that was traced"
 
 
 class Assumptions:
@@ -70,7 +71,8 @@ def check_assumptions(
 ) -> dict[Any, str]:
     """Most assumptions only chose a stride, so the trace and the module are compared where each first breaks.
 
-    Gives those that the module itself insists on, each with what it raises otherwise.
+    Gives those that each run must be checked for, with their complaints: what the module itself insists on, and what
+    the trace needs of the shapes between min, opt and max, such as being multiples of 8.
     """
     assumptions = Assumptions(program)
     shapes = assumptions.shapes
@@ -84,32 +86,70 @@ def check_assumptions(
         return {}
     unchecked = _Unchecked(program.module(check_guards=False))
 
+    def shapes_at(point: _Sizes) -> list[list[int]]:
+        return [[int(_at(size, point)) for size in shape] for shape in shapes]
+
     @functools.cache
     def refusal(point: tuple[tuple[Any, int], ...]) -> str | None:
         """What the module's own check raises for these sizes, "" if an operator fails, or None if it takes them."""
-        found = [[int(_at(size, dict(point))) for size in shape] for shape in shapes]
-        inputs = list(map(resized, examples.values(), found))
+        inputs = list(map(resized, examples.values(), shapes_at(dict(point))))
         try:
             wanted = function(*inputs)
         except (AssertionError, ValueError) as error:
             return f"the module raises {error!r}"
         except Exception:
             return ""
-        if not _agrees(unchecked.run, inputs, wanted):
-            given = ", ".join(f"{name!r} {shape}" for name, shape in zip(examples, found, strict=True))
-            raise ModelError(
-                f"The module takes another path for {given} than for the shapes that it was traced with, in its "
-                "code or in an operator such as adaptive pooling. Narrow shapes, or branch with torch.cond."
-            )
-        return None
+        return None if _agrees(unchecked.run, inputs, wanted) else _ANOTHER_PATH
 
-    conditions = {}
-    for guard, points in _doubtful(assumptions.guards, ranges):
-        outcomes = (refusal(tuple(point.items())) for point in points)
-        refusals = list(itertools.takewhile(lambda outcome: outcome is not None, outcomes))
+    corners = [{symbol: extent[place] for symbol, extent in ranges.items()} for place in range(3)]
+    names = {
+        size: f"{name}.shape[{axis}]"
+        for name, shape in zip(examples, shapes, strict=True)
+        for axis, size in enumerate(shape)
+    }
+    conditions: dict[Any, str] = {}
+    for guard, broken in _doubtful(assumptions.guards, ranges):
+        points = [point for point in broken if all(_holds(known, point) for known in conditions)]
+        points, refusals = points[:: len(points) // _MOST_TRIALS + 1], list[str]()
+        for point in points:
+            if (outcome := refusal(tuple(point.items()))) is None:
+                break
+            if outcome == _ANOTHER_PATH:
+                if guard is None or not _is_periodic(guard) or not all(_holds(guard, own) for own in corners):
+                    raise _another_path(dict(zip(examples, shapes_at(point), strict=True)), guard, names)
+                conditions[guard] = f"{_ANOTHER_PATH} without {_spelled(guard, names)}"
+                break
+            refusals.append(outcome)
         if guard is not None and len(refusals) == len(points) and (message := next(filter(None, refusals), None)):
             conditions[guard] = message
     return conditions
+
+
+def _another_path(given: Mapping[str, Sequence[int]], guard: Any, names: Mapping[Any, str]) -> ModelError:
+    listed = ", ".join(f"{name!r} {shape}" for name, shape in given.items())
+    way_out = "Narrow shapes"
+    if guard is not None and _is_periodic(guard):
+        way_out = f"Give min, opt and max shapes with {_spelled(guard, names)}"
+    return ModelError(
+        f"The module takes another path for {listed} than for the shapes that it was traced with, in its "
+        f"code or in an operator such as adaptive pooling. {way_out}, or branch with torch.cond."
+    )
+
+
+def _is_periodic(guard: Any) -> bool:
+    """Whether it asks for a size to be a multiple of a number."""
+    return (
+        guard.is_Equality
+        and guard.rhs == 0
+        and type(guard.lhs).__name__ in ("Mod", "PythonMod")
+        and guard.lhs.args[1].is_Integer
+    )
+
+
+def _spelled(periodic: Any, names: Mapping[Any, str]) -> str:
+    size, step = periodic.lhs.args
+    symbols = {str(symbol): name for symbol, name in names.items()}
+    return re.sub(r"\bs\d+\b", lambda found: symbols[found[0]], str(size)) + f" a multiple of {step}"
 
 
 def _is_symbol(size: Any) -> bool:
@@ -121,13 +161,11 @@ def _at(size: Any, point: _Sizes) -> Any:
 
 
 def _doubtful(guards: Sequence[Any], ranges: Mapping[Any, Extent]) -> Iterator[tuple[Any, list[_Sizes]]]:
-    """Each guard, with the least sizes that break it and a few from across the range."""
+    """Each guard, with the sizes that break it, the least first."""
     least = {symbol: min(max(extent.low, 2), extent.high) for symbol, extent in ranges.items()}
     typical = {symbol: max(extent.typical, least[symbol]) for symbol, extent in ranges.items()}
     most = {symbol: extent.high for symbol, extent in ranges.items()}
-    # That no size is 1 goes without saying in a trace.
-    yield from ((None, [typical | {symbol: 1}]) for symbol, extent in ranges.items() if extent.low <= 1 <= extent.high)
-    for guard in guards:
+    for guard in sorted(guards, key=_is_periodic, reverse=True):
         if guard.free_symbols <= ranges.keys():
             points = [
                 corner | {symbol: size}
@@ -136,8 +174,9 @@ def _doubtful(guards: Sequence[Any], ranges: Mapping[Any, Extent]) -> Iterator[t
                 for size in _sweep(least[symbol], most[symbol])
             ]
             points.sort(key=lambda point: math.prod(point.values()))
-            broken = [point for point in points if not _holds(guard, point)]
-            yield guard, broken[:: len(broken) // _MOST_TRIALS + 1]
+            yield guard, [point for point in points if not _holds(guard, point)]
+    # That no size is 1 goes without saying in a trace.
+    yield from ((None, [typical | {symbol: 1}]) for symbol, extent in ranges.items() if extent.low <= 1 <= extent.high)
 
 
 def _sweep(least: int, most: int) -> list[int]:
