@@ -221,18 +221,20 @@ def build_network(
         network = with_padded_detections(network, config.max_detections, shapes, bounds)
     graphs = lower_profiles(network, shapes, bounds)
     versions = [versions_of(graph, network, bounds) for graph in graphs]
-    frames += [own for own, found in zip(frames, versions, strict=True) for _ in found.fallbacks]
+    fallback_frames = [own for own, found in zip(frames, versions, strict=True) for _ in found.fallbacks]
     types = port_types(graphs[0], config.port_types, frames[0].ranges)
 
     def with_ports(quantised: Sequence[ModelGraph]) -> list[ModelGraph]:
         """Calibration sees the model's own inputs and outputs, so its data and cache serve an engine with any."""
-        return [with_types(with_frames(*pair), types) for pair in zip(quantised, frames, strict=True)]
+        return [with_types(graph, types) for graph in with_frames(quantised, [*frames, *fallback_frames])]
 
     backends, sources = select_backends(config.device), sources or TacticSources(config.tactic_sources)
     policy = policy or _policy(config, backends)
     tuner_for = functools.partial(Tuner, cache=cache, workspace_bytes=config.workspace, sources=sources)
     # Every target is fused before any is tuned, so that what can't be built is known early.
-    fused = list(_fuse(network, versions, with_ports, layer_types, backends, config, store, policy, tuner_for, progress))
+    fused = list(
+        _fuse(network, versions, with_ports, layer_types, backends, config, store, policy, tuner_for, progress)
+    )
     level = config.optimization_level if policy.times_tactics else 0
     tuning_flags = policy.recorded_flags(tuple(build_flags.tuning_flags(config, sources)))
     shape_flags = build_flags.shape_flags(network, profiles, shapes)

@@ -121,6 +121,16 @@ def test_a_module_that_would_give_other_answers_is_refused(function, message):
         build(Function(function), torch.ones(3, 2), shapes={"x": [(1, 2), (3, 2), (9, 2)]})
 
 
+def test_a_module_with_a_path_for_multiples_takes_those_sizes():
+    module = Function(lambda x: x + 1 if x.shape[0] % 4 == 0 else x)
+    engine = build(module, torch.ones(8, 2), shapes={"x": [(4, 2), (8, 2), (20, 2)]})
+    assert (engine.run({"x": torch.ones(12, 2)})["output"] == 2).all()
+    with pytest.raises(tk.ShapeError, match=r"x.shape\[0\] a multiple of 4"):
+        engine.run({"x": torch.ones(6, 2)})
+    with pytest.raises(tk.ModelError, match=r"Give min, opt and max shapes with x.shape\[0\] a multiple of 4"):
+        build(module, torch.ones(8, 2), shapes={"x": [(4, 2), (8, 2), (21, 2)]})
+
+
 @pytest.mark.parametrize(
     ("model", "example", "shapes", "message"),
     [

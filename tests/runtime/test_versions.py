@@ -7,9 +7,9 @@ import pytest
 import tensorkiln as tk
 from tensorkiln.frontends.onnx import import_model
 from tensorkiln.ir import kernels
-from tensorkiln.network.profile import input_shapes
 from tensorkiln.network import versions
 from tensorkiln.network.lowering import lower
+from tensorkiln.network.profile import input_shapes
 from tensorkiln.passes import compile_graph
 from tensorkiln.passes.target_info import TargetInfo
 from tests.support import targets
@@ -124,6 +124,17 @@ def test_squeeze_that_changes_an_outputs_rank_is_refused_there():
     engine = check(net, [net.Squeeze(net.input(SOME, 1, 8))], [[(2, 1, 8)]])
     with pytest.raises(tk.ShapeError, match="changes an output's rank"):
         engine.run({"x0": net.sample((1, 1, 8))})
+
+
+def test_versions_take_frames_and_other_port_types():
+    net = Net()
+    image, style = net.input(SOME, 3, 4, 4), net.input(SOME, 3, 1, 1)
+    output = net.Mul(image, style)
+    frames = {image: [(1, 4, 4), (3, 8, 8), (4, 9, 9)]}
+    options = {"frames": frames, "preprocess": "scale=1", "io_types": {output: "fp16"}}
+    engine = targets.build_on("cpu", net.model(output), shapes={style: net.profile[style]}, **options)
+    got = engine.run({image: np.full((1, 9, 7, 3), 5, np.uint8), style: np.full((4, 3, 1, 1), 2, np.float32)})
+    np.testing.assert_array_equal(got[output], np.full((4, 3, 4, 4), 10, np.float16), strict=True)
 
 
 def test_versions_are_calibrated_and_replayed(tmp_path):

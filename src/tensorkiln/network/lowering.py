@@ -34,11 +34,7 @@ class LoweringError(ModelError):
         self.deciding_inputs = deciding_inputs
 
 
-def lower(
-    network: Network,
-    shapes: Mapping[str, Shape],
-    bounds: Mapping[str, Bound] | None = None
-) -> ModelGraph:
+def lower(network: Network, shapes: Mapping[str, Shape], bounds: Mapping[str, Bound] | None = None) -> ModelGraph:
     """The graph for inputs of these shapes. Raises ModelError, naming each layer that can't be lowered."""
     graph, used = lower_with_bounds(network, shapes, bounds or {})
     for name in (bounds or {}).keys() - used:
@@ -82,7 +78,15 @@ def lower_with_bounds(
             raise ModelError(f"The output {name!r} holds 8-bit floats, which is not supported. Dequantise it.")
     guards, effects = tuple(scope.guards.values()), tuple(scope.effects)
     graph = ModelGraph(
-        inputs, outputs, guards, effects, lowering.names, input_sizes, frozenset(scope.wide_layers), lowering.aliases, assumptions
+        inputs,
+        outputs,
+        guards,
+        effects,
+        lowering.names,
+        input_sizes,
+        frozenset(scope.wide_layers),
+        lowering.aliases,
+        assumptions,
     )
     return graph, scope.used_bounds | input_sizes.keys()
 

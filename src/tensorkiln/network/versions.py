@@ -14,7 +14,7 @@ from tensorkiln.errors import ModelError
 from tensorkiln.ir import sizes
 from tensorkiln.ir.assumptions import Assumptions
 from tensorkiln.ir.graph import ModelGraph
-from tensorkiln.ir.sizes import Shape, Size
+from tensorkiln.ir.sizes import Size
 from tensorkiln.network.bounds import Bound
 from tensorkiln.network.lowering import lower_with_bounds
 from tensorkiln.network.network import Network

@@ -123,10 +123,13 @@ def _with_batch(network: Network, profile: Profile, entry: NetworkInput, batch: 
     return {**others, **chosen.by_input, name: rows}
 
 
-def with_frames(graph: ModelGraph, given: Frames) -> ModelGraph:
-    """The graph with those inputs computed from frames, which take their names."""
-    serials = itertools.count(max((symbol.number for symbol in _symbols(graph)), default=-1) + 1)
+def with_frames(graphs: Sequence[ModelGraph], given: Sequence[Frames]) -> list[ModelGraph]:
+    """With those inputs computed from frames, which take their names. Versions of a model get the same symbols."""
+    first = max((symbol.number for graph in graphs for symbol in _symbols(graph)), default=-1) + 1
+    return [_with_frames(graph, own, itertools.count(first)) for graph, own in zip(graphs, given, strict=True)]
 
+
+def _with_frames(graph: ModelGraph, given: Frames, serials: Iterator[int]) -> ModelGraph:
     def size(label: str, extent: Extent) -> Size:
         return (
             sizes.Symbol(next(serials), label, *dataclasses.astuple(extent)) if extent.low < extent.high else extent.low
