@@ -150,7 +150,13 @@ def lower_tensor_scatter(
 
 @lowers("Assert", domain="tensorkiln")
 def lower_assert(condition: Value, *, message: str = "an assertion failed") -> Value:
-    indexing.require(op.cast(condition, DType.BOOL), message)
+    holds = op.cast(condition, DType.BOOL)
+    tests = holds.primitive.elements if isinstance(holds.primitive, primitives.SizeTensor) else ()
+    if tests and all(map(sizes.typical, tests)):  # The host checks shapes, before anything runs.
+        for test in tests:
+            core.require_at_least(test, 1, message)
+    else:
+        indexing.require(holds, message)
     return condition
 
 
