@@ -18,7 +18,7 @@ from tensorkiln.tuning import tuner
 from tensorkiln.tuning.compiling import Compiler
 from tests.support import targets
 from tests.support.compilers import LastingWorkers
-from tests.support.fake_driver import FakeDriver
+from tests.support.fake_driver import AsynchronousDriver, FakeDriver
 
 
 def pytest_configure():
@@ -108,6 +108,14 @@ def fake_driver(install_driver, monkeypatch):
         return result
 
     monkeypatch.setattr(Compiler, "__getitem__", remember)
+    return fake
+
+
+@pytest.fixture
+def asynchronous_driver(fake_driver, install_driver):
+    """The same card, but its streams do only the work that the host has waited for."""
+    fake = install_driver(AsynchronousDriver())
+    fake.sources = fake_driver.sources
     return fake
 
 

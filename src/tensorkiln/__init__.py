@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from tensorkiln.runtime.context import Context
     from tensorkiln.runtime.cuda.array import DeviceArray
     from tensorkiln.runtime.engine import Engine, TensorInfo, load
+    from tensorkiln.runtime.pending import PendingRun
     from tensorkiln.runtime.plugins import register_plugin
     from tensorkiln.runtime.tensors import TensorView
     from tensorkiln.selector import KernelInfo, OperandInfo, Selector, TacticInfo
@@ -46,6 +47,7 @@ __all__ = [
     "ModelError",
     "OperandInfo",
     "OutOfMemoryError",
+    "PendingRun",
     "PluginError",
     "Selector",
     "ShapeError",
@@ -69,6 +71,7 @@ _LAZY = {
     "Context": "runtime.context",
     "DeviceArray": "runtime.cuda.array",
     **dict.fromkeys(("Engine", "TensorInfo", "load"), "runtime.engine"),
+    "PendingRun": "runtime.pending",
     "register_plugin": "runtime.plugins",
     "TensorView": "runtime.tensors",
     **dict.fromkeys(("KernelInfo", "OperandInfo", "Selector", "TacticInfo"), "selector"),

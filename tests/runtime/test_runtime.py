@@ -46,6 +46,7 @@ def test_the_public_surface():
         "Finding",
         "KernelInfo",
         "OperandInfo",
+        "PendingRun",
         "Selector",
         "TacticInfo",
         "TensorInfo",
@@ -62,8 +63,19 @@ def test_the_public_surface():
     assert all(issubclass(getattr(tk, name), tk.Error) for name in errors.split())
     members = {kind: {name for name in dir(kind) if name[0] != "_"} for kind in (tk.Engine, tk.Context, tk.DeviceArray)}
     assert members == {
-        tk.Engine: {"context", "device", "devices", "inputs", "inspect", "metadata", "outputs", "run", "save"},
-        tk.Context: {"bind", "check_earlier_runs", "enqueue", "output_shapes", "run", "synchronize"},
+        tk.Engine: {
+            "context",
+            "device",
+            "devices",
+            "inputs",
+            "inspect",
+            "metadata",
+            "outputs",
+            "pinned_array",
+            "run",
+            "save",
+        },
+        tk.Context: {"bind", "check_earlier_runs", "enqueue", "output_shapes", "run", "submit", "synchronize"},
         tk.DeviceArray: {"dtype", "numpy", "shape"},
     }
 

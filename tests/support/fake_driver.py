@@ -5,6 +5,7 @@ Calls pass through real C function pointers of the binding's own signatures.
 
 import collections
 import ctypes
+import dataclasses
 import itertools
 import threading
 
@@ -29,6 +30,8 @@ class FakeDriver:
         self.calls = collections.Counter()
         self.faults = []
         self.allocations = {}
+        self.ordinals = {}
+        """By address, for memory that is not the first GPU's."""
         self.pinned = {}
         self.pinnable_bytes = memory_bytes
         self.late_copies = None
@@ -169,6 +172,13 @@ class FakeDriver:
         self._catch_up()
         del self.pinned[address]
 
+    def _PointerGetAttributes(self, count, attributes, results, address):
+        kinds = ((1, self.pinned), (2, self.allocations))
+        found = [kind for kind, blocks in kinds for start, block in blocks.items() if 0 <= address - start < block.size]
+        known = {2: found[0], 9: self.ordinals.get(address, 0)} if found else {2: 0, 9: -2}
+        for place in range(count):
+            ctypes.c_int.from_address(results[place]).value = known[attributes[place]]
+
     def _copy(self, target, source, size, host):
         room = [start + block.size - host for start, block in self.pinned.items() if 0 <= host - start < block.size]
         assert all(size <= left for left in room)
@@ -268,6 +278,76 @@ class FakeDriver:
         for node in self.objects[graph]:
             self._queue(*node)
         self._run_group()
+
+
+@dataclasses.dataclass(eq=False)
+class Work:
+    kind: str
+    stream: int
+    after: frozenset
+    """All the work that streams and events order ahead of it."""
+    action: object
+    done: bool = False
+
+
+class AsynchronousDriver(FakeDriver):
+    """Its streams do nothing until the host waits, and then only what that wait covers. So a missing wait shows."""
+
+    def __init__(self):
+        super().__init__()
+        self.work = []
+        self._ahead = collections.defaultdict(frozenset)
+        """By stream, the work that its next will follow."""
+
+    def put(self, kind, stream, action):
+        self.work.append(Work(kind, stream, self._ahead[stream], action))
+        self._ahead[stream] |= {self.work[-1]}
+
+    def _finish(self, wanted):
+        for work in self.work:
+            if work in wanted and not work.done:
+                work.done = True
+                work.action()
+
+    def _StreamSynchronize(self, stream):
+        self._finish(self._ahead[stream])
+
+    def _EventRecord(self, event, stream):
+        self.objects[event] = self._ahead[stream]
+
+    def _EventSynchronize(self, event):
+        self._finish(self.objects[event] or ())
+
+    def _StreamWaitEvent(self, stream, event, _):
+        self._ahead[stream] |= self.objects[event] or frozenset()
+
+    def finish(self):
+        self._finish(set(self.work))
+
+    _catch_up = finish  # Freeing memory waits for the whole device.
+
+    def _MemcpyHtoDAsync(self, target, source, size, stream):
+        data = source if self.is_mapped(source, source + size - 1) else ctypes.string_at(source, size)
+        self.put("upload", stream, lambda: ctypes.memmove(target, data, size))
+
+    def _MemcpyDtoDAsync(self, target, source, size, stream):
+        self.put("copy", stream, lambda: ctypes.memmove(target, source, size))
+
+    def _MemcpyDtoHAsync(self, target, source, size, stream):
+        self.put("download", stream, lambda: ctypes.memmove(target, source, size))
+        if not self.is_mapped(target, target + size - 1):
+            self._StreamSynchronize(stream)
+
+    def _queue(self, kernel, grid, values, pdl):
+        self.put("kernel", self._stream, lambda: kernel.launch(grid, values, self.is_mapped))
+
+    def _LaunchKernelEx(self, config, *others):
+        self._stream = config[0].stream
+        super()._LaunchKernelEx(config, *others)
+
+    def _GraphLaunch(self, graph, stream):
+        self._stream = stream
+        super()._GraphLaunch(graph, stream)
 
 
 class _StridedCopy:

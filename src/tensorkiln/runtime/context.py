@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import functools
 import operator
 import threading
 from collections.abc import Mapping, Sequence
@@ -13,12 +14,15 @@ import numpy as np
 from tensorkiln.errors import InputError, OutOfMemoryError, ShapeError
 from tensorkiln.plan.schema import Port
 from tensorkiln.runtime import shapes
-from tensorkiln.runtime.device import Memory, Replay, Transfer
+from tensorkiln.runtime.device import DirectStager, Event, Memory, Replay, Transfer
 from tensorkiln.runtime.execution import Execution
 from tensorkiln.runtime.loaded import LoadedEngine
+from tensorkiln.runtime.pending import PendingRun
 from tensorkiln.runtime.tensors import TensorView, host_array, view_of
 
 _MOST_SHAPES = 64
+_SLOTS = 3
+"""One run uploads, one computes and one downloads."""
 
 
 class Binding(NamedTuple):
@@ -36,7 +40,7 @@ class Binding(NamedTuple):
 class Context:
     """Runs an engine with a stream and working memory of its own. Make one with `Engine.context()`.
 
-    A context serves one run at a time; use one for each thread or stream that should run side by side.
+    A context computes one run at a time; use one for each thread or stream that should run side by side.
     """
 
     def __init__(self, loaded: LoadedEngine, arena: Memory | None = None) -> None:
@@ -54,6 +58,8 @@ class Context:
         self._binding: Binding | None = None
         self._replay: Replay | None = None
         """All that `enqueue` has to do, while nothing else has used the context since the last."""
+        self._submitted: dict[_Slot, PendingRun] = {}
+        """The last run in each slot, oldest first."""
         self._lock = threading.Lock()
 
     def run(self, inputs: Mapping[str, Any], outputs: Mapping[str, Any] | None = None) -> dict[str, Any]:
@@ -64,16 +70,33 @@ class Context:
         """
         stream = self._stream.handle
         with self._lock, self._device.active():
-            if errors := self._workspace.errors:
+            if self._workspace.errors:
                 self._enqueued.wait()
                 self.check_earlier_runs()
             binding = self._bind(inputs, outputs, stream)
             try:
                 return self._enqueue(binding, stream)
             finally:
-                self._device.synchronize(stream)
-                if errors:
-                    errors.check()
+                self._wait_and_check()
+
+    def submit(self, inputs: Mapping[str, Any], outputs: Mapping[str, Any] | None = None) -> PendingRun:
+        """Start a run, whose inputs are copied to the GPU while earlier runs compute. It takes what `run` takes.
+
+        Ordinary host arrays have been read when it returns. Leave pinned arrays, GPU tensors and `outputs` alone until
+        you have the run's `result()`. With three runs under way, it first waits for the oldest. On the CPU it computes
+        before it returns. Raises InputError or ShapeError for tensors that don't fit.
+        """
+        with self._lock, self._device.active():
+            self.check_earlier_runs()
+            if len(self._submitted) < _SLOTS:
+                slot = _Slot(self._loaded, self._workspace.arena)
+            else:
+                slot, oldest = next(iter(self._submitted.items()))
+                oldest._outcome()
+            binding = slot.start(inputs, outputs, self._enqueued)
+            self._submitted.pop(slot, None)
+            self._submitted[slot] = PendingRun(functools.partial(slot.finish, binding))
+            return self._submitted[slot]
 
     def bind(self, inputs: Mapping[str, Any], outputs: Mapping[str, Any] | None = None) -> dict[str, Any]:
         """Set the tensors that `enqueue` uses, and return the outputs, making those that are not given.
@@ -185,7 +208,7 @@ class Context:
         return Binding(execution, views, addresses, *staged, outputs, on_device)
 
     def _contents(self, tensor: Any, port: Port) -> tuple[int, ...]:
-        view = view_of(tensor, f"Input {port.name!r}", self._stream.handle)
+        view = self._device.view_of(tensor, f"Input {port.name!r}", self._stream.handle)
         if view.gpu is None:
             return tuple(host_array(view).astype(port.dtype.numpy).ravel().tolist())
         array, memory = np.empty(view.shape, port.dtype.numpy), self._device.allocate(view.bytes)
@@ -202,7 +225,7 @@ class Context:
             raise OutOfMemoryError(f"There is no room for output {port.name!r}, of shape {list(shape)}.") from None
 
     def _view(self, tensor: Any, port: Port, role: str, stream: int | None) -> TensorView:
-        view = view_of(tensor, f"{role} {port.name!r}", stream)
+        view = self._device.view_of(tensor, f"{role} {port.name!r}", stream)
         shapes.check_tensor(view, port, role, self._device.gpu)
         return view
 
@@ -226,12 +249,15 @@ class Context:
         return self._staging[port].address
 
     def _enqueue(self, binding: Binding, stream: int) -> dict[str, Any]:
-        execution, addresses, count = binding.execution, binding.addresses, len(self._program.inputs)
         self._enqueued.stream_wait(stream)  # Runs on different streams share the arena.
         if binding.staged_inputs:
             self._stager.send(binding.staged_inputs, stream)
-        execution.addresses = addresses
-        execution.run(stream)
+        binding.execution.addresses = binding.addresses
+        binding.execution.run(stream)
+        return self._fetch(binding, stream)
+
+    def _fetch(self, binding: Binding, stream: int) -> dict[str, Any]:
+        execution, addresses, count = binding.execution, binding.addresses, len(self._program.inputs)
         outputs: dict[str, Any] = {}
         transfers = list(binding.staged_outputs)
         for place, output in enumerate(self._program.outputs):
@@ -244,6 +270,44 @@ class Context:
         if transfers:
             self._stager.fetch(transfers, stream)
         return outputs
+
+    def _wait_and_check(self) -> None:
+        self._device.synchronize(self._stream.handle)
+        if errors := self._workspace.errors:
+            errors.check()
+
+
+class _Slot(Context):
+    """One submitted run's stream, staging buffers, CUDA graphs and error words. Only the arena is shared.
+
+    Its upload, kernels and download follow each other on its own stream, and only the kernels wait for another run.
+    """
+
+    def __init__(self, loaded: LoadedEngine, arena: Memory) -> None:
+        super().__init__(loaded, arena)
+        self._stager = DirectStager(self._device, self._stager)
+
+    def start(self, inputs: Mapping[str, Any], outputs: Mapping[str, Any] | None, arena_free: Event) -> Binding:
+        """The last run must have been finished."""
+        stream = self._stream.handle
+        binding = self._bind(inputs, outputs, stream)
+        try:
+            self._stager.send(binding.staged_inputs, stream)
+            arena_free.stream_wait(stream)
+            binding.execution.addresses = binding.addresses
+            binding.execution.run(stream)
+            arena_free.record(stream)
+        except BaseException:
+            self._wait_and_check()
+            raise
+        return binding
+
+    def finish(self, binding: Binding) -> dict[str, Any]:
+        with self._device.active():
+            try:
+                return self._fetch(binding, self._stream.handle)
+            finally:
+                self._wait_and_check()
 
 
 def _check_output(place: int, views: Mapping[int, TensorView], ports: Sequence[Port], shape: tuple[int, ...]) -> None:

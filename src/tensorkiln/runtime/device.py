@@ -15,7 +15,7 @@ import numpy as np
 
 from tensorkiln.dtypes import Array, DType
 from tensorkiln.plan.schema import Entry
-from tensorkiln.runtime.tensors import TensorView
+from tensorkiln.runtime.tensors import TensorView, view_of
 
 
 @dataclass(frozen=True)
@@ -140,6 +140,30 @@ class HostStager:
             self._device.read(view, address, stream)
 
 
+class DirectStager(HostStager):
+    """Has the device copy pinned tensors where they lie, with no wait on sending. The rest go through `staged`."""
+
+    def __init__(self, device: Device, staged: HostStager) -> None:
+        super().__init__(device)
+        self._staged = staged
+
+    def send(self, transfers: Sequence[Transfer], stream: int) -> None:
+        pinned, others = self._split(transfers)
+        super().send(pinned, stream)
+        self._staged.send(others, stream)
+
+    def fetch(self, transfers: Sequence[Transfer], stream: int) -> None:
+        pinned, others = self._split(transfers)
+        super().fetch(pinned, stream)
+        self._staged.fetch(others, stream)
+
+    def _split(self, transfers: Sequence[Transfer]) -> tuple[list[Transfer], list[Transfer]]:
+        parts: tuple[list[Transfer], list[Transfer]] = ([], [])
+        for address, view in transfers:
+            parts[not self._device.is_pinned(view)].append((address, view))
+        return parts
+
+
 class Device(abc.ABC):
     """Call the methods inside `with device.active()`. Streams are given by their handles."""
 
@@ -163,6 +187,14 @@ class Device(abc.ABC):
         """For tensors of at most these sizes."""
         return HostStager(self)
 
+    def view_of(self, tensor: Any, subject: str, stream: int | None) -> TensorView:
+        """As `tensors.view_of`, for every kind of tensor that this device takes."""
+        return view_of(tensor, subject, stream)
+
+    def is_pinned(self, view: TensorView) -> bool:
+        """Whether it is dense, page-locked host memory, which the device can copy while the host goes on."""
+        return False
+
     def is_capturing(self, stream: int) -> bool:
         """Whether the stream's work is being recorded in a graph, rather than run."""
         return False
@@ -174,7 +206,7 @@ class Device(abc.ABC):
     def allocate(self, size_bytes: int) -> Memory: ...
 
     def allocate_mapped(self, size_bytes: int) -> Memory:
-        """Mapped (zero-copy) host memory, which kernels can write at the same address."""
+        """Pinned and mapped (zero-copy) host memory, which kernels can write at the same address."""
         return self.allocate(size_bytes)
 
     @abc.abstractmethod

@@ -6,12 +6,16 @@ import contextlib
 import io
 import os
 import threading
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+from numpy.typing import DTypeLike
+
 from tensorkiln import files
-from tensorkiln.errors import DeviceError
+from tensorkiln.dtypes import Array, DType
+from tensorkiln.errors import DeviceError, InputError, OutOfMemoryError
 from tensorkiln.plan import archive
 from tensorkiln.plan.multi_target import part_for
 from tensorkiln.plan.report import describe
@@ -19,6 +23,7 @@ from tensorkiln.plan.schema import Bundle, Target
 from tensorkiln.runtime.context import Context
 from tensorkiln.runtime.loaded import LoadedEngine
 from tensorkiln.runtime.target_selection import find_match
+from tensorkiln.runtime.tensors import array_at
 
 
 @dataclass(frozen=True)
@@ -74,10 +79,11 @@ class Engine:
         return {entry.key: entry.value for entry in self._bundle.plan.metadata}
 
     def run(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
-        """The outputs by name, for NumPy arrays or DLPack tensors by name. Any number of threads may call it.
+        """The outputs by name, for inputs by name. Any number of threads may call it.
 
-        Outputs are NumPy arrays, or DeviceArrays if an input was on the GPU. Raises InputError or ShapeError
-        for inputs that don't fit, and DeviceError if the engine can't run on this machine.
+        Inputs are NumPy arrays, or tensors with DLPack or `__cuda_array_interface__`. Outputs are NumPy arrays, or
+        DeviceArrays if an input was on the GPU. Raises InputError or ShapeError for inputs that don't fit, and
+        DeviceError if the engine can't run on this machine.
         """
         try:
             context = self._idle.pop()
@@ -91,6 +97,24 @@ class Engine:
     def context(self) -> Context:
         """A new context, for running on a stream or into buffers of your own."""
         return Context(self._load())
+
+    def pinned_array(self, shape: Sequence[int], dtype: DTypeLike) -> Array:
+        """An uninitialised NumPy array in pinned (page-locked) memory, which `Context.submit` does not stage.
+
+        Making and freeing one is slow, so reuse a few. On the CPU it is an ordinary array. Raises InputError for a
+        shape or type that no tensor has, and OutOfMemoryError.
+        """
+        try:
+            like = np.broadcast_to(np.empty((), DType.of(dtype).numpy), shape)
+        except (TypeError, ValueError) as error:
+            raise InputError(f"No tensor has shape {shape!r} and type {dtype!r}: {error}.") from None
+        device = self._load().device
+        try:
+            with device.active():
+                memory = device.allocate_mapped(max(like.nbytes, 1))
+        except OutOfMemoryError:
+            raise OutOfMemoryError(f"The host can't pin {like.nbytes:,} more bytes. Reuse a few arrays.") from None
+        return array_at(memory.address, (like.nbytes,), "u1", None, memory).view(like.dtype).reshape(like.shape)
 
     def save(self, path: files.PathLike) -> None:
         """Write the engine file. Raises EngineError if it can't, and leaves any earlier file intact."""

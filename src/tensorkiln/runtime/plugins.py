@@ -51,7 +51,7 @@ class Registration:
             raise PluginError(
                 f"{subject} returned {len(results)} tensors, but its shape rule gave {len(step.outputs)}."
             )
-        views = [view_of(result, f"{subject} returned what", stream) for result in results]
+        views = [device.view_of(result, f"{subject} returned what", stream) for result in results]
         for view, operand, address in zip(views, step.outputs, addresses[len(inputs) :], strict=True):
             shape = tuple(sizes[size] for size in operand.shape)
             if (view.type_name, view.shape) != (operand.dtype.value, shape):

@@ -109,6 +109,19 @@ def dense_strides(shape: tuple[int, ...], itemsize: int) -> tuple[int, ...]:
     return tuple(itemsize * math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
+def strides_unless_dense(
+    strides_bytes: tuple[int, ...], shape: tuple[int, ...], itemsize: int
+) -> tuple[int, ...] | None:
+    """No strides at all mean dense too."""
+    axes = zip(strides_bytes, dense_strides(shape, itemsize), shape, strict=False)
+    return None if all(step == wanted or extent == 1 for step, wanted, extent in axes) else strides_bytes
+
+
+def has_only_cuda_array_interface(tensor: Any) -> bool:
+    """DLPack comes first where there are both, as it has bfloat16, and PyTorch names its stream only there."""
+    return not hasattr(tensor, "__dlpack__") and hasattr(tensor, "__cuda_array_interface__")
+
+
 @functools.lru_cache(maxsize=64)
 def _type_name(dtype: np.dtype[Any]) -> str:
     """NumPy takes microseconds to work it out."""
@@ -138,8 +151,8 @@ def view_of(tensor: Any, subject: str, stream: int | None) -> TensorView:
         )
     if not hasattr(tensor, "__dlpack__"):
         raise InputError(
-            f"{subject} is a {type(tensor).__name__}. Give a NumPy array, or a tensor that supports DLPack, "
-            "such as one from PyTorch or CuPy."
+            f"{subject} is a {type(tensor).__name__}. Give a NumPy array, or a tensor that supports DLPack "
+            "or, for a GPU engine, __cuda_array_interface__, such as one from PyTorch, CuPy or Numba."
         )
     try:
         kind, ordinal = tensor.__dlpack_device__()
@@ -159,9 +172,5 @@ def view_of(tensor: Any, subject: str, stream: int | None) -> TensorView:
     strides = described.strides[: described.ndim] if described.strides else ()
     # CuPy works out a negative stride as unsigned, so it is only right once the product has wrapped around.
     steps = tuple(ctypes.c_int64(stride * itemsize).value for stride in strides)
-    dense = all(
-        step == wanted or extent == 1
-        for step, wanted, extent in zip(steps, dense_strides(shape, itemsize), shape, strict=False)
-    )
-    address = described.data + described.byte_offset
-    return TensorView(address, name, shape, itemsize, None if dense else steps, ordinal if on_gpu else None, capsule)
+    address, layout = described.data + described.byte_offset, strides_unless_dense(steps, shape, itemsize)
+    return TensorView(address, name, shape, itemsize, layout, ordinal if on_gpu else None, capsule)

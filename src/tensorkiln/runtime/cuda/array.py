@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from tensorkiln.dtypes import Array, DType
+from tensorkiln.runtime.cuda.array_interface import LEGACY_STREAM, VERSION
 from tensorkiln.runtime.device import Device, Event, Memory
 from tensorkiln.runtime.tensors import DLPACK_CUDA, array_at, capsule_tensor, view_of
 
@@ -14,7 +15,7 @@ _DLPACK_BFLOAT = 4
 
 
 class DeviceArray:
-    """A dense tensor in GPU memory. `torch.from_dlpack` and `cupy.from_dlpack` take it without a copy."""
+    """A dense tensor in GPU memory. Other libraries take it without a copy, by DLPack or the CUDA Array Interface."""
 
     def __init__(self, device: Device, memory: Memory, shape: tuple[int, ...], dtype: DType, written: Event) -> None:
         self._device = device
@@ -38,6 +39,22 @@ class DeviceArray:
             self._written.stream_wait(0)
             self._device.read(view_of(array, "", None), self._memory.address, 0)
         return array
+
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]:
+        if self._dtype is DType.BFLOAT16:
+            raise AttributeError("__cuda_array_interface__ has no bfloat16. Share the array through DLPack.")
+        # The stream that it names must last as long as the array, which the one that wrote it may not.
+        with self._device.active():
+            self._written.stream_wait(LEGACY_STREAM)
+        return {
+            "version": VERSION,
+            "data": (self._memory.address if all(self._shape) else 0, False),
+            "shape": self._shape,
+            "typestr": self.dtype.str,
+            "strides": None,
+            "stream": LEGACY_STREAM,
+        }
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return DLPACK_CUDA, self._device.gpu or 0

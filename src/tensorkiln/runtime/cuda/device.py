@@ -8,6 +8,7 @@ import importlib.resources
 import math
 from collections.abc import Mapping, Sequence
 from ctypes import c_void_p
+from typing import Any
 
 import numpy as np
 
@@ -15,7 +16,8 @@ from tensorkiln.dtypes import Array, DType
 from tensorkiln.errors import InputError
 from tensorkiln.plan.schema import Entry
 from tensorkiln.runtime.cuda.array import DeviceArray
-from tensorkiln.runtime.cuda.driver import Card, driver
+from tensorkiln.runtime.cuda.array_interface import read_interface
+from tensorkiln.runtime.cuda.driver import Card, MemoryType, driver, locate
 from tensorkiln.runtime.cuda.events import CudaEvent, CudaTimingEvent
 from tensorkiln.runtime.cuda.graph_launch import NON_BLOCKING, CudaLaunchList, shared_bytes_for
 from tensorkiln.runtime.cuda.handles import Handle, primary_context
@@ -32,7 +34,14 @@ from tensorkiln.runtime.device import (
     Stream,
     TimingEvent,
 )
-from tensorkiln.runtime.tensors import TensorView, dense_host_array, dense_strides, host_array
+from tensorkiln.runtime.tensors import (
+    TensorView,
+    dense_host_array,
+    dense_strides,
+    has_only_cuda_array_interface,
+    host_array,
+    view_of,
+)
 
 _ALIGNMENT = 16
 _DEVICE_MAP = 2
@@ -64,6 +73,24 @@ class CudaDevice(Device):
 
     def new_stager(self, port_bytes: Sequence[int]) -> HostStager:
         return PinnedStager(self, self._context, port_bytes)
+
+    def view_of(self, tensor: Any, subject: str, stream: int | None) -> TensorView:
+        """The CUDA Array Interface leaves the waiting to its consumer. With no stream to do it, the host does."""
+        if not has_only_cuda_array_interface(tensor):
+            return view_of(tensor, subject, stream)
+        view, producer = read_interface(tensor, subject, self.card.ordinal)
+        if producer is not None and view.gpu == self.gpu:
+            produced = self.new_event()
+            produced.record(producer)
+            if stream is None:
+                with self._context.beside_captures():
+                    produced.wait()
+            else:
+                produced.stream_wait(stream)
+        return view
+
+    def is_pinned(self, view: TensorView) -> bool:
+        return view.gpu is None and view.strides_bytes is None and locate(view.address)[0] is MemoryType.PINNED
 
     def is_capturing(self, stream: int) -> bool:
         return self._context.is_capturing(stream)

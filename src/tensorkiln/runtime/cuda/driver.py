@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import enum
 import functools
 import os
 import re
@@ -60,6 +61,7 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {
     "cuMemFree_v2": (c_uint64,),
     "cuMemHostAlloc": (_OUT, c_size_t, c_uint),
     "cuMemFreeHost": (c_void_p,),
+    "cuPointerGetAttributes": (c_uint, POINTER(c_int), _OUT, c_uint64),
     "cuMemcpyHtoDAsync_v2": (c_uint64, c_void_p, c_size_t, c_void_p),
     "cuMemcpyDtoHAsync_v2": (c_void_p, c_uint64, c_size_t, c_void_p),
     "cuMemcpyDtoDAsync_v2": (c_uint64, c_uint64, c_size_t, c_void_p),
@@ -103,6 +105,13 @@ _CURES = {
     804: "Take the cuda-compat folder off the library path, or update the driver.",
 }
 _PROCESSOR_COUNT, _CACHE_BYTES, _MAJOR, _MINOR, _SHARED_BYTES = 16, 38, 75, 76, 97
+_MEMORY_TYPE_AND_ORDINAL = (c_int * 2)(2, 9)
+
+
+class MemoryType(enum.Enum):
+    """CUmemorytype, and 0 for an address that the driver does not know. Managed memory is the device's."""
+
+    PAGEABLE, PINNED, DEVICE, ARRAY, UNIFIED = range(5)
 
 
 class NoGpuError(DeviceError):
@@ -208,6 +217,14 @@ def current_ordinal() -> int:
     """The GPU that this thread has made current through any library, or else the first."""
     api = driver()
     return api.get(c_int, "cuCtxGetDevice") if api.get(c_void_p, "cuCtxGetCurrent") else 0
+
+
+def locate(address: int) -> tuple[MemoryType, int]:
+    """What an address points at, and the GPU that it was allocated for."""
+    memory, ordinal = c_int(), c_int()
+    results = (c_void_p * 2)(ctypes.addressof(memory), ctypes.addressof(ordinal))
+    driver().call("cuPointerGetAttributes", 2, _MEMORY_TYPE_AND_ORDINAL, results, address)
+    return MemoryType(memory.value), ordinal.value
 
 
 def find_card(ordinal: int) -> Card:
