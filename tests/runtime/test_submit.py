@@ -106,6 +106,13 @@ def test_copies_overlap_other_runs_but_kernels_never_do(asynchronous_driver):
     assert [asynchronous_driver.calls[name] for name in counted] == [2, 0, 0, 0]
 
 
+def test_pinned_arrays_are_not_staged(asynchronous_driver):
+    engine = build("interpreter")
+    x, y, total, less = (pinned_copy(engine, own) for own in (X, Y, X, X))
+    check(engine.context().submit({"x": x, "y": y}, {"sum:0": total, "less:0": less}).result())
+    assert asynchronous_driver.calls["cuMemHostAlloc"] == 4
+
+
 def test_submitted_runs_share_the_arena_in_order_with_the_other_kinds(asynchronous_driver):
     engine = build("interpreter")
     context = engine.context()
