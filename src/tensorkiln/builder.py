@@ -40,6 +40,7 @@ from tensorkiln.passes.target_info import TargetInfo
 from tensorkiln.plan.multi_target import joined
 from tensorkiln.plan.schema import FORMAT_VERSION, Bundle, MetadataEntry, Plan
 from tensorkiln.ports.detections import with_padded_detections
+from tensorkiln.ports.dynamic_padding import with_dynamic_padding
 from tensorkiln.ports.frames import frame_profiles, with_frames, with_preprocess_noted
 from tensorkiln.ports.types import port_types, with_types
 from tensorkiln.quantisation.calibration.methods import parse_method
@@ -218,7 +219,7 @@ def build_network(
     profiles, frames = frame_profiles(network, config)
     shapes = [input_shapes(network, profile) for profile in profiles]
     if config.max_detections is not None:
-        network = with_padded_detections(network, config.max_detections, shapes, bounds)
+        network = with_padded_detections(network, config.max_detections)
     graphs = lower_profiles(network, shapes, bounds)
     versions = [versions_of(graph, network, bounds) for graph in graphs]
     fallback_frames = [own for own, found in zip(frames, versions, strict=True) for _ in found.fallbacks]
@@ -226,7 +227,8 @@ def build_network(
 
     def with_ports(quantised: Sequence[ModelGraph]) -> list[ModelGraph]:
         """Calibration sees the model's own inputs and outputs, so its data and cache serve an engine with any."""
-        return [with_types(graph, types) for graph in with_frames(quantised, [*frames, *fallback_frames])]
+        padded = quantised if config.max_detections is None else list(map(with_dynamic_padding, quantised))
+        return [with_types(graph, types) for graph in with_frames(padded, [*frames, *fallback_frames])]
 
     backends, sources = select_backends(config.device), sources or TacticSources(config.tactic_sources)
     policy = policy or _policy(config, backends)

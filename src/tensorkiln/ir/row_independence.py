@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import itertools
 import logging
-from collections.abc import Container, Iterator, Mapping, Sequence, Set
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -54,27 +54,7 @@ def keeps_rows_independent(graph: ModelGraph) -> bool:
     ):
         return False
     batch = ports[0].shape[0]
-    if sizes.high(batch) <= 1:
-        return True
-    culprit = _Proof(graph, batch).unproved(dict.fromkeys(ports, _FIRST_AXIS))
-    if culprit is not None:
-        log.debug("The rows of a batch are not proved independent, at %s.", ", ".join(culprit.layers) or culprit)
-    return culprit is None
-
-
-def layers_that_mix_rows(graph: ModelGraph, table: Value, shared: Set[Value]) -> Sequence[str] | None:
-    """Like that, for the rows of the leaf `table`, with the inputs and the `shared` values the same for every row.
-
-    An output may have the rows along any axis, or be the same whatever they are. None if that is proved.
-    """
-    rows = table.shape[0]
-    for own in (own for each in graphs_within(graph) for own in each.guards):
-        if rows in sizes.symbols(own.left, own.right):
-            return [own.layer]
-    claims: dict[Value, _Claim] = dict.fromkeys(own for effect in graph.effects for own in effect.operands)
-    claims |= {own: _Rows(own.shape.index(rows), 1) if rows in own.shape else None for own in graph.outputs.values()}
-    culprit = _Proof(graph, rows, {*shared, *graph.inputs.values()}).unproved(claims)
-    return None if culprit is None else culprit.layers
+    return sizes.high(batch) <= 1 or _Proof(graph, batch).holds()
 
 
 def graphs_within(graph: Graph) -> Iterator[Graph]:
@@ -100,8 +80,8 @@ def _require(condition: bool) -> None:
 
 
 class _Proof:
-    def __init__(self, graph: ModelGraph, batch: Size, shared: Container[Value] = ()) -> None:
-        self._batch, self._row, self._shared = batch, Axis("row", batch), shared
+    def __init__(self, graph: ModelGraph, batch: Size) -> None:
+        self._graph, self._batch, self._row = graph, batch, Axis("row", batch)
         self._numbers = itertools.count()
         self._claimed: set[tuple[Value, _Claim]] = set()
         self._pending: list[tuple[Value, _Claim]] = []
@@ -114,19 +94,18 @@ class _Proof:
                 self._definers[effect.primitive.counter] = effect
             self._owners |= {parameter: effect for body in _bodies(effect) for parameter in body.graph.inputs.values()}
 
-    def unproved(self, claims: Mapping[Value, _Claim]) -> Value | None:
-        """The value at which the proof stops, if it does."""
+    def holds(self) -> bool:
         try:
-            for value, claim in claims.items():
-                self._same_for_all_rows(*(replaced(value.shape, claim.axis, 1) if claim else value.shape))
-                self._claim(value, claim)
+            for value in (*self._graph.inputs.values(), *self._graph.outputs.values()):
+                self._same_for_all_rows(*value.shape[1:])
+                self._claim(value, _FIRST_AXIS)
             while self._pending:  # A claim that is met again, as a loop's is, holds by induction.
                 value, claim = self._pending.pop()
-                if claim is not None or value not in self._shared:
-                    self._prove(value, claim)
+                self._prove(value, claim)
         except _UnprovedError:
-            return value
-        return None
+            log.debug("The rows of a batch are not proved independent, at %s.", ", ".join(value.layers) or value)
+            return False
+        return True
 
     def _claim(self, value: Value, claim: _Claim) -> None:
         if (value, claim) not in self._claimed and 0 not in value.shape:

@@ -110,41 +110,54 @@ def select_best_by_class(
     """Of the rows of `select_by_class`, in their order, each image's `limit` best; then padding. And their count.
 
     The padding is rows of zeros, up to `limit` for each image. No size depends on data, so the host never waits.
+    Where `most` can't bind, an image's classes are suppressed together, among its best scores: as many as it has boxes,
+    and at least `MOST_CANDIDATES`.
     """
     core.keep_precision()
     images, classes, count = scores.shape
+    if sizes.unknowns(count) or sizes.low(count) < 1:
+        count = max(sizes.high(count), 1)
+        boxes, scores = [views.resized(side, 1, count) for side in boxes], views.resized(scores, 2, count, math.nan)
     scores, passing = _by_class(scores, least_score)
     # Only what takes no part is -inf.
     scores = op.where(passing, op.maximum(scores, float(np.finfo(scores.dtype.numpy).min)), -math.inf)
-    places = op.cast(sorting.sorted_places(scores, 1, count, descending=True), DType.INT32)
-    image = sizes.floor_divide(places.axes[0], classes)
-    ranked = [views.gather(side, places.shape, (image, places)) for side in boxes]
+    longest = limit if most.array is None else min(max(int(most.array), 1), limit)
+    groups, together = (1, classes) if most.array is not None and most.array >= limit else (classes, 1)
+    scores = views.reshape(scores, (images * groups, together * count))
+    width = sizes.minimum(together * count, sizes.maximum(count, max(MOST_CANDIDATES, limit)))
+    places = op.cast(sorting.sorted_places(scores, 1, width, descending=True), DType.INT32)
+    label, box = indexing.unravel(places, (together, count))
+    ranked = [views.gather(side, places.shape, (sizes.floor_divide(places.axes[0], groups), box)) for side in boxes]
     waiting = op.less(-math.inf, views.take_along(scores, places, 1))
-    rounds = sizes.minimum(count, limit if most.array is None else min(max(int(most.array), 1), limit))
-    kept = _kept(waiting, lambda: op.less(overlap, _overlaps(ranked)), rounds, may_stop_early=False)
 
-    ranks = indexing.first_places(op.cast(kept, DType.INT32), rounds)
-    is_kept = op.both(op.less(ranks, op.size_like(count, ranks)), op.less(core.positions(ranks.shape, 1), most))
+    def clashes() -> Value:
+        close = op.less(overlap, _overlaps(ranked))
+        return close if together == 1 else op.both(close, _alike(label))
+
+    rounds = sizes.minimum(width, longest)
+    ranks = indexing.first_places(op.cast(_kept(waiting, clashes, rounds, may_stop_early=False), DType.INT32), rounds)
+    is_kept = op.both(op.less(ranks, op.size_like(width, ranks)), op.less(core.positions(ranks.shape, 1), most))
     survivors = views.take_along(places, ranks, 1)
-    merits = views.reshape(
-        op.where(is_kept, views.take_along(scores, survivors, 1), -math.inf), (images, classes * rounds)
-    )
+    merits = op.where(is_kept, views.take_along(scores, survivors, 1), -math.inf)
+    starts = core.iota(ranks.axes[0] * together * count, (images * groups, 1))
+    flat = op.add(survivors, op.cast(starts, DType.INT32))
+    merits, flat = (views.reshape(own, (images, groups * rounds)) for own in (merits, flat))
 
-    best = sorting.sorted_places(merits, 1, sizes.minimum(classes * rounds, limit), descending=True)
-    flat = op.cast(
-        op.add(best, op.multiply(core.positions(best.shape, 0), op.size_like(classes * rounds, best))), DType.INT32
-    )
-    is_real = op.less(-math.inf, views.take_along(merits, best, 1))
-    flat = views.resized(
-        views.flatten(op.where(is_real, flat, DType.INT32.highest)), 0, images * limit, DType.INT32.highest
-    )
-    chosen = views.take(flat, sorting.sorted_places(flat, 0, images * limit, descending=False), 0)
-    columns = [
-        *indexing.unravel(chosen, (images, classes, rounds))[:2],
-        views.take(views.flatten(survivors), chosen, 0),
-    ]
-    rows = views.stack([op.where(op.less(chosen, DType.INT32.highest), own, 0) for own in columns], 1)
+    if groups != 1:
+        best = sorting.sorted_places(merits, 1, sizes.minimum(groups * rounds, limit), descending=True)
+        merits, flat = (views.take_along(own, best, 1) for own in (merits, flat))
+    is_real, spare = op.less(-math.inf, merits), DType.INT32.highest
+    chosen = views.resized(views.flatten(op.where(is_real, flat, spare)), 0, images * limit, spare)
+    if images * classes != 1:
+        owners = op.divide(chosen, op.size_like(count, chosen))
+        chosen = views.take(chosen, sorting.sorted_places(owners, 0, images * limit, descending=False), 0)
+    rows = views.stack(indexing.unravel(op.where(op.less(chosen, spare), chosen, 0), (images, classes, count)), 1)
     return op.cast(rows, DType.INT64), views.flatten(reductions.total(op.cast(is_real, DType.INT32), [0, 1]))
+
+
+def _alike(labels: Value) -> Value:
+    """Whether each pair in a row is of one class."""
+    return op.equal(views.unsqueeze(labels, [2]), views.unsqueeze(labels, [1]))
 
 
 @dataclass(frozen=True)
@@ -206,8 +219,7 @@ def detect(
 
     def clashes() -> Value:
         close = op.less_equal(overlap, _overlaps(best.boxes))
-        alike = op.equal(views.unsqueeze(best.classes, [2]), views.unsqueeze(best.classes, [1]))
-        return close if across_classes else op.both(close, alike)
+        return close if across_classes else op.both(close, _alike(best.classes))
 
     return best.first(_kept(best.are_real, clashes, most, may_stop_early=False), most)
 
