@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-import importlib.util
 import logging
 import os
 import sys
@@ -22,7 +21,7 @@ from tensorkiln.config import PRECISIONS, BoundOrRange, BuildConfig, Data, Dynam
 from tensorkiln.dtypes import DType
 from tensorkiln.errors import BuildError
 from tensorkiln.frontends.onnx import ModelSource, import_model, read_model
-from tensorkiln.frontends.onnx.reader import is_pt2
+from tensorkiln.frontends.torch.sources import exported_program
 from tensorkiln.ir.graph import ModelGraph
 from tensorkiln.ir.steps import Routine
 from tensorkiln.linker.concurrent_groups import in_concurrent_groups
@@ -175,13 +174,12 @@ def _import(model: Any, example_inputs: Any, config: BuildConfig) -> tuple[Netwo
         network, profiles = import_module(model, example_inputs, config.profiles)
         changes = torchs_tf32(network, config.precision, config.layer_precisions) if config.tf32 is None else {}
         return network, dataclasses.replace(config, shapes=profiles, **changes)
-    if is_pt2(model) or (torch and isinstance(model, torch.export.ExportedProgram)):
-        if importlib.util.find_spec("torch") is None:
-            raise BuildError("Building from a .pt2 file needs PyTorch. Install tensorkiln's `torch` extra.")
-        from tensorkiln.frontends.torch.programs import import_program, load_program
-
-        program = load_program(model) if is_pt2(model) else model
-        network, profiles = import_program(program, example_inputs, config.profiles)
+    if (program := exported_program(model)) is not None:
+        if example_inputs is not None:
+            raise BuildError(
+                "An exported program has its own example inputs. Leave out example_inputs, and give shapes."
+            )
+        network, profiles = program.imported(config.profiles)
         return network, dataclasses.replace(config, shapes=profiles)
     if example_inputs is not None:
         raise BuildError(

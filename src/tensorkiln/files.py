@@ -148,3 +148,8 @@ def cache_folder() -> Path:
         return Path(chosen)
     base = os.environ.get("LOCALAPPDATA" if sys.platform == "win32" else "XDG_CACHE_HOME")
     return Path(base or os.path.expanduser("~/.cache"), "tensorkiln")  # noqa: PTH111
+
+
+def is_pt2(source: object) -> bool:
+    """Whether it names a file of `torch.export.save`."""
+    return isinstance(source, str | os.PathLike) and Path(source).suffix.lower() == ".pt2"

@@ -99,12 +99,23 @@ class Preprocess:
 
     def read(self, path: Path, dtype: DType, shape: tuple[int, ...]) -> Array:
         """A photo as one sample of an input that passes `check`. Raises OSError or ValueError if it is unreadable."""
-        channels_first = channel_axis(shape) == 1
-        channels, height, width = shape[1:] if channels_first else (shape[3], *shape[1:3])
-        pixels = self._pixels(path, channels, height, width)[..., :: -1 if self.order == "bgr" else 1]
+        channels, height, width = _chw(shape)
+        return self._sample(self._fitted(_decoded(path, channels), height, width), dtype, shape)
+
+    def prepare(self, frame: Array, dtype: DType, shape: tuple[int, ...]) -> Array:
+        """A frame as one sample. Like an engine, it rounds to grey levels once, and not after each axis."""
+        from PIL import Image
+
+        _, height, width = _chw(shape)
+        planes = np.moveaxis(frame[..., :: -1 if self.frame_order == "bgr" else 1], 2, 0).astype(np.float32)
+        fitted = [self._fitted(Image.fromarray(plane), height, width) for plane in planes]
+        return self._sample(np.rint(np.concatenate(fitted, 2)), dtype, shape)
+
+    def _sample(self, rgb: Array, dtype: DType, shape: tuple[int, ...]) -> Array:
+        pixels = rgb[..., :: -1 if self.order == "bgr" else 1]
         if dtype.is_float:
             pixels = (pixels * float(self.scale) - np.array(self.mean)) / np.array(self.std)
-        return pixels.transpose(2, 0, 1) if channels_first else pixels
+        return pixels.transpose(2, 0, 1) if channel_axis(shape) == 1 else pixels
 
     def read_frame(self, path: Path, channels: int) -> Array:
         """A photo as one frame, for an engine that does the rest. Raises as `read` does."""
@@ -112,11 +123,10 @@ class Preprocess:
         pixels = np.asarray(image).reshape(image.height, image.width, channels)
         return pixels[..., :: -1 if self.frame_order == "bgr" else 1]
 
-    def _pixels(self, path: Path, channels: int, height: int, width: int) -> Array:
+    def _fitted(self, image: Image.Image, height: int, width: int) -> Array:
         from PIL import Image
 
-        image = _decoded(path, channels)
-        size, box = (width, height), None
+        channels, size, box = len(image.getbands()), (width, height), None
         if self.mode == "crop":
             kept = self.crop_share / max(width / image.width, height / image.height)
             left, top = max(image.width - width * kept, 0) / 2, max(image.height - height * kept, 0) / 2
@@ -169,6 +179,10 @@ def _as_bytes(grey: Array) -> Array:
 
 def channel_axis(shape: Sequence[Size]) -> int:
     return 1 if shape[1] in (1, 3) else 3
+
+
+def _chw(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return shape[1:] if channel_axis(shape) == 1 else (shape[3], *shape[1:3])
 
 
 def _option_fields(option: str) -> dict[str, Any]:

@@ -58,6 +58,9 @@ def test_each_images_best_are_kept_with_no_wait_for_the_host(options, limit):
     for inputs in net.feeds():
         assert_the_best_are_kept(engine, model, inputs, limit)
     assert_the_best_are_kept(engine, model, inputs | {"x1": -inputs["x1"]}, limit)
+    verification = tk.verify(model, engine, inputs)
+    assert verification.passed
+    assert "num_detections" in verification.errors
 
 
 @pytest.mark.usefixtures("fake_driver")

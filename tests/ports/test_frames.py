@@ -144,9 +144,24 @@ def test_run_takes_a_photo(tensorkiln):
             "run frames -i wide.png",
             "accepts 8 to 80. Resize the input or, if the model allows, rebuild with a wider range in --frames",
         ),
-        ("verify m.onnx --engine frames", "Verify a build without it"),
     ):
         assert cause in tensorkiln(line)
+
+
+def test_verify_prepares_the_models_inputs_as_the_engine_does(tensorkiln):
+    profiles = "--frames 1x8x8:1x40x60:2x60x80 --frames 2x90x90"
+    tensorkiln(f"build m.onnx --device cpu -O0 -o frames {profiles} --preprocess letterbox,scale=1/255,from=bgr")
+    for flags in (
+        "--engine frames",
+        "--engine frames -i photos/0.png",
+        f"--device cpu -O0 --shape batch=1 --io-type '*=fp16' -i photos/0.png --preprocess {IMAGENET}",
+    ):
+        assert "The engine matches" in tensorkiln(f"verify m.onnx {flags}"), flags
+    frames, other = {"image": noise(2, 90, 90, 3)}, onnx.load("m.onnx")
+    assert tk.verify(other, tk.load("frames"), frames, tolerance=1e-3).passed
+    weights = max(other.graph.initializer, key=lambda own: len(own.dims))
+    weights.CopyFrom(onnx.numpy_helper.from_array(-onnx.numpy_helper.to_array(weights), weights.name))
+    assert not tk.verify(other, tk.load("frames"), frames).passed
 
 
 def test_calibration_is_the_same_with_frames(tensorkiln, tmp_path):

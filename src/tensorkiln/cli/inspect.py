@@ -29,9 +29,10 @@ _LONGEST_VALUE = 80
 def inspect(*, path: str, as_json: bool, html: str | None, plugins: Sequence[str]) -> None:
     """Show an engine's inputs, outputs, kernels, waits for the host and memory. It needs no device.
 
-    For an ONNX model, show its inputs, outputs and operators, what is not supported, and a command that builds it.
+    For an ONNX model or a .pt2 file, show its inputs, outputs and operators, what is not supported, and a command that
+    builds it.
     """
-    is_model = is_onnx(path)
+    is_model = is_onnx(path) or files.is_pt2(path)
     if is_model and html is not None:
         raise click.UsageError("--html is for an engine. Build one from the model first.")
     report = tensorkiln.inspect(path) if is_model else load(path, lazy=True).inspect()
@@ -51,7 +52,8 @@ def inspect(*, path: str, as_json: bool, html: str | None, plugins: Sequence[str
 
 def _echo_model(report: dict[str, Any]) -> None:
     opsets = ", ".join(f"{domain} {version}" for domain, version in report["opsets"].items())
-    echo(f"{report['model']} with opsets {opsets}" + f", written by {report['producer']}" * bool(report["producer"]))
+    producer = f", written by {report['producer']}" * bool(report["producer"])
+    echo(report["model"] + f" with opsets {opsets}" * bool(opsets) + producer)
     for heading in ("inputs", "outputs"):
         echo()
         echo(heading.capitalize())

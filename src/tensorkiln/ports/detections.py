@@ -15,13 +15,17 @@ from tensorkiln.network.lowering import needed_layers
 from tensorkiln.network.names import Names
 from tensorkiln.network.network import Layer, Network, Operator, Tensor
 
-COUNT = "num_detections"
 _NMS = "NonMaxSuppression"
 
 
 def suppressions(network: Network) -> list[Layer]:
     """Those outside any branch or loop."""
     return [layer for layer in needed_layers(network) if layer.operator.name == _NMS]
+
+
+def count_name(network: Network) -> str:
+    ports = (*(entry.tensor for entry in network.inputs), *network.outputs)
+    return Names(own.name for own in ports).fresh("num_detections")
 
 
 def with_padded_detections(network: Network, limit: int) -> Network:
@@ -55,8 +59,7 @@ def with_padded_detections(network: Network, limit: int) -> Network:
         Layer(f"{old.name} (padding)", Operator("Pad", _zero_padded), [old, *selected, *padded], [new])
         for old, new in zip(network.outputs, outputs, strict=True)
     ]
-    ports = (*(entry.tensor for entry in network.inputs), *network.outputs)
-    count = Tensor(Names(own.name for own in ports).fresh(COUNT))
+    count = Tensor(count_name(network))
     added.append(Layer(f"{count.name} (joined)", Operator("Concat", _joined), list(counts), [count]))
     layers = [changed.get(layer, layer) for layer in network.layers]
     return dataclasses.replace(network, layers=layers + added, outputs=[*outputs, count])

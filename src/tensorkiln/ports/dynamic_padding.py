@@ -29,7 +29,8 @@ def with_dynamic_padding(graph: ModelGraph) -> ModelGraph:
     with core.within(core.Scope()) as scope:
         padder = _Padder()
         graph = share_equal_values(graph)
-        padded = graph.transform(padder.padded)
+        names = {value: name for value, name in graph.names.items() if not sizes.unknowns(*value.shape)}
+        padded = dataclasses.replace(graph, names=names).transform(padder.padded)
         for name, value in graph.outputs.items():
             if padder.is_from_data(*value.shape):
                 raise BuildError(

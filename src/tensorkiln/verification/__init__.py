@@ -2,27 +2,38 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from tensorkiln.builder import build
 from tensorkiln.config import BuildConfig
+from tensorkiln.dtypes import Array, DType
 from tensorkiln.errors import BuildError, EngineError, InputError
 from tensorkiln.frontends.onnx import ModelSource, import_model, read_model
+from tensorkiln.frontends.torch.sources import exported_program
 from tensorkiln.interfaces import option
+from tensorkiln.network.network import Network
+from tensorkiln.plan.schema import Program
+from tensorkiln.ports.detections import count_name
 from tensorkiln.runtime.engine import Engine
-from tensorkiln.runtime.samples import random_inputs
+from tensorkiln.verification import ports
 from tensorkiln.verification.diagnosis import Finding, diagnose, parts_of, relative_error
 from tensorkiln.verification.reference import Reference
 from tensorkiln.verification.trial import try_reference
 
+if TYPE_CHECKING:
+    import torch
+
 __all__ = ["Finding", "Verification", "verify"]
 
 _TOLERANCES = {"tf32": 1e-2, "fp16": 1e-2, "bf16": 8e-2, "int8": 0.15, "fp8": 0.15}
+_PORT_TOLERANCES = {DType.FLOAT16: _TOLERANCES["fp16"], DType.BFLOAT16: _TOLERANCES["bf16"]}
 _STRICT_TOLERANCE = 1e-4
+_FRAME_TOLERANCE = 1e-2
+"""A pixel that is halfway between two grey levels may be rounded either way."""
 
 
 @dataclass(frozen=True)
@@ -57,18 +68,8 @@ class Verification:
         return "\n".join(lines + ([] if self.finding is None else [str(self.finding)]))
 
 
-def _check_ports_are_the_models(engine: object, options: Mapping[str, Any]) -> None:
-    flags = engine._bundle.plan.build_flags if isinstance(engine, Engine) else ()
-    for keyword, flag in (("frames", "--frames"), ("io_types", "--io-type"), ("max_detections", "--max-detections")):
-        if options.get(keyword) not in (None, {}, [{}]) or flag in flags:
-            raise BuildError(
-                f"With {option(keyword)}, an engine has other inputs or outputs than its model, so the two can't be "
-                "compared. Verify a build without it, whose layers are the same."
-            )
-
-
 def verify(
-    model: ModelSource,
+    model: ModelSource | torch.export.ExportedProgram,
     engine: Engine | None = None,
     inputs: Mapping[str, Any] | None = None,
     *,
@@ -77,11 +78,13 @@ def verify(
 ) -> Verification:
     """Compare an engine with onnxruntime if that is installed and takes the model, or else with `onnx.reference`.
 
+    An `ExportedProgram` or a .pt2 file is compared with PyTorch, and only at its outputs.
+
     Args:
         engine: the default is to build one, with `options` as for `build`, and by default for the inputs' shapes.
         inputs: NumPy arrays by name. The default is random ones, of the shapes that the engine is tuned for.
         tolerance: the most relative L2 error of an output. The default is 1e-4, or 1e-2 if the engine uses FP16 or
-            TF32, 8e-2 if it uses BF16, or 0.15 if it uses INT8 or FP8.
+            TF32 or takes frames, 8e-2 if it uses BF16, or 0.15 if it uses INT8 or FP8.
 
     Raises:
         ModelError: the model can't be read or built, or no reference can run it.
@@ -93,33 +96,62 @@ def verify(
         isinstance(inputs, Mapping) and all(isinstance(item, np.ndarray | np.generic) for item in inputs.values())
     ):
         raise InputError("The inputs to verify with must be a dict of NumPy arrays by name.")
-    _check_ports_are_the_models(engine, options)
-    proto, path = read_model(model)
-    network, reference = import_model(proto, path), Reference(proto, path)
+    if (exported := exported_program(model)) is None:
+        proto, path = read_model(model)  # type: ignore[arg-type]
+        network, reference = import_model(proto, path), Reference(proto, path)
+    else:
+        network, reference = exported.ports, None
     arrays = None if inputs is None else {name: np.asarray(item) for name, item in inputs.items()}
     if engine is None:
-        if inputs is not None and not options.get("shapes"):
+        config = BuildConfig(**options)
+        if inputs is not None and not options.get("shapes") and not config.has_frames:
             options["shapes"] = {name: array.shape for name, array in inputs.items()}
-        config = BuildConfig(shapes=options.get("shapes"), bounds=options.get("bounds"))
-        try_reference(reference, network, config, arrays)
+        if reference is not None:
+            try_reference(reference, network, replace(config, shapes=options.get("shapes")), arrays)
         engine = build(model, **options)
     elif not isinstance(engine, Engine):
         raise EngineError(f"The engine must come from `build` or `load`, not be a {type(engine).__name__}.")
     elif options:
         raise BuildError(f"The option {next(iter(options))!r} is for a new build, so it can't go with an engine.")
-    own = {info.name for info in engine.inputs + engine.outputs}
-    if differing := own ^ {tensor.name for tensor in (*(entry.tensor for entry in network.inputs), *network.outputs)}:
-        raise EngineError(f"The engine is not of this model: only one of them has {min(differing)!r}. Rebuild it.")
+    flags = engine._bundle.plan.build_flags
+    limit = ports.max_detections(flags)
+    _check_is_of_model(engine, network, is_padded=limit is not None)
     loaded = engine._load()
-    arrays = random_inputs(loaded.programs, {}) if arrays is None else arrays
+    arrays = ports.sample_inputs(loaded.programs) if arrays is None else arrays
     got = engine.run(arrays)
-    kernels = [kernel for program in loaded.programs for kernel in program.kernels]
-    if tolerance is None:
-        tolerance = max((_TOLERANCES.get(kernel.precision, 0) for kernel in kernels), default=0) or _STRICT_TOLERANCE
+    prepared = ports.model_inputs(arrays, network.inputs, loaded.programs, flags)
+    kernels = (kernel for program in loaded.programs for kernel in program.kernels)
     names = {part.tensor for kernel in kernels for part in parts_of(kernel) if part.tensor}
-    wanted = reference.run(arrays, names)
+    if reference is None:
+        assert exported is not None
+        if limit is not None:
+            raise BuildError(f"PyTorch can't pad detections. Verify a build without {option('max_detections')}.")
+        wanted, source = exported.run(prepared), exported.runtime
+    elif limit is None:
+        wanted, source = reference.run(prepared, names), reference.name
+    else:
+        wanted, source = ports.run_with_best_detections(reference, network, limit, prepared, names), reference.name
+        wanted |= {name: ports.zero_padded(wanted[name], array.shape) for name, array in got.items()}
+    tolerance = _tolerance(loaded.programs, wanted) if tolerance is None else tolerance
     errors = {name: relative_error(array, wanted[name]) for name, array in got.items()}
     passed = all(error <= tolerance for error in errors.values())
-    finding = diagnose(loaded, network, arrays, wanted, None if passed else tolerance)
+    finding = None if reference is None else diagnose(loaded, network, arrays, wanted, None if passed else tolerance)
     unchecked = tuple(device for device in engine.devices if device != engine.device)
-    return Verification(reference.name, tolerance, errors, finding, engine.device, unchecked)
+    return Verification(source, tolerance, errors, finding, engine.device, unchecked)
+
+
+def _check_is_of_model(engine: Engine, network: Network, *, is_padded: bool) -> None:
+    own = {info.name for info in engine.inputs + engine.outputs} - ({count_name(network)} if is_padded else set())
+    if differing := own ^ {tensor.name for tensor in (*(entry.tensor for entry in network.inputs), *network.outputs)}:
+        raise EngineError(f"The engine is not of this model: only one of them has {min(differing)!r}. Rebuild it.")
+
+
+def _tolerance(programs: Sequence[Program], wanted: Mapping[str, Array]) -> float:
+    """For the least precise of the kernels, the frames, and the outputs that are narrower than the model's."""
+    narrowed = (port.dtype for port in programs[0].outputs if port.dtype.numpy != wanted[port.name].dtype)
+    return max(
+        _STRICT_TOLERANCE,
+        *(_TOLERANCES.get(kernel.precision, 0) for program in programs for kernel in program.kernels),
+        *(_FRAME_TOLERANCE for port in programs[0].inputs if port.preprocess),
+        *(_PORT_TOLERANCES.get(dtype, 0) for dtype in narrowed),
+    )

@@ -39,8 +39,13 @@ class Reference:
         version = importlib.import_module(name.partition(".")[0]).__version__
         return f"{name} {version}" + " and NumPy for TensorRT's plugins" * self._has_plugins
 
-    def run(self, inputs: Mapping[str, Array], inner: Set[str] = frozenset()) -> dict[str, Array]:
-        """The outputs, with those of the `inner` tensors that the main graph makes. Raises ModelError."""
+    def run(
+        self, inputs: Mapping[str, Array], inner: Set[str] = frozenset(), forced: Mapping[str, Array] | None = None
+    ) -> dict[str, Array]:
+        """The outputs, with those of the `inner` tensors that the main graph makes. Raises ModelError.
+
+        `forced` tensors take the place of the nodes that make them.
+        """
         outputs = [output.name for output in self._model.graph.output]
         extra = [
             name for node in self._model.graph.node for name in node.output if name in inner and name not in outputs
@@ -49,6 +54,10 @@ class Reference:
             opened = onnx.ModelProto()
             opened.CopyFrom(self._model)
             opened.graph.output.extend(map(onnx.helper.make_empty_tensor_value_info, extra))
+            for node in opened.graph.node:
+                if forced and node.output and node.output[0] in forced:
+                    contents = onnx.numpy_helper.from_array(forced[node.output[0]])
+                    node.CopyFrom(onnx.helper.make_node("Constant", [], node.output[:1], value=contents))
             try:
                 arguments = opened, self._path, dict(inputs)
                 results = run_in_stages(runtime, *arguments) if self._has_plugins else runtime(*arguments)

@@ -14,15 +14,18 @@ from tensorkiln.network.bounds import Bound, parse_bounds
 from tensorkiln.network.missing_bounds import lower_profiles
 from tensorkiln.network.network import Network
 from tensorkiln.network.profile import input_shapes
+from tensorkiln.ports.frames import frame_profiles
 from tensorkiln.verification.reference import Reference
 
 
 def try_reference(
     reference: Reference, network: Network, config: BuildConfig, inputs: Mapping[str, Array] | None
 ) -> None:
-    """Without inputs, it is tried on random ones of the opt shape. Raises ModelError if it fails."""
-    shapes, bounds = input_shapes(network, config.profiles[0]), parse_bounds(network, config.bounds or {})
-    inputs = _random_inputs(network, shapes, bounds) if inputs is None else inputs
+    """Without inputs for the model itself, it gets random ones of the opt shape. Raises ModelError if it fails."""
+    (profile, *_), _ = frame_profiles(network, config)
+    shapes, bounds = input_shapes(network, profile), parse_bounds(network, config.bounds or {})
+    if inputs is None or config.has_frames or config.port_types:
+        inputs = _random_inputs(network, shapes, bounds)
     for entry in network.inputs:
         if (name := entry.tensor.name) not in inputs:
             raise InputError(f"The model also needs the input {name!r}. Add an array of that name.")

@@ -36,8 +36,10 @@ def read_model(source: ModelSource) -> tuple[onnx.ModelProto, Path | None]:
     if not isinstance(source, str | os.PathLike):
         raise ModelError(f"A model is a path, bytes or an onnx.ModelProto, not {type(source).__name__}.")
     path = Path(source)
-    if is_pt2(path):
-        raise ModelError(f"{str(path)!r} is a PyTorch program, which only `build` takes. Give an ONNX model here.")
+    if files.is_pt2(path):
+        raise ModelError(
+            f"{str(path)!r} is a PyTorch program, for `build`, `inspect` and `verify`. Give an ONNX model here."
+        )
     try:
         contents = path.read_bytes()
     except OSError as error:
@@ -45,14 +47,9 @@ def read_model(source: ModelSource) -> tuple[onnx.ModelProto, Path | None]:
     return _parse(contents, repr(str(path))), path
 
 
-def is_pt2(source: object) -> bool:
-    """Whether it names a file of `torch.export.save`."""
-    return isinstance(source, str | os.PathLike) and Path(source).suffix.lower() == ".pt2"
-
-
 def weight_files(path: files.PathLike) -> set[Path]:
     """The files that hold a model's external data. A pipe is left alone, as what is read from it is gone."""
-    if is_pt2(path) or not os.path.isfile(path):  # noqa: PTH113  (Path's raises for a name that is too long.)
+    if files.is_pt2(path) or not os.path.isfile(path):  # noqa: PTH113  (Path's raises for a name that is too long.)
         return set()
     entries = (entry for tensor in external_tensors(read_model(path)[0]) for entry in tensor.external_data)
     return {Path(path).parent / os.fsdecode(entry.value) for entry in entries if entry.key == "location"}

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import functools
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch.export import ExportedProgram
+from torch.export.graph_signature import OutputKind
 
 from tensorkiln import files, shape_names
 from tensorkiln.config import Profile
-from tensorkiln.dtypes import DType
+from tensorkiln.dtypes import Array, DType
 from tensorkiln.errors import BuildError, ModelError
 from tensorkiln.frontends.torch import exporting
 from tensorkiln.frontends.torch.modules import Call, import_call
@@ -33,26 +36,105 @@ def load_program(path: files.PathLike) -> ExportedProgram:
         return torch.export.load(stream)
 
 
-def import_program(
-    program: ExportedProgram, example_inputs: Any, profiles: Sequence[Profile]
-) -> tuple[Network, list[Profile]]:
-    """With the profiles in full. A dimension that they leave out has the range that it was exported with."""
-    if example_inputs is not None:
-        raise BuildError("An exported program has its own example inputs. Leave out example_inputs, and give shapes.")
-    if program.example_inputs is None:
-        raise ModelError("The exported program has lost its example inputs. Export it again with torch.export.export.")
-    call = Call(program.module(), *program.example_inputs)
-    traced = dict(zip(call.examples, exporting.traced_shapes(program), strict=True))
-    whole = [_within_export(program, traced, call.examples, profile) for profile in profiles]
-    return import_call(call, whole), whole
+class Program:
+    """An exported program, with its tensors named as an engine names them."""
+
+    runtime = f"PyTorch {torch.__version__}"
+
+    def __init__(self, exported: ExportedProgram) -> None:
+        if exported.example_inputs is None:
+            raise ModelError(
+                "The exported program has lost its example inputs. Export it again with torch.export.export."
+            )
+        self._exported, self._call = exported, Call(exported.module(), *exported.example_inputs)
+        self._traced = dict(zip(self._call.examples, exporting.traced_shapes(exported), strict=True))
+
+    @property
+    def operators(self) -> list[str]:
+        return [str(node.target) for node in exporting.operator_nodes(self._exported)]
+
+    @property
+    def inputs(self) -> list[NetworkInput]:
+        return [_declared(name, own, self._traced[name]) for name, own in self._call.examples.items()]
+
+    @functools.cached_property
+    def outputs(self) -> list[NetworkInput]:
+        """Declared as the inputs are. The program is run to name them."""
+        self._results(self._call.examples.values())
+        (results,) = self._exported.graph.output_node().args
+        specs = self._exported.graph_signature.output_specs
+        nodes = (node for node, spec in zip(results, specs, strict=True) if spec.kind is OutputKind.USER_OUTPUT)
+        tensors = [node.meta["val"] for node in nodes if node is not None]
+        return [
+            _declared(name, own, map(exporting.expression, own.shape))
+            for name, own in zip(self._call.output_names, tensors, strict=True)
+        ]
+
+    @property
+    def ports(self) -> Network:
+        """A network with no layers."""
+        return Network(self.inputs, outputs=[own.tensor for own in self.outputs])
+
+    @property
+    def needed_shapes(self) -> dict[str, tuple[int, ...]]:
+        """The examples' shapes, if a dimension was exported with no `max`. Inputs may share it, so all are given."""
+        ranges = self._exported.range_constraints
+        dynamic = {name: own for name, own in self._traced.items() if shape_names.is_dynamic(own)}
+        extents = (size for own in dynamic.values() for size in own if not isinstance(size, int))
+        if all(size in ranges and ranges[size].upper.is_Integer for size in extents):
+            return {}
+        return {name: tuple(self._call.examples[name].shape) for name in dynamic}
+
+    def imported(self, profiles: Sequence[Profile]) -> tuple[Network, list[Profile]]:
+        """With the profiles in full. A dimension that they leave out has the range that it was exported with."""
+        whole = [_within_export(self._exported, self._traced, self._call.examples, own) for own in profiles]
+        return import_call(self._call, whole), whole
+
+    def run(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
+        """In PyTorch. Raises ModelError. NumPy and torch share no bfloat16, so both ways go through bytes."""
+        tensors = (
+            torch.tensor(inputs[name].reshape(-1).view(np.uint8))
+            .view(own.dtype)
+            .view(inputs[name].shape)
+            .to(own.device)
+            for name, own in self._call.examples.items()
+        )
+        results = self._results(tensors)
+        return {
+            name: own.cpu()
+            .reshape(-1)
+            .contiguous()
+            .view(torch.uint8)
+            .numpy()
+            .view(_dtype(own).numpy)
+            .reshape(own.shape)
+            for name, own in zip(self._call.output_names, results, strict=True)
+        }
+
+    def _results(self, tensors: Iterable[torch.Tensor]) -> list[torch.Tensor]:
+        with torch.no_grad(), exporting.in_torch("PyTorch can't run it", "Check its inputs and results."):
+            return self._call(*(own.clone() for own in tensors))
+
+
+def _declared(name: str, tensor: torch.Tensor, traced: Iterable[Any]) -> NetworkInput:
+    return NetworkInput(Tensor(name), _dtype(tensor), _dimensions(traced))
+
+
+def _dimensions(traced: Iterable[Any]) -> tuple[int | str, ...]:
+    return tuple(size if isinstance(size, int) else str(size) for size in traced)
+
+
+def _dtype(tensor: torch.Tensor) -> DType:
+    try:
+        return DType(str(tensor.dtype).removeprefix("torch."))
+    except ValueError:
+        raise ModelError(f"It takes or returns {tensor.dtype}, which an engine can't. Convert it.") from None
 
 
 def _within_export(
     program: ExportedProgram, traced: Mapping[str, Sequence[Any]], examples: Mapping[str, torch.Tensor], given: Profile
 ) -> Profile:
-    declared = {
-        name: tuple(size if isinstance(size, int) else str(size) for size in shape) for name, shape in traced.items()
-    }
+    declared = {name: _dimensions(shape) for name, shape in traced.items()}
     chosen = shape_names.resolve(given, declared, BuildError)
     implied = {size for name, own in declared.items() if name in chosen.by_input for size in own}
     exported = {

@@ -1,0 +1,78 @@
+"""Running a model's reference as an engine with frames, other types or padded detections runs the model."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Mapping, Sequence, Set
+
+import numpy as np
+
+from tensorkiln.dtypes import Array
+from tensorkiln.network.network import Layer, Network, NetworkInput
+from tensorkiln.photos import Preprocess
+from tensorkiln.plan.schema import Program
+from tensorkiln.ports.detections import count_name, suppressions
+from tensorkiln.runtime import shapes
+from tensorkiln.runtime.samples import random_inputs
+from tensorkiln.verification.reference import Reference
+
+
+def sample_inputs(programs: Sequence[Program]) -> dict[str, Array]:
+    """Random ones, with frames that have every grey level."""
+    inputs, generator = random_inputs(programs, {}), np.random.default_rng(0)
+    frames = (port.name for port in programs[0].inputs if port.preprocess)
+    return inputs | {name: generator.integers(0, 256, inputs[name].shape, np.uint8) for name in frames}
+
+
+def model_inputs(
+    inputs: Mapping[str, Array], declared: Sequence[NetworkInput], programs: Sequence[Program], flags: Sequence[str]
+) -> dict[str, Array]:
+    """What an engine with these build flags makes of its inputs."""
+    ports = {port.name: port for port in programs[0].inputs}
+    profile = shapes.best_program(programs, tuple(inputs[name].shape for name in ports))
+    prepared = {}
+    for entry in declared:
+        name = entry.tensor.name
+        array = inputs[name]
+        if preprocess := ports[name].preprocess:
+            spellings = (own.rpartition("=") for own in _values("--shape", flags))
+            least = [text.partition(":")[0] for owner, _, text in spellings if owner == name][profile]
+            steps, shape = Preprocess.parse(preprocess), tuple(map(int, least.split("x")))
+            array = np.stack([steps.prepare(frame, entry.dtype, shape) for frame in array])
+        prepared[name] = array.astype(entry.dtype.numpy, copy=False)
+    return prepared
+
+
+def max_detections(flags: Sequence[str]) -> int | None:
+    return next(map(int, _values("--max-detections", flags)), None)
+
+
+def _values(flag: str, flags: Sequence[str]) -> list[str]:
+    return [value for own, value in itertools.pairwise(flags) if own == flag]
+
+
+def run_with_best_detections(
+    reference: Reference, network: Network, limit: int, inputs: Mapping[str, Array], inner: Set[str]
+) -> dict[str, Array]:
+    """The model runs twice: to select its boxes, and then with only each image's `limit` best of them."""
+    pairs = [_selection_and_scores(layer) for layer in suppressions(network)]
+    found = {**inputs, **reference.run(inputs, set(itertools.chain(*pairs)))}
+    best = {selected: _best(found[selected], found[scores], limit) for selected, scores in pairs}
+    return reference.run(inputs, inner, best) | {count_name(network): np.array(list(map(len, best.values())))}
+
+
+def _selection_and_scores(layer: Layer) -> tuple[str, str]:
+    (selected,), (_, scores, *_) = filter(None, layer.outputs), filter(None, layer.inputs)
+    return selected.name, scores.name
+
+
+def _best(rows: Array, scores: Array, limit: int) -> Array:
+    ranked = np.argsort(-scores[tuple(rows.T)], kind="stable")
+    return rows[sorted(row for image in range(len(scores)) for row in ranked[rows[ranked, 0] == image][:limit])]
+
+
+def zero_padded(wanted: Array, shape: tuple[int, ...]) -> Array:
+    """It is left alone if it does not fit."""
+    spare = [(0, extent - own) for own, extent in zip(wanted.shape, shape, strict=False)]
+    fits = wanted.ndim == len(shape) > 0 and np.min(spare) >= 0
+    return np.pad(wanted, spare) if fits else wanted
