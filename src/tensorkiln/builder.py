@@ -30,11 +30,11 @@ from tensorkiln.network.missing_bounds import lower_profiles
 from tensorkiln.network.network import Network
 from tensorkiln.network.profile import input_shapes
 from tensorkiln.network.stacking import with_cross_profile_proof
-from tensorkiln.network.versions import Versions, describe, versions_of
+from tensorkiln.network.versions import TOO_LARGE_NOTE, Versions, versions_of
 from tensorkiln.overwrites import check_outputs
 from tensorkiln.passes import compile_graph
 from tensorkiln.passes.lowering.rebasing import rebased
-from tensorkiln.passes.lowering.versions import with_fallbacks
+from tensorkiln.passes.lowering.versions import is_affordable, with_fallbacks
 from tensorkiln.passes.target_info import TargetInfo
 from tensorkiln.plan.multi_target import joined
 from tensorkiln.plan.schema import FORMAT_VERSION, Bundle, MetadataEntry, Plan
@@ -305,9 +305,9 @@ def _fuse(
                 final = with_ports(resolved.graphs)
                 routines = [rebased(compile_graph(graph, resolved.target_info)) for graph in final]
                 routines = list(map(in_concurrent_groups, routines)) if backend.has_pdl else routines
-                routines = _one_for_each_profile(versions, final, routines)
+                routines, version_notes = _one_for_each_profile(versions, final, routines)
                 calls = [call for routine in routines for call in routine.calls]
-                notes += [*describe(versions), *resolved.notes, *unmet_quantising(graphs[0], calls)]
+                notes += [*version_notes, *resolved.notes, *unmet_quantising(graphs[0], calls)]
                 check_constraints(calls, layer_types, notes, config)
             distinct = len({call.kernel for call in calls})
             progress.say(f"Fused {len(network.layers)} layers into {len(calls)} kernels, {distinct} of them distinct")
@@ -317,13 +317,18 @@ def _fuse(
 
 def _one_for_each_profile(
     versions: Sequence[Versions], graphs: Sequence[ModelGraph], routines: Sequence[Routine]
-) -> list[Routine]:
-    """The main graphs and routines come first, and then the fallbacks in order."""
-    fallbacks = zip(graphs[len(versions) :], routines[len(versions) :], strict=True)
-    return [
-        with_fallbacks(graph, routine, [(each.test, *next(fallbacks)) for each in own.fallbacks])
-        for own, graph, routine in zip(versions, graphs, routines, strict=False)
-    ]
+) -> tuple[list[Routine], list[str]]:
+    """With notes. The main graphs and routines come first, and then the fallbacks in order."""
+    compiled = zip(graphs[len(versions) :], routines[len(versions) :], strict=True)
+    results, notes = list[Routine](), list[str]()
+    for own, graph, main in zip(versions, graphs, routines, strict=False):
+        kept = []
+        for each, (other, routine) in zip(own.fallbacks, compiled, strict=False):
+            is_kept = each.changes_ranks or is_affordable(routine, main)
+            kept += [(each.test, other, routine)] * is_kept
+            notes.append(each.note if is_kept else TOO_LARGE_NOTE)
+        results.append(with_fallbacks(graph, main, kept))
+    return results, list(dict.fromkeys(notes))
 
 
 @contextlib.contextmanager

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from onnx import TensorProto
 
+import tensorkiln as tk
 from tensorkiln.frontends.onnx import import_model
 from tensorkiln.ir import sizes
 from tensorkiln.linker.size_table import SizeTableWriter
@@ -39,6 +40,11 @@ FORMULAS = {
         real(net, h), net.Min(net.Div(80.0, net.Min(real(net, h), real(net, w))), net.Div(133.0, real(net, h)))
     ),
     "float range": lambda net, h, w: net.Size(net.Range(0.1, net.Div(real(net, h), 3.0), 0.3)),
+    "range by a reciprocal": lambda net, h, w: net.Size(net.Range(0.0, 1.0, net.Div(1.0, real(net, h)))),
+    "falling range": lambda net, h, w: net.Size(net.Range(real(net, h), 0.0, -0.3)),
+    "equal inside the range": lambda net, h, w: net.Equal(h, 7),
+    "either but not both": lambda net, h, w: net.Xor(net.Less(h, w), net.Cast(net.Sub(w, 7), to=TensorProto.BOOL)),
+    "root of a distance": lambda net, h, w: net.Sqrt(net.Abs(net.Div(real(net, net.Sub(w, h)), 3.0))),
 }
 
 
@@ -62,6 +68,54 @@ def test_a_formula_of_sizes_is_onnxruntimes_at_every_shape(name):
         right = len(wanted({x: np.zeros(shape, np.float32)})[output])
         assert table.evaluate([shape], [()])[place] == right, shape
         assert sizes.low(size) <= right <= sizes.high(size)
+
+
+@pytest.mark.parametrize("by", ["scales", "sizes"])
+def test_a_size_in_which_a_dimension_recurs_has_close_bounds(by):
+    net = Net()
+    x = net.input(1, 3, (32, 480, 4096), (32, 640, 4096))
+    if by == "scales":
+        scale = net.Div(640.0, net.ReduceMax(real(net, net.Shape(x, start=2))))
+        output = net.Resize(x, None, net.Concat([1.0, 1.0], scale, scale, axis=0))
+    else:
+        output = net.Resize(x, None, None, [640, 640], axes=[2, 3], keep_aspect_ratio_policy="not_larger")
+    assert all(640 <= sizes.high(size) < 700 for size in lowered(net, output).outputs[output].shape[2:])
+
+
+def test_a_float_too_large_for_a_size_is_left_to_a_kernel():
+    net = Net()
+    x = net.input((1, 9, 300))
+    model = net.model(net.Floor(net.Mul(real(net, net.Shape(x)), 1e20)))
+    engine = targets.build_on("cpu", model, shapes=net.profile)
+    for inputs in net.feeds():
+        assert_matches(engine.run(inputs), reference(model)(inputs), 1e-6)
+
+
+@pytest.mark.parametrize(("branches", "is_known"), [(1, True), (12, False)])
+def test_a_branch_on_shapes_gives_a_shape_until_its_formula_is_long(branches, is_known):
+    net = Net()
+    output = net.input((1, 5, 9))
+    for _ in range(branches):
+        then, otherwise = net.body(lambda x=output: [net.Pad(x, [1, 0])]), net.body(lambda x=output: [net.Neg(x)])
+        output = net.If(net.Equal(net.Mod(net.Size(output), 3), 1), then_branch=then, else_branch=otherwise)
+    model = net.model(output)
+    engine = targets.build_on("cpu", model, shapes=net.profile)
+    assert bool(sizes.unknowns(*lowered(net, output).outputs[output].shape)) is not is_known
+    for inputs in net.feeds():
+        assert_matches(engine.run(inputs), reference(model)(inputs), 0)
+
+
+@pytest.mark.parametrize("allowzero", [0, 1])
+def test_a_shape_from_data_may_have_a_minus_one(allowzero):
+    net = Net()
+    x, shape = net.input(3, 4), net.in_turn([3, 4], [-1, 2], [2, -1], [-1, 1], [1 if allowzero else 0, -1])
+    model = net.model(net.Softmax(net.Reshape(x, shape, allowzero=allowzero)))
+    engine = targets.build_on("cpu", model, bounds={shape: [(-1, -1), (3, 4), (12, 12)]})
+    for inputs in net.feeds():
+        assert_matches(targets.run_guarded(engine, inputs), reference(model)(inputs), 2e-5)
+    for wrong, complaint in [([-1, -1], "more than one -1"), ([-1, 5], "10 elements out of 12")]:
+        with pytest.raises(tk.ShapeError, match=complaint):
+            engine.run(inputs | {shape: np.array(wrong)})
 
 
 def test_padding_to_whole_windows_is_proved_however_it_is_spelled():

@@ -1,11 +1,13 @@
 """Dynamic sizes that are 1 in some runs, and so broadcast or are squeezed."""
 
 import itertools
+from unittest import mock
 
 import numpy as np
 import pytest
 
 import tensorkiln as tk
+from tensorkiln import builder
 from tensorkiln.frontends.onnx import import_model
 from tensorkiln.ir import kernels
 from tensorkiln.network import versions
@@ -13,6 +15,7 @@ from tensorkiln.network.lowering import lower
 from tensorkiln.network.profile import input_shapes
 from tensorkiln.passes import compile_graph
 from tensorkiln.passes.target_info import TargetInfo
+from tensorkiln.tuning.policies import tactic_file
 from tests.support import targets
 from tests.support.onnx_models import Net, assert_matches, reference
 
@@ -111,6 +114,51 @@ def test_attention_stays_fused_where_its_mask_broadcasts():
     check(net, [output], [((n, 2, 7, 16), (m, 1, 1, t)) for n in (1, 3) for m in (1, 3) for t in (1, 7)])
 
 
+def test_attention_stays_fused_where_its_values_broadcast_and_its_mask_may_be_longer():
+    net = Net()
+    queries, keys, values = (net.input(SOME, 2, (1, 9, 16), 16) for _ in range(3))
+    mask = net.input(SOME, 1, 1, (1, 9, 32))
+    scores = net.Add(net.MatMul(queries, net.Transpose(keys, perm=[0, 1, 3, 2])), mask)
+    output = net.MatMul(net.Softmax(scores), values)
+    (fallback,) = versions_of(net, output).fallbacks
+    calls = compile_graph(fallback.graph, TargetInfo()).calls
+    assert any(isinstance(call.kernel, kernels.AttentionKernel) for call in calls)
+    runs = [[(n, 2, 7, 16), (n, 2, 7, 16), (m, 2, 7, 16), (1, 1, 1, t)] for n, m, t in [(1, 3, 7), (4, 1, 1)]]
+    check(net, [output], runs)
+
+
+def test_broadcasting_is_given_up_where_every_run_would_pay_for_it_in_memory():
+    net = Net()
+    x, y = net.input((1, 2, 4), (1, 64, 2048), 64), net.input((1, 2, 2048), (1, 64, 64), 64)
+    engine = check(net, [net.Softmax(net.Softmax(net.Add(x, y)), axis=1)], [[(2, 9, 64)] * 2])
+    assert engine.inspect()["targets"][0]["arena_bytes"] < 1 << 20
+    assert engine.inspect()["notes"] == [versions.TOO_LARGE_NOTE]
+
+
+def test_many_sizes_that_may_be_empty_broadcast():
+    net = Net()
+    output = net.Sum(*(net.input((0, 3, 4)) for _ in range(20)))
+    check(net, [output], [[(1,)] * 19 + [(4,)], [(1,), (0,)] * 10])
+
+
+@pytest.mark.parametrize(("start", "other"), [(SOME, SOME), (1, (1, 1, 4))])
+def test_a_loop_broadcasts_what_it_carries(start, other):
+    net = Net()
+    state, x = net.input(start, 5), net.input(other, 5)
+    body = net.body(lambda _, go, own: [go, net.Tanh(net.Add(own, x))], (np.int64, 0), (bool, 0), np.float32)
+    check(net, [net.Loop(3, True, state, body=body)], [[(1, 5), (1, 5)], [(1, 5), (4, 5)]])
+
+
+def test_a_tactic_file_from_before_versions_replays_without_a_warning(tmp_path, caplog):
+    net, path = Net(), tmp_path / "tactics.json"
+    output = two_towers(net)
+    with mock.patch.object(builder, "versions_of", lambda main, *_: versions.Versions(main, [])):
+        check(net, [output], [], save_tactics=path)
+    with mock.patch.object(tactic_file, "read", return_value=(tactic_file.read(path)[0], True)):
+        check(net, [output], [[(1, 32), (3, 32)]], load_tactics=path)
+    assert "fused this model differently" not in caplog.text
+
+
 @pytest.mark.parametrize("opt", [1, 3])
 def test_squeeze_takes_each_combination_of_ones(opt):
     net = Net()
@@ -142,7 +190,7 @@ def test_versions_are_calibrated_and_replayed(tmp_path):
     net = Net()
     one, other = (net.conv(net.input(SOME, 32, 8, 8), 32, 32, 3, 3) for _ in range(2))
     output = net.conv(net.Relu(net.Add(one, other)), 32, 32, 3, 3)
-    data = [{name: net.sample((3, 32, 8, 8)) for name in net.inputs}]
+    data = [{"x0": net.sample((batch, 32, 8, 8)), "x1": net.sample((3, 32, 8, 8))} for batch in (3, 1)]
     runs = [[(n, 32, 8, 8), (m, 32, 8, 8)] for n, m in [(2, 2), (1, 3), (4, 1)]]
     options = {"precision": "int8", "calibration": data, "tolerance": 0.1}
     saved = check(net, [output], runs, save_tactics=tmp_path / "tactics.json", **options)

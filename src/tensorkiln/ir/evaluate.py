@@ -34,7 +34,7 @@ def evaluate_size(size: Size, known: Known) -> Any:
     if isinstance(size, sizes.BinaryAtom):
         left, right = evaluate_size(size.left, known), evaluate_size(size.right, known)
         with np.errstate(divide="ignore"):
-            return _SIZE_FUNCTIONS[size.operation](left, right)
+            return SIZE_FUNCTIONS[size.operation](left, right)
     if isinstance(size, Atom):
         return known[size]
     return sum(
@@ -260,7 +260,7 @@ def _divide(left: Array, right: Array) -> Any:
     return floored + ((floored * right != left) & ((left < 0) != (right < 0)) & (right != 0))
 
 
-_SIZE_FUNCTIONS: dict[str, Callable[[Any, Any], Any]] = {
+SIZE_FUNCTIONS: dict[str, Callable[[Any, Any], Any]] = {
     "div": np.floor_divide,
     "mod": np.mod,
     "min": np.minimum,

@@ -22,11 +22,13 @@ from tensorkiln.ir.evaluate import evaluate_size, source_places
 from tensorkiln.ir.functions import Function
 from tensorkiln.ir.graph import Value
 from tensorkiln.ir.sizes import Size, float_step
+from tensorkiln.ir.subdivision import tightened
 
 _MOST_ELEMENTS = 16
 _DEEPEST = 24
 _LARGEST_DENOMINATOR = 1000
 _MOST_COMPARED_SHAPES = 1 << 20
+_LARGEST_WHOLE = 2.0**62
 _ROUNDING_MAGNITUDE = 1.5 * 2**52
 """Doubles this large have no fraction, so adding it rounds to even."""
 
@@ -66,7 +68,7 @@ class Float:
 
     def over(self, other: Float) -> Float | None:
         if sizes.low(other.ordinal) <= 0:
-            return None
+            return (-self).over(-other) if sizes.high(other.ordinal) < 0 else None
         if self.ordinal == other.ordinal:
             return Float.of(1)
         one, two = self.ratio, other.ratio
@@ -82,11 +84,19 @@ class Float:
 
     def floor(self) -> Size:
         exact = float_step("floor", self.ordinal)
-        if self.ratio is None or isinstance(exact, int):
+        if isinstance(exact, int):
             return exact
+        if self.ratio is None or not all(map(sizes.fits_64_bits, self.ratio)):
+            return tightened(exact)
         above, below = self.ratio
         plain = -sizes.ceil_divide(-above, below) if sizes.high(above) <= 0 else above // below
-        return plain if _agree(plain, exact) else exact
+        result = plain if _agree(plain, exact) else exact
+        return result if isinstance(below, int) or isinstance(result, int) else tightened(result)
+
+    @property
+    def is_moderate(self) -> bool:
+        """Whether its whole part always fits a size."""
+        return bool(max(-sizes.low(self.ordinal), sizes.high(self.ordinal)) <= float_ordinals.ordinal(_LARGEST_WHOLE))
 
     def ceil(self) -> Size:
         return -(-self).floor()
@@ -167,7 +177,7 @@ def _apply(function: Function, operands: Sequence[Float]) -> Float | None:
         case Function.SQRT if sizes.low(first.ordinal) >= 0:
             return Float(float_step("fsqrt", first.ordinal))
         case Function.ABSOLUTE:
-            return Float(sizes.maximum(first.ordinal, -first.ordinal))
+            return Float(sizes.absolute(first.ordinal))
         case Function.MINIMUM:
             return Float(functools.reduce(sizes.minimum, (own.ordinal for own in operands)))
         case Function.MAXIMUM:
@@ -179,6 +189,8 @@ def _apply(function: Function, operands: Sequence[Float]) -> Float | None:
 def _whole(function: Function, operands: Sequence[Float]) -> Size | None:
     first, last = operands[0], operands[-1]
     match function:
+        case Function.FLOOR | Function.CEIL | Function.CAST if not first.is_moderate:
+            return None
         case Function.FLOOR:
             return first.floor()
         case Function.CEIL:

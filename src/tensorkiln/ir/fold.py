@@ -176,15 +176,9 @@ def _gather_results(value: Value, results: Sequence[_Ratio | None]) -> Value | N
         least, most = int(value.dtype.lowest), int(value.dtype.highest)
     if any(sizes.low(element) < least or sizes.high(element) > most for element in elements):
         return None
-    if any(_sum_of_terms(element) >= 2**63 for element in elements if not isinstance(element, int)):
+    if not all(sizes.fits_64_bits(element) for element in elements if not isinstance(element, int)):
         return None
     return size_tensor(elements, value.shape, value.dtype, denominator)
-
-
-def _sum_of_terms(size: Size) -> int:
-    """The most that any step of evaluating it can come to."""
-    parts = (sizes.from_terms({monomial: factor}) for monomial, factor in sizes.terms(size).items())
-    return sum(max(sizes.high(part), -sizes.low(part)) for part in parts)
 
 
 def _reduce(function: Function, dtype: DType, row: Sequence[_Ratio]) -> _Ratio | None:
@@ -202,7 +196,7 @@ def apply_to_sizes(function: Function, dtype: DType, operands: Sequence[_Ratio])
         case Function.CAST if dtype.is_float:
             return first, below
         case Function.CAST if dtype is DType.BOOL:
-            return sizes.minimum(sizes.maximum(first, -first), 1), 1
+            return sizes.minimum(sizes.absolute(first), 1), 1
         case Function.CAST:
             return _truncated(first, below)
         case Function.ADD:
@@ -226,11 +220,11 @@ def apply_to_sizes(function: Function, dtype: DType, operands: Sequence[_Ratio])
         case Function.OR if dtype is DType.BOOL:
             return sizes.maximum(first, last), 1
         case Function.XOR if dtype is DType.BOOL:
-            return first + last - 2 * first * last, 1
+            return sizes.absolute(first - last), 1
         case Function.NEGATE:
             return -first, below
         case Function.ABSOLUTE:
-            return sizes.maximum(first, -first), below
+            return sizes.absolute(first), below
         case Function.FLOOR:
             return first // below, 1
         case Function.CEIL:

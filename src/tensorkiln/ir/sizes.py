@@ -382,6 +382,12 @@ def unknowns(*given: Size) -> set[Symbol]:
     return {symbol for symbol in symbols(*given) if isinstance(symbol, Unknown)}
 
 
+def fits_64_bits(size: Size) -> bool:
+    """Whether each step of adding up its terms does."""
+    parts = (from_terms({monomial: factor}) for monomial, factor in terms(size).items())
+    return sum(max(high(part), -low(part)) for part in parts) < 2**63
+
+
 def is_nonnegative(size: Size) -> bool:
     """Whether `size >= 0` can be proved."""
     return low(size) >= 0 or (high(size) >= 0 and _least(size) >= 0)
@@ -603,9 +609,13 @@ def clamp(size: Size, least: Size, most: Size) -> Size:
     return maximum(minimum(size, most), least)
 
 
+def absolute(size: Size) -> Size:
+    return maximum(maximum(size, -size), 0)
+
+
 def is_equal(left: Size, right: Size) -> Size:
     """1 or 0."""
-    return 1 - minimum(maximum(left - right, right - left), 1)
+    return 1 - minimum(absolute(left - right), 1)
 
 
 def float_step(operation: str, left: Size, right: Size = 0) -> Size:

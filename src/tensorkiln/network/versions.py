@@ -7,7 +7,7 @@ model lowered again, with dynamic sizes that broadcast, and perhaps another outc
 from __future__ import annotations
 
 import collections
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from tensorkiln.errors import ModelError
@@ -19,7 +19,10 @@ from tensorkiln.network.bounds import Bound
 from tensorkiln.network.lowering import lower_with_bounds
 from tensorkiln.network.network import Network
 
-_MOST_ATTEMPTS = 8
+TOO_LARGE_NOTE = (
+    "Dynamic sizes of 1 don't broadcast, as that would take far more memory. Give a size that should an opt of 1."
+)
+_MOST_ATTEMPTS = 16
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,13 @@ class Fallback:
     test: Size
     """1 for the runs that take it, and else 0."""
     changes_ranks: bool
+
+    @property
+    def note(self) -> str:
+        """For the engine, which lists layers more than once."""
+        if self.changes_ranks:
+            return "Further versions of the model serve the shapes at which a tensor has another rank."
+        return "A second version of the model serves the runs in which a dynamic size of 1 broadcasts."
 
 
 @dataclass(frozen=True)
@@ -55,15 +65,6 @@ def versions_of(main: ModelGraph, network: Network, bounds: Mapping[str, Bound])
             fallbacks.append(Fallback(graph, sizes.minimum(own.test, 1 - covered), bool(own.forced)))
             covered = sizes.maximum(covered, own.test)
     return Versions(main, fallbacks)
-
-
-def describe(versions: Sequence[Versions]) -> Iterator[str]:
-    """Notes for the engine, which explain why it lists layers more than once."""
-    kinds = {each.changes_ranks for own in versions for each in own.fallbacks}
-    if False in kinds:
-        yield "A second version of the model serves the runs in which a dynamic size of 1 broadcasts."
-    if True in kinds:
-        yield "Further versions of the model serve the shapes at which a tensor has another rank."
 
 
 def _alternatives(assumptions: Assumptions) -> list[Mapping[Size, bool]]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -52,8 +52,7 @@ def lower_range(start: Value, limit: Value, delta: Value, *, stash_type: int = 1
     if delta.array is not None and delta.array == 0:
         raise ModelError("a range's step can't be 0")
     if dtype.is_float:
-        ends = [item if item.array is None else op.cast(item, DType.FLOAT64) for item in (start, limit, delta)]
-        first, last, step = ends if all(item.array is not None for item in ends) else (start, limit, delta)
+        first, last, step = (op.cast(item, DType.FLOAT64) for item in (start, limit, delta))
         steps = op.ceil(op.divide(op.subtract(last, first), step))
         if steps.array is not None and not np.isfinite(steps.array):
             raise ModelError("a range's ends and step must be finite")
@@ -108,19 +107,37 @@ def lower_dropout(
 @lowers("Reshape")
 def lower_reshape(data: Value, shape: Value, *, allowzero: int = 0) -> Value:
     extents = list(data_dependent_sizes.known_sizes(shape, "the new shape"))
+    whole, inferred = sizes.product(data.shape), dict[int, Size]()
     for axis, extent in enumerate(extents):
         copied = data.shape[axis] if axis < data.rank and not allowzero else 0
         if extent == 0:
             extents[axis] = copied
+        elif isinstance(extent, sizes.Symbol) and extent.low < 0 and -1 not in extents:
+            core.require_at_least(extent, -1, "a size of {left} is asked for")
+            inferred[axis] = sizes.clamp(-extent, 0, 1)
+            extents[axis] = sizes.maximum(sizes.maximum(extent, inferred[axis]), sizes.is_equal(extent, 0) * copied)
         elif extent not in (-1, copied):
             core.require_at_least(extent, 0 if copied == 0 else 1, "a size of {left} is asked for")
     if extents.count(-1) > 1:
         raise ModelError("the new shape has more than one -1")
     if -1 in extents:
-        whole, rest = sizes.product(data.shape), sizes.product(extent for extent in extents if extent != -1)
+        rest = sizes.product(extent for extent in extents if extent != -1)
         exact = sizes.divide_exactly(whole, rest)
         extents[extents.index(-1)] = sizes.floor_divide(whole, rest) if exact is None else exact
-    return views.reshape(data, extents)
+    return views.reshape(data, _with_inferred(extents, inferred, whole) if inferred else extents)
+
+
+def _with_inferred(extents: Sequence[Size], inferred: Mapping[int, Size], whole: Size) -> list[Size]:
+    """`inferred` has a test, by axis, for each size that data may make -1. Its extent is then 1 so far."""
+    result, left_over = list(extents), whole // sizes.maximum(sizes.product(extents), 1)
+    core.require_at_least(1, sizes.total(inferred.values()), "the new shape has more than one -1")
+    for axis, test in inferred.items():
+        found = sizes.maximum(extents[axis] - test, test * left_over)
+        # Memory is planned for every size at its largest at once.
+        most = sizes.high(extents[axis] if len(inferred) > 1 else found)
+        core.require_at_least(most, found, "a -1 in the new shape comes to {right}, past its bound of {left}")
+        result[axis] = sizes.clamp(found, 0, most)
+    return result
 
 
 @lowers("Flatten")

@@ -15,6 +15,9 @@ from tensorkiln.ir.sizes import Shape, Size, Symbol
 
 log = logging.getLogger(__name__)
 
+_LONGEST_CHOICE = 1000
+"""In characters. A formula grows severalfold with each branch that it passes through."""
+
 
 def conditional(test: Size, *branches: Callable[[], Sequence[Value]]) -> Sequence[Value]:
     """The first branch's results if `test`, which is 0 or 1, is 1; else the second's."""
@@ -53,6 +56,8 @@ def conditional(test: Size, *branches: Callable[[], Sequence[Value]]) -> Sequenc
         if options[0] == options[1] and is_older(options[0], first_number):
             return options[0]
         low, high = max(min(map(sizes.low, options)), 0), max(0, *map(sizes.high, options))
+        if not sizes.unknowns(test, *options) and len(sizes.fingerprint(test, *options)) <= _LONGEST_CHOICE:
+            return sizes.maximum(sizes.maximum(test * options[0], (1 - test) * options[1]), low)
         symbol = core.unknown(core.layer_name(), low, sizes.typical(options[usual]), high)
         assigned[symbol] = options
         return symbol

@@ -18,6 +18,7 @@ from tensorkiln.ir.ops import core
 from tensorkiln.ir.sizes import Shape, Size
 
 _MOST_SAMPLED_SHAPES = 1 << 16
+_MOST_SAMPLED_SYMBOLS = 6
 
 
 def broadcast_shape(*shapes: Sequence[Size]) -> Shape:
@@ -75,6 +76,8 @@ def _can_be_alone_at_one(own: Size, other: Size) -> bool:
     if own == other or not sizes.low(own) <= 1 <= sizes.high(own):
         return False
     symbols = list(sizes.symbols(own, other))
+    if len(symbols) > _MOST_SAMPLED_SYMBOLS:
+        return True
     count = int(_MOST_SAMPLED_SHAPES ** (1 / len(symbols))) - 1
     grid = np.ix_(*([*range(each.low, min(each.low + count, each.high)), each.high] for each in symbols))
     known: dict[sizes.Atom, object] = dict(zip(symbols, grid, strict=True))

@@ -38,6 +38,8 @@ def matmul(left: Value, right: Value) -> Value:
     if right.rank == 1:
         return views.squeeze(matmul(left, views.unsqueeze(right, [1])), [-1])
     depth = core.require_equal(left.shape[-1], right.shape[-2], "inner sizes {left} and {right} don't match")
+    if not isinstance(depth, int) and views.is_scores(left):
+        depth = left.shape[-1]  # Another spelling of the keys' length would be a view that has the scores stored.
     batch = broadcast_shape(left.shape[:-2], right.shape[:-2])
     rows, columns = left.shape[-2], right.shape[-1]
     left = views.align(views.relabel(left, (*left.shape[:-1], depth)), (*batch, rows, depth))

@@ -10,9 +10,10 @@ from typing import TypeAlias
 from tensorkiln.errors import ModelError
 from tensorkiln.ir import control, induction, sizes
 from tensorkiln.ir.fold import size_tensor, sketching
-from tensorkiln.ir.graph import Value
+from tensorkiln.ir.graph import Guard, Value
 from tensorkiln.ir.induction import UNLIMITED as UNLIMITED
 from tensorkiln.ir.ops import core, views
+from tensorkiln.ir.ops.broadcasting import stretches
 from tensorkiln.ir.ops.tracing import Trace, check_tensors, is_older, parameter
 from tensorkiln.ir.sizes import Shape, Size, Symbol
 
@@ -250,13 +251,19 @@ class _Dimensions:
         return {symbol: self._initial[place].shape[axis] for (place, axis), symbol in self.varying.items()}
 
     def start_by_broadcasting(self, carried: Sequence[Value]) -> bool:
-        """Whether a value gains dimensions, or the body needs a size that starts as 1 to equal another."""
+        """Whether a value gains dimensions or stretches, or the body needs a size that starts as 1 to equal another."""
         ones = {symbol for symbol, start in self.starts().items() if start == 1}
-        unmet = (
-            guard for guard in core.scope().guards.values() if guard.relation == "==" and not guard.holds_typically
-        )
+
+        def may_fail_at_first(guard: Guard) -> bool:
+            excess = sizes.with_symbols(guard.left - guard.right, self.starts())
+            return not guard.holds_typically or (excess != 0 and not sizes.unknowns(excess))
+
+        unmet = (guard for guard in core.scope().guards.values() if guard.relation == "==" and may_fail_at_first(guard))
         is_broadcast = any(ones & sizes.symbols(guard.left, guard.right) for guard in unmet)
-        return is_broadcast or any(old.rank != new.rank for old, new in zip(self._initial, carried, strict=False))
+        return is_broadcast or any(
+            old.rank != new.rank or any(map(stretches, old.shape, new.shape))
+            for old, new in zip(self._initial, carried, strict=False)
+        )
 
     def are_enough_for(self, carried: Sequence[Value]) -> bool:
         """If not, they are widened, and the body has to be traced again."""

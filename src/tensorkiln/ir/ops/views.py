@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import enum
+import functools
+import itertools
 from collections.abc import Sequence
 
 from tensorkiln.errors import ModelError
@@ -15,7 +17,7 @@ from tensorkiln.ir.ops import core
 from tensorkiln.ir.ops.broadcasting import broadcast_shape, stretches
 from tensorkiln.ir.sizes import Axis, Shape, Size
 
-_MOST_STEPS_TO_MASK = 4
+_MOST_STEPS_TO_SCORES = 24
 
 
 class Border(enum.Enum):
@@ -150,25 +152,42 @@ def align(source: Value, shape: Sequence[Size]) -> Value:
     strides = [sizes.clamp(own - 1, 0, 1) if stretches(own, extent) else 1 for own, extent in pairs]
     if all(stride == 1 for stride in strides):
         return relabel(source, shape)
-    if _is_scores(source):  # A view between their product and their softmax would have attention's scores stored.
+    if is_scores(source):  # A view between attention's two products would have its scores stored.
         return _of_stretched_operands(source, tuple(shape))
     return reindex(source, shape, [axis * stride for axis, stride in zip(axes_of(shape), strides, strict=True)])
 
 
-def _is_scores(value: Value, steps: int = _MOST_STEPS_TO_MASK) -> bool:
-    """Whether it is a product of two computed matrices, or comes straight from one."""
-    if isinstance(value.primitive, primitives.MatMul):
-        return not any(map(is_fixed, value.operands))
-    is_map = steps > 0 and isinstance(value.primitive, primitives.Elementwise)
-    return is_map and any(_is_scores(operand, steps - 1) for operand in value.operands)
+def is_scores(value: Value) -> bool:
+    """Whether it is a product of two computed matrices, or comes straight from one, as its softmax does."""
+    pending = [value]
+    for own in itertools.islice(pending, _MOST_STEPS_TO_SCORES):
+        if isinstance(own.primitive, primitives.MatMul) and not any(map(is_fixed, own.operands)):
+            return True
+        if isinstance(own.primitive, primitives.Elementwise):
+            pending += [item for item in own.operands if item.shape[-2:] == value.shape[-2:] and item not in pending]
+    return False
 
 
-def _of_stretched_operands(value: Value, shape: Shape) -> Value:
-    shapes = [shape] * len(value.operands)
-    if isinstance(value.primitive, primitives.MatMul):
-        depth = value.operands[0].shape[-1]
-        shapes = [replaced(shape, -1, depth), replaced(shape, -2, depth)]
-    return dataclasses.replace(value, operands=tuple(map(align, value.operands, shapes)), shape=shape)
+def _of_stretched_operands(scores: Value, shape: Shape) -> Value:
+    @functools.cache
+    def visit(value: Value, shape: Shape) -> Value:
+        shape = tuple(1 if own == 1 else extent for own, extent in zip(value.shape, shape, strict=True))
+        if not any(map(stretches, value.shape, shape)):
+            return align(value, shape)
+        if isinstance(value.primitive, primitives.MatMul) and is_scores(value):
+            left, right = value.operands
+            depth = left.shape[-1]
+            operands = [align(left, replaced(shape, -1, depth)), align(right, replaced(shape, -2, depth))]
+        elif isinstance(value.primitive, primitives.Elementwise) and is_scores(value):
+            operands = [visit(operand, shape) for operand in value.operands]
+        elif isinstance(value.primitive, primitives.Reduce) and is_scores(rows := value.operands[0]):
+            whole = (own if kept == 1 else kept for own, kept in zip(rows.shape, shape, strict=True))
+            operands = [visit(rows, tuple(whole))]
+        else:
+            return align(value, shape)
+        return dataclasses.replace(value, operands=tuple(operands), shape=shape)
+
+    return visit(scores, shape)
 
 
 def expand(source: Value, shape: Sequence[Size]) -> Value:

@@ -10,6 +10,18 @@ from tensorkiln.ir.graph import ModelGraph
 from tensorkiln.ir.sizes import Shape, Size
 from tensorkiln.ir.steps import Call, JumpTo, Label, Routine, Step, rebound
 
+_MOST_GROWTH = 2
+_FREE_BYTES = 64 << 20
+
+
+def is_affordable(fallback: Routine, main: Routine) -> bool:
+    """Memory is planned for all versions at once, so every run pays for the largest."""
+    return _largest_bytes(fallback) <= _MOST_GROWTH * _largest_bytes(main) + _FREE_BYTES
+
+
+def _largest_bytes(routine: Routine) -> int:
+    return max((own.slot.most_bytes for call in routine.calls for own in call.all_written), default=0)
+
 
 def with_fallbacks(graph: ModelGraph, main: Routine, fallbacks: Sequence[tuple[Size, ModelGraph, Routine]]) -> Routine:
     """Each fallback comes with its test, and at most one of those holds. They share their ports with the main one."""

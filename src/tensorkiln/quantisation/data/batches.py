@@ -71,8 +71,18 @@ def batches_for(graphs: Sequence[ModelGraph], data: Data, preprocess: Preprocess
         }
         for graph in graphs
     ]
-    for number, found in enumerate(read_batches(data, profiles, preprocess), 1):
-        yield Batch(number, *found)
+    for number, (first, inputs) in enumerate(read_batches(data, profiles, preprocess), 1):
+        versions = (at for at, own in enumerate(profiles) if own == profiles[first] and _serves(graphs[at], inputs))
+        yield Batch(number, next(versions, first), inputs)
+
+
+def _serves(graph: ModelGraph, inputs: Tensors) -> bool:
+    """Whether the batch's shapes are among those that this version of the model is for."""
+    known: dict[Any, int] = {}
+    for name, value in graph.inputs.items():
+        known.update(zip(value.shape, inputs[name].shape, strict=True))
+        known.update(zip(graph.input_sizes.get(name, ()), map(int, inputs[name].flat), strict=False))
+    return sizes.with_symbols(graph.assumptions.test, known) == 1
 
 
 def read_batches(

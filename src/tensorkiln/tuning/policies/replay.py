@@ -87,11 +87,17 @@ class ReplayPolicy(Policy):
         routines = list(map(_with_recorded_chains, routines, self._profiles(tuner.backend.target, routines)))
         entries = [entry for own in self._entries(tuner.backend.target, routines) for entry in own]
         calls = [call for routine in routines for call in routine.calls]
-        shortlists = [
-            (self._pick(entry, tuner.offer(call.kernel)),) if entry.tactic else ()
+        listed = {call.kernel: entry for entry, call in zip(entries, calls, strict=True) if entry.tactic}
+        followed = [
+            (entry if entry.tactic else listed.get(call.kernel, entry), call)
             for entry, call in zip(entries, calls, strict=True)
         ]
-        if new := [title(entry.kind, entry.layers) for entry in entries if not entry.tactic]:
+        shortlists = [
+            (self._pick(entry, tuner.offer(call.kernel)),) if entry.tactic else () for entry, call in followed
+        ]
+        if new := [
+            title(entry.kind, entry.layers) for entry, call in followed if not (entry.tactic or call.is_fallback)
+        ]:
             log.warning(
                 "The tactic file %s is from a release that fused this model differently, so the cost model chose for "
                 "%d kernels, such as %s. To tune those too, build without it, and with %s.",
