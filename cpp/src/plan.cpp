@@ -93,10 +93,10 @@ const DType* dtype(const Json& item) {
 }
 
 SizeNode size_node(const Json& item) {
-    return {one_of<SizeNode::Op>(at(item, "op"),
-                                 {"const", "dim", "value", "variable", "add", "mul", "div", "mod", "min", "max",
-                                  "float", "fadd", "fmul", "fdiv", "fsqrt", "single", "floor"}),
-            whole(at(item, "a")), whole(at(item, "b"))};
+    return {
+        one_of<SizeNode::Op>(at(item, "op"), {"const", "dim", "value", "variable", "add", "mul", "div", "mod", "min",
+                                              "max", "float", "fadd", "fmul", "fdiv", "fsqrt", "single", "floor"}),
+        whole(at(item, "a")), whole(at(item, "b"))};
 }
 
 Port port(const Json& item) {

@@ -25,7 +25,25 @@ struct DType {
 };
 
 struct SizeNode {
-    enum class Op { constant, dim, value, variable, add, mul, div, mod, min, max, real, fadd, fmul, fdiv, fsqrt, single, floor } op;
+    enum class Op {
+        constant,
+        dim,
+        value,
+        variable,
+        add,
+        mul,
+        div,
+        mod,
+        min,
+        max,
+        real,
+        fadd,
+        fmul,
+        fdiv,
+        fsqrt,
+        single,
+        floor
+    } op;
     int64_t a, b;
     bool is_operation() const { return op >= Op::add; }
 };
