@@ -1,11 +1,14 @@
 """Padded outputs and a count for a detector with NonMaxSuppression."""
 
+import re
+
 import numpy as np
 import onnx
 import pytest
 from click.testing import CliRunner
 
 import tensorkiln as tk
+from tensorkiln.backends.cuda.printers.triton_printer import TritonPrinter
 from tensorkiln.cli import command
 from tests.support import targets
 from tests.support.onnx_models import Net, reference
@@ -177,3 +180,25 @@ def test_a_model_with_no_suppression_is_refused():
     net = Net()
     with pytest.raises(tk.BuildError, match=r"needs a NonMaxSuppression .* has none"):
         tk.build(net.model(net.Relu(net.input(2))), device="cpu", max_detections=5)
+
+
+def test_on_a_gpu_suppression_ends_when_no_box_waits(monkeypatch):
+    sources, finish = [], TritonPrinter.finish
+
+    def recording(printer, *arguments, **keywords):
+        implementation = finish(printer, *arguments, **keywords)
+        sources.append(implementation.invocations[0].source.text)
+        return implementation
+
+    monkeypatch.setattr(TritonPrinter, "finish", recording)
+    tk.build(filtering_detector(1, 20)[1], device="sm_90", optimization_level=0, max_detections=5)
+    assert any(re.search(r"for step.*\n.*\n +if margin\d+ >= 0:", source) for source in sources)
+
+
+def test_only_the_best_scores_of_all_classes_take_part():
+    net = Net()
+    boxes, scores = net.input(1, 800, 4, sample=net.rng.random), net.input(1, 20, 800, sample=net.rng.random)
+    model = net.model(net.NonMaxSuppression(boxes, scores, [100], [0.3], [0.1]))
+    engine = targets.build_on("cpu", model, max_detections=50)
+    assert [own["result"] for own in engine.inspect()["kernels"] if own["kind"] == "suppress"] == ["int32[1, 5000]"]
+    assert tk.verify(model, engine, net.feeds()[0]).passed

@@ -158,7 +158,7 @@ def test_verify_prepares_the_models_inputs_as_the_engine_does(tensorkiln):
     ):
         assert "The engine matches" in tensorkiln(f"verify m.onnx {flags}"), flags
     frames, other = {"image": noise(2, 90, 90, 3)}, onnx.load("m.onnx")
-    assert tk.verify(other, tk.load("frames"), frames, tolerance=1e-3).passed
+    assert tk.verify(other, tk.load("frames"), frames).passed
     weights = max(other.graph.initializer, key=lambda own: len(own.dims))
     weights.CopyFrom(onnx.numpy_helper.from_array(-onnx.numpy_helper.to_array(weights), weights.name))
     assert not tk.verify(other, tk.load("frames"), frames).passed
@@ -188,10 +188,16 @@ def test_calibration_is_the_same_with_frames(tensorkiln, tmp_path):
         ((3, 8, 8), {"frames": (9, 8, 8), "shapes": [(size, 3, 8, 8) for size in (1, 2, 4)]}, "Give both the same"),
         ((3, 8, 8), {"io_types": {"image": "fp16"}}, "takes frames, which are uint8"),
         ((4, 8, 8), {}, "1 or 3 channels"),
-        ((3, ("h", 1, 1, 1), 8), {}, "Say which sizes"),
+        ((3, ("h", 1, 1, 1), 8), {}, r"as in shapes=\{'image': \(1, 3, 224, 8\)\}"),
         ((3, ("h", 1, 1, 1), 8), {"shapes": {"h": (4, 8, 8)}}, "one height and one width"),
     ],
 )
 def test_wrong_frames(shape, options, cause):
     with pytest.raises(tk.BuildError, match=cause):
         tk.build(passing(*shape), device="cpu", **{"frames": (1, 8, 8), "preprocess": "resize"} | options)
+
+
+def test_frames_with_another_batch_than_the_models_are_refused():
+    net = Net()
+    with pytest.raises(tk.BuildError, match="fixed batch of 2, but the frames have batches of 1 to 2"):
+        tk.build(net.model(net.Relu(net.input(2, 3, 8, 8))), device="cpu", frames=FRAMES, preprocess="resize")

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from tensorkiln import photos, shape_names
+from tensorkiln import interfaces, photos, shape_names
 from tensorkiln.config import BuildConfig, Profile
 from tensorkiln.dtypes import DType
 from tensorkiln.errors import BuildError
@@ -24,6 +24,7 @@ from tensorkiln.ir.ops import arithmetic as op
 from tensorkiln.ir.ops import core, views, windows
 from tensorkiln.ir.row_independence import graphs_within
 from tensorkiln.ir.sizes import Size
+from tensorkiln.network.example_shapes import example_shapes
 from tensorkiln.network.network import Network, NetworkInput
 from tensorkiln.network.profile import Extent, given_shapes, input_shapes
 from tensorkiln.photos import Preprocess
@@ -100,19 +101,27 @@ def _is_frame_size(item: object) -> bool:
 def _with_batch(network: Network, profile: Profile, entry: NetworkInput, batch: Extent, steps: Preprocess) -> Profile:
     """The frames decide the batch of the model's input. The model or the profile must fix the rest of its shape."""
     name, chosen = entry.tensor.name, given_shapes(network, profile)
+    if isinstance(fixed := (entry.dimensions or [None])[0], int) and not batch.low == fixed == batch.high:
+        raise BuildError(
+            f"Input {name!r} has a fixed batch of {fixed}, but the frames have batches of {batch.low} to {batch.high}. "
+            f"Start each size in {option('frames')} with {fixed}, or export the model with a dynamic batch. "
+            f"A PyTorch model gets that from a range in {option('shapes')}."
+        )
     labels = [own for own in (entry.dimensions or ())[1:] if isinstance(own, str)]
     own: Profile = {label: chosen.by_dimension[label] for label in labels if label in chosen.by_dimension}
     if name in chosen.by_input:
         own = {name: chosen.by_input[name]}
     elif entry.dimensions:
         entry = dataclasses.replace(entry, dimensions=(1, *entry.dimensions[1:]))
+    declared = entry.dimensions
+    if name not in own and (
+        declared is None or any(not isinstance(size, int) and size not in own for size in declared)
+    ):
+        raise _not_one_size(entry, "has a dynamic shape")
     shape = input_shapes(Network([entry]), own)[name]
     steps.check(name, entry.dtype, tuple(map(sizes.typical, shape)))
     if sizes.symbols(*shape[1:]):
-        raise BuildError(
-            f"Frames are fitted to one size, but input {name!r} is given the sizes {sizes.show(shape)}. Give it one "
-            f"height and one width with {option('shapes')}."
-        )
+        raise _not_one_size(entry, f"is given the sizes {sizes.show(shape)}")
     if isinstance(shape[0], sizes.Symbol) and not shape[0].low <= batch.low <= batch.high <= shape[0].high:
         raise BuildError(
             f"Input {name!r} has batches of {shape[0].low} to {shape[0].high} in {option('shapes')}, but of "
@@ -121,6 +130,15 @@ def _with_batch(network: Network, profile: Profile, entry: NetworkInput, batch: 
     rows = [(size, *map(sizes.typical, shape[1:])) for size in dataclasses.astuple(batch)]
     others = {label: own for label, own in chosen.by_dimension.items() if label not in labels}
     return {**others, **chosen.by_input, name: rows}
+
+
+def _not_one_size(entry: NetworkInput, found: str) -> BuildError:
+    ((name, shape),) = example_shapes([entry]).items()
+    is_python = interfaces.current() is interfaces.Interface.PYTHON
+    spelled = f"shapes={ {name: shape} }" if is_python else option("shapes", f"{name}={'x'.join(map(str, shape))}")
+    return BuildError(
+        f"Frames are fitted to one size, but input {name!r} {found}. Give it one height and one width, as in {spelled}"
+    )
 
 
 def with_frames(graphs: Sequence[ModelGraph], given: Sequence[Frames]) -> list[ModelGraph]:

@@ -32,8 +32,6 @@ __all__ = ["Finding", "Verification", "verify"]
 _TOLERANCES = {"tf32": 1e-2, "fp16": 1e-2, "bf16": 8e-2, "int8": 0.15, "fp8": 0.15}
 _PORT_TOLERANCES = {DType.FLOAT16: _TOLERANCES["fp16"], DType.BFLOAT16: _TOLERANCES["bf16"]}
 _STRICT_TOLERANCE = 1e-4
-_FRAME_TOLERANCE = 1e-2
-"""A pixel that is halfway between two grey levels may be rounded either way."""
 
 
 @dataclass(frozen=True)
@@ -84,7 +82,7 @@ def verify(
         engine: the default is to build one, with `options` as for `build`, and by default for the inputs' shapes.
         inputs: NumPy arrays by name. The default is random ones, of the shapes that the engine is tuned for.
         tolerance: the most relative L2 error of an output. The default is 1e-4, or 1e-2 if the engine uses FP16 or
-            TF32 or takes frames, 8e-2 if it uses BF16, or 0.15 if it uses INT8 or FP8.
+            TF32, 8e-2 if it uses BF16, or 0.15 if it uses INT8 or FP8.
 
     Raises:
         ModelError: the model can't be read or built, or no reference can run it.
@@ -119,7 +117,7 @@ def verify(
     loaded = engine._load()
     arrays = ports.sample_inputs(loaded.programs) if arrays is None else arrays
     got = engine.run(arrays)
-    prepared = ports.model_inputs(arrays, network.inputs, loaded.programs, flags)
+    prepared = ports.model_inputs(arrays, network.inputs, loaded, flags)
     kernels = (kernel for program in loaded.programs for kernel in program.kernels)
     names = {part.tensor for kernel in kernels for part in parts_of(kernel) if part.tensor}
     if reference is None:
@@ -147,11 +145,10 @@ def _check_is_of_model(engine: Engine, network: Network, *, is_padded: bool) -> 
 
 
 def _tolerance(programs: Sequence[Program], wanted: Mapping[str, Array]) -> float:
-    """For the least precise of the kernels, the frames, and the outputs that are narrower than the model's."""
+    """For the least precise of the kernels, and of the outputs that are narrower than the model's."""
     narrowed = (port.dtype for port in programs[0].outputs if port.dtype.numpy != wanted[port.name].dtype)
     return max(
         _STRICT_TOLERANCE,
         *(_TOLERANCES.get(kernel.precision, 0) for program in programs for kernel in program.kernels),
-        *(_FRAME_TOLERANCE for port in programs[0].inputs if port.preprocess),
         *(_PORT_TOLERANCES.get(dtype, 0) for dtype in narrowed),
     )

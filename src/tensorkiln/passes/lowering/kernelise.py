@@ -152,7 +152,8 @@ def _suppression(root: Value, suppress: primitives.Suppress, inliner: Inliner) -
     state = inliner.load(root, (row, own), ())
     value = where(state, suppress.WAITING, where(first, own, number(suppress.KEPT), spared), state)
     inliner.credit(root)
-    store = Store(state.buffer, state.offset, value)
+    any_waits = count - 1 - scalars.Lookup(first, count + 1)  # It lets a tactic skip the remaining rounds.
+    store = Store(state.buffer, state.offset, value, (any_waits,))
     return LoopKernel(_slots(inliner), store, (row,), (own,), (Axis("round", suppress.rounds),))
 
 

@@ -226,6 +226,19 @@ class TritonPrinter(Printer):
             yield step
 
     @contextlib.contextmanager
+    def loop_until_negative(self, count: Size, margin: Size) -> Iterator[Size]:
+        """A loop with an early exit, which the whole CTA takes after a step that finds `margin` negative."""
+        name = self.fresh_name("margin")
+        self.write(f"{name} = tl.full((), 0, tl.int32)")
+        with self.loop(count) as step:
+            self.open_scope()
+            yield step
+            found = self.size32(margin)
+            self.write(f"{name} = {self.as_number(found) if found.shape else found}")
+            body = self.close_scope()
+            self.write(f"if {name} >= 0:", *indented(body))
+
+    @contextlib.contextmanager
     def for_loop(self, steps: str, extent: Size, name: str, dtype: DType = DType.INT32) -> Iterator[Size]:
         counter = self.fresh_name(name)
         self.open_scope()
