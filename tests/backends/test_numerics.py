@@ -372,6 +372,16 @@ def test_a_scale_gives_onnxruntimes_size(before, scale, after, is_dynamic):
     assert got.shape == wanted.shape == (1, 1, after)
 
 
+@pytest.mark.parametrize("rounding", ["round_prefer_floor", "round_prefer_ceil"])
+def test_nearest_resize_by_a_rounded_scale_keeps_its_ties(rounding):
+    net = Net()
+    x = net.input(1, 1, 28)
+    scales = (np.float32([1, 1, after / 28]) for after in (2, 19, 31, 39))
+    model = net.model(*(net.Resize(x, None, own, nearest_mode=rounding) for own in scales))
+    inputs = {x: net.sample((1, 1, 28))}
+    np.testing.assert_equal(targets.build_on("cpu", model).run(inputs), reference(model)(inputs))
+
+
 @pytest.mark.parametrize("scale", [1.3, 0.7, 1 / 3, 2.1, 0.013, 1.5, 57.3, 2**0.5])
 def test_a_dynamic_size_is_scaled_in_float32(scale):
     extent, extents = sizes.Symbol(0, "n", 0, 10, 3000), np.arange(3001)

@@ -18,6 +18,8 @@ from tensorkiln.ir.ops import core, reductions, views
 from tensorkiln.ir.sizes import Size
 
 _REAL = DType.FLOAT32
+_TIE_WIDTH = 1e-6
+"""A position this close to a half is a tie, as in onnxruntime: a scale such as 19 / 28 has been rounded."""
 
 
 class Interpolation(enum.Enum):
@@ -174,10 +176,9 @@ def _round(position: Value, rounding: Rounding | None, scale: Value) -> Value:
             return op.floor(position)
         case Rounding.CEIL:
             return op.ceil(position)
-        case Rounding.ROUND_PREFER_FLOOR:
-            return op.ceil(op.subtract(position, 0.5))
-        case Rounding.ROUND_PREFER_CEIL:
-            return op.floor(op.add(position, 0.5))
+    below = op.floor(position)
+    least = 0.5 + _TIE_WIDTH if rounding is Rounding.ROUND_PREFER_FLOOR else 0.5 - _TIE_WIDTH
+    return op.where(op.less(least, op.subtract(position, below)), op.add(below, 1), below)
 
 
 def _interpolate(source: Value, position: Value, stretch: Stretch, sampling: Sampling) -> Value:
