@@ -139,6 +139,7 @@ def test_random_numbers_are_no_reason_to_promote():
     x = dense(net, net.input(256, WIDTH), "sound")
     engine = build(net, net.model(net.Add(x, net.RandomNormalLike(x))), calibration=batches(net, 3))
     assert targets.gemm_precisions(engine) == ["int8"]
+    assert reported(engine) < 0.05
 
 
 @pytest.mark.parametrize("target", ["interpreter", targets.CARD], indirect=True)

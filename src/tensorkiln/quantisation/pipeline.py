@@ -321,7 +321,7 @@ class _TargetResolver:
         if error > most:
             outcome = (
                 f"over the budget of {most:g}, and promotion can't mend it: it comes from the precisions and ranges "
-                "that are set by hand, or from the model's own random numbers or Q/DQ nodes."
+                "that are set by hand, or from the model's own Q/DQ nodes."
             )
         is_large = error > most or (error > self._shared.budget and not check.by_metric)
         self._note(f"The error over {data} is {error:.2g}, {outcome}", is_warning=is_large)

@@ -15,6 +15,7 @@ from tensorkiln.passes.lowering.rebasing import rebased
 from tensorkiln.passes.target_info import TargetInfo
 from tensorkiln.plan.schema import FORMAT_VERSION, Bundle, Plan
 from tensorkiln.quantisation.data.batches import Batch, Tensors
+from tensorkiln.runtime.context import run_seeded
 from tensorkiln.runtime.engine import Engine
 from tensorkiln.tuning.policies.base import Policy
 from tensorkiln.tuning.tuner import Tuner
@@ -31,11 +32,14 @@ class ProbeRunner:
     def run(
         self, batches: Iterable[Batch], graph_for: Callable[[int], ModelGraph], target_info: TargetInfo | None = None
     ) -> Iterator[tuple[Batch, Tensors]]:
-        """Each batch with its outputs. With no target it is the FP32 calibration engine, which a selector sees."""
-        engine_for = functools.cache(lambda profile: self._build(profile, graph_for(profile), target_info))
+        """Each batch with its outputs. With no target it is the FP32 calibration engine, which a selector sees.
+
+        A batch gets the same random numbers in every engine, so that they don't count as error.
+        """
+        context_for = functools.cache(lambda profile: self._build(profile, graph_for(profile), target_info).context())
         for batch in batches:
             try:
-                outputs = engine_for(batch.profile).run(batch.inputs)
+                outputs = run_seeded(context_for(batch.profile), batch.inputs, batch.number)
             except InputError as error:
                 raise BuildError(f"Calibration batch {batch.number} does not fit the model. {error}") from None
             yield batch, outputs

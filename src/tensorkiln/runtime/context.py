@@ -310,6 +310,13 @@ class _Slot(Context):
                 self._wait_and_check()
 
 
+def run_seeded(context: Context, inputs: Mapping[str, Any], seed: int) -> dict[str, Any]:
+    """With the random numbers that any engine of the same model draws for this seed."""
+    with context._device.active():
+        context._loaded.seed(context._workspace, seed, 0)
+    return context.run(inputs)
+
+
 def _check_output(place: int, views: Mapping[int, TensorView], ports: Sequence[Port], shape: tuple[int, ...]) -> None:
     view, name = views[place], ports[place].name
     if view.shape != shape:

@@ -56,7 +56,11 @@ class LoadedEngine:
         errors = ErrorWords(self.programs, device) if any(program.errors for program in self.programs) else None
         workspace = Workspace(device.new_stream(), arena, device.allocate(STATE_BYTES), callees, errors)
         # Each counts its runs from a different start, so that no two draw the same random numbers.
-        state = np.array([next(self._workspaces) << 40, int.from_bytes(os.urandom(8))], np.uint64)
-        device.write(workspace.state.address, view_of(state, "", None), workspace.stream.handle)
-        device.synchronize(workspace.stream.handle)
+        self.seed(workspace, next(self._workspaces) << 40, int.from_bytes(os.urandom(8)))
         return workspace
+
+    def seed(self, workspace: Workspace, runs: int, key: int) -> None:
+        """Set what its random numbers follow from: a count of runs and, for nodes with no seed, a key."""
+        state, stream = np.array([runs, key], np.uint64), workspace.stream.handle
+        self.device.write(workspace.state.address, view_of(state, "", None), stream)
+        self.device.synchronize(stream)
