@@ -11,6 +11,7 @@ from tensorkiln.network.bounds import Bound
 from tensorkiln.network.network import Network
 from tensorkiln.network.profile import given_shapes
 from tensorkiln.ports.frames import Frames
+from tensorkiln.shape_names import flag_value
 from tensorkiln.tuning.sources import TacticSources
 
 
@@ -48,7 +49,7 @@ def kernel_flags(
     """Those that decide which kernels there are. Calibration data and their cache give the same flags."""
     yield from ("--precision", config.precision, *shapes)
     for name, bound in bounds.items():
-        yield from ("--bound", spelled(name, [bound.low, bound.typical, bound.high]))
+        yield from ("--bound", flag_value(name, [bound.low, bound.typical, bound.high]))
     for pattern, precision in (config.layer_precisions or {}).items():
         yield from ("--layer-precision", f"{pattern}={precision}")
     if not config.allows_tf32:
@@ -73,8 +74,4 @@ def tuning_flags(config: BuildConfig, sources: TacticSources) -> Iterator[str]:
 
 
 def _spelled_range(name: str, rows: Sequence[Sequence[int]]) -> str:
-    return spelled(name, rows[:1] if rows[0] == rows[-1] else rows)
-
-
-def spelled(name: str, rows: Sequence[Sequence[int]]) -> str:
-    return name + "=" + ":".join("x".join(map(str, row)) for row in rows)
+    return flag_value(name, rows[:1] if rows[0] == rows[-1] else rows)

@@ -13,7 +13,6 @@ from typing import TYPE_CHECKING, Any
 import onnx
 
 from tensorkiln import shell
-from tensorkiln.build_flags import spelled
 from tensorkiln.errors import BuildError, ModelError
 from tensorkiln.frontends.onnx import ModelSource, import_model, importer, read_model, registry
 from tensorkiln.frontends.torch.sources import exported_program
@@ -24,7 +23,7 @@ from tensorkiln.network.missing_bounds import MissingBoundsError, lower_profiles
 from tensorkiln.network.network import Network, NetworkInput
 from tensorkiln.network.profile import input_shapes
 from tensorkiln.runtime.plugins import full_name
-from tensorkiln.shape_names import is_dynamic
+from tensorkiln.shape_names import flag_value, is_dynamic
 
 if TYPE_CHECKING:
     import torch
@@ -132,6 +131,6 @@ def _bounds_option(network: Network, shapes: Mapping[str, Shape]) -> dict[str, A
 
 def _flags(options: Mapping[str, Mapping[str, Any]]) -> Iterator[str]:
     for name, shape in options.get("shapes", {}).items():
-        yield from ("--shape", spelled(name, [shape]))
+        yield from ("--shape", flag_value(name, [shape]))
     for name, bound in options.get("bounds", {}).items():
         yield from ("--bound", bound_text(name, bound))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import fnmatch
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -27,6 +27,11 @@ class GivenShapes:
 
     def covers(self, name: str, dimensions: Dimensions) -> bool:
         return name in self.by_input or not self.by_dimension.keys().isdisjoint(dimensions or ())
+
+
+def flag_value(name: str, rows: Iterable[Sequence[int]]) -> str:
+    """As `--shape`, `--frames` and `--bound` take it, such as x=1x3:8x3:32x3."""
+    return name + "=" + ":".join("x".join(map(str, row)) for row in rows)
 
 
 def is_dynamic(dimensions: Dimensions) -> bool:

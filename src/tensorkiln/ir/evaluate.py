@@ -7,9 +7,10 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from tensorkiln import float_ordinals
 from tensorkiln.dtypes import LARGEST_FLOAT8, Array, DType
@@ -18,6 +19,7 @@ from tensorkiln.ir.functions import Function
 from tensorkiln.ir.graph import Value
 from tensorkiln.ir.sizes import Atom, Size
 
+T = TypeVar("T")
 Known = Mapping[Atom, Any]
 
 
@@ -43,11 +45,28 @@ def evaluate_size(size: Size, known: Known) -> Any:
     )
 
 
-def source_places(value: Value) -> Array | None:
-    """For each element, a row of those that it is made from, numbered through all the operands in turn.
+def evaluate_on_grid(given: Sequence[Size], samples: Mapping[sizes.Symbol, ArrayLike]) -> list[Any]:
+    """Each size at every combination of the symbols' samples."""
+    known: dict[Atom, Any] = dict(zip(samples, np.ix_(*map(np.asarray, samples.values())), strict=True))
+    return [evaluate_size(size, known) for size in given]
+
+
+def source_elements(value: Value, elements_of: Callable[[Value], Sequence[T] | None]) -> list[list[T]] | None:
+    """For each element, those of the operands that it is made from, if `elements_of` knows them all.
 
     Only for values of fixed shapes that move, reduce or map elements, with no padding and no lookup of data.
     """
+    pool: list[T] = []
+    for operand in value.operands:
+        if (found := elements_of(operand)) is None:
+            return None
+        pool += found
+    places = _source_places(value)
+    return None if places is None else [[pool[place] for place in row] for row in places]
+
+
+def _source_places(value: Value) -> Array | None:
+    """The elements are numbered through all the operands in turn, and their numbers moved as they would be."""
     if not has_fixed_sizes(value) or sizes.symbols(*(size for own in value.operands for size in own.shape)):
         return None
     shape, start, numbers = tuple(map(sizes.low, value.shape)), 0, list[Array]()

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 
@@ -18,7 +18,7 @@ import numpy as np
 from tensorkiln import float_ordinals
 from tensorkiln.dtypes import DType
 from tensorkiln.ir import primitives, sizes
-from tensorkiln.ir.evaluate import evaluate_size, source_places
+from tensorkiln.ir.evaluate import evaluate_on_grid, source_elements
 from tensorkiln.ir.functions import Function
 from tensorkiln.ir.graph import Value
 from tensorkiln.ir.sizes import Size, float_step
@@ -66,9 +66,9 @@ class Float:
         ratio = one and two and (one[0] * two[0], one[1] * two[1])
         return Float(float_step("fmul", self.ordinal, other.ordinal), ratio)
 
-    def over(self, other: Float) -> Float | None:
+    def divided_by(self, other: Float) -> Float | None:
         if sizes.low(other.ordinal) <= 0:
-            return (-self).over(-other) if sizes.high(other.ordinal) < 0 else None
+            return (-self).divided_by(-other) if sizes.high(other.ordinal) < 0 else None
         if self.ordinal == other.ordinal:
             return Float.of(1)
         one, two = self.ratio, other.ratio
@@ -94,7 +94,7 @@ class Float:
         return result if isinstance(below, int) or isinstance(result, int) else tightened(result)
 
     @property
-    def is_moderate(self) -> bool:
+    def fits_a_size(self) -> bool:
         """Whether its whole part always fits a size."""
         return bool(max(-sizes.low(self.ordinal), sizes.high(self.ordinal)) <= float_ordinals.ordinal(_LARGEST_WHOLE))
 
@@ -108,9 +108,8 @@ def _agree(one: Size, other: Size) -> bool:
     symbols = list(sizes.symbols(one, other))
     if math.prod(own.high - own.low + 1 for own in symbols) > _MOST_COMPARED_SHAPES:
         return False
-    grid = np.ix_(*(np.arange(own.low, own.high + 1) for own in symbols))
-    known: dict[sizes.Atom, object] = dict(zip(symbols, grid, strict=True))
-    return bool(np.all(evaluate_size(one, known) == evaluate_size(other, known)))
+    ours, theirs = evaluate_on_grid((one, other), {own: np.arange(own.low, own.high + 1) for own in symbols})
+    return bool(np.all(ours == theirs))
 
 
 def elements(value: Value) -> list[Float] | None:
@@ -129,22 +128,11 @@ def elements(value: Value) -> list[Float] | None:
             case primitives.SizeTensor(own, denominator):
                 is_held = all(max(-sizes.low(size), sizes.high(size)) < 2**63 for size in own)
                 return [Float.of_size(size, denominator) for size in own] if is_held else None
-        rows = _rows(value, functools.partial(visit, depth=depth + 1)) if value.dtype.is_float else None
+        rows = source_elements(value, functools.partial(visit, depth=depth + 1)) if value.dtype.is_float else None
         results = [_result(value.primitive, row) for row in rows or ()]
         return [own.rounded_to(value.dtype) for own in results if own] if rows and all(results) else None
 
     return visit(value, 0)
-
-
-def _rows(value: Value, elements_of: Callable[[Value], list[Float] | None]) -> list[list[Float]] | None:
-    """For each element, those that it is made from."""
-    pool: list[Float] = []
-    for operand in value.operands:
-        if (found := elements_of(operand)) is None:
-            return None
-        pool += found
-    places = source_places(value)
-    return None if places is None else [[pool[place] for place in row] for row in places]
 
 
 def _result(primitive: primitives.Primitive, row: Sequence[Float]) -> Float | None:
@@ -173,7 +161,7 @@ def _apply(function: Function, operands: Sequence[Float]) -> Float | None:
         case Function.MULTIPLY:
             return first * last
         case Function.DIVIDE:
-            return first.over(last)
+            return first.divided_by(last)
         case Function.SQRT if sizes.low(first.ordinal) >= 0:
             return Float(float_step("fsqrt", first.ordinal))
         case Function.ABSOLUTE:
@@ -189,7 +177,7 @@ def _apply(function: Function, operands: Sequence[Float]) -> Float | None:
 def _whole(function: Function, operands: Sequence[Float]) -> Size | None:
     first, last = operands[0], operands[-1]
     match function:
-        case Function.FLOOR | Function.CEIL | Function.CAST if not first.is_moderate:
+        case Function.FLOOR | Function.CEIL | Function.CAST if not first.fits_a_size:
             return None
         case Function.FLOOR:
             return first.floor()
@@ -223,6 +211,6 @@ def as_sizes(value: Value) -> list[Size] | None:
     is_whole = function in (Function.FLOOR, Function.CEIL, Function.ROUND) or not value.dtype.is_float
     if not is_whole or (function is Function.CAST and not value.dtype.is_integer):
         return None
-    rows = _rows(value, elements)
+    rows = source_elements(value, elements)
     results = [whole for row in rows or () if (whole := _whole(function, row)) is not None]
     return results if rows and len(results) == len(rows) else None

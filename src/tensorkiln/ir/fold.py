@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 from tensorkiln.dtypes import Array, DType
 from tensorkiln.ir import float_sizes, limits, primitives, sizes
-from tensorkiln.ir.evaluate import evaluate, has_fixed_sizes, source_places
+from tensorkiln.ir.evaluate import evaluate, has_fixed_sizes, source_elements
 from tensorkiln.ir.functions import Function
 from tensorkiln.ir.graph import Value
 from tensorkiln.ir.sizes import Shape, Size
@@ -142,13 +142,8 @@ def _ratios(value: Value) -> list[_Ratio] | None:
 
 
 def _fold_sizes(value: Value) -> Value | None:
-    operands = [ratios for ratios in map(_ratios, value.operands) if ratios is not None]
-    if len(operands) < len(value.operands) or value.dtype.is_narrow_float:
+    if value.dtype.is_narrow_float or (rows := source_elements(value, _ratios)) is None:
         return None
-    if (places := source_places(value)) is None:
-        return None
-    pool = [ratio for ratios in operands for ratio in ratios]
-    rows = [[pool[place] for place in row] for row in places]
     match value.primitive:
         case primitives.Elementwise(function):
             return _gather_results(value, [apply_to_sizes(function, value.dtype, row) for row in rows])

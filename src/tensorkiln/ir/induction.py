@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from tensorkiln.ir import primitives, sizes
-from tensorkiln.ir.fold import size_tensor
+from tensorkiln.ir import sizes
+from tensorkiln.ir.fold import size_elements, size_tensor
 from tensorkiln.ir.graph import Value
 from tensorkiln.ir.sizes import Shape, Size, Symbol
 
@@ -20,11 +20,8 @@ _MOST_ELEMENTS = 64
 
 def sizes_in(value: Value) -> Shape:
     """The elements of a small integer tensor that are known without data. It is empty for any other tensor."""
-    if not value.dtype.is_integer or sizes.high(sizes.product(value.shape)) > _MOST_ELEMENTS:
-        return ()
-    if isinstance(value.primitive, primitives.SizeTensor):
-        return value.primitive.elements
-    return () if value.array is None else tuple(value.array.ravel().tolist())
+    is_small = value.dtype.is_integer and sizes.high(sizes.product(value.shape)) <= _MOST_ELEMENTS
+    return size_elements(value) if is_small else ()
 
 
 def counter_range(value: Value) -> tuple[int, int]:

@@ -16,6 +16,7 @@ from tensorkiln.ir.graph import Value, ordered
 from tensorkiln.ir.ops import core, data_dependent_sizes
 from tensorkiln.ir.ranges import value_range
 from tensorkiln.network.network import Network
+from tensorkiln.shape_names import flag_value
 
 _FOLDED = (primitives.Constant, primitives.SizeTensor, primitives.Concat, primitives.Elementwise, primitives.Reduce)
 
@@ -69,17 +70,17 @@ def missing_bound(reason: str, error: core.UnboundedError, names: Mapping[Value,
     if not all(map(_could_be_size, sources)):
         return MissingBound(reason, next(held, layer), error.is_signed)
     is_signed = error.is_signed or not all(map(_keeps_sign, sources))
-    inputs = {names[value]: is_signed and value.dtype.lowest < 0 for value in sources if _is_input(value)}
+    inputs = {names[value]: is_signed and value.dtype.lowest < 0 for value in sources if is_input(value)}
     return MissingBound(reason, next(held, layer), error.is_signed, inputs)
 
 
-def _is_input(value: Value) -> bool:
+def is_input(value: Value) -> bool:
     return type(value.primitive) is primitives.Input
 
 
 def _could_be_size(value: Value) -> bool:
     """Whether it would fold, once the inputs' elements are sizes."""
-    if _is_input(value):
+    if is_input(value):
         return data_dependent_sizes.element_count(value) is not None
     if isinstance(value.primitive, primitives.Reindex):
         return all(positions.array is not None for positions in value.operands[1:])
@@ -91,17 +92,17 @@ def _keeps_sign(value: Value) -> bool:
     if isinstance(value.primitive, primitives.Elementwise):
         scales = value.primitive.function in (Function.MULTIPLY, Function.DIVIDE)
         factors = (
-            value_range(operand)[0] for operand in value.operands if not operand.operands and not _is_input(operand)
+            value_range(operand)[0] for operand in value.operands if not operand.operands and not is_input(operand)
         )
         return value.primitive.function is Function.CAST or (scales and min(factors, default=0) >= 0)
-    return not isinstance(value.primitive, primitives.Reduce) or _is_input(value.operands[0])
+    return not isinstance(value.primitive, primitives.Reduce) or is_input(value.operands[0])
 
 
 def bound_text(name: str, given: BoundOrRange) -> str:
     """As the flag --bound takes it."""
     bound = parse_bound(name, given)
     rows = [bound.high] if isinstance(bound.as_option, int) else [bound.low, bound.typical, bound.high]
-    return name + "=" + ":".join("x".join(map(str, row)) for row in rows)
+    return flag_value(name, rows)
 
 
 def boundable_names(network: Network) -> list[str]:

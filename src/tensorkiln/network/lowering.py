@@ -17,7 +17,7 @@ from tensorkiln.ir.fold import size_tensor, sketching
 from tensorkiln.ir.graph import ModelGraph, Value, ordered
 from tensorkiln.ir.ops import core, data_dependent_sizes, loops
 from tensorkiln.ir.sizes import Shape
-from tensorkiln.network.bounds import Bound, MissingBound, missing_bound
+from tensorkiln.network.bounds import Bound, MissingBound, is_input, missing_bound
 from tensorkiln.network.network import Layer, Network, Tensor
 
 log = logging.getLogger(__name__)
@@ -193,7 +193,7 @@ class _Lowering:
             if isinstance(error, core.UnboundedError):
                 self.missing.append(missing_bound(reason, error, self.names, layer.name))
         sources = ordered(filter(None, deciding))
-        self.deciding_inputs.update(self.names[value] for value in sources if type(value.primitive) is primitives.Input)
+        self.deciding_inputs.update(self.names[value] for value in sources if is_input(value))
 
 
 def _value_of(tensor: Tensor, values: dict[Tensor, Value], reader: str) -> Value:

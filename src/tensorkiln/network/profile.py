@@ -121,8 +121,7 @@ def _missing_shapes_message(entries: Sequence[NetworkInput]) -> str:
 
     def flags(*batches: int) -> str:
         values = (
-            entry.tensor.name + "=" + ":".join("x".join(map(str, example(entry, batch))) for batch in batches)
-            for entry in entries
+            shape_names.flag_value(entry.tensor.name, (example(entry, batch) for batch in batches)) for entry in entries
         )
         return " ".join(f"--shape {shell.quote(value)}" for value in values)
 

@@ -135,7 +135,7 @@ def _with_batch(network: Network, profile: Profile, entry: NetworkInput, batch: 
 def _not_one_size(entry: NetworkInput, found: str) -> BuildError:
     ((name, shape),) = example_shapes([entry]).items()
     is_python = interfaces.current() is interfaces.Interface.PYTHON
-    spelled = f"shapes={ {name: shape} }" if is_python else option("shapes", f"{name}={'x'.join(map(str, shape))}")
+    spelled = f"shapes={ {name: shape} }" if is_python else option("shapes", shape_names.flag_value(name, [shape]))
     return BuildError(
         f"Frames are fitted to one size, but input {name!r} {found}. Give it one height and one width, as in {spelled}"
     )

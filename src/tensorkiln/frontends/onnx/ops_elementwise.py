@@ -12,7 +12,7 @@ import numpy as np
 from tensorkiln.dtypes import LARGEST_FLOAT8, DType
 from tensorkiln.errors import ModelError
 from tensorkiln.frontends.onnx.geometry import Floats
-from tensorkiln.frontends.onnx.registry import element_type, find, lowers
+from tensorkiln.frontends.onnx.registry import element_type, lowers, standard
 from tensorkiln.ir.fold import fixed_contents, is_fixed
 from tensorkiln.ir.graph import Value
 from tensorkiln.ir.ops import arithmetic as op
@@ -309,7 +309,6 @@ _LAST_OPSET_WITH_ONE_INPUT = 10
 
 def activation_named(op_type: str) -> Any:
     """The lowering of an activation that an attribute names. Its parameters are all keywords."""
-    lowering = find("", op_type, _LAST_OPSET_WITH_ONE_INPUT)
-    if lowering is None or op_type not in _ACTIVATIONS.split():
+    if op_type not in _ACTIVATIONS.split():
         raise ModelError(f"activation {op_type!r} is not supported")
-    return lowering.function
+    return standard(op_type, _LAST_OPSET_WITH_ONE_INPUT)

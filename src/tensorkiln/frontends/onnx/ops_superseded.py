@@ -39,12 +39,6 @@ _IN_PLACE = """Abs Ceil Clip Elu Exp Floor HardSigmoid InstanceNormalization Lea
 _BROADCASTING = "Add And Div Equal Greater Less Mul Or Pow Sub Xor"
 
 
-def _successor(op_type: str) -> Callable[..., Any]:
-    lowering = registry.find("", op_type, 7)
-    assert lowering is not None
-    return lowering.function
-
-
 def _register(op_type: str, opset: int, function: Callable[..., Any]) -> None:
     """`function` lowers it before `opset`, once those hints that its schema allows are taken off."""
     schema = onnx.defs.get_schema(op_type, 1)
@@ -79,9 +73,9 @@ def _reshape(data: Value, *, shape: Integers) -> Value:
 
 
 for _op_type in _IN_PLACE.split():
-    _register(_op_type, 6, _successor(_op_type))
+    _register(_op_type, 6, registry.standard(_op_type, 7))
 for _op_type in _BROADCASTING.split():
-    _register(_op_type, 7, _broadcasting(_successor(_op_type)))
+    _register(_op_type, 7, _broadcasting(registry.standard(_op_type, 7)))
 _register("BatchNormalization", 7, ops_reductions.lower_batch_normalization)
 _register("Dropout", 7, ops_tensors.lower_dropout)
 _register("GRU", 7, ops_recurrent.lower_gru)

@@ -136,6 +136,13 @@ def find(domain: str, op_type: str, opset: int) -> Lowering | None:
     return versions[max(usable)] if usable else None
 
 
+def standard(op_type: str, opset: int) -> Callable[..., Any]:
+    """The function that lowers one of ONNX's own operators, for another lowering to call."""
+    lowering = find("", op_type, opset)
+    assert lowering is not None, f"{op_type} has no lowering in opset {opset}"
+    return lowering.function
+
+
 def op_types() -> list[str]:
     """The operators of model files that have a lowering of our own, rather than ONNX's definition as a function."""
     return sorted({op_type for domain, op_type in _lowerings if domain in ("", ANY_DOMAIN, MICROSOFT)})

@@ -115,7 +115,7 @@ def check_assumptions(
             if (outcome := refusal(tuple(point.items()))) is None:
                 break
             if outcome == _ANOTHER_PATH:
-                if guard is None or not _is_periodic(guard) or not all(_holds(guard, own) for own in corners):
+                if guard is None or not _is_divisibility(guard) or not all(_holds(guard, own) for own in corners):
                     raise _another_path(dict(zip(examples, shapes_at(point), strict=True)), guard, names)
                 conditions[guard] = f"{_ANOTHER_PATH} without {_spelled(guard, names)}"
                 break
@@ -128,7 +128,7 @@ def check_assumptions(
 def _another_path(given: Mapping[str, Sequence[int]], guard: Any, names: Mapping[Any, str]) -> ModelError:
     listed = ", ".join(f"{name!r} {shape}" for name, shape in given.items())
     way_out = "Narrow shapes"
-    if guard is not None and _is_periodic(guard):
+    if guard is not None and _is_divisibility(guard):
         way_out = f"Give min, opt and max shapes with {_spelled(guard, names)}"
     return ModelError(
         f"The module takes another path for {listed} than for the shapes that it was traced with, in its "
@@ -136,7 +136,7 @@ def _another_path(given: Mapping[str, Sequence[int]], guard: Any, names: Mapping
     )
 
 
-def _is_periodic(guard: Any) -> bool:
+def _is_divisibility(guard: Any) -> bool:
     """Whether it asks for a size to be a multiple of a number."""
     return (
         guard.is_Equality
@@ -146,8 +146,8 @@ def _is_periodic(guard: Any) -> bool:
     )
 
 
-def _spelled(periodic: Any, names: Mapping[Any, str]) -> str:
-    size, step = periodic.lhs.args
+def _spelled(divisibility: Any, names: Mapping[Any, str]) -> str:
+    size, step = divisibility.lhs.args
     symbols = {str(symbol): name for symbol, name in names.items()}
     return re.sub(r"\bs\d+\b", lambda found: symbols[found[0]], str(size)) + f" a multiple of {step}"
 
@@ -165,7 +165,7 @@ def _doubtful(guards: Sequence[Any], ranges: Mapping[Any, Extent]) -> Iterator[t
     least = {symbol: min(max(extent.low, 2), extent.high) for symbol, extent in ranges.items()}
     typical = {symbol: max(extent.typical, least[symbol]) for symbol, extent in ranges.items()}
     most = {symbol: extent.high for symbol, extent in ranges.items()}
-    for guard in sorted(guards, key=_is_periodic, reverse=True):
+    for guard in sorted(guards, key=_is_divisibility, reverse=True):
         if guard.free_symbols <= ranges.keys():
             points = [
                 corner | {symbol: size}

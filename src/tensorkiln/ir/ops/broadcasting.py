@@ -12,7 +12,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from tensorkiln.ir import sizes
-from tensorkiln.ir.evaluate import evaluate_size
+from tensorkiln.ir.evaluate import evaluate_on_grid
 from tensorkiln.ir.fold import sketching
 from tensorkiln.ir.ops import core
 from tensorkiln.ir.sizes import Shape, Size
@@ -42,18 +42,18 @@ def _common(extents: Sequence[Size], axis: int) -> Size:
     equal = functools.partial(core.require_equal, message=message)
     if sketching.get() or sizes.unknowns(*extents):
         return functools.reduce(equal, extents)
-    elastic = [own for own in extents if any(_can_be_alone_at_one(own, other) for other in extents)]
+    broadcastable = [own for own in extents if any(_may_broadcast(own, other) for other in extents)]
     assumptions, usual = core.assumptions(), set(map(sizes.typical, extents))
-    if elastic and (assumptions.stretches or (len(usual) > 1 and 1 in map(sizes.typical, elastic))):
-        others = [own for own in extents if own not in elastic]
-        result = functools.reduce(equal, others) if others else _largest(elastic)
-        for own in elastic:
+    if broadcastable and (assumptions.stretches or (len(usual) > 1 and 1 in map(sizes.typical, broadcastable))):
+        others = [own for own in extents if own not in broadcastable]
+        result = functools.reduce(equal, others) if others else _largest(broadcastable)
+        for own in broadcastable:
             if own != result:
                 equal(own + sizes.is_equal(own, 1) * (result - own), result)
                 assumptions.stretched.add((own, result))
         return result
     result = functools.reduce(equal, extents)
-    if elastic and len(usual) == 1:
+    if broadcastable and len(usual) == 1:
         assumptions.equalities |= {sizes.is_equal(own, result): None for own in extents}
     return result
 
@@ -71,14 +71,14 @@ def _largest(extents: Sequence[Size]) -> Size:
 
 
 @sizes.memoised
-def _can_be_alone_at_one(own: Size, other: Size) -> bool:
-    """Sizes are 1 near the start of the profile, so shapes from there are tried, and the largest."""
+def _may_broadcast(own: Size, other: Size) -> bool:
+    """Whether `own` can be 1 where `other` is not. The smallest shapes are sampled, and the largest."""
     if own == other or not sizes.low(own) <= 1 <= sizes.high(own):
         return False
     symbols = list(sizes.symbols(own, other))
     if len(symbols) > _MOST_SAMPLED_SYMBOLS:
         return True
     count = int(_MOST_SAMPLED_SHAPES ** (1 / len(symbols))) - 1
-    grid = np.ix_(*([*range(each.low, min(each.low + count, each.high)), each.high] for each in symbols))
-    known: dict[sizes.Atom, object] = dict(zip(symbols, grid, strict=True))
-    return bool(np.any((evaluate_size(own, known) == 1) & (evaluate_size(other, known) != 1)))
+    samples = {each: [*range(each.low, min(each.low + count, each.high)), each.high] for each in symbols}
+    ours, theirs = evaluate_on_grid((own, other), samples)
+    return bool(np.any((ours == 1) & (theirs != 1)))

@@ -51,7 +51,7 @@ def loop(trips: Size, initial: Sequence[Value], step: Step, *, proceed: Size = 1
         return _run(trips, initial, step, proceed, 1)[0]
     trips, bound = sizes.clamp(trips, 0, UNLIMITED), core.layer_bound()
     most = sizes.high(trips) if bound is None else min(sizes.high(trips), bound[2])
-    counters, fewer = _survey(initial, step, most)
+    counters, fewer = _induction_variables(initial, step, most)
 
     def counting_step(number: Size, carried: list[Value]) -> Iteration:
         iteration = step(number, _merged(carried, {at: own.after(number) for at, own in counters.items()}))
@@ -79,7 +79,7 @@ def _merged(others: Sequence[Value], placed: Mapping[int, Value]) -> list[Value]
     return [placed[at] if at in placed else next(rest) for at in range(len(others) + len(placed))]
 
 
-def _survey(initial: Sequence[Value], step: Step, most: int) -> tuple[dict[int, induction.Counter], int]:
+def _induction_variables(initial: Sequence[Value], step: Step, most: int) -> tuple[dict[int, induction.Counter], int]:
     """The carried values that count, and the most iterations that the condition on them allows.
 
     Those of a loop with no end stay data, so that a size made from one is given a bound.

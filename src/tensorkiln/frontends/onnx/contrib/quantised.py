@@ -17,11 +17,11 @@ from tensorkiln.frontends.onnx.contrib.fused import plus
 from tensorkiln.frontends.onnx.geometry import Integers
 from tensorkiln.frontends.onnx.ops_elementwise import lower_leaky_relu
 from tensorkiln.frontends.onnx.ops_linear import scaled
-from tensorkiln.frontends.onnx.registry import MICROSOFT, lowers, with_attributes_of
+from tensorkiln.frontends.onnx.registry import MICROSOFT, lowers, standard, with_attributes_of
 from tensorkiln.ir.fold import fixed_contents, is_fixed
 from tensorkiln.ir.graph import Value
 from tensorkiln.ir.ops import arithmetic as op
-from tensorkiln.ir.ops import core, quantising, reductions, views
+from tensorkiln.ir.ops import core, quantising, views
 
 
 def _real(data: Value, scale: Value, zero: Value | None) -> Value:
@@ -70,12 +70,13 @@ def _in_either_layout(function: Callable[..., Value]) -> Callable[..., Value]:
 
 def _softmax(data: Value, *, opset: int, axis: int = -1) -> Value:
     """`opset` is that of the Softmax that it stands for."""
-    return reductions.softmax(data, [axis] if opset >= 13 else range(core.normalise_axis(axis, data.rank), data.rank))
+    result: Value = standard("Softmax", max(opset, 1))(data, axis=axis)
+    return result
 
 
 def _mean(data: Value, *, axes: Integers, keepdims: int) -> Value:
-    result = reductions.mean(data, axes or range(data.rank))
-    return result if keepdims else views.squeeze(result, axes or range(data.rank))
+    result: Value = standard("ReduceMean", 1)(data, axes=axes, keepdims=keepdims)
+    return result
 
 
 _register_unary("QLinearAveragePool", _in_either_layout(ops_pools.lower_average_pool))
