@@ -20,7 +20,8 @@ from tensorkiln.network.lowering import lower_with_bounds
 from tensorkiln.network.network import Network
 
 TOO_LARGE_NOTE = (
-    "Dynamic sizes of 1 don't broadcast, as that would take far more memory. Give a size that should an opt of 1."
+    "Dynamic sizes of 1 don't broadcast, as that would take far more memory. To have one broadcast, give it an "
+    "opt of 1."
 )
 _MOST_ATTEMPTS = 16
 
