@@ -41,6 +41,8 @@ def port_flags(config: BuildConfig, frames: Sequence[Frames]) -> Iterator[str]:
         yield from ("--io-type", f"{pattern}={dtype}")
     if config.max_detections is not None:
         yield from ("--max-detections", str(config.max_detections))
+    for before, after in (config.state or {}).items():
+        yield from ("--state", f"{before}={after}")
 
 
 def kernel_flags(

@@ -41,6 +41,7 @@ from tensorkiln.plan.schema import FORMAT_VERSION, Bundle, MetadataEntry, Plan
 from tensorkiln.ports.detections import with_padded_detections
 from tensorkiln.ports.dynamic_padding import with_dynamic_padding
 from tensorkiln.ports.frames import frame_profiles, with_frames, with_preprocess_noted
+from tensorkiln.ports.state import state_pairs, with_state
 from tensorkiln.ports.types import port_types, with_types
 from tensorkiln.quantisation.calibration.methods import parse_method
 from tensorkiln.quantisation.calibration.stores import CacheStore, FileStore
@@ -81,6 +82,7 @@ def build(
     frames: Shapes | None = None,
     io_types: Mapping[str, str | Sequence[str]] | None = None,
     max_detections: int | None = None,
+    state: Mapping[str, str] | None = None,
     calibration: Data | None = None,
     calibration_method: str | None = None,
     calibration_cache: files.PathLike | None = None,
@@ -121,6 +123,8 @@ def build(
             of a type for floats and one for integers.
         max_detections: for a model with NonMaxSuppression, how many of each image's best detections to keep. Outputs
             are padded to that with zeros, and the new output `num_detections` counts their real rows.
+        state: for an input, the output that is its next value, such as {"past*": "present*"} for a KV cache. Each
+            context keeps these, and `reset` starts them again: as zeros or, where they grow, empty.
         calibration: sample inputs, as an iterable of dicts by input name, an .npz, or a folder of arrays or photos.
         calibration_method: "mse", the default, "entropy", "minmax", "percentile" or, say, "percentile=99.9".
         calibration_cache: a file that is written from the data, and takes their place in a build that has none.
@@ -221,12 +225,15 @@ def build_network(
     graphs = lower_profiles(network, shapes, bounds)
     versions = [versions_of(graph, network, bounds) for graph in graphs]
     fallback_frames = [own for own, found in zip(frames, versions, strict=True) for _ in found.fallbacks]
+    pairs = state_pairs(graphs[0], config.state or {})
     types = port_types(graphs[0], config.port_types, frames[0].ranges)
+    types = {name: dtype for name, dtype in types.items() if name not in {*pairs, *pairs.values()}}
 
-    def with_ports(quantised: Sequence[ModelGraph]) -> list[ModelGraph]:
+    def with_ports(quantised: Sequence[ModelGraph], target_info: TargetInfo) -> list[ModelGraph]:
         """Calibration sees the model's own inputs and outputs, so its data and cache serve an engine with any."""
         padded = quantised if config.max_detections is None else list(map(with_dynamic_padding, quantised))
-        return [with_types(graph, types) for graph in with_frames(padded, [*frames, *fallback_frames])]
+        typed = [with_types(graph, types) for graph in with_frames(padded, [*frames, *fallback_frames])]
+        return with_state(typed, pairs, target_info)
 
     backends, sources = select_backends(config.device), sources or TacticSources(config.tactic_sources)
     policy = policy or _policy(config, backends)
@@ -272,7 +279,7 @@ def _policy(config: BuildConfig, backends: Sequence[Backend]) -> Policy:
 def _fuse(
     network: Network,
     versions: Sequence[Versions],
-    with_ports: Callable[[Sequence[ModelGraph]], Sequence[ModelGraph]],
+    with_ports: Callable[[Sequence[ModelGraph], TargetInfo], Sequence[ModelGraph]],
     layer_types: Mapping[str, DType],
     backends: Sequence[Backend],
     config: BuildConfig,
@@ -302,7 +309,7 @@ def _fuse(
             with _naming(backend, backends):
                 target_info, notes = _traits(backend, config, layer_types)
                 resolved = resolver.resolve(target_info, runner(backend))
-                final = with_ports(resolved.graphs)
+                final = with_ports(resolved.graphs, resolved.target_info)
                 routines = [rebased(compile_graph(graph, resolved.target_info)) for graph in final]
                 routines = list(map(in_concurrent_groups, routines)) if backend.has_pdl else routines
                 routines, version_notes = _one_for_each_profile(versions, final, routines)

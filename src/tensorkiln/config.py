@@ -61,6 +61,7 @@ class BuildConfig:
     frames: Shapes | None = None
     io_types: Mapping[str, str | Sequence[str]] | None = None
     max_detections: int | None = None
+    state: Mapping[str, str] | None = None
     calibration: Data | None = None
     calibration_method: str | None = None
     calibration_cache: files.PathLike | None = None
@@ -96,6 +97,7 @@ class BuildConfig:
             "bounds": {"length": 1000},
             "ranges": {"x": (0, 6)},
             "io_types": {"x": "fp16"},
+            "state": {"past*": "present*"},
         }
         for name, example in examples.items():
             given = getattr(self, name)
@@ -129,6 +131,11 @@ class BuildConfig:
         for _, dtype in self.port_types:
             if str(dtype) not in IO_TYPES:
                 raise BuildError(f"{dtype!r} is not a type for an input or output. Choose {', '.join(IO_TYPES)}.")
+        for before, after in (self.state or {}).items():
+            if not (isinstance(after, str) and before.count("*") == after.count("*") <= 1):
+                raise BuildError(
+                    f"The state {before}={after} must name an input and an output, each with one * or with none."
+                )
         if self.max_detections is not None and (type(self.max_detections) is not int or self.max_detections < 1):
             raise BuildError(f"max_detections must be a whole number from 1 up, not {self.max_detections!r}.")
 

@@ -66,7 +66,7 @@ def test_a_formula_of_sizes_is_onnxruntimes_at_every_shape(name):
     table = SizeTable(list(writer.nodes))
     for shape in ((h, w) for h in range(1, 121) for w in (1, 2, 7, 11, 24)):
         right = len(wanted({x: np.zeros(shape, np.float32)})[output])
-        assert table.evaluate([shape], [()])[place] == right, shape
+        assert table.evaluate([shape], [()], ())[place] == right, shape
         assert sizes.low(size) <= right <= sizes.high(size)
 
 

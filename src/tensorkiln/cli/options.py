@@ -100,6 +100,14 @@ def _parse_io_types(_context: click.Context, _option: click.Parameter, flags: Se
     return chosen
 
 
+def _parse_state(_context: click.Context, _option: click.Parameter, flags: Sequence[str]) -> dict[str, str] | None:
+    pairs = [flag.partition("=")[::2] for flag in flags]
+    for flag, pair in zip(flags, pairs, strict=True):
+        if not all(pair):
+            raise click.BadParameter(f"{flag!r} should be like 'past*=present*', with an input and then an output.")
+    return dict(pairs) or None
+
+
 def _parse_ranges(_context: click.Context, _option: click.Parameter, flags: Sequence[str]) -> dict[str, Any]:
     chosen: dict[str, Any] = {}
     for flag in flags:
@@ -212,6 +220,13 @@ _BUILD_OPTIONS = (
         metavar="N",
         help="For a model with NonMaxSuppression: keep each image's N best, pad the outputs to that, and count them "
         "in num_detections.",
+    ),
+    click.option(
+        "--state",
+        multiple=True,
+        callback=_parse_state,
+        metavar="INPUT=OUTPUT",
+        help="Have each context keep this output as the next run's input, such as 'past*=present*' for a KV cache.",
     ),
     click.option(
         "--layer-precision",

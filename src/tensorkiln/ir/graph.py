@@ -14,6 +14,7 @@ from tensorkiln.ir import limits, sizes
 from tensorkiln.ir.assumptions import Assumptions
 from tensorkiln.ir.primitives import Aggregate, Constant, Primitive
 from tensorkiln.ir.sizes import Axis, Shape, Size
+from tensorkiln.ir.state import ModelState
 
 next_serial = itertools.count().__next__
 
@@ -77,6 +78,8 @@ class Guard:
     message: str
     """The complaint; {left} and {right} stand for the values."""
     layer: str
+    """Empty if it is the whole model's."""
+    advice: str = ""
 
     @property
     def holds_typically(self) -> bool:
@@ -144,6 +147,18 @@ class ModelGraph(Graph):
     aliases: Mapping[str, str] = field(default_factory=dict)
     """For a tensor that is another unchanged, such as an Identity's result, the name that both go by."""
     assumptions: Assumptions = field(default_factory=Assumptions)
+    state: ModelState = field(default_factory=ModelState)
+    """Those of its inputs and outputs that a context keeps."""
+
+    @property
+    def given_inputs(self) -> dict[str, Value]:
+        kept = {tensor.input for tensor in self.state.tensors}
+        return {name: value for name, value in self.inputs.items() if name not in kept}
+
+    @property
+    def returned_outputs(self) -> dict[str, Value]:
+        kept = {tensor.output for tensor in self.state.tensors}
+        return {name: value for name, value in self.outputs.items() if name not in kept}
 
 
 T = TypeVar("T")

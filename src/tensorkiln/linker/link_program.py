@@ -6,6 +6,7 @@ import dataclasses
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 from tensorkiln.backends.base import BACKWARDS, WAITS, Backend, Invocation, Packing, SizeArgument
 from tensorkiln.backends.code import Binary
@@ -13,6 +14,7 @@ from tensorkiln.dtypes import Array
 from tensorkiln.ir import sizes, steps
 from tensorkiln.ir.graph import Guard, ModelGraph, Value
 from tensorkiln.ir.row_independence import keeps_rows_independent
+from tensorkiln.ir.state import StateTensor
 from tensorkiln.ir.steps import Buffer, Call, Routine
 from tensorkiln.linker import concurrent_groups
 from tensorkiln.linker.choices import Choice, Tuned
@@ -85,9 +87,12 @@ class _ProgramLinker:
         self._regions: dict[Buffer, Region] = {}
         words = (own for call in self._calls for own in call.buffers if isinstance(own, steps.ErrorWord))
         self._errors = list(dict.fromkeys(word.message for word in words))
-        for space, buffers in (("input", routine.inputs), ("output", routine.outputs)):
-            for place, buffer in enumerate(buffers.values()):
-                self._regions[buffer] = Region(space, place, buffer.slot.most_bytes)  # type: ignore[arg-type]
+        for place, buffer in enumerate(routine.inputs[name] for name in graph.given_inputs):
+            self._regions[buffer] = Region("input", place, buffer.slot.most_bytes)
+        for place, buffer in enumerate(routine.outputs[name] for name in graph.returned_outputs):
+            self._regions[buffer] = Region("output", place, buffer.slot.most_bytes)
+        for tensor in graph.state.tensors:
+            self._regions[routine.inputs[tensor.input]] = Region("state", tensor.offset_bytes, tensor.size_bytes)
         for buffer in dict.fromkeys(buffer for step in self._steps for buffer in _used(step)):
             if buffer is steps.STATE:
                 self._regions[buffer] = Region("state", 0, schema.STATE_BYTES)
@@ -171,14 +176,15 @@ class _ProgramLinker:
             )
             return schema.Port(name, value.dtype, table.refer_to_all(shape), tuple(labels))
 
-        shapes = self._routine.output_shapes
-        inputs = tuple(port(name, value, value.shape) for name, value in graph.inputs.items())
-        outputs = tuple(port(name, value, shapes.get(name, value.shape)) for name, value in graph.outputs.items())
+        shapes, given = self._routine.output_shapes, graph.given_inputs
+        inputs = tuple(port(name, value, value.shape) for name, value in given.items())
+        outputs = tuple(port(name, own, shapes.get(name, own.shape)) for name, own in graph.returned_outputs.items())
+        lengths = tuple(self._lengths())
         kernels = tuple(kernel_notes(self._routine, self._choices, backend, table, self._region))
         return Program(
             target=backend.target,
-            profile=tuple(_range(value.shape) for value in graph.inputs.values()),
-            value_profile=tuple(_range(graph.input_sizes.get(name, ())) for name in graph.inputs),
+            profile=tuple(_range(value.shape) for value in given.values()),
+            value_profile=tuple(_range(graph.input_sizes.get(name, ())) for name in given),
             inputs=inputs,
             outputs=outputs,
             sizes=tuple(table.nodes),
@@ -190,9 +196,20 @@ class _ProgramLinker:
             peak_live_bytes=memory.peak_live_bytes(list(self._blocks.values())),
             errors=tuple(self._errors),
             notes=tuple(notes),
-            independent_rows=keeps_rows_independent(graph),
+            independent_rows=not graph.state.tensors and keeps_rows_independent(graph),
             arena_notes=tuple(self._arena_notes()) if kernels else (),
+            state=tuple(map(_state_tensor, graph.state.tensors)),
+            lengths=lengths,
+            held=tuple(schema.HeldSize(list(given).index(own.input), own.axis) for own in graph.state.held),
         )
+
+    def _lengths(self) -> Iterator[schema.Length]:
+        outputs = {tensor.input: tensor.output for tensor in self._graph.state.tensors}
+        for own in self._graph.state.lengths:
+            shape = self._routine.output_shapes.get(outputs[own.tensor])
+            after = self._table.refer(own.after if shape is None else shape[own.axis])
+            bounds = sizes.low(own.before), sizes.typical(own.before), sizes.high(own.before)
+            yield schema.Length(own.tensor, own.axis, str(own.before), *bounds, after)
 
     def _arena_notes(self) -> Iterator[schema.ArenaNote]:
         """A step of the host's counts as part of the kernel before it."""
@@ -213,10 +230,9 @@ class _ProgramLinker:
                 arguments = tuple(self._argument(step, item) for item in step.invocation.arguments)
                 return schema.Launch(entry, refer(step.invocation.grid), arguments, step.kernel)
             case Guard():
-                message = f"at layer {step.layer!r}, {step.message}"
-                return schema.Check(
-                    refer(step.left), "==" if step.relation == "==" else ">=", refer(step.right), message
-                )
+                message = f"at layer {step.layer!r}, {step.message}" if step.layer else step.message
+                relation: Literal["==", ">="] = "==" if step.relation == "==" else ">="
+                return schema.Check(refer(step.left), relation, refer(step.right), message, advice=step.advice)
             case steps.AssignSizes():
                 return schema.Assign(refer_to_all(step.symbols), refer_to_all(step.values))
             case steps.JumpTo():
@@ -253,12 +269,23 @@ class _ProgramLinker:
 
     def _input_checks(self) -> Iterator[schema.Check]:
         first_seen: dict[sizes.Size, str] = {}
-        for place, (name, value) in enumerate(self._graph.inputs.items()):
-            for axis, size in enumerate(value.shape):
-                if isinstance(size, sizes.Symbol) and first_seen.setdefault(size, name) != name:
-                    message = f"dimension {size.label!r} is {{left}} in {first_seen[size]!r} but {{right}} in {name!r}"
-                    own = self._table.add(SizeNode("dim", place, axis))
-                    yield schema.Check(self._table.refer(size), "==", own, message)
+        dimensions = [
+            (name, size, SizeNode("dim", place, axis))
+            for place, (name, value) in enumerate(self._graph.given_inputs.items())
+            for axis, size in enumerate(value.shape)
+        ]
+        dimensions += [
+            (own.tensor, own.before, SizeNode("length", at)) for at, own in enumerate(self._graph.state.lengths)
+        ]
+        for name, size, node in dimensions:
+            if isinstance(size, sizes.Symbol) and first_seen.setdefault(size, name) != name:
+                message = f"dimension {size.label!r} is {{left}} in {first_seen[size]!r} but {{right}} in {name!r}"
+                yield schema.Check(self._table.refer(size), "==", self._table.add(node), message)
+
+
+def _state_tensor(own: StateTensor) -> schema.StateTensor:
+    place = own.offset_bytes, own.size_bytes
+    return schema.StateTensor(own.input, own.output, own.dtype, own.most, own.axis, *place, own.is_cleared)
 
 
 def _used(step: _Launch | steps.Step) -> Sequence[Buffer]:

@@ -16,11 +16,16 @@ class SizeTableWriter:
         self.nodes: dict[SizeNode, SizeRef] = {}
         self._places: dict[sizes.Size, SizeRef] = {}
         self._sources: dict[sizes.Size, SizeNode] = {}
-        for place, (name, value) in enumerate(graph.inputs.items()):
+        for place, (name, value) in enumerate(graph.given_inputs.items()):
             for axis, size in enumerate(value.shape):
                 self._sources.setdefault(size, SizeNode("dim", place, axis))
             for element, symbol in enumerate(graph.input_sizes.get(name, ())):
                 self._sources[symbol] = SizeNode("value", place, element)
+        for held in graph.state.held:
+            for symbol in held.symbols:
+                self._sources.setdefault(symbol, SizeNode("dim", list(graph.given_inputs).index(held.input), held.axis))
+        for place, length in enumerate(graph.state.lengths):
+            self._sources.setdefault(length.before, SizeNode("length", place))
 
     def add(self, node: SizeNode) -> SizeRef:
         return self.nodes.setdefault(node, len(self.nodes))

@@ -25,7 +25,7 @@ def with_cross_profile_proof(
     programs: Sequence[Program], network: Network, versions: Sequence[Versions], bounds: Mapping[str, Bound]
 ) -> tuple[Program, ...]:
     """With `independent_rows` settled for them all, where their own proofs can't."""
-    if any(each.changes_ranks for own in versions for each in own.fallbacks):
+    if programs[0].state or any(each.changes_ranks for own in versions for each in own.fallbacks):
         return tuple(dataclasses.replace(program, independent_rows=False) for program in programs)
     graphs = [own.main for own in versions]
     batches = [{size for value in graph.inputs.values() for size in value.shape[:1]} for graph in graphs]

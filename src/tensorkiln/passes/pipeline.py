@@ -9,7 +9,7 @@ from typing import TypeGuard
 from tensorkiln.dtypes import DType
 from tensorkiln.ir import control, scalars, sizes
 from tensorkiln.ir.functions import Function
-from tensorkiln.ir.graph import Graph, Guard, ModelGraph, Value
+from tensorkiln.ir.graph import Graph, Guard, ModelGraph, Value, axes_of
 from tensorkiln.ir.kernels import LoopKernel, Slot
 from tensorkiln.ir.steps import (
     STATE,
@@ -66,11 +66,25 @@ def compile_graph(graph: ModelGraph, target_info: TargetInfo) -> Routine:
     """The steps that compute the graph's outputs."""
     layer_types = {**target_info.layer_types, **dict.fromkeys(graph.wide_layers, DType.FLOAT32)}
     routine = _compile(graph, dataclasses.replace(target_info, layer_types=layer_types))
+    routine = _with_state_written_back(routine, graph)
     steps = list(routine.steps)
     if any(STATE in buffers_of(step) for step in steps):
         steps.append(_count_the_run())
     doubtful = sizes.symbols(*(step.left - step.right for step in steps if _fails_typically(step)))
     return dataclasses.replace(routine, steps=[_untimed_if_it_uses(doubtful, step) for step in steps])
+
+
+def _with_state_written_back(routine: Routine, graph: ModelGraph) -> Routine:
+    """State that is not changed in place is written over its old value if it can be, and else copied there last."""
+    steps, outputs, copies = list(routine.steps), dict(routine.outputs), list[Step]()
+    for tensor in graph.state.tensors:
+        old, new = routine.inputs[tensor.input], outputs[tensor.output]
+        if new is not old and _can_overwrite(steps, old, new):
+            steps = rebound(steps, {new: old})
+        elif new is not old:
+            copies.append(_copy_of_corner(new, old, graph.outputs[tensor.output].shape, (f"{tensor.input} (state)",)))
+        outputs[tensor.output] = old
+    return dataclasses.replace(routine, steps=steps + copies, outputs=outputs)
 
 
 def _fails_typically(step: Step) -> TypeGuard[Guard]:
@@ -216,6 +230,14 @@ def _copy(source: Buffer, target: Buffer, layers: tuple[str, ...], part: sizes.S
     element = scalars.Load(source.slot.dtype, 0, part * axis.extent + axis)
     kernel = LoopKernel(slots, scalars.Store(1, axis, scalars.cast(element, dtype)), (axis,))
     return Call(kernel, (source, target), layers, "map", f"{dtype}{sizes.show(shape)}")
+
+
+def _copy_of_corner(source: Buffer, target: Buffer, shape: sizes.Shape, layers: tuple[str, ...]) -> Call:
+    """Of the first `shape` elements of two buffers that are alike."""
+    slot, index = target.slot, axes_of(shape, "a")
+    offset, axes = sizes.flatten_index(index, slot.shape), tuple(own for own in index if isinstance(own, sizes.Axis))
+    kernel = LoopKernel((slot, slot), scalars.Store(1, offset, scalars.Load(slot.dtype, 0, offset)), axes)
+    return Call(kernel, (source, target), layers, "map", f"{slot.dtype}{sizes.show(shape)}")
 
 
 def _count_the_run() -> Call:

@@ -14,6 +14,7 @@ BUFFER_ALIGNMENT = 256
 POINTER_ALIGNMENT = 64
 """Of a region of the arena, which may be the rest of a buffer."""
 STATE_BYTES = 16
+"""Of the state of random numbers, which comes before a context's other state."""
 ERROR_WORD_BYTES = 16
 """An error word is a uint32, aligned as kernels need."""
 WINDOWS_ENTRY = 512
@@ -25,10 +26,10 @@ SizeRef: TypeAlias = int
 
 @dataclass(frozen=True)
 class SizeNode:
-    """A constant `a`; dimension or element `b` of input `a`; a variable; or an operation on earlier nodes."""
+    """A constant `a`; dimension or element `b` of input `a`; length `a`; a variable; or an operation on nodes."""
 
     op: Literal[
-        "const", "dim", "value", "variable", "add", "mul", "div", "mod", "min", "max",
+        "const", "dim", "value", "length", "variable", "add", "mul", "div", "mod", "min", "max",
         "float", "fadd", "fmul", "fdiv", "fsqrt", "single", "floor",
     ]  # fmt: skip
     a: int
@@ -65,6 +66,43 @@ class Region:
 
 
 @dataclass(frozen=True)
+class StateTensor:
+    """An input and an output of the model that a context keeps, `offset` bytes into its state."""
+
+    input: str
+    output: str
+    dtype: DType
+    most: tuple[int, ...]
+    axis: int | None
+    """The one that grows."""
+    offset: int
+    bytes: int
+    cleared: bool
+    """Whether a reset fills it with zeros."""
+
+
+@dataclass(frozen=True)
+class Length:
+    """The size of an axis of the state that grows. It is 0 after a reset, and `next` after each run."""
+
+    tensor: str
+    axis: int
+    label: str
+    min: int
+    opt: int
+    max: int
+    next: SizeRef
+
+
+@dataclass(frozen=True)
+class HeldSize:
+    """A dimension of an input that the state has too, so that only a reset lets it change."""
+
+    input: int
+    axis: int
+
+
+@dataclass(frozen=True)
 class Entry:
     """A function in a code module."""
 
@@ -97,6 +135,8 @@ class Check:
     right: SizeRef
     message: str
     step: Literal["check"] = "check"
+    advice: str = ""
+    """What to do about it, if not to resize the input."""
 
 
 @dataclass(frozen=True)
@@ -279,6 +319,13 @@ class Program:
     """Whether each row of the batch is proved to get the results that it would get alone."""
     notes: tuple[str, ...] = ()
     arena_notes: tuple[ArenaNote, ...] = ()
+    state: tuple[StateTensor, ...] = ()
+    lengths: tuple[Length, ...] = ()
+    held: tuple[HeldSize, ...] = ()
+
+    @property
+    def state_bytes(self) -> int:
+        return max((STATE_BYTES, *(tensor.offset + tensor.bytes for tensor in self.state)))
 
     @property
     def ports(self) -> tuple[Region, ...]:

@@ -19,6 +19,7 @@ _OPERATIONS: dict[str, Callable[[int, int], int]] = {
     **{operation: functools.partial(float_ordinals.compute, operation) for operation in float_ordinals.OPERATIONS},
 }
 _LIMIT = 1 << 63
+_Rows = Sequence[Sequence[int]]
 
 
 class SizeTable:
@@ -28,16 +29,28 @@ class SizeTable:
         self._nodes = nodes
         self._followers: dict[tuple[int, ...], list[int]] = {}
         self.variables = tuple(place for place, node in enumerate(nodes) if node.op == "variable")
+        self._given = [(place, node) for place, node in enumerate(nodes) if node.op in ("dim", "value", "length")]
 
-    def evaluate(self, shapes: Sequence[Sequence[int]], contents: Sequence[Sequence[int]]) -> list[int]:
-        """Every size, for inputs of these shapes and contents, with the variables at zero."""
-        given = {"dim": shapes, "value": contents}
-        sizes = [
-            given[node.op][node.a][node.b] if node.op in given else node.a * (node.op == "const")
-            for node in self._nodes
-        ]
+    def evaluate(self, shapes: _Rows, contents: _Rows, lengths: Sequence[int]) -> list[int]:
+        """Every size, for inputs of these shapes and contents and state of these lengths, with the variables at 0."""
+        sizes = [node.a * (node.op == "const") for node in self._nodes]
+        for place, size in self._leaves(shapes, contents, lengths):
+            sizes[place] = size
         self._compute(sizes, (place for place, node in enumerate(self._nodes) if node.op in _OPERATIONS))
         return sizes
+
+    def updated(
+        self, sizes: Sequence[int], shapes: _Rows, contents: _Rows, lengths: Sequence[int]
+    ) -> tuple[list[int], list[int]]:
+        """As `evaluate`, with only the work that differs from that for `sizes`. Also gives the places that differ."""
+        leaves = {place: size for place, size in self._leaves(shapes, contents, lengths) if size != sizes[place]}
+        new, places = list(sizes), tuple(leaves)
+        self.assign(new, places, list(leaves.values()))
+        return new, [place for place in (*places, *self.following(places)) if new[place] != sizes[place]]
+
+    def _leaves(self, shapes: _Rows, contents: _Rows, lengths: Sequence[int]) -> list[tuple[int, int]]:
+        given = {"dim": shapes, "value": contents}
+        return [(at, lengths[own.a] if own.op == "length" else given[own.op][own.a][own.b]) for at, own in self._given]
 
     def assign(self, sizes: list[int], variables: tuple[int, ...], values: Sequence[int]) -> None:
         for variable, value in zip(variables, values, strict=True):

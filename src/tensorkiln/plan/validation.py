@@ -34,6 +34,7 @@ def validate(bundle: Bundle) -> None:
     for program in bundle.plan.programs:
         first = bundle.plan.programs[0]
         _require(_interface(program) == _interface(first), "its programs differ in their inputs or outputs")
+        _validate_state(program, bundle.plan.programs_for(program.target)[0])
         _validate_sizes(program)
         _validate_memory(program, bundle)
         _validate_steps(program)
@@ -61,6 +62,19 @@ def _require_in(places: Iterable[int], items: Sized, what: str) -> None:
     _require(all(0 <= place < len(items) for place in places), f"it refers to {what} that does not exist")
 
 
+def _validate_state(program: Program, first: Program) -> None:
+    kept = [(own.state, own.held, len(own.lengths)) for own in (program, first)]
+    _require(kept[0] == kept[1], "its profiles differ in their state")
+    for tensor in program.state:
+        _require(tensor.offset >= STATE_BYTES and tensor.bytes >= 0, "a buffer is outside the state")
+    for length in program.lengths:
+        _require_in([length.next], program.sizes, "a size")
+        _require(0 <= length.min <= length.opt <= length.max, "its profile is out of order")
+    for size in program.held:
+        _require_in([size.input], program.inputs, "an input")
+        _require_in([size.axis], program.inputs[size.input].shape, "a dimension")
+
+
 def _validate_sizes(program: Program) -> None:
     counts = {len(program.inputs), len(program.profile), len(program.value_profile)}
     _require(len(counts) == 1, "its profile does not match its inputs")
@@ -78,15 +92,16 @@ def _validate_sizes(program: Program) -> None:
             _require_in(
                 [node.b], (program.profile if node.op == "dim" else program.value_profile)[node.a].max, "a dimension"
             )
+        elif node.op == "length":
+            _require_in([node.a], program.lengths, "a length")
         elif node.op not in ("const", "variable"):
             _require_in([node.a, node.b], range(place), "a size")
     for port in program.inputs + program.outputs:
         _require_in(port.shape, program.sizes, "a size")
         _require(len(port.labels) == len(port.shape), "a tensor's labels don't match its shape")
     try:
-        SizeTable(program.sizes).evaluate(
-            *([bounds.max for bounds in own] for own in (program.profile, program.value_profile))
-        )
+        shapes, values = ([bounds.max for bounds in own] for own in (program.profile, program.value_profile))
+        SizeTable(program.sizes).evaluate(shapes, values, [length.max for length in program.lengths])
     except OverflowError as error:
         raise ValueError(str(error)) from None
 
@@ -97,7 +112,7 @@ def _validate_memory(program: Program, bundle: Bundle) -> None:
     ports += [("output", place) for place in range(len(program.outputs))]
     listed = [(region.space, region.offset) for region in program.ports if region.bytes >= 0]
     _require(listed == ports, "its buffers don't match its inputs and outputs")
-    limits = {"arena": program.arena_bytes, "weights": bundle.weights.size, "state": STATE_BYTES}
+    limits = {"arena": program.arena_bytes, "weights": bundle.weights.size, "state": program.state_bytes}
     limits["errors"] = ERROR_WORD_BYTES * len(program.errors)
     for region in program.regions[len(ports) :]:
         inside = 0 <= region.offset <= region.offset + region.bytes <= limits.get(region.space, -1)

@@ -18,6 +18,7 @@ from tensorkiln.runtime.device import DirectStager, Event, Memory, Replay, Trans
 from tensorkiln.runtime.execution import Execution
 from tensorkiln.runtime.loaded import LoadedEngine
 from tensorkiln.runtime.pending import PendingRun
+from tensorkiln.runtime.state import StateSizes
 from tensorkiln.runtime.tensors import TensorView, host_array, view_of
 
 _MOST_SHAPES = 64
@@ -35,25 +36,29 @@ class Binding(NamedTuple):
     staged_outputs: Sequence[Transfer]
     outputs: dict[str, Any]
     on_device: bool
+    sizes: tuple[shapes.Shapes, shapes.Shapes]
+    """The inputs' shapes, and the contents of those that hold sizes."""
 
 
 class Context:
     """Runs an engine with a stream and working memory of its own. Make one with `Engine.context()`.
 
-    A context computes one run at a time; use one for each thread or stream that should run side by side.
+    A context computes one run at a time; use one for each thread or stream that should run side by side. It keeps
+    the engine's state, if that has any, from each run to the next.
     """
 
-    def __init__(self, loaded: LoadedEngine, arena: Memory | None = None) -> None:
+    def __init__(self, loaded: LoadedEngine, arena: Memory | None = None, state: Memory | None = None) -> None:
         self._loaded = loaded
         self._profile: int | None = None
         self._program = loaded.programs[0]
         self._device = loaded.device
         with self._device.active():
-            self._workspace = loaded.new_workspace(arena)
+            self._workspace = loaded.new_workspace(arena, state)
             self._enqueued = self._device.new_event()
         self._stream = self._workspace.stream
         self._stager = self._device.new_stager(loaded.port_bytes)
         self._executions: collections.OrderedDict[object, Execution] = collections.OrderedDict()
+        self._state = StateSizes(self._program)
         self._staging: dict[int, Memory] = {}
         self._binding: Binding | None = None
         self._replay: Replay | None = None
@@ -89,7 +94,7 @@ class Context:
         with self._lock, self._device.active():
             self.check_earlier_runs()
             if len(self._submitted) < _SLOTS:
-                slot = _Slot(self._loaded, self._workspace.arena)
+                slot = _Slot(self)
             else:
                 slot, oldest = next(iter(self._submitted.items()))
                 oldest._outcome()
@@ -125,6 +130,8 @@ class Context:
             if self._replay is not None and self._replay(handle):
                 return binding.outputs.copy()
             with self._device.active():
+                if self._program.state:
+                    binding = self._binding = self._for_the_state(binding, handle)
                 try:
                     outputs = self._enqueue(binding, handle)
                 finally:
@@ -133,9 +140,18 @@ class Context:
             # By now the host has the results, so it can't be left to a later call.
             if errors and (self._device.gpu is None or (binding.staged_outputs and not binding.on_device)):
                 errors.check()
-            if not (binding.staged_inputs or binding.staged_outputs):
+            if not (binding.staged_inputs or binding.staged_outputs or self._program.lengths):
                 self._replay = binding.execution.replay(self._enqueued)
             return outputs
+
+    def reset(self) -> None:
+        """Start the state again, after the runs under way: as zeros or, where it grows, empty. Its batch may change."""
+        with self._lock, self._device.active():
+            self._enqueued.wait()
+            self._loaded.clear(self._workspace)
+            self._device.synchronize(self._stream.handle)
+            self._state.reset()
+            self._replay = None
 
     def synchronize(self) -> None:
         """Wait for the last `enqueue` to finish. Raises InputError if its data failed a check."""
@@ -181,7 +197,8 @@ class Context:
             self._contents(inputs[port.name], port) if bounds.max else ()
             for port, bounds in zip(program.inputs, program.value_profile, strict=True)
         )
-        execution = self._execution(tuple(view.shape for view in views.values()), contents)
+        sizes = tuple(view.shape for view in views.values()), contents
+        execution = self._execution(*sizes)
         on_device = any(view.gpu is not None for view in views.values())
         # The kernels get an input's sizes as arguments, and never read it.
         views |= {
@@ -205,7 +222,21 @@ class Context:
         for at, view in views.items():
             if addresses[at] != view.address and view.bytes:
                 staged[at >= len(program.inputs)].append((addresses[at], view))
-        return Binding(execution, views, addresses, *staged, outputs, on_device)
+        return Binding(execution, views, addresses, *staged, outputs, on_device, sizes)
+
+    def _for_the_state(self, binding: Binding, stream: int) -> Binding:
+        """The bound tensors stay, while the state moves on."""
+        if self._program.lengths and self._device.is_capturing(stream):
+            raise InputError(
+                "This engine's state grows with each run, so it can't be captured in a CUDA graph. Enqueue it outside "
+                "the capture, where it replays a graph of its own."
+            )
+        execution = self._execution(*binding.sizes)
+        for at, shape in enumerate(execution.output_shapes, len(self._program.inputs)):
+            if at in binding.views and binding.views[at].shape != shape:
+                name = self._program.outputs[at - len(self._program.inputs)].name
+                raise ShapeError(f"Output {name!r} now has shape {list(shape)}, as the state grows. Call bind() again.")
+        return binding._replace(execution=execution)
 
     def _contents(self, tensor: Any, port: Port) -> tuple[int, ...]:
         view = self._device.view_of(tensor, f"Input {port.name!r}", self._stream.handle)
@@ -230,13 +261,27 @@ class Context:
         return view
 
     def _execution(self, input_shapes: shapes.Shapes, contents: shapes.Shapes) -> Execution:
-        known, key = self._executions, (input_shapes, contents, self._profile)
+        self._state.check(input_shapes)
+        known, key = self._executions, (input_shapes, contents, self._state.lengths, self._profile)
         if key not in known:
-            known[key] = Execution(self._loaded, self._workspace, *key)
+            known[key] = self._new_execution(*key)
             if len(known) > _MOST_SHAPES:
                 known.popitem(last=False)
         known.move_to_end(key)
         return known[key]
+
+    def _new_execution(
+        self, input_shapes: shapes.Shapes, contents: shapes.Shapes, lengths: tuple[int, ...], profile: int | None
+    ) -> Execution:
+        """State that grows seldom has the same sizes twice, so an earlier execution is resized if one can be."""
+        number = shapes.best_program(self._loaded.programs, input_shapes, lengths) if profile is None else profile
+        if lengths:
+            if objection := shapes.length_objection(self._loaded.programs[number], lengths):
+                raise ShapeError(f"{objection} in profile {number}. Choose another profile.")
+            for key, earlier in reversed(self._executions.items()):
+                if earlier.number == number and earlier.resize(input_shapes, contents, lengths):
+                    return self._executions.pop(key)
+        return Execution(self._loaded, self._workspace, number, input_shapes, contents, lengths)
 
     def _address(self, port: int, view: TensorView | None) -> int:
         if view is not None and not view.bytes:
@@ -252,9 +297,15 @@ class Context:
         self._enqueued.stream_wait(stream)  # Runs on different streams share the arena.
         if binding.staged_inputs:
             self._stager.send(binding.staged_inputs, stream)
-        binding.execution.addresses = binding.addresses
-        binding.execution.run(stream)
+        self._execute(binding, stream)
         return self._fetch(binding, stream)
+
+    def _execute(self, binding: Binding, stream: int) -> None:
+        execution = binding.execution
+        execution.addresses = binding.addresses
+        execution.run(stream)
+        if self._program.state:
+            self._state.advance(execution.shapes, execution.last_lengths())
 
     def _fetch(self, binding: Binding, stream: int) -> dict[str, Any]:
         execution, addresses, count = binding.execution, binding.addresses, len(self._program.inputs)
@@ -278,13 +329,14 @@ class Context:
 
 
 class _Slot(Context):
-    """One submitted run's stream, staging buffers, CUDA graphs and error words. Only the arena is shared.
+    """One submitted run's stream, staging buffers, CUDA graphs and error words. The arena and state are shared.
 
     Its upload, kernels and download follow each other on its own stream, and only the kernels wait for another run.
     """
 
-    def __init__(self, loaded: LoadedEngine, arena: Memory) -> None:
-        super().__init__(loaded, arena)
+    def __init__(self, owner: Context) -> None:
+        super().__init__(owner._loaded, owner._workspace.arena, owner._workspace.state)
+        self._state = owner._state
         self._stager = DirectStager(self._device, self._stager)
 
     def start(self, inputs: Mapping[str, Any], outputs: Mapping[str, Any] | None, arena_free: Event) -> Binding:
@@ -294,8 +346,7 @@ class _Slot(Context):
         try:
             self._stager.send(binding.staged_inputs, stream)
             arena_free.stream_wait(stream)
-            binding.execution.addresses = binding.addresses
-            binding.execution.run(stream)
+            self._execute(binding, stream)
             arena_free.record(stream)
         except BaseException:
             self._wait_and_check()

@@ -124,9 +124,9 @@ def _help(jobs: queue.SimpleQueue[Callable[[], None] | None]) -> None:
 class _CpuLaunchList(LaunchList):
     def __init__(self, dispatches: Sequence[Dispatch], threads: int, helpers: _Helpers) -> None:
         super().__init__(dispatches)
-        shares = threads * _SHARES_PER_THREAD if threads > 1 else 1
+        self._shares = threads * _SHARES_PER_THREAD if threads > 1 else 1
         rows = [
-            (dispatch.function.handle, dispatch.grid, -(-dispatch.grid // shares), self.arguments_address(step))
+            (dispatch.function.handle, dispatch.grid, -(-dispatch.grid // self._shares), self.arguments_address(step))
             for step, dispatch in enumerate(dispatches)
         ]
         self._steps = np.array(rows, np.int64)
@@ -136,16 +136,23 @@ class _CpuLaunchList(LaunchList):
         self._threads = threads
         self._is_long = threads > 1
 
+    def set_grids(self, steps: Sequence[int], grid: int) -> None:
+        super().set_grids(steps, grid)
+        # A helper that comes late to the last run would take the pieces that a larger grid adds.
+        self._steps = self._steps.copy()
+        self._steps_address = self._steps.ctypes.data
+        self._steps[steps, 1:3] = grid, -(-grid // self._shares)
+
     def run(self, stream: int) -> None:
         if not self.dispatches:
             return
         code = self.dispatches[0].function.owner
         assert isinstance(code, Blob)
         # The counters are new for each run, as a helper may still come to look at the last run's.
-        counters = self._counters_type()
+        counters, steps, address = self._counters_type(), self._steps, self._steps_address
 
         def take_part() -> None:
-            code.schedule(self._steps_address, len(self.dispatches), counters, code.give_way)
+            code.schedule(address, len(steps), counters, code.give_way)
 
         started = time.perf_counter()
         if self._is_long:

@@ -9,7 +9,7 @@ import itertools
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol, Self
+from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
 
@@ -89,24 +89,41 @@ Replay = Callable[[int], bool]
 """Queues recorded work on a stream; or, if that stream is being captured, does nothing and returns False."""
 
 
+class ArgumentSet(NamedTuple):
+    """Arguments of a list's launches that always have the same value."""
+
+    positions: Array
+    steps: frozenset[int]
+
+
 class LaunchList(abc.ABC):
     """Launches that run in order, many times. Every argument takes eight bytes, of which an int32 is the first."""
 
     def __init__(self, dispatches: Sequence[Dispatch]) -> None:
         self.dispatches = dispatches
+        self.grids = [dispatch.grid for dispatch in dispatches]
         self._starts = list(itertools.accumulate((len(dispatch.arguments) for dispatch in dispatches), initial=0))
         self._arguments = np.array([value for dispatch in dispatches for value in dispatch.arguments], np.int64)
 
     def arguments_address(self, step: int) -> int:
         return int(self._arguments.ctypes.data) + 8 * self._starts[step]
 
-    def set_argument(self, step: int, place: int, value: int) -> None:
-        self._arguments[self._starts[step] + place] = value
+    def argument_set(self, places: Sequence[tuple[int, int]]) -> ArgumentSet:
+        """For pairs of a step and a place among its arguments."""
+        positions = np.array([self._starts[step] + place for step, place in places], np.intp)
+        return ArgumentSet(positions, frozenset(step for step, _ in places))
+
+    def set_arguments(self, arguments: ArgumentSet, value: int) -> None:
+        self._arguments[arguments.positions] = value
+
+    def set_grids(self, steps: Sequence[int], grid: int) -> None:
+        for step in steps:
+            self.grids[step] = grid
 
     def current(self, step: int) -> Dispatch:
-        """A launch, with its arguments as they are now."""
+        """A launch, with its grid and arguments as they are now."""
         arguments = self._arguments[self._starts[step] : self._starts[step + 1]].tolist()
-        return dataclasses.replace(self.dispatches[step], arguments=arguments)
+        return dataclasses.replace(self.dispatches[step], grid=self.grids[step], arguments=arguments)
 
     @abc.abstractmethod
     def run(self, stream: int) -> None: ...

@@ -83,8 +83,10 @@ class Engine:
 
         Inputs are NumPy arrays, or tensors with DLPack or `__cuda_array_interface__`. Outputs are NumPy arrays, or
         DeviceArrays if an input was on the GPU. Raises InputError or ShapeError for inputs that don't fit, and
-        DeviceError if the engine can't run on this machine.
+        DeviceError if the engine can't run on this machine. An engine with state runs only in a `context`.
         """
+        if self._program.state:
+            raise InputError("This engine has state, which a context keeps. Make one with context(), and run that.")
         try:
             context = self._idle.pop()
         except IndexError:

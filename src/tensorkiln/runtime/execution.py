@@ -3,11 +3,15 @@
 The host takes the checks, assignments and jumps itself, as far ahead as it can, and collects the launches that it
 passes into a segment, which the device runs with no more help. Only reading a size or calling a plugin ends one.
 So a program without those is one segment, with its counted loops written out.
+
+As state grows, a segment is resized: the few arguments and grids that follow from the length are changed where they
+are, so a GPU goes on replaying one CUDA graph with those nodes patched.
 """
 
 from __future__ import annotations
 
 import collections
+import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
@@ -16,7 +20,7 @@ import numpy as np
 from tensorkiln.errors import InputError
 from tensorkiln.plan.schema import Assign, Check, Launch, Plugin, Read, Region
 from tensorkiln.runtime import shapes as checks
-from tensorkiln.runtime.device import Dispatch, Event, LaunchList, Replay
+from tensorkiln.runtime.device import ArgumentSet, Dispatch, Event, LaunchList, Replay
 from tensorkiln.runtime.loaded import LoadedEngine, Workspace
 from tensorkiln.runtime.shapes import Shapes
 from tensorkiln.runtime.tensors import view_of
@@ -35,32 +39,65 @@ class Segment:
     """As they are at its end."""
     end: int
     """The first step that it has not taken."""
-    uses: dict[int, list[tuple[int, int]]]
-    """For each port, the launches and arguments that point at it."""
+    uses: dict[int, ArgumentSet]
+    """For each port, the arguments that point at it."""
+    turns: set[int]
+    """The sizes that decided, by being positive or not, which launches it has."""
+    checks: list[Check]
     addresses: dict[int, int] = field(default_factory=dict)
 
     def point_at(self, addresses: Sequence[int]) -> None:
         for port, uses in self.uses.items():
             if addresses[port] != self.addresses.get(port):
                 self.addresses[port] = addresses[port]
-                for launch, place in uses:
-                    self.launch_list.set_argument(launch, place, addresses[port])
+                self.launch_list.set_arguments(uses, addresses[port])
+
+    def resize(self, sizes: list[int], changed: Sequence[int]) -> None:
+        """It must assign no variable, and take the same turns."""
+        self.sizes = sizes
+        for size in changed:
+            if size in self._arguments:
+                self.launch_list.set_arguments(self._arguments[size], sizes[size])
+            if size in self._grids:
+                self.launch_list.set_grids(self._grids[size], sizes[size])
+
+    @functools.cached_property
+    def _arguments(self) -> dict[int, ArgumentSet]:
+        places: dict[int, list[tuple[int, int]]] = {}
+        for step, launch in enumerate(self.launches):
+            for place, argument in enumerate(launch.arguments):
+                if argument.type not in ("buffer", "null"):
+                    places.setdefault(argument.value, []).append((step, place))
+        return {size: self.launch_list.argument_set(own) for size, own in places.items()}
+
+    @functools.cached_property
+    def _grids(self) -> dict[int, list[int]]:
+        steps: dict[int, list[int]] = {}
+        for step, launch in enumerate(self.launches):
+            steps.setdefault(launch.grid, []).append(step)
+        return steps
 
 
 class Execution:
     """For one set of input shapes, and one workspace. Ports are numbered inputs first.
 
-    `contents` has the elements of each input that holds sizes. Raises ShapeError if the engine can't take them.
-    A `profile` must have been checked against the shapes; without one, the best that takes them is used.
+    `contents` has the elements of each input that holds sizes, and `lengths` those of the state. Raises ShapeError if
+    the engine can't take them. The program of that `number` must have been checked against the shapes and lengths.
     """
 
     def __init__(
-        self, loaded: LoadedEngine, workspace: Workspace, shapes: Shapes, contents: Shapes, profile: int | None = None
+        self,
+        loaded: LoadedEngine,
+        workspace: Workspace,
+        number: int,
+        shapes: Shapes,
+        contents: Shapes,
+        lengths: Sequence[int],
     ) -> None:
-        self.number = checks.best_program(loaded.programs, shapes) if profile is None else profile
+        self.number = number
         program = self.program = loaded.programs[self.number]
         checks.check_contents(program, contents)
-        self._loaded, self._shapes, self._table = loaded, shapes, loaded.tables[self.number]
+        self._loaded, self.shapes, self._table = loaded, shapes, loaded.tables[self.number]
         self._callees = workspace.callees
         self._bases = {
             "arena": workspace.arena.address,
@@ -72,16 +109,38 @@ class Execution:
         """Of the regions, but for the ports, which come first."""
         self._port_count = len(program.ports)
         self._later: collections.OrderedDict[tuple[int, ...], Segment] = collections.OrderedDict()
-        self._first = self._segment(0, self._table.evaluate(shapes, contents))
+        self._first = self._segment(0, self._table.evaluate(shapes, contents, lengths))
         self._last = self._first
         self.addresses: Sequence[int] = ()
         """Where the ports are. Set this before a run."""
         self._is_whole = self._first.end == len(program.steps)
-        late = set() if self._is_whole else {*self._table.variables, *self._table.following(self._table.variables)}
-        self.output_shapes = [
-            tuple(-1 if size in late else self._first.sizes[size] for size in port.shape) for port in program.outputs
-        ]
+        variables = () if self._is_whole else self._table.variables
+        self._late = {*variables, *self._table.following(variables)}
+        self.output_shapes = self._output_shapes()
         """With -1 for a size that only a run finds."""
+
+    def resize(self, shapes: Shapes, contents: Shapes, lengths: Sequence[int]) -> bool:
+        """Take other sizes in the program's range, if they have the same launches. A refusal changes nothing."""
+        segment, old = self._first, self._first.sizes
+        if self._table.variables or not self._is_whole:
+            return False
+        checks.check_contents(self.program, contents)
+        sizes, changed = self._table.updated(old, shapes, contents, lengths)
+        if any((sizes[size] > 0) != (old[size] > 0) for size in segment.turns.intersection(changed)):
+            return False
+        for check in segment.checks:
+            checks.enforce(check, sizes, self.program, shapes)
+        segment.resize(sizes, changed)
+        self.shapes, self.output_shapes = shapes, self._output_shapes()
+        return True
+
+    def _output_shapes(self) -> list[tuple[int, ...]]:
+        sizes, late = self._first.sizes, self._late
+        return [tuple([-1 if size in late else sizes[size] for size in port.shape]) for port in self.program.outputs]
+
+    def last_lengths(self) -> tuple[int, ...]:
+        """Of the state, after the last run."""
+        return tuple([self._last.sizes[length.next] for length in self.program.lengths])
 
     def last_output_shape(self, place: int) -> tuple[int, ...]:
         return tuple(self._last.sizes[size] for size in self.program.outputs[place].shape)
@@ -130,7 +189,7 @@ class Execution:
         if isinstance(step, Read):
             numbers = np.empty(len(step.variables), np.int64)
             device.read(view_of(numbers, "", None), self.address(program.regions[step.region]), stream)
-            checks.check_read(step, numbers.tolist(), program, self._shapes)
+            checks.check_read(step, numbers.tolist(), program, self.shapes)
             found = dict(zip(step.variables, numbers.tolist(), strict=True))
         elif isinstance(step, Plugin):
             places = [self.address(program.regions[operand.region]) for operand in step.inputs + step.outputs]
@@ -150,22 +209,28 @@ class Execution:
         launches: list[Launch] = []
         dispatches: list[Dispatch] = []
         uses: dict[int, list[tuple[int, int]]] = {}
+        turns, passed = set[int](), list[Check]()
         for _ in range(len(program.steps) + _LONGEST_SEGMENT):
             if place == len(program.steps) or isinstance(step := program.steps[place], _HOST_WAITS):
                 break
             place += 1
             if isinstance(step, Launch):
+                turns.add(step.grid)
                 if sizes[step.grid] > 0:
                     arguments = self._arguments(step, sizes, uses, len(launches))
                     launches.append(step)
                     dispatches.append(Dispatch(functions[step.entry], sizes[step.grid], arguments, step.overlap))
             elif isinstance(step, Check):
-                checks.enforce(step, sizes, program, self._shapes)
+                checks.enforce(step, sizes, program, self.shapes)
+                passed.append(step)
             elif isinstance(step, Assign):
                 self._table.assign(sizes, step.variables, [sizes[value] for value in step.values])
             else:
+                turns.add(step.unless)
                 place = place if sizes[step.unless] > 0 else step.to
-        return Segment(self._loaded.device.launch_list(dispatches), launches, sizes, place, uses)
+        launch_list = self._loaded.device.launch_list(dispatches)
+        ports = {port: launch_list.argument_set(own) for port, own in uses.items()}
+        return Segment(launch_list, launches, sizes, place, ports, turns, passed)
 
     def _arguments(
         self, launch: Launch, sizes: Sequence[int], uses: dict[int, list[tuple[int, int]]], number: int

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tensorkiln.plan.schema import STATE_BYTES, Entry, Plugin, Program
+from tensorkiln.plan.schema import Entry, Plugin, Program
 from tensorkiln.plan.sizes import SizeTable
 from tensorkiln.runtime import plugins
 from tensorkiln.runtime.device import Device, Function, Memory, Stream
@@ -49,15 +49,24 @@ class LoadedEngine:
         ]
         self._workspaces = itertools.count()
 
-    def new_workspace(self, arena: Memory | None = None) -> Workspace:
+    def new_workspace(self, arena: Memory | None = None, state: Memory | None = None) -> Workspace:
         device = self.device
         arena = arena or device.allocate(max(program.arena_bytes for program in self.programs))
         callees = {step: callee.for_context() for step, callee in self._callees.items()}
         errors = ErrorWords(self.programs, device) if any(program.errors for program in self.programs) else None
-        workspace = Workspace(device.new_stream(), arena, device.allocate(STATE_BYTES), callees, errors)
-        # Each counts its runs from a different start, so that no two draw the same random numbers.
-        self.seed(workspace, next(self._workspaces) << 40, int.from_bytes(os.urandom(8)))
+        own_state = state or device.allocate(self.programs[0].state_bytes)
+        workspace = Workspace(device.new_stream(), arena, own_state, callees, errors)
+        if state is None:
+            self.clear(workspace)
+            # Each counts its runs from a different start, so that no two draw the same random numbers.
+            self.seed(workspace, next(self._workspaces) << 40, int.from_bytes(os.urandom(8)))
         return workspace
+
+    def clear(self, workspace: Workspace) -> None:
+        """Queue the zeroing of the state. What grows by appending needs none."""
+        for tensor in self.programs[0].state:
+            if tensor.cleared:
+                self.device.fill(workspace.state.address + tensor.offset, 0, tensor.bytes, workspace.stream.handle)
 
     def seed(self, workspace: Workspace, runs: int, key: int) -> None:
         """Set what its random numbers follow from: a count of runs and, for nodes with no seed, a key."""

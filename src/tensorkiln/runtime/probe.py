@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import statistics
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -21,7 +21,9 @@ _REPEATED_LAUNCHES = 8
 
 
 class Probe:
-    def __init__(self, loaded: LoadedEngine, inputs: Mapping[str, Array]) -> None:
+    """Each run finds the state as long as `lengths` say, or else empty."""
+
+    def __init__(self, loaded: LoadedEngine, inputs: Mapping[str, Array], lengths: Sequence[int] = ()) -> None:
         program, self._device = loaded.programs[0], loaded.device
         shapes.check_names(inputs, program.inputs, "input", all_needed=True)
         views = [view_of(inputs[port.name], f"Input {port.name!r}", None) for port in program.inputs]
@@ -32,7 +34,11 @@ class Probe:
         with self._device.active():
             self._workspace = loaded.new_workspace()
             self._stream = self._workspace.stream.handle
-            self.execution = Execution(loaded, self._workspace, tuple(view.shape for view in views), contents)
+            given, lengths = tuple(view.shape for view in views), lengths or [0] * len(program.lengths)
+            number = shapes.best_program(loaded.programs, given, lengths)
+            self.execution = Execution(loaded, self._workspace, number, given, contents, lengths)
+            for tensor in program.state if any(lengths) else ():
+                self._device.fill(self._workspace.state.address + tensor.offset, 0, tensor.bytes, self._stream)
             self._ports = [self._device.allocate(region.bytes) for region in self.execution.program.ports]
             for view, memory in zip(views, self._ports, strict=False):
                 self._device.write(memory.address, view, self._stream)

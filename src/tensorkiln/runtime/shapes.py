@@ -12,6 +12,8 @@ from tensorkiln.runtime.tensors import TensorView
 
 Shapes = tuple[tuple[int, ...], ...]
 
+_RESIZE = "Pad or resize the input to a shape that it can."
+
 
 def check_names(given: object, ports: Sequence[Port], role: str, *, all_needed: bool) -> None:
     names = [port.name for port in ports]
@@ -40,9 +42,12 @@ def check_tensor(view: TensorView, port: Port, role: str, gpu: int | None) -> No
         raise InputError(f"{role} {port.name!r} is on cuda:{view.gpu}, but this engine runs on {here}. Move it there.")
 
 
-def best_program(programs: Sequence[Program], shapes: Shapes) -> int:
-    """Of the programs that take these shapes, the one that is tuned for the nearest. Raises ShapeError if none does."""
-    objections = [_objection(program, shapes) for program in programs]
+def best_program(programs: Sequence[Program], shapes: Shapes, lengths: Sequence[int] = ()) -> int:
+    """Of the programs that take these shapes, the one that is tuned for the nearest. Raises ShapeError if none does.
+
+    Without `lengths`, those of the state don't count.
+    """
+    objections = [_objection(program, shapes) or length_objection(program, lengths) for program in programs]
     if all(objections):
         ports = zip(programs[0].inputs, programs[0].profile, shapes, strict=True)
         wider = option("frames" if any(own[0].preprocess and objection(*own) for own in ports) else "shapes")
@@ -59,7 +64,19 @@ def best_program(programs: Sequence[Program], shapes: Shapes) -> int:
         pairs = zip(programs[number].profile, shapes, strict=True)
         return sum(abs(math.log((math.prod(shape) + 1) / (math.prod(bounds.opt) + 1))) for bounds, shape in pairs)
 
-    return min((number for number, text in enumerate(objections) if not text), key=distance)
+    def lengths_distance(number: int) -> int:
+        return sum(abs(size - own.opt) for own, size in zip(programs[number].lengths, lengths, strict=False))
+
+    fitting = [number for number, text in enumerate(objections) if not text]
+    return min(fitting, key=lambda own: (distance(own), lengths_distance(own))) if fitting[1:] else fitting[0]
+
+
+def length_objection(program: Program, lengths: Sequence[int]) -> str | None:
+    for own, size in zip(program.lengths, lengths, strict=False):
+        if not own.min <= size <= own.max:
+            accepted = _range_text(own.min, own.max)
+            return f"The state {own.tensor!r} has size {size} on axis {own.axis}, but this engine accepts {accepted}"
+    return None
 
 
 def _objection(program: Program, shapes: Shapes) -> str | None:
@@ -108,7 +125,7 @@ def enforce(check: Check, sizes: Sequence[int], program: Program, shapes: Shapes
     left, right = sizes[check.left], sizes[check.right]
     if left != right if check.relation == "==" else left < right:
         complaint = check.message.replace("{left}", str(left)).replace("{right}", str(right))
-        raise _refusal(program, shapes, f"{complaint}. Pad or resize the input to a shape that it can.")
+        raise _refusal(program, shapes, f"{complaint}. {check.advice or _RESIZE}")
 
 
 def check_read(read: Read, numbers: Sequence[int], program: Program, shapes: Shapes) -> None:

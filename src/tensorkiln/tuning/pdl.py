@@ -142,10 +142,11 @@ def _on_made_up_data(
             words = device.allocate(ERROR_WORD_BYTES * len(program.errors))
             workspace.errors.addresses = [words.address] * len(programs)
         stream = workspace.stream.handle
-        for buffer in (constants, workspace.arena, *ports):
+        for buffer in (constants, workspace.arena, workspace.state, *ports):
             device.fill(buffer.address, _FILLER, buffer.bytes, stream)
         shapes, contents = (tuple(bounds.opt for bounds in own) for own in (program.profile, program.value_profile))
-        executions = [Execution(engine, workspace, shapes, contents, profile) for profile in range(len(programs))]
+        lengths = [length.opt for length in program.lengths]
+        executions = [Execution(engine, workspace, at, shapes, contents, lengths) for at in range(len(programs))]
         for execution in executions:
             execution.addresses = [port.address for port in ports]
         yield device, stream, [next(execution.segments(stream)) for execution in executions]

@@ -29,22 +29,26 @@ def set_arithmetic(value: Value, context: RewriteContext, positions: Container[V
     """Narrow float32 operands as the build asks; widen those that the target can't multiply. Changes rounding."""
     if not isinstance(value.primitive, primitives.Anchor):
         return None
-    target_info, operands = context.target_info, value.dtype
+    target_info = context.target_info
     chosen = target_info.chosen_type(value.layers)
     if chosen is None and multiplies_positions(value, positions):
         chosen = DType.FLOAT32
-    if chosen is DType.FLOAT32:
-        operands = operands.computed_as
-    elif operands is DType.FLOAT32:
-        operands = chosen if chosen in target_info.half_types else target_info.float_type
-        if operands is DType.FLOAT16 and any(map(_is_lost_in_float16, value.operands)):
-            log.warning("Layer %r stays in FP32, as its weights are outside FP16's range.", value.layers[0])
-            operands = DType.FLOAT32
-    elif operands.is_half and operands not in target_info.half_types:
+    operands = operand_type(value.dtype, chosen, target_info)
+    if operands is DType.FLOAT16 is not value.dtype and any(map(_is_lost_in_float16, value.operands)):
+        log.warning("Layer %r stays in FP32, as its weights are outside FP16's range.", value.layers[0])
         operands = DType.FLOAT32
     uses_tf32 = target_info.tf32 and operands is DType.FLOAT32 and chosen is not operands
     arithmetic = primitives.Arithmetic(operands, uses_tf32)
     return dataclasses.replace(value, primitive=dataclasses.replace(value.primitive, arithmetic=arithmetic))
+
+
+def operand_type(dtype: DType, chosen: DType | None, target_info: TargetInfo) -> DType:
+    """What a GEMM of this type multiplies in. `chosen` is its layer's own precision."""
+    if chosen is DType.FLOAT32:
+        return dtype.computed_as
+    if dtype is DType.FLOAT32:
+        return chosen if chosen in target_info.half_types else target_info.float_type
+    return DType.FLOAT32 if dtype.is_half and dtype not in target_info.half_types else dtype
 
 
 def overflows_float16(array: Array) -> bool:

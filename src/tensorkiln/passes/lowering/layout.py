@@ -13,10 +13,12 @@ from tensorkiln.ir.graph import Graph, Value, binding
 from tensorkiln.ir.ops import core
 from tensorkiln.ir.ops.views import resized
 from tensorkiln.ir.sizes import Axis, Shape
+from tensorkiln.ir.state import StateTensor
 from tensorkiln.passes.graph.positions import is_coordinate
 from tensorkiln.passes.graph.precision import overflows_float16
 from tensorkiln.passes.lowering import orders
 from tensorkiln.passes.lowering.biases import computed_terms, is_ragged, stored_terms
+from tensorkiln.passes.lowering.in_place import values_in_state
 from tensorkiln.passes.lowering.orders import Order
 from tensorkiln.passes.target_info import TargetInfo
 
@@ -42,6 +44,12 @@ class Layout:
     """The views that anchors read through, which must not be stored."""
     overwritten: set[Value] = field(default_factory=set)
     """The copies that their user changes in place."""
+    in_state: dict[Value, StateTensor] = field(default_factory=dict)
+    """The values that lie in the context's state."""
+
+    def extents(self, value: Value) -> Shape:
+        """What its strides follow from."""
+        return self.in_state[value].extents if value in self.in_state else value.shape
 
 
 @dataclass(frozen=True)
@@ -101,8 +109,11 @@ class _Planner:
         self._for_anchors = _read_by_anchors_alone(layout.graph)
         self._vector = max(target_info.load_bytes // DType.FLOAT16.itemsize, 1)
         self._masks, self._biases = computed_terms(layout.graph), stored_terms(layout.graph, self._vector)
+        self._in_state = values_in_state(layout.graph)
 
     def visit(self, value: Value, original: Value) -> Value:
+        if original in self._in_state:
+            return self._kept(value, self._in_state[original])
         if isinstance(value.primitive, primitives.Anchor | primitives.Scores):
             value = self._with_readable_operands(value, value.primitive.arithmetic.operands)
         elif isinstance(value.primitive, control.Control | control.Result | primitives.Update):
@@ -118,6 +129,14 @@ class _Planner:
         if original in self._for_anchors:
             self._for_anchors.add(value)
         return self._bias(self._note(value), self._biases[original]) if original in self._biases else self._note(value)
+
+    def _kept(self, value: Value, tensor: StateTensor) -> Value:
+        if isinstance(value.primitive, primitives.Concat):
+            value = value.with_operands([self._note(_copy_of(part, value)) for part in value.operands])
+        value = self._with_dense_operands(value)
+        self._settle(value, orders.row_major(value.rank), tensor.dtype)
+        self.layout.in_state[value] = tensor
+        return value
 
     def _table(self, operand: Value, user: Value) -> Value:
         """A computed matrix that is broadcast, such as rotary angles, is stored whole and in its user's order."""
@@ -166,7 +185,8 @@ class _Planner:
         return value
 
     def _dense(self, source: Value, reader: Value, *, overwritten: bool) -> Value:
-        if isinstance(source.primitive, primitives.Input | control.Result) and not overwritten:
+        is_plain = (self.layout.types[source], self.layout.extents(source)) == (source.dtype, source.shape)
+        if isinstance(source.primitive, primitives.Input | control.Result) and is_plain and not overwritten:
             return source
         copy = self._note(_copy_of(source, reader))
         self._settle(copy, orders.row_major(copy.rank), copy.dtype)
@@ -292,7 +312,7 @@ class _Planner:
         fixed |= dtype.bits < layout.types[base].bits and base not in self._for_anchors
         if fixed and layout.types[base] is not dtype:
             return False
-        steps = zip(traced.index, orders.strides_of(base.shape, layout.orders[base]), strict=True)
+        steps = zip(traced.index, orders.strides_of(layout.extents(base), layout.orders[base]), strict=True)
         offset = sizes.recombine(sizes.total(position * stride for position, stride in steps))
 
         def is_contiguous(axis: sizes.Size) -> bool:

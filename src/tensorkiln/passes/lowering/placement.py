@@ -12,6 +12,7 @@ from tensorkiln.ir.kernels import Slot
 from tensorkiln.ir.steps import STATE, Buffer
 from tensorkiln.passes.lowering import orders
 from tensorkiln.passes.lowering.fusion import Group
+from tensorkiln.passes.lowering.in_place import state_of
 from tensorkiln.passes.lowering.layout import Layout, has_target
 
 
@@ -54,6 +55,7 @@ def place(layout: Layout, groups: Sequence[Group], stacks: Mapping[str, Stack]) 
         shape = (stacks[name].length, *value.shape) if name in stacks else value.shape
         start = stacks[name].counter * sizes.product(value.shape) if name in stacks else 0
         placements[value] = dense(Buffer(Slot(value.dtype, shape)), value, start)
+    placements |= _state_placements(layout)
     results: dict[Value, list[Buffer]] = {}
     for value in users:
         if isinstance(value.primitive, control.Control):
@@ -66,10 +68,11 @@ def place(layout: Layout, groups: Sequence[Group], stacks: Mapping[str, Stack]) 
             placements[value] = dense(STATE, value)
         elif value.array is not None:
             placements[value] = _own_buffer(value, layout)
+    states = {tensor.output for tensor in state_of(graph)}
     written = {
         output.operands[0]: output
         for name, output in graph.outputs.items()
-        if name not in stacks and _copies_from_plugin(output)
+        if name not in stacks and name not in states and _copies_from_plugin(output)
     }
     for source, output in written.items():
         assert isinstance(source.primitive, control.Result)
@@ -95,6 +98,8 @@ def place(layout: Layout, groups: Sequence[Group], stacks: Mapping[str, Stack]) 
             for part in root.operands:
                 placements[part] = dataclasses.replace(placement, start=start)
                 start += part.shape[root.primitive.axis] * placement.strides[root.primitive.axis]
+        elif _is_there(root, placements, layout):
+            continue
         elif (
             _is_copy(root)
             and (source := root.operands[0]) in roots
@@ -110,6 +115,31 @@ def place(layout: Layout, groups: Sequence[Group], stacks: Mapping[str, Stack]) 
         elif 0 not in root.shape and root not in written.values() and not isinstance(root.primitive, control.Result):
             kept.append(group)
     return Placed(kept[::-1], placements, results)
+
+
+def _state_placements(layout: Layout) -> dict[Value, Placement]:
+    """An output that is not made in place gets a buffer like its state's."""
+    graph, placements = layout.graph, dict[Value, Placement]()
+    for tensor in state_of(graph):
+        old, new = (
+            Placement(
+                Buffer(Slot(tensor.dtype, tensor.extents)),
+                orders.row_major(len(tensor.extents)),
+                sizes.row_major_strides(tensor.extents),
+            )
+            for _ in range(2)
+        )
+        placements |= {value: old for value, own in layout.in_state.items() if own is tensor}
+        output = graph.outputs[tensor.output]
+        placements[graph.inputs[tensor.input]] = old
+        placements[output] = old if layout.in_state.get(output.operands[0]) is tensor else new
+    return placements
+
+
+def _is_there(value: Value, placements: Mapping[Value, Placement], layout: Layout) -> bool:
+    """Whether it is a copy or a view of state that would go where that state lies already."""
+    is_move = isinstance(value.primitive, primitives.Copy | primitives.Reindex)
+    return is_move and value.operands[0] in layout.in_state and placements[value.operands[0]] == placements[value]
 
 
 def _is_copy(value: Value) -> bool:

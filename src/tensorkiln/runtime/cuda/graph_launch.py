@@ -13,7 +13,7 @@ from tensorkiln.plan.schema import Entry
 from tensorkiln.runtime.cuda.driver import Card, KernelNodeParameters, LaunchAttribute, LaunchConfig
 from tensorkiln.runtime.cuda.events import CudaEvent
 from tensorkiln.runtime.cuda.handles import RELAXED_CAPTURE, Handle, PrimaryContext
-from tensorkiln.runtime.device import Dispatch, Event, LaunchList, Replay
+from tensorkiln.runtime.device import ArgumentSet, Dispatch, Event, LaunchList, Replay
 
 NON_BLOCKING = 1
 _PROGRAMMATIC_SERIALISATION = 6
@@ -34,12 +34,16 @@ def shared_bytes_for(entry: Entry, grid: int, card: Card) -> int:
     return max(entry.shared_bytes, card.shared_bytes // (share + 1) if spreads else 0)
 
 
+def _check_grid(grid: int) -> None:
+    if grid > _LARGEST_GRID:
+        raise DeviceError(f"A kernel needs {grid:,} blocks, more than a GPU can launch. Use smaller shapes.")
+
+
 class CudaLaunchList(LaunchList):
     def __init__(self, dispatches: Sequence[Dispatch], context: PrimaryContext, card: Card) -> None:
         super().__init__(dispatches)
         self._context, self._card = context, card
-        if (grid := max((dispatch.grid for dispatch in dispatches), default=0)) > _LARGEST_GRID:
-            raise DeviceError(f"A kernel needs {grid:,} blocks, more than a GPU can launch. Use smaller shapes.")
+        _check_grid(max(self.grids, default=0))
         self._pointers = self.arguments_address(0) + 8 * np.arange(self._starts[-1], dtype=np.uint64)
         self._pointers_address = int(self._pointers.ctypes.data)
         self._allows_pdl = context.api.version >= _FIRST_DRIVER_WITH_PDL_EDGES
@@ -48,10 +52,19 @@ class CudaLaunchList(LaunchList):
         self._replay: Handle | None = None
         self._nodes: list[int] = []
         self._changed: set[int] = set()
+        self._parameters: dict[int, KernelNodeParameters] = {}
+        """Of the nodes that have been patched. They point at the arguments, so only a new grid outdates them."""
 
-    def set_argument(self, step: int, place: int, value: int) -> None:
-        super().set_argument(step, place, value)
-        self._changed.add(step)
+    def set_arguments(self, arguments: ArgumentSet, value: int) -> None:
+        super().set_arguments(arguments, value)
+        self._changed |= arguments.steps
+
+    def set_grids(self, steps: Sequence[int], grid: int) -> None:
+        _check_grid(grid)
+        super().set_grids(steps, grid)
+        self._changed.update(steps)
+        for step in steps:
+            self._parameters.pop(step, None)
 
     def run(self, stream: int) -> None:
         if not self._has_run or not self.dispatches or self._context.is_capturing(stream):
@@ -61,8 +74,8 @@ class CudaLaunchList(LaunchList):
             return
         if self._replay is None:
             self._replay = self._capture()
-        while self._changed:
-            self._patch(self._replay, self._changed.pop())
+        if self._changed:
+            self._patch(self._replay.value)
         self._context.api.call("cuGraphLaunch", self._replay.value, stream)
 
     def replay(self, last_run: Event) -> Replay | None:
@@ -75,10 +88,10 @@ class CudaLaunchList(LaunchList):
 
     def _config(self, step: int, stream: int | None) -> LaunchConfig:
         """Made at each launch, so that a new shape's first kernels run while the later ones are prepared."""
-        dispatch = self.dispatches[step]
+        dispatch, grid = self.dispatches[step], self.grids[step]
         entry, pdl = dispatch.function.entry, self._allows_pdl and dispatch.pdl and step > 0
-        shared_bytes = shared_bytes_for(entry, dispatch.grid, self._card)
-        return LaunchConfig((dispatch.grid, 1, 1), (entry.threads, 1, 1), shared_bytes, stream, _PDL, pdl)
+        shared_bytes = shared_bytes_for(entry, grid, self._card)
+        return LaunchConfig((grid, 1, 1), (entry.threads, 1, 1), shared_bytes, stream, _PDL, pdl)
 
     def _pointers_of(self, step: int) -> int:
         return self._pointers_address + 8 * self._starts[step]
@@ -102,11 +115,20 @@ class CudaLaunchList(LaunchList):
         self._changed.clear()
         return context.create("cuGraphInstantiateWithFlags", graph, 0, destroyer="cuGraphExecDestroy")
 
-    def _patch(self, replay: Handle, step: int) -> None:
+    def _patch(self, graph: int) -> None:
+        api, nodes, known = self._context.api, self._nodes, self._parameters
+        set_parameters = api.function("cuGraphExecKernelNodeSetParams")
+        for step in self._changed:
+            if step not in known:
+                known[step] = self._node_parameters(step)
+            if code := set_parameters(graph, nodes[step], known[step]):
+                raise api.error("cuGraphExecKernelNodeSetParams", code)
+        self._changed.clear()
+
+    def _node_parameters(self, step: int) -> KernelNodeParameters:
         config, function = self._config(step, None), self.dispatches[step].function
         arguments = self._pointers_of(step)
-        parameters = KernelNodeParameters(function.handle, config.grid, config.block, config.shared_bytes, arguments)
-        self._context.api.call("cuGraphExecKernelNodeSetParams", replay.value, self._nodes[step], parameters)
+        return KernelNodeParameters(function.handle, config.grid, config.block, config.shared_bytes, arguments)
 
 
 class _Relaunch:

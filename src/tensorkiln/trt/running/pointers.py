@@ -6,7 +6,7 @@ import dataclasses
 from collections.abc import Callable, Sequence
 
 from tensorkiln.plan.schema import Port
-from tensorkiln.runtime.context import Binding, Context
+from tensorkiln.runtime.context import Context
 from tensorkiln.runtime.device import Memory
 from tensorkiln.runtime.loaded import LoadedEngine
 from tensorkiln.runtime.probe import time_kernels
@@ -44,7 +44,8 @@ class PointerContext(Context):
             if len(usable) < len(addresses):
                 return False
             outputs = dict(zip(binding.outputs, list(views.values())[len(self._program.inputs) :], strict=True))
-            self._binding, self._replay = Binding(binding.execution, views, usable, (), (), outputs, True), None
+            self._binding = binding._replace(views=views, addresses=usable, outputs=outputs, on_device=True)
+            self._replay = None
             return True
 
     def _new_output(self, shape: tuple[int, ...], port: Port, *, on_device: bool) -> TensorView:
