@@ -75,7 +75,7 @@ def test_the_public_surface():
             "run",
             "save",
         },
-        tk.Context: {"bind", "check_earlier_runs", "enqueue", "output_shapes", "run", "submit", "synchronize"},
+        tk.Context: {"bind", "check_earlier_runs", "enqueue", "output_shapes", "reset", "run", "submit", "synchronize"},
         tk.DeviceArray: {"dtype", "numpy", "shape"},
     }
 
