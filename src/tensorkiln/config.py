@@ -38,7 +38,7 @@ PRECISIONS = {
     "fp8": DType.FLOAT8,
 }
 IO_TYPES = {name: PRECISIONS[name] for name in ("fp32", "fp16", "bf16")} | {
-    dtype.value: dtype for dtype in DType if dtype not in (DType.BOOL, DType.FLOAT8)
+    dtype.value: dtype for dtype in DType if dtype not in (DType.BOOL, DType.FLOAT8) and dtype.bits >= 8
 }
 PRECISION_CONSTRAINTS = ("prefer", "obey")
 HIGHEST_LEVEL = 5

@@ -29,6 +29,10 @@ class DType(enum.Enum):
     UINT16 = "uint16"
     UINT32 = "uint32"
     UINT64 = "uint64"
+    INT4 = "int4"
+    UINT4 = "uint4"
+    FLOAT4 = "float4_e2m1fn"
+    """The three 4-bit types are only ever a model's constants, a byte to an element until they are packed."""
     FLOAT8 = "float8_e4m3fn"
     """Only ever a quantised tensor inside an engine."""
     FLOAT16 = "float16"
@@ -49,7 +53,7 @@ class DType(enum.Enum):
 
     @functools.cached_property
     def numpy(self) -> np.dtype[Any]:
-        if self in (DType.BFLOAT16, DType.FLOAT8):
+        if self in (DType.BFLOAT16, DType.FLOAT8) or self.bits == 4:
             try:
                 # This teaches NumPy the name. An engine with no bfloat16 inputs or outputs runs without it.
                 importlib.import_module("ml_dtypes")
@@ -60,11 +64,11 @@ class DType(enum.Enum):
 
     @functools.cached_property
     def bits(self) -> int:
-        return 8 if self in (DType.BOOL, DType.FLOAT8) else int(self.value.lstrip("abfilnotu"))
+        return 8 if self is DType.BOOL else int(self.value.lstrip("abfilnotu").partition("_")[0])
 
     @functools.cached_property
     def itemsize(self) -> int:
-        return self.bits // 8
+        return max(self.bits // 8, 1)
 
     @functools.cached_property
     def is_float(self) -> bool:

@@ -14,7 +14,7 @@ from numpy.typing import ArrayLike
 
 from tensorkiln import float_ordinals
 from tensorkiln.dtypes import LARGEST_FLOAT8, Array, DType
-from tensorkiln.ir import primitives, sizes
+from tensorkiln.ir import packed_weights, primitives, sizes
 from tensorkiln.ir.functions import Function
 from tensorkiln.ir.graph import Value
 from tensorkiln.ir.sizes import Atom, Size
@@ -111,6 +111,8 @@ def _compute(value: Value, shape: tuple[int, ...], operands: Sequence[Array], kn
             return evaluate_size(index, {**known, **_grid(value, shape)})
         case primitives.Copy():
             return operands[0]
+        case primitives.Unpack(encoding):
+            return packed_weights.unpacked(encoding, packed_weights.Parts(*operands), shape)
         case primitives.Elementwise(Function.CAST):
             return cast(operands[0], value.dtype)
         case primitives.Elementwise(Function.BITCAST):

@@ -28,7 +28,7 @@ _PYTHON_TURN_STEPS = 4096
 _PYTHON_ELEMENT_STEPS = 128
 _BLAS_PRODUCTS_PER_STEP = 16
 
-_DEFERRED = (primitives.Elementwise, primitives.Reindex, primitives.Concat)
+_DEFERRED = (primitives.Elementwise, primitives.Reindex, primitives.Concat, primitives.Unpack)
 _MOST_DEFERRED_VALUES = 64
 _ALWAYS_DEFERRED_ELEMENTS = 1 << 24
 
@@ -45,7 +45,7 @@ def fold(value: Value) -> Value:
         return value
     if not all(isinstance(operand.primitive, leaves) for operand in value.operands):
         return _fold_floats(value) or value
-    if is_dequantised(value) and value.rank > 1:
+    if _is_quantised_weights(value) and value.rank > 1:
         return value  # Quantised weights stay as they are, for the anchors that can multiply them so.
     count = math.prod(map(sizes.low, value.shape))
     arrays = [operand.array for operand in value.operands if operand.array is not None]
@@ -95,6 +95,10 @@ def is_dequantised(value: Value) -> bool:
     return value.primitive == primitives.Elementwise(Function.DEQUANTISE) and value.operands[0].dtype.bits == 8
 
 
+def _is_quantised_weights(value: Value) -> bool:
+    return is_dequantised(value) or isinstance(value.primitive, primitives.Unpack)
+
+
 def is_fixed(value: Value) -> bool:
     """Whether it is a constant, or one that is only not folded because it comes from quantised weights."""
     pending = [value]
@@ -104,7 +108,7 @@ def is_fixed(value: Value) -> bool:
         pending += item.operands
     if value.array is not None:
         return True
-    if len(pending) > _MOST_DEFERRED_VALUES or not any(map(is_dequantised, pending)):
+    if len(pending) > _MOST_DEFERRED_VALUES or not any(map(_is_quantised_weights, pending)):
         return False
     stored = sum(item.array.size for item in pending if item.array is not None)
     return max(map(_elements, pending)) <= max(_ALWAYS_DEFERRED_ELEMENTS, _MOST_GROWTH * stored)

@@ -14,6 +14,7 @@ from tensorkiln.dtypes import DType
 from tensorkiln.ir import scalars, sizes
 from tensorkiln.ir.functions import Function
 from tensorkiln.ir.graph import binding
+from tensorkiln.ir.packed_weights import Encoding, Parts
 from tensorkiln.ir.primitives import Arithmetic
 from tensorkiln.ir.scalars import Load, Reduction, Scalar, Store
 from tensorkiln.ir.sizes import Axis, Shape, Size
@@ -229,6 +230,15 @@ class SortKernel(RowKernel):
 
 
 @dataclass(frozen=True)
+class PackedOperand:
+    """A GEMM's packed weights, with a row for each `n`. Tactics read them as they are, and ask for no packing."""
+
+    encoding: Encoding
+    loads: Parts[Load]
+    """Of the word, the scale and the zero point at `n` and `k`."""
+
+
+@dataclass(frozen=True)
 class Contraction(Kernel):
     """A GEMM or implicit GEMM: Accumulator[batch, m, n] is the sum over tap and k of left * right.
 
@@ -251,6 +261,8 @@ class Contraction(Kernel):
     """Elementwise work on `left`, whose result is multiplied in its place. Only for back ends that ask for it."""
     right_prologue: Scalar | None = None
     """The same for `right`, such as dequantising it."""
+    packed: PackedOperand | None = None
+    """With it, there is one batch and one tap, `right` loads a word of codes, and `right_prologue` decodes a weight."""
 
     @property
     def has_prologue(self) -> bool:
@@ -290,7 +302,8 @@ class Contraction(Kernel):
 
     @property
     def _form(self) -> object:
-        return self.arithmetic, self.has_weights, self.plane and sizes.fingerprint(*self.plane)
+        form = self.arithmetic, self.has_weights, self.plane and sizes.fingerprint(*self.plane)
+        return (*form, self.packed.encoding) if self.packed else form
 
 
 @dataclass(frozen=True)

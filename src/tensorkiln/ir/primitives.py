@@ -7,6 +7,7 @@ from typing import Literal
 
 from tensorkiln.dtypes import Array, DType
 from tensorkiln.ir.functions import Function
+from tensorkiln.ir.packed_weights import Encoding
 from tensorkiln.ir.sizes import Axis, Shape, Size
 
 
@@ -75,6 +76,13 @@ class CheckIndex(Elementwise):
 
     function: Function = Function.CHECK_INDEX
     message: str = field(default="", compare=False)
+
+
+@dataclass(frozen=True)
+class Unpack(Primitive):
+    """The matrix that packed weights stand for. Its operands are their constant `Parts`, and it is never folded."""
+
+    encoding: Encoding
 
 
 @dataclass(frozen=True)

@@ -132,6 +132,8 @@ class _Proof:
                 _require(claim == _FIRST_AXIS)
             case primitives.Constant(array):
                 _require(claim is None or _are_equal(self._by_row(array, claim)))
+            case primitives.Unpack():
+                _require(claim is None)
             case primitives.SizeTensor(elements):
                 self._same_for_all_rows(*elements)
                 kinds = np.array(list(map(elements.index, elements))).reshape(tuple(map(sizes.low, value.shape)))

@@ -74,8 +74,9 @@ def lower_with_bounds(
     for name, value in outputs.items():
         if isinstance(value.primitive, primitives.Aggregate):
             raise ModelError(f"The output {name!r} is a sequence or an optional, but only tensors can be outputs.")
-        if value.dtype is DType.FLOAT8:
-            raise ModelError(f"The output {name!r} holds 8-bit floats, which is not supported. Dequantise it.")
+        if value.dtype is DType.FLOAT8 or value.dtype.bits == 4:
+            kind = f"{value.dtype.bits}-bit {'floats' if value.dtype.is_float else 'integers'}"
+            raise ModelError(f"The output {name!r} holds {kind}, which is not supported. Dequantise it.")
     guards, effects = tuple(scope.guards.values()), tuple(scope.effects)
     graph = ModelGraph(
         inputs,

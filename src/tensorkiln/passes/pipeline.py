@@ -34,6 +34,7 @@ from tensorkiln.passes.graph.decompose import decompose
 from tensorkiln.passes.graph.horizontal_fusion import merge_sibling_matmuls, split_gated_matmuls
 from tensorkiln.passes.graph.integer_matmuls import dequantise_integer_matmuls
 from tensorkiln.passes.graph.narrow_groups import merge_narrow_groups
+from tensorkiln.passes.graph.packed_matmuls import interleave_panels, pack_weights
 from tensorkiln.passes.graph.precision import choose_arithmetic
 from tensorkiln.passes.graph.qdq_fusion import fuse_qdq
 from tensorkiln.passes.graph.simplify import simplify
@@ -47,6 +48,7 @@ from tensorkiln.passes.target_info import TargetInfo
 
 GRAPH_PASSES = (
     dequantise_integer_matmuls,
+    pack_weights,
     simplify,
     choose_arithmetic,
     recognise_attention,
@@ -59,6 +61,7 @@ GRAPH_PASSES = (
     pad_channels,
     arrange_concatenations,
     decompose,
+    interleave_panels,
 )
 
 

@@ -45,6 +45,8 @@ class TargetInfo:
     """Whether a tile can gather along one axis and store along another, so that samplers gain by channels last."""
     fuses_cells: bool = False
     """Whether it has tactics for a whole step of a recurrent layer."""
+    panel_rows: int = 1
+    """How many rows of packed weights lie side by side in memory."""
     rates: Rates = Rates()
     layer_types: Mapping[str, DType] = field(default_factory=dict)
     """What takes the place of `float_type` in some layers. With float32, it also rules out TF32."""

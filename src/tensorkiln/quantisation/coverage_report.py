@@ -9,9 +9,9 @@ from tensorkiln.ir.fold import is_fixed
 from tensorkiln.ir.graph import Graph, Value
 from tensorkiln.ir.steps import Call
 from tensorkiln.linker.descriptions import precision_of
-from tensorkiln.passes.graph.weights import WeightAxes
+from tensorkiln.passes.graph.weights import WeightAxes, reads_quantised
 from tensorkiln.quantisation.constraints import listed
-from tensorkiln.quantisation.qdq_placement import count_of, reads_quantised
+from tensorkiln.quantisation.qdq_placement import count_of
 
 
 def share_of(graph: Graph, quantised: Collection[str]) -> float:

@@ -17,12 +17,13 @@ import numpy as np
 from tensorkiln.dtypes import Array, DType
 from tensorkiln.ir import primitives, sizes
 from tensorkiln.ir.evaluate import evaluate_size
-from tensorkiln.ir.fold import is_dequantised, is_fixed
+from tensorkiln.ir.fold import is_fixed
 from tensorkiln.ir.functions import Function
 from tensorkiln.ir.graph import ModelGraph, Value
+from tensorkiln.ir.ops.packing import packed_source
 from tensorkiln.passes.graph.qdq_fusion import LONGEST_SUM
 from tensorkiln.passes.graph.requantising import moves_elements
-from tensorkiln.passes.graph.weights import WeightAxes, is_retyping
+from tensorkiln.passes.graph.weights import WeightAxes, reads_quantised
 
 _LONGEST_ROUTE = 64
 _PIECEWISE_LINEAR = frozenset({Function.ADD, Function.MAXIMUM, Function.MINIMUM})
@@ -96,14 +97,6 @@ def count_of(value: Value) -> int:
     return math.prod(map(sizes.typical, value.shape))
 
 
-def reads_quantised(anchor: Value) -> bool:
-    """Whether the model's own Q/DQ nodes quantise its data."""
-    data = anchor.operands[0]
-    while isinstance(data.primitive, primitives.Reindex) or is_retyping(data):
-        data = data.operands[0]
-    return is_dequantised(data) and not is_fixed(data)
-
-
 def obstacle(anchor: Value) -> str | None:
     """Why calibration can't quantise this anchor."""
     data, weights = anchor.operands
@@ -111,6 +104,8 @@ def obstacle(anchor: Value) -> str | None:
         return f"the model's type there is {anchor.dtype}"
     if is_fixed(data) or not is_fixed(weights):
         return "the second operand is not constant weights"
+    if packed_source(weights):
+        return "its weights are packed"
     if 0 in anchor.shape or not 0 < WeightAxes(anchor).depth <= LONGEST_SUM:
         return "the sums are empty, or too long for 32 bits"
     return None

@@ -26,6 +26,7 @@ from tensorkiln.passes.target_info import Rates, TargetInfo
 from tensorkiln.plan.schema import WINDOWS_ENTRY, Entry, Target
 from tensorkiln.runtime import cpu
 
+PANEL_ROWS = 16
 _DOT_RATES = Rates(quantised_macs=4 * Rates.float_macs)
 _NEON_RATES = Rates(quantised_macs=Rates.float_macs)
 
@@ -68,7 +69,7 @@ class CpuBackend(Backend):
     def target_info(self, float_type: DType, *, tf32: bool) -> TargetInfo:
         isa = self.isa
         rates = _DOT_RATES if isa.has_vnni or isa.has_sdot else Rates() if isa.is_x86 else _NEON_RATES
-        return TargetInfo(needs_contiguous_columns=True, has_winograd=True, rates=rates)
+        return TargetInfo(needs_contiguous_columns=True, has_winograd=True, panel_rows=PANEL_ROWS, rates=rates)
 
     def tactics(self, kernel: Kernel) -> Choices:
         if isinstance(kernel, Contraction):

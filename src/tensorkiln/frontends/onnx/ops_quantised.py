@@ -10,6 +10,7 @@ from tensorkiln.dtypes import DType
 from tensorkiln.errors import ModelError
 from tensorkiln.frontends.onnx.ops_linear import lower_conv
 from tensorkiln.frontends.onnx.registry import ANY_DOMAIN, MICROSOFT, element_type, lowers, with_attributes_of
+from tensorkiln.ir.fold import fixed_contents
 from tensorkiln.ir.functions import Function
 from tensorkiln.ir.graph import Value
 from tensorkiln.ir.ops import arithmetic as op
@@ -30,15 +31,19 @@ def lower_quantize_linear(
     saturate: int = 1,
 ) -> Value:
     dtype = zero.dtype if zero else element_type(output_dtype, quantised=True) if output_dtype else DType.UINT8
-    if dtype.is_float and not saturate:
+    if dtype is DType.FLOAT8 and not saturate:
         raise ModelError("8-bit floats must saturate")
     dividing = element_type(precision) if precision else scale.dtype if scale.dtype.is_float else DType.FLOAT32
     divisor = op.cast(quantising.spread(scale, data, axis, block_size), dividing)
-    offset = zero and quantising.spread(zero, data, axis, block_size)
+    offset = zero and quantising.spread(quantising.in_bytes(zero), data, axis, block_size)
     if dividing is DType.FLOAT32:
-        return quantising.quantise(data, divisor, offset, dtype)
-    steps = op.cast(op.divide(op.widen(op.cast(data, dividing)), op.widen(divisor)), dividing)
-    return quantising.quantise(steps, 1, offset, dtype)
+        quantised = quantising.quantise(data, divisor, offset, dtype)
+    else:
+        steps = op.cast(op.divide(op.widen(op.cast(data, dividing)), op.widen(divisor)), dividing)
+        quantised = quantising.quantise(steps, 1, offset, dtype)
+    # Folding leaves scales that are spread over long blocks.
+    is_constant = all(own.array is not None for own in (data, scale, zero or scale))
+    return core.constant(fixed_contents(quantised)) if is_constant else quantised
 
 
 @lowers("DequantizeLinear")
@@ -46,14 +51,10 @@ def lower_quantize_linear(
 def lower_dequantize_linear(
     data: Value, scale: Value, zero: Value | None = None, *, axis: int = 1, block_size: int = 0, output_dtype: int = 0
 ) -> Value:
-    factor, offset = (
-        quantising.spread(scale, data, axis, block_size),
-        zero and quantising.spread(zero, data, axis, block_size),
-    )
-    if not data.dtype.is_integer and data.dtype is not DType.FLOAT8:
+    if not data.dtype.is_integer and data.dtype not in (DType.FLOAT8, DType.FLOAT4):
         raise ModelError(f"a quantised tensor can't be {data.dtype}")
-    real = quantising.dequantise(data, factor, offset)
-    return op.cast(real, element_type(output_dtype) if output_dtype else scale.dtype)
+    dtype = element_type(output_dtype) if output_dtype else scale.dtype
+    return quantising.dequantise_along(data, scale, zero, axis, block_size, dtype)
 
 
 @lowers("TRT_FP8QuantizeLinear", domain=ANY_DOMAIN)

@@ -52,7 +52,10 @@ class Lowering:
             results = self.function(*inputs, **layer.attributes, **extras)
         except OverflowError as error:  # Formulas have constants, such as -1 and infinity, that not every type holds.
             raise ModelError(f"it needs a number that its types can't hold ({error}). Cast its inputs") from None
-        return [results] if isinstance(results, Value) else results
+        results = [results] if isinstance(results, Value) else results
+        if any(result and result.dtype.bits == 4 and result.array is None for result in results):
+            raise ModelError("only constant weights can have 4 bits. Dequantise them first, or quantise to 8 bits")
+        return results
 
     def objection(self, inputs: Sequence[object | None], attributes: Mapping[str, Any]) -> str | None:
         """Why a node with these inputs and attributes can't be lowered, if it can't."""
@@ -156,8 +159,9 @@ def element_type(code: int, *, quantised: bool = False) -> DType:
         known = code in onnx.TensorProto.DataType.values()
         name = onnx.TensorProto.DataType.Name(code) if known else str(code)
         raise ModelError(f"element type {name} is not supported") from None
-    if dtype is DType.FLOAT8 and not quantised:
-        raise ModelError("element type FLOAT8E4M3FN is not supported, except on its way to DequantizeLinear")
+    if (dtype is DType.FLOAT8 or dtype.bits == 4) and not quantised:
+        name = onnx.TensorProto.DataType.Name(code)
+        raise ModelError(f"element type {name} is not supported, except on its way to DequantizeLinear")
     return dtype
 
 

@@ -45,11 +45,14 @@ def _read_external(tensor: onnx.TensorProto, dtype: DType, model_path: Path) -> 
         path, offset = (model_path.parent / location).resolve(), int(entries.get("offset", 0))
         # In a model hub's cache, the model and its data are both links into one other folder.
         inside = any(map(path.is_relative_to, (model_path.parent.resolve(), model_path.resolve().parent)))
-        size_bytes = count * dtype.itemsize
+        size_bytes = math.ceil(count / 2) if dtype.bits == 4 else count * dtype.itemsize
         whole = int(entries.get("length", size_bytes)) == size_bytes and min(offset, *tensor.dims, 0) == 0
         if inside and files.stand_in_at(path) == files.LFS_POINTER:  # Weights may start as a web page does.
             raise ModelError(f"the data file {location!r} is {files.LFS_POINTER}")
         if inside and whole and path.is_file() and offset + size_bytes <= path.stat().st_size:
+            if dtype.bits == 4:
+                pairs = np.fromfile(path, np.uint8, size_bytes, offset=offset)
+                return np.stack([pairs & 15, pairs >> 4], -1).ravel()[:count].view(dtype.numpy).reshape(tensor.dims)
             return np.fromfile(path, dtype.numpy, count, offset=offset).reshape(tuple(tensor.dims))
     except (OSError, ValueError, TypeError, RuntimeError):
         pass

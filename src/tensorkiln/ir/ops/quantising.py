@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from tensorkiln.dtypes import DType
+import numpy as np
+
+from tensorkiln.dtypes import Array, DType
 from tensorkiln.errors import ModelError
 from tensorkiln.ir import primitives, sizes
+from tensorkiln.ir.fold import fixed_contents, is_fixed
 from tensorkiln.ir.functions import Function
 from tensorkiln.ir.graph import Value
 from tensorkiln.ir.ops import arithmetic as op
-from tensorkiln.ir.ops import core, views
+from tensorkiln.ir.ops import core, packing, views
 from tensorkiln.ir.ops.broadcasting import broadcast_shape
 
 
@@ -25,13 +28,49 @@ def spread(parameter: Value, data: Value, axis: int, block: int = 0) -> Value:
 
 
 def quantise(real: Value, scale: op.Operand, zero: op.Operand | None, dtype: DType) -> Value:
-    if not (dtype.is_integer and dtype.bits <= 16) and dtype is not DType.FLOAT8:
+    if not (dtype.is_integer and dtype.bits <= 16) and dtype not in (DType.FLOAT8, DType.FLOAT4):
         raise ModelError(f"a quantised tensor can't be {dtype}")
     return _converted(Function.QUANTISE, op.cast(real, DType.FLOAT32), scale, zero, dtype)
 
 
 def dequantise(quantised: Value, scale: op.Operand, zero: op.Operand | None = None) -> Value:
     return _converted(Function.DEQUANTISE, quantised, scale, zero, DType.FLOAT32)
+
+
+def dequantise_along(quantised: Value, scale: Value, zero: Value | None, axis: int, block: int, dtype: DType) -> Value:
+    """With parameters as `spread` takes them. Constant weights in blocks are packed; others wait for the passes."""
+    if quantised.dtype.is_float and zero and not is_always(zero, 0):
+        raise ModelError(f"the zero point of {quantised.dtype.bits}-bit floats must be 0")
+    is_constant = quantised.array is not None and is_fixed(scale) and (zero is None or is_fixed(zero))
+    if is_constant and quantised.rank > 1 and packing.can_pack(fixed_contents(quantised)):
+        is_blocked = block > 0 and sizes.product(scale.shape) != 1
+        if is_blocked and block < sizes.high(quantised.shape[core.normalise_axis(axis, quantised.rank)]):
+            return _in_blocks(quantised, scale, zero, axis % quantised.rank, block, dtype)
+    factor, offset = spread(scale, quantised, axis, block), zero and spread(in_bytes(zero), quantised, axis, block)
+    return op.cast(dequantise(in_bytes(quantised), factor, offset), dtype)
+
+
+def _in_blocks(quantised: Value, scale: Value, zero: Value | None, axis: int, block: int, dtype: DType) -> Value:
+    blocks = views.replaced(quantised.shape, axis, sizes.ceil_divide(quantised.shape[axis], block))
+
+    def as_rows(value: Value, shape: sizes.Shape) -> Array:
+        array = np.moveaxis(fixed_contents(views.broadcast_to(value, shape)), axis, -1)
+        return array.reshape(-1, array.shape[-1])
+
+    scales = as_rows(scale if scale.dtype.is_half else op.cast(scale, DType.FLOAT32), blocks)
+    zeros = None if zero is None else as_rows(zero, blocks)
+    real = packing.unpack(packing.from_quantised(as_rows(quantised, quantised.shape), scales, zeros, block), dtype)
+    others = [extent for at, extent in enumerate(quantised.shape) if at != axis]
+    return views.move_axis(views.reshape(real, (*others, quantised.shape[axis])), -1, axis)
+
+
+def in_bytes(value: Value) -> Value:
+    """Constants of 4 bits, in the 8-bit type that holds them."""
+    if value.dtype.bits > 4:
+        return value
+    wider = {DType.INT4: DType.INT8, DType.UINT4: DType.UINT8, DType.FLOAT4: DType.FLOAT8}[value.dtype]
+    array = fixed_contents(value)
+    return core.constant(array.astype(np.float32) if wider.is_float else array, wider)
 
 
 def centred(integers: Value, zero: Value | None) -> Value:

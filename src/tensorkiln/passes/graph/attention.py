@@ -15,6 +15,7 @@ from tensorkiln.ir import primitives, sizes
 from tensorkiln.ir.functions import Function
 from tensorkiln.ir.graph import Graph, Value, binding, ordered
 from tensorkiln.ir.ops import arithmetic, views
+from tensorkiln.ir.ops.packing import packed_source
 from tensorkiln.passes.graph.rewriting import RewriteContext, rewrite
 from tensorkiln.passes.target_info import TargetInfo
 
@@ -168,6 +169,7 @@ def _first_matmul(scores: Value) -> Value | None:
         elif isinstance(value.primitive, primitives.Elementwise):
             pending += [(operand, views.broadcast_index(operand.shape, index)) for operand in value.operands]
     matmuls = [value for value in indices if isinstance(value.primitive, primitives.MatMul)]
+    matmuls = [value for value in matmuls if not packed_source(value.operands[1])]
     for matmul in sorted(matmuls, key=lambda matmul: matmul.operands[1].array is not None):
         between = _between(matmul, scores)
         is_traced = all(value in indices and len(indices[value]) == 1 for value in between)

@@ -9,7 +9,7 @@ from tensorkiln.dtypes import DType
 from tensorkiln.ir import primitives, sizes
 from tensorkiln.ir.functions import Function
 from tensorkiln.ir.graph import Graph, Value, axes_of
-from tensorkiln.ir.ops import arithmetic, core, linear, reductions, views, windows
+from tensorkiln.ir.ops import arithmetic, core, linear, packing, reductions, views, windows
 from tensorkiln.passes.graph.rewriting import RewriteContext, rewrite
 from tensorkiln.passes.target_info import TargetInfo
 
@@ -101,7 +101,7 @@ def split_long_matmul(value: Value, _: RewriteContext) -> Value | None:
     if not isinstance(value.primitive, primitives.MatMul) or value.primitive.arithmetic.operands.bits < 16:
         return None
     left, right = value.operands
-    if sizes.high(depth := left.shape[-1]) <= _LONGEST_DEPTH:
+    if sizes.high(depth := left.shape[-1]) <= _LONGEST_DEPTH or packing.packed_source(right):
         return None
     # The partial results stay smaller than the operands.
     longest = min(_SHORTEST_SHARE * math.ceil(min(map(sizes.high, value.shape[-2:])) / 128), _LONGEST_DEPTH)

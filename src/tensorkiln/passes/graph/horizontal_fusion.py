@@ -10,7 +10,7 @@ from tensorkiln.ir import primitives, sizes
 from tensorkiln.ir.fold import is_fixed
 from tensorkiln.ir.functions import Function
 from tensorkiln.ir.graph import Graph, Value
-from tensorkiln.ir.ops import arithmetic, core, views
+from tensorkiln.ir.ops import arithmetic, core, packing, views
 from tensorkiln.passes.target_info import TargetInfo
 
 _ALIGNED_COLUMNS = 8
@@ -35,7 +35,8 @@ def merge_sibling_matmuls(graph: Graph, target_info: TargetInfo) -> Graph:
     for value in users:
         if (sibling := _as_sibling(value, users)) and outputs.isdisjoint((value, sibling.result)):
             chosen = (target_info.chosen_type(own.layers) for own in (value, sibling.result))
-            key = (value.operands[0], value.primitive, *chosen)
+            packed = packing.packed_source(value.operands[1])
+            key = (value.operands[0], value.primitive, packed and packing.matrix_of(packed).kind, *chosen)
             families.setdefault(key, []).append(sibling)
     family_of = {member.result: family for family in families.values() if len(family) > 1 for member in family}
     data: dict[Value, Value] = {}
@@ -61,7 +62,8 @@ def split_gated_matmuls(graph: Graph, target_info: TargetInfo) -> Graph:
     halves: dict[Value, tuple[_Sibling, int]] = {}
     for value in users:
         own = _as_sibling(value, users)
-        if own and value.operands[1].array is not None and outputs.isdisjoint((value, own.result)):
+        is_sliceable = own and (value.operands[1].array is not None or packing.packed_source(value.operands[1]))
+        if own and is_sliceable and outputs.isdisjoint((value, own.result)):
             starts = {user: _start_of_half(user) for user in users[own.result]}
             if len(starts) == 2 and None not in starts.values() and _meet(*starts, users=users):
                 halves |= {user: (own, start or 0) for user, start in starts.items()}
@@ -72,7 +74,7 @@ def split_gated_matmuls(graph: Graph, target_info: TargetInfo) -> Graph:
             (whole, start), width = halves[original], value.shape[-1]
             data, weights = whole.matmul.operands
             with core.building(*dict.fromkeys((*whole.matmul.layers, *whole.result.layers, *value.layers))):
-                operands = [new[data], views.narrow(weights, -1, start, width)]
+                operands = [new[data], packing.some_columns(weights, start, sizes.high(width))]
                 value = core.make(whole.matmul.primitive, operands, value.dtype, value.shape)
                 value = arithmetic.add(value, views.narrow(whole.bias, -1, start, width)) if whole.bias else value
         new[original] = value
@@ -126,7 +128,7 @@ def _merged(family: Sequence[_Sibling], data: Value) -> dict[Value, Value]:
     first, widths = family[0].matmul, [member.matmul.shape[-1] for member in family]
     layers = [layer for member in family for layer in (*member.matmul.layers, *member.result.layers)]
     with core.building(*dict.fromkeys(layers)):
-        weights = views.concat([member.matmul.operands[1] for member in family], -1)
+        weights = packing.joined_columns([member.matmul.operands[1] for member in family])
         whole = core.make(first.primitive, [data, weights], first.dtype, (*first.shape[:-1], sizes.total(widths)))
         if any(member.bias for member in family):
             zero = core.constant(-0.0, first.dtype)

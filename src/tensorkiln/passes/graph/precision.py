@@ -10,8 +10,9 @@ from collections.abc import Container
 import numpy as np
 
 from tensorkiln.dtypes import Array, DType
-from tensorkiln.ir import primitives
+from tensorkiln.ir import primitives, sizes
 from tensorkiln.ir.graph import Graph, Value
+from tensorkiln.ir.ops.packing import matrix_of, packed_source
 from tensorkiln.passes.graph.positions import multiplies_positions, positions_in
 from tensorkiln.passes.graph.rewriting import RewriteContext, rewrite
 from tensorkiln.passes.target_info import TargetInfo
@@ -19,6 +20,7 @@ from tensorkiln.passes.target_info import TargetInfo
 log = logging.getLogger(__name__)
 
 _LARGEST_FLOAT16, _SMALLEST_NORMAL_FLOAT16 = 65504.0, 2.0**-14
+_MOST_GEMV_ROWS = 16
 
 
 def choose_arithmetic(graph: Graph, target_info: TargetInfo) -> Graph:
@@ -37,7 +39,9 @@ def set_arithmetic(value: Value, context: RewriteContext, positions: Container[V
     if operands is DType.FLOAT16 is not value.dtype and any(map(_is_lost_in_float16, value.operands)):
         log.warning("Layer %r stays in FP32, as its weights are outside FP16's range.", value.layers[0])
         operands = DType.FLOAT32
-    uses_tf32 = target_info.tf32 and operands is DType.FLOAT32 and chosen is not operands
+    # Few rows by packed weights wait for memory, so TF32 would gain nothing.
+    is_gemv = packed_source(value.operands[1]) and sizes.high(sizes.product(value.shape[:-1])) <= _MOST_GEMV_ROWS
+    uses_tf32 = target_info.tf32 and operands is DType.FLOAT32 and chosen is not operands and not is_gemv
     arithmetic = primitives.Arithmetic(operands, uses_tf32)
     return dataclasses.replace(value, primitive=dataclasses.replace(value.primitive, arithmetic=arithmetic))
 
@@ -56,7 +60,8 @@ def overflows_float16(array: Array) -> bool:
 
 
 def _is_lost_in_float16(value: Value) -> bool:
-    array = value.array
+    source = packed_source(value)
+    array = value.array if source is None else np.array(matrix_of(source).largest)
     return array is not None and (overflows_float16(array) or 0 < _magnitude(array) < _SMALLEST_NORMAL_FLOAT16)
 
 

@@ -14,7 +14,7 @@ from tensorkiln.ir import primitives, sizes
 from tensorkiln.ir.fold import fixed_contents, is_dequantised, is_fixed
 from tensorkiln.ir.graph import Graph, Value
 from tensorkiln.ir.ops import arithmetic as op
-from tensorkiln.ir.ops import core, views
+from tensorkiln.ir.ops import core, packing, views
 from tensorkiln.ir.ops.quantising import dequantise, is_always, quantise
 from tensorkiln.passes.graph import requantising
 from tensorkiln.passes.graph.precision import set_arithmetic
@@ -79,7 +79,7 @@ def fold_dequantised_weights(value: Value, context: RewriteContext) -> Value | N
     if not isinstance(value.primitive, primitives.Convolution | primitives.MatMul):
         return None
     data, weights = value.operands
-    if weights.array is not None or not is_fixed(weights):
+    if weights.array is not None or not is_fixed(weights) or packing.packed_source(weights):
         return None
     return set_arithmetic(value.with_operands([data, core.constant(fixed_contents(weights))]), context)
 

@@ -11,7 +11,7 @@ import numpy as np
 from tensorkiln.dtypes import Array, DType
 from tensorkiln.ir import primitives
 from tensorkiln.ir.evaluate import evaluate
-from tensorkiln.ir.fold import is_dequantised
+from tensorkiln.ir.fold import is_dequantised, is_fixed
 from tensorkiln.ir.functions import Function
 from tensorkiln.ir.graph import Value
 from tensorkiln.ir.ops import core
@@ -105,6 +105,14 @@ def _quantised_and_scales(value: Value) -> tuple[Array, Array] | None:
         for arrays in zip(*parts, strict=True)
     )
     return moved_quantised, moved_scales
+
+
+def reads_quantised(anchor: Value) -> bool:
+    """Whether the model's own Q/DQ nodes quantise its data."""
+    data = anchor.operands[0]
+    while isinstance(data.primitive, primitives.Reindex) or is_retyping(data):
+        data = data.operands[0]
+    return is_dequantised(data) and not is_fixed(data)
 
 
 def is_plain_view(value: Value) -> bool:

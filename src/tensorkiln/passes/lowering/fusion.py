@@ -127,7 +127,9 @@ class _Fusion:
         frames: dict[Value, set[Value | None]] = {}
         depths: dict[Value, float] = {}
         for value in reversed(self._values):
-            if isinstance(value.primitive, primitives.Input | primitives.Constant | primitives.State):
+            if isinstance(
+                value.primitive, primitives.Input | primitives.Constant | primitives.State | primitives.Unpack
+            ):
                 continue
             asked = {frame for user in self.users[value] for frame in _frames_from(user, value, frames[user])}
             cost = _POINT_COST if value in points else expression_cost(value)

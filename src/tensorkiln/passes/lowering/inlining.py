@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 from tensorkiln.dtypes import DType
-from tensorkiln.ir import primitives, scalars, sizes
+from tensorkiln.ir import packed_weights, primitives, scalars, sizes
 from tensorkiln.ir.functions import Function
 from tensorkiln.ir.graph import Value, axes_of, binding
 from tensorkiln.ir.kernels import Slot
@@ -84,6 +84,9 @@ class Inliner:
                 return self._search(*value.operands, index=index, conditions=conditions)
             case primitives.Copy():
                 return self.element(value.operands[0], index, conditions)
+            case primitives.Unpack(encoding):
+                loads = self.packed_loads(value, index, conditions)
+                return packed_weights.decoded(encoding.code, loads, index[1])
             case primitives.Iota(position):
                 return scalars.Index(dtype, sizes.substitute(position, binding(value.axes, index)))
             case primitives.SizeTensor(elements, denominator):
@@ -113,6 +116,13 @@ class Inliner:
             case primitives.Reduce() as reduce:
                 return self._reduction(value.operands[0], reduce, index, conditions)
         raise AssertionError(f"{value.primitive} can't be computed inside a kernel")
+
+    def packed_loads(self, value: Value, index: Shape, conditions: Shape = ()) -> packed_weights.Parts[Load]:
+        """What that element of an `Unpack` is decoded from."""
+        assert isinstance(value.primitive, primitives.Unpack)
+        places = packed_weights.part_indices(value.primitive.encoding, sizes.high(value.operands[0].shape[-1]), *index)
+        pairs = zip(value.operands, places.present, strict=False)
+        return packed_weights.Parts(*(self.load(part, place, conditions) for part, place in pairs))
 
     def _checked(self, position: Scalar, extent: Scalar, message: str, conditions: Shape) -> Scalar:
         is_negative = scalars.apply(Function.LESS, position, scalars.literal(0, position.dtype))

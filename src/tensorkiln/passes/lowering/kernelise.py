@@ -17,6 +17,7 @@ from tensorkiln.ir.kernels import (
     Contraction,
     Kernel,
     LoopKernel,
+    PackedOperand,
     RowKernel,
     ScanKernel,
     Slot,
@@ -25,6 +26,7 @@ from tensorkiln.ir.kernels import (
     joined,
 )
 from tensorkiln.ir.ops.linear import convolution_source
+from tensorkiln.ir.ops.packing import packed_source
 from tensorkiln.ir.ops.views import broadcast_index, replaced
 from tensorkiln.ir.scalars import Apply, Literal, Load, Scalar, Store, Substitution, Within
 from tensorkiln.ir.sizes import Atom, Axis, Shape, Size
@@ -295,7 +297,14 @@ def _contraction(group: Group, anchor: Value, inliner: Inliner) -> Contraction:
     (batch, m, n, tap, k), rename = _joined_roles(
         batch=gemm.batch, m=gemm.rows, n=[gemm.columns], tap=depth[:split], k=depth[split:]
     )
-    if gemm.weights is None:
+    packed = decode = None
+    if source := packed_source(anchor.operands[1]):
+        assert isinstance(source.primitive, primitives.Unpack)
+        place = gemm.right_index[:-3:-1]
+        packed = PackedOperand(source.primitive.encoding, inliner.packed_loads(source, place).map(rename.load))
+        decode = rename.scalar(scalars.cast(inliner.element(source, place), primitive.arithmetic.operands))
+        right = packed.loads.words
+    elif gemm.weights is None:
         right = rename.load(_operand_load(anchor.operands[1], gemm.right_index, inliner))
     else:
         slot = Slot(primitive.arithmetic.operands, (batch.extent, n.extent, tap.extent, k.extent), constant=True)
@@ -307,7 +316,7 @@ def _contraction(group: Group, anchor: Value, inliner: Inliner) -> Contraction:
     store = rename.store(_store(group, gemm.result_index, inliner))
     operands = (rename.load(left), right, primitive.arithmetic, gemm.weights is not None)
     prologue = data and rename.scalar(scalars.cast(data, primitive.arithmetic.operands))
-    return Contraction(_slots(inliner), store, batch, m, n, tap, k, *operands, _plane(anchor), left_prologue=prologue)
+    return Contraction(_slots(inliner), store, batch, m, n, tap, k, *operands, _plane(anchor), prologue, decode, packed)
 
 
 def _plane(anchor: Value) -> tuple[Size, Size, Size] | None:

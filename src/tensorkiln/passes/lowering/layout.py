@@ -11,6 +11,7 @@ from tensorkiln.ir import control, primitives, sizes
 from tensorkiln.ir.functions import Function
 from tensorkiln.ir.graph import Graph, Value, binding
 from tensorkiln.ir.ops import core
+from tensorkiln.ir.ops.packing import packed_source
 from tensorkiln.ir.ops.views import resized
 from tensorkiln.ir.sizes import Axis, Shape
 from tensorkiln.ir.state import StateTensor
@@ -284,7 +285,7 @@ class _Planner:
         else:
             left_depth, right_depth, columns = left.rank - 1, right.rank - 2, right.rank - 1
         left = self._readable(left, [left_depth], dtype)
-        if right.array is None:
+        if right.array is None and not packed_source(right):
             contiguous = [columns] if self._target_info.needs_contiguous_columns else [right_depth, columns]
             right = self._readable(right, contiguous, dtype)
         return anchor.with_operands([left, right])

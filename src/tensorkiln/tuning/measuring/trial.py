@@ -14,7 +14,8 @@ from tensorkiln.backends.base import Backend, Implementation, Packing, SizeArgum
 from tensorkiln.backends.code import Binary
 from tensorkiln.dtypes import Array, DType
 from tensorkiln.ir import sizes
-from tensorkiln.ir.kernels import Chain, Kernel, Slot
+from tensorkiln.ir.kernels import Chain, Contraction, Kernel, Slot
+from tensorkiln.ir.packed_weights import WORD, Code
 from tensorkiln.ir.scalars import Store
 from tensorkiln.linker.choices import Runnable
 from tensorkiln.runtime.device import Device, Dispatch, LaunchList, Memory
@@ -114,6 +115,24 @@ def _pattern(dtype: DType, seed: int, scale: float = 1) -> Array:
     return generator.integers(0, 2 if dtype is DType.BOOL else 16, _PATTERN_LENGTH).astype(dtype.numpy)
 
 
+@functools.cache
+def _code_pattern(code: Code) -> Array:
+    """Words of the codes whose numbers are small, so that sums of their products are exact too."""
+    numbers = abs(code.numbers - code.usual_zero)
+    small = np.flatnonzero((numbers <= 8) & (numbers * 2 % 1 == 0)).astype(np.uint32)
+    codes = np.random.default_rng(0).choice(small, (_PATTERN_LENGTH, code.per_word))
+    return np.asarray((codes << np.arange(0, WORD.bits, code.bits)).sum(1).astype(WORD.numpy))
+
+
+def _packed_patterns(kernel: Kernel) -> dict[int, Array]:
+    if not isinstance(kernel, Contraction) or kernel.packed is None:
+        return {}
+    code, (words, scales, *zeros) = kernel.packed.encoding.code, kernel.packed.loads.present
+    near_usual = _pattern(DType.UINT8, 0) + np.uint8(code.usual_zero - 8) if zeros else np.empty(0)
+    patterns = {words.buffer: _code_pattern(code), scales.buffer: _pattern(scales.dtype, scales.buffer)}
+    return patterns | {own.buffer: near_usual.astype(own.dtype.numpy) for own in zeros}
+
+
 @dataclass
 class _Result:
     got: Memory
@@ -133,6 +152,7 @@ class _Bench:
         self._own_stream = device.new_stream()
         self._stream = self._own_stream.handle
         self._slots, self._scales = setup.kernel.slots, _weight_scales(setup.kernel)
+        self._packed_patterns = _packed_patterns(setup.kernel)
         self._packed: dict[tuple[int, Packing], Memory] = {}
         slots = enumerate(self._slots)
         self._buffers = {place: self._filled(place, slot) for place, slot in slots if place not in setup.comparers}
@@ -141,6 +161,8 @@ class _Bench:
         self._witness: str | None = None
 
     def _pattern(self, place: int) -> Array:
+        if place in self._packed_patterns:
+            return self._packed_patterns[place]
         return _pattern(self._slots[place].dtype, place, self._scales.get(place, 1))
 
     def _result(self, store: Store, oracle: Oracle) -> _Result:
@@ -177,7 +199,9 @@ class _Bench:
         # In a network each kernel finds its weights cold, so each launch that is timed gets a copy of its own.
         is_small = all(result.bytes < 16 << 20 for result in got.values())
         copies = _MOST_WEIGHT_COPIES if device.gpu is not None and is_small else 1
-        weights = {place: self._copies(memory[place], copies) for place in implementation.packings}
+        weights = {
+            place: self._copies(memory[place], copies) for place in (*implementation.packings, *self._packed_patterns)
+        }
         versions = [
             [weights[place][copy] if place in weights else item for place, item in enumerate(memory)]
             for copy in range(copies)

@@ -160,14 +160,16 @@ class RegisterTile(Tactic):
             over_taps.values = over_depth.values
         return over_taps.values
 
-    def _weights(self, printer: LlvmPrinter, batch: Size, panel: Size, tap: Size, k: Size, vector: int) -> Load:
+    def _weights(
+        self, printer: LlvmPrinter, batch: Size, panel: Size, tap: Size, k: Size, vector: int
+    ) -> scalars.Scalar:
         kernel = self.kernel
         column = vector * self.lanes + printer.lane
         if kernel.has_weights:
             return Load(kernel.right.dtype, kernel.right.buffer, self._packed_offset(batch, panel, tap, k) + column)
         n = panel * self.width + column
         values: dict[sizes.Atom, Size] = {kernel.batch: batch, kernel.n: n, kernel.tap: tap, kernel.k: k}
-        return Substitution(values, {kernel.n: kernel.n.extent - 1 - n}).load(kernel.right)
+        return Substitution(values, {kernel.n: kernel.n.extent - 1 - n}).scalar(kernel.operands[1])
 
     def _packed_offset(self, batch: Size, panel: Size, tap: Size, k: Size) -> Size:
         batches, columns, taps, depth = self._packing().padded

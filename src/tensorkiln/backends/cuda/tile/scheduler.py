@@ -83,7 +83,8 @@ def band_width(kernel: Contraction, n_tiles: int, block_n: int) -> int:
     Each band reads the data again. If no width divides well, it is the smaller operand that is read again.
     """
     _, m, n, taps, k = kernel.typical_extents
-    column_bytes = max(taps * k * block_n * kernel.right.dtype.itemsize, 1)
+    bits = kernel.packed.encoding.code.bits if kernel.packed else kernel.right.dtype.bits
+    column_bytes = max(taps * k * block_n * bits // 8, 1)
     most = max(L2_BAND_BYTES // column_bytes, _NARROWEST_BAND)
     width = max(count for count in range(1, min(most, n_tiles) + 1) if n_tiles % count == 0)
     return width if width >= _NARROWEST_BAND / 2 or m < n * taps else n_tiles

@@ -3,6 +3,6 @@
 Each lowers to the primitives of the nodes that it replaced, so the passes fuse it as they would those.
 """
 
-from tensorkiln.frontends.onnx.contrib import attention, fused, normalisations, quantised
+from tensorkiln.frontends.onnx.contrib import attention, block_quantised, fused, normalisations, quantised
 
-__all__ = ["attention", "fused", "normalisations", "quantised"]
+__all__ = ["attention", "block_quantised", "fused", "normalisations", "quantised"]
