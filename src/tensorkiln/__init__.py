@@ -22,6 +22,7 @@ from tensorkiln.errors import (
 
 if TYPE_CHECKING:
     from tensorkiln.builder import build
+    from tensorkiln.generation.generate import generate
     from tensorkiln.model_report import inspect
     from tensorkiln.ops import register_op
     from tensorkiln.runtime.context import Context
@@ -57,6 +58,7 @@ __all__ = [
     "Verification",
     "__version__",
     "build",
+    "generate",
     "inspect",
     "load",
     "register_op",
@@ -66,6 +68,7 @@ __all__ = [
 
 _LAZY = {
     "build": "builder",
+    "generate": "generation.generate",
     "inspect": "model_report",
     "register_op": "ops",
     "Context": "runtime.context",

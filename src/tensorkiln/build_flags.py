@@ -41,7 +41,7 @@ def port_flags(config: BuildConfig, frames: Sequence[Frames]) -> Iterator[str]:
         yield from ("--io-type", f"{pattern}={dtype}")
     if config.max_detections is not None:
         yield from ("--max-detections", str(config.max_detections))
-    for before, after in (config.state or {}).items():
+    for before, after in (config.state or {}).items() if config.context is None else ():
         yield from ("--state", f"{before}={after}")
 
 
@@ -49,6 +49,8 @@ def kernel_flags(
     config: BuildConfig, shapes: Iterable[str], bounds: Mapping[str, Bound], *, is_calibrated: bool
 ) -> Iterator[str]:
     """Those that decide which kernels there are. Calibration data and their cache give the same flags."""
+    if config.context is not None:  # A language model's shapes and bounds follow from these.
+        shapes, bounds = ("--context", str(config.context), "--max-batch", str(config.max_batch)), {}
     yield from ("--precision", config.precision, *shapes)
     for name, bound in bounds.items():
         yield from ("--bound", flag_value(name, [bound.low, bound.typical, bound.high]))

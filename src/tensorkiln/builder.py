@@ -20,8 +20,10 @@ from tensorkiln.backends.selection import card_of, device_names, select_backend,
 from tensorkiln.config import PRECISIONS, BoundOrRange, BuildConfig, Data, DynamicRange, Metric, Shapes
 from tensorkiln.dtypes import DType
 from tensorkiln.errors import BuildError
+from tensorkiln.frontends.language.sources import import_language_model, is_language_model
 from tensorkiln.frontends.onnx import ModelSource, import_model, read_model
 from tensorkiln.frontends.torch.sources import exported_program
+from tensorkiln.interfaces import option
 from tensorkiln.ir.graph import ModelGraph
 from tensorkiln.ir.steps import Routine
 from tensorkiln.linker.concurrent_groups import in_concurrent_groups
@@ -79,6 +81,8 @@ def build(
     precision_constraints: str = BuildConfig.precision_constraints,
     shapes: Shapes | None = None,
     bounds: Mapping[str, BoundOrRange] | None = None,
+    context: int | None = None,
+    max_batch: int | None = None,
     frames: Shapes | None = None,
     io_types: Mapping[str, str | Sequence[str]] | None = None,
     max_detections: int | None = None,
@@ -104,6 +108,7 @@ def build(
     """Compile an ONNX model, given as a path, bytes or an `onnx.ModelProto`, or a PyTorch one.
 
     That is a `torch.nn.Module`, a `torch.export.ExportedProgram`, or the path of a .pt2 file that you trust.
+    A causal language model, for `generate`, is a name on the Hugging Face hub, a folder, or a model of transformers.
 
     Args:
         example_inputs: what to trace a module with: a tensor, a tuple of arguments or a dict of keyword arguments.
@@ -117,6 +122,9 @@ def build(
             Shapes without a dict are for every dynamic input.
         bounds: by name, the most that a tensor can hold whose contents decide a size, or the most iterations or
             selected elements of a layer.
+        context: for a language model, the most tokens of a prompt and its continuation. The default is the model's
+            own limit, up to 4,096.
+        max_batch: for a language model, the most prompts at once. The default is 1.
         frames: a (batch, height, width), or three as min, opt and max. The image input then takes uint8 NHWC frames
             of those sizes, and the engine does what `preprocess` says. Dicts and lists are as in `shapes`.
         io_types: by name or glob, another type for an input or an output, such as "fp16". A glob may have a list,
@@ -156,20 +164,30 @@ def build(
     parse_method(config.method)
     sources = TacticSources(tactic_sources)
     check_outputs(model, config)
-    network, config = _import(model, example_inputs, config)
+    name, extras = Path(model).name if isinstance(model, str | os.PathLike) else _UNNAMED, dict[str, bytes]()
+    if example_inputs is None and is_language_model(model):
+        name, network, config, extras = import_language_model(model, config)
+    else:
+        network, config = _import(model, example_inputs, config)
     bundle = build_network(
         network,
         config,
         TuningCache(files.cache_folder() if cache_dir is None else Path(cache_dir)),
         Progress(shown=progress),
-        name=Path(model).name if isinstance(model, str | os.PathLike) else _UNNAMED,
+        name=name,
         sources=sources,
         store=None if calibration_cache is None else FileStore(calibration_cache),
     )
+    bundle = dataclasses.replace(bundle, extras={**bundle.extras, **extras})
     return Engine(bundle, device=next((name for name in device_names(device) if name.startswith("cuda")), None))
 
 
 def _import(model: Any, example_inputs: Any, config: BuildConfig) -> tuple[Network, BuildConfig]:
+    if config.context or config.max_batch:
+        raise BuildError(
+            f"{option('context')} and {option('max_batch')} are for a language model's hub name or folder. "
+            f"For any other model, give {option('shapes')}."
+        )
     # Whoever has a module has imported torch, and nobody else should wait for that.
     torch = sys.modules.get("torch")
     if torch and isinstance(model, torch.nn.Module):

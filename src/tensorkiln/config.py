@@ -43,6 +43,7 @@ IO_TYPES = {name: PRECISIONS[name] for name in ("fp32", "fp16", "bf16")} | {
 PRECISION_CONSTRAINTS = ("prefer", "obey")
 HIGHEST_LEVEL = 5
 DEFAULT_METHOD = "mse"
+DEFAULT_CONTEXT = 4096
 # Pretrained CNNs and transformers that keep their accuracy are off by 0.01 to 0.09 in INT8, and up to 0.13 in FP8.
 INT8_BUDGET, FP8_BUDGET = 0.1, 0.15
 _LARGEST_MAGNITUDE = 1e37
@@ -58,6 +59,8 @@ class BuildConfig:
     precision_constraints: str = "prefer"
     shapes: Shapes | None = None
     bounds: Mapping[str, BoundOrRange] | None = None
+    context: int | None = None
+    max_batch: int | None = None
     frames: Shapes | None = None
     io_types: Mapping[str, str | Sequence[str]] | None = None
     max_detections: int | None = None
@@ -136,8 +139,9 @@ class BuildConfig:
                 raise BuildError(
                     f"The state {before}={after} must name an input and an output, each with one * or with none."
                 )
-        if self.max_detections is not None and (type(self.max_detections) is not int or self.max_detections < 1):
-            raise BuildError(f"max_detections must be a whole number from 1 up, not {self.max_detections!r}.")
+        for name, least in (("max_detections", 1), ("context", 2), ("max_batch", 1)):
+            if (given := getattr(self, name)) is not None and (type(given) is not int or given < least):
+                raise BuildError(f"{name} must be a whole number from {least} up, not {given!r}.")
 
     def _check_precision(self) -> None:
         for precision in (self.precision, self.fallback_precision, *(self.layer_precisions or {}).values()):

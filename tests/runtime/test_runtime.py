@@ -54,6 +54,7 @@ def test_the_public_surface():
         "Verification",
         "__version__",
         "build",
+        "generate",
         "inspect",
         "load",
         "register_op",

@@ -14,6 +14,7 @@ from tensorkiln.cli.bench import bench
 from tensorkiln.cli.bridge import bridge
 from tensorkiln.cli.build import build
 from tensorkiln.cli.doctor import doctor
+from tensorkiln.cli.generate import generate
 from tensorkiln.cli.inspect import inspect
 from tensorkiln.cli.run import run
 from tensorkiln.cli.serve import serve
@@ -38,7 +39,7 @@ def command() -> None:
     click.get_current_context().with_resource(using(Interface.COMMAND_LINE))
 
 
-for _subcommand in (build, run, bench, batch, serve, inspect, verify, doctor, shim, trtexec, bridge):
+for _subcommand in (build, run, generate, bench, batch, serve, inspect, verify, doctor, shim, trtexec, bridge):
     command.add_command(_subcommand)
 
 

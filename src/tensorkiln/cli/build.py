@@ -26,10 +26,13 @@ from tensorkiln.plan.archive import check_destination
 def build(
     *, model: str, output: str | None, plugins: Sequence[str], verbose: bool, quiet: bool, **keywords: Any
 ) -> None:
-    """Compile an ONNX model or a .pt2 file into an engine."""
+    """Compile an ONNX model, a .pt2 file, or a language model's hub name or folder into an engine."""
     started = time.perf_counter()
     logging.getLogger("tensorkiln").setLevel(logging.DEBUG if verbose else logging.WARNING if quiet else logging.INFO)
-    output = f"{Path(model).stem}.engine" if output is None else output
+    if output is None:
+        from tensorkiln.frontends.language.sources import is_language_model  # Other commands need no compiler.
+
+        output = f"{Path(model).absolute().name if is_language_model(model) else Path(model).stem}.engine"
     check_destination(output)
     outputs.check_build_paths(model, keywords, *plugins, engine=output)
     engine = tensorkiln.build(model, progress=not quiet, **keywords)

@@ -13,6 +13,7 @@ import click
 
 from tensorkiln.cli.text import echo_table
 from tensorkiln.config import (
+    DEFAULT_CONTEXT,
     DEFAULT_METHOD,
     FP8_BUDGET,
     HIGHEST_LEVEL,
@@ -197,6 +198,19 @@ _BUILD_OPTIONS = (
         callback=_parse_bounds,
         metavar="NAME=MAX",
         help="The most that a tensor holds whose contents decide a size, or a layer's count.",
+    ),
+    click.option(
+        "--context",
+        type=click.IntRange(min=2),
+        metavar="TOKENS",
+        help="For a language model: the most tokens of a prompt and its continuation. The default is the model's own "
+        f"limit, up to {DEFAULT_CONTEXT}.",
+    ),
+    click.option(
+        "--max-batch",
+        type=click.IntRange(min=1),
+        metavar="N",
+        help="For a language model: the most prompts at once. The default is 1.",
     ),
     click.option(
         "--frames",

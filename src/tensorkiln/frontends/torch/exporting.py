@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import contextlib
 import importlib.util
 import logging
@@ -18,7 +19,9 @@ from torch.export import _patches as patches
 from torch.export.graph_signature import OutputKind
 
 from tensorkiln.errors import BuildError, ModelError
+from tensorkiln.frontends.onnx import import_model
 from tensorkiln.frontends.torch import tf32
+from tensorkiln.network.network import Network
 
 _NOISY_LOGGERS = ("torch.onnx", "torch.export", "torch._export", "onnxscript", "onnx_ir")
 _ADVICE = {
@@ -26,6 +29,7 @@ _ADVICE = {
     "_native_multi_head_attention": "Call torch.backends.mha.set_fastpath_enabled(False) first.",
     "returns only tensors": "Leave it out of the result, as use_cache=False does for a transformer's cache.",
 }
+_NO_CONVERSION = "torch.onnx can't convert it"
 _TERMINAL_COLOURS = re.compile(r"\x1b\[[\d;]*m")
 
 
@@ -155,6 +159,34 @@ def onnx_file(
 
     The weights are beside the file, so that they may pass protobuf's 2 GB.
     """
+    exported, program = _converted(program, inputs, outputs)
+    with tempfile.TemporaryDirectory(prefix="tensorkiln-") as folder:
+        path = Path(folder, "model.onnx")
+        with in_torch(_NO_CONVERSION):
+            exported.save(path, external_data=True)
+        yield path, program
+
+
+def network_of(program: ExportedProgram, inputs: Mapping[str, Collection[int]], outputs: Sequence[str]) -> Network:
+    """With no file between, so that it shares the program's weights. Layers are named after their modules."""
+    from onnxscript import ir
+
+    model = _converted(program, inputs, outputs)[0].model
+    weights = {}
+    for name, value in model.graph.initializers.items():
+        tensor: Any = value.const_value
+        weights[name] = tensor.numpy()
+        value.const_value = ir.ExternalTensor("", 0, 0, tensor.dtype, shape=tensor.shape, name=name)
+    for node in model.graph:
+        scopes = ast.literal_eval(node.metadata_props.get("pkg.torch.onnx.name_scopes", "[]"))
+        if len(scopes) > 3:
+            node.name = f"{scopes[-2].removeprefix('module.')}/{node.op_type}"
+    return import_model(ir.to_proto(model), None, weights)
+
+
+def _converted(
+    program: ExportedProgram, inputs: Mapping[str, Collection[int]], outputs: Sequence[str]
+) -> tuple[torch.onnx.ONNXProgram, ExportedProgram]:
     if importlib.util.find_spec("onnxscript") is None:
         raise BuildError("Exporting from PyTorch needs onnxscript. Install tensorkiln's `torch` extra.")
     from tensorkiln.frontends.torch import converting
@@ -168,14 +200,11 @@ def onnx_file(
         program = converting.decompose(program)
     _check_effects(program, list(inputs))
     check_strides(operator_nodes(program))
-    with tempfile.TemporaryDirectory(prefix="tensorkiln-") as folder:
-        path = Path(folder, "model.onnx")
-        with in_torch("torch.onnx can't convert it"):
-            exported = converting.translate(program)
-            _name_ports(exported.model.graph, list(inputs), outputs)
-            exported.save(path, external_data=True)
-        _check_dynamic(program, inputs)
-        yield path, program
+    with in_torch(_NO_CONVERSION):
+        exported = converting.translate(program)
+        _name_ports(exported.model.graph, list(inputs), outputs)
+    _check_dynamic(program, inputs)
+    return exported, program
 
 
 def _name_ports(graph: Any, inputs: Sequence[str], outputs: Sequence[str]) -> None:

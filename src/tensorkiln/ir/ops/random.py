@@ -50,6 +50,14 @@ def uniform(shape: Sequence[Size], dtype: DType, seed: float | None, low: float 
     return op.cast(op.add(op.multiply(unit, high - low), low), dtype)
 
 
+def keyed_uniform(*keys: Value) -> Value:
+    """A float32 from 0 up to 1 that depends only on these integers, which broadcast."""
+    word = core.constant(0, _WORD)
+    for key in keys:
+        word = _mixed(op.add(word, op.multiply(op.add(op.cast(key, _WORD), 1), _GOLDEN_STEP)))
+    return _unit(word, _PRECISION_BITS[DType.FLOAT32], DType.FLOAT32)
+
+
 def normal(shape: Sequence[Size], dtype: DType, seed: float | None, mean: float, deviation: float) -> Value:
     """By Box and Muller's transform."""
     words, bits = _words(shape, seed), _PRECISION_BITS[dtype.computed_as]

@@ -72,7 +72,7 @@ def place(layout: Layout, groups: Sequence[Group], stacks: Mapping[str, Stack]) 
     written = {
         output.operands[0]: output
         for name, output in graph.outputs.items()
-        if name not in stacks and name not in states and _copies_from_plugin(output)
+        if name not in stacks and name not in states and _copies_a_result(output)
     }
     for source, output in written.items():
         assert isinstance(source.primitive, control.Result)
@@ -151,12 +151,13 @@ def _is_assembled(value: Value) -> bool:
     return isinstance(value.primitive, primitives.Concat) and all(map(_is_copy, value.operands))
 
 
-def _copies_from_plugin(output: Value) -> bool:
-    """Whether it copies what a plugin writes, which could be written to the output in the first place."""
+def _copies_a_result(output: Value) -> bool:
+    """Whether it copies what a plugin or a branch writes, which could be written to the output in the first place."""
     if not _is_copy(output):
         return False
     source = output.operands[0]
-    return isinstance(source.primitive, control.Result) and isinstance(source.operands[0].primitive, control.Plugin)
+    writers = control.Plugin | control.Conditional
+    return isinstance(source.primitive, control.Result) and isinstance(source.operands[0].primitive, writers)
 
 
 def _is_known_in_time(target: Placement, source: Value, layout: Layout) -> bool:

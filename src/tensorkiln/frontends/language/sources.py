@@ -1,0 +1,130 @@
+"""From a hub name, a folder or a model of transformers to the network of a generation step, and its tokeniser."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import os
+import re
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from tensorkiln.config import DEFAULT_CONTEXT, BuildConfig
+from tensorkiln.errors import BuildError, ModelError
+from tensorkiln.frontends.language import steps
+from tensorkiln.frontends.language.decoder import Decoder
+from tensorkiln.generation import extras
+from tensorkiln.generation.interface import DESCRIPTION_FILE, TOKENISER_FILE, Description, Vocabulary
+from tensorkiln.interfaces import option
+from tensorkiln.network.network import Network
+
+_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+_FILE_SUFFIXES = (".onnx", ".pt2", ".engine")
+_PREFILL_TOKENS, _SHORTEST_CHUNK = 2048, 128
+"""Of all the rows together, which bounds the memory of a run; and of one row."""
+
+
+class LanguageModel(NamedTuple):
+    name: str
+    network: Network
+    config: BuildConfig
+    """With the profiles and the state."""
+    extras: dict[str, bytes]
+
+
+def is_language_model(source: Any) -> bool:
+    """Whether it is a model of transformers, a folder with a configuration, or like OWNER/NAME and no path here."""
+    if not isinstance(source, str | os.PathLike):
+        transformers = sys.modules.get("transformers")
+        return transformers is not None and isinstance(source, transformers.GenerationMixin)
+    if any(os.path.isfile(Path(source, name)) for name in ("config.json", "genai_config.json")):  # noqa: PTH113
+        return True
+    is_like_name = isinstance(source, str) and _HUB_NAME.fullmatch(source) and not source.endswith(_FILE_SUFFIXES)
+    return bool(is_like_name) and not os.path.lexists(source)
+
+
+def import_language_model(source: Any, config: BuildConfig) -> LanguageModel:
+    for keyword, is_given in (("shapes", any(config.profiles)), ("bounds", config.bounds), ("state", config.state)):
+        if is_given:
+            raise BuildError(
+                f"A language model takes no {option(keyword)}. Give {option('context')} and {option('max_batch')}."
+            )
+    packages = ("transformers", "torch", "onnxscript")
+    extras.require(*packages, extra="transformers", purpose="Building a language model", kind=BuildError)
+    is_stored = isinstance(source, str | os.PathLike)
+    name = os.fspath(source) if is_stored else type(source).__name__
+    with _quietly():
+        decoder = _export(name if is_stored else source, config)
+        tokeniser = _tokeniser(name) if is_stored else None
+    max_batch = config.max_batch or 1
+    chunk = min(decoder.context, max(_PREFILL_TOKENS // max_batch, _SHORTEST_CHUNK))
+    description = Description(decoder.context, max_batch, chunk, _vocabulary(decoder, tokeniser))
+    kept = {DESCRIPTION_FILE: description.encode()}
+    kept |= {} if tokeniser is None else {TOKENISER_FILE: tokeniser.backend_tokenizer.to_str().encode()}
+    config = dataclasses.replace(
+        config, context=decoder.context, max_batch=max_batch, **steps.build_options(description)
+    )
+    return LanguageModel(Path(name).name, steps.generation_step(decoder, description), config, kept)
+
+
+def _export(source: Any, config: BuildConfig) -> Decoder:
+    from tensorkiln.frontends.language import exporting
+
+    if isinstance(source, str):
+        with _loading(source):
+            source = exporting.load_model(source, config.precision)
+    longest = getattr(source.config.get_text_config(decoder=True), "max_position_embeddings", None)
+    return exporting.export_decoder(source, config.precision, _context(config, longest))
+
+
+def _context(config: BuildConfig, longest: int | None) -> int:
+    if config.context is None:
+        return min(longest or DEFAULT_CONTEXT, DEFAULT_CONTEXT)
+    if longest and config.context > longest:
+        raise BuildError(f"The model has {longest:,} positions, so {option('context')} can't be {config.context:,}.")
+    return config.context
+
+
+def _tokeniser(source: str) -> Any:
+    import transformers
+
+    if Path(source).is_dir() and not any(own.name.startswith(("tokenizer", "vocab")) for own in Path(source).iterdir()):
+        return None
+    with _loading(source):
+        tokeniser = transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=False)
+    return tokeniser if hasattr(tokeniser, "backend_tokenizer") else None
+
+
+def _vocabulary(decoder: Decoder, tokeniser: Any) -> Vocabulary:
+    if tokeniser is None:
+        return Vocabulary(decoder.vocabulary_size, decoder.stop_tokens)
+    template = tokeniser.get_chat_template() if tokeniser.chat_template else None
+    return Vocabulary(decoder.vocabulary_size, decoder.stop_tokens, template, tokeniser.special_tokens_map)
+
+
+@contextlib.contextmanager
+def _loading(source: str) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError) as error:
+        reason = str(error).strip().partition("\n")[0].rstrip(".")
+        if isinstance(error, OSError) and not Path(source).is_dir():
+            raise ModelError(
+                f"{source!r} is neither a path here nor a model that the hub gives: {reason}. "
+                "Check the name and the network, and for a gated model run `hf auth login`."
+            ) from error
+        raise ModelError(f"transformers can't load {source!r} as a causal language model: {reason}.") from error
+
+
+@contextlib.contextmanager
+def _quietly() -> Iterator[None]:
+    from transformers.utils import logging
+
+    verbosity = logging.get_verbosity()
+    logging.set_verbosity_error()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(verbosity)

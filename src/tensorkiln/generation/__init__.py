@@ -1,0 +1,1 @@
+"""Generating text with a language model's engine. Like the runtime, it needs no compiler."""

@@ -1,0 +1,13 @@
+"""Checking for the optional packages that text needs."""
+
+from __future__ import annotations
+
+import importlib.util
+
+from tensorkiln.errors import Error
+
+
+def require(*packages: str, extra: str, purpose: str, kind: type[Error] = Error) -> None:
+    for package in packages:
+        if importlib.util.find_spec(package) is None:
+            raise kind(f"{purpose} needs the package {package}. Install it with: pip install 'tensorkiln[{extra}]'")
