@@ -52,6 +52,10 @@ def kernel_flags(
     if config.context is not None:  # A language model's shapes and bounds follow from these.
         shapes, bounds = ("--context", str(config.context), "--max-batch", str(config.max_batch)), {}
     yield from ("--precision", config.precision, *shapes)
+    if config.weights is not None:
+        yield from ("--weights", config.weights)
+    if config.block_size is not None:
+        yield from ("--block-size", str(config.block_size))
     for name, bound in bounds.items():
         yield from ("--bound", flag_value(name, [bound.low, bound.typical, bound.high]))
     for pattern, precision in (config.layer_precisions or {}).items():

@@ -51,6 +51,7 @@ from tensorkiln.quantisation.constraints import check_constraints, label
 from tensorkiln.quantisation.coverage_report import unmet_quantising
 from tensorkiln.quantisation.pipeline import PrecisionResolver
 from tensorkiln.quantisation.probe_engines import ProbeRunner
+from tensorkiln.quantisation.weight_only.pipeline import quantise_weights
 from tensorkiln.runtime.engine import Engine
 from tensorkiln.selector import Selector
 from tensorkiln.tuning.cache import TuningCache
@@ -77,6 +78,8 @@ def build(
     example_inputs: Any = None,
     device: str | Sequence[str] = BuildConfig.device,
     precision: str = BuildConfig.precision,
+    weights: str | None = None,
+    block_size: int | None = None,
     layer_precisions: Mapping[str, str] | None = None,
     precision_constraints: str = BuildConfig.precision_constraints,
     shapes: Shapes | None = None,
@@ -115,7 +118,11 @@ def build(
         device: "auto", "cpu", "cuda", "cuda:N"; or, to build for another machine, "sm_NN", or an instruction set
             such as "cpu:avx2" or "cpu:neon". Several, as "sm_86,cpu" or a list, give one engine for them all.
         precision: "fp32", "fp16", "bf16", "int8" or "fp8". Inputs and outputs keep their types; see `io_types`.
-        layer_precisions: exceptions to `precision`, by layer name or glob.
+        weights: "int4", "int8" or "fp8", to store the large matmuls' and embeddings' weights in. With `calibration`,
+            INT4 weights are fitted to the data.
+        block_size: how many of those weights share a scale, or 0 for a whole channel. For integers the default is
+            32, or 128 in channels of 4,096 or more; for FP8 it is 0.
+        layer_precisions: exceptions to `precision` and `weights`, by layer name or glob.
         precision_constraints: "prefer" them where they are possible, or "obey" them or fail.
         shapes: for each input with dynamic dimensions, by name or glob, one shape, or the three shapes min, opt and
             max; or for a named dimension, one size or three. A list of such dicts gives the engine several profiles.
@@ -319,7 +326,9 @@ def _fuse(
             return ProbeRunner(lambda: local_tuner(here), policy, card_of(here) if here else None)
 
         graphs = [*(own.main for own in versions), *(each.graph for own in versions for each in own.fallbacks)]
-        resolver = PrecisionResolver(network, graphs, layer_types, config, store, runner(*backends), progress)
+        packed = quantise_weights(graphs, layer_types, config, runner(*backends), progress)
+        layer_types = packed.layer_types
+        resolver = PrecisionResolver(network, packed.graphs, layer_types, config, store, runner(*backends), progress)
         stack.enter_context(resolver)
         for backend in backends:
             if len(backends) > 1:
@@ -332,11 +341,13 @@ def _fuse(
                 routines = list(map(in_concurrent_groups, routines)) if backend.has_pdl else routines
                 routines, version_notes = _one_for_each_profile(versions, final, routines)
                 calls = [call for routine in routines for call in routine.calls]
-                notes += [*version_notes, *resolved.notes, *unmet_quantising(graphs[0], calls)]
+                notes += [*version_notes, *packed.notes, *resolved.notes, *unmet_quantising(graphs[0], calls)]
                 check_constraints(calls, layer_types, notes, config)
             distinct = len({call.kernel for call in calls})
             progress.say(f"Fused {len(network.layers)} layers into {len(calls)} kernels, {distinct} of them distinct")
-            yield _Fused(backend, final[: len(versions)], routines, notes, resolved.is_calibrated)
+            yield _Fused(
+                backend, final[: len(versions)], routines, notes, resolved.is_calibrated or packed.is_calibrated
+            )
         resolver.write_cache()
 
 

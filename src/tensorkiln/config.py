@@ -40,6 +40,7 @@ PRECISIONS = {
 IO_TYPES = {name: PRECISIONS[name] for name in ("fp32", "fp16", "bf16")} | {
     dtype.value: dtype for dtype in DType if dtype not in (DType.BOOL, DType.FLOAT8) and dtype.bits >= 8
 }
+WEIGHT_TYPES = ("int4", "int8", "fp8")
 PRECISION_CONSTRAINTS = ("prefer", "obey")
 HIGHEST_LEVEL = 5
 DEFAULT_METHOD = "mse"
@@ -55,6 +56,8 @@ class BuildConfig:
 
     device: str | Sequence[str] = "auto"
     precision: str = "fp32"
+    weights: str | None = None
+    block_size: int | None = None
     layer_precisions: Mapping[str, str] | None = None
     precision_constraints: str = "prefer"
     shapes: Shapes | None = None
@@ -113,6 +116,7 @@ class BuildConfig:
             )
         self._check_ports()
         self._check_precision()
+        self._check_weights()
         self._check_tuning()
 
     def _check_ports(self) -> None:
@@ -158,6 +162,25 @@ class BuildConfig:
             )
         if self.error_metric is not None and (not callable(self.error_metric) or not self.has_own_budget):
             raise BuildError("error_metric must be a function of (outputs, reference), and needs a max_error.")
+
+    def _check_weights(self) -> None:
+        if self.weights is None:
+            if self.block_size is not None:
+                raise BuildError(f"{option('block_size')} is for quantising weights. Give {option('weights', 'int4')}.")
+            return
+        if self.weights not in WEIGHT_TYPES:
+            raise BuildError(f"{self.weights!r} is not a type for weights. Choose {', '.join(WEIGHT_TYPES)}.")
+        size = self.block_size
+        if size is not None and (type(size) is not int or size < 0 or size % 16):
+            raise BuildError(f"{option('block_size')} must be a multiple of 16, or 0 for whole channels, not {size!r}.")
+        if PRECISIONS[self.precision].bits == 8:
+            raise BuildError(
+                f"{option('precision', self.precision)} quantises weights and activations, and {option('weights')} "
+                "the weights alone. Give only one of them."
+            )
+        unused = {"max_error": self.has_own_budget, "calibration_cache": self.calibration_cache, "ranges": self.ranges}
+        if keyword := next((keyword for keyword, is_given in unused.items() if is_given), None):
+            raise BuildError(f"{option(keyword)} does not apply to {option('weights')}. Leave it out.")
 
     def _check_tuning(self) -> None:
         if not isinstance(self.selector, Selector | None):

@@ -7,6 +7,7 @@ import subprocess
 import numpy as np
 import pytest
 
+from tests.backends.cpu import test_low_bit as low_bit
 from tests.backends.test_suite import CASES, STRICT
 from tests.cpp.support import run_natively
 from tests.passes import test_quantised_models as quantised
@@ -41,6 +42,14 @@ def test_int8_is_exact(name, device, family, tmp_path):
     assert set(targets.gemm_precisions(engine)) == {"int8"}
     assert any(kernel["tactic"].startswith(family) for kernel in engine.inspect()["kernels"])
     check(engine, net.feeds(), quantised.exact_answers(model), 1e-6, tmp_path)
+
+
+@pytest.mark.parametrize(("device", "family"), [("cpu:neon", "products/"), ("cpu:neondot", "dots/")])
+def test_packed_weights(device, family, tmp_path):
+    net, model, right = low_bit.model_and_reference()
+    engine = targets.build_on(device, model, shapes=net.profile)
+    assert all(kernel["tactic"].startswith(family) for kernel in engine.inspect()["kernels"])
+    check(engine, net.feeds()[1:], right, 2e-5, tmp_path)
 
 
 def test_constants_are_found_beyond_a_kernels_first_page(tmp_path):

@@ -21,6 +21,7 @@ from tensorkiln.config import (
     IO_TYPES,
     PRECISION_CONSTRAINTS,
     PRECISIONS,
+    WEIGHT_TYPES,
     BuildConfig,
 )
 from tensorkiln.errors import Error, PluginError
@@ -182,6 +183,18 @@ _BUILD_OPTIONS = (
         help="Inputs and outputs keep their types; see --io-type.",
     ),
     click.option(
+        "--weights",
+        type=click.Choice(WEIGHT_TYPES, case_sensitive=False),
+        help="Store large matmuls' and embeddings' weights in this type. With --calibration, fit INT4 to the data.",
+    ),
+    click.option(
+        "--block-size",
+        type=click.IntRange(min=0),
+        metavar="N",
+        help="How many of those weights share a scale, or 0 for a whole channel. The default for integers is 32, or "
+        "128 in channels of 4,096 or more.",
+    ),
+    click.option(
         "--shape",
         "shapes",
         multiple=True,
@@ -260,7 +273,8 @@ _BUILD_OPTIONS = (
     click.option(
         "--calibration",
         metavar="DATA",
-        help="Sample inputs for INT8, FP8 and --max-error: an .npz, or a folder of .npy, .npz or image files.",
+        help="Sample inputs for INT8, FP8, --weights and --max-error: an .npz, or a folder of .npy, .npz or image "
+        "files. For a language model, a file of text.",
     ),
     click.option(
         "--preprocess",

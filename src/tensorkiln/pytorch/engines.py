@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 Ranges: TypeAlias = Mapping[str, Sequence[Sequence[int]]]
 """By input, its min, opt and max."""
 
-_SHAPING = ("precision", "tf32", "workspace", "optimization_level", "tactic_sources")
+_SHAPING = ("precision", "weights", "block_size", "tf32", "workspace", "optimization_level", "tactic_sources")
 """The options that change an engine."""
 _OPTIONS = (*_SHAPING, "cache_dir", "cache_limit", "progress")
 

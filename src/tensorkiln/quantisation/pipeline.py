@@ -80,7 +80,8 @@ class PrecisionResolver(contextlib.ExitStack):
         self._manager: CacheManager | None = None
         self._samples: Samples | None = None
         has_ranges = store is not None or config.ranges
-        if not self._quantised_types and (has_ranges or (config.calibration is not None and not config.has_own_budget)):
+        has_spare_data = config.calibration is not None and not (config.has_own_budget or config.weights)
+        if not self._quantised_types and (has_ranges or has_spare_data):
             log.warning(
                 "Calibration has no effect, as nothing is to be quantised. Did you mean %s?",
                 option("precision", "int8"),

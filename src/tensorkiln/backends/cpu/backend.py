@@ -12,6 +12,7 @@ from tensorkiln.backends.code import Binary, Source, Toolchain
 from tensorkiln.backends.cpu.attention import attention_tactics
 from tensorkiln.backends.cpu.channel_norms import channel_norm_tactics
 from tensorkiln.backends.cpu.gemm.int8 import dot_tiles
+from tensorkiln.backends.cpu.gemm.low_bit import PANEL_ROWS, low_bit_tactics
 from tensorkiln.backends.cpu.gemm.tiled import CYCLES_PER_US, plain_tile, register_tiles
 from tensorkiln.backends.cpu.gemm.winograd import winograd_tactics
 from tensorkiln.backends.cpu.isa import InstructionSet
@@ -26,7 +27,6 @@ from tensorkiln.passes.target_info import Rates, TargetInfo
 from tensorkiln.plan.schema import WINDOWS_ENTRY, Entry, Target
 from tensorkiln.runtime import cpu
 
-PANEL_ROWS = 16
 _DOT_RATES = Rates(quantised_macs=4 * Rates.float_macs)
 _NEON_RATES = Rates(quantised_macs=Rates.float_macs)
 
@@ -72,6 +72,8 @@ class CpuBackend(Backend):
         return TargetInfo(needs_contiguous_columns=True, has_winograd=True, panel_rows=PANEL_ROWS, rates=rates)
 
     def tactics(self, kernel: Kernel) -> Choices:
+        if isinstance(kernel, Contraction) and kernel.packed:
+            return low_bit_tactics(kernel, self.isa)
         if isinstance(kernel, Contraction):
             dots = dot_tiles(kernel, self.isa) if kernel.arithmetic.operands is DType.INT8 else []
             others = dots or [*register_tiles(kernel, self.isa), *winograd_tactics(kernel, self.isa)]

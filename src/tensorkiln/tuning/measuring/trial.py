@@ -124,12 +124,22 @@ def _code_pattern(code: Code) -> Array:
     return np.asarray((codes << np.arange(0, WORD.bits, code.bits)).sum(1).astype(WORD.numpy))
 
 
+@functools.cache
+def _whole_steps_pattern(dtype: DType) -> Array:
+    """Data that INT8 holds exactly, as every run of them reaches 127 steps."""
+    steps = _pattern(DType.FLOAT32, 0) * 96
+    steps[::4] = np.copysign(127, steps[::4])
+    return np.asarray(steps / 128, dtype.numpy)
+
+
 def _packed_patterns(kernel: Kernel) -> dict[int, Array]:
     if not isinstance(kernel, Contraction) or kernel.packed is None:
         return {}
     code, (words, scales, *zeros) = kernel.packed.encoding.code, kernel.packed.loads.present
     near_usual = _pattern(DType.UINT8, 0) + np.uint8(code.usual_zero - 8) if zeros else np.empty(0)
     patterns = {words.buffer: _code_pattern(code), scales.buffer: _pattern(scales.dtype, scales.buffer)}
+    if kernel.packed.encoding.allows_int8_data:
+        patterns[kernel.left.buffer] = _whole_steps_pattern(kernel.left.dtype)
     return patterns | {own.buffer: near_usual.astype(own.dtype.numpy) for own in zeros}
 
 

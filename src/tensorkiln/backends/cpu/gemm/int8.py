@@ -30,9 +30,10 @@ _MOST_PAIRED_COLUMNS = 16
 """One order must suit them all. With more, many blocks have none, which timing on made-up weights would not show."""
 _UNSIGNED_OFFSET = 128
 _WIDEST_VECTOR_BYTES = 64
-_QUADS = {8: "x86.avx512.vpdpbusd.256", 16: "x86.avx512.vpdpbusd.512"}
-_BYTE_PAIRS = {8: "x86.avx2.pmadd.ub.sw", 16: "x86.avx512.pmaddubs.w.512"}
-_WORD_PAIRS = {8: "x86.avx2.pmadd.wd", 16: "x86.avx512.pmaddw.d.512"}
+QUADS = {8: "x86.avx512.vpdpbusd.256", 16: "x86.avx512.vpdpbusd.512"}
+BYTE_PAIRS = {8: "x86.avx2.pmadd.ub.sw", 16: "x86.avx512.pmaddubs.w.512"}
+WORD_PAIRS = {8: "x86.avx2.pmadd.wd", 16: "x86.avx512.pmaddw.d.512"}
+SDOT = "aarch64.neon.sdot.v4i32.v16i8"
 _SHUFFLES = {8: "x86.avx2.pshuf.b", 16: "x86.avx512.pshuf.b.512"}
 
 
@@ -219,7 +220,7 @@ class DotTile(RegisterTile):
                 accumulators[place] = self._dot(printer, accumulators[place], terms, vector)
 
     def _dot(self, printer: LlvmPrinter, accumulator: Operand, terms: Operand, weights: Operand) -> Operand:
-        return printer.machine_intrinsic(_QUADS[self.lanes], DType.INT32, accumulator, terms, weights)
+        return printer.machine_intrinsic(QUADS[self.lanes], DType.INT32, accumulator, terms, weights)
 
 
 @dataclass(frozen=True)
@@ -238,7 +239,7 @@ class SignedTile(DotTile):
 
     def _dot(self, printer: LlvmPrinter, accumulator: Operand, terms: Operand, weights: Operand) -> Operand:
         factors = (printer.bitcast(factor, DType.INT8) for factor in (weights, terms))
-        return printer.machine_intrinsic("aarch64.neon.sdot.v4i32.v16i8", DType.INT32, accumulator, *factors)
+        return printer.machine_intrinsic(SDOT, DType.INT32, accumulator, *factors)
 
 
 @dataclass(frozen=True)
@@ -304,9 +305,9 @@ class PairedTile(DotTile):
 
     def _dot(self, printer: LlvmPrinter, accumulator: Operand, terms: Operand, weights: Operand) -> Operand:
         factors = (printer.bitcast(factor, DType.INT8) for factor in (terms, weights))
-        pairs = printer.machine_intrinsic(_BYTE_PAIRS[self.lanes], DType.INT16, *factors)
+        pairs = printer.machine_intrinsic(BYTE_PAIRS[self.lanes], DType.INT16, *factors)
         ones = printer.spread(printer.literal(1, DType.INT16), pairs.shape)
-        quads = printer.machine_intrinsic(_WORD_PAIRS[self.lanes], DType.INT32, pairs, ones)
+        quads = printer.machine_intrinsic(WORD_PAIRS[self.lanes], DType.INT32, pairs, ones)
         return printer.opaque(printer.instruction("add", accumulator, quads))
 
 

@@ -6,7 +6,7 @@ import dataclasses
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from tensorkiln.backends.base import Implementation, Packing, Tactic
+from tensorkiln.backends.base import Implementation, Invocation, Packing, Tactic
 from tensorkiln.backends.cpu.isa import InstructionSet
 from tensorkiln.backends.cpu.llvm.printer import LlvmPrinter
 from tensorkiln.backends.cpu.vector_loops import Step, sweep
@@ -16,7 +16,7 @@ from tensorkiln.ir.kernels import Contraction
 from tensorkiln.ir.scalars import Load, Substitution
 from tensorkiln.ir.sizes import Axis, Size
 
-_LINE_BYTES = 64
+LINE_BYTES = 64
 _CACHE_BYTES = 512 << 10
 CYCLES_PER_US = 3000
 _MOST_AARCH64_ACCUMULATORS = 20
@@ -89,6 +89,10 @@ class RegisterTile(Tactic):
         return max(self.rows * self.vectors / 2, 4) + (self.rows + self.vectors) / 8 + max(self.rows - 8, 0) / 4
 
     def implement(self) -> Implementation:
+        packings = {self.kernel.right.buffer: self._packing()} if self.kernel.has_weights else {}
+        return Implementation((self._launch(),), packings)
+
+    def _launch(self) -> Invocation:
         kernel = self.kernel
         printer = LlvmPrinter(self.lanes)
         tiles, panels = (sizes.ceil_divide(kernel.m.extent, self.rows), sizes.ceil_divide(kernel.n.extent, self.width))
@@ -101,8 +105,7 @@ class RegisterTile(Tactic):
             for place, vector in enumerate(self._accumulate(printer, batch, tile, panel)):
                 printer.store(Load(vector.dtype, spilled, place * self.lanes + printer.lane), vector)
             self._epilogue(printer, spilled, batch, tile, panel)
-        packings = {kernel.right.buffer: self._packing()} if kernel.has_weights else {}
-        return Implementation((printer.finish(piece.extent),), packings)
+        return printer.finish(piece.extent)
 
     def _packing(self) -> Packing:
         """[batch, panel, tap, k, column]: the order in which a tile reads."""
@@ -117,13 +120,15 @@ class RegisterTile(Tactic):
             sizes.minimum(tile * self.rows, extent - self.rows) if sizes.low(extent) >= self.rows else tile * self.rows
         )
 
+    def _rows_of(self, tile: Size) -> list[Size]:
+        return [sizes.minimum(self._first_row(tile) + row, self.kernel.m.extent - 1) for row in range(self.rows)]
+
     def _row_starts(self, batch: Size, tile: Size, tap: Size) -> list[Load]:
         """The first term of each of the tile's rows at one tap."""
         kernel = self.kernel
-        rows = (sizes.minimum(self._first_row(tile) + row, kernel.m.extent - 1) for row in range(self.rows))
         return [
             Substitution({kernel.batch: batch, kernel.m: row, kernel.tap: tap, kernel.k: 0}).load(kernel.left)
-            for row in rows
+            for row in self._rows_of(tile)
         ]
 
     def _run(self, printer: LlvmPrinter, start: Load) -> Operand:
@@ -160,16 +165,14 @@ class RegisterTile(Tactic):
             over_taps.values = over_depth.values
         return over_taps.values
 
-    def _weights(
-        self, printer: LlvmPrinter, batch: Size, panel: Size, tap: Size, k: Size, vector: int
-    ) -> scalars.Scalar:
+    def _weights(self, printer: LlvmPrinter, batch: Size, panel: Size, tap: Size, k: Size, vector: int) -> Load:
         kernel = self.kernel
         column = vector * self.lanes + printer.lane
         if kernel.has_weights:
             return Load(kernel.right.dtype, kernel.right.buffer, self._packed_offset(batch, panel, tap, k) + column)
         n = panel * self.width + column
         values: dict[sizes.Atom, Size] = {kernel.batch: batch, kernel.n: n, kernel.tap: tap, kernel.k: k}
-        return Substitution(values, {kernel.n: kernel.n.extent - 1 - n}).scalar(kernel.operands[1])
+        return Substitution(values, {kernel.n: kernel.n.extent - 1 - n}).load(kernel.right)
 
     def _packed_offset(self, batch: Size, panel: Size, tap: Size, k: Size) -> Size:
         batches, columns, taps, depth = self._packing().padded
@@ -183,7 +186,7 @@ class RegisterTile(Tactic):
         share = sizes.ceil_divide(unroll * self.width, max(sizes.ceil_divide(m, self.rows), 1))
         start = self._packed_offset(batch, panel + 1, 0, 0) + (tile * (taps * k // unroll) + block) * share
         weights = printer.buffer(self.kernel.right.buffer, self.kernel.right.dtype)
-        for line in range(0, share, _LINE_BYTES // weights.dtype.itemsize):
+        for line in range(0, share, LINE_BYTES // weights.dtype.itemsize):
             printer.prefetch(printer.advanced(weights, start + line))
 
     def _epilogue(self, printer: LlvmPrinter, spilled: int, batch: Size, tile: Size, panel: Size) -> None:

@@ -372,9 +372,11 @@ class LlvmPrinter(Printer):
     def lengthened(self, vector: Operand, length: int) -> Operand:
         """With zeros after it."""
         (count,) = vector.shape
-        if count == length:
-            return vector
-        picks = ", ".join(f"i32 {min(lane, count)}" for lane in range(length))
+        return vector if count == length else self.shuffled(vector, [min(lane, count) for lane in range(length)])
+
+    def shuffled(self, vector: Operand, lanes: Sequence[int]) -> Operand:
+        """Those of its lanes; any past its end are zeros."""
+        picks, length = ", ".join(f"i32 {lane}" for lane in lanes), len(lanes)
         zeros = f"{type_of(vector.dtype, vector.shape)} zeroinitializer"
         shuffle = f"shufflevector {typed(vector)}, {zeros}, <{length} x i32> <{picks}>"
         return self.emit(shuffle, vector.dtype, (length,), vector)

@@ -1,0 +1,286 @@
+"""GEMV and GEMM over packed low-bit weights, which are decoded in registers.
+
+A vector holds one word from each of a panel's rows, so its lanes are columns of the result and nothing is summed across
+them. One layout serves every tile, from a single row to a prefill's.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from tensorkiln.backends.base import Choices, Implementation, Invocation
+from tensorkiln.backends.cpu.gemm.int8 import BYTE_PAIRS, QUADS, SDOT, WORD_PAIRS
+from tensorkiln.backends.cpu.gemm.tiled import LINE_BYTES, RegisterTile, tile_shapes
+from tensorkiln.backends.cpu.isa import InstructionSet
+from tensorkiln.backends.cpu.llvm.printer import LlvmPrinter
+from tensorkiln.backends.printer import Operand
+from tensorkiln.dtypes import DType
+from tensorkiln.ir import scalars, sizes
+from tensorkiln.ir.functions import Function
+from tensorkiln.ir.kernels import Contraction, PackedOperand, Slot
+from tensorkiln.ir.packed_weights import ROW_GRAIN, Code, Parts, decoded
+from tensorkiln.ir.scalars import Load, Substitution
+from tensorkiln.ir.sizes import Axis, Size
+
+PANEL_ROWS = 16
+"""A word of each fills a cache line."""
+_LARGEST_STEP = 127
+_PREFETCH_BYTES = 4096
+_NIBBLES = 0x0F0F0F0F
+
+
+def low_bit_tactics(kernel: Contraction, isa: InstructionSet) -> Choices:
+    assert kernel.packed is not None
+    encoding, most_rows = kernel.packed.encoding, max(sizes.high(kernel.m.extent), 1)
+    reference = DecodingTile(kernel, isa.lanes, min(4, most_rows), 1, prefetch=False)
+    is_even = _run_length(kernel) >= PANEL_ROWS and sizes.stride_along(kernel.left.offset, kernel.k) == 1
+    if encoding.allows_int8_data and not encoding.code.is_float and is_even and (isa.is_x86 or isa.has_sdot):
+        return Choices(reference, list(_dot_tiles(kernel, isa)))
+    # Beside the accumulators, registers hold a word, a scale and a zero point for each vector.
+    return Choices(reference, [DecodingTile(kernel, *shape) for shape in tile_shapes(kernel, isa, 4) if shape[2] <= 4])
+
+
+def _dot_tiles(kernel: Contraction, isa: InstructionSet) -> Iterator[LowBitDotTile]:
+    most_rows, most_columns = sizes.high(kernel.m.extent), sizes.high(kernel.n.extent)
+    for vectors in (1, 2, 3, 4):
+        # Only the integer accumulators need stay in registers.
+        fitting = min(isa.registers // 2 // vectors, 8, most_rows)
+        for rows in dict.fromkeys((fitting, min(fitting * 3 // 4 or 1, sizes.typical(kernel.m.extent) or 1))):
+            if (vectors - 1) * isa.lanes < most_columns and rows:
+                for weights_outside in (True, False) if rows < most_rows else (True,):
+                    yield LowBitDotTile(kernel, isa.lanes, rows, vectors, weights_outside, isa=isa)
+
+
+def _run_length(kernel: Contraction) -> int:
+    """The most terms, up to a row's grain, that never span two blocks or the end of a row."""
+    assert kernel.packed is not None
+    return math.gcd(ROW_GRAIN, kernel.packed.encoding.block, sizes.high(kernel.k.extent))
+
+
+@dataclass(frozen=True)
+class DecodingTile(RegisterTile):
+    """Weights become floats, so results are those of the expanded weights."""
+
+    @property
+    def settings(self) -> str:
+        return f"{super().settings}-decoding"
+
+    @property
+    def _packed(self) -> PackedOperand:
+        assert self.kernel.packed is not None
+        return self.kernel.packed
+
+    def _cycles_per_term(self) -> float:
+        decoding = 2 if self._packed.encoding.code.is_float else 1.25
+        return super()._cycles_per_term() + decoding * self.vectors
+
+    def _loads(self, printer: LlvmPrinter, panel: Size, vector: int, word: Size, block: Size) -> Parts[Load]:
+        """Of one vector of columns. One past the end is the last again."""
+        per_panel = PANEL_ROWS // self.lanes
+        number = sizes.minimum(panel * self.vectors + vector, sizes.ceil_divide(self.kernel.n.extent, self.lanes) - 1)
+        own, first = sizes.floor_divide(number, per_panel), sizes.remainder(number, per_panel) * self.lanes
+
+        def at(load: Load, position: Size) -> Load:
+            offset = sizes.flatten_index((own, position, first + printer.lane), self.kernel.slots[load.buffer].shape)
+            return Load(load.dtype, load.buffer, offset)
+
+        return Parts(*map(at, self._packed.loads.present, (word, block, block)))
+
+    def _prefetch_run(self, printer: LlvmPrinter, loads: Parts[Load], words: int) -> None:
+        """As far ahead in each part, which is the same place in a panel that this thread will soon take."""
+        panel_bytes = self.kernel.slots[loads.words.buffer].most_bytes // sizes.ceil_divide(
+            sizes.high(self.kernel.n.extent), PANEL_ROWS
+        )
+        panels = sizes.ceil_divide(self.width, PANEL_ROWS)
+        ahead = panels * sizes.ceil_divide(_PREFETCH_BYTES, panels * panel_bytes)
+        for load in loads.present if self.prefetch and self.weights_outside else ():
+            start = load.offset - printer.lane + ahead * sizes.product(self.kernel.slots[load.buffer].shape[1:])
+            for line in range(words if load is loads.words else 1):
+                offset = start + line * LINE_BYTES // load.dtype.itemsize
+                printer.prefetch(printer.advanced(printer.buffer(load.buffer, load.dtype), offset))
+
+    def _accumulate(self, printer: LlvmPrinter, batch: Size, tile: Size, panel: Size) -> list[Operand]:
+        kernel, encoding, dtype = self.kernel, self._packed.encoding, DType.FLOAT32
+        depth, per_word = sizes.high(kernel.k.extent), encoding.code.per_word
+        stride, starts = sizes.stride_along(kernel.left.offset, kernel.k), self._row_starts(batch, tile, 0)
+        assert stride is not None
+
+        def add_word(word: Size, count: int, totals: list[Operand]) -> list[Operand]:
+            totals = list(totals)
+            for place in range(count):
+                k = word * per_word + place
+                block = sizes.floor_divide(k - place * (encoding.block % per_word == 0), encoding.block)
+                loads = [self._loads(printer, panel, vector, word, block) for vector in range(self.vectors)]
+                for own in loads if place == 0 else ():
+                    self._prefetch_run(printer, own, 1)
+                weights = [printer.scalar(decoded(encoding.code, own, place)) for own in loads]
+                for row, start in enumerate(starts):
+                    term = printer.load(dataclasses.replace(start, offset=start.offset + k * stride))
+                    for at, vector in enumerate(weights, row * self.vectors):
+                        totals[at] = printer.multiply_add(printer.cast(term, dtype), vector, totals[at])
+            return totals
+
+        zero = printer.spread(printer.literal(0, dtype), (self.lanes,))
+        with printer.loop(word := Axis("word", depth // per_word), [zero] * (self.rows * self.vectors)) as loop:
+            loop.values = add_word(word, per_word, loop.values)
+        return add_word(depth // per_word, depth % per_word, loop.values)
+
+
+@dataclass(frozen=True)
+class LowBitDotTile(DecodingTile):
+    """A first launch quantises the data to INT8 in short runs. Dot-product instructions then take the codes.
+
+    Each run's sum is scaled into a float accumulator, and its zero point multiplies the sum of the data.
+    """
+
+    family = "dots"
+    isa: InstructionSet = dataclasses.field(kw_only=True)
+
+    @property
+    def settings(self) -> str:
+        return super().settings.replace("decoding", "low-bit")
+
+    @functools.cached_property
+    def _length(self) -> int:
+        return _run_length(self.kernel)
+
+    @property
+    def _runs(self) -> int:
+        return sizes.high(self.kernel.k.extent) // self._length
+
+    @property
+    def _record_words(self) -> int:
+        """For each row and run, the workspace has the terms, their scale, and their negated sum."""
+        return self._length // 4 + 2
+
+    def _cycles_per_term(self) -> float:
+        has_quads = self.isa.has_vnni or self.isa.has_sdot
+        dots = 1 if has_quads else self._packed.encoding.code.bits / 4 * 1.3
+        accumulators = self.rows * self.vectors
+        spills = max(2 * accumulators + 2 * self.vectors + 2 - self.isa.registers, 0) / self._length
+        return (max(accumulators * dots / 2, 2) + self.vectors / 2 + self.rows / 8) / 4 + spills / 2
+
+    def implement(self) -> Implementation:
+        records = Slot(DType.INT32, (self.kernel.m.extent, self._runs, self._record_words))
+        return Implementation((self._quantising(), self._launch()), workspace=(records,))
+
+    def _record(self, printer: LlvmPrinter, row: Size, run: Size) -> Operand:
+        records = printer.buffer(len(self.kernel.slots), DType.INT32)
+        return printer.advanced(records, (row * self._runs + run) * self._record_words)
+
+    def _quantising(self) -> Invocation:
+        """The low nibbles of a word are its even terms, so for 4 bits those of every eight go first."""
+        kernel, printer, real = self.kernel, LlvmPrinter(self._length), DType.FLOAT32
+        row, run = Axis("row", kernel.m.extent), Axis("run", self._runs)
+        with printer.pieces(row), printer.loop(run):
+            place: dict[sizes.Atom, Size] = {
+                kernel.batch: 0,
+                kernel.tap: 0,
+                kernel.m: row,
+                kernel.k: run * self._length + printer.lane,
+            }
+            terms = printer.scalar(scalars.cast(Substitution(place).load(kernel.left), real))
+            # Magnitudes compare as their bits do, and a NaN is then the largest.
+            magnitudes = printer.bitcast(printer.apply(Function.ABSOLUTE, terms), DType.INT32)
+            largest = printer.bitcast(printer.combine_lanes(Function.MAXIMUM, magnitudes), real)
+            scale = printer.apply(Function.DIVIDE, largest, printer.literal(_LARGEST_STEP, real))
+            divisor = printer.apply(Function.MAXIMUM, scale, printer.literal(2.0**-126, real))
+            steps = printer.apply(
+                Function.MULTIPLY, terms, printer.apply(Function.DIVIDE, printer.literal(1, real), divisor)
+            )
+            steps = printer.cast(printer.apply(Function.ROUND, steps), DType.INT32)
+            total = printer.cast(printer.apply(Function.NEGATE, printer.combine_lanes(Function.ADD, steps)), real)
+            order = list(range(self._length))
+            if self._packed.encoding.code is Code.INT4:
+                order.sort(key=lambda at: (at // 8, at % 2))
+            record = self._record(printer, row, run)
+            printer.put(record, printer.shuffled(printer.cast(steps, DType.INT8), order))
+            for at, number in enumerate((scale, total), self._length // 4):
+                printer.put(printer.advanced(record, at), number)
+        return printer.finish(row.extent)
+
+    def _accumulate(self, printer: LlvmPrinter, batch: Size, tile: Size, panel: Size) -> list[Operand]:
+        encoding, real, run = self._packed.encoding, DType.FLOAT32, Axis("run", self._runs)
+        words, block = self._length // encoding.code.per_word, sizes.floor_divide(run * self._length, encoding.block)
+        with printer.loop(run, [self._splat(printer, 0, real)] * (self.rows * self.vectors)) as loop:
+            records = [self._record(printer, row, run) for row in self._rows_of(tile)]
+            loads = [
+                [self._loads(printer, panel, vector, run * words + word, block) for word in range(words)]
+                for vector in range(self.vectors)
+            ]
+            for first, *_ in loads:
+                self._prefetch_run(printer, first, words)
+            sums = self._sums(printer, records, [[own.words for own in vector] for vector in loads])
+            for vector, (parts, *_) in enumerate(loads):
+                zero = printer.cast(printer.load(parts.zeros), real) if parts.zeros else None
+                zero = zero or printer.literal(encoding.code.usual_zero, real)
+                if self._is_signed:
+                    zero = printer.apply(Function.SUBTRACT, zero, printer.literal(encoding.code.usual_zero, real))
+                scale = printer.cast(printer.load(parts.scales), real)
+                for row, record in enumerate(records):
+                    numbers = dataclasses.replace(record, dtype=real)
+                    own_scale, total = (
+                        printer.read(printer.advanced(numbers, self._length // 4 + at)) for at in (0, 1)
+                    )
+                    at = row * self.vectors + vector
+                    centred = printer.multiply_add(zero, total, printer.cast(sums[at], real))
+                    both = printer.apply(Function.MULTIPLY, scale, own_scale)
+                    loop.values[at] = printer.multiply_add(centred, both, loop.values[at])
+        return loop.values
+
+    @property
+    def _is_signed(self) -> bool:
+        """Whether codes are taken with their usual zero off, as `sdot` needs of bytes."""
+        return self.isa.has_sdot and self._packed.encoding.code is Code.INT8
+
+    def _splat(self, printer: LlvmPrinter, number: int, dtype: DType = DType.INT32) -> Operand:
+        return printer.spread(printer.literal(number, dtype), (self.lanes * DType.INT32.bits // dtype.bits,))
+
+    def _sums(self, printer: LlvmPrinter, records: list[Operand], words: list[list[Load]]) -> list[Operand]:
+        """Of one run's products, for each row and vector."""
+
+        def nibbles(half: int, word: Operand) -> Operand:
+            moved = printer.instruction("lshr", word, printer.literal(4, DType.INT32)) if half else word
+            return printer.instruction("and", moved, printer.literal(_NIBBLES, DType.INT32))
+
+        def summed(half: int | None = None) -> list[Operand]:
+            totals: list[Operand | None] = [None] * (self.rows * self.vectors)
+            for quad in range(self._length // 4):
+                if self._packed.encoding.code is Code.INT4:
+                    codes = [nibbles(quad % 2, printer.load(vector[quad // 2])) for vector in words]
+                else:
+                    codes = [printer.load(vector[quad]) for vector in words]
+                    codes = codes if half is None else [nibbles(half, own) for own in codes]
+                for row, record in enumerate(records):
+                    terms = printer.spread(printer.read(printer.advanced(record, quad)), (self.lanes,))
+                    for at, own in enumerate(codes, row * self.vectors):
+                        totals[at] = self._dot(printer, totals[at], own, terms)
+            ones = self._splat(printer, 1, DType.INT16)
+            return [
+                own
+                if own.dtype is DType.INT32
+                else printer.machine_intrinsic(WORD_PAIRS[self.lanes], DType.INT32, own, ones)
+                for own in filter(None, totals)
+            ]
+
+        if self.isa.has_vnni or self.isa.has_sdot or self._packed.encoding.code is Code.INT4:
+            return summed()
+        sixteen = printer.literal(16, DType.INT32)
+        return [printer.multiply_add(high, sixteen, low) for low, high in zip(summed(0), summed(1), strict=True)]
+
+    def _dot(self, printer: LlvmPrinter, total: Operand | None, codes: Operand, terms: Operand) -> Operand:
+        """Without VNNI, x86 adds pairs into 16 bits, which hold a whole run's if the codes are nibbles."""
+        if self.isa.has_vnni:
+            return printer.machine_intrinsic(
+                QUADS[self.lanes], DType.INT32, total or self._splat(printer, 0), codes, terms
+            )
+        codes, terms = (printer.bitcast(own, DType.INT8) for own in (codes, terms))
+        if self.isa.has_sdot:
+            codes = printer.instruction("xor", codes, printer.literal(-128, DType.INT8)) if self._is_signed else codes
+            return printer.machine_intrinsic(SDOT, DType.INT32, total or self._splat(printer, 0), codes, terms)
+        pairs = printer.machine_intrinsic(BYTE_PAIRS[self.lanes], DType.INT16, codes, terms)
+        return pairs if total is None else printer.opaque(printer.instruction("add", total, pairs))

@@ -1,0 +1,1 @@
+"""Weight-only quantisation of a float model."""

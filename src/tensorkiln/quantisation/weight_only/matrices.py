@@ -1,0 +1,75 @@
+"""Finding the float matrices that are worth quantising, each once however many layers and profiles read it."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from tensorkiln.dtypes import Array, DType
+from tensorkiln.ir import primitives, sizes
+from tensorkiln.ir.graph import ModelGraph, Value
+
+_FEWEST_WEIGHTS, _FEWEST_ROWS, _SHORTEST_ROW = 4096, 16, 32
+_SAMPLES = 8
+
+
+@dataclass(eq=False)
+class Matrix:
+    array: Array
+    """With a row for each output channel or token."""
+    matmuls: list[Value] = field(default_factory=list)
+    gathers: list[Value] = field(default_factory=list)
+
+    @property
+    def layers(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(layer for user in (*self.matmuls, *self.gathers) for layer in user.layers))
+
+
+def large_matrices(graphs: Sequence[ModelGraph]) -> list[Matrix]:
+    """Those of matmuls, and the tables of tokens: not those of positions or rotary angles, which need their bits."""
+    alike: dict[Hashable, list[Matrix]] = {}
+    for value in (value for graph in graphs for value in graph.values()):
+        if (array := _rows_read_by(value)) is not None:
+            steps = tuple(slice(None, None, max(extent // _SAMPLES, 1)) for extent in array.shape)
+            known = alike.setdefault((array.shape, array.dtype, array[steps].tobytes()), [])
+            if (matrix := next((own for own in known if _are_equal(own.array, array)), None)) is None:
+                known.append(matrix := Matrix(array))
+            (matrix.matmuls if isinstance(value.primitive, primitives.MatMul) else matrix.gathers).append(value)
+    found = [matrix for known in alike.values() for matrix in known]
+    depths = {matrix.array.shape[1] for matrix in found if matrix.matmuls}
+    tables = [matrix for matrix in found if matrix.gathers and (not depths or matrix.array.shape[1] in depths)]
+    largest = max((table.array.size for table in tables), default=0)
+    return [matrix for matrix in found if matrix.matmuls or (matrix in tables and 2 * matrix.array.size > largest)]
+
+
+def replacing_operands(graph: ModelGraph, operands: Mapping[Value, tuple[int, Value]]) -> ModelGraph:
+    """For some values, another operand at one place."""
+
+    def change(value: Value, original: Value) -> Value:
+        if original not in operands:
+            return value
+        place, operand = operands[original]
+        return value.with_operands([*value.operands[:place], operand, *value.operands[place + 1 :]])
+
+    return graph.transform(change)
+
+
+def _rows_read_by(value: Value) -> Array | None:
+    match value.primitive:
+        case primitives.MatMul() if sizes.product(value.operands[1].shape[:-2]) == 1:
+            weights = value.operands[1].array
+            array = None if weights is None else weights[(0,) * (weights.ndim - 2)].T
+        case primitives.Reindex(index=(row, _), lookups=lookups) if lookups == (row,):
+            array = value.operands[0].array
+        case _:
+            return None
+    if array is None or value.dtype.computed_as is not DType.FLOAT32 or array.size < _FEWEST_WEIGHTS:
+        return None
+    return array if len(array) >= _FEWEST_ROWS and array.shape[1] >= _SHORTEST_ROW else None
+
+
+def _are_equal(one: Array, other: Array) -> bool:
+    bits = f"u{one.itemsize}"
+    return one.__array_interface__ == other.__array_interface__ or np.array_equal(one.view(bits), other.view(bits))

@@ -1,0 +1,126 @@
+"""Replacing a model's large float matrices by packed ones, one matrix at a time."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+import numpy as np
+
+from tensorkiln.config import BuildConfig
+from tensorkiln.dtypes import Array, DType
+from tensorkiln.ir.graph import ModelGraph, Value
+from tensorkiln.ir.ops import core, packing
+from tensorkiln.ir.packed_weights import Code, Encoding, PackedMatrix
+from tensorkiln.photos import Preprocess
+from tensorkiln.quantisation.constraints import listed
+from tensorkiln.quantisation.coverage_report import inner_gemms
+from tensorkiln.quantisation.data.batches import batches_for, holds_photos
+from tensorkiln.quantisation.probe_engines import ProbeRunner
+from tensorkiln.quantisation.weight_only.matrices import Matrix, large_matrices, replacing_operands
+from tensorkiln.quantisation.weight_only.moments import Moments
+from tensorkiln.quantisation.weight_only.rounding import quantise_rows
+from tensorkiln.runtime.cpu import usable_cores
+from tensorkiln.tuning.progress import Progress
+
+log = logging.getLogger(__name__)
+
+_BY_LAYER = {DType.INT8: Code.INT8, DType.FLOAT8: Code.FP8}
+_SHORT_BLOCK, _LONG_BLOCK, _LONG_ROW = 32, 128, 4096
+_MOST_THREADS = 8
+
+
+@dataclass(frozen=True)
+class QuantisedWeights:
+    graphs: Sequence[ModelGraph]
+    layer_types: Mapping[str, DType]
+    """Without the 8-bit ones, which have gone to those layers' weights."""
+    notes: Sequence[str] = ()
+    is_calibrated: bool = False
+
+
+def quantise_weights(
+    graphs: Sequence[ModelGraph],
+    layer_types: Mapping[str, DType],
+    config: BuildConfig,
+    runner: ProbeRunner,
+    progress: Progress,
+) -> QuantisedWeights:
+    if config.weights is None:
+        return QuantisedWeights(graphs, layer_types)
+    chosen = {**dict.fromkeys((layer for graph in graphs for layer in graph.wide_layers), DType.FLOAT32), **layer_types}
+    encodings = {own: found for own in large_matrices(graphs) if (found := _encoding(own, chosen, config))}
+    fitted = [own for own, encoding in encodings.items() if encoding.code is Code.INT4 and own.matmuls]
+    moments = None
+    if config.calibration is not None and fitted:
+        progress.say("Calibrating the weights")
+        has_photos = config.preprocess is not None and holds_photos(config.calibration)
+        preprocess = Preprocess.parse(str(config.preprocess)) if has_photos else None
+        moments = Moments(graphs, fitted, batches_for(graphs, config.calibration, preprocess), runner)
+    elif config.calibration is not None:
+        log.warning("Calibration has no effect, as only the INT4 weights of matmuls are fitted to data.")
+    progress.say(f"Quantising {len(encodings)} matrices of weights")
+
+    def pack(matrix: Matrix) -> PackedMatrix | None:
+        return _packed(matrix.array, encodings[matrix], moments.of(matrix) if moments else None)
+
+    threads = ThreadPoolExecutor(min(usable_cores(), _MOST_THREADS))
+    try:
+        packed = dict(zip(encodings, threads.map(pack, encodings), strict=True))
+    finally:
+        threads.shutdown(cancel_futures=True)
+    with core.within(core.Scope()):
+        operands = dict(pair for matrix, own in packed.items() if own for pair in _operands(matrix, own))
+    return QuantisedWeights(
+        [replacing_operands(graph, operands) for graph in graphs],
+        {layer: dtype for layer, dtype in layer_types.items() if dtype not in _BY_LAYER},
+        list(_notes(graphs[0], packed)),
+        moments is not None,
+    )
+
+
+def _encoding(matrix: Matrix, layer_types: Mapping[str, DType], config: BuildConfig) -> Encoding | None:
+    """None if one of its layers is given a wider precision."""
+    chosen = [layer_types[layer] for layer in matrix.layers if layer in layer_types]
+    if not _BY_LAYER.keys() >= set(chosen):
+        return None
+    code, depth = _BY_LAYER[chosen[0]] if chosen else Code[str(config.weights).upper()], matrix.array.shape[1]
+    if code is Code.INT4 and matrix.matmuls and matrix.gathers:
+        code = Code.INT8  # In 4 bits, SmolLM2's tied embedding alone adds 8% to its perplexity.
+    usual = depth if code.is_float else _LONG_BLOCK if depth >= _LONG_ROW else _SHORT_BLOCK
+    block = usual if config.block_size is None else config.block_size or depth
+    return Encoding(code, min(block, depth), allows_int8_data=not code.is_float)
+
+
+def _packed(array: Array, encoding: Encoding, moments: Array | None) -> PackedMatrix | None:
+    codes, scales, zeros = quantise_rows(array, encoding.code.value, encoding.block, moments)
+    return PackedMatrix.of_bytes(encoding, array.shape[1], codes, scales, zeros) if np.isfinite(scales).all() else None
+
+
+def _operands(matrix: Matrix, packed: PackedMatrix) -> Iterator[tuple[Value, tuple[int, Value]]]:
+    for matmul in matrix.matmuls:
+        yield matmul, (1, packing.as_weights(packed, matmul.dtype, matmul.rank))
+    for gather in matrix.gathers:
+        yield gather, (0, packing.unpack(packed, gather.dtype))
+
+
+def _notes(graph: ModelGraph, packed: Mapping[Matrix, PackedMatrix | None]) -> Iterator[str]:
+    done = {matrix: own for matrix, own in packed.items() if own}
+    if done:
+        count = sum(matrix.array.size for matrix in done)
+        size_bytes = sum(part.nbytes for own in done.values() for part in own.parts.present)
+        yield f"{count:,} weights in {len(done)} matrices are quantised, to {8 * size_bytes / count:.2f} bits each."
+    left = {
+        "they are not finite": [matrix.layers[0] for matrix in packed if matrix not in done],
+        "they are inside a branch or a loop": [layer for gemm in inner_gemms(graph) for layer in gemm.layers[:1]],
+    }
+    warnings = [
+        f"Weights that are not quantised, as {why}: {listed(layers)}." for why, layers in left.items() if layers
+    ]
+    for warning in warnings or ["The model has no large float weights of matmuls or embeddings to quantise."] * (
+        not done
+    ):
+        log.warning("%s", warning)
+        yield warning
