@@ -43,7 +43,7 @@ from tensorkiln.plan.schema import FORMAT_VERSION, Bundle, MetadataEntry, Plan
 from tensorkiln.ports.detections import with_padded_detections
 from tensorkiln.ports.dynamic_padding import with_dynamic_padding
 from tensorkiln.ports.frames import frame_profiles, with_frames, with_preprocess_noted
-from tensorkiln.ports.state import state_pairs, with_state
+from tensorkiln.ports.state import with_state, with_state_inputs
 from tensorkiln.ports.types import port_types, with_types
 from tensorkiln.quantisation.calibration.methods import parse_method
 from tensorkiln.quantisation.calibration.stores import CacheStore, FileStore
@@ -247,10 +247,10 @@ def build_network(
     shapes = [input_shapes(network, profile) for profile in profiles]
     if config.max_detections is not None:
         network = with_padded_detections(network, config.max_detections)
+    network, pairs = with_state_inputs(network, config.state or {})
     graphs = lower_profiles(network, shapes, bounds)
     versions = [versions_of(graph, network, bounds) for graph in graphs]
     fallback_frames = [own for own, found in zip(frames, versions, strict=True) for _ in found.fallbacks]
-    pairs = state_pairs(graphs[0], config.state or {})
     types = port_types(graphs[0], config.port_types, frames[0].ranges)
     types = {name: dtype for name, dtype in types.items() if name not in {*pairs, *pairs.values()}}
 

@@ -12,6 +12,7 @@ from tests.support.stateful import (
     check,
     hub_decoder,
     named,
+    poison,
     tokens,
     wanted_outputs,
 )
@@ -24,14 +25,6 @@ everywhere = pytest.mark.parametrize("target", ["cpu", "interpreter", targets.CA
 def decoder():
     net, model = hub_decoder()
     return net, model, build(net, model)
-
-
-def poison(context):
-    """With NaNs, in every type."""
-    for tensor in context._program.state:
-        with context._device.active():
-            context._device.fill(context._workspace.state.address + tensor.offset, 0xFF, tensor.bytes, 0)
-            context._device.synchronize(0)
 
 
 @everywhere

@@ -1,7 +1,9 @@
 """Small models with state, and running one beside a reference that is handed its outputs back."""
 
+import functools
+
 import numpy as np
-from onnx import helper
+from onnx import TensorProto, helper
 
 from tests.support import targets
 from tests.support.onnx_models import Net, reference
@@ -60,6 +62,14 @@ def build(net, model, target="cpu", **options):
     return targets.build_on(target, model, **{"shapes": net.profile, "state": STATE} | options)
 
 
+def poison(context):
+    """With NaNs, in every type."""
+    for tensor in context._program.state:
+        with context._device.active():
+            context._device.fill(context._workspace.state.address + tensor.offset, 0xFF, tensor.bytes, 0)
+            context._device.synchronize(0)
+
+
 def wanted_outputs(engine, model, runs):
     """Those of each run in turn, from a fresh start."""
     run, state, program = reference(model), {}, engine._program
@@ -89,3 +99,38 @@ def check(engine, model, runs, context=None, tolerance=1e-4):
     context = context or engine.context()
     assert_runs_match([context.run(own) for own in runs], wanted_outputs(engine, model, runs), tolerance)
     return context
+
+
+def scattering_decoder(capacity=40, batch=("batch", 1, 2, 2), **attributes):
+    """TensorScatter into caches of a fixed size, and Attention to the keys that are valid."""
+    net = Net(opset=26 if "left_window_size" in attributes else 24)
+    x, start = net.input(batch, ("new", 1, 1, 20), WIDTH, name="x"), net.input(batch, dtype=np.int64, name="start")
+    pasts = [net.input(batch, 2, capacity, SIZE, name=f"past_{part}") for part in ("key", "value")]
+    caches = [net.TensorScatter(past, heads(net, x, 2), start) for past in pasts]
+    lengths = net.Add(start, net.Shape(x, start=1, end=2))
+    y = joined(net, net.Attention(heads(net, x, 4), *caches, None, None, None, lengths, **attributes))
+    presents = [named(net, past.replace("past", "present"), cache) for past, cache in zip(pasts, caches, strict=True)]
+    return net, net.model(named(net, "y", y), *presents)
+
+
+def genai_decoder(past=("past", 0, 6, 24), *, is_packed=False, has_mask=True, **attributes):
+    """GroupQueryAttention, with the lengths from a mask as onnxruntime-genai has them, or else as inputs."""
+    net, batch = Net(opset=21), ("batch", 1, 1, 2)
+    x = net.input(batch, ("new", 1, 1, 8), WIDTH, name="x")
+    if has_mask:
+        mask = net.input(batch, ("total", 1, 7, 24), dtype=np.int64, name="mask")
+        last = net.Cast(net.Sub(net.ReduceSum(mask, [1]), [1]), to=TensorProto.INT32)
+        lengths = net.Squeeze(last, [1]), net.Cast(net.Gather(net.Shape(mask), 1), to=TensorProto.INT32)
+    else:
+        lengths = net.input(batch, dtype=np.int32, name="last"), net.input(dtype=np.int32, name="total")
+    pasts = [net.input(batch, 2, past, SIZE, name=f"past_key_values.0.{part}") for part in ("key", "value")]
+    parts = [net.MatMul(x, net.weights(count * SIZE, WIDTH).T) for count in ((8,) if is_packed else (4, 2, 2))]
+    angles = np.outer(np.arange(24), 0.5 ** np.arange(SIZE // 2)).astype(np.float32)
+    tables = (np.cos(angles), np.sin(angles)) if attributes.get("do_rotary") else ()
+    operands = (*parts, *[None] * (3 - len(parts)), *pasts, *lengths, *tables)
+    results = net.GroupQueryAttention(
+        *operands, num_heads=4, kv_num_heads=2, outputs=3, domain="com.microsoft", **attributes
+    )
+    model = net.model(*map(functools.partial(named, net), ("y", "present.0.key", "present.0.value"), results))
+    model.opset_import.append(helper.make_opsetid("com.microsoft", 1))
+    return net, model

@@ -26,6 +26,11 @@ class Parameter(Input):
 
 
 @dataclass(frozen=True)
+class StateInput(Input):
+    """An input that a context keeps, so that nobody sees its shape."""
+
+
+@dataclass(frozen=True)
 class State(Primitive):
     """Two uint64s that random numbers are made from: a count that no two runs share, and a random key."""
 

@@ -57,7 +57,8 @@ def lower_with_bounds(
     for entry in network.inputs:
         name = entry.tensor.name
         _check_input(name, shapes[name])
-        value = inputs[name] = values[entry.tensor] = Value(primitives.Input(name), (), entry.dtype, shapes[name])
+        source = primitives.StateInput(name) if entry.is_state else primitives.Input(name)
+        value = inputs[name] = values[entry.tensor] = Value(source, (), entry.dtype, shapes[name])
         lowering.names[value] = name
         if name in bounds:
             ranges = enumerate(bounds[name].limits(name, value))

@@ -23,6 +23,7 @@ class NetworkInput:
     dtype: DType
     dimensions: tuple[int | str | None, ...] | None
     """A size, a name shared with other inputs, or None for a nameless dynamic one. None if the rank is open."""
+    is_state: bool = False
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,7 @@ from tensorkiln.ir.graph import Guard, ModelGraph, Value
 from tensorkiln.ir.ops.views import replaced
 from tensorkiln.ir.sizes import Shape, Size
 from tensorkiln.ir.state import HeldSize, Length, ModelState, StateTensor
+from tensorkiln.network.network import Network
 from tensorkiln.passes.graph.precision import operand_type
 from tensorkiln.passes.target_info import TargetInfo
 from tensorkiln.plan.memory import aligned
@@ -26,15 +27,16 @@ _ROOM_STEP = 16
 _SCALINGS = (primitives.Elementwise(Function.MULTIPLY), primitives.Elementwise(Function.DIVIDE))
 
 
-def state_pairs(graph: ModelGraph, given: Mapping[str, str]) -> dict[str, str]:
-    """The output for each input that is state. A name may have one `*`.
+def with_state_inputs(network: Network, given: Mapping[str, str]) -> tuple[Network, dict[str, str]]:
+    """Also gives the output for each input that is state. A name may have one `*`.
 
     The stars of a pair stand for the same text or, failing that, one's text ends in the other's, as with
     past_key_values.0.key and present.0.key. What matches but has no partner stays an ordinary input or output.
     """
     pairs: dict[str, str] = {}
     for before, after in given.items():
-        inputs, outputs = _matches(before, graph.inputs, "input"), _matches(after, graph.outputs, "output")
+        inputs = _matches(before, [entry.tensor.name for entry in network.inputs], "input")
+        outputs = _matches(after, [tensor.name for tensor in network.outputs], "output")
         found = dict(_partners(inputs, outputs))
         if not found:
             raise BuildError(
@@ -42,13 +44,19 @@ def state_pairs(graph: ModelGraph, given: Mapping[str, str]) -> dict[str, str]:
                 "in what the * stands for. Name each pair."
             )
         pairs |= found
+    entries = [dataclasses.replace(entry, is_state=entry.tensor.name in pairs) for entry in network.inputs]
+    return dataclasses.replace(network, inputs=entries), pairs
+
+
+def _check_pairs(graph: ModelGraph, pairs: Mapping[str, str]) -> None:
     for name, output in pairs.items():
         old, new = graph.inputs[name], graph.outputs[output]
+        if (first := next(own for own in pairs if pairs[own] == output)) != name:
+            raise BuildError(f"Output {output!r} is the next value of both {first!r} and {name!r}. Name each pair.")
         if name in graph.input_sizes:
             raise BuildError(f"Input {name!r} holds sizes, so it can't be state. Leave it out of {option('state')}.")
         if (old.dtype, old.rank) != (new.dtype, new.rank):
             raise BuildError(f"Output {output!r} is {new}, so it can't be the next value of {name!r}, which is {old}.")
-    return pairs
 
 
 def _matches(pattern: str, names: Collection[str], role: str) -> dict[str, str]:
@@ -77,6 +85,7 @@ def with_state(graphs: Sequence[ModelGraph], pairs: Mapping[str, str], target_in
     """The graphs of all the profiles, which share the state's memory."""
     if not pairs:
         return list(graphs)
+    _check_pairs(graphs[0], pairs)
     readers = [graph.users() for graph in graphs]
     tensors: list[StateTensor] = []
     growths: dict[tuple[tuple[Size, Size], ...], StateTensor] = {}

@@ -13,6 +13,7 @@ from tensorkiln.ir import sizes
 from tensorkiln.ir.graph import Value, axes_of
 from tensorkiln.ir.ops import arithmetic as op
 from tensorkiln.ir.ops import core, indexing, linear, reductions, views
+from tensorkiln.ir.ops.valid_keys import ValidKeys
 from tensorkiln.ir.sizes import Shape, Size
 
 
@@ -45,22 +46,42 @@ def lower_attention(
     keys, values = (with_heads_apart(own, kv_num_heads) for own in (keys, values))
     if past_keys and past_values:
         keys, values = views.concat([past_keys, keys], 2), views.concat([past_values, values], 2)
-    heads, depth = queries.shape[1], queries.shape[3]
-    factor = op.divide(1, op.sqrt(core.size_scalar(depth, DType.FLOAT64))) if scale is None else core.constant(scale)
-    # The unscaled products may be too large for half precision.
-    scaled = op.multiply(queries, op.cast(factor, dtype))
-    products = linear.matmul(scaled, views.move_axis(_repeated(keys, heads), 2, 3))
-    capped = op.multiply(op.tanh(op.divide(products, softcap)), softcap) if softcap > 0 else products
     reach = (left_window_size, 0 if is_causal else right_window_size)
-    bias = _bias(capped.shape, dtype, mask, lengths, past_keys.shape[2] if past_keys else 0, *reach)
-    scores = capped if bias is None else op.add(capped, bias)
+    valid = lengths and _valid_keys(lengths, queries.shape, keys.shape[2], *reach)
+    seen_keys, seen_values = (repeated(own, queries.shape[1]) for own in (keys, values))
+    products = scaled_products(queries, seen_keys, scale)
+    bounded = capped(products, softcap)
+    bias = _bias(bounded.shape, dtype, mask, past_keys.shape[2] if past_keys else 0, *((-1, -1) if valid else reach))
+    scores = bounded if bias is None else op.add(bounded, bias)
     wide = op.cast(scores, dtype if softmax_precision is None else element_type(softmax_precision))
+    if valid:
+        scores, wide, seen_values = valid.masked(scores), valid.masked(wide), valid.only(seen_values)
+        bias = bias and valid.masked(views.expand(bias, (1, 1, *scores.shape[2:])))
     weights = op.cast(reductions.softmax(wide, [3]), dtype)
-    if bias is not None and (mask or lengths or left_window_size >= 0):
+    if bias is not None and (mask or left_window_size >= 0):
         weights = op.where(op.equal(reductions.largest(bias, [3]), -math.inf), 0, weights)
-    result = linear.matmul(weights, _repeated(values, heads))
-    stage = (products, capped, scores, weights)[qk_matmul_output_mode]
+    elif valid:
+        weights = op.where(valid.sees_none(), 0, weights)
+    result = linear.matmul(weights, seen_values)
+    stage = (products, bounded, scores, weights)[qk_matmul_output_mode]
     return with_heads_joined(result) if has_joined_heads else result, keys, values, stage
+
+
+def _valid_keys(lengths: Value, queries: Shape, keys: Size, left: int, right: int) -> ValidKeys:
+    """The queries are the last of them."""
+    lengths = indexing.checked(views.broadcast_to(lengths, queries[:1]), keys + 1, "a sequence's length")
+    return ValidKeys(lengths, op.subtract(lengths, core.size_scalar(queries[2])), queries[2], keys, left, right)
+
+
+def scaled_products(queries: Value, keys: Value, scale: float | None) -> Value:
+    depth = core.size_scalar(queries.shape[3], DType.FLOAT64)
+    factor = op.divide(1, op.sqrt(depth)) if scale is None else core.constant(scale)
+    # The unscaled products may be too large for half precision.
+    return linear.matmul(op.multiply(queries, op.cast(factor, queries.dtype)), views.move_axis(keys, 2, 3))
+
+
+def capped(products: Value, softcap: float) -> Value:
+    return op.multiply(op.tanh(op.divide(products, softcap)), softcap) if softcap > 0 else products
 
 
 def with_heads_apart(data: Value, heads: int) -> Value:
@@ -77,7 +98,7 @@ def with_heads_joined(data: Value) -> Value:
     return views.reshape(views.move_axis(data, 1, 2), (batch, positions, heads * size))
 
 
-def _repeated(shared: Value, heads: Size) -> Value:
+def repeated(shared: Value, heads: Size) -> Value:
     """A view with each head repeated for the queries' heads of its group."""
     group, shape = heads // shared.shape[1], views.replaced(shared.shape, 1, heads)
     core.require_equal(group * shared.shape[1], heads, "the queries' {right} heads are no multiple of the keys'")
@@ -85,17 +106,10 @@ def _repeated(shared: Value, heads: Size) -> Value:
     return views.reindex(shared, shape, views.replaced(index, 1, index[1] // group))
 
 
-def _bias(
-    shape: Shape, dtype: DType, mask: Value | None, lengths: Value | None, past: Size, left: int, right: int
-) -> Value | None:
+def _bias(shape: Shape, dtype: DType, mask: Value | None, past: Size, left: int, right: int) -> Value | None:
     """`left` and `right` are how far a query sees to each side, or -1."""
-    query, key, visible = core.positions(shape, 2), core.positions(shape, 3), list[Value]()
-    if lengths is None:
-        query = op.add(query, core.size_scalar(past))
-    else:
-        lengths = views.broadcast_to(views.unsqueeze(lengths, [1, 2, 3]), (shape[0], 1, 1, 1))
-        query = op.add(query, op.subtract(lengths, core.size_scalar(shape[2])))
-        visible.append(op.less(key, lengths))
+    query, key = op.add(core.positions(shape, 2), core.size_scalar(past)), core.positions(shape, 3)
+    visible: list[Value] = []
     if left >= 0:
         visible.append(op.less_equal(op.subtract(query, left), key))
     if right >= 0:

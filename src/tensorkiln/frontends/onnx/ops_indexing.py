@@ -145,6 +145,7 @@ def lower_tensor_scatter(
         places = op.modulo(places, core.size_scalar(cache.shape[axis]))
     elif starts is not None:
         places = indexing.checked(places, cache.shape[axis], "a position in the cache")
+        return indexing.scatter_inside(cache, axis, places, updates)
     return indexing.scatter(cache, (*updates.axes[:axis], places, *updates.axes[axis + 1 :]), updates)
 
 

@@ -100,6 +100,17 @@ def scatter(
     return core.make(primitive, [updates, *lookups.values(), target], target.dtype, target.shape)
 
 
+def scatter_inside(target: Value, axis: int, places: Value, updates: Value) -> Value:
+    """Along one axis. Updates whose places are out of range are dropped, so a run that fails spoils no cache."""
+    if 0 in updates.shape or updates.dtype != target.dtype:
+        return scatter(target, updates.axes, updates)
+    shifted = sizes.Axis("lookup0", target.shape[axis] + 2)
+    inside = shifted - 1, target.shape[axis] - shifted
+    primitive = primitives.Scatter(views.replaced(updates.axes, axis, shifted - 1), inside, (shifted,))
+    operands = [updates, views.align(op.add(places, 1), updates.shape), target]
+    return core.make(primitive, operands, target.dtype, target.shape)
+
+
 def permute(source: Value, places: Value, length: Size) -> Value:
     """Rows of `length` in which each element of `source` is at its place; together they must fill every one.
 

@@ -6,10 +6,11 @@ import dataclasses
 import enum
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
+from tensorkiln.dtypes import DType
 from tensorkiln.errors import ModelError
-from tensorkiln.ir import primitives, sizes
+from tensorkiln.ir import primitives, scalars, sizes
 from tensorkiln.ir.fold import is_fixed
 from tensorkiln.ir.graph import Value, axes_of
 from tensorkiln.ir.memory_order import factored
@@ -331,6 +332,14 @@ def gather(source: Value, shape: Sequence[Size], index: Sequence[Size | Value]) 
     plain, lookups = with_lookups(index, source.shape, shape)
     primitive = primitives.Reindex(plain, lookups=tuple(lookups))
     return core.make(primitive, [source, *lookups.values()], source.dtype, shape)
+
+
+def where_all_hold(scores: Value, margins: Sequence[Size], lookups: Mapping[Axis, Value] | None = None) -> Value:
+    """Where no margin is negative, along the last two axes. Never folded, it becomes conditions on indices."""
+    lookups, matrix = lookups or {}, (*[1] * (scores.rank - 2), *scores.shape[-2:])
+    view = primitives.Reindex((), scalars.unproved(margins), lookups=tuple(lookups))
+    shape = broadcast_shape(matrix, *(own.shape for own in lookups.values()))
+    return Value(view, (core.constant(True), *lookups.values()), DType.BOOL, shape)
 
 
 def with_lookups(

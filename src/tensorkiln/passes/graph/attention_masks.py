@@ -4,16 +4,14 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Mapping, Sequence
 from typing import TypeAlias
 
 from tensorkiln.dtypes import DType
-from tensorkiln.ir import primitives, scalars, sizes
+from tensorkiln.ir import primitives, sizes
 from tensorkiln.ir.functions import Function
 from tensorkiln.ir.graph import Graph, Value
 from tensorkiln.ir.ops import arithmetic as op
-from tensorkiln.ir.ops import core, reductions, views
-from tensorkiln.ir.ops.broadcasting import broadcast_shape
+from tensorkiln.ir.ops import reductions, views
 from tensorkiln.ir.ranges import value_range
 from tensorkiln.ir.sizes import Axis, Size
 from tensorkiln.passes.graph.attention import score_values
@@ -47,6 +45,8 @@ def bound_keys(attention: Value, _: RewriteContext) -> Value | None:
     if not isinstance(attention.primitive, primitives.Attention):
         return None
     scores, values = attention.operands
+    if _is_bounded(scores):
+        return None
     whole = Region(scores)
     edges = sorted(whole.edges, key=sizes.typical) if scores.shape[-1] != 1 else []
     last = next((edge for edge in edges if _is_masked(Region(scores, edge + 1, None).scores)), None)
@@ -58,6 +58,12 @@ def bound_keys(attention: Value, _: RewriteContext) -> Value | None:
     else:
         result = _with_band(scores, (first, last))
     return attention.with_operands([views.expand(result, scores.shape), values]) if score_values(result) else None
+
+
+def _is_bounded(scores: Value) -> bool:
+    """Whether it has that form already, as where a model gives the lengths of its keys."""
+    mask = scores.operands[0].primitive if scores.primitive == primitives.Elementwise(Function.WHERE) else None
+    return isinstance(mask, primitives.Reindex) and bool(mask.lookups) and not mask.index
 
 
 def _is_masked(scores: Value) -> bool:
@@ -79,14 +85,14 @@ def _with_band(scores: Value, band: _Band) -> Value:
     (inside, *beside), (bias, *fills) = (
         [Region(scores, *own, with_dots=with_dots).scores for own in (band, *sides)] for with_dots in (True, False)
     )
-    within, fill = _where_all_hold(scores, _margins(scores, band)), functools.reduce(op.maximum, fills)
+    within, fill = views.where_all_hold(scores, _margins(scores, band)), functools.reduce(op.maximum, fills)
     overlaps = [] if first is None else [keys - queries - first]
     overlaps += [] if last is None else [last, last - (last if first is None else first)]
     always_leads = all(map(sizes.is_nonnegative, overlaps)) and _bounds(bias)[0] - _bounds(fill)[1] > _NEGLIGIBLE_BY
     if always_leads or all(number_in(own) == -math.inf for own in beside):
         return op.where(within, inside, -math.inf)
     if len(sides) > 1:
-        is_before = _where_all_hold(scores, _margins(scores, (None, last)))
+        is_before = views.where_all_hold(scores, _margins(scores, (None, last)))
         beside, fill = [op.where(is_before, *beside)], op.where(is_before, *fills)
     result = op.where(within, inside, beside[0])
     if sizes.typical(keys) < _FEWEST_MEASURED_KEYS:
@@ -94,7 +100,7 @@ def _with_band(scores: Value, band: _Band) -> Value:
     margins, overhang = _margins(scores, band), Axis("lookup0", queries + keys)
     beyond = _positions(scores, -functools.reduce(sizes.minimum, margins))
     furthest = reductions.largest(op.where(_needed(op.where(within, bias, fill)), beyond, 0), [-1])
-    widened = _where_all_hold(
+    widened = views.where_all_hold(
         scores, [own + overhang for own in margins], {overhang: reductions.largest(furthest, [-2])}
     )
     return op.where(widened, result, -math.inf)
@@ -114,7 +120,7 @@ def _with_measured_bounds(scores: Value, result: Value) -> Value:
     if bias.shape[-2] != 1:
         margins.append(keys - 1 - key + query - above_the_diagonal)
         lookups[above_the_diagonal] = _least(op.add(unused, _positions(scores, query)), -2)
-    return op.where(_where_all_hold(scores, margins, lookups), result, -math.inf)
+    return op.where(views.where_all_hold(scores, margins, lookups), result, -math.inf)
 
 
 def _needed(bias: Value) -> Value:
@@ -138,14 +144,6 @@ def _margins(scores: Value, band: _Band) -> list[Size]:
     (first, last), (query, key) = band, scores.axes[-2:]
     after = [] if first is None else [key - query - first]
     return after if last is None else [*after, query + last - key]
-
-
-def _where_all_hold(scores: Value, margins: Sequence[Size], lookups: Mapping[Axis, Value] | None = None) -> Value:
-    """Where no margin is negative. It is never folded, so that it becomes conditions on a kernel's indices."""
-    lookups, matrix = lookups or {}, (*[1] * (scores.rank - 2), *scores.shape[-2:])
-    view = primitives.Reindex((), scalars.unproved(margins), lookups=tuple(lookups))
-    shape = broadcast_shape(matrix, *(own.shape for own in lookups.values()))
-    return Value(view, (core.constant(True), *lookups.values()), DType.BOOL, shape)
 
 
 def _bounds(value: Value) -> tuple[float, float]:

@@ -328,7 +328,7 @@ def _plane(anchor: Value) -> tuple[Size, Size, Size] | None:
 
 
 def _operand_load(operand: Value, index: Shape, inliner: Inliner) -> Load:
-    traced = trace_views(operand, index)
+    traced = trace_views(operand, index, inliner.broadcast)
     inliner.credit(*(view for view in reversed(traced.views) if view.layers != traced.base.layers))
     return inliner.load(traced.base, traced.index, traced.conditions)
 

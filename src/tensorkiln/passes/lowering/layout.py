@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from tensorkiln.dtypes import DType
@@ -13,6 +13,7 @@ from tensorkiln.ir.graph import Graph, Value, binding
 from tensorkiln.ir.ops import core
 from tensorkiln.ir.ops.packing import packed_source
 from tensorkiln.ir.ops.views import resized
+from tensorkiln.ir.scalars import Lookup, Scalar
 from tensorkiln.ir.sizes import Axis, Shape
 from tensorkiln.ir.state import StateTensor
 from tensorkiln.passes.graph.positions import is_coordinate
@@ -30,6 +31,7 @@ _MOST_SELECTED_PARTS = 8
 _MOST_SELECTED_HEAVY_PARTS = 4
 _LONGEST_NARROW_SUM = 256
 _FEWEST_GATHERED_CHANNELS = 8
+_Read = Callable[[Value, Shape], Scalar]
 _LEADERS = (primitives.Anchor, primitives.Reduce, primitives.RowWise)
 
 
@@ -71,13 +73,17 @@ def expression_cost(value: Value) -> int:
     return _SEARCH_COST if isinstance(view, primitives.Search) else 1
 
 
-def trace_views(value: Value, index: Sequence[sizes.Size]) -> Traced:
+def trace_views(value: Value, index: Sequence[sizes.Size], read: _Read | None = None) -> Traced:
+    """Data may decide a view's conditions, but not its index. `read` gives those data; else they stay unknown."""
     conditions: list[sizes.Size] = []
     views: list[Value] = []
     while isinstance(view := value.primitive, primitives.Reindex):
-        if view.lookups or view.fill != 0 or sum(map(expression_cost, views)) > _MOST_TRACED_COST:
+        gathers = any(lookup in sizes.variables(position) for lookup in view.lookups for position in view.index)
+        if gathers or view.fill != 0 or sum(map(expression_cost, views)) > _MOST_TRACED_COST:
             break
         values = binding(value.axes, index)
+        for lookup, data in zip(view.lookups, value.operands[1:], strict=True):
+            values[lookup] = Lookup(read(data, tuple(index)), lookup.extent) if read else lookup
         conditions += [sizes.substitute(condition, values) for condition in view.conditions]
         index = [sizes.recombine(sizes.substitute(position, values)) for position in view.index]
         views.append(value)
@@ -300,7 +306,8 @@ class _Planner:
         view = operand.primitive
         if isinstance(view, primitives.Reindex) and view.conditions and operand.operands[0].rank == operand.rank:
             # Copying under the padding lets the copy be shared, or be the end of another kernel's epilogue.
-            padded = self._note(operand.with_operands([self._copy(operand.operands[0], order, dtype, operand)]))
+            source, *data = operand.operands
+            padded = self._note(operand.with_operands([self._copy(source, order, dtype, operand), *data]))
             if self._read_in_place(padded, contiguous, dtype):
                 return padded
         return self._copy(operand, order, dtype, operand)

@@ -3,6 +3,13 @@
 Each lowers to the primitives of the nodes that it replaced, so the passes fuse it as they would those.
 """
 
-from tensorkiln.frontends.onnx.contrib import attention, block_quantised, fused, normalisations, quantised
+from tensorkiln.frontends.onnx.contrib import (
+    attention,
+    block_quantised,
+    fused,
+    group_query_attention,
+    normalisations,
+    quantised,
+)
 
-__all__ = ["attention", "block_quantised", "fused", "normalisations", "quantised"]
+__all__ = ["attention", "block_quantised", "fused", "group_query_attention", "normalisations", "quantised"]

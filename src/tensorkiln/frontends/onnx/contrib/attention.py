@@ -76,7 +76,7 @@ def _visible(mask: Value, shape: Shape) -> Value:
     return op.less(key, positions(0))
 
 
-def _split(joined: Value, widths: Sequence[Size]) -> list[Value]:
+def split_columns(joined: Value, widths: Sequence[Size]) -> list[Value]:
     core.require_equal(joined.shape[-1], sum(widths), "queries, keys and values have {right} columns, not {left}")
     starts = itertools.accumulate(widths, initial=0)
     return [views.narrow(joined, -1, start, width) for start, width in zip(starts, widths, strict=False)]
@@ -103,7 +103,7 @@ def attend_to_self(
         raise ModelError("the input must have 3 dimensions, and the past 5")
     if qkv_hidden_sizes and (len(qkv_hidden_sizes) != 3 or min(qkv_hidden_sizes) < 1):
         raise ModelError("qkv_hidden_sizes must be three positive numbers")
-    parts = _split(projected, qkv_hidden_sizes or [projected.shape[2] // 3] * 3)
+    parts = split_columns(projected, qkv_hidden_sizes or [projected.shape[2] // 3] * 3)
     earlier = [views.select(past, 0, place) for place in range(2)] if past else []
     result, keys, values = _attend(parts, mask, bias, earlier, **others)
     return [result, views.stack([keys, values], 0)] if keys.shape == values.shape else [result]
@@ -147,7 +147,7 @@ def lower_multi_head_attention(
     if bias is not None:
         # Keys and values with their heads apart are a cache, which has had its bias.
         widths = [part.shape[2] if part.rank == 3 else part.shape[1] * part.shape[3] for part in parts]
-        biases = _split(views.flatten(bias), widths)
+        biases = split_columns(views.flatten(bias), widths)
         parts = [op.add(part, own) if part.rank == 3 else part for part, own in zip(parts, biases, strict=True)]
     return _attend(parts, mask, score_bias, list(filter(None, (past_keys, past_values))), **others)
 
