@@ -1,6 +1,7 @@
 """The manual's code runs, its commands parse, its links lead somewhere, and its API page is current."""
 
 import contextlib
+import functools
 import importlib
 import re
 import shlex
@@ -21,6 +22,7 @@ from tensorkiln.runtime import plugins
 from tests.support.api_page import api_page
 from tests.support.onnx_models import Net, assert_matches, reference
 from tests.support.paths import ROOT
+from tests.support.stateful import hub_decoder
 
 pytestmark = pytest.mark.usefixtures("lasting_compilers")
 
@@ -84,6 +86,15 @@ def test_options_and_checks(page, given):
         assert_matches(given["engine"].run(given["batches"][0]), reference("model.onnx")(given["batches"][0]), 0.1)
 
 
+def test_state(given):
+    net, model = hub_decoder()
+    onnx.save(model, "decoder.onnx")
+    given["prompt"] = net.sample((1, 3, 64))
+    with mock.patch.object(tk, "build", functools.partial(tk.build, optimization_level=0)):
+        exec(*blocks("state.md", "python"), given)
+    assert given["outputs"]["y"].shape == (1, 1, 64)
+
+
 def test_custom_operators(given):
     with contextlib.ExitStack() as stack:
         for registry in (custom.formulas, plugins.registrations):
@@ -112,6 +123,7 @@ def test_the_rest_of_the_python_defines_what_it_shows():
     assert {page for page in PAGES if blocks(page, "python")} <= {
         *(f"{name}.md" for name in covered),
         *WITH_THEIR_OWN_TESTS,
+        "state.md",
     }
 
 

@@ -103,12 +103,14 @@ TK_API tk_status tk_context_set_profile(tk_context* context, int32_t profile);
 /* Needed for an input with a dynamic dimension. */
 TK_API tk_status tk_context_set_shape(tk_context* context, int32_t input, int32_t rank, const int64_t* shape);
 
-/* Needed for every tensor that is not empty. It stays set between runs. */
+/* Needed for every tensor that is not empty. It stays set between runs. An output may have an input's
+ * address, and the run then updates that. */
 TK_API tk_status tk_context_set_address(tk_context* context, int32_t index, const void* address);
 
 /* A tensor's shape and the bytes to allocate for it, once the inputs' shapes are set. Either result may be NULL. A size
- * that depends on data is -1 until a run has found it, and the bytes are then enough for any run. The shape lasts
- * until the next call with this context. */
+ * that depends on data is -1 until a run has found it, and the bytes are then enough for any run. So they are for an
+ * output that grows with the state, whose shape is the last run's until an input's is set again. The shape lasts until
+ * the next call with this context. */
 TK_API tk_status tk_context_shape(tk_context* context, int32_t index, tk_numbers* shape, size_t* bytes);
 
 /* Run once and wait. The addresses are the host's, whatever the device. */
@@ -122,6 +124,11 @@ TK_API tk_status tk_context_enqueue(tk_context* context, void* stream);
 /* Wait for the stream of the last run. If its data failed a check, such as an index that is out of range, this returns
  * TK_ERROR_INPUT; without a wait, the first run that is started after it has ended does. */
 TK_API tk_status tk_context_wait(tk_context* context);
+
+/* For an engine that was built with state, which each context keeps from run to run and which is not among the tensors.
+ * Wait for the last run, and start the state again: as zeros or, where it grows, empty. Its batch may then change. A
+ * run that would pass its capacity, or change its batch, fails with TK_ERROR_SHAPE and leaves it as it was. */
+TK_API tk_status tk_context_reset(tk_context* context);
 
 #ifdef __cplusplus
 }

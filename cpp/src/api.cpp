@@ -146,6 +146,10 @@ tk_status tk_context_enqueue(tk_context* context, void* stream) {
     return guarded([&] { context_of(context).enqueue(stream); });
 }
 
+tk_status tk_context_reset(tk_context* context) {
+    return guarded([&] { context_of(context).reset(); });
+}
+
 tk_status tk_context_wait(tk_context* context) {
     return guarded([&] { context_of(context).wait(); });
 }

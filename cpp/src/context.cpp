@@ -48,10 +48,22 @@ Context::Context(std::shared_ptr<Engine> engine, bool owns_memory)
     // Each counts its runs from a different start, so that no two draw the same random numbers.
     std::random_device entropy;
     const std::array<uint64_t, 2> state{engine_->next_context_number() << 40U, uint64_t{entropy()} << 32U | entropy()};
-    workspace_.state = device_.allocate(state_bytes);
-    device_.write(workspace_.state.get(), state.data(), state_bytes, last_stream_);
-    device_.synchronize(last_stream_);
+    workspace_.state = device_.allocate(engine_->programs()[0].state_bytes);
+    device_.write(workspace_.state.get(), state.data(), random_state_bytes, last_stream_);
+    reset();
     pin_shapes();
+}
+
+void Context::reset() {
+    const Active active(device_);
+    const Program& program = engine_->programs()[0];
+    for (const auto& [offset, bytes, cleared] : program.state) {
+        if (cleared) device_.clear(workspace_.state.get() + offset, bytes, last_stream_);
+    }
+    device_.synchronize(last_stream_);
+    lengths_.assign(program.lengths.size(), 0);
+    held_.clear();
+    execution_.reset();
 }
 
 void Context::set_profile(int32_t profile) {
@@ -77,6 +89,7 @@ void Context::pin_shapes() {
 }
 
 void Context::set_shape(size_t input, Numbers shape) {
+    begin_next_run();
     if (shape == tensors_[input].shape && !is_open(shape)) return;
     const std::string problem = objection(engine_->program(std::max(profile_, 0)), input, shape);
     const bool has_choice = profile_ < 0 && engine_->programs().size() > 1 && !is_open(shape);
@@ -130,11 +143,10 @@ void Context::prepare() {
                  shapes.back(), ". Set its shape first.");
         }
     }
-    const std::shared_ptr<Execution> found = executions_.find_or_make({profile_, shapes, contents_}, [&] {
-        const size_t profile =
-            profile_ >= 0 ? static_cast<size_t>(profile_) : best_program(engine_->programs(), shapes);
-        return std::make_shared<Execution>(loaded_, workspace_, profile, shapes, contents_);
-    });
+    check_held_sizes();
+    const RunSizes given{std::move(shapes), contents_, lengths_, shared_};
+    const std::shared_ptr<Execution> found =
+        executions_.find_or_make({profile_, given}, [&] { return new_execution(given); });
     for (size_t port = 0; port < tensors_.size(); ++port) {
         Numbers shape = found->planned_shape(port);
         tensors_[port].is_late = is_open(shape);
@@ -142,6 +154,44 @@ void Context::prepare() {
     }
     execution_ = found;
     placed_for_host_.reset();
+}
+
+// State that grows seldom has the same sizes twice, so an earlier execution is resized if one can be.
+std::shared_ptr<Execution> Context::new_execution(const RunSizes& given) {
+    const Programs& programs = engine_->programs();
+    const size_t profile =
+        profile_ >= 0 ? static_cast<size_t>(profile_) : best_program(programs, given.shapes, lengths_);
+    if (!lengths_.empty()) {
+        if (const std::string problem = length_objection(programs[profile], lengths_); !problem.empty()) {
+            fail(TK_ERROR_SHAPE, problem, " in profile ", profile, ". Choose another profile.");
+        }
+        auto resizes = [&](Execution& own) { return &own.program() == &programs[profile] && own.resize(given); };
+        if (std::shared_ptr<Execution> earlier = executions_.take(resizes)) return earlier;
+    }
+    return std::make_shared<Execution>(loaded_, workspace_, profile, given);
+}
+
+void Context::check_held_sizes() const {
+    for (size_t at = 0; at < held_.size(); ++at) {
+        const auto& [input, axis] = engine_->programs()[0].held[at];
+        if (const int64_t size = tensors_[input].shape[axis]; size != held_[at]) {
+            fail(TK_ERROR_SHAPE, "Input ", quote(engine_->ports()[input].name), " has size ", size, " on axis ", axis,
+                 ", but the context's state was started with ", held_[at],
+                 ". Keep that size, or call tk_context_reset first.");
+        }
+    }
+}
+
+void Context::advance_state() {
+    held_.clear();
+    for (const auto& [input, axis] : engine_->programs()[0].held) held_.push_back(tensors_[input].shape[axis]);
+    lengths_ = execution_->last_lengths();
+    has_grown_ = !lengths_.empty();
+}
+
+void Context::begin_next_run() {
+    if (has_grown_) execution_.reset();
+    has_grown_ = false;
 }
 
 void Context::measure(size_t port, Numbers shape) {
@@ -160,6 +210,7 @@ std::pair<const Numbers&, size_t> Context::shape_and_bytes(size_t port) {
     if (port < input_count_) return {known, loaded_.port_bytes[port]};
     prepare();
     const Tensor& tensor = tensors_[port];
+    if (execution_->grows_with_state(port)) return {tensor.shape, loaded_.port_bytes[port]};
     return {tensor.shape, tensor.is_late ? execution_->program().regions[port].bytes : tensor.bytes};
 }
 
@@ -181,24 +232,51 @@ void Context::locate(size_t port, Stream stream) {
     }
 }
 
+// Those that share any memory with it.
+Places Context::inputs_under(size_t output) const {
+    const uintptr_t start = number_of(tensors_[output].outer);
+    Places found;
+    for (size_t input = 0; input < input_count_; ++input) {
+        const uintptr_t other = number_of(tensors_[input].outer);
+        if (start < other + tensors_[input].bytes && other < start + tensors_[output].bytes) found.push_back(input);
+    }
+    return found;
+}
+
+// Finds the outputs that kernels can update where their inputs lie. The tensors must have been located.
+void Context::share_ports(bool is_on_host) {
+    const SizeTable& table = loaded_.tables[&execution_->program() - engine_->programs().data()];
+    SharedPorts shared;
+    for (size_t port = input_count_; port < tensors_.size() && !table.shareable().empty(); ++port) {
+        const Places inputs = tensors_[port].is_late ? Places() : inputs_under(port);
+        if (inputs.size() != 1 || tensors_[inputs[0]].outer != tensors_[port].outer) continue;
+        const SharedPorts::value_type pair(inputs[0], port - input_count_);
+        if (table.shareable().count(pair) > 0 && can_use_in_place(inputs[0], is_on_host)) shared.insert(pair);
+    }
+    if (shared == shared_) return;
+    shared_ = std::move(shared);
+    execution_.reset();
+    prepare();
+}
+
 bool Context::can_use_in_place(size_t port, bool is_on_host) const {
     const Tensor& tensor = tensors_[port];
     const uintptr_t start = number_of(tensor.outer);
     const uintptr_t alignment = device_.is_gpu() ? gpu_alignment : engine_->ports()[port].dtype->bytes;
     if (tensor.is_late || (device_.is_gpu() && is_on_host) || start % alignment != 0) return false;
     // An output may take the place of an input, which kernels may read until the end.
-    for (size_t input = 0; input < input_count_ && port >= input_count_; ++input) {
-        const uintptr_t other = number_of(tensors_[input].outer);
-        if (start < other + tensors_[input].bytes && other < start + tensor.bytes) return false;
-    }
-    return true;
+    const Places inputs = port < input_count_ ? Places() : inputs_under(port);
+    return inputs.empty() || shared_.count(SharedPorts::value_type(inputs[0], port - input_count_)) > 0;
 }
 
 void Context::place_tensors(bool is_on_host, Stream stream) {
     placed_for_host_.reset();
     for (size_t port = 0; port < tensors_.size(); ++port) {
+        if (!tensors_[port].is_late) locate(port, stream);
+    }
+    share_ports(is_on_host);
+    for (size_t port = 0; port < tensors_.size(); ++port) {
         Tensor& tensor = tensors_[port];
-        if (!tensor.is_late) locate(port, stream);
         if (!tensor.is_late && (tensor.bytes == 0 || engine_->holds_sizes(port))) {
             ports_[port] = workspace_.state.get();  // Nothing is read or written there, but it must be aligned.
         } else if (can_use_in_place(port, is_on_host)) {
@@ -224,6 +302,11 @@ void Context::execute(Stream stream) {
 
 void Context::start(Stream stream, bool is_on_host) {
     check_earlier_runs();
+    if (!lengths_.empty() && device_.is_capturing(stream)) {
+        fail(TK_ERROR_INPUT, "This engine's state grows with each run, so it can't be captured in a CUDA graph. ",
+             "Enqueue it outside the capture, where it replays a graph of its own.");
+    }
+    begin_next_run();
     prepare();
     if (const size_t needed = execution_->program().arena_bytes; arena_bytes_ < needed) {
         fail(TK_ERROR_INPUT, "The context needs ", needed, " bytes of working memory, but has been given ",
@@ -242,6 +325,7 @@ void Context::start(Stream stream, bool is_on_host) {
         check_errors("The run");  // What a bad index led to must not hide it, nor leave it for the next run.
         throw;
     }
+    advance_state();
     for (size_t port = input_count_; port < tensors_.size(); ++port) {
         if (tensors_[port].is_late) {
             measure(port, execution_->found_shape(port));

@@ -2,8 +2,6 @@
 
 #pragma once
 
-#include <tuple>
-
 #include "execution.hpp"
 
 namespace tk {
@@ -27,6 +25,7 @@ public:
     void run_from_host();
     void enqueue(Stream stream);
     void wait();
+    void reset();
     void record(void* event);
     void check_earlier_runs();
 
@@ -56,8 +55,14 @@ private:
     void pin_shapes();
     void read_contents();
     void prepare();
+    std::shared_ptr<Execution> new_execution(const RunSizes& given);
+    void check_held_sizes() const;
+    void advance_state();
+    void begin_next_run();
     void measure(size_t port, Numbers shape);
     void locate(size_t port, Stream stream);
+    Places inputs_under(size_t output) const;
+    void share_ports(bool is_on_host);
     bool can_use_in_place(size_t port, bool is_on_host) const;
     void place_tensors(bool is_on_host, Stream stream);
     void execute(Stream stream);
@@ -75,7 +80,12 @@ private:
     int32_t profile_ = -1;
     std::vector<Tensor> tensors_;
     Shapes contents_;
-    Recent<std::tuple<int32_t, Shapes, Shapes>, Execution, most_shapes> executions_;
+    // The sizes of the state: those that grow, and from its first run on, those that must stay.
+    Numbers lengths_, held_;
+    // Whether they have changed since `execution_`, which then only describes the last run.
+    bool has_grown_ = false;
+    SharedPorts shared_;
+    Recent<std::pair<int32_t, RunSizes>, Execution, most_shapes> executions_;
     // For the current shapes and contents, or null.
     std::shared_ptr<Execution> execution_;
     // Where the kernels find each port: in the caller's memory, or in a staging buffer.

@@ -109,6 +109,8 @@ public:
         if (size > 0) std::memmove(target, source, size);
     }
 
+    void clear(void* target, size_t size, Stream /*stream*/) override { std::memset(target, 0, size); }
+
     Function load(const Entry& entry, std::string_view module) override {
         std::shared_ptr<void>& blob = blobs_[entry.module];
         if (!blob) blob = system::map_code(module);
@@ -143,6 +145,11 @@ public:
     CpuLaunchList(std::vector<Dispatch> dispatches, CpuDevice& device)
         : LaunchList(std::move(dispatches)), device_(device) {
         for (Dispatch& dispatch : dispatches_) steps_.push_back(device.step_for(dispatch));
+    }
+
+    void set_grid(size_t step, int64_t grid) override {
+        LaunchList::set_grid(step, grid);
+        steps_[step] = device_.step_for(dispatches_[step]);
     }
 
     void run(Stream /*stream*/) override {

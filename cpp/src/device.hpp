@@ -37,6 +37,7 @@ public:
     virtual ~LaunchList() = default;
 
     virtual void set_argument(size_t step, size_t place, int64_t value) { dispatches_[step].arguments[place] = value; }
+    virtual void set_grid(size_t step, int64_t grid) { dispatches_[step].grid = grid; }
     virtual void run(Stream stream) = 0;
     // Runs one launch, and waits for it.
     virtual float time_ms(size_t step, Stream stream) = 0;
@@ -66,6 +67,7 @@ public:
     virtual void write(void* target, const void* host, size_t size, Stream stream) = 0;
     virtual void read(void* host, const void* source, size_t size, Stream stream) = 0;
     virtual void copy(void* target, const void* source, size_t size, Stream stream) = 0;
+    virtual void clear(void* target, size_t size, Stream stream) = 0;
 
     virtual Function load(const Entry& entry, std::string_view module) = 0;
     virtual std::unique_ptr<LaunchList> launch_list(std::vector<Dispatch> dispatches) = 0;

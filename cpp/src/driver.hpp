@@ -65,6 +65,7 @@ struct Driver {
     Call<void*, const void*, size_t, void*> copy_to_device{"cuMemcpyHtoDAsync_v2"};
     Call<void*, const void*, size_t, void*> copy_to_host{"cuMemcpyDtoHAsync_v2"};
     Call<void*, const void*, size_t, void*> copy_on_device{"cuMemcpyDtoDAsync_v2"};
+    Call<void*, unsigned char, size_t, void*> fill{"cuMemsetD8Async"};
     Call<void**, const void*> load_module{"cuModuleLoadData"};
     Call<void*> unload_module{"cuModuleUnload"};
     Call<void**, void*, const char*> module_function{"cuModuleGetFunction"};

@@ -12,17 +12,52 @@ int64_t as_argument(const char* address) { return reinterpret_cast<intptr_t>(add
 
 }  // namespace
 
-Execution::Execution(const Loaded& loaded, const Workspace& workspace, size_t profile, Shapes shapes,
-                     const Shapes& contents)
+Execution::Execution(const Loaded& loaded, const Workspace& workspace, size_t profile, const RunSizes& given)
     : loaded_(loaded),
       workspace_(workspace),
       errors_(workspace.errors[profile].get()),
       program_((*loaded.programs)[profile]),
       table_(loaded.tables[profile]),
       functions_(loaded.functions[profile]),
-      shapes_(std::move(shapes)) {
-    check_contents(program_, contents);
-    first_ = last_ = make_segment(0, table_.evaluate(shapes_, contents));
+      shapes_(given.shapes) {
+    check_contents(program_, given.contents);
+    first_ = last_ = make_segment(0, table_.evaluate(given));
+}
+
+bool Execution::resize(const RunSizes& given) {
+    Segment& segment = *first_;
+    if (!table_.variables().empty() || segment.end != program_.steps.size()) return false;
+    check_contents(program_, given.contents);
+    Numbers sizes = table_.evaluate(given);
+    for (const size_t turn : segment.turns) {
+        if ((sizes[turn] > 0) != (segment.sizes[turn] > 0)) return false;
+    }
+    for (const Check* check : segment.checks) enforce(*check, sizes, program_, given.shapes);
+    for (size_t step = 0; step < segment.launches.size(); ++step) {
+        const Launch& launch = *segment.launches[step];
+        if (sizes[launch.grid] != segment.sizes[launch.grid]) segment.launch_list->set_grid(step, sizes[launch.grid]);
+        for (size_t place = 0; place < launch.arguments.size(); ++place) {
+            const auto& [type, value] = launch.arguments[place];
+            if (type != Argument::Type::buffer && type != Argument::Type::null &&
+                sizes[value] != segment.sizes[value]) {
+                segment.launch_list->set_argument(step, place, sizes[value]);
+            }
+        }
+    }
+    segment.sizes = std::move(sizes);
+    shapes_ = given.shapes;
+    return true;
+}
+
+bool Execution::grows_with_state(size_t port) const {
+    const Places& shape = program_.ports[port].shape;
+    return std::any_of(shape.begin(), shape.end(), [&](size_t size) { return table_.follows_lengths(size); });
+}
+
+Numbers Execution::last_lengths() const {
+    Numbers lengths;
+    for (const Length& length : program_.lengths) lengths.push_back(last_->sizes[length.next]);
+    return lengths;
 }
 
 Numbers Execution::planned_shape(size_t port) const {
@@ -46,8 +81,8 @@ void Execution::run(const std::vector<char*>& ports, Stream stream, std::vector<
         if (times_ms == nullptr) {
             segment->launch_list->run(stream);
         } else {
-            for (size_t step = 0; step < segment->kernels.size(); ++step) {
-                (*times_ms)[segment->kernels[step]] += segment->launch_list->time_ms(step, stream);
+            for (size_t step = 0; step < segment->launches.size(); ++step) {
+                (*times_ms)[segment->launches[step]->kernel] += segment->launch_list->time_ms(step, stream);
             }
         }
         if (segment->end == program_.steps.size()) break;
@@ -96,13 +131,18 @@ std::shared_ptr<Execution::Segment> Execution::make_segment(size_t place, Number
         ++place;
         if (const auto* check = std::get_if<Check>(&step)) {
             enforce(*check, now, program_, shapes_);
+            segment->checks.push_back(check);
         } else if (const auto* assign = std::get_if<Assign>(&step)) {
             table_.assign(now, assign->variables, picked(now, assign->values));
         } else if (const auto* jump = std::get_if<Jump>(&step)) {
+            segment->turns.push_back(jump->unless);
             place = now[jump->unless] > 0 ? place : jump->to;
-        } else if (const auto& launch = std::get<Launch>(step); now[launch.grid] > 0) {
+        } else {
+            const auto& launch = std::get<Launch>(step);
+            segment->turns.push_back(launch.grid);
+            if (now[launch.grid] <= 0) continue;
             dispatches.push_back(dispatch_of(launch, *segment));
-            segment->kernels.push_back(launch.kernel);
+            segment->launches.push_back(&launch);
         }
     }
     segment->end = place;
@@ -116,7 +156,7 @@ Dispatch Execution::dispatch_of(const Launch& launch, Segment& segment) const {
         const auto& [type, value] = launch.arguments[place];
         if (type == Argument::Type::buffer) {
             values[place] = as_argument(address(value, segment.ports));
-            if (value < segment.ports.size()) segment.uses.push_back({value, segment.kernels.size(), place});
+            if (value < segment.ports.size()) segment.uses.push_back({value, segment.launches.size(), place});
         } else if (type != Argument::Type::null) {
             values[place] = segment.sizes[value];
         }

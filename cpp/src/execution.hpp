@@ -2,6 +2,9 @@
 //
 // The host takes the checks, assignments and jumps itself, as far ahead as it can, and collects the launches that it
 // passes into a segment, which the device runs with no more help. Only reading a size or calling a plugin ends one.
+//
+// As state grows, a segment is resized: the few arguments and grids that follow from the length are changed where they
+// are, so a GPU goes on replaying one CUDA graph with those nodes patched.
 
 #pragma once
 
@@ -20,8 +23,11 @@ struct Workspace {
 
 class Execution {
 public:
-    // The shapes must be in the profile's range. `contents` has the elements of each input that holds sizes.
-    Execution(const Loaded& loaded, const Workspace& workspace, size_t profile, Shapes shapes, const Shapes& contents);
+    // The shapes and lengths must be in the profile's range.
+    Execution(const Loaded& loaded, const Workspace& workspace, size_t profile, const RunSizes& given);
+
+    // Takes other sizes in that range, if they have the same launches. A refusal changes nothing.
+    bool resize(const RunSizes& given);
 
     const Program& program() const { return program_; }
 
@@ -29,6 +35,9 @@ public:
     Numbers planned_shape(size_t port) const;
     // As the last run found it.
     Numbers found_shape(size_t port) const { return picked(last_->sizes, program_.ports[port].shape); }
+    bool grows_with_state(size_t port) const;
+    // Of the state, after the last run.
+    Numbers last_lengths() const;
 
     // `ports` are the tensors' addresses. If `times_ms` is given, kernels run apart, and each adds to its place there.
     void run(const std::vector<char*>& ports, Stream stream, std::vector<float>* times_ms);
@@ -40,7 +49,10 @@ private:
         };
 
         std::unique_ptr<LaunchList> launch_list;
-        Places kernels;
+        std::vector<const Launch*> launches;
+        std::vector<const Check*> checks;
+        // The sizes that decided, by being positive or not, which launches it has.
+        Places turns;
         // As they are at its end, which is the first step that it has not taken.
         Numbers sizes;
         size_t end = 0;

@@ -109,6 +109,10 @@ public:
         if (size > 0) api.copy_on_device(target, source, size, stream);
     }
 
+    void clear(void* target, size_t size, Stream stream) override {
+        if (size > 0) api.fill(target, 0, size, stream);
+    }
+
     Function load(const Entry& entry, std::string_view module) override {
         Handle& loaded = modules_[{entry.module, entry.most_shared}];
         // PTX must end in a zero.
@@ -130,16 +134,19 @@ private:
     std::map<std::pair<std::string, bool>, Handle> modules_;
 };
 
+void check_grid(int64_t grid) {
+    if (grid > INT32_MAX) {
+        fail(TK_ERROR_DEVICE, "A kernel needs ", grid, " blocks, more than a GPU can launch. Use smaller shapes.");
+    }
+}
+
 // It launches one by one the first time, and as a CUDA graph from then on.
 class GpuLaunchList final : public LaunchList {
 public:
     GpuLaunchList(std::vector<Dispatch> dispatches, GpuDevice& device)
         : LaunchList(std::move(dispatches)), device_(device), api_(device.api) {
         for (Dispatch& dispatch : dispatches_) {
-            if (dispatch.grid > INT32_MAX) {
-                fail(TK_ERROR_DEVICE, "A kernel needs ", dispatch.grid, " blocks, more than a GPU can launch. ",
-                     "Use smaller shapes.");
-            }
+            check_grid(dispatch.grid);
             std::vector<void*>& own = pointers_.emplace_back();
             for (int64_t& argument : dispatch.arguments) own.push_back(&argument);
         }
@@ -147,6 +154,12 @@ public:
 
     void set_argument(size_t step, size_t place, int64_t value) override {
         LaunchList::set_argument(step, place, value);
+        if (replay_) changed_.insert(step);
+    }
+
+    void set_grid(size_t step, int64_t grid) override {
+        check_grid(grid);
+        LaunchList::set_grid(step, grid);
         if (replay_) changed_.insert(step);
     }
 

@@ -93,10 +93,10 @@ const DType* dtype(const Json& item) {
 }
 
 SizeNode size_node(const Json& item) {
-    return {
-        one_of<SizeNode::Op>(at(item, "op"), {"const", "dim", "value", "variable", "add", "mul", "div", "mod", "min",
-                                              "max", "float", "fadd", "fmul", "fdiv", "fsqrt", "single", "floor"}),
-        whole(at(item, "a")), whole(at(item, "b"))};
+    return {one_of<SizeNode::Op>(at(item, "op"),
+                                 {"const", "dim", "value", "length", "shared", "variable", "add", "mul", "div", "mod",
+                                  "min", "max", "float", "fadd", "fmul", "fdiv", "fsqrt", "single", "floor"}),
+            whole(at(item, "a")), whole(at(item, "b"))};
 }
 
 Port port(const Json& item) {
@@ -120,6 +120,35 @@ ShapeRange shape_range(const Json& item) {
 Region region(const Json& item) {
     return {one_of<Region::Space>(at(item, "space"), {"input", "output", "arena", "weights", "state", "errors"}),
             natural(at(item, "offset")), natural(at(item, "bytes"))};
+}
+
+StateTensor state_tensor(const Json& item) {
+    return {natural(at(item, "offset")), natural(at(item, "bytes")), truth(at(item, "cleared"))};
+}
+
+Length length(const Json& item) {
+    const std::vector<std::string> tensors = list(at(item, "tensors"), words);
+    require(!tensors.empty(), "a length is of no tensor");
+    Length length{};
+    length.tensor = tensors[0];
+    length.axis = whole(at(item, "axis"));
+    length.min = whole(at(item, "min"));
+    length.opt = whole(at(item, "opt"));
+    length.max = whole(at(item, "max"));
+    length.next = natural(at(item, "next"));
+    return length;
+}
+
+HeldSize held_size(const Json& item) { return {natural(at(item, "input")), natural(at(item, "axis"))}; }
+
+Step check(const Json& item) {
+    Check check{};
+    check.left = natural(at(item, "left"));
+    check.right = natural(at(item, "right"));
+    check.wants_equal = one_of<bool>(at(item, "relation"), {">=", "=="});
+    check.message = words(at(item, "message"));
+    if (item.contains("advice")) check.advice = words(at(item, "advice"));
+    return check;
 }
 
 Entry entry(const Json& item) {
@@ -192,9 +221,7 @@ Step step(const Json& item) {
             return Launch{natural(at(item, "entry")), natural(at(item, "grid")), natural(at(item, "kernel")),
                           list(at(item, "arguments"), argument), truth(at(item, "overlap"))};
         }
-        case Kind::check:
-            return Check{natural(at(item, "left")), natural(at(item, "right")),
-                         one_of<bool>(at(item, "relation"), {">=", "=="}), words(at(item, "message"))};
+        case Kind::check: return check(item);
         case Kind::assign: {
             Places variables = list(at(item, "variables"), natural);
             Places values = list(at(item, "values"), natural);
@@ -241,6 +268,12 @@ Program program(const Json& item) {
     program.kernel_names = list(at(item, "kernels"), kernel_name);
     program.arena_bytes = natural(at(item, "arena_bytes"));
     program.errors = list(at(item, "errors"), words);
+    if (item.contains("state")) program.state = list(at(item, "state"), state_tensor);
+    if (item.contains("lengths")) program.lengths = list(at(item, "lengths"), length);
+    if (item.contains("held")) program.held = list(at(item, "held"), held_size);
+    program.state_bytes = random_state_bytes;
+    for (const StateTensor& own : program.state)
+        program.state_bytes = std::max(program.state_bytes, own.offset + own.bytes);
     return program;
 }
 

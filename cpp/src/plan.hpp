@@ -14,7 +14,8 @@
 namespace tk {
 
 constexpr int64_t format_version = 2;
-constexpr size_t state_bytes = 16, error_word_bytes = 16;
+// The state of random numbers comes before a context's other state.
+constexpr size_t random_state_bytes = 16, error_word_bytes = 16;
 
 using Places = std::vector<size_t>;
 
@@ -29,6 +30,8 @@ struct SizeNode {
         constant,
         dim,
         value,
+        length,
+        shared,
         variable,
         add,
         mul,
@@ -65,6 +68,24 @@ struct Region {
     size_t offset, bytes;
 };
 
+struct StateTensor {
+    size_t offset, bytes;
+    // Whether a reset fills it with zeros.
+    bool cleared;
+};
+
+// The size of the axis that grows, in some tensors of the state. It is 0 after a reset, and then `next`.
+struct Length {
+    std::string tensor;
+    int64_t axis, min, opt, max;
+    size_t next;
+};
+
+// A dimension of an input that the state has too, so that only a reset lets it change.
+struct HeldSize {
+    size_t input, axis;
+};
+
 struct Entry {
     std::string module, symbol;
     size_t offset, threads, shared_bytes;
@@ -79,7 +100,7 @@ struct Argument {
 struct Check {
     size_t left, right;
     bool wants_equal;
-    std::string message;
+    std::string message, advice;
 };
 
 struct Launch {
@@ -143,6 +164,10 @@ struct Program {
     size_t arena_bytes;
     // For each error word, what it means that a kernel has set it.
     std::vector<std::string> errors;
+    std::vector<StateTensor> state;
+    std::vector<Length> lengths;
+    std::vector<HeldSize> held;
+    size_t state_bytes;
 };
 
 // One for each profile.

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <functional>
 #include <map>
 #include <memory>
 
@@ -23,6 +24,17 @@ public:
         }
         found->second.used = ++uses_;
         return found->second.value;
+    }
+
+    // Removes and returns a value that passes the test, trying the one that was used last first; or else null.
+    template <class Test>
+    std::shared_ptr<Value> take(const Test& passes) {
+        std::map<uint64_t, decltype(items_.begin()), std::greater<>> by_use;
+        for (auto item = items_.begin(); item != items_.end(); ++item) by_use.emplace(item->second.used, item);
+        for (const auto& [used, item] : by_use) {
+            if (passes(*item->second.value)) return items_.extract(item).mapped().value;
+        }
+        return nullptr;
     }
 
     void clear() { items_.clear(); }

@@ -37,11 +37,21 @@ std::string objection(const Program& program, size_t input, const Numbers& shape
     return {};
 }
 
-size_t best_program(const Programs& programs, const Shapes& shapes) {
-    std::optional<std::pair<double, size_t>> best;
-    std::string problem, listed, flag;
+std::string length_objection(const Program& program, const Numbers& lengths) {
+    for (size_t at = 0; at < lengths.size(); ++at) {
+        if (const Length& own = program.lengths[at]; lengths[at] < own.min || lengths[at] > own.max) {
+            return text("The state ", quote(own.tensor), " has size ", lengths[at], " on axis ", own.axis,
+                        ", but this engine accepts ", range_text(own.min, own.max));
+        }
+    }
+    return {};
+}
+
+size_t best_program(const Programs& programs, const Shapes& shapes, const Numbers& lengths) {
+    std::optional<std::tuple<double, double, size_t>> best;
+    std::string problem, listed, flag = "--shape";
     for (size_t number = 0; number < programs.size(); ++number) {
-        double distance = 0;
+        double distance = 0, lengths_distance = 0;
         problem.clear();
         for (size_t input = 0; input < shapes.size(); ++input) {
             problem = objection(programs[number], input, shapes[input]);
@@ -51,10 +61,16 @@ size_t best_program(const Programs& programs, const Shapes& shapes) {
             }
             distance += std::abs(log_volume(shapes[input]) - log_volume(programs[number].profile[input].opt));
         }
-        if (problem.empty() && (!best || distance < best->first)) best = {distance, number};
+        if (problem.empty()) problem = length_objection(programs[number], lengths);
+        for (size_t at = 0; at < lengths.size(); ++at) {
+            lengths_distance +=
+                std::abs(static_cast<double>(lengths[at]) - static_cast<double>(programs[number].lengths[at].opt));
+        }
+        const std::tuple own{distance, lengths_distance, number};
+        if (problem.empty() && (!best || own < *best)) best = own;
         listed += text("\n  Profile ", number, ": ", problem, ".");
     }
-    if (best) return best->second;
+    if (best) return std::get<size_t>(*best);
     if (programs.size() == 1) {
         fail(TK_ERROR_SHAPE, problem, ". Resize the input or, if the model allows, rebuild with a wider ", flag, ".");
     }
@@ -78,7 +94,8 @@ void enforce(const Check& check, const Numbers& sizes, const Program& program, c
     const int64_t left = sizes[check.left], right = sizes[check.right];
     if (check.wants_equal ? left != right : left < right) {
         const std::string complaint = replaced(replaced(check.message, "{left}", text(left)), "{right}", text(right));
-        refuse(program, shapes, complaint + ". Pad or resize the input to a shape that it can.");
+        const char* resize = "Pad or resize the input to a shape that it can.";
+        refuse(program, shapes, complaint + ". " + (check.advice.empty() ? resize : check.advice));
     }
 }
 

@@ -8,9 +8,11 @@ namespace tk {
 
 // Why the shape is outside the program's range, or nothing. It throws only for another rank.
 std::string objection(const Program& program, size_t input, const Numbers& shape);
+// Why the state is outside it, or nothing.
+std::string length_objection(const Program& program, const Numbers& lengths);
 
 // Of the programs that take these shapes, the one that is tuned for the nearest.
-size_t best_program(const Programs& programs, const Shapes& shapes);
+size_t best_program(const Programs& programs, const Shapes& shapes, const Numbers& lengths);
 
 // For the inputs whose elements are sizes.
 void check_contents(const Program& program, const Shapes& contents);

@@ -57,9 +57,11 @@ int64_t floor_of(double number) {
 
 }  // namespace
 
-SizeTable::SizeTable(const std::vector<SizeNode>& nodes) : nodes_(nodes), is_late_(nodes.size()) {
+SizeTable::SizeTable(const std::vector<SizeNode>& nodes) : nodes_(nodes), is_late_(nodes.size()), grows_(nodes.size()) {
     for (size_t place = 0; place < nodes.size(); ++place) {
         const SizeNode& node = nodes[place];
+        grows_[place] = node.op == Op::length || (node.is_operation() && (grows_[node.a] || grows_[node.b]));
+        if (node.op == Op::shared) shareable_.emplace(node.a, node.b);
         if (node.op == Op::variable || (node.is_operation() && (is_late_[node.a] || is_late_[node.b]))) {
             is_late_[place] = true;
             (node.op == Op::variable ? variables_ : followers_).push_back(place);
@@ -67,14 +69,16 @@ SizeTable::SizeTable(const std::vector<SizeNode>& nodes) : nodes_(nodes), is_lat
     }
 }
 
-Numbers SizeTable::evaluate(const Shapes& shapes, const Shapes& contents) const {
+Numbers SizeTable::evaluate(const RunSizes& given) const {
     Numbers sizes(nodes_.size());
     for (size_t place = 0; place < nodes_.size(); ++place) {
         const SizeNode& node = nodes_[place];
         switch (node.op) {
             case Op::constant: sizes[place] = node.a; break;
-            case Op::dim: sizes[place] = shapes[node.a][node.b]; break;
-            case Op::value: sizes[place] = contents[node.a][node.b]; break;
+            case Op::dim: sizes[place] = given.shapes[node.a][node.b]; break;
+            case Op::value: sizes[place] = given.contents[node.a][node.b]; break;
+            case Op::length: sizes[place] = given.lengths[node.a]; break;
+            case Op::shared: sizes[place] = static_cast<int64_t>(given.shared.count({node.a, node.b})); break;
             case Op::variable: break;
             default: sizes[place] = compute(place, sizes);
         }

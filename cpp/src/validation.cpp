@@ -52,11 +52,26 @@ void validate_sizes(const Program& program) {
             require_in(node.a, program.input_count, "an input");
             const auto& ranges = node.op == SizeNode::Op::dim ? program.profile : program.value_profile;
             require_in(node.b, ranges[node.a].max.size(), "a dimension");
+        } else if (node.op == SizeNode::Op::length) {
+            require_in(node.a, program.lengths.size(), "a length");
         }
     }
     for (const Port& port : program.ports) {
         require_sizes(program, port.shape);
         require(port.labels.size() == port.shape.size(), "a tensor's labels don't match its shape");
+    }
+}
+
+void validate_state(const Program& program, const Program& first) {
+    require(program.state_bytes == first.state_bytes && program.lengths.size() == first.lengths.size(),
+            "its profiles differ in their state");
+    for (const Length& length : program.lengths) {
+        require_sizes(program, {length.next});
+        require(0 <= length.min && length.min <= length.opt && length.opt <= length.max, "its profile is out of order");
+    }
+    for (const auto& [input, axis] : program.held) {
+        require_in(input, program.input_count, "an input");
+        require_in(axis, program.ports[input].shape.size(), "a dimension");
     }
 }
 
@@ -72,7 +87,7 @@ void validate_memory(const Program& program, const Members& members) {
             continue;
         }
         require(region.space != Space::input && region.space != Space::output, no_ports);
-        size_t limit = region.space == Space::arena ? program.arena_bytes : state_bytes;
+        size_t limit = region.space == Space::arena ? program.arena_bytes : program.state_bytes;
         if (region.space == Space::weights) limit = members.at("weights.bin").size();
         const size_t alignment = region.space == Space::arena ? pointer_alignment : buffer_alignment;
         const bool is_word = region.space == Space::errors;
@@ -164,6 +179,7 @@ void validate(const Plan& plan, const Members& members) try {
         for (const Program& program : programs) {
             validate_profile(program);
             validate_sizes(program);
+            validate_state(program, programs[0]);
             validate_memory(program, members);
             for (const Step& step : program.steps) std::visit(StepValidator{program}, step);
             require_same_interface(program, plan.targets[0][0]);

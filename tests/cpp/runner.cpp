@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstdio>
 #include <cstring>
+#include <map>
 #include <memory>
 #include <string>
 #include <thread>
@@ -56,8 +57,10 @@ std::string outcome(const Work& work) {
     return out;
 }
 
-// Each tensor is in new memory between guard bytes, and `skew` bytes off its alignment.
-std::string run(tk_engine* engine, tk_context* context, const std::vector<Input>& inputs, size_t skew) {
+// Each tensor is in new memory between guard bytes, and `skew` bytes off its alignment. `bound` has the input whose
+// memory an output gets instead.
+std::string run(tk_engine* engine, tk_context* context, const std::vector<Input>& inputs, size_t skew,
+                const std::map<int64_t, int64_t>& bound) {
     const size_t count = tk_engine_tensor_count(engine), margin = guard_bytes + skew;
     std::vector<std::string> buffers(count);
     for (int32_t at = 0; at < int32_t(count); ++at) {
@@ -70,7 +73,11 @@ std::string run(tk_engine* engine, tk_context* context, const std::vector<Input>
         if (size_t(at) < inputs.size()) inputs[at].bytes.copy(&buffers[at][margin], size);
         check(tk_context_set_address(context, at, size > 0 ? &buffers[at][margin] : nullptr));
     }
+    for (const auto& [output, input] : bound) {
+        check(tk_context_set_address(context, int32_t(output), &buffers[input][margin]));
+    }
     check(tk_context_run(context));
+    for (const auto& [output, input] : bound) buffers[output] = buffers[input];
     std::string out;
     put(out, int64_t(count - inputs.size()));
     for (size_t at = inputs.size(); at < count; ++at) {
@@ -110,9 +117,17 @@ int main(int, char** arguments) {
                 put(target, tk_engine_target(engine));
                 return target;
             });
+        } else if (command == 'Z') {
+            answers.clear();
+            for (const auto& context : contexts) check(tk_context_reset(context.get()));
         } else {
             answers.resize(read_number(job));
             const size_t skew = read_number(job);
+            std::map<int64_t, int64_t> bound;
+            for (int64_t left = read_number(job); left > 0; --left) {
+                const int64_t output = read_number(job);
+                bound[output] = read_number(job);
+            }
             std::vector<Input> inputs(read_number(job));
             for (Input& input : inputs) {
                 input.shape.resize(read_number(job));
@@ -126,7 +141,7 @@ int main(int, char** arguments) {
                         check(tk_context_create(engine, &made));
                         contexts[at].reset(made, tk_context_free);
                     }
-                    return run(engine, contexts[at].get(), inputs, skew);
+                    return run(engine, contexts[at].get(), inputs, skew, bound);
                 });
             };
             std::vector<std::thread> threads;

@@ -1,6 +1,7 @@
 """Running engines through the C API, in a process of `runner.cpp`."""
 
 import io
+import itertools
 import os
 import struct
 import tempfile
@@ -48,12 +49,19 @@ class Job:
         self._readers.append(self._text)
         return self
 
-    def run(self, arrays, *, threads=1, skew=0):
-        """The arrays are in the order of the engine's inputs. Each thread has a context, and a result, of its own."""
+    def run(self, arrays, *, threads=1, skew=0, bound=()):
+        """The arrays are in the order of the engine's inputs. Each thread has a context, and a result, of its own.
+
+        `bound` has pairs of an output and an input that get the same address, by their numbers.
+        """
         arrays = list(arrays)
-        self._commands.append(_numbers(ord("R"), threads, skew, len(arrays)))
+        self._commands.append(_numbers(ord("R"), threads, skew, len(bound), *itertools.chain(*bound), len(arrays)))
         self._commands += [_numbers(array.ndim, *array.shape) + _bytes(array.tobytes()) for array in arrays]
         self._readers += [self._outputs] * threads
+        return self
+
+    def reset(self):
+        self._commands.append(_numbers(ord("Z")))
         return self
 
     def results(self, platform="sanitized", start=None):

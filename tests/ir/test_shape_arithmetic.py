@@ -10,7 +10,7 @@ from tensorkiln.ir import sizes
 from tensorkiln.linker.size_table import SizeTableWriter
 from tensorkiln.network.lowering import lower
 from tensorkiln.network.profile import input_shapes
-from tensorkiln.plan.sizes import SizeTable
+from tensorkiln.plan.sizes import RunSizes, SizeTable
 from tests.support import targets
 from tests.support.onnx_models import Net, assert_matches, reference
 
@@ -66,7 +66,7 @@ def test_a_formula_of_sizes_is_onnxruntimes_at_every_shape(name):
     table = SizeTable(list(writer.nodes))
     for shape in ((h, w) for h in range(1, 121) for w in (1, 2, 7, 11, 24)):
         right = len(wanted({x: np.zeros(shape, np.float32)})[output])
-        assert table.evaluate([shape], [()], ())[place] == right, shape
+        assert table.evaluate(RunSizes((shape,), ((),)))[place] == right, shape
         assert sizes.low(size) <= right <= sizes.high(size)
 
 

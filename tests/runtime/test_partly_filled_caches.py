@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 
 import tensorkiln as tk
+import tensorkiln.trt as trt
+from tensorkiln.runtime.tensors import view_of
 from tests.support import targets
 from tests.support.onnx_models import reference
 from tests.support.stateful import (
@@ -104,3 +106,43 @@ def test_group_query_attention_without_state(has_mask):
         inputs = (run if has_mask else with_lengths(run)) | dict(zip(list(net.inputs)[-2:], caches, strict=True))
         assert_runs_match([got := engine.run(inputs)], [right(inputs)])
         caches = list(got.values())[1:]
+
+
+def test_a_cache_that_is_bound_to_its_input_is_not_copied():
+    net, model = scattering_decoder(batch=1)
+    engine, inputs = build(net, model, state=None), net.feeds()[-1] | {"start": np.array([3])}
+    context, wanted = engine.context(), engine.run(inputs)
+    context.bind(inputs)
+    launches = len(context._binding.execution._first.launches)
+    given = dict(zip(wanted, (inputs[name] for name in ("x", "past_key", "past_value")), strict=True))
+    context.bind(inputs, given)
+    assert len(context._binding.execution._first.launches) == launches - 2
+    assert [view.address for _, view in context._binding.staged_outputs] == [inputs["x"].ctypes.data]
+    context.enqueue()
+    assert_runs_match([given], [wanted], 0)
+
+
+@everywhere
+@pytest.mark.parametrize("pasts", [("past_key", "past_value"), ("past_value", "past_key")])
+def test_tensorrts_api_updates_a_cache_that_has_one_address(target, pasts, tmp_path):
+    net, model = scattering_decoder(batch=1)
+    built, inputs = build(net, model, target, state=None), net.feeds()[0] | {"start": np.array([3])}
+    built.save(tmp_path / "engine")
+    engine = trt.Runtime(trt.Logger()).deserialize_cuda_engine((tmp_path / "engine").read_bytes())
+    context, device, wanted = engine.create_execution_context(), engine._loaded.device, built.run(inputs)
+    with device.active():
+        memory = {name: device.allocate(array.nbytes) for name, array in (inputs | wanted).items()}
+        context.set_input_shape("x", inputs["x"].shape)
+        for is_bound in (False, True):
+            memory |= (
+                dict(zip(("present_key", "present_value"), map(memory.get, pasts), strict=True)) if is_bound else {}
+            )
+            for name, own in memory.items():
+                context.set_tensor_address(name, own.address)
+            for name, array in inputs.items():
+                device.write(memory[name].address, view_of(array, "", None), 0)
+            assert context.execute_async_v3(0)
+            got = {name: np.empty_like(array) for name, array in wanted.items()}
+            for name, array in got.items():
+                device.read(view_of(array, "", None), memory[name].address, 0)
+            assert_runs_match([got], [wanted], 0)

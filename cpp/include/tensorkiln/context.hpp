@@ -168,6 +168,9 @@ public:
         return setBatch(batchSize) && enqueueV2(bindings, stream, inputConsumed);
     }
 
+    // Not in TensorRT: as tk_context_reset, for an engine that was built with state.
+    bool resetState() noexcept { return succeeded(tk_context_reset(handle())); }
+
     bool executeV2(void* const* bindings) noexcept {
         return bind(bindings, NV_TENSORRT_MAJOR >= 10) && enqueueV3(nullptr) && succeeded(tk_context_wait(handle()));
     }

@@ -14,7 +14,7 @@ from tensorkiln.cli.text import echo, echo_table, shape_text
 from tensorkiln.runtime.cpu import CpuDevice
 from tensorkiln.runtime.engine import load
 from tensorkiln.runtime.probe import Probe
-from tensorkiln.runtime.samples import random_inputs
+from tensorkiln.runtime.samples import random_sample
 
 
 @click.command()
@@ -54,13 +54,17 @@ def bench(
         raise click.BadParameter("it must be a number.", param_hint="--seconds")
     engine = load(engine_path, device=device, threads=threads)
     loaded = engine._load()
-    inputs = arrays.read_inputs(input_path, engine.inputs) if input_path else random_inputs(loaded.programs, shapes[0])
-    probe = Probe(loaded, inputs)
+    if input_path:
+        inputs, lengths = arrays.read_inputs(input_path, engine.inputs), tuple[int, ...]()
+    else:
+        inputs, lengths = random_sample(loaded.programs, shapes[0])
+    probe = Probe(loaded, inputs, lengths)
     times_ms = np.array(probe.runs_us(seconds)) / 1000
     report: dict[str, Any] = {
         "device": loaded.device.name,
         "target": engine.device,
         "shapes": {name: list(array.shape) for name, array in inputs.items()},
+        "state": {name: list(shape) for name, shape in probe.state.shapes.items()},
         "runs": len(times_ms),
         "min_ms": float(times_ms.min()),
         "median_ms": float(np.median(times_ms)),
@@ -100,6 +104,8 @@ def _echo_report(report: dict[str, Any]) -> None:
         echo(f"Each repeated by itself, with a warm cache, the kernels add up to {total_us / 1000:.3f} ms.")
     echo(f"Device:  {report['device']}, with the code for {report['target']}")
     echo("Inputs:  " + ", ".join(f"{name} {shape_text(shape)}" for name, shape in report["shapes"].items()))
+    if report["state"]:
+        echo("State:   " + ", ".join(dict.fromkeys(map(shape_text, report["state"].values()))) + " before each run")
     echo(
         f"Latency: median {report['median_ms']:.3f} ms, least {report['min_ms']:.3f} ms, "
         f"99th percentile {report['p99_ms']:.3f} ms, over {report['runs']:,} runs"

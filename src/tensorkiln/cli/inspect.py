@@ -105,6 +105,7 @@ def _echo_engine(report: dict[str, Any]) -> None:
             [(item["name"], item["dtype"] + shape_text(item["shape"]), _profile(item)) for item in report[heading]],
             "<<<",
         )
+    _echo_state(report["state"])
     _echo_metadata(report["metadata"])
     echo()
     echo(f"The rows of a batch are {'' if report['independent_rows'] else 'not '}proved independent.")
@@ -126,13 +127,29 @@ def _echo_engine(report: dict[str, Any]) -> None:
     echo()
     echo("Memory")
     arena = ("arena", memory["arena"], f"for each context; live tensors peak at {memory['peak_live']}")
-    echo_table([("weights", memory["weights"], ""), ("code", memory["code"], ""), arena], "<><")
+    state = [("state", memory["state"], "for each context")] * bool(report["state"])
+    echo_table([("weights", memory["weights"], ""), ("code", memory["code"], ""), arena, *state], "<><")
     if len(devices) > 1:
         parts = ("weights", "code", "arena")
         rows = [(own["device"], *(size_text(own[f"{part}_bytes"]) for part in parts)) for own in report["targets"]]
         echo()
         echo("What each device uses of that")
         echo_table([("device", *parts), *rows], "<>>>")
+
+
+def _echo_state(state: list[dict[str, Any]]) -> None:
+    rows = [
+        (
+            f"{own['input']} = {own['output']}",
+            own["dtype"] + shape_text(own["shape"]),
+            "" if own["axis"] is None else f"axis {own['axis']} grows to {own['capacity']}",
+        )
+        for own in state
+    ]
+    if rows:
+        echo()
+        echo("State")
+        echo_table(rows, "<<<")
 
 
 def _echo_kernels(kernels: list[dict[str, Any]]) -> None:

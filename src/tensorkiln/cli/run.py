@@ -35,7 +35,7 @@ def run(
     threads: int | None,
     plugins: Sequence[str],
 ) -> None:
-    """Run an engine on the arrays in a file, or on a photo."""
+    """Run an engine on the arrays in a file, or on a photo. Any state is as after a reset."""
     if output is not None:
         arrays.check_destination(output)
         outputs.refuse_to_overwrite(output, [engine_path, input_path, *plugins])
@@ -49,7 +49,7 @@ def run(
         raise click.UsageError("--preprocess is only for a photo as --input.")
     else:
         inputs = {} if input_path is None else arrays.read_inputs(input_path, engine.inputs)
-    results = engine.run(inputs)
+    results = engine.context().run(inputs)
     if output is not None:
         arrays.write_outputs(output, results)
         echo(f"Wrote {output}")

@@ -18,8 +18,8 @@ class StateTensor:
     """It is row-major with these, so no stride changes as it grows."""
     axis: int | None
     """The one that grows."""
-    most: tuple[int, ...]
-    """Its largest shape. This and the rest are the same in every profile."""
+    capacity: int
+    """Of that axis. This and the rest are the same in every profile."""
     offset_bytes: int
     size_bytes: int
     is_cleared: bool
@@ -30,7 +30,7 @@ class StateTensor:
 class Length:
     """The size of a growing axis, for all the tensors that grow alike."""
 
-    tensor: str
+    tensors: tuple[str, ...]
     axis: int
     before: Size
     after: Size

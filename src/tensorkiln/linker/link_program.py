@@ -19,6 +19,7 @@ from tensorkiln.ir.steps import Buffer, Call, Routine
 from tensorkiln.linker import concurrent_groups
 from tensorkiln.linker.choices import Choice, Tuned
 from tensorkiln.linker.metadata import kernel_notes
+from tensorkiln.linker.shared_ports import needless_copies
 from tensorkiln.linker.size_table import SizeTableWriter
 from tensorkiln.linker.weights import WeightPacker
 from tensorkiln.plan import memory, schema
@@ -76,7 +77,9 @@ class _ProgramLinker:
     ) -> None:
         self._graph, self._routine, self._choices, self._all_entries = graph, routine, choices, entries
         self._calls = routine.calls
-        self._table = SizeTableWriter(graph)
+        copies = list(needless_copies(graph, routine))
+        self._skipped = {number: symbol for number, symbol, _ in copies}
+        self._table = SizeTableWriter(graph, {symbol: node for _, symbol, node in copies})
         self._entries: dict[Entry, int] = {}
         self._packings: dict[Buffer, Packing] = {}
         self._checks = list(self._input_checks())
@@ -118,9 +121,11 @@ class _ProgramLinker:
                 workspace = [Buffer(slot) for slot in implementation.workspace]
                 self._packings |= {step.buffers[slot]: packing for slot, packing in implementation.packings.items()}
                 backwards = not backwards and BACKWARDS in implementation.invocations[0].arguments
+                runs = 1 - self._skipped.get(number, 0)
+                invocations = (dataclasses.replace(own, grid=own.grid * runs) for own in implementation.invocations)
                 self._steps += [
                     _Launch(number, invocation, binary, [*step.buffers, *workspace], backwards)
-                    for invocation, binary in zip(implementation.invocations, runnable.binaries, strict=True)
+                    for invocation, binary in zip(invocations, runnable.binaries, strict=True)
                 ]
             elif isinstance(step, steps.Label):
                 self._labels[step] = len(self._steps)
@@ -179,7 +184,7 @@ class _ProgramLinker:
         shapes, given = self._routine.output_shapes, graph.given_inputs
         inputs = tuple(port(name, value, value.shape) for name, value in given.items())
         outputs = tuple(port(name, own, shapes.get(name, own.shape)) for name, own in graph.returned_outputs.items())
-        lengths = tuple(self._lengths())
+        state, lengths = tuple(map(self._state_tensor, graph.state.tensors)), tuple(self._lengths())
         kernels = tuple(kernel_notes(self._routine, self._choices, backend, table, self._region))
         return Program(
             target=backend.target,
@@ -198,18 +203,34 @@ class _ProgramLinker:
             notes=tuple(notes),
             independent_rows=not graph.state.tensors and keeps_rows_independent(graph),
             arena_notes=tuple(self._arena_notes()) if kernels else (),
-            state=tuple(map(_state_tensor, graph.state.tensors)),
+            state=state,
             lengths=lengths,
             held=tuple(schema.HeldSize(list(given).index(own.input), own.axis) for own in graph.state.held),
+        )
+
+    def _state_tensor(self, own: StateTensor) -> schema.StateTensor:
+        shape = self._graph.inputs[own.input].shape
+        return schema.StateTensor(
+            input=own.input,
+            output=own.output,
+            dtype=own.dtype,
+            shape=self._table.refer_to_all(shape),
+            labels=tuple(map(str, shape)),
+            axis=own.axis,
+            capacity=own.capacity,
+            room=0 if own.axis is None else sizes.high(own.extents[own.axis]),
+            offset=own.offset_bytes,
+            bytes=own.size_bytes,
+            cleared=own.is_cleared,
         )
 
     def _lengths(self) -> Iterator[schema.Length]:
         outputs = {tensor.input: tensor.output for tensor in self._graph.state.tensors}
         for own in self._graph.state.lengths:
-            shape = self._routine.output_shapes.get(outputs[own.tensor])
+            shape = self._routine.output_shapes.get(outputs[own.tensors[0]])
             after = self._table.refer(own.after if shape is None else shape[own.axis])
             bounds = sizes.low(own.before), sizes.typical(own.before), sizes.high(own.before)
-            yield schema.Length(own.tensor, own.axis, str(own.before), *bounds, after)
+            yield schema.Length(own.tensors, own.axis, *bounds, after)
 
     def _arena_notes(self) -> Iterator[schema.ArenaNote]:
         """A step of the host's counts as part of the kernel before it."""
@@ -275,17 +296,12 @@ class _ProgramLinker:
             for axis, size in enumerate(value.shape)
         ]
         dimensions += [
-            (own.tensor, own.before, SizeNode("length", at)) for at, own in enumerate(self._graph.state.lengths)
+            (own.tensors[0], own.before, SizeNode("length", at)) for at, own in enumerate(self._graph.state.lengths)
         ]
         for name, size, node in dimensions:
             if isinstance(size, sizes.Symbol) and first_seen.setdefault(size, name) != name:
                 message = f"dimension {size.label!r} is {{left}} in {first_seen[size]!r} but {{right}} in {name!r}"
                 yield schema.Check(self._table.refer(size), "==", self._table.add(node), message)
-
-
-def _state_tensor(own: StateTensor) -> schema.StateTensor:
-    place = own.offset_bytes, own.size_bytes
-    return schema.StateTensor(own.input, own.output, own.dtype, own.most, own.axis, *place, own.is_cleared)
 
 
 def _used(step: _Launch | steps.Step) -> Sequence[Buffer]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Mapping
 from typing import Any
 
 from tensorkiln.errors import BuildError
@@ -12,10 +13,11 @@ from tensorkiln.plan.schema import SizeNode, SizeRef
 
 
 class SizeTableWriter:
-    def __init__(self, graph: ModelGraph) -> None:
+    def __init__(self, graph: ModelGraph, others: Mapping[sizes.Size, SizeNode] = {}) -> None:
+        """`others` has the nodes of symbols that are not the graph's."""
         self.nodes: dict[SizeNode, SizeRef] = {}
         self._places: dict[sizes.Size, SizeRef] = {}
-        self._sources: dict[sizes.Size, SizeNode] = {}
+        self._sources = dict(others)
         for place, (name, value) in enumerate(graph.given_inputs.items()):
             for axis, size in enumerate(value.shape):
                 self._sources.setdefault(size, SizeNode("dim", place, axis))

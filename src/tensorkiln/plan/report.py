@@ -7,7 +7,7 @@ from typing import Any
 
 from tensorkiln.plan import codec, memory
 from tensorkiln.plan.multi_target import constants_of, part_for
-from tensorkiln.plan.schema import Bundle, Jump, Launch, Plugin, Program, Read, Target
+from tensorkiln.plan.schema import Bundle, Jump, Launch, Plugin, Program, Read, Target, state_dimensions
 
 _FAR_RATIO, _FAR_EXCESS_US = 5, 20
 
@@ -42,6 +42,11 @@ def describe(bundle: Bundle) -> dict[str, Any]:
         "checks_data": any(each.errors for each in plan.programs),
         "inputs": tensors[: len(program.inputs)],
         "outputs": tensors[len(program.inputs) :],
+        "state": [
+            {"input": own.input, "output": own.output, "dtype": own.dtype.value}
+            | {"shape": list(state_dimensions(groups[0], place)), "axis": own.axis, "capacity": own.capacity or None}
+            for place, own in enumerate(program.state)
+        ],
         "kernels": [
             codec.encode(kernel)
             | {"tensor": kernel.tensor and kernel.tensor.name, "profile": number, "device": each.target.name}
@@ -68,6 +73,7 @@ def describe(bundle: Bundle) -> dict[str, Any]:
             "code_bytes": sum(map(len, bundle.modules.values())),
             "arena_bytes": max(each.arena_bytes for each in plan.programs),
             "peak_live_bytes": max(each.peak_live_bytes for each in plan.programs),
+            "state_bytes": max(sum(own.bytes for own in each.state) for each in plan.programs),
         },
     }
 

@@ -26,10 +26,13 @@ SizeRef: TypeAlias = int
 
 @dataclass(frozen=True)
 class SizeNode:
-    """A constant `a`; dimension or element `b` of input `a`; length `a`; a variable; or an operation on nodes."""
+    """A constant `a`; dimension or element `b` of input `a`; length `a`; a variable; or an operation on nodes.
+
+    "shared" is 1 if output `b` is bound to the memory of input `a`, which only such a node allows.
+    """
 
     op: Literal[
-        "const", "dim", "value", "length", "variable", "add", "mul", "div", "mod", "min", "max",
+        "const", "dim", "value", "length", "shared", "variable", "add", "mul", "div", "mod", "min", "max",
         "float", "fadd", "fmul", "fdiv", "fsqrt", "single", "floor",
     ]  # fmt: skip
     a: int
@@ -72,9 +75,13 @@ class StateTensor:
     input: str
     output: str
     dtype: DType
-    most: tuple[int, ...]
+    shape: tuple[SizeRef, ...]
+    """At the start of a run."""
+    labels: tuple[str, ...]
     axis: int | None
-    """The one that grows."""
+    """The one that grows, up to `capacity`. The tensor is row-major, as if that had the size `room`."""
+    capacity: int
+    room: int
     offset: int
     bytes: int
     cleared: bool
@@ -83,11 +90,10 @@ class StateTensor:
 
 @dataclass(frozen=True)
 class Length:
-    """The size of an axis of the state that grows. It is 0 after a reset, and `next` after each run."""
+    """The size of the axis that grows, in some tensors of the state. It is 0 after a reset, and then `next`."""
 
-    tensor: str
+    tensors: tuple[str, ...]
     axis: int
-    label: str
     min: int
     opt: int
     max: int
@@ -370,9 +376,16 @@ class Plan:
 
 def dimensions(programs: Sequence[Program], place: int) -> tuple[int | str, ...]:
     """The shape of a port, numbered inputs first, with labels for the dynamic dimensions."""
+    return _labelled(programs, [(program.inputs + program.outputs)[place] for program in programs])
+
+
+def state_dimensions(programs: Sequence[Program], place: int) -> tuple[int | str, ...]:
+    return _labelled(programs, [program.state[place] for program in programs])
+
+
+def _labelled(programs: Sequence[Program], ports: Sequence[Port | StateTensor]) -> tuple[int | str, ...]:
     options: list[list[int | str]] = []
-    for program in programs:
-        port = (program.inputs + program.outputs)[place]
+    for program, port in zip(programs, ports, strict=True):
         pairs = zip((program.sizes[size] for size in port.shape), port.labels, strict=True)
         options.append([node.a if node.op == "const" else label for node, label in pairs])
     return tuple(

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
 
 from tensorkiln import float_ordinals
 from tensorkiln.plan.schema import SizeNode
@@ -19,7 +20,25 @@ _OPERATIONS: dict[str, Callable[[int, int], int]] = {
     **{operation: functools.partial(float_ordinals.compute, operation) for operation in float_ordinals.OPERATIONS},
 }
 _LIMIT = 1 << 63
-_Rows = Sequence[Sequence[int]]
+
+
+class RunSizes(NamedTuple):
+    """What a run's sizes follow from."""
+
+    shapes: tuple[tuple[int, ...], ...]
+    contents: tuple[tuple[int, ...], ...]
+    """The elements of each input that holds sizes."""
+    lengths: tuple[int, ...] = ()
+    """Of the state."""
+    shared: frozenset[tuple[int, int]] = frozenset()
+    """The numbers of each input and output that are bound to the same memory."""
+
+    def leaf(self, node: SizeNode) -> int:
+        if node.op == "length":
+            return self.lengths[node.a]
+        if node.op == "shared":
+            return int((node.a, node.b) in self.shared)
+        return (self.shapes if node.op == "dim" else self.contents)[node.a][node.b]
 
 
 class SizeTable:
@@ -29,28 +48,23 @@ class SizeTable:
         self._nodes = nodes
         self._followers: dict[tuple[int, ...], list[int]] = {}
         self.variables = tuple(place for place, node in enumerate(nodes) if node.op == "variable")
-        self._given = [(place, node) for place, node in enumerate(nodes) if node.op in ("dim", "value", "length")]
+        self._leaves = [own for own in enumerate(nodes) if own[1].op in ("dim", "value", "length", "shared")]
+        self.shareable = frozenset((node.a, node.b) for node in nodes if node.op == "shared")
 
-    def evaluate(self, shapes: _Rows, contents: _Rows, lengths: Sequence[int]) -> list[int]:
-        """Every size, for inputs of these shapes and contents and state of these lengths, with the variables at 0."""
+    def evaluate(self, given: RunSizes) -> list[int]:
+        """Every size, with the variables at zero."""
         sizes = [node.a * (node.op == "const") for node in self._nodes]
-        for place, size in self._leaves(shapes, contents, lengths):
-            sizes[place] = size
+        for place, node in self._leaves:
+            sizes[place] = given.leaf(node)
         self._compute(sizes, (place for place, node in enumerate(self._nodes) if node.op in _OPERATIONS))
         return sizes
 
-    def updated(
-        self, sizes: Sequence[int], shapes: _Rows, contents: _Rows, lengths: Sequence[int]
-    ) -> tuple[list[int], list[int]]:
+    def updated(self, sizes: Sequence[int], given: RunSizes) -> tuple[list[int], list[int]]:
         """As `evaluate`, with only the work that differs from that for `sizes`. Also gives the places that differ."""
-        leaves = {place: size for place, size in self._leaves(shapes, contents, lengths) if size != sizes[place]}
+        leaves = {place: size for place, node in self._leaves if (size := given.leaf(node)) != sizes[place]}
         new, places = list(sizes), tuple(leaves)
         self.assign(new, places, list(leaves.values()))
         return new, [place for place in (*places, *self.following(places)) if new[place] != sizes[place]]
-
-    def _leaves(self, shapes: _Rows, contents: _Rows, lengths: Sequence[int]) -> list[tuple[int, int]]:
-        given = {"dim": shapes, "value": contents}
-        return [(at, lengths[own.a] if own.op == "length" else given[own.op][own.a][own.b]) for at, own in self._given]
 
     def assign(self, sizes: list[int], variables: tuple[int, ...], values: Sequence[int]) -> None:
         for variable, value in zip(variables, values, strict=True):

@@ -24,7 +24,7 @@ from tensorkiln.plan.schema import (
     Read,
     Step,
 )
-from tensorkiln.plan.sizes import SizeTable
+from tensorkiln.plan.sizes import RunSizes, SizeTable
 
 
 def validate(bundle: Bundle) -> None:
@@ -63,16 +63,24 @@ def _require_in(places: Iterable[int], items: Sized, what: str) -> None:
 
 
 def _validate_state(program: Program, first: Program) -> None:
-    kept = [(own.state, own.held, len(own.lengths)) for own in (program, first)]
-    _require(kept[0] == kept[1], "its profiles differ in their state")
+    _require(_state_layout(program) == _state_layout(first), "its profiles differ in their state")
     for tensor in program.state:
         _require(tensor.offset >= STATE_BYTES and tensor.bytes >= 0, "a buffer is outside the state")
+        _require_in(tensor.shape, program.sizes, "a size")
+        _require(len(tensor.labels) == len(tensor.shape), "a tensor's labels don't match its shape")
+        _require_in([] if tensor.axis is None else [tensor.axis], tensor.shape, "a dimension")
     for length in program.lengths:
+        _require(bool(length.tensors), "a length is of no tensor")
         _require_in([length.next], program.sizes, "a size")
         _require(0 <= length.min <= length.opt <= length.max, "its profile is out of order")
     for size in program.held:
         _require_in([size.input], program.inputs, "an input")
         _require_in([size.axis], program.inputs[size.input].shape, "a dimension")
+
+
+def _state_layout(program: Program) -> object:
+    tensors = [(own.input, own.offset, own.bytes, len(own.shape)) for own in program.state]
+    return tensors, program.held, len(program.lengths)
 
 
 def _validate_sizes(program: Program) -> None:
@@ -94,14 +102,14 @@ def _validate_sizes(program: Program) -> None:
             )
         elif node.op == "length":
             _require_in([node.a], program.lengths, "a length")
-        elif node.op not in ("const", "variable"):
+        elif node.op not in ("const", "shared", "variable"):
             _require_in([node.a, node.b], range(place), "a size")
     for port in program.inputs + program.outputs:
         _require_in(port.shape, program.sizes, "a size")
         _require(len(port.labels) == len(port.shape), "a tensor's labels don't match its shape")
     try:
-        shapes, values = ([bounds.max for bounds in own] for own in (program.profile, program.value_profile))
-        SizeTable(program.sizes).evaluate(shapes, values, [length.max for length in program.lengths])
+        shapes, values = (tuple(bounds.max for bounds in own) for own in (program.profile, program.value_profile))
+        SizeTable(program.sizes).evaluate(RunSizes(shapes, values, tuple(length.max for length in program.lengths)))
     except OverflowError as error:
         raise ValueError(str(error)) from None
 

@@ -88,7 +88,7 @@ def with_state(graphs: Sequence[ModelGraph], pairs: Mapping[str, str], target_in
     _check_pairs(graphs[0], pairs)
     readers = [graph.users() for graph in graphs]
     tensors: list[StateTensor] = []
-    growths: dict[tuple[tuple[Size, Size], ...], StateTensor] = {}
+    growths: dict[object, list[str]] = {}
     held: dict[tuple[str, int], list[tuple[str, int]]] = {}
     end = aligned(STATE_BYTES)
     for name, output in pairs.items():
@@ -105,20 +105,21 @@ def with_state(graphs: Sequence[ModelGraph], pairs: Mapping[str, str], target_in
         scatters = any(isinstance(new.primitive, primitives.Scatter) for _, new in ends)
         dtype = _stored_type([new for _, new in ends], readers, target_info)
         size_bytes = math.prod(map(sizes.high, room)) * dtype.itemsize
-        tensors.append(StateTensor(name, output, dtype, room, axis, most, end, size_bytes, axis is None or scatters))
+        capacity, is_cleared = (0, True) if axis is None else (most[axis], scatters)
+        tensors.append(StateTensor(name, output, dtype, room, axis, capacity, end, size_bytes, is_cleared))
         end += aligned(size_bytes)
         if axis is not None:
-            growths.setdefault(tuple((old.shape[axis], new.shape[axis]) for old, new in ends), tensors[-1])
-    return [_for_profile(graph, tensors, growths.values(), held) for graph in graphs]
+            growths.setdefault(tuple((old.shape[axis], new.shape[axis]) for old, new in ends), []).append(name)
+    return [_for_profile(graph, tensors, {own[0]: own for own in growths.values()}, held) for graph in graphs]
 
 
 def _for_profile(
     graph: ModelGraph,
     tensors: Sequence[StateTensor],
-    leaders: Collection[StateTensor],
+    alike: Mapping[str, Sequence[str]],
     held: Mapping[tuple[str, int], Sequence[tuple[str, int]]],
 ) -> ModelGraph:
-    """`leaders` has one of each set of tensors that grow alike, and `held` the state's axes for an input's axis."""
+    """`alike` has the tensors that grow alike by the first of them, and `held` the state's axes by an input's."""
     own_tensors, lengths, guards = list[StateTensor](), list[Length](), list[Guard]()
     for tensor in tensors:
         name, old, new = tensor.input, graph.inputs[tensor.input].shape, graph.outputs[tensor.output].shape
@@ -126,11 +127,11 @@ def _for_profile(
             if axis != tensor.axis and before != after:
                 message = f"the state {name!r} would go from size {{left}} to {{right}} on axis {axis}"
                 guards.append(Guard(before, "==", after, message, ""))
-            elif axis == tensor.axis and tensor in leaders:
-                lengths.append(Length(name, axis, before, after))
+            elif axis == tensor.axis and name in alike:
+                lengths.append(Length(tuple(alike[name]), axis, before, after))
                 message = f"the state {name!r} would grow to {{right}} on axis {axis}, past its capacity of {{left}}"
                 advice = "Reset the context, or rebuild with a larger max shape for it."
-                guards.append(Guard(tensor.most[axis], ">=", after, message, "", advice))
+                guards.append(Guard(tensor.capacity, ">=", after, message, "", advice))
         extents = old if tensor.axis is None else replaced(old, tensor.axis, tensor.extents[tensor.axis])
         own_tensors.append(dataclasses.replace(tensor, extents=extents))
     own_held = tuple(

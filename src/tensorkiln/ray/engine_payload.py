@@ -11,7 +11,7 @@ from typing import Any
 
 import ray
 
-from tensorkiln import PluginError, load
+from tensorkiln import EngineError, PluginError, load
 from tensorkiln.ray.placement import Placement, place, usable_devices
 from tensorkiln.ray.runner import Runner
 from tensorkiln.ray.signature import Signature
@@ -45,7 +45,13 @@ class Model:
         self.path = path
         engine = load(path, lazy=True)
         self._devices = usable_devices(engine.devices, device)
-        if (needed := engine.inspect()["plugins"]) and not plugins:
+        report = engine.inspect()
+        if report["state"]:
+            raise EngineError(
+                "This engine keeps state from run to run, which would pass from one request to another. Rebuild it "
+                "without --state, so that each request brings its own."
+            )
+        if (needed := report["plugins"]) and not plugins:
             raise PluginError(f"This engine needs the plugins {', '.join(needed)}. Name their file with --plugins.")
         self._plugins = {each: Path(each).read_bytes() for each in plugins}
         self.signature = Signature(engine, batch_size, vouched=vouched)

@@ -6,13 +6,14 @@ import collections
 import functools
 import operator
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
 from tensorkiln.errors import InputError, OutOfMemoryError, ShapeError
-from tensorkiln.plan.schema import Port
+from tensorkiln.plan.schema import Port, Program
+from tensorkiln.plan.sizes import RunSizes
 from tensorkiln.runtime import shapes
 from tensorkiln.runtime.device import DirectStager, Event, Memory, Replay, Transfer
 from tensorkiln.runtime.execution import Execution
@@ -36,8 +37,7 @@ class Binding(NamedTuple):
     staged_outputs: Sequence[Transfer]
     outputs: dict[str, Any]
     on_device: bool
-    sizes: tuple[shapes.Shapes, shapes.Shapes]
-    """The inputs' shapes, and the contents of those that hold sizes."""
+    sizes: RunSizes
 
 
 class Context:
@@ -70,6 +70,7 @@ class Context:
     def run(self, inputs: Mapping[str, Any], outputs: Mapping[str, Any] | None = None) -> dict[str, Any]:
         """Run once, wait, and return the outputs by name. Those in `outputs` are written in place.
 
+        An output may be given an input's tensor, which the run then updates.
         Raises InputError or ShapeError for tensors that don't fit, before anything is written unless it takes data
         to show it, as an index that is out of range does.
         """
@@ -181,7 +182,7 @@ class Context:
         except TypeError:
             raise ShapeError(f"Each shape must be a sequence of whole numbers, unlike in {input_shapes!r}.") from None
         with self._lock, self._device.active():
-            found = self._execution(given, contents).output_shapes
+            found = self._execution(RunSizes(given, contents, self._state.lengths)).output_shapes
         return {port.name: shape for port, shape in zip(program.outputs, found, strict=True)}
 
     def __reduce__(self) -> NoReturn:
@@ -197,8 +198,8 @@ class Context:
             self._contents(inputs[port.name], port) if bounds.max else ()
             for port, bounds in zip(program.inputs, program.value_profile, strict=True)
         )
-        sizes = tuple(view.shape for view in views.values()), contents
-        execution = self._execution(*sizes)
+        sizes = RunSizes(tuple(view.shape for view in views.values()), contents, self._state.lengths)
+        execution = self._execution(sizes)
         on_device = any(view.gpu is not None for view in views.values())
         # The kernels get an input's sizes as arguments, and never read it.
         views |= {
@@ -212,12 +213,19 @@ class Context:
                 tensor = given[port.name] if port.name in given else self._new_output(shape, port, on_device=on_device)
                 outputs[port.name], views[at] = tensor, self._view(tensor, port, "Output", stream)
                 if port.name in given:
-                    _check_output(at, views, program.inputs + program.outputs, shape)
+                    _check_output(at, views, program, shape)
             elif port.name in given:
                 raise ShapeError(
                     f"The shape of output {port.name!r} depends on data. Leave it out, and take the result."
                 )
         addresses = [self._address(port, views.get(port)) for port in range(len(self._loaded.port_bytes))]
+        for at, sources in _bound_together(views, addresses, len(program.inputs)):
+            pair = sources[0], at - len(program.inputs)
+            if len(sources) == 1 and pair in self._loaded.tables[execution.number].shareable:
+                sizes = sizes._replace(shared=sizes.shared | {pair})
+            else:
+                addresses[at] = self._address(at, None)
+        execution = self._execution(sizes) if sizes.shared else execution
         staged: tuple[list[Transfer], list[Transfer]] = ([], [])
         for at, view in views.items():
             if addresses[at] != view.address and view.bytes:
@@ -231,7 +239,7 @@ class Context:
                 "This engine's state grows with each run, so it can't be captured in a CUDA graph. Enqueue it outside "
                 "the capture, where it replays a graph of its own."
             )
-        execution = self._execution(*binding.sizes)
+        execution = self._execution(binding.sizes._replace(lengths=self._state.lengths))
         for at, shape in enumerate(execution.output_shapes, len(self._program.inputs)):
             if at in binding.views and binding.views[at].shape != shape:
                 name = self._program.outputs[at - len(self._program.inputs)].name
@@ -260,9 +268,9 @@ class Context:
         shapes.check_tensor(view, port, role, self._device.gpu)
         return view
 
-    def _execution(self, input_shapes: shapes.Shapes, contents: shapes.Shapes) -> Execution:
-        self._state.check(input_shapes)
-        known, key = self._executions, (input_shapes, contents, self._state.lengths, self._profile)
+    def _execution(self, sizes: RunSizes) -> Execution:
+        self._state.check(sizes.shapes)
+        known, key = self._executions, (sizes, self._profile)
         if key not in known:
             known[key] = self._new_execution(*key)
             if len(known) > _MOST_SHAPES:
@@ -270,18 +278,16 @@ class Context:
         known.move_to_end(key)
         return known[key]
 
-    def _new_execution(
-        self, input_shapes: shapes.Shapes, contents: shapes.Shapes, lengths: tuple[int, ...], profile: int | None
-    ) -> Execution:
+    def _new_execution(self, sizes: RunSizes, profile: int | None) -> Execution:
         """State that grows seldom has the same sizes twice, so an earlier execution is resized if one can be."""
-        number = shapes.best_program(self._loaded.programs, input_shapes, lengths) if profile is None else profile
-        if lengths:
-            if objection := shapes.length_objection(self._loaded.programs[number], lengths):
+        number = shapes.best_program(self._loaded.programs, sizes.shapes, sizes.lengths) if profile is None else profile
+        if sizes.lengths:
+            if objection := shapes.length_objection(self._loaded.programs[number], sizes.lengths):
                 raise ShapeError(f"{objection} in profile {number}. Choose another profile.")
             for key, earlier in reversed(self._executions.items()):
-                if earlier.number == number and earlier.resize(input_shapes, contents, lengths):
+                if earlier.number == number and earlier.resize(sizes):
                     return self._executions.pop(key)
-        return Execution(self._loaded, self._workspace, number, input_shapes, contents, lengths)
+        return Execution(self._loaded, self._workspace, number, sizes)
 
     def _address(self, port: int, view: TensorView | None) -> int:
         if view is not None and not view.bytes:
@@ -368,7 +374,17 @@ def run_seeded(context: Context, inputs: Mapping[str, Any], seed: int) -> dict[s
     return context.run(inputs)
 
 
-def _check_output(place: int, views: Mapping[int, TensorView], ports: Sequence[Port], shape: tuple[int, ...]) -> None:
+def _bound_together(
+    views: Mapping[int, TensorView], addresses: Sequence[int], input_count: int
+) -> Iterator[tuple[int, list[int]]]:
+    """Each output that kernels would write where they read inputs, with those inputs."""
+    for at in range(input_count, len(addresses)):
+        if addresses.index(addresses[at]) < input_count and views[at].bytes:
+            yield at, [port for port in range(input_count) if addresses[port] == addresses[at]]
+
+
+def _check_output(place: int, views: Mapping[int, TensorView], program: Program, shape: tuple[int, ...]) -> None:
+    ports = program.inputs + program.outputs
     view, name = views[place], ports[place].name
     if view.shape != shape:
         raise ShapeError(f"Output {name!r} has shape {list(view.shape)}, but these inputs give {list(shape)}.")
@@ -378,7 +394,8 @@ def _check_output(place: int, views: Mapping[int, TensorView], ports: Sequence[P
         # A strided view is staged, so only two that kernels use in place can disturb each other.
         in_place = view.strides_bytes is None and other.strides_bytes is None
         overlap = max(view.address, other.address) < min(view.address + view.bytes, other.address + other.bytes)
-        if port != place and in_place and overlap and view.gpu == other.gpu:
+        is_bound_to_it = port < len(program.inputs) and view.address == other.address
+        if port != place and not is_bound_to_it and in_place and overlap and view.gpu == other.gpu:
             raise InputError(f"Output {name!r} shares memory with {ports[port].name!r}. Give it memory of its own.")
 
 

@@ -19,10 +19,10 @@ import numpy as np
 
 from tensorkiln.errors import InputError
 from tensorkiln.plan.schema import Assign, Check, Launch, Plugin, Read, Region
+from tensorkiln.plan.sizes import RunSizes
 from tensorkiln.runtime import shapes as checks
 from tensorkiln.runtime.device import ArgumentSet, Dispatch, Event, LaunchList, Replay
 from tensorkiln.runtime.loaded import LoadedEngine, Workspace
-from tensorkiln.runtime.shapes import Shapes
 from tensorkiln.runtime.tensors import view_of
 
 _LONGEST_SEGMENT = 4096
@@ -81,23 +81,14 @@ class Segment:
 class Execution:
     """For one set of input shapes, and one workspace. Ports are numbered inputs first.
 
-    `contents` has the elements of each input that holds sizes, and `lengths` those of the state. Raises ShapeError if
-    the engine can't take them. The program of that `number` must have been checked against the shapes and lengths.
+    The shapes and lengths must be in the range of the program of that `number`. Raises ShapeError if it refuses them.
     """
 
-    def __init__(
-        self,
-        loaded: LoadedEngine,
-        workspace: Workspace,
-        number: int,
-        shapes: Shapes,
-        contents: Shapes,
-        lengths: Sequence[int],
-    ) -> None:
+    def __init__(self, loaded: LoadedEngine, workspace: Workspace, number: int, given: RunSizes) -> None:
         self.number = number
         program = self.program = loaded.programs[self.number]
-        checks.check_contents(program, contents)
-        self._loaded, self.shapes, self._table = loaded, shapes, loaded.tables[self.number]
+        checks.check_contents(program, given.contents)
+        self._loaded, self.shapes, self._table = loaded, given.shapes, loaded.tables[self.number]
         self._callees = workspace.callees
         self._bases = {
             "arena": workspace.arena.address,
@@ -109,7 +100,7 @@ class Execution:
         """Of the regions, but for the ports, which come first."""
         self._port_count = len(program.ports)
         self._later: collections.OrderedDict[tuple[int, ...], Segment] = collections.OrderedDict()
-        self._first = self._segment(0, self._table.evaluate(shapes, contents, lengths))
+        self._first = self._segment(0, self._table.evaluate(given))
         self._last = self._first
         self.addresses: Sequence[int] = ()
         """Where the ports are. Set this before a run."""
@@ -119,24 +110,28 @@ class Execution:
         self.output_shapes = self._output_shapes()
         """With -1 for a size that only a run finds."""
 
-    def resize(self, shapes: Shapes, contents: Shapes, lengths: Sequence[int]) -> bool:
+    def resize(self, given: RunSizes) -> bool:
         """Take other sizes in the program's range, if they have the same launches. A refusal changes nothing."""
         segment, old = self._first, self._first.sizes
         if self._table.variables or not self._is_whole:
             return False
-        checks.check_contents(self.program, contents)
-        sizes, changed = self._table.updated(old, shapes, contents, lengths)
+        checks.check_contents(self.program, given.contents)
+        sizes, changed = self._table.updated(old, given)
         if any((sizes[size] > 0) != (old[size] > 0) for size in segment.turns.intersection(changed)):
             return False
         for check in segment.checks:
-            checks.enforce(check, sizes, self.program, shapes)
+            checks.enforce(check, sizes, self.program, given.shapes)
         segment.resize(sizes, changed)
-        self.shapes, self.output_shapes = shapes, self._output_shapes()
+        self.shapes, self.output_shapes = given.shapes, self._output_shapes()
         return True
 
     def _output_shapes(self) -> list[tuple[int, ...]]:
         sizes, late = self._first.sizes, self._late
         return [tuple([-1 if size in late else sizes[size] for size in port.shape]) for port in self.program.outputs]
+
+    def state_shape(self, place: int) -> tuple[int, ...]:
+        """At the start of a run."""
+        return tuple(self._first.sizes[size] for size in self.program.state[place].shape)
 
     def last_lengths(self) -> tuple[int, ...]:
         """Of the state, after the last run."""

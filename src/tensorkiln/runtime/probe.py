@@ -10,10 +10,12 @@ import numpy as np
 
 from tensorkiln.dtypes import Array
 from tensorkiln.plan.schema import KernelNote, Launch, TensorNote
+from tensorkiln.plan.sizes import RunSizes
 from tensorkiln.runtime import shapes
 from tensorkiln.runtime.device import Device, Dispatch, Launchable
 from tensorkiln.runtime.execution import Execution
 from tensorkiln.runtime.loaded import LoadedEngine
+from tensorkiln.runtime.state import StateMemory, lengths_of
 from tensorkiln.runtime.tensors import view_of
 
 _BATCH_OF_RUNS = 256
@@ -21,10 +23,12 @@ _REPEATED_LAUNCHES = 8
 
 
 class Probe:
-    """Each run finds the state as long as `lengths` say, or else empty."""
+    """`inputs` may have arrays for the state. Otherwise that is zeros, as long as `lengths` say, or else empty."""
 
     def __init__(self, loaded: LoadedEngine, inputs: Mapping[str, Array], lengths: Sequence[int] = ()) -> None:
         program, self._device = loaded.programs[0], loaded.device
+        kept = {tensor.input: inputs[tensor.input] for tensor in program.state if tensor.input in inputs}
+        inputs = {name: array for name, array in inputs.items() if name not in kept}
         shapes.check_names(inputs, program.inputs, "input", all_needed=True)
         views = [view_of(inputs[port.name], f"Input {port.name!r}", None) for port in program.inputs]
         for view, port in zip(views, program.inputs, strict=True):
@@ -34,15 +38,29 @@ class Probe:
         with self._device.active():
             self._workspace = loaded.new_workspace()
             self._stream = self._workspace.stream.handle
-            given, lengths = tuple(view.shape for view in views), lengths or [0] * len(program.lengths)
-            number = shapes.best_program(loaded.programs, given, lengths)
-            self.execution = Execution(loaded, self._workspace, number, given, contents, lengths)
-            for tensor in program.state if any(lengths) else ():
-                self._device.fill(self._workspace.state.address + tensor.offset, 0, tensor.bytes, self._stream)
+            given = RunSizes(tuple(view.shape for view in views), contents, tuple(lengths) or lengths_of(program, kept))
+            number = shapes.best_program(loaded.programs, given.shapes, given.lengths)
+            self.execution = Execution(loaded, self._workspace, number, given)
+            self.state = StateMemory(self.execution, self._workspace, self._device)
+            self.state.write(kept)
             self._ports = [self._device.allocate(region.bytes) for region in self.execution.program.ports]
             for view, memory in zip(views, self._ports, strict=False):
                 self._device.write(memory.address, view, self._stream)
             self.execution.addresses = [memory.address for memory in self._ports]
+
+    def outputs(self) -> dict[str, Array]:
+        """Of one run, with the state's among them."""
+        execution, found = self.execution, dict[str, Array]()
+        with self._device.active():
+            execution.run(self._stream)
+            for place, port in enumerate(execution.program.outputs):
+                found[port.name] = np.empty(execution.last_output_shape(place), port.dtype.numpy)
+                address = execution.addresses[len(execution.program.inputs) + place]
+                self._device.read(view_of(found[port.name], "", None), address, self._stream)
+            found |= self.state.read()
+        if self._workspace.errors:
+            self._workspace.errors.check()
+        return found
 
     def runs_us(self, seconds: float) -> list[float]:
         """The time of each run, for about `seconds` after a warm-up."""

@@ -74,8 +74,8 @@ def best_program(programs: Sequence[Program], shapes: Shapes, lengths: Sequence[
 def length_objection(program: Program, lengths: Sequence[int]) -> str | None:
     for own, size in zip(program.lengths, lengths, strict=False):
         if not own.min <= size <= own.max:
-            accepted = _range_text(own.min, own.max)
-            return f"The state {own.tensor!r} has size {size} on axis {own.axis}, but this engine accepts {accepted}"
+            name, accepted = own.tensors[0], _range_text(own.min, own.max)
+            return f"The state {name!r} has size {size} on axis {own.axis}, but this engine accepts {accepted}"
     return None
 
 

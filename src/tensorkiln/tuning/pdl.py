@@ -27,6 +27,7 @@ from tensorkiln.interfaces import option
 from tensorkiln.linker.descriptions import title
 from tensorkiln.linker.link_program import LinkedPrograms
 from tensorkiln.plan.schema import ERROR_WORD_BYTES, Entry, Launch, Plugin, Program, Read
+from tensorkiln.plan.sizes import RunSizes
 from tensorkiln.runtime.device import Device, LaunchList
 from tensorkiln.runtime.execution import Execution, Segment
 from tensorkiln.runtime.loaded import LoadedEngine
@@ -145,8 +146,8 @@ def _on_made_up_data(
         for buffer in (constants, workspace.arena, workspace.state, *ports):
             device.fill(buffer.address, _FILLER, buffer.bytes, stream)
         shapes, contents = (tuple(bounds.opt for bounds in own) for own in (program.profile, program.value_profile))
-        lengths = [length.opt for length in program.lengths]
-        executions = [Execution(engine, workspace, at, shapes, contents, lengths) for at in range(len(programs))]
+        given = RunSizes(shapes, contents, tuple(length.opt for length in program.lengths))
+        executions = [Execution(engine, workspace, at, given) for at in range(len(programs))]
         for execution in executions:
             execution.addresses = [port.address for port in ports]
         yield device, stream, [next(execution.segments(stream)) for execution in executions]

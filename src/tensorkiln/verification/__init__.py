@@ -19,6 +19,7 @@ from tensorkiln.network.network import Network
 from tensorkiln.plan.schema import Program
 from tensorkiln.ports.detections import count_name
 from tensorkiln.runtime.engine import Engine
+from tensorkiln.runtime.probe import Probe
 from tensorkiln.verification import ports
 from tensorkiln.verification.diagnosis import Finding, diagnose, parts_of, relative_error
 from tensorkiln.verification.reference import Reference
@@ -81,6 +82,7 @@ def verify(
     Args:
         engine: the default is to build one, with `options` as for `build`, and by default for the inputs' shapes.
         inputs: NumPy arrays by name. The default is random ones, of the shapes that the engine is tuned for.
+            They may include the state's, which is otherwise as after a reset. Its next value is compared too.
         tolerance: the most relative L2 error of an output. The default is 1e-4, or 1e-2 if the engine uses FP16 or
             TF32, 8e-2 if it uses BF16, or 0.15 if it uses INT8 or FP8.
 
@@ -115,8 +117,8 @@ def verify(
     limit = ports.max_detections(flags)
     _check_is_of_model(engine, network, is_padded=limit is not None)
     loaded = engine._load()
-    arrays = ports.sample_inputs(loaded.programs) if arrays is None else arrays
-    got = engine.run(arrays)
+    arrays = ports.sample_inputs(loaded) if arrays is None else ports.with_whole_state(arrays, loaded)
+    got = Probe(loaded, arrays).outputs() if loaded.programs[0].state else engine.run(arrays)
     prepared = ports.model_inputs(arrays, network.inputs, loaded, flags)
     kernels = (kernel for program in loaded.programs for kernel in program.kernels)
     names = {part.tensor for kernel in kernels for part in parts_of(kernel) if part.tensor}
@@ -140,13 +142,17 @@ def verify(
 
 def _check_is_of_model(engine: Engine, network: Network, *, is_padded: bool) -> None:
     own = {info.name for info in engine.inputs + engine.outputs} - ({count_name(network)} if is_padded else set())
+    own |= {name for tensor in engine._program.state for name in (tensor.input, tensor.output)}
     if differing := own ^ {tensor.name for tensor in (*(entry.tensor for entry in network.inputs), *network.outputs)}:
         raise EngineError(f"The engine is not of this model: only one of them has {min(differing)!r}. Rebuild it.")
 
 
 def _tolerance(programs: Sequence[Program], wanted: Mapping[str, Array]) -> float:
     """For the least precise of the kernels, and of the outputs that are narrower than the model's."""
-    narrowed = (port.dtype for port in programs[0].outputs if port.dtype.numpy != wanted[port.name].dtype)
+    types = {port.name: port.dtype for port in programs[0].outputs} | {
+        own.output: own.dtype for own in programs[0].state
+    }
+    narrowed = (dtype for name, dtype in types.items() if dtype.numpy != wanted[name].dtype)
     return max(
         _STRICT_TOLERANCE,
         *(_TOLERANCES.get(kernel.precision, 0) for program in programs for kernel in program.kernels),

@@ -89,7 +89,7 @@ def diagnose(
             # A kernel may only be magnifying the rounding of those that feed it.
             involved = suspects + _sources(network, suspects, earlier)
             promoted = _in_order(network, involved) if any(item.precision in _REDUCED for item in involved) else ()
-            if any(region.space == "state" for region in program.regions):
+            if any((region.space, region.offset) == ("state", 0) for region in program.regions):
                 detail += "; the model draws random numbers, which differ from the reference's"
             if any(item.precision in _QUANTISED for item in suspects[:-1]):
                 detail += (

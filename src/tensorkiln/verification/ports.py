@@ -10,20 +10,28 @@ import numpy as np
 from tensorkiln.dtypes import Array
 from tensorkiln.network.network import Layer, Network, NetworkInput
 from tensorkiln.photos import Preprocess, channel_axis
-from tensorkiln.plan.schema import Program
 from tensorkiln.ports.detections import count_name, suppressions
 from tensorkiln.runtime import shapes
 from tensorkiln.runtime.loaded import LoadedEngine
 from tensorkiln.runtime.probe import Probe
-from tensorkiln.runtime.samples import random_inputs
+from tensorkiln.runtime.samples import random_array, random_sample
 from tensorkiln.verification.reference import Reference
 
 
-def sample_inputs(programs: Sequence[Program]) -> dict[str, Array]:
-    """Random ones, with frames that have every grey level."""
-    inputs, generator = random_inputs(programs, {}), np.random.default_rng(0)
-    frames = (port.name for port in programs[0].inputs if port.preprocess)
-    return inputs | {name: generator.integers(0, 256, inputs[name].shape, np.uint8) for name in frames}
+def sample_inputs(loaded: LoadedEngine) -> dict[str, Array]:
+    """Random ones, with frames that have every grey level, and the state among them."""
+    (inputs, lengths), program = random_sample(loaded.programs, {}), loaded.programs[0]
+    generator = np.random.default_rng(0)
+    frames = (port.name for port in program.inputs if port.preprocess)
+    inputs |= {name: generator.integers(0, 256, inputs[name].shape, np.uint8) for name in frames}
+    kept = Probe(loaded, inputs, lengths).state.shapes if program.state else {}
+    return inputs | {own.input: random_array(generator, kept[own.input], own.dtype) for own in program.state}
+
+
+def with_whole_state(inputs: Mapping[str, Array], loaded: LoadedEngine) -> dict[str, Array]:
+    """With zeros for the state that they leave out."""
+    kept = Probe(loaded, inputs).state.shapes if loaded.programs[0].state else {}
+    return {name: np.zeros(shape, np.float32) for name, shape in kept.items()} | dict(inputs)
 
 
 def model_inputs(
@@ -36,7 +44,7 @@ def model_inputs(
     for entry in declared:
         name = entry.tensor.name
         array = inputs[name]
-        if preprocess := ports[name].preprocess:
+        if name in ports and (preprocess := ports[name].preprocess):
             spellings = (own.rpartition("=") for own in _values("--shape", flags))
             least = [text.partition(":")[0] for owner, _, text in spellings if owner == name][profile]
             steps, shape = Preprocess.parse(preprocess), tuple(map(int, least.split("x")))

@@ -24,7 +24,7 @@ def try_reference(
     """Without inputs for the model itself, it gets random ones of the opt shape. Raises ModelError if it fails."""
     (profile, *_), _ = frame_profiles(network, config)
     shapes, bounds = input_shapes(network, profile), parse_bounds(network, config.bounds or {})
-    if inputs is None or config.has_frames or config.port_types:
+    if inputs is None or config.has_frames or config.port_types or config.state:
         inputs = _random_inputs(network, shapes, bounds)
     for entry in network.inputs:
         if (name := entry.tensor.name) not in inputs:

@@ -254,6 +254,10 @@ class IExecutionContext(Logged, Scoped):
             called_back(None, self.profiler.report_layer_time, name, time_us / 1000)
         return True
 
+    def reset_state(self) -> None:
+        """Not in TensorRT: as `Context.reset`, for an engine that was built with state."""
+        self._ready_runner().reset()
+
     def _ready_runner(self) -> PointerContext:
         if self._runner._loaded is not self._engine._loaded:
             self._runner, self._is_bound = PointerContext(self._engine._loaded, self._arena), False

@@ -41,7 +41,7 @@ class PointerContext(Context):
                 return False
             views = {at: own._replace(address=addresses[at] or 0) for at, own in sorted(binding.views.items())}
             usable = [own.address for own in views.values() if own.address and self._device.can_use(own)]
-            if len(usable) < len(addresses):
+            if len(set(usable)) < len(addresses) or binding.sizes.shared:
                 return False
             outputs = dict(zip(binding.outputs, list(views.values())[len(self._program.inputs) :], strict=True))
             self._binding = binding._replace(views=views, addresses=usable, outputs=outputs, on_device=True)

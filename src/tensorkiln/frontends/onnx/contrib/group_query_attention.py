@@ -115,4 +115,8 @@ def _rotated(data: Value, cosines: Value | None, sines: Value | None, positions:
 def _cached(past: Value | None, new: Value, starts: Value, room: Size) -> Value:
     if past is None or past.shape[2] == 0:
         return views.resized(new, 2, room)
-    return lower_tensor_scatter(views.resized(past, 2, room), new, starts)
+    cache = views.resized(past, 2, room)
+    if cache is not past and not isinstance(past.primitive, primitives.StateInput):
+        # As it is copied anyway, what is not valid becomes zeros, as in onnxruntime.
+        cache = op.where(op.less(core.positions(cache.shape, 2), views.unsqueeze(starts, [1, 2, 3])), cache, 0)
+    return lower_tensor_scatter(cache, new, starts)
