@@ -114,7 +114,7 @@ def test_the_command(tmp_path):
     flags = ["--weights", "int4", "--block-size", "64"]
     arguments = ["build", str(tmp_path / "m.onnx"), "-o", str(tmp_path / "m.engine"), "--device", "cpu", *flags]
     assert CliRunner().invoke(command, arguments).exit_code == 0
-    assert " ".join(flags) in " ".join(tk.load(tmp_path / "m.engine").inspect()["flags"])
+    assert " ".join(flags) in " ".join(tk.load(tmp_path / "m.engine")._bundle.plan.build_flags)
 
 
 @pytest.mark.parametrize(
