@@ -119,6 +119,11 @@ def lstm(net):
     return y, named(net, "present_h", h), named(net, "present_c", c)
 
 
+def broadcast(net):
+    x, old = net.input((1, 2, 3), 8, name="x"), net.input((1, 2, 3), 8, name="past")
+    return net.Neg(old), named(net, "present", net.Add(x, old))
+
+
 def swapped(net):
     x, a, b = (net.input(2, 8, name=name) for name in ("x", "past_a", "past_b"))
     return net.Add(a, x), named(net, "present_a", net.Add(b, x)), named(net, "present_b", a)
@@ -165,7 +170,17 @@ def scattered_but_read_as_it_was(net):
 @everywhere
 @pytest.mark.parametrize(
     "write",
-    [lstm, swapped, shifted, multiplied, window, flattened_history, history_in_a_branch, scattered_but_read_as_it_was],
+    [
+        lstm,
+        broadcast,
+        swapped,
+        shifted,
+        multiplied,
+        window,
+        flattened_history,
+        history_in_a_branch,
+        scattered_but_read_as_it_was,
+    ],
 )
 def test_any_state_carries_over(target, write):
     model = (net := Net()).model(*write(net))

@@ -15,13 +15,16 @@ from tensorkiln.network.lowering import lower
 from tensorkiln.network.profile import input_shapes
 from tensorkiln.passes import compile_graph
 from tensorkiln.passes.target_info import TargetInfo
-from tensorkiln.tuning import chaining
+from tensorkiln.plan.sizes import RunSizes
+from tensorkiln.ports.state import with_state, with_state_inputs
+from tensorkiln.tuning import chaining, shape_buckets
 from tests.cpp.support import check_identical
 from tests.suite import indexing, transformers, windows  # noqa: F401
 from tests.suite.catalogue import CASES
 from tests.support import targets
 from tests.support.calibrating import saved
 from tests.support.onnx_models import Net, assert_matches, reference
+from tests.support.stateful import STATE, hub_decoder
 
 pytestmark = pytest.mark.usefixtures("lasting_compilers")
 
@@ -38,7 +41,7 @@ def tactics_of(engine):
 
 
 def launched(context, rows):
-    execution = context._execution(((rows, 2048),), ((),))
+    execution = context._execution(RunSizes(((rows, 2048),), ((),)))
     return {launch.entry for launch in execution._first.launches}
 
 
@@ -55,6 +58,17 @@ def test_each_size_runs_one_tactic_and_is_right(target, monkeypatch):
     for rows in (1, 11, 12, 376):
         inputs = {"x": net.sample((rows, 2048))}
         assert_matches(targets.run_guarded(engine, inputs), reference(model)(inputs), 1e-2)
+
+
+def test_a_cache_is_also_tuned_for_its_shortest_and_for_the_longest_that_leaves_room():
+    net, model = hub_decoder(capacity=100, batch=1, new=("new", 1, 2, 8))
+    network, pairs = with_state_inputs(import_model(model, None), STATE)
+    (graph,) = with_state([lower(network, input_shapes(network, net.profile))], pairs, TargetInfo())
+    ends = shape_buckets._movable(compile_graph(graph, TargetInfo()))
+    assert [{own.label: own.typical for own in end.values()} for end in ends] == [
+        {"new": 1, "past": 1},
+        {"new": 8, "past": 92},
+    ]
 
 
 def test_a_tactic_file_gives_the_same_bytes_and_split_k_gets_room_for_its_own_sizes(tmp_path):

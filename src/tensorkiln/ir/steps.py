@@ -142,6 +142,8 @@ class Routine:
     outputs: Mapping[str, Buffer]
     output_shapes: Mapping[str, Shape] = dataclasses.field(default_factory=dict)
     """Over all the versions of the model, if it has several."""
+    lengths: frozenset[Symbol] = frozenset()
+    """Of the state, whose buffers have its capacity in their place."""
 
     @property
     def calls(self) -> list[Call]:

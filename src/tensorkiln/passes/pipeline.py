@@ -87,7 +87,8 @@ def _with_state_written_back(routine: Routine, graph: ModelGraph) -> Routine:
         elif new is not old:
             copies.append(_copy_of_corner(new, old, graph.outputs[tensor.output].shape, (f"{tensor.input} (state)",)))
         outputs[tensor.output] = old
-    return dataclasses.replace(routine, steps=steps + copies, outputs=outputs)
+    lengths = frozenset(sizes.symbols(*(own.before for own in graph.state.lengths)))
+    return dataclasses.replace(routine, steps=steps + copies, outputs=outputs, lengths=lengths)
 
 
 def _fails_typically(step: Step) -> TypeGuard[Guard]:

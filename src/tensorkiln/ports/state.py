@@ -165,7 +165,8 @@ def _grows(before: Size, after: Size) -> bool:
     """The output may have another input's name for the same size, or a size that only a run shows to be the same."""
     if sizes.unknowns(after) or isinstance(after, int):
         return before != after and sizes.low(before) == 0
-    return before != after and not (isinstance(after, sizes.Symbol) and _ends(before) == _ends(after))
+    is_renamed = _ends(before) == _ends(after) and (isinstance(after, sizes.Symbol) or sizes.low(before) > 0)
+    return before != after and not is_renamed
 
 
 def _ends(size: Size) -> tuple[int, int]:

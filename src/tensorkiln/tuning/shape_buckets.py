@@ -79,11 +79,16 @@ def with_shape_buckets(
 def _movable(routine: Routine) -> list[dict[Symbol, Symbol]]:
     """For each bucket, the inputs' sizes as they are tuned there; none if the model can't take those shapes."""
     symbols = sizes.symbols(*(size for buffer in routine.inputs.values() for size in buffer.slot.shape))
+    symbols |= routine.lengths
     guards = [step for step in routine.steps if isinstance(step, Guard) and step.holds_typically]
     buckets = [
         {own: Symbol(own.number, own.label, own.low, typical(own), own.high) for own in symbols}
         for typical in (lambda own: max(own.low, 1), sizes.high)
     ]
+    for own in routine.lengths:  # The longest state that a run can find leaves room for what that adds.
+        limits = (guard for guard in guards if guard.relation == ">=" and (own,) in sizes.terms(guard.right))
+        excess = max((sizes.typical(renamed(each.right - each.left, buckets[1])) for each in limits), default=0)
+        buckets[1][own] = Symbol(own.number, own.label, own.low, max(own.high - max(excess, 0), own.low), own.high)
     return [moved if all(renamed(guard, moved).holds_typically for guard in guards) else {} for moved in buckets]
 
 
