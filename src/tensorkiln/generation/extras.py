@@ -10,4 +10,4 @@ from tensorkiln.errors import Error
 def require(*packages: str, extra: str, purpose: str, kind: type[Error] = Error) -> None:
     for package in packages:
         if importlib.util.find_spec(package) is None:
-            raise kind(f"{purpose} needs the package {package}. Install it with: pip install 'tensorkiln[{extra}]'")
+            raise kind(f"{purpose} needs the package {package}. Install tensorkiln's `{extra}` extra.")

@@ -18,7 +18,7 @@ class Decoder:
     network: Network
     vocabulary_size: int
     stop_tokens: list[int]
-    context: int
+    longest_context: int | None
 
 
 def token_list(tokens: int | list[int] | None) -> list[int]:

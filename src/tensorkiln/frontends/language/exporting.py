@@ -5,23 +5,26 @@ from __future__ import annotations
 import contextlib
 import copy
 import inspect
-from collections.abc import Callable, Iterator, Sequence
+import io
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 import transformers
 from transformers.cache_utils import DynamicCache, DynamicLayer
-from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 
 from tensorkiln.errors import ModelError
+from tensorkiln.frontends.language import substitutes
 from tensorkiln.frontends.language.decoder import ATTENTION_MASK, PAST, POSITION_IDS, PRESENT, Decoder, token_list
 from tensorkiln.frontends.torch import exporting
 from tensorkiln.generation.interface import INPUT_IDS, LOGITS
+from tensorkiln.interfaces import option
 from tensorkiln.network.network import Network
 
 _DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
 _EXAMPLE_BATCH, _EXAMPLE_LENGTH, _EXAMPLE_PAST = 2, 3, 7
-_WAY_OUT = "Export it to ONNX yourself, and build that with its cache as state."
+_ROUNDING = 0.1
+"""More than half precision accounts for."""
 
 
 def load_model(source: str, precision: str) -> Any:
@@ -34,25 +37,38 @@ def load_model(source: str, precision: str) -> Any:
     return model
 
 
-def export_decoder(model: Any, precision: str, context: int) -> Decoder:
+def export_decoder(model: Any, precision: str, *, is_padded: bool) -> Decoder:
     """The model is left as it was. Weights that have the right type are shared with it."""
-    name = type(model).__name__
     try:
-        with _cheap_masks():
-            network, vocabulary_size = _export(_for_export(model, _DTYPES.get(precision, torch.float32)))
+        # Where a trace fails, torch prints all of it.
+        with substitutes.installed(), contextlib.redirect_stderr(io.StringIO()):
+            own = _for_export(model, _DTYPES.get(precision, torch.float32))
+            network, vocabulary_size = _export(own, is_padded=is_padded)
     except ModelError as error:
-        raise ModelError(f"{name} can't be exported. {error}") from error
-    return Decoder(network, vocabulary_size, token_list(model.generation_config.eos_token_id), context)
+        reason = str(error).removesuffix(exporting.REWRITE_ADVICE).rstrip()
+        raise ModelError(
+            f"{type(model).__name__} can't be exported. {reason} Choose another model, or export this one to ONNX "
+            f"yourself and build that with {option('state')}."
+        ) from error
+    return Decoder(network, vocabulary_size, token_list(model.generation_config.eos_token_id), longest_context(model))
+
+
+def longest_context(model: Any) -> int | None:
+    return getattr(model.config.get_text_config(decoder=True), "max_position_embeddings", None)
 
 
 def _for_export(model: Any, dtype: torch.dtype) -> Any:
     weights = {id(own): torch.nn.Parameter(own.to("cpu", dtype), requires_grad=False) for own in model.parameters()}
     model = copy.deepcopy(model, weights).cpu().eval()
-    model.config._attn_implementation = "eager"  # The only one with soft caps and sinks. The passes fuse it again.
+    model.config._attn_implementation = substitutes.ATTENTION
+    model.config._experts_implementation = substitutes.EXPERTS
+    for module in model.modules():
+        if getattr(module, "rope_type", None) == "dynamic":  # It only changes beyond the longest context.
+            module.rope_type = "default"
     return model
 
 
-def _export(model: Any) -> tuple[Network, int]:
+def _export(model: Any, *, is_padded: bool) -> tuple[Network, int]:
     parameters = inspect.signature(model.forward).parameters
     cache_keyword = "cache" if "cache" in parameters else "past_key_values"
 
@@ -65,15 +81,31 @@ def _export(model: Any) -> tuple[Network, int]:
         logits = torch.func.functional_call(model, buffers, kwargs=arguments).logits[:, -1:]
         return [logits, *(own for layer in cache.layers for own in (layer.keys, layer.values))]
 
-    with exporting.in_torch("It does not run with a plain KV cache", _WAY_OUT):
-        logits, *past = step(*_examples(_EXAMPLE_PAST, 0))
-    if not past or any(own is None or own.ndim != 4 or own.shape[2] != _EXAMPLE_PAST for own in past):
-        raise ModelError(f"Its layers don't all keep a key and a value for each token. {_WAY_OUT}")
+    logits, *past = _tried(step, padding=2 * is_padded)
     caches = [f"{place // 2}.{('key', 'value')[place % 2]}" for place in range(len(past))]
     axes = dict.fromkeys((INPUT_IDS, POSITION_IDS, ATTENTION_MASK), (0, 1)) | {PAST + own: (0, 2) for own in caches}
     examples = [*_examples(_EXAMPLE_LENGTH, _EXAMPLE_PAST), *past]
     program = exporting.trace(model, step, examples, list(axes.values()))
     return exporting.network_of(program, axes, [LOGITS, *(PRESENT + own for own in caches)]), logits.shape[-1]
+
+
+def _tried(step: Callable[..., list[torch.Tensor]], padding: int) -> list[torch.Tensor]:
+    """A first step, on two prompts that start alike. What is cached for that start must be alike too."""
+    _, positions, mask = _examples(_EXAMPLE_PAST, 0)
+    positions[1], mask[1, :padding] = (positions[1] - padding).clamp(min=0), 0
+    ids = positions + _EXAMPLE_LENGTH
+    ids[1, padding + _EXAMPLE_LENGTH :] = 0
+    with exporting.in_torch("It needs more than a cache of keys and values, as recurrent layers do"):
+        logits, *past = step(ids, positions, mask)
+    if not past or any(own is None or own.ndim != 4 or own.shape[2] != _EXAMPLE_PAST for own in past):
+        raise ModelError("Its layers don't all cache a key and a value for each token.")
+    one, other = (past[-1][row].narrow(1, row * padding, _EXAMPLE_LENGTH).float() for row in range(2))
+    if (one - other).norm() > _ROUNDING * one.norm():
+        cause = "depend on the tokens after it" + f", or on the padding that {option('max_batch')} needs" * bool(
+            padding
+        )
+        raise ModelError(f"A token's results {cause}.")
+    return [logits, *past]
 
 
 def _examples(length: int, past: int) -> list[torch.Tensor]:
@@ -93,33 +125,3 @@ def _cache_of(past: Sequence[torch.Tensor]) -> DynamicCache:
         layer.keys, layer.values = keys, values
         cache.layers.append(layer)
     return cache
-
-
-@contextlib.contextmanager
-def _cheap_masks() -> Iterator[None]:
-    ALL_MASK_ATTENTION_FUNCTIONS["eager"] = _mask
-    try:
-        yield
-    finally:
-        del ALL_MASK_ATTENTION_FUNCTIONS["eager"]
-
-
-def _mask(
-    *,
-    batch_size: int,
-    q_length: int,
-    kv_length: int,
-    q_offset: int,
-    mask_function: Callable[..., torch.Tensor],
-    attention_mask: torch.Tensor,
-    dtype: torch.dtype,
-    **_: Any,
-) -> torch.Tensor:
-    """What positions hide gets minus infinity, so kernels skip it with no look at the data.
-
-    Padding gets a finite number, as a padded query sees nothing else and must not become NaN.
-    """
-    rows, head = torch.arange(batch_size).view(-1, 1, 1, 1), torch.zeros((), dtype=torch.int64)
-    queries, keys = torch.arange(q_length).view(1, 1, -1, 1) + q_offset, torch.arange(kv_length).view(1, 1, 1, -1)
-    padding = torch.where(attention_mask[:, None, None, :], torch.zeros((), dtype=dtype), torch.finfo(dtype).min / 2)
-    return torch.where(mask_function(rows, head, queries, keys), padding, -torch.inf)

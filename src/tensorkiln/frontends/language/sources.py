@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from tensorkiln.config import DEFAULT_CONTEXT, BuildConfig
 from tensorkiln.errors import BuildError, ModelError
-from tensorkiln.frontends.language import steps
+from tensorkiln.frontends.language import genai, steps
 from tensorkiln.frontends.language.decoder import Decoder
 from tensorkiln.generation import extras
 from tensorkiln.generation.interface import DESCRIPTION_FILE, TOKENISER_FILE, Description, Vocabulary
@@ -39,7 +39,7 @@ def is_language_model(source: Any) -> bool:
     if not isinstance(source, str | os.PathLike):
         transformers = sys.modules.get("transformers")
         return transformers is not None and isinstance(source, transformers.GenerationMixin)
-    if any(os.path.isfile(Path(source, name)) for name in ("config.json", "genai_config.json")):  # noqa: PTH113
+    if any(os.path.isfile(Path(source, name)) for name in ("config.json", genai.CONFIG_FILE)):  # noqa: PTH113
         return True
     is_like_name = isinstance(source, str) and _HUB_NAME.fullmatch(source) and not source.endswith(_FILE_SUFFIXES)
     return bool(is_like_name) and not os.path.lexists(source)
@@ -51,32 +51,37 @@ def import_language_model(source: Any, config: BuildConfig) -> LanguageModel:
             raise BuildError(
                 f"A language model takes no {option(keyword)}. Give {option('context')} and {option('max_batch')}."
             )
-    packages = ("transformers", "torch", "onnxscript")
-    extras.require(*packages, extra="transformers", purpose="Building a language model", kind=BuildError)
+    extras.require("transformers", extra="transformers", purpose="Building a language model", kind=BuildError)
     is_stored = isinstance(source, str | os.PathLike)
-    name = os.fspath(source) if is_stored else type(source).__name__
+    name, max_batch = os.fspath(source) if is_stored else type(source).__name__, config.max_batch or 1
     with _quietly():
-        decoder = _export(name if is_stored else source, config)
+        decoder = _decoder(name if is_stored else source, config, is_padded=max_batch > 1)
         tokeniser = _tokeniser(name) if is_stored else None
-    max_batch = config.max_batch or 1
-    chunk = min(decoder.context, max(_PREFILL_TOKENS // max_batch, _SHORTEST_CHUNK))
-    description = Description(decoder.context, max_batch, chunk, _vocabulary(decoder, tokeniser))
+    context = _context(config, decoder.longest_context)
+    chunk = min(context, max(_PREFILL_TOKENS // max_batch, _SHORTEST_CHUNK))
+    description = Description(context, max_batch, chunk, _vocabulary(decoder, tokeniser))
     kept = {DESCRIPTION_FILE: description.encode()}
     kept |= {} if tokeniser is None else {TOKENISER_FILE: tokeniser.backend_tokenizer.to_str().encode()}
-    config = dataclasses.replace(
-        config, context=decoder.context, max_batch=max_batch, **steps.build_options(description)
-    )
-    return LanguageModel(Path(name).name, steps.generation_step(decoder, description), config, kept)
+    config = dataclasses.replace(config, context=context, max_batch=max_batch, **steps.build_options(description))
+    return LanguageModel(Path(name).absolute().name, steps.generation_step(decoder, description), config, kept)
 
 
-def _export(source: Any, config: BuildConfig) -> Decoder:
+def _decoder(source: Any, config: BuildConfig, *, is_padded: bool) -> Decoder:
+    if isinstance(source, str) and Path(source, genai.CONFIG_FILE).is_file():
+        if is_padded:
+            raise BuildError(
+                "onnxruntime-genai's models take no padding on the left, which a batch of prompts needs. "
+                f"Leave out {option('max_batch')}, or build from the model's hub name."
+            )
+        return genai.read_decoder(Path(source))
+    extras.require("torch", "onnxscript", extra="transformers", purpose="Exporting a language model", kind=BuildError)
     from tensorkiln.frontends.language import exporting
 
     if isinstance(source, str):
         with _loading(source):
             source = exporting.load_model(source, config.precision)
-    longest = getattr(source.config.get_text_config(decoder=True), "max_position_embeddings", None)
-    return exporting.export_decoder(source, config.precision, _context(config, longest))
+    _context(config, exporting.longest_context(source))  # A wrong one need not wait for the export.
+    return exporting.export_decoder(source, config.precision, is_padded=is_padded)
 
 
 def _context(config: BuildConfig, longest: int | None) -> int:

@@ -23,7 +23,16 @@ from tensorkiln.frontends.onnx import import_model
 from tensorkiln.frontends.torch import tf32
 from tensorkiln.network.network import Network
 
-_NOISY_LOGGERS = ("torch.onnx", "torch.export", "torch._export", "onnxscript", "onnx_ir")
+REWRITE_ADVICE = "Rewrite or leave out that part."
+
+_NOISY_LOGGERS = (
+    "torch.fx.experimental.symbolic_shapes",
+    "torch.onnx",
+    "torch.export",
+    "torch._export",
+    "onnxscript",
+    "onnx_ir",
+)
 _ADVICE = {
     "_transformer_encoder_layer_fwd": "Call torch.backends.mha.set_fastpath_enabled(False) first.",
     "_native_multi_head_attention": "Call torch.backends.mha.set_fastpath_enabled(False) first.",
@@ -225,7 +234,7 @@ def _name_ports(graph: Any, inputs: Sequence[str], outputs: Sequence[str]) -> No
 
 
 @contextlib.contextmanager
-def in_torch(failure: str, way_out: str = "Rewrite or leave out that part.") -> Iterator[None]:
+def in_torch(failure: str, way_out: str = REWRITE_ADVICE) -> Iterator[None]:
     """Without the exporters' chatter, and with the root of their errors in place of pages of advice."""
     levels = {logger: logger.level for logger in map(logging.getLogger, _NOISY_LOGGERS)}
     try:

@@ -1,0 +1,66 @@
+"""What transformers runs in the place of its own masks and experts while a model is exported."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
+from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
+
+ATTENTION = "eager"
+"""The only implementation with soft caps and sinks. The passes fuse it again."""
+EXPERTS = "batched_mm"
+
+
+@contextlib.contextmanager
+def installed() -> Iterator[None]:
+    ALL_MASK_ATTENTION_FUNCTIONS[ATTENTION], ALL_EXPERTS_FUNCTIONS[EXPERTS] = _mask, _dense_experts
+    try:
+        yield
+    finally:
+        del ALL_MASK_ATTENTION_FUNCTIONS[ATTENTION], ALL_EXPERTS_FUNCTIONS[EXPERTS]
+
+
+def _mask(
+    *,
+    batch_size: int,
+    q_length: int,
+    kv_length: int,
+    q_offset: int,
+    mask_function: Callable[..., torch.Tensor],
+    attention_mask: torch.Tensor,
+    dtype: torch.dtype,
+    **_: Any,
+) -> torch.Tensor:
+    """What positions hide gets minus infinity, so kernels skip it with no look at the data.
+
+    Padding gets a finite number, as a padded query sees nothing else and must not become NaN.
+    """
+    rows, head = torch.arange(batch_size).view(-1, 1, 1, 1), torch.zeros((), dtype=torch.int64)
+    queries, keys = torch.arange(q_length).view(1, 1, -1, 1) + q_offset, torch.arange(kv_length).view(1, 1, 1, -1)
+    padding = torch.where(attention_mask[:, None, None, :], torch.zeros((), dtype=dtype), torch.finfo(dtype).min / 2)
+    return torch.where(mask_function(rows, head, queries, keys), padding, -torch.inf)
+
+
+def _dense_experts(
+    experts: Any, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
+) -> torch.Tensor:
+    """Every expert takes every token, as there is no grouped GEMM, and a gather would copy weights for each token."""
+    if getattr(experts, "has_post_expert_norm", False):
+        raise NotImplementedError("its experts each end in a norm")
+
+    def projected(data: torch.Tensor, name: str) -> torch.Tensor:
+        weights = getattr(experts, name)
+        product: torch.Tensor = data @ (weights if experts.is_transposed else weights.transpose(1, 2))
+        return product + getattr(experts, f"{name}_bias")[:, None] if experts.has_bias else product
+
+    if experts.has_gate:
+        inner = experts._apply_gate(projected(hidden_states[None], "gate_up_proj"))
+    else:
+        inner = experts.act_fn(projected(hidden_states[None], "up_proj"))
+    is_chosen = top_k_index == torch.arange(experts.num_experts).view(-1, 1, 1)
+    shares = torch.where(is_chosen, top_k_weights, 0).sum(-1, keepdim=True)
+    return torch.where(shares == 0, 0, projected(inner, "down_proj") * shares).sum(0).to(hidden_states.dtype)
