@@ -6,6 +6,7 @@ import contextlib
 import copy
 import inspect
 import io
+import logging
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -20,6 +21,8 @@ from tensorkiln.frontends.torch import exporting
 from tensorkiln.generation.interface import INPUT_IDS, LOGITS
 from tensorkiln.interfaces import option
 from tensorkiln.network.network import Network
+
+log = logging.getLogger(__name__)
 
 _DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
 _EXAMPLE_BATCH, _EXAMPLE_LENGTH, _EXAMPLE_PAST = 2, 3, 7
@@ -65,6 +68,8 @@ def _for_export(model: Any, dtype: torch.dtype) -> Any:
     for module in model.modules():
         if getattr(module, "rope_type", None) == "dynamic":  # It only changes beyond the longest context.
             module.rope_type = "default"
+    if any(hasattr(module, "num_experts") for module in model.modules()):
+        log.warning("Every expert will run on every token, so this engine will be as slow as a dense model's.")
     return model
 
 
@@ -95,7 +100,7 @@ def _tried(step: Callable[..., list[torch.Tensor]], padding: int) -> list[torch.
     positions[1], mask[1, :padding] = (positions[1] - padding).clamp(min=0), 0
     ids = positions + _EXAMPLE_LENGTH
     ids[1, padding + _EXAMPLE_LENGTH :] = 0
-    with exporting.in_torch("It needs more than a cache of keys and values, as recurrent layers do"):
+    with exporting.in_torch("It fails with a plain KV cache, as models with recurrent layers do"):
         logits, *past = step(ids, positions, mask)
     if not past or any(own is None or own.ndim != 4 or own.shape[2] != _EXAMPLE_PAST for own in past):
         raise ModelError("Its layers don't all cache a key and a value for each token.")
