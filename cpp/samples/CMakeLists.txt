@@ -6,11 +6,11 @@ if(WIN32)
   enable_language(RC)
 endif()
 
-foreach(sample run deconvolution mnist mnist_int8 plugin)
+foreach(sample run generate deconvolution mnist mnist_int8 plugin)
   # On Windows, the manifest makes arguments and paths UTF-8.
   add_executable(sample_${sample} ${sample}.cpp $<$<PLATFORM_ID:Windows>:utf8.$<IF:$<BOOL:${MSVC}>,manifest,rc>>)
   target_link_libraries(sample_${sample} PRIVATE tensorkiln::tensorkiln)
-  if(CUDAToolkit_FOUND AND NOT sample STREQUAL run)
+  if(CUDAToolkit_FOUND AND NOT sample MATCHES "^(run|generate)$")
     target_link_libraries(sample_${sample} PRIVATE CUDA::cudart_static)
     target_compile_definitions(sample_${sample} PRIVATE SAMPLES_HAVE_CUDA)
   endif()

@@ -26,7 +26,10 @@ from tensorkiln.plan.archive import check_destination
 def build(
     *, model: str, output: str | None, plugins: Sequence[str], verbose: bool, quiet: bool, **keywords: Any
 ) -> None:
-    """Compile an ONNX model, a .pt2 file, or a language model's hub name or folder into an engine."""
+    """Compile a model into an engine.
+
+    MODEL is an ONNX file, a .pt2 file, or a language model's hub name or folder.
+    """
     started = time.perf_counter()
     logging.getLogger("tensorkiln").setLevel(logging.DEBUG if verbose else logging.WARNING if quiet else logging.INFO)
     if output is None:

@@ -23,7 +23,10 @@ from tensorkiln.cli import options
 @options.device_option
 @options.threads_option
 def generate(*, engine_path: str, prompt: str, device: str | None, threads: int | None, **keywords: Any) -> None:
-    """Stream a language model's continuation of a prompt. With - as the prompt, read it from standard input."""
+    """Stream a language model's continuation of a prompt.
+
+    A PROMPT of - is read from standard input.
+    """
     engine = tensorkiln.load(engine_path, device=device, threads=threads)
     text = sys.stdin.read() if prompt == "-" else prompt
     for piece in tensorkiln.generate(engine, text, stream=True, **keywords):

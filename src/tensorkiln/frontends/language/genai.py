@@ -17,7 +17,7 @@ from tensorkiln.network.network import Layer, Network, NetworkInput, Operator, T
 
 CONFIG_FILE = "genai_config.json"
 
-_AFTER_THE_HEAD = ("Add", "Cast", "Div", "Mul", "Tanh")
+_AFTER_THE_HEAD = ("Add", "Cast", "Div", "Identity", "Mul", "Tanh")
 """A bias, a scale or a soft cap."""
 
 

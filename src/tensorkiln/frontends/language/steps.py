@@ -59,7 +59,11 @@ def generation_step(decoder: Decoder, description: Description) -> Network:
         "sampling", Operator("Sampling", _lower_sampling), [logits, presents[0], *map(given.get, settings)], [*outputs]
     )
     layers = [before, *decoder.network.layers, after]
-    return Network(inputs, layers, [*outputs, *presents], metadata=decoder.network.metadata)
+    # For programs in C, which can't read the description.
+    metadata = {"context": str(description.context), "stop_tokens": " ".join(map(str, decoder.stop_tokens))}
+    return dataclasses.replace(
+        decoder.network, inputs=inputs, layers=layers, outputs=[*outputs, *presents], metadata=metadata
+    )
 
 
 def build_options(description: Description) -> dict[str, Any]:
