@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import dataclasses
 import functools
 import itertools
 import math
@@ -21,6 +22,8 @@ from tensorkiln.ir.sizes import Axis, Shape, Size
 
 # Masked lanes of the last tile run a little past the end, and their indices must not overflow either.
 _LARGEST_NARROW_INDEX = 2**31 - 2**24
+MOST_GEMV_ROWS = 16
+_GEMV_DEPTHS = range(64, 2**15 + 1)
 
 
 @dataclass(frozen=True)
@@ -312,6 +315,74 @@ class CellKernel(Contraction):
 
     It has weights, and `left` does not depend on the tap. The epilogue stores every new state.
     """
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """A GEMV's weights at `n` and `k`: a load of a constant [n, k], or the decoding of `packed` ones."""
+
+    value: Scalar
+    packed: PackedOperand | None
+
+
+@dataclass(frozen=True)
+class GemvKernel(Contraction):
+    """A GEMM of few rows by weights, with one batch and one tap. Its prologue may have a norm's sums over each row.
+
+    The epilogue may use a second sum of the same data, the `SideAccumulator`. That is with the `side` weights, as in a
+    gated MLP; or with its own weights at the `partner` of its column, as in a rotary embedding.
+    """
+
+    side: Matrix | None = None
+    distance: int = 0
+    """Between partners, which are in the two halves of each run of twice this many columns."""
+
+    @staticmethod
+    def of(kernel: Kernel) -> GemvKernel | None:
+        """The same kernel, if it is such a GEMM at the typical sizes."""
+        if type(kernel) is not Contraction:
+            return kernel if isinstance(kernel, GemvKernel) else None
+        _, m, _, _, k = kernel.typical_extents
+        is_plain = kernel.packed or (kernel.has_weights and not kernel.right_prologue)
+        is_matmul = (kernel.batch.extent, kernel.tap.extent) == (1, 1) and not kernel.left.conditions
+        is_float = kernel.arithmetic.operands.bits >= 16 and kernel.arithmetic.accumulator is DType.FLOAT32
+        if is_plain and is_matmul and is_float and m <= MOST_GEMV_ROWS and k in _GEMV_DEPTHS and not kernel.reductions:
+            return GemvKernel(**{own.name: getattr(kernel, own.name) for own in dataclasses.fields(kernel)})
+        return None
+
+    @property
+    def matrices(self) -> tuple[Matrix, ...]:
+        """One for each sum."""
+        own = Matrix(self.operands[1], self.packed)
+        return (own, self.side or own) if self.side or self.distance else (own,)
+
+    @property
+    def weight_bits(self) -> int:
+        return self.packed.encoding.code.bits if self.packed else self.right.dtype.bits
+
+    @property
+    def units(self) -> int:
+        """Its columns, or its pairs of them."""
+        return sizes.high(self.n.extent) // (2 if self.distance else 1)
+
+    @property
+    def partner(self) -> Size:
+        return self.n + self.distance * (1 - 2 * (self.n // self.distance % 2)) if self.distance else self.n
+
+    def columns_of(self, unit: Size) -> Shape:
+        """Of each of the `matrices`."""
+        if not self.distance:
+            return (unit,) * len(self.matrices)
+        first = unit // self.distance * 2 * self.distance + unit % self.distance
+        return first, first + self.distance
+
+    @property
+    def expressions(self) -> tuple[Scalar, ...]:
+        return (*super().expressions, self.matrices[-1].value)
+
+    @property
+    def _form(self) -> object:
+        return super()._form, self.distance
 
 
 @dataclass(frozen=True)

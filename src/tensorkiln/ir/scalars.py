@@ -178,6 +178,11 @@ class Accumulator(Scalar):
 
 
 @dataclass(frozen=True, eq=False)
+class SideAccumulator(Scalar):
+    """In the epilogue of two GEMMs that run as one, the second one's result."""
+
+
+@dataclass(frozen=True, eq=False)
 class Gate(Scalar):
     """In a recurrent cell's epilogue, the accumulator of one gate."""
 

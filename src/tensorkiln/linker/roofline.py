@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from tensorkiln.backends.base import Backend
-from tensorkiln.ir.kernels import AttentionKernel, Contraction, FusedKernel, Kernel
+from tensorkiln.ir.kernels import AttentionKernel, Contraction, FusedKernel, GemvKernel, Kernel
 from tensorkiln.plan.schema import Work
 
 
@@ -22,4 +22,5 @@ def _multiply_adds(kernel: Contraction | AttentionKernel | FusedKernel) -> int:
     if isinstance(kernel, FusedKernel):
         return sum(map(_multiply_adds, kernel.gemms))
     *outer, depth, width = kernel.typical_extents
+    depth *= 2 if isinstance(kernel, GemvKernel) and kernel.side else 1
     return math.prod(outer) * (depth * width if isinstance(kernel, Contraction) else depth + width)

@@ -40,6 +40,7 @@ from tensorkiln.passes.graph.qdq_fusion import fuse_qdq
 from tensorkiln.passes.graph.simplify import simplify
 from tensorkiln.passes.lowering.cells import fuse_cell
 from tensorkiln.passes.lowering.fusion import fuse
+from tensorkiln.passes.lowering.gemv_fusion import fuse_into_gemvs
 from tensorkiln.passes.lowering.kernelise import kernelise
 from tensorkiln.passes.lowering.layout import lay_out
 from tensorkiln.passes.lowering.placement import Stack, place
@@ -136,7 +137,8 @@ def _lower(graph: Graph, target_info: TargetInfo, stacks: Mapping[str, Stack]) -
             steps.append(kernelise(group, placed.placements, layout))
     inputs = {name: placed.placements[value].buffer for name, value in graph.inputs.items()}
     outputs = {name: placed.placements[value].buffer for name, value in layout.graph.outputs.items()}
-    return Routine(steps, inputs, outputs)
+    routine = Routine(steps, inputs, outputs)
+    return fuse_into_gemvs(routine) if target_info.fuses_gemvs else routine
 
 
 def _control_steps(

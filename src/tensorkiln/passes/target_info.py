@@ -47,6 +47,8 @@ class TargetInfo:
     """Whether it has tactics for a whole step of a recurrent layer."""
     panel_rows: int = 1
     """How many rows of packed weights lie side by side in memory."""
+    fuses_gemvs: bool = False
+    """Whether it has tactics for a `GemvKernel`."""
     rates: Rates = Rates()
     layer_types: Mapping[str, DType] = field(default_factory=dict)
     """What takes the place of `float_type` in some layers. With float32, it also rules out TF32."""

@@ -13,6 +13,7 @@ from tensorkiln.backends.cuda.arch import ARCHITECTURES, CYCLES_PER_US, VECTOR_B
 from tensorkiln.backends.cuda.attention import flash, flash_sm90
 from tensorkiln.backends.cuda.fused import b2b_gemm, b2b_gemm_sm90, conv_maxpool, gated_gemm, recurrent_cell
 from tensorkiln.backends.cuda.gemm import multistage, persistent, warp_specialised
+from tensorkiln.backends.cuda.gemv import fma, tensor_cores
 from tensorkiln.backends.cuda.loops.blocked import loop_tactics
 from tensorkiln.backends.cuda.loops.scatter_add import bucketed
 from tensorkiln.backends.cuda.loops.split_reductions import split_reduction_tactics
@@ -29,6 +30,7 @@ from tensorkiln.ir.kernels import (
     Chain,
     Contraction,
     FusedKernel,
+    GemvKernel,
     Kernel,
     LoopKernel,
     Pooled,
@@ -112,6 +114,7 @@ class CudaBackend(Backend):
             has_prologues=True,
             coalesces_gathers=True,
             fuses_cells=True,
+            fuses_gemvs=True,
             rates=rates,
         )
 
@@ -119,11 +122,15 @@ class CudaBackend(Backend):
         arch = self.arch
         if isinstance(kernel, CellKernel):
             return Choices(recurrent_cell.reference(kernel, arch), _fitting(recurrent_cell.tactics(kernel, arch)))
+        gemv = GemvKernel.of(kernel)
+        streaming = _fitting([*fma.tactics(gemv, arch), *tensor_cores.tactics(gemv, arch)]) if gemv else []
+        if isinstance(kernel, GemvKernel):
+            return Choices(fma.reference(kernel, arch), streaming)
         if isinstance(kernel, Contraction):
             tiled, large = _fitting(multistage.tactics(kernel, arch)), _fitting(persistent.tactics(kernel, arch))
             specialised = _ranked(warp_specialised.tactics(kernel, arch))
             # On an H100, warp specialisation beats the other persistent tactics wherever it applies.
-            listed = [*tiled, *(specialised[:4] or large)]
+            listed = [*streaming, *tiled, *(specialised[:4] or large)]
             return Choices(multistage.reference(kernel, arch), listed, unlisted=[*specialised, *large])
         if isinstance(kernel, AttentionKernel):
             any_gpu, sm90 = _fitting(flash.tactics(kernel, arch)), _ranked(flash_sm90.tactics(kernel, arch))

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from tensorkiln.ir import scalars, sizes
-from tensorkiln.ir.kernels import Chain, Contraction, FusedKernel, Kernel, LoopKernel, Pooled, Slot
+from tensorkiln.ir.kernels import Chain, Contraction, FusedKernel, GemvKernel, Kernel, LoopKernel, Pooled, Slot
 from tensorkiln.ir.scalars import Load, Scalar, Store
 from tensorkiln.ir.steps import Buffer, Call, Routine, Step, buffers_of
 from tensorkiln.passes.lowering.pools import max_pool_of
@@ -170,7 +170,7 @@ class _Finder:
 
 
 def _can_chain(call: Call, kernel: Contraction) -> bool:
-    if kernel.has_prologue or kernel.extra_stores:
+    if kernel.has_prologue or kernel.extra_stores or isinstance(kernel, GemvKernel):
         return False
     is_simple = (
         kernel.has_weights and kernel.batch.extent == 1 and not kernel.reductions and not kernel.needs_wide_indices

@@ -13,6 +13,7 @@ from tensorkiln.ir.kernels import (
     CellKernel,
     Contraction,
     FusedKernel,
+    GemvKernel,
     Kernel,
     LoopKernel,
     ScanKernel,
@@ -84,8 +85,11 @@ def _formula(kernel: Kernel, store: Store) -> StoreFormula:
         }
         store = Substitution({}, replace=scalars.swapping(gates)).store(store)
         return StoreFormula(store, (kernel.batch, kernel.m, kernel.n))
+    if isinstance(kernel, GemvKernel):
+        side = _gemm(kernel, Substitution({kernel.n: kernel.partner}).scalar(kernel.matrices[-1].value))
+        store = Substitution({}, replace=scalars.replacing(scalars.SideAccumulator, side)).store(store)
     assert isinstance(kernel, Contraction | AttentionKernel)
-    total = _gemm(kernel) if isinstance(kernel, Contraction) else _attention(kernel)
+    total = _gemm(kernel, kernel.operands[1]) if isinstance(kernel, Contraction) else _attention(kernel)
     store = Substitution({}, replace=scalars.replacing(Accumulator, total)).store(store)
     return StoreFormula(store, (kernel.batch, kernel.m, kernel.n))
 
@@ -103,9 +107,9 @@ def _as_operand(value: Scalar, arithmetic: Arithmetic) -> Scalar:
     return Inexact(value.dtype, value, relative, _SMALLEST_FLOAT16) if relative else value
 
 
-def _gemm(kernel: Contraction) -> Scalar:
+def _gemm(kernel: Contraction, right: Scalar) -> Scalar:
     rounds = kernel.has_prologue and kernel.arithmetic.tf32
-    operands = (_as_operand(own, kernel.arithmetic) if rounds else own for own in kernel.operands)
+    operands = (_as_operand(own, kernel.arithmetic) if rounds else own for own in (kernel.operands[0], right))
     return _sum_of_products(kernel.arithmetic, (kernel.tap, kernel.k), *operands)
 
 

@@ -10,10 +10,9 @@ from tensorkiln.backends.base import Implementation
 from tensorkiln.backends.cuda.arch import Arch
 from tensorkiln.backends.cuda.gemm import warp_specialised
 from tensorkiln.backends.cuda.tile import cost
-from tensorkiln.backends.cuda.tile.epilogue import SideAccumulator
 from tensorkiln.ir import scalars
 from tensorkiln.ir.kernels import Chain
-from tensorkiln.ir.scalars import Accumulator, Substitution
+from tensorkiln.ir.scalars import Accumulator, SideAccumulator, Substitution
 
 
 def tactics(kernel: Chain, arch: Arch) -> Iterator[GatedGemm]:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 
 from tensorkiln.backends.base import Implementation, Packing
 from tensorkiln.backends.cuda.arch import SM_REGISTERS, VECTOR_BYTES, WARP_THREADS, Arch
@@ -31,6 +33,30 @@ def consumer_registers(count: int) -> int:
 def _swizzled(dtype: DType, shape: Sequence[int]) -> str:
     """The layout in shared memory that TMA writes and wgmma reads."""
     return f"gl.NVMMASharedLayout({min(shape[-1] * dtype.itemsize, 128)}, {dtype.bits}, {len(shape)})"
+
+
+@dataclass(frozen=True)
+class Blocked:
+    """A layout of tiles: how many neighbouring elements a thread has, and lanes and warps, each down and across."""
+
+    vector: tuple[int, int]
+    lanes: tuple[int, int]
+    warps: tuple[int, int]
+
+    @staticmethod
+    def coalesced(rows: int, width: int, vector: int, warps: int, *, warps_across: bool = False) -> Blocked:
+        """Lanes lie along the rows. Warps take rows of their own while there are any, unless `warps_across`."""
+        lanes = min(max(width // vector, 1), WARP_THREADS)
+        most = max(width // (vector * lanes), 1) if warps_across else max(warps * WARP_THREADS // lanes // rows, 1)
+        across = min(most, warps)
+        return Blocked((1, vector), (WARP_THREADS // lanes, lanes), (warps // across, across))
+
+    def narrowed(self, span: int) -> Blocked:
+        """For a tile that has one element for that many."""
+        return dataclasses.replace(self, vector=(self.vector[0], self.vector[1] // span))
+
+    def __str__(self) -> str:
+        return f"gl.BlockedLayout({list(self.vector)}, {list(self.lanes)}, {list(self.warps)}, [1, 0])"
 
 
 class GluonPrinter(TritonPrinter):
@@ -103,6 +129,14 @@ class GluonPrinter(TritonPrinter):
     def load_shared(self, source: str, dtype: DType, shape: tuple[int, int]) -> Operand:
         return self.current(Operand(f"{source}.load({self._layout})", dtype, shape))
 
+    def stage_row(self, name: str, row: Operand, width: int) -> None:
+        """Put it in shared memory, for `staged_part` to read in parts of that width."""
+        self.allocate(name, row.dtype, (row.shape[1] // width, 1, width))
+        self.write(f"smem.reinterpret({name}, {list(row.shape)}, {_UNSWIZZLED}).store({row})")
+
+    def staged_part(self, name: str, part: int, width: int) -> Operand:
+        return self.load_shared(self.at(name, part), self._shared[name], (1, width))
+
     def keep_table(self, slot: int, dtype: DType, length: int, shape: tuple[int, int]) -> None:
         """Serve a constant vector from shared memory, in rows of `shape`, with zeros after its end.
 
@@ -141,10 +175,17 @@ class GluonPrinter(TritonPrinter):
 
     # Tiles in registers
 
-    def use_layout(self, layout: str) -> str:
+    def layout(self, layout: str | Blocked) -> str:
+        """A name for it."""
+        outermost = self._scopes[0]
+        if layout not in outermost.known:
+            outermost.known[layout] = Operand(self.fresh_name("layout"), DType.INT32)
+            outermost.lines.append(f"{outermost.known[layout]}: gl.constexpr = {layout}")
+        return outermost.known[layout].text
+
+    def use_layout(self, layout: str | Blocked) -> str:
         """For the tiles that are made from here on."""
-        self._layout = self.fresh_name("layout")
-        self._scopes[0].lines.append(f"{self._layout}: gl.constexpr = {layout}")
+        self._layout = self.layout(layout)
         return self._layout
 
     def use_coalesced_layout(self, dtype: DType, width: int) -> None:
@@ -172,6 +213,19 @@ class GluonPrinter(TritonPrinter):
             return super().spread(operand, shape)
         expression = f"gl.broadcast({operand}, {self._filled(shape, '0', DType.INT32)})[0]"
         return self.emit(expression, operand.dtype, operand, shape=shape)
+
+    def repeated(self, tile: Operand, count: int, layout: Blocked) -> Operand:
+        """Each element that many times along its row, in `layout`. The tile's own is that one, narrowed."""
+        if count == 1:
+            return tile
+        (rows, width), narrow = tile.shape, layout.narrowed(count)
+        sides = [[*narrow.vector, count], [*narrow.lanes, 1], [*narrow.warps, 1], [2, 1, 0]]
+        deep = self.layout(f"gl.BlockedLayout({', '.join(map(str, sides))})")
+        column = f"gl.convert_layout({tile}, gl.SliceLayout(2, {deep}), True)[:, :, None]"
+        whole = f"gl.reshape(tl.broadcast_to({column}, {(rows, width, count)}), {(rows, width * count)})"
+        return self.emit(
+            f"gl.convert_layout({whole}, {self.layout(layout)}, True)", tile.dtype, tile, shape=(rows, width * count)
+        )
 
     def paired(self, halves: Operand) -> Operand:
         """Half-precision neighbours as words, for a loop to carry. LLVM would take them apart in every turn."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from tensorkiln.backends.base import BACKWARDS, WAITS, Implementation, Invocation, Packing
@@ -113,6 +113,8 @@ class TritonPrinter(Printer):
         self._parameters: list[str] = []
         self.loaded_rows = 1
         """A load of one row is repeated this often. Otherwise Triton spreads it later, through shared memory."""
+        self.streamed: Container[int] = ()
+        """The slots that are read just once, and so should be the first to leave the caches."""
         self._definitions: dict[str, str] = {}
         self._descriptors: set[str] = set()
         self._may_approximate = _may_approximate(kernel)
@@ -408,10 +410,10 @@ class TritonPrinter(Printer):
     def bitcast(self, operand: Operand, dtype: DType) -> Operand:
         return self.emit(f"{operand}.to({type_of(dtype)}, bitcast=True)", dtype, operand)
 
-    def inline_ptx(self, text: str, constraints: str, dtype: DType, operand: Operand, pack: int = 1) -> Operand:
+    def inline_ptx(self, text: str, constraints: str, dtype: DType, *operands: Operand, pack: int = 1) -> Operand:
         """A pure instruction, on `pack` elements at a time."""
-        arguments = f'"{text}", "{constraints}", [{operand}], {type_of(dtype)}, True, {pack}'
-        return self.emit(f"tl.inline_asm_elementwise({arguments})", dtype, operand)
+        arguments = f'"{text}", "{constraints}", [{", ".join(map(str, operands))}], {type_of(dtype)}, True, {pack}'
+        return self.emit(f"tl.inline_asm_elementwise({arguments})", dtype, *operands)
 
     def sizes32(self, indices: Sequence[Size]) -> str:
         return f"[{', '.join(str(self.size32(index)) for index in indices)}]"
@@ -447,7 +449,9 @@ class TritonPrinter(Printer):
         if pointer.shape[:1] == (1,) and pointer.shape[1] > 1:
             pointer = self.spread(pointer, (self.loaded_rows, pointer.shape[1]))
         zero = 0.0 if load.dtype is DType.FLOAT8 else 0  # Triton can't convert an integer to that type.
-        expression = f"tl.load({pointer})" if mask is None else f"tl.load({pointer}, {mask}, other={zero})"
+        options = "" if mask is None else f", {mask}, other={zero}"
+        options += ', eviction_policy="evict_first"' * (load.buffer in self.streamed and self.arch.capability >= 80)
+        expression = f"tl.load({pointer}{options})"
         stored = DType.UINT8 if load.dtype is DType.BOOL else load.dtype
         return self.cast(self.emit(expression, stored, pointer, mask or pointer), load.dtype)
 

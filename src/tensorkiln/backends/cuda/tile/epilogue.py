@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import collections
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 
 from tensorkiln.backends.cuda.printers.gluon_printer import GluonPrinter
 from tensorkiln.backends.cuda.printers.triton_printer import TritonPrinter
@@ -14,18 +13,13 @@ from tensorkiln.backends.printer import Operand
 from tensorkiln.dtypes import DType
 from tensorkiln.ir import scalars, sizes
 from tensorkiln.ir.kernels import AttentionKernel, Chain, Contraction
-from tensorkiln.ir.scalars import Accumulator, Load, Scalar, Store
+from tensorkiln.ir.scalars import Accumulator, Load, Scalar, SideAccumulator, Store
 from tensorkiln.ir.sizes import Axis, Size
 
 Loaded = Mapping[Scalar, Operand]
 """The tiles of loads that the tactic has made by other means."""
 _NONE: Loaded = {}
 _THREAD_ROWS = 2
-
-
-@dataclass(frozen=True, eq=False)
-class SideAccumulator(Scalar):
-    """In the epilogue of two GEMMs that run as one, the second one's result."""
 
 
 def store_at(

@@ -1,8 +1,8 @@
 """The names that generated Gluon source sees, which mean the same with every supported Triton.
 
-`gl`, `hopper`, `mbarrier`, `tma` and `async_copy` are Triton's modules, under the newest release's names. `smem` is
-ours: views of shared memory that start at any multiple of eight rows, as a convolution's halo needs. Gluon itself only
-indexes in multiples of a view's own size.
+`gl`, `ampere`, `hopper`, `mbarrier`, `tma` and `async_copy` are Triton's modules, under the newest release's names.
+`smem` is ours: views of shared memory that start at any multiple of eight rows, as a convolution's halo needs. Gluon
+itself only indexes in multiples of a view's own size.
 
 Importing this loads Triton, so only compiling workers do.
 """
@@ -20,7 +20,7 @@ from triton._C.libtriton import llvm
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language._core import builtin
-from triton.experimental.gluon.language.nvidia import hopper
+from triton.experimental.gluon.language.nvidia import ampere, hopper
 from triton.language.core import _unwrap_if_constexpr as unwrap
 
 from tensorkiln.backends.cuda.toolchain.installation import triton_release
@@ -98,6 +98,7 @@ _VIEWS = {"allocate_rows": _allocate_rows, "rows": _rows, "reinterpret": _reinte
 NAMES = {
     "jit": gluon.jit,
     "gl": _renamed(gl, "barrier", "thread_barrier"),
+    "ampere": ampere,
     "hopper": hopper,
     "mbarrier": hopper.mbarrier,
     "tma": _renamed(hopper.tma, "async_load", "async_copy_global_to_shared"),

@@ -1,0 +1,84 @@
+"""GEMV by FMA, for the fewest rows and for any GPU: a CTA has all its weights in registers before its data exist."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from tensorkiln.backends.cuda.arch import VECTOR_BYTES, WARP_THREADS, Arch
+from tensorkiln.backends.cuda.gemv.streaming import StreamingGemv
+from tensorkiln.backends.cuda.printers.gluon_printer import Blocked, GluonPrinter
+from tensorkiln.backends.cuda.tile.weight_tiles import WeightTile, decoding_instructions
+from tensorkiln.ir import sizes
+from tensorkiln.ir.functions import Function
+from tensorkiln.ir.kernels import GemvKernel
+from tensorkiln.ir.sizes import Size
+
+_MOST_ROWS, _MOST_WARPS = 4, 16
+_MOST_HELD_WEIGHTS = 128
+
+
+def reference(kernel: GemvKernel, arch: Arch) -> FmaGemv:
+    warps = sizes.next_power_of_two(sizes.high(kernel.k.extent)) // (32 * WARP_THREADS)
+    return FmaGemv(kernel, arch, block_m=1, block_n=1, warps=min(max(warps, 1), _MOST_WARPS))
+
+
+def tactics(kernel: GemvKernel, arch: Arch) -> Iterator[FmaGemv]:
+    block_m = min(sizes.next_power_of_two(kernel.typical_extents[1]), _MOST_ROWS)
+    width = sizes.next_power_of_two(sizes.high(kernel.k.extent))
+    for block_n, warps in itertools.product((1, 2, 4, 8, 16), (2, 4, 8, _MOST_WARPS)):
+        tactic, threads = FmaGemv(kernel, arch, block_m, block_n, warps), warps * WARP_THREADS
+        is_filled = block_n * width >= tactic.vector * threads or (block_n, warps) == (16, 2)
+        if is_filled and len(kernel.matrices) * block_n * width <= _MOST_HELD_WEIGHTS * threads:
+            yield tactic
+
+
+@dataclass(frozen=True)
+class FmaGemv(StreamingGemv):
+    @property
+    def settings(self) -> str:
+        return f"gemv-fma-{self.block_m}x{self.block_n}-w{self.warps}"
+
+    @property
+    def group(self) -> str:
+        return f"gemv-fma-{self.warps}"
+
+    @property
+    def _width(self) -> int:
+        return max(sizes.next_power_of_two(self._depth), self.vector)
+
+    @property
+    def _layout(self) -> Blocked:
+        return Blocked.coalesced(self.block_n, self._width, self.vector, self.warps, warps_across=True)
+
+    def estimate_us(self) -> float:
+        columns = len(self.kernel.matrices) * self.block_n
+        weights, copies = columns * self._width, self._layout.lanes[0] * self._layout.warps[0]
+        instructions = weights * (decoding_instructions(self.kernel, rounded=False) + self.block_m)
+        instructions += self.block_m * (copies * self._width * self._prologue_instructions + 16 * columns * self._threads)
+        loads = max(weights // (self.vector * self._threads), 1)
+        registers = loads * VECTOR_BYTES // 4 + copies * self._width // self._threads
+        return self._streaming_us(instructions + 100 * self._threads, registers, loads)
+
+    def _multiply(self, printer: GluonPrinter, first_m: Size, first_unit: Size) -> None:
+        kernel, shape = self.kernel, (self.block_n, self._width)
+        rows = [(first_m + row, kernel.m.extent - 1 - first_m - row) for row in range(self.block_m)]
+        tiles = [
+            WeightTile(printer, kernel, place, first_unit, 0, shape, self._layout) for place in range(len(kernel.matrices))
+        ]
+        k = printer.lanes(self._width, down=False)
+        self._start_constants(printer, self._data_at(first_m, k))
+        printer.use_layout(results := Blocked((1, 1), (WARP_THREADS, 1), (self.warps, 1)))
+        unit = first_unit + printer.lanes(self.block_n, down=True)
+        self._wait(printer, [store for row in rows for store in self._stores(*row, unit)])
+        for m, margin in rows:
+            printer.use_layout(self._layout)
+            statistics = {node: printer.held(tile) for node, tile in self._statistics(printer, m, 1).items()}
+            data = printer.cast(printer.scalar(self._data_at(m, k, statistics)), kernel.arithmetic.accumulator)
+            products = (printer.apply(Function.MULTIPLY, tile.numbers, data) for tile in tiles)
+            sums = [printer.reduce_rows(Function.ADD, own) for own in products]
+            printer.use_layout(results)
+            totals = [printer.held(printer.laid_out(own, moves=True)) for own in sums]
+            for store in self._stores(m, margin, unit, totals):
+                printer.run(store)

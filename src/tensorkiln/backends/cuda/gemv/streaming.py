@@ -1,0 +1,150 @@
+"""What GEMV tactics share: a CTA takes a few columns' weights whole, and starts to load them before its PDL wait."""
+
+from __future__ import annotations
+
+import abc
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tensorkiln.backends.base import Implementation, Packing
+from tensorkiln.backends.cuda.arch import SM_REGISTERS, VECTOR_BYTES, WARP_THREADS
+from tensorkiln.backends.cuda.printers.gluon_printer import Blocked, GluonPrinter
+from tensorkiln.backends.cuda.tile import cost, operands
+from tensorkiln.backends.printer import Operand
+from tensorkiln.ir import scalars, sizes
+from tensorkiln.ir.functions import Function
+from tensorkiln.ir.kernels import GemvKernel
+from tensorkiln.ir.scalars import Accumulator, Apply, Reduction, Scalar, SideAccumulator, Store
+from tensorkiln.ir.sizes import Size, ceil_divide
+
+_MOST_HELD_TERMS = 64
+"""Of a norm, by each thread."""
+_MOST_CTAS, _MOST_THREADS = 32, 2048
+_INSTRUCTIONS_PER_CYCLE = 80
+"""Of all an SM's threads, for a mix of integer, conversion and float instructions."""
+_DATA_BYTES_PER_CYCLE = 48
+_LOAD_CYCLES, _REDUCTION_CYCLES = 1200, 250
+
+
+@dataclass(frozen=True)
+class StreamingGemv(cost.TileTactic[GemvKernel]):
+    """Weights are read as plain rows, which GEMMs of many rows can read too."""
+
+    family = "products"
+    block_m: int
+    block_n: int
+    """For each of the two sums, where the kernel has two."""
+    warps: int
+
+    @property
+    def packings(self) -> dict[int, Packing]:
+        plain = (own.value for own in self.kernel.matrices if isinstance(own.value, scalars.Load))
+        return {load.buffer: operands.padded_weights(self.kernel, 1, 1) for load in plain}
+
+    @property
+    def vector(self) -> int:
+        """How many weights a thread loads at once."""
+        return 8 * VECTOR_BYTES // self.kernel.weight_bits
+
+    @property
+    def _depth(self) -> int:
+        return sizes.high(self.kernel.k.extent)
+
+    @property
+    def _threads(self) -> int:
+        return self.warps * WARP_THREADS
+
+    @property
+    def _counts(self) -> tuple[Size, Size]:
+        """CTAs that share their weights are neighbours, so all but one find them in L2."""
+        kernel = self.kernel
+        return ceil_divide(kernel.units, self.block_n), ceil_divide(kernel.m.extent, self.block_m)
+
+    @abc.abstractmethod
+    def _multiply(self, printer: GluonPrinter, first_m: Size, first_unit: Size) -> None: ...
+
+    def implement(self) -> Implementation:
+        printer, grid = GluonPrinter(self.kernel, self.arch), sizes.product(self._counts)
+        printer.streamed = {load.buffer for own in self.kernel.matrices for load in scalars.loads(own.value)}
+        n_tile, m_tile = sizes.split_index(printer.index("tl.program_id(0)", grid, "block"), self._counts)
+        self._multiply(printer, m_tile * self.block_m, n_tile * self.block_n)
+        return printer.finish(grid, self.warps, packings=self.packings)
+
+    def _row_layout(self, rows: int) -> Blocked:
+        """For whole rows of data."""
+        width = sizes.next_power_of_two(self._depth)
+        return Blocked.coalesced(rows, width, VECTOR_BYTES // self.dtype.itemsize, self.warps)
+
+    def _start_constants(self, printer: GluonPrinter, *values: Scalar) -> None:
+        for load in scalars.loads(*values):
+            if self.kernel.slots[load.buffer].constant and not load.is_gather:
+                printer.scalar(load)
+
+    def _wait(self, printer: GluonPrinter, stores: Sequence[Store]) -> None:
+        """The epilogue's loads go first, so that they have come by the time that the sums are ready."""
+        values = [store.value for store in stores]
+        self._start_constants(printer, *values)
+        printer.wait_for_inputs()
+        for load in scalars.loads(*values):
+            if not load.is_gather:
+                printer.scalar(load)
+
+    def _data_at(self, m: Size, k: Size, statistics: dict[Reduction, Scalar] | None = None) -> Scalar:
+        """With zeros beyond the end of a row."""
+        kernel = self.kernel
+        here = operands.tile_at({kernel.m: m, kernel.k: k}, replace=scalars.swapping(statistics or {}))
+        return here.scalar(scalars.masked_beyond(kernel.operands[0], kernel.k))
+
+    def _statistics(self, printer: GluonPrinter, m: Size, rows: int) -> dict[Reduction, Operand]:
+        """The sums that a norm takes over each row, in the layout in use. Rows that fit in registers are read once."""
+        whole = sizes.next_power_of_two(self._depth)
+        width, found = min(whole, _MOST_HELD_TERMS * self._threads // rows), dict[Reduction, Operand]()
+        for reduction in self.kernel.reductions:
+            (axis,), total = reduction.axes, printer.variable(0, reduction.dtype, (rows, 1))
+            known = scalars.swapping({node: printer.held(tile) for node, tile in found.items()})
+            with printer.loop(ceil_divide(self._depth, width)) as step:
+                lanes = {self.kernel.m: m, axis: step * width + printer.lanes(width, down=False)}
+                terms = operands.tile_at(lanes, replace=known).scalar(scalars.masked_beyond(reduction.body, axis))
+                sums = printer.reduce_rows(Function.ADD, printer.spread(printer.scalar(terms), (rows, width)))
+                printer.accumulate(Function.ADD, total, sums)
+            found[reduction] = printer.current(total)
+        return found
+
+    def _stores(self, m: Size, margin: Size, unit: Size, totals: Sequence[Scalar] | None = None) -> list[Store]:
+        """The epilogue. Without `totals` it only tells what it loads. Paired columns each take their turn as its own."""
+        kernel, dtype = self.kernel, self.kernel.arithmetic.accumulator
+        sums = Accumulator(dtype), SideAccumulator(dtype)
+        columns, given = kernel.columns_of(unit), totals or sums
+        turns = zip(columns, (given, given[::-1]), strict=True) if kernel.distance else [(columns[0], given)]
+        margins = {kernel.m: margin, kernel.n: kernel.units - 1 - unit}
+        return [
+            operands.tile_at(
+                {kernel.m: m, kernel.n: n}, margins=margins, replace=scalars.swapping(dict(zip(sums, own, strict=False)))
+            ).store(kernel.store)
+            for n, own in turns
+        ]
+
+    @functools.cached_property
+    def _prologue_instructions(self) -> int:
+        """For each element of the data."""
+        nodes = scalars.walk(self.kernel.operands[0])
+        return 1 + sum(isinstance(node, Apply) and len(node.variables - {self.kernel.m}) > 0 for node in nodes)
+
+    def _streaming_us(self, instructions: float, registers: int, loads_in_flight: int) -> float:
+        """From one CTA's instructions, and each thread's registers and vector loads."""
+        kernel, sums = self.kernel, len(self.kernel.matrices)
+        m = kernel.typical_extents[1]
+        ctas = ceil_divide(kernel.units, self.block_n) * ceil_divide(m, self.block_m)
+        occupancy = min(
+            SM_REGISTERS // (min(registers + cost.WORKING_REGISTERS, 255) * self._threads),
+            _MOST_THREADS // self._threads,
+            _MOST_CTAS,
+        )
+        per_sm, cta_bytes = ceil_divide(ctas, self.arch.sms), sums * self.block_n * self._depth * kernel.weight_bits / 8
+        data_bytes = min(self.block_m, m) * self._depth * self.dtype.itemsize * len(scalars.loads(kernel.operands[0]))
+        busy = instructions / _INSTRUCTIONS_PER_CYCLE + (data_bytes + cta_bytes) / _DATA_BYTES_PER_CYCLE
+        trips = max(cta_bytes / (loads_in_flight * VECTOR_BYTES * self._threads), 1)
+        alone = max(busy, instructions / self._threads * 2) + _REDUCTION_CYCLES * (1 + len(kernel.reductions))
+        latency = ceil_divide(per_sm, max(occupancy, 1)) * (trips * _LOAD_CYCLES + alone)
+        return self.roofline_us(per_sm * busy, latency, setup=-_LOAD_CYCLES, sharpness=3)
