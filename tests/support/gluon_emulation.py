@@ -210,6 +210,14 @@ def gluon_names(as_float):
             for target, loaded in partitions.copies.pop(0):
                 target.store(loaded)
 
+    def total(tile, axis=None):
+        if axis is None:
+            return tl.tensor(interpreter.TensorHandle(tile.handle.data.sum(1, np.int32), tl.int32), tl.int32)
+        return _tile(tile.handle.data.sum(axis), tile.dtype)
+
+    def mma_sync(left, right, accumulator, precision):
+        return tl.dot(left, right, accumulator, input_precision=precision)
+
     def ignored(*_):
         return None
 
@@ -221,7 +229,7 @@ def gluon_names(as_float):
         static_range=range,
         barrier=ignored,
         join=lambda *tiles: _tile(np.stack([tile.handle.data for tile in tiles], -1), tiles[0].dtype),
-        sum=lambda tile: tl.tensor(interpreter.TensorHandle(tile.handle.data.sum(1, np.int32), tl.int32), tl.int32),
+        sum=total,
         allocate_shared_memory=allocate,
         warp_specialize=partitions.run,
         full=lambda shape, value, dtype, _=None: tl.full(shape, value, dtype),
@@ -254,4 +262,5 @@ def gluon_names(as_float):
         rows=lambda buffer, eights, shape, layout: buffer.index(eights).reinterpret(shape, layout),
         reinterpret=_Shared.reinterpret,
     )
-    return {"async_copy": async_copy, "gl": gl, "mbarrier": mbarrier, "hopper": hopper, "tma": tma, "smem": smem}
+    modules = {"async_copy": async_copy, "gl": gl, "mbarrier": mbarrier, "hopper": hopper, "tma": tma, "smem": smem}
+    return modules | {"ampere": types.SimpleNamespace(mma_v2=mma_sync)}

@@ -11,6 +11,7 @@ import numpy as np
 
 from tensorkiln.backends.cuda.toolchain.compiler import define_kernel
 from tensorkiln.dtypes import LARGEST_FLOAT8
+from tests.support import half_pairs
 
 with mock.patch.dict(os.environ, TRITON_INTERPRET="1"):
     import triton.language as tl
@@ -64,7 +65,7 @@ def _reduce(tile, axis, combine, keep_dims):
     return tile
 
 
-def _assembly(text, _constraints, tiles, dtype, *_):
+def _assembly(text, _constraints, tiles, dtype, _is_pure, pack):
     """Reads the few instructions that kernels have in PTX."""
     if "prefetch" in text or "griddepcontrol" in text:
         return None
@@ -76,6 +77,9 @@ def _assembly(text, _constraints, tiles, dtype, *_):
         return _elementwise(np.reciprocal)(*tiles)
     if "tanh" in text:
         return _elementwise(np.tanh)(*tiles)
+    if "f16x2" in text:
+        halves = half_pairs.run(text, [tile.handle.data for tile in tiles], pack)
+        return tl.tensor(interpreter.TensorHandle(halves, dtype), tl.block_type(dtype, list(halves.shape)))
     if "16x2" in text:
         return tl.maximum(*tiles)
     (tile,), flips = tiles, "0x80808080" in text

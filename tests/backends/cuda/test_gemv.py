@@ -1,0 +1,109 @@
+"""GEMVs: what is fused into them, each of their tactics, and the kernels of a decoder's layer."""
+
+import numpy as np
+import pytest
+
+from tensorkiln.backends.cuda.gemv.fma import FmaGemv
+from tensorkiln.backends.cuda.gemv.tensor_cores import TensorCoreGemv
+from tensorkiln.ir.kernels import GemvKernel
+from tests.quantisation.test_packed_weights import FP4, FP8, INT4, UINT4, codes, scales
+from tests.support import targets
+from tests.support.onnx_models import Net, assert_matches, reference
+
+pytestmark = pytest.mark.usefixtures("lasting_compilers", "no_tactic_is_skipped")
+GPUS = pytest.mark.parametrize("target", ["interpreter", targets.CARD], indirect=True)
+
+TACTICS = {
+    "fma-1": lambda kernel, arch: FmaGemv(kernel, arch, 1, 16, warps=4),
+    "fma-2": lambda kernel, arch: FmaGemv(kernel, arch, 2, 16, warps=2),
+    "mma-1": lambda kernel, arch: TensorCoreGemv(kernel, arch, 1, 32, warps=2, stages=1),
+    "mma-8": lambda kernel, arch: TensorCoreGemv(kernel, arch, 8, 16, warps=4, stages=1),
+    "mma-16": lambda kernel, arch: TensorCoreGemv(kernel, arch, 16, 32, warps=2, stages=1),
+}
+
+
+def force(monkeypatch, name):
+    def pick(tactics):
+        kernel = GemvKernel.of(tactics[0].kernel)
+        return TACTICS[name](kernel, tactics[0].arch) if kernel else tactics[0]
+
+    targets.pick_tactics(monkeypatch, pick)
+
+
+def linear(net, x, depth, columns):
+    return net.MatMul(x, net.weights(columns, depth).T)
+
+
+def rms_norm(net, x, width):
+    return net.RMSNormalization(x, 1 + net.weights(width) / 4)
+
+
+def layer_norm(net, x, width):
+    return net.LayerNormalization(x, 1 + net.weights(width) / 4, net.weights(width))
+
+
+def gated(net, x, multiply):
+    gate = multiply(x)
+    return net.Mul(net.Mul(gate, net.Sigmoid(gate)), multiply(x))
+
+
+def projections(net, rows, width=136, norm=rms_norm, **rotary):
+    """Queries and keys in heads of 16, rotated, and values."""
+    x = norm(net, net.input(rows, 1, width), width)
+    q, k, v = (net.Reshape(net.Add(linear(net, x, width, 16 * own), net.weights(16 * own)), [0, own, 1, 16]) for own in (3, 1, 1))
+    cos, sin = (net.input(rows, 1, 8) for _ in range(2))
+    return [net.RotaryEmbedding(q, cos, sin, **rotary), net.RotaryEmbedding(k, cos, sin, **rotary), net.Neg(v)]
+
+
+def check(target, net, *outputs, precision="fp16", **options):
+    """Gives the kinds of the engine's kernels."""
+    model, tolerance = net.model(*outputs), {"fp32": 2e-5, "bf16": 5e-2}.get(precision, 1e-2)
+    engine = targets.build_on(target, model, precision=precision, shapes=net.profile, **options)
+    for inputs in net.feeds():
+        assert_matches(targets.run_guarded(engine, inputs), reference(model)(inputs), 1e-2 if "tf32" in options else tolerance)
+    return [own["kind"] for own in engine.inspect()["kernels"]]
+
+
+@GPUS
+@pytest.mark.parametrize(
+    ("name", "rows", "norm", "options"),
+    [
+        ("fma-1", 1, rms_norm, {}),
+        ("fma-2", ("rows", 1, 3, 3), layer_norm, {"precision": "fp32"}),
+        ("mma-1", ("rows", 1, 1, 2), layer_norm, {}),
+        ("mma-8", 5, rms_norm, {"precision": "fp32", "tf32": True}),
+        ("mma-16", ("rows", 1, 16, 16), rms_norm, {"precision": "bf16"}),
+    ],
+)
+def test_a_layer_is_fused_into_its_gemvs(name, rows, norm, options, target, monkeypatch):
+    force(monkeypatch, name)
+    net = Net(opset=23)
+    outputs, x = projections(net, rows, norm=norm, interleaved=int(norm is layer_norm)), net.input(rows, 100)
+    inner = gated(net, norm(net, x, 100), lambda data: linear(net, data, 100, 72))
+    assert check(target, net, *outputs, net.Add(x, linear(net, inner, 72, 100)), **options) == ["matmul"] * 3
+
+
+@GPUS
+@pytest.mark.parametrize(
+    ("name", "dtype", "block", "zeros", "precision"),
+    [
+        ("mma-1", UINT4, 32, True, "fp16"),
+        ("mma-8", INT4, 128, False, "bf16"),
+        ("mma-16", FP4, 16, False, "fp16"),
+        ("mma-8", np.uint8, 32, True, "fp16"),
+        ("mma-1", FP8, 0, False, "fp16"),
+        ("fma-2", UINT4, 12, True, "fp32"),
+        ("fma-1", np.int8, 0, False, "fp16"),
+    ],
+)
+def test_packed_weights_are_decoded(name, dtype, block, zeros, precision, target, monkeypatch):
+    force(monkeypatch, name)
+    net, shape = Net(opset=23), (-(-300 // block), 40) if block else (40,)
+
+    def multiply(x):
+        parameters = scales(net, *shape) / (8 if dtype in (np.int8, np.uint8) else 1), codes(net, dtype, *shape) if zeros else None
+        return net.MatMul(x, net.DequantizeLinear(codes(net, dtype, 300, 40), *parameters, axis=int(not block), block_size=block))
+
+    net.opset += 3 * (dtype is FP4)
+    result = gated(net, rms_norm(net, net.input(1 if name.endswith("-1") else 3, 300), 300), multiply)
+    assert check(target, net, result, precision=precision) == ["matmul"]
