@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from tensorkiln.backends.cuda.arch import VECTOR_BYTES, WARP_THREADS, Arch
 from tensorkiln.backends.cuda.gemv.streaming import StreamingGemv
 from tensorkiln.backends.cuda.printers.gluon_printer import Blocked, GluonPrinter
-from tensorkiln.backends.cuda.tile.weight_tiles import WeightTile, decoding_instructions
+from tensorkiln.backends.cuda.tile.weight_tiles import WeightTile, decoding_instructions, in_code_order
 from tensorkiln.ir import sizes
 from tensorkiln.ir.functions import Function
 from tensorkiln.ir.kernels import GemvKernel
@@ -52,14 +52,26 @@ class FmaGemv(StreamingGemv):
     def _layout(self) -> Blocked:
         return Blocked.coalesced(self.block_n, self._width, self.vector, self.warps, warps_across=True)
 
+    @property
+    def _loads(self) -> int:
+        """Of a vector of weights, by each thread."""
+        return len(self.kernel.matrices) * max(self.block_n * self._width // (self.vector * self._threads), 1)
+
+    @property
+    def _terms(self) -> int:
+        """Of a row of data, in each thread."""
+        return self._width // (self._layout.lanes[1] * self._layout.warps[1])
+
+    @property
+    def _registers(self) -> int:
+        """Weights that several rows use are kept in float32."""
+        return self._loads * (self.vector if self.block_m > 1 else VECTOR_BYTES // 4) + self._terms
+
     def estimate_us(self) -> float:
-        columns = len(self.kernel.matrices) * self.block_n
-        weights, copies = columns * self._width, self._layout.lanes[0] * self._layout.warps[0]
-        instructions = weights * (decoding_instructions(self.kernel, rounded=False) + self.block_m)
-        instructions += self.block_m * (copies * self._width * self._prologue_instructions + 16 * columns * self._threads)
-        loads = max(weights // (self.vector * self._threads), 1)
-        registers = loads * VECTOR_BYTES // 4 + copies * self._width // self._threads
-        return self._streaming_us(instructions + 100 * self._threads, registers, loads)
+        weights, columns = self._loads * self.vector, len(self.kernel.matrices) * self.block_n
+        row = weights + self._terms * self._prologue_instructions + 16 * columns + 100
+        instructions = weights * decoding_instructions(self.kernel, rounded=False) + self.block_m * row
+        return self._streaming_us(instructions * self._threads, self._loads)
 
     def _multiply(self, printer: GluonPrinter, first_m: Size, first_unit: Size) -> None:
         kernel, shape = self.kernel, (self.block_n, self._width)
@@ -76,6 +88,7 @@ class FmaGemv(StreamingGemv):
             printer.use_layout(self._layout)
             statistics = {node: printer.held(tile) for node, tile in self._statistics(printer, m, 1).items()}
             data = printer.cast(printer.scalar(self._data_at(m, k, statistics)), kernel.arithmetic.accumulator)
+            data = in_code_order(printer, kernel, data, self._layout)
             products = (printer.apply(Function.MULTIPLY, tile.numbers, data) for tile in tiles)
             sums = [printer.reduce_rows(Function.ADD, own) for own in products]
             printer.use_layout(results)

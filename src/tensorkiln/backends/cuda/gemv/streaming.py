@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from tensorkiln.backends.base import Implementation, Packing
 from tensorkiln.backends.cuda.arch import SM_REGISTERS, VECTOR_BYTES, WARP_THREADS
-from tensorkiln.backends.cuda.printers.gluon_printer import Blocked, GluonPrinter
+from tensorkiln.backends.cuda.printers.gluon_printer import GluonPrinter
 from tensorkiln.backends.cuda.tile import cost, operands
 from tensorkiln.backends.printer import Operand
 from tensorkiln.ir import scalars, sizes
@@ -61,6 +61,22 @@ class StreamingGemv(cost.TileTactic[GemvKernel]):
         kernel = self.kernel
         return ceil_divide(kernel.units, self.block_n), ceil_divide(kernel.m.extent, self.block_m)
 
+    @property
+    @abc.abstractmethod
+    def _registers(self) -> int:
+        """Of a thread, for its tiles and its loads in flight."""
+
+    @property
+    def _occupancy(self) -> int:
+        """CTAs per SM."""
+        by_registers = SM_REGISTERS // ((self._registers + cost.WORKING_REGISTERS) * self._threads)
+        return max(min(by_registers, _MOST_THREADS // self._threads, _MOST_CTAS), 1)
+
+    @property
+    def _most_registers(self) -> int:
+        """Unless it is told how many it may use, ptxas saves registers by putting off the loads."""
+        return min(SM_REGISTERS // (self._occupancy * self._threads) // 8 * 8, 255)
+
     @abc.abstractmethod
     def _multiply(self, printer: GluonPrinter, first_m: Size, first_unit: Size) -> None: ...
 
@@ -69,12 +85,8 @@ class StreamingGemv(cost.TileTactic[GemvKernel]):
         printer.streamed = {load.buffer for own in self.kernel.matrices for load in scalars.loads(own.value)}
         n_tile, m_tile = sizes.split_index(printer.index("tl.program_id(0)", grid, "block"), self._counts)
         self._multiply(printer, m_tile * self.block_m, n_tile * self.block_n)
+        printer.most_registers = self._most_registers
         return printer.finish(grid, self.warps, packings=self.packings)
-
-    def _row_layout(self, rows: int) -> Blocked:
-        """For whole rows of data."""
-        width = sizes.next_power_of_two(self._depth)
-        return Blocked.coalesced(rows, width, VECTOR_BYTES // self.dtype.itemsize, self.warps)
 
     def _start_constants(self, printer: GluonPrinter, *values: Scalar) -> None:
         for load in scalars.loads(*values):
@@ -131,20 +143,15 @@ class StreamingGemv(cost.TileTactic[GemvKernel]):
         nodes = scalars.walk(self.kernel.operands[0])
         return 1 + sum(isinstance(node, Apply) and len(node.variables - {self.kernel.m}) > 0 for node in nodes)
 
-    def _streaming_us(self, instructions: float, registers: int, loads_in_flight: int) -> float:
-        """From one CTA's instructions, and each thread's registers and vector loads."""
+    def _streaming_us(self, instructions: float, loads_in_flight: int) -> float:
+        """From one CTA's instructions, and each thread's vector loads."""
         kernel, sums = self.kernel, len(self.kernel.matrices)
         m = kernel.typical_extents[1]
         ctas = ceil_divide(kernel.units, self.block_n) * ceil_divide(m, self.block_m)
-        occupancy = min(
-            SM_REGISTERS // (min(registers + cost.WORKING_REGISTERS, 255) * self._threads),
-            _MOST_THREADS // self._threads,
-            _MOST_CTAS,
-        )
         per_sm, cta_bytes = ceil_divide(ctas, self.arch.sms), sums * self.block_n * self._depth * kernel.weight_bits / 8
         data_bytes = min(self.block_m, m) * self._depth * self.dtype.itemsize * len(scalars.loads(kernel.operands[0]))
         busy = instructions / _INSTRUCTIONS_PER_CYCLE + (data_bytes + cta_bytes) / _DATA_BYTES_PER_CYCLE
         trips = max(cta_bytes / (loads_in_flight * VECTOR_BYTES * self._threads), 1)
         alone = max(busy, instructions / self._threads * 2) + _REDUCTION_CYCLES * (1 + len(kernel.reductions))
-        latency = ceil_divide(per_sm, max(occupancy, 1)) * (trips * _LOAD_CYCLES + alone)
+        latency = ceil_divide(per_sm, self._occupancy) * (trips * _LOAD_CYCLES + alone)
         return self.roofline_us(per_sm * busy, latency, setup=-_LOAD_CYCLES, sharpness=3)

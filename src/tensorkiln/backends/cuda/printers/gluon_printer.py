@@ -69,6 +69,8 @@ class GluonPrinter(TritonPrinter):
         self._roles: list[tuple[str, int, int, int]] = []
         """The function, the role's number among those that run it, its warps and its registers."""
         self._layout = ""
+        self.most_registers = 0
+        """Of a thread, if that is limited."""
         self._tables: dict[int, tuple[str, int]] = {}
 
     def finish(
@@ -85,7 +87,7 @@ class GluonPrinter(TritonPrinter):
         return super().finish(grid, warps, stages, packings)
 
     def _dialect_options(self, stages: int) -> dict[str, int]:
-        return {GLUON_OPTION: 1}
+        return {GLUON_OPTION: 1} | ({"maxnreg": self.most_registers} if self.most_registers else {})
 
     @contextlib.contextmanager
     def consumers(self, count: int) -> Iterator[Size]:

@@ -17,20 +17,37 @@ from tensorkiln.ir.packed_weights import ROW_GRAIN
 from tensorkiln.ir.scalars import Load
 from tensorkiln.ir.sizes import Size
 
+_WORD_NIBBLES = 8
+
 
 def decoding_instructions(kernel: GemvKernel, *, rounded: bool) -> float:
     """For each weight, to make a `WeightTile`'s operand or else its numbers."""
     if kernel.packed is None:
         return 0.2 + (not rounded and kernel.arithmetic.operands.is_half)
-    return 1.8 if rounded and _stays_in_halves(kernel.packed, kernel) else 3.8
+    return 1.8 if rounded and _is_scaled_in_halves(kernel.packed, kernel) else 3.8
 
 
-def _stays_in_halves(packed: PackedOperand, kernel: GemvKernel) -> bool:
-    """Rounding the scale to float16 is then no worse than rounding the smallest weights, which equal it."""
+def in_code_order(printer: GluonPrinter, kernel: GemvKernel, tile: Operand, layout: Blocked) -> Operand:
+    """With k in the order that the kernel's weights are decoded in. This only renames registers."""
+    if kernel.weight_bits != 4:
+        return tile
+    split = tile.shape[0], tile.shape[1] // _WORD_NIBBLES, 2, _WORD_NIBBLES // 2
+    ordered = f"gl.reshape(gl.permute(gl.reshape({tile}, {split}), (0, 1, 3, 2)), {tile.shape})"
+    printer.use_layout(layout)
+    return printer.laid_out(printer.emit(ordered, tile.dtype, tile))
+
+
+def _is_centred_in_halves(packed: PackedOperand, kernel: GemvKernel) -> bool:
+    """Whether all the codes of a word have one scale and one whole zero point."""
     encoding, zeros = packed.encoding, packed.loads.zeros
     fills_words = encoding.block % encoding.code.per_word == 0 or encoding.block == kernel.k.extent
-    is_half = kernel.arithmetic.operands is DType.FLOAT16 and not (zeros and zeros.dtype.is_float)
-    return is_half and encoding.code.bits == 4 and fills_words
+    return fills_words and not (zeros and (zeros.dtype.is_float or encoding.code.is_float))
+
+
+def _is_scaled_in_halves(packed: PackedOperand, kernel: GemvKernel) -> bool:
+    """With four bits, rounding a scale to float16 is no worse than rounding the smallest weights, which equal it."""
+    is_exact_enough = packed.encoding.code.bits == 4 or packed.loads.scales.dtype is DType.FLOAT16
+    return kernel.arithmetic.operands is DType.FLOAT16 and is_exact_enough and _is_centred_in_halves(packed, kernel)
 
 
 class WeightTile:
@@ -62,30 +79,28 @@ class WeightTile:
 
     @functools.cached_property
     def numbers(self) -> Operand:
-        """In float32."""
+        """In float32, and `in_code_order`."""
         printer, (first, *parameters) = self._printer, self._parts
         if self._packed is None:
             return printer.cast(first, DType.FLOAT32)
-        numbers = printer.cast(self._in_order(self._codes()), DType.FLOAT32)
+        numbers = printer.cast(self._codes(), DType.FLOAT32)
         scales, *zeros = (printer.cast(own, DType.FLOAT32) for own in parameters)
-        for own in zeros:
-            numbers = printer.apply(Function.SUBTRACT, numbers, self._repeated(self._beyond_usual(own)))
+        if zeros and not _is_centred_in_halves(self._packed, self._kernel):
+            usual = printer.literal(self._packed.encoding.code.usual_zero, DType.FLOAT32)
+            excess = printer.apply(Function.SUBTRACT, zeros[0], usual)
+            numbers = printer.apply(Function.SUBTRACT, numbers, self._repeated(excess))
         return printer.apply(Function.MULTIPLY, numbers, self._repeated(scales))
 
     @property
     def operand(self) -> Operand:
-        """In the type that tensor cores multiply."""
-        printer, arithmetic = self._printer, self._kernel.arithmetic
+        """The same in the type that tensor cores multiply."""
+        printer = self._printer
         if self._packed is None:
             return self._parts[0]
-        if not _stays_in_halves(self._packed, self._kernel):
-            return mma.rounded(printer, arithmetic, self.numbers)
-        halves, (_, scales, *zeros) = self._codes(), self._parts
-        steps = [*(("sub", self._beyond_usual(printer.cast(own, DType.FLOAT32))) for own in zeros), ("mul", scales)]
-        for instruction, parameter in steps:
-            other = self._repeated(printer.cast(parameter, DType.FLOAT16))
-            halves = printer.inline_ptx(f"{instruction}.f16x2 $0, $1, $2;", "=r,r,r", DType.FLOAT16, halves, other, pack=2)
-        return self._in_order(halves)
+        if not _is_scaled_in_halves(self._packed, self._kernel):
+            return mma.rounded(printer, self._kernel.arithmetic, self.numbers)
+        scales = self._repeated(printer.cast(self._parts[1], DType.FLOAT16))
+        return printer.inline_ptx("mul.f16x2 $0, $1, $2;", "=r,r,r", DType.FLOAT16, self._codes(), scales, pack=2)
 
     def _load(self, load: Load, span: int, depth: int) -> Operand:
         """Each of its elements serves `span` weights."""
@@ -98,23 +113,14 @@ class WeightTile:
         return printer.spread(printer.load(here), (rows, width // span))
 
     def _repeated(self, part: Operand) -> Operand:
-        return self._printer.repeated(part, self._shape[1] // part.shape[1], self._layout)
-
-    def _beyond_usual(self, zeros: Operand) -> Operand:
-        assert self._packed is not None
-        usual = self._printer.literal(self._packed.encoding.code.usual_zero, zeros.dtype)
-        return self._printer.apply(Function.SUBTRACT, zeros, usual)
+        span = self._shape[1] // part.shape[1]
+        whole = self._printer.repeated(part, span, self._layout)
+        return whole if span >= _WORD_NIBBLES else in_code_order(self._printer, self._kernel, whole, self._layout)
 
     def _codes(self) -> Operand:
         assert self._packed is not None
-        code, words = self._packed.encoding.code, self._repeated(self._parts[0])
-        return self._printer.inline_ptx(*code_conversions.to_halves(code), DType.FLOAT16, words, pack=code.per_word)
-
-    def _in_order(self, halves: Operand) -> Operand:
-        """This only renames registers."""
-        rows, width = self._shape
-        if self._kernel.weight_bits != 4:
-            return halves
-        ordered = f"gl.permute(gl.reshape({halves}, {(rows, width // 8, 4, 2)}), (0, 1, 3, 2))"
-        self._printer.use_layout(self._layout)
-        return self._printer.laid_out(self._printer.emit(f"gl.reshape({ordered}, {self._shape})", halves.dtype, halves))
+        code, (words, _, *zeros) = self._packed.encoding.code, self._parts
+        zeros = [self._printer.cast(own, DType.FLOAT16) for own in zeros if _is_centred_in_halves(self._packed, self._kernel)]
+        conversion = code_conversions.to_halves(code, has_zeros=bool(zeros))
+        given = map(self._repeated, (words, *zeros))
+        return self._printer.inline_ptx(*conversion, DType.FLOAT16, *given, pack=code.per_word)
