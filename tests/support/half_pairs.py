@@ -44,4 +44,6 @@ def run(text, arrays, pack):
         if name != ".reg":
             words = (registers[own] if own in registers else np.full_like(given[0], int(own, 0)) for own in sources)
             registers[result] = _INSTRUCTIONS[name](*words)
-    return np.stack([registers[f"${number}"] for number in range(pack // 2)], 1).view(np.float16).reshape(arrays[0].shape)
+    return (
+        np.stack([registers[f"${number}"] for number in range(pack // 2)], 1).view(np.float16).reshape(arrays[0].shape)
+    )

@@ -60,6 +60,8 @@ class Invocation:
 
 WAITS = SizeArgument(sizes.Symbol(-2, "waits", 0, 1, 1), wide=False)
 """0 if a launch needs nothing from those that may still be running as it starts."""
+LEADS = 2
+"""As that argument, it lets the next launch start even before this one has waited. The next must then wait too."""
 
 
 @dataclass(frozen=True)

@@ -8,11 +8,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from tensorkiln.backends.base import BACKWARDS, WAITS, Backend, Invocation, Packing, SizeArgument
+from tensorkiln.backends.base import BACKWARDS, LEADS, WAITS, Backend, Invocation, Packing, SizeArgument
 from tensorkiln.backends.code import Binary
 from tensorkiln.dtypes import Array
 from tensorkiln.ir import sizes, steps
 from tensorkiln.ir.graph import Guard, ModelGraph, Value
+from tensorkiln.ir.kernels import GemvKernel
 from tensorkiln.ir.row_independence import keeps_rows_independent
 from tensorkiln.ir.state import StateTensor
 from tensorkiln.ir.steps import Buffer, Call, Routine
@@ -24,6 +25,8 @@ from tensorkiln.linker.size_table import SizeTableWriter
 from tensorkiln.linker.weights import WeightPacker
 from tensorkiln.plan import memory, schema
 from tensorkiln.plan.schema import Argument, Entry, Program, Region, ShapeRange, SizeNode
+
+_MOST_LED_CALLS = 3
 
 
 @dataclass(frozen=True)
@@ -60,6 +63,7 @@ class _Launch:
     backwards: bool
     beside: tuple[sizes.Size, ...] = ()
     """The grids of the launches before it in its concurrent group."""
+    leads: bool = False
 
     @property
     def buffers(self) -> list[Buffer]:
@@ -87,6 +91,7 @@ class _ProgramLinker:
         self._labels: dict[steps.Label, int] = {}
         self._spell_out()
         self._group_ends = self._form_groups()
+        self._let_gemvs_start_early()
         self._regions: dict[Buffer, Region] = {}
         words = (own for call in self._calls for own in call.buffers if isinstance(own, steps.ErrorWord))
         self._errors = list(dict.fromkeys(word.message for word in words))
@@ -152,6 +157,14 @@ class _ProgramLinker:
                 group = [step]
             starts.append(place)
         return [stop - 1 for start, stop in itertools.pairwise([*starts, len(self._steps)]) for _ in range(start, stop)]
+
+    def _let_gemvs_start_early(self) -> None:
+        """Then their weights load while the small kernels before them run, which would leave the memory idle."""
+        is_gemv = [GemvKernel.of(call.kernel) is not None for call in self._calls]
+        for place, step in enumerate(self._steps):
+            if isinstance(step, _Launch) and not step.beside and self._group_ends[place] == place:
+                leads = any(is_gemv[step.kernel + 1 : step.kernel + 1 + _MOST_LED_CALLS])
+                self._steps[place] = dataclasses.replace(step, leads=leads)
 
     def _lives(self) -> dict[Buffer, memory.Block]:
         lives: dict[Buffer, memory.Block] = {}
@@ -278,7 +291,8 @@ class _ProgramLinker:
 
     def _argument(self, launch: _Launch, item: int | SizeArgument | None) -> Argument:
         if item == WAITS:  # A launch with an empty grid is skipped, and the next takes its place.
-            return Argument("waits", self._table.refer(1 - sizes.minimum(sizes.total(launch.beside), 1)))
+            waits = LEADS if launch.leads else 1 - sizes.minimum(sizes.total(launch.beside), 1)
+            return Argument("waits", self._table.refer(waits))
         if isinstance(item, SizeArgument):
             size = int(launch.backwards) if item == BACKWARDS else item.size
             return Argument("int64" if item.wide else "int32", self._table.refer(size))

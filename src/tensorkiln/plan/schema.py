@@ -125,7 +125,8 @@ class Entry:
 class Argument:
     """A pointer to region `value`, a null pointer, or size `value` as an integer.
 
-    "waits" is an int32 that is 0 if the launch may skip its PDL wait, in a concurrent group. 1 is always safe.
+    "waits" is an int32 that is 0 if the launch may skip its PDL wait, in a concurrent group, and 2 if the next
+    launch may start before that wait. 1 is always safe.
     """
 
     type: Literal["buffer", "null", "int32", "int64", "waits"]

@@ -99,7 +99,9 @@ def with_estimated_pdl(program: Program) -> Program:
 
 
 def _short_kernels(program: Program) -> frozenset[int]:
-    return frozenset(place for place, kernel in enumerate(program.kernels) if kernel.work.floor_us < _SHORT_US)
+    """And GEMVs of any length, whose CTAs are short and load their weights before they wait."""
+    kernels = enumerate(program.kernels)
+    return frozenset(place for place, own in kernels if own.work.floor_us < _SHORT_US or "/gemv-" in own.tactic)
 
 
 def pdl_kernels(program: Program) -> set[int]:

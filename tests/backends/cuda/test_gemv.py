@@ -50,7 +50,10 @@ def gated(net, x, multiply):
 def projections(net, rows, width=136, norm=rms_norm, **rotary):
     """Queries and keys in heads of 16, rotated, and values."""
     x = norm(net, net.input(rows, 1, width), width)
-    q, k, v = (net.Reshape(net.Add(linear(net, x, width, 16 * own), net.weights(16 * own)), [0, own, 1, 16]) for own in (3, 1, 1))
+    q, k, v = (
+        net.Reshape(net.Add(linear(net, x, width, 16 * own), net.weights(16 * own)), [0, own, 1, 16])
+        for own in (3, 1, 1)
+    )
     cos, sin = (net.input(rows, 1, 8) for _ in range(2))
     return [net.RotaryEmbedding(q, cos, sin, **rotary), net.RotaryEmbedding(k, cos, sin, **rotary), net.Neg(v)]
 
@@ -60,7 +63,9 @@ def check(target, net, *outputs, precision="fp16", **options):
     model, tolerance = net.model(*outputs), {"fp32": 2e-5, "bf16": 5e-2}.get(precision, 1e-2)
     engine = targets.build_on(target, model, precision=precision, shapes=net.profile, **options)
     for inputs in net.feeds():
-        assert_matches(targets.run_guarded(engine, inputs), reference(model)(inputs), 1e-2 if "tf32" in options else tolerance)
+        assert_matches(
+            targets.run_guarded(engine, inputs), reference(model)(inputs), 1e-2 if "tf32" in options else tolerance
+        )
     return [own["kind"] for own in engine.inspect()["kernels"]]
 
 
@@ -101,8 +106,13 @@ def test_packed_weights_are_decoded(name, dtype, block, zeros, precision, target
     net, shape = Net(opset=23), (-(-300 // block), 40) if block else (40,)
 
     def multiply(x):
-        parameters = scales(net, *shape) / (8 if dtype in (np.int8, np.uint8) else 1), codes(net, dtype, *shape) if zeros else None
-        return net.MatMul(x, net.DequantizeLinear(codes(net, dtype, 300, 40), *parameters, axis=int(not block), block_size=block))
+        parameters = (
+            scales(net, *shape) / (8 if dtype in (np.int8, np.uint8) else 1),
+            codes(net, dtype, *shape) if zeros else None,
+        )
+        return net.MatMul(
+            x, net.DequantizeLinear(codes(net, dtype, 300, 40), *parameters, axis=int(not block), block_size=block)
+        )
 
     net.opset += 3 * (dtype is FP4)
     result = gated(net, rms_norm(net, net.input(1 if name.endswith("-1") else 3, 300), 300), multiply)

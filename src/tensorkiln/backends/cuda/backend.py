@@ -130,7 +130,7 @@ class CudaBackend(Backend):
             tiled, large = _fitting(multistage.tactics(kernel, arch)), _fitting(persistent.tactics(kernel, arch))
             specialised = _ranked(warp_specialised.tactics(kernel, arch))
             # On an H100, warp specialisation beats the other persistent tactics wherever it applies.
-            listed = [*streaming, *tiled, *(specialised[:4] or large)]
+            listed: list[TileTactic[Any]] = [*streaming, *tiled, *(specialised[:4] or large)]
             return Choices(multistage.reference(kernel, arch), listed, unlisted=[*specialised, *large])
         if isinstance(kernel, AttentionKernel):
             any_gpu, sm90 = _fitting(flash.tactics(kernel, arch)), _ranked(flash_sm90.tactics(kernel, arch))

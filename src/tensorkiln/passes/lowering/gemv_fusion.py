@@ -55,7 +55,9 @@ class _Fusion:
             return
         (side_call, side), (call, body) = first, second
         buffers, body = (*side_call.buffers, *call.buffers), _after(side, body)
-        data = (_on_first_slots(dataclasses.replace(own, slots=body.slots), buffers).operands[0] for own in (side, body))
+        data = (
+            _on_first_slots(dataclasses.replace(own, slots=body.slots), buffers).operands[0] for own in (side, body)
+        )
         reads = _reads(body, buffers, side_call.written)
         is_gate = {load.indices for load in reads} == {side.store.address.indices} and not side.store.conditions
         is_alike = _kind(side) == _kind(body) and len(set(data)) == 1 and not (side.side or body.side)
@@ -126,7 +128,9 @@ class _Fusion:
         if not isinstance(call := self.steps[place], Call) or (kernel := GemvKernel.of(call.kernel)) is None:
             return None
         is_fast = kernel.arithmetic.operands.is_half or kernel.arithmetic.tf32
-        return (call, kernel) if sizes.high(kernel.m.extent) <= (MOST_GEMV_ROWS if is_fast else _MOST_FMA_ROWS) else None
+        return (
+            (call, kernel) if sizes.high(kernel.m.extent) <= (MOST_GEMV_ROWS if is_fast else _MOST_FMA_ROWS) else None
+        )
 
     def _readers(self, place: int) -> list[int]:
         """Of a call's result, if that is no port and nothing else writes there."""
@@ -142,7 +146,8 @@ class _Fusion:
         assert isinstance(call, Call)
         between = ((at, self.steps[at]) for at in range(min(place, to) + 1, max(place, to)))
         return all(
-            own is None or (isinstance(own, Call) and not _clash(call, own, but=call.written if at in passing else None))
+            own is None
+            or (isinstance(own, Call) and not _clash(call, own, but=call.written if at in passing else None))
             for at, own in between
         )
 
@@ -204,7 +209,7 @@ def _as_prologue(kernel: GemvKernel, norm: LoopKernel) -> Scalar | None:
 def _as_epilogue(
     kernel: GemvKernel, result: Scalar, reader: LoopKernel, buffers: Sequence[Buffer], buffer: Buffer
 ) -> GemvKernel | None:
-    """The GEMV with the reader's store as its own, if each element needs only one column's `result` and its partner's."""
+    """The GEMV with the reader's store as its own, if each element needs only a column's `result` and its partner's."""
     reads, columns = _reads(reader, buffers, buffer), np.arange(sizes.high(kernel.n.extent))
     for anchor in sorted(reads, key=lambda load: len(load.conditions)):
         if (solved := _solved(anchor.offset, reader.all_axes, kernel.m, kernel.n)) is None:
@@ -225,7 +230,9 @@ def _as_epilogue(
             value = scalars.choose([gaps[load], -gaps[load]], result, _as_side(result, fused)) if own.any() else result
             values[load] = scalars.choose(moved.load(load).conditions, value, scalars.literal(0, load.dtype))
         store = Substitution(places, limits, scalars.swapping(values)).store(reader.store)
-        return dataclasses.replace(fused, store=dataclasses.replace(store, conditions=scalars.unproved((*inside, *store.conditions))))
+        return dataclasses.replace(
+            fused, store=dataclasses.replace(store, conditions=scalars.unproved((*inside, *store.conditions)))
+        )
     return None
 
 
@@ -272,14 +279,18 @@ def _solved(offset: Size, axes: Sequence[Axis], row: Axis, column: Axis) -> tupl
 
 def _after(first: Kernel, second: K) -> K:
     """The second, over the slots of both."""
-    return _renumbered(second, range(len(first.slots), len(first.slots) + len(second.slots)), first.slots + second.slots)
+    return _renumbered(
+        second, range(len(first.slots), len(first.slots) + len(second.slots)), first.slots + second.slots
+    )
 
 
 def _on_first_slots(kernel: K, buffers: Sequence[Buffer]) -> K:
     """Each buffer is read through one slot, so equal loads are seen to be."""
     stored = {store.buffer for store in kernel.stores}
     read = [None if slot in stored else buffer for slot, buffer in enumerate(buffers)]
-    return _renumbered(kernel, [slot if own is None else read.index(own) for slot, own in enumerate(read)], kernel.slots)
+    return _renumbered(
+        kernel, [slot if own is None else read.index(own) for slot, own in enumerate(read)], kernel.slots
+    )
 
 
 def _renumbered(kernel: K, numbers: Sequence[int] | Mapping[int, int], slots: tuple[Slot, ...]) -> K:
@@ -292,7 +303,9 @@ def _renumbered(kernel: K, numbers: Sequence[int] | Mapping[int, int], slots: tu
 def _credited(*calls: Call) -> Call:
     """The last, with the layers of all."""
     layers = tuple(dict.fromkeys(layer for call in calls for layer in call.layers))
-    return dataclasses.replace(calls[-1], layers=layers, kind="matmul", is_timeable=all(own.is_timeable for own in calls))
+    return dataclasses.replace(
+        calls[-1], layers=layers, kind="matmul", is_timeable=all(own.is_timeable for own in calls)
+    )
 
 
 def _call(kernel: GemvKernel, buffers: Sequence[Buffer], *calls: Call) -> Call:

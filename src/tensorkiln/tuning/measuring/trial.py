@@ -14,7 +14,7 @@ from tensorkiln.backends.base import Backend, Implementation, Packing, SizeArgum
 from tensorkiln.backends.code import Binary
 from tensorkiln.dtypes import Array, DType
 from tensorkiln.ir import sizes
-from tensorkiln.ir.kernels import Chain, Contraction, Kernel, Slot
+from tensorkiln.ir.kernels import Chain, Contraction, GemvKernel, Kernel, Slot
 from tensorkiln.ir.packed_weights import WORD, Code
 from tensorkiln.ir.scalars import Store
 from tensorkiln.linker.choices import Runnable
@@ -135,12 +135,15 @@ def _whole_steps_pattern(dtype: DType) -> Array:
 def _packed_patterns(kernel: Kernel) -> dict[int, Array]:
     if not isinstance(kernel, Contraction) or kernel.packed is None:
         return {}
-    code, (words, scales, *zeros) = kernel.packed.encoding.code, kernel.packed.loads.present
-    near_usual = _pattern(DType.UINT8, 0) + np.uint8(code.usual_zero - 8) if zeros else np.empty(0)
-    patterns = {words.buffer: _code_pattern(code), scales.buffer: _pattern(scales.dtype, scales.buffer)}
+    code, patterns = kernel.packed.encoding.code, dict[int, Array]()
+    side = kernel.side.packed if isinstance(kernel, GemvKernel) and kernel.side else None
+    for words, scales, *zeros in (own.loads.present for own in (kernel.packed, side) if own):
+        patterns |= {words.buffer: _code_pattern(code), scales.buffer: _pattern(scales.dtype, scales.buffer)}
+        for own in zeros:
+            patterns[own.buffer] = (_pattern(DType.UINT8, 0) + np.uint8(code.usual_zero - 8)).astype(own.dtype.numpy)
     if kernel.packed.encoding.allows_int8_data:
         patterns[kernel.left.buffer] = _whole_steps_pattern(kernel.left.dtype)
-    return patterns | {own.buffer: near_usual.astype(own.dtype.numpy) for own in zeros}
+    return patterns
 
 
 @dataclass

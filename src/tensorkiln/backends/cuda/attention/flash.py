@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from tensorkiln.backends.base import Implementation
 from tensorkiln.backends.cuda.arch import WARP_THREADS, Arch, Copy
-from tensorkiln.backends.cuda.attention.split_keys import Partials, with_groups_as_rows
+from tensorkiln.backends.cuda.attention.split_keys import Partials, prefetch_keys, with_groups_as_rows
 from tensorkiln.backends.cuda.loops.blocked import Rows, Tiles
 from tensorkiln.backends.cuda.printers.triton_printer import TritonPrinter
 from tensorkiln.backends.cuda.tile import cost, epilogue, mma, operands, scheduler
@@ -121,15 +121,16 @@ class MultistageAttention(cost.TileTactic[AttentionKernel]):
             total = mma.dot(printer, kernel.arithmetic, weights, values, softmax.decayed(decay))
             printer.write(f"{softmax.accumulator} = {total}")
 
-        printer.wait_for_inputs()
-        along = printer.lanes(depth, down=False)
-        queries = tile(kernel.queries, {kernel.m: m, kernel.depth: along}, self.block_m, depth)
-        softmax = OnlineSoftmax(printer, kernel, batch, rows, columns)
         first, steps = scheduler.key_blocks(kernel, batch, m_tile, self.block_m, self.block_n)
         if self.parts > 1:
             share = ceil_divide(steps, self.parts)
             first, steps = first + part * share, sizes.clamp(steps - part * share, 0, share)
-        elif (rest := scheduler.short_last_block(kernel, self.block_n)) and steps != 1:
+            prefetch_keys(printer, kernel, batch, first * self.block_n, self.block_n)
+        printer.wait_for_inputs()
+        along = printer.lanes(depth, down=False)
+        queries = tile(kernel.queries, {kernel.m: m, kernel.depth: along}, self.block_m, depth)
+        softmax = OnlineSoftmax(printer, kernel, batch, rows, columns)
+        if self.parts == 1 and (rest := scheduler.short_last_block(kernel, self.block_n)) and steps != 1:
             # A short step goes first, where its loads overlap the queries'. It may be narrower.
             attend(kernel.key.extent - rest, mma.padded(rest))
             steps -= 1

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import math
 
+from tensorkiln.backends.cuda.printers.triton_printer import TritonPrinter
 from tensorkiln.backends.cuda.tile.online_softmax import normalised
 from tensorkiln.dtypes import DType
 from tensorkiln.ir import scalars, sizes
@@ -15,6 +16,7 @@ from tensorkiln.ir.sizes import Axis, Size
 
 _FLOAT = DType.FLOAT32
 _LARGEST_GROUP = 128
+_LINE_BYTES = 128
 
 
 def with_groups_as_rows(kernel: AttentionKernel) -> AttentionKernel:
@@ -34,6 +36,18 @@ def with_groups_as_rows(kernel: AttentionKernel) -> AttentionKernel:
                 key_range=key_range,
             )  # fmt: skip
     return kernel
+
+
+def prefetch_keys(printer: TritonPrinter, kernel: AttentionKernel, batch: Size, first: Size, count: int) -> None:
+    """Before the PDL wait, bring that many keys and values into L2. A cache has left it since the last token."""
+    key = sizes.minimum(first + printer.lanes(count, down=True), kernel.key.extent - 1)
+    for load, along in ((kernel.keys, kernel.depth), (kernel.values, kernel.n)) if printer.arch.has_pdl else ():
+        line = _LINE_BYTES // load.dtype.itemsize
+        lines = printer.lanes(sizes.next_power_of_two(sizes.ceil_divide(sizes.high(along.extent), line)), down=False)
+        place = sizes.minimum(line * lines, along.extent - 1)
+        offset = Substitution({kernel.batch: batch, kernel.key: key, along: place}).size(load.offset)
+        if not (tile := Load(load.dtype, load.buffer, offset)).is_gather:
+            printer.prefetch_tile(tile)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -77,7 +77,8 @@ class FmaGemv(StreamingGemv):
         kernel, shape = self.kernel, (self.block_n, self._width)
         rows = [(first_m + row, kernel.m.extent - 1 - first_m - row) for row in range(self.block_m)]
         tiles = [
-            WeightTile(printer, kernel, place, first_unit, 0, shape, self._layout) for place in range(len(kernel.matrices))
+            WeightTile(printer, kernel, place, first_unit, 0, shape, self._layout)
+            for place in range(len(kernel.matrices))
         ]
         k = printer.lanes(self._width, down=False)
         self._start_constants(printer, self._data_at(first_m, k))

@@ -124,7 +124,7 @@ class StreamingGemv(cost.TileTactic[GemvKernel]):
         return found
 
     def _stores(self, m: Size, margin: Size, unit: Size, totals: Sequence[Scalar] | None = None) -> list[Store]:
-        """The epilogue. Without `totals` it only tells what it loads. Paired columns each take their turn as its own."""
+        """The epilogue. Without `totals` it only tells what it loads. It runs once for each of two partners."""
         kernel, dtype = self.kernel, self.kernel.arithmetic.accumulator
         sums = Accumulator(dtype), SideAccumulator(dtype)
         columns, given = kernel.columns_of(unit), totals or sums
@@ -132,7 +132,9 @@ class StreamingGemv(cost.TileTactic[GemvKernel]):
         margins = {kernel.m: margin, kernel.n: kernel.units - 1 - unit}
         return [
             operands.tile_at(
-                {kernel.m: m, kernel.n: n}, margins=margins, replace=scalars.swapping(dict(zip(sums, own, strict=False)))
+                {kernel.m: m, kernel.n: n},
+                margins=margins,
+                replace=scalars.swapping(dict(zip(sums, own, strict=False))),
             ).store(kernel.store)
             for n, own in turns
         ]

@@ -91,7 +91,8 @@ class TensorCoreGemv(StreamingGemv):
         loads = (load for load in scalars.loads(kernel.operands[0]) if kernel.k in load.variables)
         data_bytes = sum(load.dtype.itemsize * (self._rows if kernel.m in load.variables else 8) for load in loads)
         step = columns * (VECTOR_BYTES + WORD_BYTES * parameters) + (self.block_m > 1) * data_bytes * self.vector
-        return (self.stages * step // 8 + columns * self._rows // 8) // WORD_BYTES
+        row = (self.block_m == 1) * self._depth * (6 if kernel.left_prologue else 2) // self._threads
+        return (self.stages * step // 8 + columns * self._rows // 8 + row) // WORD_BYTES
 
     def fits(self) -> bool:
         return super().fits() and self._registers + WORKING_REGISTERS <= min(SM_REGISTERS // self._threads, 255)
@@ -164,10 +165,13 @@ class TensorCoreGemv(StreamingGemv):
         split, depth = (rows, self.warps, QUAD, self.vector // pair, pair), QUAD * self.vector
         order, shape = ((1, 0, 3, 2, 4), (rows, depth)) if side == 0 else ((1, 3, 2, 4, 0), (depth, rows))
         renamed = f"gl.reshape(gl.permute(gl.reshape({tile}, {split}), {order}), {(self.warps, *shape)})"
-        return printer.emit(f"gl.convert_layout({renamed}, gl.DotOperandLayout({side}, {parent}, {pair}), True)", tile.dtype)
+        return printer.emit(
+            f"gl.convert_layout({renamed}, gl.DotOperandLayout({side}, {parent}, {pair}), True)", tile.dtype
+        )
 
     def _added_up(self, printer: GluonPrinter, sums: Operand, results: Blocked) -> Operand:
         """One trip through shared memory brings every warp's share of a result to the same thread."""
         lanes, warps = ([1, *own] for own in (results.lanes, results.warps))
-        gathered = f"gl.convert_layout(gl.permute({sums}, (0, 2, 1)), gl.BlockedLayout([1, 1, 1], {lanes}, {warps}, [2, 1, 0]))"
+        layout = f"gl.BlockedLayout([1, 1, 1], {lanes}, {warps}, [2, 1, 0])"
+        gathered = f"gl.convert_layout(gl.permute({sums}, (0, 2, 1)), {layout})"
         return printer.laid_out(printer.emit(f"gl.sum({gathered}, 0)", sums.dtype, shape=(self._rows, self.block_n)))

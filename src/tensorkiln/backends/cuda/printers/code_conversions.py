@@ -1,4 +1,4 @@
-"""PTX that turns a word of 4- or 8-bit codes into float16 pairs by logic and FMA, as conversions run at an eighth the rate.
+"""PTX that turns a word of 4- or 8-bit codes into float16 pairs by logic and FMA, as conversions are far slower.
 
 An integer that is ORed into the low bits of 1024.0 adds itself to that (Kim and others, 2022). A small float's bits
 are a float16's, but for their place and the exponent's bias.

@@ -8,7 +8,7 @@ import math
 from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from tensorkiln.backends.base import BACKWARDS, WAITS, Implementation, Invocation, Packing
+from tensorkiln.backends.base import BACKWARDS, LEADS, WAITS, Implementation, Invocation, Packing
 from tensorkiln.backends.code import Source
 from tensorkiln.backends.cuda.arch import Arch
 from tensorkiln.backends.cuda.printers.byte_conversions import FIRST_CAPABILITY, byte_conversion, byte_maximum
@@ -193,12 +193,13 @@ class TritonPrinter(Printer):
         if self.arch.has_pdl:
             self.arguments[WAITS] = Operand("waits", DType.INT32)
             self._parameters.append('waits: "i32"')
-            self._wait_if("waits", otherwise="fence.acquire.gpu")
+            leading = f"setp.eq.u32 waits, $1, {LEADS}; @waits griddepcontrol.launch_dependents; "
+            self._wait_if("waits", leading, otherwise="fence.acquire.gpu")
             self.write("gdc_launch_dependents()")
 
-    def _wait_if(self, number: str, otherwise: str = "") -> None:
+    def _wait_if(self, number: str, first: str = "", otherwise: str = "") -> None:
         """Wait for the launch before to end, unless `number` is 0."""
-        assembly = "{ .reg .pred waits; setp.ne.u32 waits, $1, 0; @waits griddepcontrol.wait; "
+        assembly = "{ .reg .pred waits; " + first + "setp.ne.u32 waits, $1, 0; @waits griddepcontrol.wait; "
         assembly += f"@!waits {otherwise}; }}" if otherwise else "}"
         self.write(f'tl.inline_asm_elementwise("{assembly}", "=r,r", [{number}], tl.int32, False, 1)')
 

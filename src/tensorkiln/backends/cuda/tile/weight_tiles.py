@@ -120,7 +120,9 @@ class WeightTile:
     def _codes(self) -> Operand:
         assert self._packed is not None
         code, (words, _, *zeros) = self._packed.encoding.code, self._parts
-        zeros = [self._printer.cast(own, DType.FLOAT16) for own in zeros if _is_centred_in_halves(self._packed, self._kernel)]
+        zeros = [
+            self._printer.cast(own, DType.FLOAT16) for own in zeros if _is_centred_in_halves(self._packed, self._kernel)
+        ]
         conversion = code_conversions.to_halves(code, has_zeros=bool(zeros))
         given = map(self._repeated, (words, *zeros))
         return self._printer.inline_ptx(*conversion, DType.FLOAT16, *given, pack=code.per_word)
