@@ -85,6 +85,8 @@ def _with_band(scores: Value, band: _Band) -> Value:
     (inside, *beside), (bias, *fills) = (
         [Region(scores, *own, with_dots=with_dots).scores for own in (band, *sides)] for with_dots in (True, False)
     )
+    if all(map(sizes.is_nonnegative, _margins(scores, band))):  # As for the one query of a decoding step.
+        return inside
     within, fill = views.where_all_hold(scores, _margins(scores, band)), functools.reduce(op.maximum, fills)
     overlaps = [] if first is None else [keys - queries - first]
     overlaps += [] if last is None else [last, last - (last if first is None else first)]
