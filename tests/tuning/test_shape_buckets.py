@@ -71,6 +71,7 @@ def test_a_cache_is_also_tuned_for_its_shortest_and_for_the_longest_that_leaves_
     ]
 
 
+@pytest.mark.usefixtures("without_gemvs")
 def test_a_tactic_file_gives_the_same_bytes_and_split_k_gets_room_for_its_own_sizes(tmp_path):
     engine = tk.build(MODEL, save_tactics=tmp_path / "tactics", **WIDE)
     (gemm,) = (own for own in engine.inspect()["kernels"] if own["kind"] == "matmul")
@@ -83,6 +84,7 @@ def most_workspace(engine):
     return max(own["workspace_bytes"] for own in engine.inspect()["kernels"])
 
 
+@pytest.mark.usefixtures("without_gemvs")
 def test_a_workspace_limit_takes_away_only_what_does_not_fit(tmp_path, caplog):
     free = tk.build(MODEL, save_tactics=(path := tmp_path / "tactics"), **WIDE)
     needed = most_workspace(free)
@@ -96,6 +98,7 @@ def test_a_workspace_limit_takes_away_only_what_does_not_fit(tmp_path, caplog):
 @pytest.mark.parametrize(
     ("hindrance", "end"), [({"workspace": 4096}, "at_min"), ({"tactic_sources": "-specialised"}, "at_max")]
 )
+@pytest.mark.usefixtures("without_gemvs")
 def test_a_replay_says_when_it_drops_an_end(hindrance, end, tmp_path, caplog):
     tk.build(MODEL, save_tactics=(path := tmp_path / "tactics"), **WIDE)
     data = json.loads(path.read_text())

@@ -43,6 +43,7 @@ def test_another_profile_takes_no_end_away(other, limit):
 
 
 @pytest.mark.parametrize("target", ["interpreter", targets.CARD], indirect=True)
+@pytest.mark.usefixtures("without_gemvs")
 def test_the_usual_tactic_gets_no_room_for_the_sizes_that_the_max_end_runs(target, monkeypatch):
     monkeypatch.setattr(CudaBackend, "device_id", None)
     model, options = gemm(2048, 64), {"shapes": {"x": [(1, 2048), (2, 2048), (8192, 2048)]}, "precision": "fp16"}
