@@ -26,6 +26,7 @@ from tensorkiln.frontends.torch.sources import exported_program
 from tensorkiln.interfaces import option
 from tensorkiln.ir.graph import ModelGraph
 from tensorkiln.ir.steps import Routine
+from tensorkiln.linker.bundling import refittable
 from tensorkiln.linker.concurrent_groups import in_concurrent_groups
 from tensorkiln.network.bounds import parse_bounds
 from tensorkiln.network.missing_bounds import lower_profiles
@@ -38,7 +39,6 @@ from tensorkiln.passes import compile_graph
 from tensorkiln.passes.lowering.rebasing import rebased
 from tensorkiln.passes.lowering.versions import is_affordable, with_fallbacks
 from tensorkiln.passes.target_info import TargetInfo
-from tensorkiln.plan.multi_target import joined
 from tensorkiln.plan.schema import FORMAT_VERSION, Bundle, MetadataEntry, Plan
 from tensorkiln.ports.detections import with_padded_detections
 from tensorkiln.ports.dynamic_padding import with_dynamic_padding
@@ -276,7 +276,7 @@ def build_network(
         *tuning_flags,
     )
     metadata = tuple(MetadataEntry(*entry) for entry in network.metadata.items())
-    parts, routines = [], list[Routine]()
+    parts, routines, regions = [], list[Routine](), []
     for own in fused:
         with tuner_for(own.backend, progress=progress, level=level) as tuner, _naming(own.backend, backends):
             if len(backends) > 1:
@@ -289,7 +289,8 @@ def build_network(
         plan = Plan(FORMAT_VERSION, f"tensorkiln {__version__}", name, config.precision, flags, programs, metadata)
         parts.append(Bundle(plan, made.modules, made.weights))
         routines += made.routines
-    bundle = joined(parts)
+        regions.append(made.recipes)
+    bundle = refittable(parts, regions, network.weights, network.weight_aliases)
     if config.save_tactics is not None:
         tactic_file.write(record(bundle.plan, routines, tuning_flags), config.save_tactics)
     return bundle

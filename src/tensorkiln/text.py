@@ -15,5 +15,5 @@ def printable_lines(text: str) -> str:
     return "\n".join(map(printable, text.split("\n")))
 
 
-def first_few(names: Sequence[str]) -> str:
-    return ", ".join([*map(repr, names[:_MOST_LISTED]), *["..."] * (len(names) > _MOST_LISTED)])
+def first_few(names: Sequence[str], most: int = _MOST_LISTED) -> str:
+    return ", ".join([*map(repr, names[:most]), *["..."] * (len(names) > most)])

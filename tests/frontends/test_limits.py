@@ -12,7 +12,7 @@ from onnx import helper
 import tensorkiln as tk
 from tensorkiln import trt
 from tensorkiln.backends.base import Packing
-from tensorkiln.linker import weights
+from tensorkiln.constants import packing
 from tests.support import targets
 from tests.support.large_graphs import FORMS
 from tests.support.onnx_models import Net, assert_matches, reference
@@ -179,7 +179,7 @@ def test_large_weights_are_packed_in_parts_to_the_same_bytes(device, precision, 
     model = net.model(product, net.conv(net.input(1, 12, 5, 5), 12, 600, 2, 2, group=2))
     options = {"device": device, "precision": precision, "optimization_level": 0}
     whole, sizes, apply = tk.build(model, **options)._bundle.weights, [], Packing.apply
-    monkeypatch.setattr(weights, "_PART_BYTES", 4096)
+    monkeypatch.setattr(packing, "_STRIP_BYTES", 4096)
     monkeypatch.setattr(Packing, "apply", lambda self, array: (sizes.append(array.size), apply(self, array))[1])
     np.testing.assert_array_equal(tk.build(model, **options)._bundle.weights, whole)
     assert max(sizes) < 520 * 1001 / 3

@@ -52,7 +52,13 @@ def test_it_is_an_uncompressed_zip_with_aligned_members(engine, path):
     contents = path.read_bytes()
     with zipfile.ZipFile(path) as archive:
         assert archive.testzip() is None
-        assert archive.namelist() == ["plan.json", f"kernels/{engine.device.replace(':', '-')}.bin", "weights.bin"]
+        assert archive.namelist() == [
+            "plan.json",
+            f"kernels/{engine.device.replace(':', '-')}.bin",
+            "weights.bin",
+            "extras/recipes/index.json",
+            "extras/recipes/values.bin",
+        ]
         for member in archive.infolist():
             start = member.header_offset + 30 + sum(struct.unpack_from("<HH", contents, member.header_offset + 26))
             assert (member.compress_type, start % 256) == (zipfile.ZIP_STORED, 0)

@@ -105,6 +105,9 @@ class FakeDriver:
     def _StreamSynchronize(self, _):
         self._catch_up()
 
+    def _CtxSynchronize(self):
+        self._catch_up()
+
     def _EventRecord(self, event, _):
         self.objects[event] = len(self.late_copies or [])
 
@@ -311,6 +314,10 @@ class AsynchronousDriver(FakeDriver):
 
     def _StreamSynchronize(self, stream):
         self._finish(self._ahead[stream])
+
+    def _CtxSynchronize(self):
+        for stream in list(self._ahead):
+            self._StreamSynchronize(stream)
 
     def _EventRecord(self, event, stream):
         self.objects[event] = self._ahead[stream]

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from tensorkiln.constants.tracing import peek
 from tensorkiln.dtypes import Array
 from tensorkiln.ir import control, primitives, sizes
 from tensorkiln.ir.evaluate import evaluate, evaluate_size
@@ -43,7 +44,7 @@ def _run(graph: Graph, inputs: Mapping[str, Array], known: dict[Atom, int]) -> d
             case control.Loop() as loop:
                 results[value] = _iterate(loop, operands, known)
             case _:
-                results[value] = evaluate(value, operands, known)
+                results[value] = peek(evaluate(value, operands, known))
     return {name: results[value] for name, value in graph.outputs.items()}
 
 

@@ -4,17 +4,15 @@ from __future__ import annotations
 
 import abc
 import functools
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import ClassVar
 
-import numpy as np
-
 from tensorkiln._version import __version__
 from tensorkiln.backends.code import Binary, Source, Toolchain, digest
-from tensorkiln.dtypes import Array, DType
+from tensorkiln.constants.packing import Packing as Packing
+from tensorkiln.dtypes import DType
 from tensorkiln.ir import sizes
 from tensorkiln.ir.kernels import Kernel, Slot
 from tensorkiln.ir.primitives import Arithmetic
@@ -30,7 +28,7 @@ LONGEST_SERIAL_SUM = 128
 def generator_id() -> str:
     """Differs whenever the code that a tactic makes of a kernel could."""
     package = Path(__file__).parent.parent
-    paths = sorted(path for folder in ("ir", "backends") for path in (package / folder).rglob("*.py"))
+    paths = sorted(path for folder in ("ir", "backends", "constants") for path in (package / folder).rglob("*.py"))
     return digest(__version__, *(path.read_bytes() for path in paths))
 
 
@@ -65,32 +63,6 @@ LEADS = 2
 
 
 @dataclass(frozen=True)
-class Packing:
-    """How a tactic wants a constant: padded with zeros, seen in the shape `split`, then transposed."""
-
-    padded: tuple[int, ...]
-    split: tuple[int, ...]
-    order: tuple[int, ...]
-    round_to_tf32: bool = False
-
-    @property
-    def length(self) -> int:
-        """Of the packed constant, in elements."""
-        return math.prod(self.padded)
-
-    def apply(self, array: Array) -> Array:
-        if self.padded != array.shape:
-            whole = np.zeros(self.padded, array.dtype)
-            whole[tuple(map(slice, array.shape))] = array
-            array = whole
-        array = np.ascontiguousarray(array.reshape(self.split).transpose(self.order))
-        if self.round_to_tf32:
-            rounded = ((array.view(np.uint32) + 0x1000) & 0xFFFFE000).view(np.float32)
-            array = np.where(np.isfinite(rounded) & np.isfinite(array), rounded, array)
-        return array
-
-
-@dataclass(frozen=True)
 class Implementation:
     invocations: tuple[Invocation, ...]
     packings: Mapping[int, Packing] = field(default_factory=dict)
@@ -100,18 +72,6 @@ class Implementation:
     @property
     def workspace_bytes(self) -> int:
         return sum(slot.most_bytes for slot in self.workspace)
-
-
-def packed(contents: Array, slot: Slot, packing: Packing | None) -> Array:
-    """A constant as its kernel reads it: contiguous, and of the slot's type."""
-    array = in_slot(contents, slot)
-    return np.ascontiguousarray(array) if packing is None else packing.apply(array)
-
-
-def in_slot(contents: Array, slot: Slot) -> Array:
-    """With the slot's type and shape, as a view if it can be."""
-    with np.errstate(over="ignore"):
-        return contents.astype(slot.dtype.numpy, order="K", copy=False).reshape(tuple(map(sizes.low, slot.shape)))
 
 
 FAMILIES = {

@@ -13,10 +13,11 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from tensorkiln import float_ordinals
+from tensorkiln.constants.tracing import as_array, node_of
 from tensorkiln.dtypes import LARGEST_FLOAT8, Array, DType
 from tensorkiln.ir import packed_weights, primitives, sizes
 from tensorkiln.ir.functions import Function
-from tensorkiln.ir.graph import Value
+from tensorkiln.ir.graph import Value, axes_of
 from tensorkiln.ir.sizes import Atom, Size
 
 T = TypeVar("T")
@@ -27,7 +28,7 @@ def evaluate(value: Value, operands: Sequence[Array], known: Known) -> Array:
     """The contents of `value`, given its operands' and the symbols'."""
     shape = tuple(int(evaluate_size(size, known)) for size in value.shape)
     with np.errstate(all="ignore"):
-        result = np.asarray(_compute(value, shape, operands, known)).astype(value.dtype.numpy, copy=False)
+        result = as_array(_compute(value, shape, operands, known)).astype(value.dtype.numpy, copy=False)
     return result if result.shape == shape else np.broadcast_to(result, shape)
 
 
@@ -185,7 +186,8 @@ def _reindex(
     if source.size == 0 or 0 in shape:
         return np.full(shape, fill)
     _look_up(reindex.lookups, looked_up, known)
-    if not reindex.conditions and not looked_up and (view := _strided_view(reindex, known, shape, source)) is not None:
+    as_view = _traced_view if node_of(source) else _strided_view
+    if not reindex.conditions and not looked_up and (view := as_view(reindex, known, shape, source)) is not None:
         return view
     index = [
         np.clip(evaluate_size(position, known), 0, extent - 1)
@@ -259,6 +261,30 @@ def _strided_view(reindex: primitives.Reindex, known: Known, shape: tuple[int, .
     return np.lib.stride_tricks.as_strided(first.view(f"u{source.itemsize}"), shape, static, writeable=False).view(
         source.dtype
     )
+
+
+def _traced_view(reindex: primitives.Reindex, known: Known, shape: tuple[int, ...], source: Array) -> Array | None:
+    """As a reshape, or else as a slice that is transposed and broadcast. Those stay lazy, and can be undone."""
+    axes = {axis.name: axis for axis in sizes.variables(sizes.total(reindex.index)) if isinstance(axis, sizes.Axis)}
+    own = [axes.get(f"i{place}", 0) for place in range(len(shape))]
+    offset = sizes.recombine(sizes.flatten_index(reindex.index, source.shape))
+    if math.prod(shape) == source.size and offset == sizes.flatten_index(axes_of(shape), shape):
+        return source.reshape(shape)
+    slices, places = list[slice | int](), list[int]()
+    for position in reindex.index:
+        moving = [place for place, axis in enumerate(own) if axis in sizes.variables(position)]
+        step = sizes.stride_along(position, axes[f"i{moving[0]}"]) if moving else 0
+        if len(moving) > 1 or not isinstance(step, int) or not set(moving).isdisjoint(places):
+            return None
+        start = int(evaluate_size(position, {**known, **dict.fromkeys(axes.values(), 0)}))
+        stop = start + step * shape[moving[0]] if moving else 0
+        slices.append(slice(start, None if stop < 0 else stop, step) if moving else start)
+        places += moving
+    part = source[tuple(slices)]
+    if part.shape != tuple(shape[place] for place in places):
+        return None
+    once = part.transpose(np.argsort(places).tolist()).reshape([n if at in places else 1 for at, n in enumerate(shape)])
+    return np.broadcast_to(once, shape)
 
 
 def _convolve(convolution: primitives.Convolution, shape: tuple[int, ...], data: Array, weights: Array) -> Array:

@@ -8,6 +8,7 @@ import itertools
 import math
 from collections.abc import Sequence
 
+from tensorkiln.constants.tracing import node_of
 from tensorkiln.dtypes import Array, DType
 from tensorkiln.ir import float_sizes, limits, primitives, sizes
 from tensorkiln.ir.evaluate import evaluate, has_fixed_sizes, source_elements
@@ -85,7 +86,9 @@ def _steps(value: Value) -> int:
             return steps + sizes.high(rounds) * (count + sizes.high(value.shape[0]) * _PYTHON_TURN_STEPS)
         case primitives.Elementwise(Function.ERF):
             return count * _PYTHON_ELEMENT_STEPS
-        case primitives.Reindex() if operands[0].array is not None and operands[0].array.flags.c_contiguous:
+        case primitives.Reindex() if (array := operands[0].array) is not None and (
+            node_of(array) or array.flags.c_contiguous
+        ):
             return count  # Only what is picked is read.
     return steps
 
@@ -97,6 +100,12 @@ def is_dequantised(value: Value) -> bool:
 
 def _is_quantised_weights(value: Value) -> bool:
     return is_dequantised(value) or isinstance(value.primitive, primitives.Unpack)
+
+
+def is_weight(value: Value) -> bool:
+    """Whether a refit is likely to change it, so that no small gain should depend on its values."""
+    is_learned = value.dtype.is_float or value.dtype.bits <= 8
+    return is_learned and value.array is not None and value.array.size > 1 and node_of(value.array) is not None
 
 
 def is_fixed(value: Value) -> bool:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Self, TypeVar
 
+from tensorkiln.constants.nodes import is_guarding
 from tensorkiln.dtypes import Array, DType
 from tensorkiln.ir import limits, sizes
 from tensorkiln.ir.assumptions import Assumptions
@@ -166,9 +167,14 @@ AnyGraph = TypeVar("AnyGraph", bound=Graph)
 
 
 def remembered(function: Callable[[Value], T]) -> Callable[[Value], T]:
-    """Keeps each result for as long as its value exists."""
-    known = weakref.WeakKeyDictionary[Value, T]()
-    return lambda value: known[value] if value in known else known.setdefault(value, function(value))
+    """Keeps each result for as long as its value exists. One that left no guards serves only work that needs none."""
+    caches = {is_guarded: weakref.WeakKeyDictionary[Value, T]() for is_guarded in (False, True)}
+
+    def result(value: Value) -> T:
+        known = caches[is_guarding.get()]
+        return known[value] if value in known else known.setdefault(value, function(value))
+
+    return result
 
 
 def ordered(roots: Iterable[Value], *, stop: Callable[[Value], bool] = lambda _: False) -> list[Value]:

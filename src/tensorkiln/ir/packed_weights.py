@@ -16,6 +16,7 @@ from typing import Generic, TypeVar
 
 import numpy as np
 
+from tensorkiln.constants.tracing import as_array, assume, contiguous, magnitude
 from tensorkiln.dtypes import Array, DType
 from tensorkiln.ir import scalars, sizes
 from tensorkiln.ir.functions import Function
@@ -114,8 +115,8 @@ class PackedMatrix:
         rows, row_bytes = len(packed), sizes.round_up(depth, ROW_GRAIN) * encoding.code.bits // 8
         if packed.shape[1] < row_bytes:
             packed = np.pad(packed, ((0, 0), (0, row_bytes - packed.shape[1])))
-        words = np.ascontiguousarray(packed[:, :row_bytes]).view(WORD.numpy)
-        if zeros is not None and (zeros == encoding.code.usual_zero).all():
+        words = contiguous(packed[:, :row_bytes]).view(WORD.numpy)
+        if zeros is not None and assume((zeros == encoding.code.usual_zero).all()):
             zeros = None
         blocks = (rows, sizes.ceil_divide(depth, encoding.block))
         parts = Parts(words, np.broadcast_to(scales, blocks), None if zeros is None else np.broadcast_to(zeros, blocks))
@@ -137,12 +138,10 @@ class PackedMatrix:
         return self.encoding, self.depth, self.parts.map(lambda part: DType.of(part.dtype))
 
     @property
-    def largest(self) -> float:
+    def largest(self) -> Array:
         """About the most that a weight's magnitude can be."""
-        code, scales = self.encoding.code, self.parts.scales
-        bits = np.ascontiguousarray(scales).view(f"u{scales.itemsize}")  # NumPy compares halves slowly.
-        scale = (bits & np.iinfo(bits.dtype).max // 2).max(keepdims=True).view(scales.dtype).item()
-        return float(scale) * float(np.nanmax(abs(code.numbers - code.usual_zero)))
+        code = self.encoding.code
+        return as_array(magnitude(self.parts.scales) * float(np.nanmax(abs(code.numbers - code.usual_zero))))
 
     def sliced(self, start: int, count: int) -> PackedMatrix:
         return dataclasses.replace(self, parts=self.parts.map(lambda part: part[start : start + count]))

@@ -5,13 +5,15 @@ from __future__ import annotations
 import math
 from typing import TypeAlias
 
-from tensorkiln.dtypes import DType
+from tensorkiln.constants.tracing import assume, magnitude, node_of, peek
+from tensorkiln.dtypes import Array, DType
 from tensorkiln.ir import primitives, sizes
 from tensorkiln.ir.functions import Function
 from tensorkiln.ir.graph import Value
 
 Range: TypeAlias = tuple[float, float]
 
+_ROOM_TO_GROW = 2
 _DEEPEST = 12
 _ROUNDING = (Function.CAST, Function.ADD, Function.SUBTRACT, Function.MULTIPLY, Function.DIVIDE)
 
@@ -34,11 +36,21 @@ def value_range(value: Value) -> Range:
     return visit(value, 0)
 
 
+def constant_range(array: Array) -> Range:
+    """Weights of both signs get room to grow, so that a refit can change them."""
+    if not DType.of(array.dtype).is_float:
+        return int(array.min()), int(array.max())
+    if node_of(array) and peek(array).min() < 0 < peek(array).max():
+        bound = _ROOM_TO_GROW * float(peek(magnitude(array)))
+        assume(magnitude(array) <= bound, f"are within {bound:g} of zero")
+        return -bound, bound
+    return float(array.min()), float(array.max())
+
+
 def _range(value: Value, operands: list[Range]) -> Range | None:
     match value.primitive:
         case primitives.Constant(array) if 0 < array.size <= 1 << 16:
-            convert = float if value.dtype.is_float else int
-            return convert(array.min()), convert(array.max())
+            return constant_range(array)
         case primitives.SizeTensor(elements, 1):
             return min(map(sizes.low, elements)), max(map(sizes.high, elements))
         case primitives.Iota(index):

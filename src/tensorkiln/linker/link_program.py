@@ -10,6 +10,7 @@ from typing import Literal
 
 from tensorkiln.backends.base import BACKWARDS, LEADS, WAITS, Backend, Invocation, Packing, SizeArgument
 from tensorkiln.backends.code import Binary
+from tensorkiln.constants.recipes import Recipe
 from tensorkiln.dtypes import Array
 from tensorkiln.ir import sizes, steps
 from tensorkiln.ir.graph import Guard, ModelGraph, Value
@@ -36,6 +37,7 @@ class LinkedPrograms:
     weights: Array
     routines: tuple[Routine, ...]
     """What each program was made from."""
+    recipes: Mapping[int, Recipe]
 
 
 def link(
@@ -44,12 +46,17 @@ def link(
     binaries = list(dict.fromkeys(binary for choice in tuned.choices for binary in choice.runnable.binaries))
     linked, weights = backend.link(tuned.support, binaries), WeightPacker()
     entries = dict(zip(binaries, linked.entries, strict=True))
+    calls = (call for _, routine in profiles for call in routine.calls)
+    for call, choice in zip(calls, tuned.choices, strict=True):
+        for slot, packing in choice.runnable.implementation.packings.items():
+            weights.expect(call.buffers[slot], packing)
     choices = iter(tuned.choices)
     programs = tuple(
         _ProgramLinker(graph, routine, [next(choices) for _ in routine.calls], entries, weights).program(backend, notes)
         for graph, routine in profiles
     )
-    return LinkedPrograms(programs, linked.modules, weights.packed(), tuple(routine for _, routine in profiles))
+    routines = tuple(routine for _, routine in profiles)
+    return LinkedPrograms(programs, linked.modules, weights.packed(), routines, weights.recipes())
 
 
 @dataclass(frozen=True)

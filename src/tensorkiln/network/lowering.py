@@ -9,7 +9,9 @@ import itertools
 import logging
 from collections.abc import Mapping, Sequence
 
-from tensorkiln.dtypes import DType
+import numpy as np
+
+from tensorkiln.dtypes import Array, DType
 from tensorkiln.errors import ModelError
 from tensorkiln.ir import induction, limits, primitives, sizes
 from tensorkiln.ir.assumptions import Assumptions
@@ -203,8 +205,16 @@ def _value_of(tensor: Tensor, values: dict[Tensor, Value], reader: str) -> Value
         if tensor.weights is None:
             raise ModelError(f"The tensor {tensor.name!r}, {reader}, is not produced by anything in the model.")
         limits.count_stored(tensor.weights.nbytes)
-        values[tensor] = core.constant(tensor.weights)
+        values[tensor] = core.constant(
+            tensor.weights if _may_be_weights(tensor.weights) else np.asarray(tensor.weights)
+        )
     return values[tensor]
+
+
+def _may_be_weights(array: Array) -> bool:
+    """Rather than sizes, positions or a mask, which decide what the kernels are."""
+    dtype = DType.of(array.dtype)
+    return array.size > 0 and (dtype.is_float or (dtype.is_integer and dtype.bits <= 32 and array.size > 1))
 
 
 def needed_layers(network: Network) -> list[Layer]:

@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
+from tensorkiln.constants.nodes import Weight, ordered
+from tensorkiln.constants.tracing import node_of
 from tensorkiln.dtypes import Array, DType
 from tensorkiln.ir.graph import Value
 
@@ -65,6 +67,13 @@ class Network:
     """What a body has in the place of inputs. It may also read the tensors of the networks around it."""
     metadata: dict[str, str] = field(default_factory=dict)
     """What the model says of itself, such as the names of its classes."""
+    weight_aliases: dict[str, str | None] = field(default_factory=dict)
+    """Other names that a refit may give a weight by, and with None those of weights that nothing uses."""
+
+    @property
+    def weights(self) -> list[Weight]:
+        found = (node_of(tensor.weights) for tensor in dict.fromkeys(self.reads))
+        return [node for node in ordered(filter(None, found)) if isinstance(node, Weight)]
 
     @property
     def reads(self) -> list[Tensor]:

@@ -19,14 +19,14 @@ import os
 import struct
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import BinaryIO
 
 from tensorkiln import files
 from tensorkiln.dtypes import Array
 from tensorkiln.errors import EngineError
-from tensorkiln.plan import codec
+from tensorkiln.plan import blob, codec
 from tensorkiln.plan.memory import aligned_bytes
 from tensorkiln.plan.migrations import migrated
 from tensorkiln.plan.schema import BUFFER_ALIGNMENT, FORMAT_VERSION, Bundle, Plan
@@ -64,14 +64,14 @@ def write_engine(bundle: Bundle, path: files.PathLike) -> None:
 def write_to(stream: BinaryIO, bundle: Bundle) -> None:
     plan = json.dumps(codec.encode(bundle.plan), separators=(",", ":"), ensure_ascii=False)
     # A file's name need not be Unicode, and the C++ runtime takes nothing else.
-    members: dict[str, bytes | memoryview] = {_PLAN: plan.encode(errors="replace")}
-    members |= {_KERNELS + name: code for name, code in bundle.modules.items()}
-    members[_WEIGHTS] = bundle.weights.data
-    members |= {_EXTRAS + name: contents for name, contents in bundle.extras.items()}
+    members: dict[str, Iterable[bytes | memoryview]] = {_PLAN: [plan.encode(errors="replace")]}
+    members |= {_KERNELS + name: [code] for name, code in bundle.modules.items()}
+    members[_WEIGHTS] = (chunk.data for chunk in blob.chunks(bundle.weights))
+    members |= {_EXTRAS + name: [contents] for name, contents in bundle.extras.items()}
     with zipfile.ZipFile(stream, "w") as archive:
         for name, contents in members.items():
             with archive.open(_aligned_member(name, stream.tell()), "w", force_zip64=True) as member:
-                member.write(contents)
+                member.writelines(contents)
 
 
 def _aligned_member(name: str, position: int) -> zipfile.ZipInfo:

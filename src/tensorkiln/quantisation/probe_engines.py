@@ -7,6 +7,7 @@ import functools
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
+from tensorkiln.constants.nodes import unguarded
 from tensorkiln.dtypes import DType
 from tensorkiln.errors import BuildError, InputError
 from tensorkiln.ir.graph import ModelGraph
@@ -44,6 +45,7 @@ class ProbeRunner:
                 raise BuildError(f"Calibration batch {batch.number} does not fit the model. {error}") from None
             yield batch, outputs
 
+    @unguarded()
     def _build(self, profile: int, graph: ModelGraph, wanted: TargetInfo | None) -> Engine:
         tuner = self.tuner()
         target_info = tuner.backend.target_info(DType.FLOAT32, tf32=wanted is not None and wanted.tf32)

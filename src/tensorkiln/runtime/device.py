@@ -219,6 +219,9 @@ class Device(abc.ABC):
     def synchronize(self, stream: int) -> None:  # noqa: B027
         """Wait for the stream's work."""
 
+    def synchronize_all(self) -> None:  # noqa: B027
+        """Wait for the work of every stream."""
+
     @abc.abstractmethod
     def allocate(self, size_bytes: int) -> Memory: ...
 

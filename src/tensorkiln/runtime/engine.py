@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import io
 import os
 import threading
@@ -16,7 +17,7 @@ from numpy.typing import DTypeLike
 from tensorkiln import files
 from tensorkiln.dtypes import Array, DType
 from tensorkiln.errors import DeviceError, InputError, OutOfMemoryError
-from tensorkiln.plan import archive
+from tensorkiln.plan import archive, blob
 from tensorkiln.plan.multi_target import part_for
 from tensorkiln.plan.report import describe
 from tensorkiln.plan.schema import Bundle, Target
@@ -78,6 +79,32 @@ class Engine:
         """The model's `metadata_props`, such as the names of its classes."""
         return {entry.key: entry.value for entry in self._bundle.plan.metadata}
 
+    @property
+    def weights(self) -> tuple[TensorInfo, ...]:
+        """The model's named weights, which `refit` takes: ONNX's initializers, or the keys of a module's state dict."""
+        from tensorkiln.runtime.refit import recipes_of
+
+        return tuple(
+            TensorInfo(own.name, own.dtype.name, own.shape) for own in recipes_of(self._bundle).weights.values()
+        )
+
+    def refit(self, weights: Mapping[str, Any]) -> None:
+        """Swap some of its `weights` for arrays or tensors of the same shapes. Nothing is compiled or tuned.
+
+        It waits for the runs that are queued; start no other meanwhile. Every context then has the new weights, and
+        `save` writes them. Raises InputError, and changes nothing, if a weight is unknown, does not fit, needs another
+        that is not given, or has values that the kernels were not built for.
+        """
+        self._refit(weights, {}, {})
+
+    def _refit(self, weights: Mapping[str, Any], spare: Mapping[str, Array], extras: Mapping[str, bytes]) -> None:
+        """For a front end that keeps `spare` weights among the extras, of which these change."""
+        from tensorkiln.runtime.refit import refit
+
+        with self._lock:
+            extras = {**self._bundle.extras, **extras, **refit(self._bundle, self._loaded, weights, spare)}
+            self._bundle = dataclasses.replace(self._bundle, extras=extras)
+
     def run(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         """The outputs by name, for inputs by name. Any number of threads may call it.
 
@@ -132,6 +159,8 @@ class Engine:
             if self._loaded is None:
                 match = find_match(self._bundle.plan, self._path, self._wanted)
                 device = match.open_device(self._threads)
+                if device.gpu is None:
+                    self._bundle = dataclasses.replace(self._bundle, weights=blob.in_memory(self._bundle.weights))
                 part = part_for(self._bundle, match.target, compact=device.gpu is not None)
                 with device.active():
                     self._loaded = LoadedEngine(part.plan.programs, part.modules, device.hold(part.weights), device)

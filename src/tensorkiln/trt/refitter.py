@@ -1,17 +1,20 @@
-"""Refitting, by building again with the engine's own tactics and no timing."""
+"""TensorRT's refitter. What `Engine.refit` can't do, it does by building again with the same tactics and no timing."""
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
+from tensorkiln.constants.refitting import RebuildNeededError
 from tensorkiln.dtypes import Array, DType
 from tensorkiln.errors import EngineError, InputError
 from tensorkiln.quantisation.calibration import ranges
 from tensorkiln.runtime.tensors import view_of
+from tensorkiln.trt.blueprint import Blueprint
 from tensorkiln.trt.building import refit_data
 from tensorkiln.trt.building.calibrators import KeptCache
 from tensorkiln.trt.building.recipe import network_of
@@ -140,21 +143,27 @@ class Refitter(Logged, Scoped):
 
     @reported(False)
     def refit_cuda_engine(self) -> bool:
+        blueprint, recipe, _ = refit_data.unpack(self._engine._bundle.extras)
+        given = {name: self._contents(name) for name in self._given}
+        if recipe.config.magnitudes == self._recipe.config.magnitudes:
+            with contextlib.suppress(RebuildNeededError):
+                self._engine._engine._refit(given, blueprint.weights, refit_data.pack_weights(blueprint, given))
+                return True
+        self._rebuild(dataclasses.replace(blueprint, weights={**blueprint.weights, **given}))
+        return True
+
+    def _rebuild(self, blueprint: Blueprint) -> None:
+        """For new ranges, for values that kernels were generated for, and for an engine of an earlier release."""
         old = self._engine._bundle
-        blueprint, _, _ = refit_data.unpack(old.extras)
-        blueprint = dataclasses.replace(
-            blueprint, weights={**blueprint.weights, **{name: self._contents(name) for name in self._given}}
-        )
         recipe = self._recipe.changed(device=old.plan.device)
         with listening(self._logger):
             network = network_of(blueprint)
             cache = KeptCache(self._ranges, network) if self._ranges else None
             new = recipe.build(network, cache, BuildCache(None, ()), Progress(shown=False), RefitPolicy(old.plan))
-        extras = {**old.extras, **refit_data.pack(blueprint, self._recipe, cache)}
+        extras = {**old.extras, **new.extras, **refit_data.pack(blueprint, self._recipe, cache)}
         self._engine._replace(
             dataclasses.replace(new, plan=dataclasses.replace(old.plan, programs=new.plan.programs), extras=extras)
         )
-        return True
 
     def refit_cuda_engine_async(self, stream_handle: int) -> bool:
         """It waits for the stream, and then for the refit."""

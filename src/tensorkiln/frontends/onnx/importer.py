@@ -13,15 +13,17 @@ from typing import Any
 import onnx
 
 from tensorkiln import interfaces
+from tensorkiln.constants import tracing
 from tensorkiln.dtypes import Array, DType
 from tensorkiln.errors import ModelError
 from tensorkiln.frontends.onnx import composites, custom, registry
 from tensorkiln.frontends.onnx.prescan import check_model
-from tensorkiln.frontends.onnx.tensors import read_array
+from tensorkiln.frontends.onnx.tensors import read_array, reader
 from tensorkiln.ir.graph import Value
 from tensorkiln.network.lowering import inline
 from tensorkiln.network.names import Names
 from tensorkiln.network.network import Layer, Network, NetworkInput, Operator, Tensor
+from tensorkiln.network.ties import tie_duplicates
 from tensorkiln.runtime.plugins import full_name
 from tensorkiln.text import first_few
 
@@ -32,7 +34,7 @@ def import_model(model: onnx.ModelProto, path: Path | None, weights: Mapping[str
     if not graph.output:
         raise ModelError("The model has no outputs, so there is nothing to build.")
     check_model(model)
-    importer = _Importer(model.functions, path, takes_custom=True, weights=weights)
+    importer = _Importer(model.functions, path, takes_custom=True, weights=weights or {})
     network = importer.graph(graph, _Frame(model_opsets(model)), is_body=False)
     if importer.problems:
         commonest = sorted(importer.problems.items(), key=lambda item: -len(item[1]))
@@ -44,6 +46,8 @@ def import_model(model: onnx.ModelProto, path: Path | None, weights: Mapping[str
             f"operator (tensorkiln.register_op{where})."
         )
     network.metadata = metadata_of(model)
+    network.weight_aliases = dict.fromkeys(sorted(initializers(graph).keys() - {own.name for own in network.weights}))
+    tie_duplicates(network)
     return network
 
 
@@ -93,7 +97,9 @@ class _Importer:
         takes_custom: bool,
         weights: Mapping[str, Array] | None = None,
     ) -> None:
-        self._weights = weights or {}
+        self._weights = weights
+        """None for a part of a layer, whose initializers are not among the model's weights."""
+        self._weight_names = Names()
         self._takes_custom = takes_custom
         self._functions = {(item.domain, item.name, item.overload): item for item in functions}
         self._path = path
@@ -110,8 +116,7 @@ class _Importer:
         nodes, needed = needed_nodes(graph.node, [output.name for output in graph.output])
         for name in filter(needed.__contains__, stored):
             try:
-                given = self._weights.get(name)
-                frame.output(name).weights = read_array(stored[name], self._path) if given is None else given
+                frame.output(name).weights = self._initializer(name, stored[name])
             except ModelError as error:
                 self.problems.setdefault(f"Weights: {error}", []).append(name)
         # Before IR version 4, every initializer is also listed as an input.
@@ -125,6 +130,13 @@ class _Importer:
                 self.problems.setdefault(f"Input: {error}", []).append(declared.name)
         network.layers = list(self._layers(nodes, frame))
         return network
+
+    def _initializer(self, name: str, tensor: Any) -> Array:
+        if self._weights is None:
+            return read_array(tensor, self._path)
+        if (given := self._weights.get(name)) is None:
+            return tracing.named(self._weight_names.fresh(name), reader(tensor, self._path))
+        return given if tracing.node_of(given) else tracing.named(self._weight_names.fresh(name), lambda: given)
 
     def _layers(self, nodes: Iterable[tuple[int, onnx.NodeProto]], frame: _Frame) -> Iterator[Layer]:
         for place, node in nodes:

@@ -6,6 +6,7 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 
+from tensorkiln.constants.tracing import assume
 from tensorkiln.dtypes import DType
 from tensorkiln.errors import ModelError
 from tensorkiln.frontends.onnx.registry import element_type, lowers
@@ -178,7 +179,7 @@ def lower_instance_normalization(data: Value, scale: Value, shift: Value, *, eps
     apart = views.unflatten(data, data.rank - 1) if data.rank > 2 else data
     standard, *_ = reductions.standardise(apart, range(2, apart.rank), epsilon)
     scaled = op.multiply(standard, linear.per_channel(scale, apart))
-    is_zero = shift.array is not None and shift.shape == scale.shape and not shift.array.any()
+    is_zero = shift.array is not None and shift.shape == scale.shape and assume(~shift.array.any(), "are zero")
     return views.reshape(scaled if is_zero else linear.add_bias(scaled, shift), data.shape)
 
 

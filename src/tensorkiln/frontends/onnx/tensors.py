@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import math
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -14,8 +16,12 @@ from tensorkiln.dtypes import Array, DType
 from tensorkiln.errors import ModelError
 from tensorkiln.frontends.onnx.registry import element_type
 
+_FEWEST_MAPPED_ELEMENTS = 1 << 14
 
-def read_array(tensor: onnx.TensorProto | onnx.SparseTensorProto, model_path: Path | None) -> Array:
+
+def read_array(
+    tensor: onnx.TensorProto | onnx.SparseTensorProto, model_path: Path | None, *, mapped: bool = False
+) -> Array:
     if isinstance(tensor, onnx.SparseTensorProto):
         values, places = read_array(tensor.values, model_path), read_array(tensor.indices, model_path)
         if values.shape != places.shape[:1] or (places < 0).any():
@@ -30,14 +36,23 @@ def read_array(tensor: onnx.TensorProto | onnx.SparseTensorProto, model_path: Pa
     if external_data_helper.uses_external_data(tensor):
         if model_path is None:
             raise ModelError("the data is in a file beside the model, so give the model's path, not its bytes")
-        return _read_external(tensor, dtype, model_path)
+        return _read_external(tensor, dtype, model_path, mapped=mapped)
     try:
         return numpy_helper.to_array(tensor)
     except ValueError:
         raise ModelError("the data does not fit the declared shape") from None
 
 
-def _read_external(tensor: onnx.TensorProto, dtype: DType, model_path: Path) -> Array:
+def reader(tensor: onnx.TensorProto | onnx.SparseTensorProto, model_path: Path | None) -> Callable[[], Array]:
+    """Large external data are mapped at each call, and so take memory only while they are used."""
+    is_external = isinstance(tensor, onnx.TensorProto) and external_data_helper.uses_external_data(tensor)
+    if is_external and math.prod(tensor.dims) >= _FEWEST_MAPPED_ELEMENTS:
+        return functools.partial(read_array, tensor, model_path, mapped=True)
+    array = read_array(tensor, model_path)
+    return lambda: array
+
+
+def _read_external(tensor: onnx.TensorProto, dtype: DType, model_path: Path, *, mapped: bool) -> Array:
     """Straight into an array, as protobuf holds at most 2 GB."""
     entries = {entry.key: entry.value for entry in tensor.external_data}
     location, count = entries.get("location", ""), math.prod(tensor.dims)
@@ -53,6 +68,8 @@ def _read_external(tensor: onnx.TensorProto, dtype: DType, model_path: Path) -> 
             if dtype.bits == 4:
                 pairs = np.fromfile(path, np.uint8, size_bytes, offset=offset)
                 return np.stack([pairs & 15, pairs >> 4], -1).ravel()[:count].view(dtype.numpy).reshape(tensor.dims)
+            if mapped:
+                return np.asarray(np.memmap(path, dtype.numpy, "r", offset, tuple(tensor.dims)))
             return np.fromfile(path, dtype.numpy, count, offset=offset).reshape(tuple(tensor.dims))
     except (OSError, ValueError, TypeError, RuntimeError):
         pass

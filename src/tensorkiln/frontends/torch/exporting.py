@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import contextlib
+import dataclasses
 import importlib.util
 import logging
 import re
@@ -11,13 +12,16 @@ import tempfile
 import warnings
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import onnx
 import torch
 from torch.export import Dim, ExportedProgram
 from torch.export import _patches as patches
 from torch.export.graph_signature import OutputKind
 
+from tensorkiln.constants import tracing
+from tensorkiln.dtypes import Array
 from tensorkiln.errors import BuildError, ModelError
 from tensorkiln.frontends.onnx import import_model
 from tensorkiln.frontends.torch import tf32
@@ -49,6 +53,20 @@ class _Flat(torch.nn.Module):
 
     def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
         return tuple(self.function(*tensors))
+
+
+class Exported(NamedTuple):
+    model: onnx.ModelProto
+    """Its initializers have no data."""
+    weights: Mapping[str, Array]
+    aliases: Mapping[str, str | None]
+    """For each key of the state dict, the name of its weight, which is another's if they are tied."""
+
+    def network(self) -> Network:
+        network = import_model(self.model, None, self.weights)
+        used = {weight.name for weight in network.weights}
+        aliases = {key: name if name in used else None for key, name in self.aliases.items() if key not in used}
+        return dataclasses.replace(network, weight_aliases=aliases)
 
 
 def trace(
@@ -176,21 +194,41 @@ def onnx_file(
         yield path, program
 
 
-def network_of(program: ExportedProgram, inputs: Mapping[str, Collection[int]], outputs: Sequence[str]) -> Network:
-    """With no file between, so that it shares the program's weights. Layers are named after their modules."""
+def in_memory(
+    program: ExportedProgram, inputs: Mapping[str, Collection[int]], outputs: Sequence[str]
+) -> tuple[Exported, ExportedProgram]:
+    """With no file between, so that it shares the program's weights; and the program in the operators that it has."""
     from onnxscript import ir
 
-    model = _converted(program, inputs, outputs)[0].model
-    weights = {}
-    for name, value in model.graph.initializers.items():
+    exported, converted = _converted(program, inputs, outputs)
+    stored = {
+        name: (own.untyped_storage()._cdata, own.storage_offset(), own.shape, own.stride(), own.dtype)
+        for name, own in program.state_dict.items()
+    }
+    weights, found = {}, dict[object, tuple[str, Array]]()
+    for name, value in exported.model.graph.initializers.items():
         tensor: Any = value.const_value
-        weights[name] = tensor.numpy()
+        if (place := stored.get(name, name)) not in found:
+            found[place] = _own_name(name), tracing.named(_own_name(name), tensor.numpy)
+        weights[name] = found[place][1]
         value.const_value = ir.ExternalTensor("", 0, 0, tensor.dtype, shape=tensor.shape, name=name)
-    for node in model.graph:
-        scopes = ast.literal_eval(node.metadata_props.get("pkg.torch.onnx.name_scopes", "[]"))
-        if len(scopes) > 3:
-            node.name = f"{scopes[-2].removeprefix('module.')}/{node.op_type}"
-    return import_model(ir.to_proto(model), None, weights)
+    aliases = {_own_name(name): found[place][0] if place in found else None for name, place in stored.items()}
+    return Exported(ir.to_proto(exported.model), weights, aliases), converted
+
+
+def _own_name(name: str) -> str:
+    """Without `_Flat`'s part."""
+    return name.removeprefix("module.")
+
+
+def network_of(program: ExportedProgram, inputs: Mapping[str, Collection[int]], outputs: Sequence[str]) -> Network:
+    """Its layers are named after their modules."""
+    exported, _ = in_memory(program, inputs, outputs)
+    for node in exported.model.graph.node:
+        notes = {entry.key: entry.value for entry in node.metadata_props}
+        if len(scopes := ast.literal_eval(notes.get("pkg.torch.onnx.name_scopes", "[]"))) > 3:
+            node.name = f"{_own_name(scopes[-2])}/{node.op_type}"
+    return exported.network()
 
 
 def _converted(

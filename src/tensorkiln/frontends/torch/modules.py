@@ -110,13 +110,12 @@ def import_call(call: Call, profiles: Sequence[Profile]) -> Network:
     ]
     examples = _fitted(list(call.examples.values()), ranges[0], varying)
     program = exporting.trace(call.module, call, examples, varying)
-    with exporting.onnx_file(program, dict(zip(names, varying, strict=True)), call.output_names) as (path, converted):
-        conditions: dict[Any, str] = {}
-        for extents in ranges:
-            conditions |= check_assumptions(converted, call, dict(zip(names, examples, strict=True)), extents)
-        model, source = read_model(path)
-        add_conditions(model, exporting.traced_shapes(converted), conditions)
-        return import_model(model, source)
+    exported, converted = exporting.in_memory(program, dict(zip(names, varying, strict=True)), call.output_names)
+    conditions: dict[Any, str] = {}
+    for extents in ranges:
+        conditions |= check_assumptions(converted, call, dict(zip(names, examples, strict=True)), extents)
+    add_conditions(exported.model, exporting.traced_shapes(converted), conditions)
+    return exported.network()
 
 
 def torchs_tf32(network: Network, precision: str, layer_precisions: Mapping[str, str] | None) -> dict[str, Any]:

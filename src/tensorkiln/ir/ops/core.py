@@ -13,6 +13,7 @@ from typing import TypeVar
 import numpy as np
 from numpy.typing import ArrayLike
 
+from tensorkiln.constants.tracing import as_array
 from tensorkiln.dtypes import Array, DType
 from tensorkiln.errors import ModelError
 from tensorkiln.ir import control, primitives, sizes
@@ -155,7 +156,7 @@ def unknown(label: str, low: int, typical: int, high: int) -> sizes.Symbol:
 
 def constant(contents: ArrayLike, dtype: DType | None = None) -> Value:
     with np.errstate(over="ignore"):
-        array = np.asarray(contents, dtype and dtype.numpy)
+        array = as_array(contents, dtype and dtype.numpy)
     return Value(primitives.Constant(array), (), DType.of(array.dtype), array.shape)
 
 
@@ -198,7 +199,7 @@ def known_floats(value: Value, role: str) -> tuple[float, ...]:
 def known_array(value: Value, role: str) -> Array:
     if not is_fixed(value):
         raise NotKnownError(f"{role} must be constant", value)
-    return fixed_contents(value)
+    return np.asarray(fixed_contents(value))
 
 
 def static(extents: Sequence[Size], role: str) -> tuple[int, ...]:

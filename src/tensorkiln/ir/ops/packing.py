@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from tensorkiln.constants.tracing import as_array, assume
 from tensorkiln.dtypes import Array, DType
 from tensorkiln.ir import primitives, sizes
 from tensorkiln.ir.graph import Value, binding
@@ -84,8 +85,10 @@ def from_quantised(quantised: Array, scales: Array, zeros: Array | None, block: 
     is_signed = DType.of(quantised.dtype).is_signed
     integers = quantised.astype(np.int8 if is_signed else np.uint8, copy=False)
     least, most = (-8, 7) if is_signed else (0, 15)
-    code = Code.INT4 if least <= integers.min() and integers.max() <= most else Code.INT8
+    code = Code.INT4 if assume((least <= integers.min()) & (integers.max() <= most), "fit in 4 bits") else Code.INT8
     shift = code.usual_zero if is_signed else 0
-    zeros = np.asarray(shift + (0 if zeros is None else zeros.astype(np.float32)), np.float32)
-    zeros = zeros.astype(np.uint8) if np.isin(zeros, np.arange(1 << code.bits)).all() else zeros
+    zeros = as_array(shift + (0 if zeros is None else zeros.astype(np.float32)), np.float32)
+    zeros = (
+        zeros.astype(np.uint8) if assume((np.clip(np.rint(zeros), 0, (1 << code.bits) - 1) == zeros).all()) else zeros
+    )
     return PackedMatrix.of(Encoding(code, block), integers.view(np.uint8) + np.uint8(shift), scales, zeros)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from tensorkiln.constants.tracing import assume
 from tensorkiln.dtypes import Array, DType
 from tensorkiln.errors import ModelError
 from tensorkiln.ir import primitives, sizes
@@ -93,10 +94,10 @@ def _parameter(given: op.Operand) -> Value:
 
 def uniform(value: Value) -> Value:
     """A constant that is the same throughout as one number, which kernels need not load."""
-    if value.array is not None and value.array.size > 1 and is_always(value, value.array.flat[0]):
-        return core.constant(value.array.flat[0])
+    if value.array is not None and value.array.size > 1 and assume((value.array == value.array.ravel()[0]).all()):
+        return core.constant(value.array.ravel()[0])
     return value
 
 
 def is_always(value: Value, number: float) -> bool:
-    return value.array is not None and bool((value.array == number).all())
+    return value.array is not None and assume((value.array == number).all())

@@ -6,13 +6,14 @@ import functools
 import math
 from typing import TypeAlias
 
+from tensorkiln.constants.nodes import unguarded
 from tensorkiln.dtypes import DType
 from tensorkiln.ir import primitives, sizes
 from tensorkiln.ir.functions import Function
 from tensorkiln.ir.graph import Graph, Value
 from tensorkiln.ir.ops import arithmetic as op
 from tensorkiln.ir.ops import reductions, views
-from tensorkiln.ir.ranges import value_range
+from tensorkiln.ir.ranges import constant_range, value_range
 from tensorkiln.ir.sizes import Axis, Size
 from tensorkiln.passes.graph.attention import score_values
 from tensorkiln.passes.graph.rewriting import RewriteContext, rewrite
@@ -112,7 +113,8 @@ def _with_measured_bounds(scores: Value, result: Value) -> Value:
     """For padding, the unused end of a cache, or a mask that is an input, if heads share it."""
     bias, (queries, keys) = Region(scores, with_dots=False).scores, scores.shape[-2:]
     heads = sizes.typical(sizes.product(scores.shape[:-2])) // max(sizes.typical(sizes.product(bias.shape[:-2])), 1)
-    may_mask = bias.shape[-1] != 1 and bias.array is None and _bounds(bias)[0] <= _MILDEST_FILL
+    with unguarded():
+        may_mask = bias.shape[-1] != 1 and bias.array is None and _bounds(bias)[0] <= _MILDEST_FILL
     if not may_mask or heads < _FEWEST_SHARING_HEADS or sizes.typical(keys) < _FEWEST_MEASURED_KEYS:
         return result
     query, key = scores.axes[-2:]
@@ -149,4 +151,4 @@ def _margins(scores: Value, band: _Band) -> list[Size]:
 
 
 def _bounds(value: Value) -> tuple[float, float]:
-    return value_range(value) if value.array is None else (float(value.array.min()), float(value.array.max()))
+    return value_range(value) if value.array is None else constant_range(value.array)

@@ -67,11 +67,11 @@ def _merged(value: Value, target_info: TargetInfo) -> Value | None:
     if count < 2 or target_info.least_tile < channels < side:
         return None
     merged = sizes.ceil_divide(groups, count)
-    blocks = np.zeros((merged * count, group_maps, count, channels, *taps), weights.dtype)
-    each = np.arange(groups)
-    blocks[each, :, each - np.minimum(each // count * count, groups - count)] = weights.reshape(
-        groups, group_maps, channels, *taps
-    )
+    each = np.arange(merged * count)
+    places = np.where(each < groups, each - np.minimum(each // count * count, groups - count), -1)
+    on_diagonal = (places[:, None] == np.arange(count)).reshape(-1, 1, count, *[1] * (1 + len(taps)))
+    spread = weights.reshape(groups, group_maps, 1, channels, *taps)[np.minimum(each, groups - 1)]
+    blocks = np.where(on_diagonal, spread, np.zeros((), weights.dtype))
     if groups % count:
         shape = (data.shape[0] * merged, count * channels, *data.shape[2:])
         outer, channel, *pixel = axes_of(shape)

@@ -6,6 +6,7 @@ from collections.abc import Container
 
 import numpy as np
 
+from tensorkiln.constants.tracing import peek
 from tensorkiln.dtypes import DType
 from tensorkiln.ir import primitives, sizes
 from tensorkiln.ir.functions import TRANSCENDENTAL, Function
@@ -72,6 +73,6 @@ def _is_grid(value: Value) -> bool:
     if (array := value.array) is None or value.dtype is not DType.FLOAT32 or not array.size:
         return False
     turned = (np.moveaxis(array, axis, -1) for axis in range(array.ndim))
-    lines = (own[(edge,) * (array.ndim - 1)][:_GRID_LINES] for own in turned for edge in (0, -1))
+    lines = (peek(own[(edge,) * (array.ndim - 1)][:_GRID_LINES]) for own in turned for edge in (0, -1))
     steps = (np.diff(line) for line in lines if len(line) == _GRID_LINES and np.isfinite(line).all())
     return any(np.ptp(own) < 0.01 * abs(own[0]) for own in steps)

@@ -7,8 +7,7 @@ import functools
 import logging
 from collections.abc import Container
 
-import numpy as np
-
+from tensorkiln.constants.tracing import assume, magnitude
 from tensorkiln.dtypes import Array, DType
 from tensorkiln.ir import primitives, sizes
 from tensorkiln.ir.graph import Graph, Value
@@ -20,6 +19,7 @@ from tensorkiln.passes.target_info import TargetInfo
 log = logging.getLogger(__name__)
 
 _LARGEST_FLOAT16, _SMALLEST_NORMAL_FLOAT16 = 65504.0, 2.0**-14
+_IN_RANGE = "are within FP16's range"
 _MOST_GEMV_ROWS = 16
 
 
@@ -56,18 +56,13 @@ def operand_type(dtype: DType, chosen: DType | None, target_info: TargetInfo) ->
 
 
 def overflows_float16(array: Array) -> bool:
-    return _magnitude(array) > _LARGEST_FLOAT16
+    return not assume(~(magnitude(array) > _LARGEST_FLOAT16), _IN_RANGE)
 
 
 def _is_lost_in_float16(value: Value) -> bool:
     source = packed_source(value)
-    array = value.array if source is None else np.array(matrix_of(source).largest)
-    return array is not None and (overflows_float16(array) or 0 < _magnitude(array) < _SMALLEST_NORMAL_FLOAT16)
-
-
-def _magnitude(array: Array) -> float:
-    if array.itemsize == 2 and DType.of(array.dtype).is_half:
-        # NumPy compares these in software. Their bits are in the same order, for either sign.
-        ends = (int(np.max(array.view(bits), initial=0)) & 0x7FFF for bits in (np.int16, np.uint16))
-        return float(np.uint16(max(ends)).view(array.dtype))
-    return max(float(np.max(array, initial=0)), -float(np.min(array, initial=0)))
+    array = value.array if source is None else matrix_of(source).largest
+    if array is None:
+        return False
+    is_tiny = (magnitude(array) > 0) & (magnitude(array) < _SMALLEST_NORMAL_FLOAT16)
+    return overflows_float16(array) or not assume(~is_tiny, _IN_RANGE)

@@ -12,6 +12,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from tensorkiln.constants.tracing import peek, pin
 from tensorkiln.dtypes import DType
 from tensorkiln.ir import primitives, sizes
 from tensorkiln.ir.fold import fold
@@ -125,6 +126,8 @@ class Region:
         for first, last, number in _uniform_diagonals(constant):
             after = [] if first is None else [diagonal - first]
             if self._all_hold(after if last is None else [*after, last - diagonal]):
+                assert constant.array is not None
+                pin(constant.array)
                 return self._uniform(number, constant.dtype)
         return None
 
@@ -180,7 +183,7 @@ def _linear_pieces(size: Size) -> Iterator[Size]:
 def _uniform_diagonals(constant: Value) -> list[tuple[int | None, int | None, float]]:
     """Runs of diagonals that hold one number, as (first, last, number): one from each corner, and one between them."""
     assert constant.array is not None
-    array = np.atleast_2d(constant.array)
+    array = np.atleast_2d(peek(constant.array))
     least, most = 1 - array.shape[-2], array.shape[-1] - 1
 
     def run(start: int, stop: int, step: int) -> tuple[int, float]:

@@ -7,13 +7,16 @@ from collections.abc import Hashable
 
 import numpy as np
 
+from tensorkiln.constants.tracing import FINITE, assume, magnitude, node_of, peek, same_bits
 from tensorkiln.dtypes import DType
 from tensorkiln.ir import primitives, sizes
+from tensorkiln.ir.fold import is_weight
 from tensorkiln.ir.functions import Function
 from tensorkiln.ir.graph import AnyGraph, Value
 from tensorkiln.ir.index_formulas import known_lookups
 from tensorkiln.ir.ops import arithmetic, core, reductions, views
 from tensorkiln.ir.ops.broadcasting import broadcast_shape
+from tensorkiln.ir.ops.quantising import is_always
 from tensorkiln.ir.ranges import value_range
 from tensorkiln.passes.graph.rewriting import RewriteContext, rewrite
 from tensorkiln.passes.graph.slice_assignments import scatter_as_selection
@@ -36,11 +39,15 @@ def share_equal_values(graph: AnyGraph) -> AnyGraph:
     seen: dict[Hashable, Value] = {}
 
     def change(value: Value, _: Value) -> Value:
-        small = value.array is not None and value.array.size <= _MOST_COMPARED_ELEMENTS
-        identity = value.array.tobytes() if value.array is not None and small else value.primitive
+        array = value.array
+        is_compared = array is not None and array.size <= _MOST_COMPARED_ELEMENTS and not is_weight(value)
+        identity = peek(array).tobytes() if array is not None and is_compared else node_of(array) or value.primitive
         # 0.0 equals -0.0, but they are different fills.
         fill = repr(value.primitive.fill) if isinstance(value.primitive, primitives.Reindex) else None
-        return seen.setdefault((identity, fill, value.operands, value.dtype, value.shape), value)
+        first = seen.setdefault((identity, fill, value.operands, value.dtype, value.shape), value)
+        if array is not None and first.array is not None and node_of(array) is not node_of(first.array):
+            assume(same_bits(array, first.array), "are equal, and so stored once")
+        return first
 
     return graph.transform(change)
 
@@ -87,8 +94,8 @@ def drop_identity(value: Value, _: RewriteContext) -> Value | None:
     else:
         return None
     for source, other in (value.operands, value.operands[::-1]):
-        array = _before_broadcast(other).array
-        if array is not None and array.flat[:1].tolist() == [identity] and (array == identity).all():
+        factor = _before_broadcast(other)
+        if factor.array is not None and factor.array.size and not is_weight(factor) and is_always(factor, identity):
             return views.expand(source, value.shape)
     return None
 
@@ -144,7 +151,7 @@ def fold_scale(value: Value, context: RewriteContext) -> Value | None:
     if any(extent != 1 for axis, extent in enumerate(scale.shape) if axis != maps):
         return None
     scaled = arithmetic.multiply(weights, views.move_axis(scale, 1, 0) if convolution else scale)
-    if scaled.array is None or not np.isfinite(scaled.array).all():
+    if scaled.array is None or not assume(np.isfinite(magnitude(scaled.array)), FINITE):
         return None
     result = dataclasses.replace(anchor, operands=(data, scaled), layers=anchor.layers + value.layers)
     if bias is None:

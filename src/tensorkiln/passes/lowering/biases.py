@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from tensorkiln.constants.tracing import assume
 from tensorkiln.dtypes import DType
 from tensorkiln.ir import primitives, sizes
 from tensorkiln.ir.functions import TRANSCENDENTAL, Function
@@ -85,8 +86,9 @@ def _is_gathered(value: Value) -> bool:
 
 
 def _is_small(value: Value) -> bool:
-    numbers = np.array(value_range(value)) if value.array is None else value.array[value.array != -np.inf]
-    return bool((np.abs(numbers) <= _LARGEST_NARROW_BIAS).all())
+    numbers = np.array(value_range(value)) if value.array is None else value.array
+    is_masked = value.array is not None and numbers == -np.inf
+    return assume(((np.abs(numbers) <= _LARGEST_NARROW_BIAS) | is_masked).all(), "are small enough for half precision")
 
 
 def _count(value: Value) -> int:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
+from tensorkiln.constants.tracing import node_of, peek
 from tensorkiln.dtypes import DType
 from tensorkiln.ir import packed_weights, primitives, scalars, sizes
 from tensorkiln.ir.functions import Function
@@ -29,7 +30,7 @@ class Inliner:
         self._placements = placements
         self._order_of = order_of
         self._done: dict[tuple[Value, Shape, Shape], Scalar] = {}
-        self._parameters: dict[Value, Load] = {}
+        self._parameters: dict[Value, Scalar] = {}
         self._words: dict[str, ErrorWord] = {}
         self._reduction_orders: dict[Shape, orders.Order] = {}
         self._slots: dict[tuple[Buffer, bool], int] = {}
@@ -97,6 +98,8 @@ class Inliner:
             case primitives.Elementwise(function):
                 if function in (Function.QUANTISE, Function.DEQUANTISE):
                     self._load_parameters(value)
+                if function is Function.ADD and isinstance(value.operands[0].primitive, primitives.Anchor):
+                    self._load_lone_bias(value)
                 arguments = [self.broadcast(operand, index, conditions) for operand in value.operands]
                 if function is Function.CAST:
                     return scalars.cast(scalars.cast(arguments[0], value.dtype), dtype)
@@ -139,10 +142,23 @@ class Inliner:
         if source.primitive == primitives.Elementwise(Function.MULTIPLY):
             parameters += source.operands[1:]
         for item in parameters:
-            is_lone = item.array is not None and item.array.size == 1 and item.array.item() not in _USUAL_PARAMETERS
-            if is_lone and item.dtype is DType.FLOAT32 and item not in self._parameters:
-                buffer = Buffer(Slot(item.dtype, (1,), constant=True), contents=item.array)
-                self._parameters[item] = Load(item.dtype, self.slot(buffer), 0)
+            is_lone = (
+                item.array is not None and item.array.size == 1 and peek(item.array).item() not in _USUAL_PARAMETERS
+            )
+            if is_lone and item.dtype is DType.FLOAT32:
+                self._load_lone(item)
+
+    def _load_lone_bias(self, total: Value) -> None:
+        """That of a layer with one output is loaded like any other, so that a refit can change it."""
+        anchor, bias = total.operands
+        maps = anchor.shape[1 if isinstance(anchor.primitive, primitives.Convolution) else -1]
+        if maps == 1 and bias.array is not None and bias.array.size == 1 and node_of(bias.array):
+            self._load_lone(bias)
+
+    def _load_lone(self, item: Value) -> None:
+        if item not in self._parameters:
+            buffer = Buffer(Slot(item.dtype, (1,), constant=True), contents=item.array)
+            self._parameters[item] = scalars.cast(Load(item.dtype, self.slot(buffer), 0), item.dtype.computed_as)
 
     def broadcast(self, operand: Value, index: Shape, conditions: Shape = ()) -> Scalar:
         return self.element(operand, broadcast_index(operand.shape, index), conditions)

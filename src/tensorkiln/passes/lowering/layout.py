@@ -213,7 +213,7 @@ class _Planner:
             self._foreign.add(value)
         elif isinstance(value.primitive, _LEADERS) or self._heavy & set(value.operands):
             self._heavy.add(value)
-        elif _is_foreign_source(value) or self._foreign & set(value.operands):
+        elif self._is_foreign_source(value) or self._foreign & set(value.operands):
             self._foreign.add(value)
         if self._may_end_epilogue(value):
             self._written.add(value)
@@ -222,6 +222,12 @@ class _Planner:
                 if operand.array is not None and operand not in self._settled:
                     self._settle(operand, layout.orders[value], operand.dtype)
         return value
+
+    def _is_foreign_source(self, value: Value) -> bool:
+        if value.array is None:
+            return isinstance(value.primitive, primitives.Input | primitives.Iota | primitives.SizeTensor)
+        matters = value.dtype.is_float and self._target_info.half_types and value not in self._for_anchors
+        return bool(matters) and overflows_float16(value.array)
 
     def _may_end_epilogue(self, value: Value) -> bool:
         primitive = value.primitive
@@ -360,12 +366,6 @@ def _joins_parts(value: Value) -> bool:
     if value.primitive == primitives.Elementwise(Function.WHERE):
         return isinstance(mask := value.operands[0].primitive, primitives.Reindex) and not mask.index
     return isinstance(value.primitive, primitives.Concat)
-
-
-def _is_foreign_source(value: Value) -> bool:
-    if value.array is not None:
-        return value.dtype.is_float and overflows_float16(value.array)
-    return isinstance(value.primitive, primitives.Input | primitives.Iota | primitives.SizeTensor)
 
 
 def _read_by_anchors_alone(graph: Graph) -> set[Value]:

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping
 
 import numpy as np
 
+from tensorkiln.constants.tracing import peek
 from tensorkiln.network.lowering import needed_layers
 from tensorkiln.network.network import Layer, Network, Tensor
 from tensorkiln.quantisation.calibration.ranges import spelled
@@ -22,7 +23,7 @@ _LOCAL_ATTRIBUTES = ("handle",)
 
 def of_weights(network: Network) -> str:
     """Of samples of the weights as the model gives them, so it depends on no pass, name or order."""
-    arrays = (tensor.weights for tensor in dict.fromkeys(network.reads) if tensor.weights is not None)
+    arrays = (peek(tensor.weights) for tensor in dict.fromkeys(network.reads) if tensor.weights is not None)
     samples = (
         array.flat[:: max(array.size // _SAMPLED_WEIGHTS, 1)].astype("<f4").tobytes()
         for array in arrays
@@ -46,7 +47,7 @@ def _follow(network: Network, digests: dict[Tensor, str], depth: int = 0) -> lis
 
     def of(tensor: Tensor | None) -> str | None:
         if tensor is not None and tensor not in digests:
-            digests[tensor] = digest(tensor.weights)
+            digests[tensor] = digest(None if tensor.weights is None else peek(tensor.weights))
         return None if tensor is None else digests[tensor]
 
     def of_body(body: Network) -> list[str | None]:

@@ -9,6 +9,7 @@ from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 
+from tensorkiln.constants.tracing import peek
 from tensorkiln.dtypes import LARGEST_FLOAT8, Array, DType
 from tensorkiln.ir.evaluate import cast
 from tensorkiln.ir.graph import ModelGraph, Value
@@ -82,4 +83,4 @@ def _gemm(anchor: Value, reader: QuantisedGemm, steps: Value, data: Scales, dtyp
     bias = axes.response(scaled, data.mean / data.scale) * axes.by_map(scale)
     operands = (steps, dequantise(core.constant(weights), core.constant(scale, DType.FLOAT32)))
     gemm = anchor.with_operands([op.cast(operand, anchor.dtype) for operand in operands])
-    return op.add(gemm, core.constant(bias, anchor.dtype)) if bias.any() else gemm
+    return op.add(gemm, core.constant(bias, anchor.dtype)) if peek(bias).any() else gemm

@@ -13,6 +13,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from tensorkiln.constants.nodes import unguarded
+from tensorkiln.constants.tracing import peek
 from tensorkiln.dtypes import LARGEST_FLOAT8, Array, DType
 from tensorkiln.ir.ranges import value_range
 from tensorkiln.passes.graph.weights import WeightAxes
@@ -53,7 +55,7 @@ class QuantisedGemm:
 
     def noise(self, data: Scales) -> float:
         """The power of the error that rounding data and weights to INT8 adds to the result, over the result's own."""
-        axes, weights = self.axes, self.weights
+        axes, weights = self.axes, peek(self.weights)
         step = max(weights.shape[0 if axes.groups else -1] // _SAMPLED_MAPS, 1)
         scale, deviation, mean = (
             np.broadcast_to(axes.spread(own), weights.shape) for own in (data.scale, data.deviation, data.mean)
@@ -93,7 +95,8 @@ def _scales(site: Site, own: Range, strength: float, dtype: DType, *, symmetric:
     ones, limit = np.ones(site.channels), own.limit
     rows = own.channels.get(site.axis)
     if rows is None or rows.shape[1] != site.channels:
-        rows = np.outer([-limit * (value_range(site.value)[0] < 0), limit, 0, limit / 4], ones)
+        with unguarded():
+            rows = np.outer([-limit * (value_range(site.value)[0] < 0), limit, 0, limit / 4], ones)
     least, most, mean, deviation = rows.astype(np.float64)
     # Floats have nothing to gain from clipping.
     below, above = (_reach(end, math.inf if dtype.is_float else limit) for end in (-least, most))

@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-import numpy as np
-
+from tensorkiln.constants.tracing import node_of, same_bits
 from tensorkiln.dtypes import Array, DType
 from tensorkiln.ir import primitives, sizes
 from tensorkiln.ir.graph import ModelGraph, Value
@@ -33,7 +32,7 @@ def large_matrices(graphs: Sequence[ModelGraph]) -> list[Matrix]:
     for value in (value for graph in graphs for value in graph.values()):
         if (array := _rows_read_by(value)) is not None:
             steps = tuple(slice(None, None, max(extent // _SAMPLES, 1)) for extent in array.shape)
-            known = alike.setdefault((array.shape, array.dtype, array[steps].tobytes()), [])
+            known = alike.setdefault(node_of(array) or (array.shape, array.dtype, array[steps].tobytes()), [])
             if (matrix := next((own for own in known if _are_equal(own.array, array)), None)) is None:
                 known.append(matrix := Matrix(array))
             (matrix.matmuls if isinstance(value.primitive, primitives.MatMul) else matrix.gathers).append(value)
@@ -71,5 +70,4 @@ def _rows_read_by(value: Value) -> Array | None:
 
 
 def _are_equal(one: Array, other: Array) -> bool:
-    bits = f"u{one.itemsize}"
-    return one.__array_interface__ == other.__array_interface__ or np.array_equal(one.view(bits), other.view(bits))
+    return bool(node_of(one) or one.__array_interface__ == other.__array_interface__ or same_bits(one, other))

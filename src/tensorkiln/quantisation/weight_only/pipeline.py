@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tensorkiln.config import BuildConfig
+from tensorkiln.constants.tracing import FINITE, assume, magnitude, narrowest, pin
 from tensorkiln.dtypes import Array, DType
 from tensorkiln.ir.graph import ModelGraph, Value
 from tensorkiln.ir.ops import core, packing
@@ -95,8 +96,15 @@ def _encoding(matrix: Matrix, layer_types: Mapping[str, DType], config: BuildCon
 
 
 def _packed(array: Array, encoding: Encoding, moments: Array | None) -> PackedMatrix | None:
+    array = narrowest(array) if moments is None else pin(narrowest(array), "it fitted to the calibration data")
     codes, scales, zeros = quantise_rows(array, encoding.code.value, encoding.block, moments)
-    return PackedMatrix.of_bytes(encoding, array.shape[1], codes, scales, zeros) if np.isfinite(scales).all() else None
+    if scales.dtype == np.float16:
+        assume(magnitude(scales) >= np.finfo(np.float16).tiny, "are large enough for scales in FP16")
+    return (
+        PackedMatrix.of_bytes(encoding, array.shape[1], codes, scales, zeros)
+        if assume(np.isfinite(scales).all(), FINITE)
+        else None
+    )
 
 
 def _operands(matrix: Matrix, packed: PackedMatrix) -> Iterator[tuple[Value, tuple[int, Value]]]:

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from tensorkiln.constants.tracing import recorded
 from tensorkiln.dtypes import LARGEST_FLOAT8, Array, DType
 
 _STRIP_ELEMENTS = 1 << 16
@@ -24,6 +25,7 @@ _TOP_INT4, _TOP_INT8 = 15, 127
 _HALF_SCALES = (2.0**-14, 2.0**14)
 
 
+@recorded
 def quantise_rows(matrix: Array, dtype: DType, block: int, moments: Array | None) -> tuple[Array, Array, Array]:
     """The packed bytes, scales and zero points of [rows, depth], as UINT4, UINT8 or FLOAT8.
 

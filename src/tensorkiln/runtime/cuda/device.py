@@ -98,6 +98,9 @@ class CudaDevice(Device):
     def synchronize(self, stream: int) -> None:
         self._api.call("cuStreamSynchronize", stream)
 
+    def synchronize_all(self) -> None:
+        self._api.call("cuCtxSynchronize")
+
     def allocate(self, size_bytes: int) -> Memory:
         handle = self._context.create("cuMemAlloc_v2", max(size_bytes, 1), destroyer="cuMemFree_v2")
         return Memory(handle.value, size_bytes, handle)

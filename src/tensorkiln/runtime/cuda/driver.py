@@ -73,6 +73,7 @@ SIGNATURES: dict[str, tuple[Any, ...]] = {
     "cuLaunchKernelEx": (POINTER(LaunchConfig), c_void_p, c_void_p, c_void_p),
     "cuStreamCreate": (_OUT, c_uint),
     "cuStreamDestroy_v2": (c_void_p,),
+    "cuCtxSynchronize": (),
     "cuStreamSynchronize": (c_void_p,),
     "cuStreamIsCapturing": (c_void_p, POINTER(c_int)),
     "cuStreamBeginCapture_v2": (c_void_p, c_int),

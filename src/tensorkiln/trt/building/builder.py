@@ -161,7 +161,7 @@ class Builder(Logged, Scoped, Closed):
             value_profiles=[{name: own._values[name] for name in blueprint.shape_inputs} for own in config._profiles],
         )
         kept = refit_data.pack(blueprint, recipe, store) if flags & REFITTING else {}
-        return dataclasses.replace(bundle, extras=description.extras | kept)
+        return dataclasses.replace(bundle, extras={**bundle.extras, **description.extras, **kept})
 
 
 class _Data(NamedTuple):

@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
 
-from tensorkiln.dtypes import DType
+from tensorkiln.dtypes import Array, DType
 from tensorkiln.errors import BuildError, EngineError
 from tensorkiln.quantisation.calibration import ranges
 from tensorkiln.quantisation.calibration.stores import CacheStore
@@ -41,7 +41,13 @@ def pack(blueprint: Blueprint, recipe: Recipe, cache: CacheStore | None) -> dict
         # The ranges and the promoted layers outlast the weights that they were found with.
         whole = ranges.decode(contents)
         extras[_CACHE] = ranges.encode(ranges.CalibrationCache(whole.ranges, checks=whole.checks))
-    return extras | {f"refit/{number}.bin": array.tobytes() for number, array in enumerate(blueprint.weights.values())}
+    return extras | pack_weights(blueprint, blueprint.weights)
+
+
+def pack_weights(blueprint: Blueprint, some: Mapping[str, Array]) -> dict[str, bytes]:
+    return {
+        f"refit/{number}.bin": some[name].tobytes() for number, name in enumerate(blueprint.weights) if name in some
+    }
 
 
 def unpack(extras: Mapping[str, bytes]) -> tuple[Blueprint, Recipe, bytes]:

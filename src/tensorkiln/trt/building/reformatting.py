@@ -27,7 +27,9 @@ def with_formats(network: Network, formats: Mapping[str, str]) -> Network:
         return outer
 
     inputs = [dataclasses.replace(entry, tensor=port(entry.tensor, is_input=True)) for entry in network.inputs]
-    return Network(inputs, layers, [port(tensor, is_input=False) for tensor in network.outputs])
+    return dataclasses.replace(
+        network, inputs=inputs, layers=layers, outputs=[port(own, is_input=False) for own in network.outputs]
+    )
 
 
 def with_sizes_as_shapes(network: Network, names: Collection[str]) -> Network:
@@ -38,7 +40,7 @@ def with_sizes_as_shapes(network: Network, names: Collection[str]) -> Network:
         for old, new in zip(network.outputs, outputs, strict=True)
         if new is not old
     ]
-    return Network(network.inputs, network.layers + layers, outputs)
+    return dataclasses.replace(network, layers=network.layers + layers, outputs=outputs)
 
 
 def _as_shape(_: Layer, operands: Sequence[Value | None]) -> list[Value]:

@@ -70,20 +70,25 @@ class EngineBase(Logged, Scoped):
 
     def __init__(self, logger: ILogger, bundle: Bundle) -> None:
         super().__init__(logger)
-        self._bundle, self._description, self._device = bundle, Description.of(bundle), devices.to_run_on()
+        self._description, self._device = Description.of(bundle), devices.to_run_on()
+        self._engine = Engine(bundle, device=self._device)
         first = bundle.plan.programs[0]
         self._ports = first.inputs + first.outputs
         self._places = {port.name: place for place, port in enumerate(self._ports)}
         self._input_count = len(first.inputs)
 
+    @property
+    def _bundle(self) -> Bundle:
+        return self._engine._bundle
+
     @functools.cached_property
     def _loaded(self) -> LoadedEngine:
         """Not before it is needed, as an engine may be built for another machine."""
-        return Engine(self._bundle, device=self._device)._load()
+        return self._engine._load()
 
     @functools.cached_property
     def _target(self) -> Target:
-        return Engine(self._bundle, device=self._device)._target()
+        return self._engine._target()
 
     @property
     def _programs(self) -> Sequence[Program]:
@@ -97,16 +102,19 @@ class EngineBase(Logged, Scoped):
             programs = [dataclasses.replace(program, kernels=(), notes=()) for program in own.plan.programs]
             return programs, own.modules, own.weights.size
 
-        old, self._bundle = self._bundle, bundle
+        old, self._engine._bundle = self._bundle, bundle
         if "_loaded" not in vars(self):
             return
         device = self._loaded.device
         before, after = (part_for(own, self._target, compact=device.gpu is not None) for own in (old, bundle))
         if outline(before) == outline(after):
+            if device.gpu is None:  # Kernels read that very array.
+                self._engine._bundle = dataclasses.replace(bundle, weights=old.weights)
             with device.active():
                 device.write(self._loaded.weights.address, view_of(after.weights, "", None), 0)
                 device.synchronize(0)
         else:
+            self._engine = Engine(bundle, device=self._device)
             del self._loaded
 
     def _place(self, name: str) -> int:

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tensorkiln.backends.base import Backend, Implementation, Packing, SizeArgument, packed
+from tensorkiln.backends.base import Backend, Implementation, Packing, SizeArgument
 from tensorkiln.backends.code import Binary
 from tensorkiln.dtypes import Array, DType
 from tensorkiln.ir import sizes
@@ -287,7 +287,8 @@ class _Bench:
         for place, packing in implementation.packings.items():
             if (place, packing) not in self._packed:
                 slot = self._slots[place]
-                contents = packed(np.resize(self._pattern(place), math.prod(map(sizes.low, slot.shape))), slot, packing)
+                shape = tuple(map(sizes.low, slot.shape))
+                contents = packing.apply(np.resize(self._pattern(place), shape).astype(slot.dtype.numpy, copy=False))
                 if len(self._packed) > 2 * len(implementation.packings):
                     self._packed.clear()
                 self._packed[place, packing] = self._guarded(contents.nbytes)

@@ -1,0 +1,101 @@
+"""Packing: a constant in the order and type that its kernel reads."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from tensorkiln.dtypes import Array, DType
+
+MOST_THREADS = 4
+"""That pack at once. Each may hold a merged or scaled copy of its matrix."""
+_STRIP_BYTES = 8 << 20
+
+
+@dataclass(frozen=True)
+class Packing:
+    """How a tactic wants a constant: padded with zeros, seen in the shape `split`, then transposed.
+
+    A subclass may do more. Engine files name it, and hold its fields.
+    """
+
+    padded: tuple[int, ...]
+    split: tuple[int, ...]
+    order: tuple[int, ...]
+    round_to_tf32: bool = False
+
+    @property
+    def length(self) -> int:
+        """Of the packed constant, in elements."""
+        return math.prod(self.padded)
+
+    @property
+    def only_moves(self) -> bool:
+        """Whether each element has one place, so that it can be found again."""
+        return type(self) is Packing
+
+    @property
+    def column_axis(self) -> int | None:
+        """That of `split` which is outermost before and after, if it takes whole columns of [1, columns, ...]."""
+        axis = next((at for at, size in enumerate(self.split) if size > 1), None)
+        if axis is None or not self.only_moves or len(self.padded) < 2 or self.padded[0] != 1:
+            return None
+        is_outermost = next(at for at in self.order if self.split[at] > 1) == axis
+        return axis if is_outermost and self.padded[1] % self.split[axis] == 0 else None
+
+    @property
+    def pattern(self) -> Packing:
+        """Of two packings with one pattern, the shorter is the start of the longer."""
+        return self if self.column_axis is None else self.of_strips(1)
+
+    def apply(self, array: Array) -> Array:
+        if self.padded != array.shape:
+            whole = np.zeros(self.padded, array.dtype)
+            whole[tuple(map(slice, array.shape))] = array
+            array = whole
+        array = np.ascontiguousarray(array.reshape(self.split).transpose(self.order))
+        if self.round_to_tf32:
+            rounded = ((array.view(np.uint32) + 0x1000) & 0xFFFFE000).view(np.float32)
+            array = np.where(np.isfinite(rounded) & np.isfinite(array), rounded, array)
+        return array
+
+    def undo(self, packed: Array, shape: tuple[int, ...]) -> Array:
+        assert self.only_moves
+        whole = packed.reshape([self.split[axis] for axis in self.order]).transpose(np.argsort(self.order))
+        return whole.reshape(self.padded)[tuple(map(slice, shape))]
+
+    def of_strips(self, count: int) -> Packing:
+        """The same for that many steps of its `column_axis`."""
+        axis = self.column_axis
+        assert axis is not None
+        padded = (1, self.padded[1] // self.split[axis] * count, *self.padded[2:])
+        return dataclasses.replace(self, padded=padded, split=(*self.split[:axis], count, *self.split[axis + 1 :]))
+
+
+def packed_strips(array: Array, dtype: DType, packing: Packing | None) -> Iterator[Array]:
+    """Its bytes, in order. Packing makes copies, so a large matrix goes a few columns at a time."""
+    for part, own in _strips(array, packing, array.size * max(dtype.itemsize, array.itemsize)):
+        with np.errstate(over="ignore"):
+            converted = part.astype(dtype.numpy, order="K", copy=False)
+        yield np.ascontiguousarray(converted if own is None else own.apply(converted)).reshape(-1).view(np.uint8)
+
+
+def _strips(array: Array, packing: Packing | None, size_bytes: int) -> Iterator[tuple[Array, Packing | None]]:
+    if size_bytes <= _STRIP_BYTES:
+        yield array, packing
+    elif packing is None:
+        rows = array.squeeze()
+        step = max(len(rows) * _STRIP_BYTES // size_bytes, 1)
+        yield from ((rows[first : first + step], None) for first in range(0, len(rows), step))
+    elif (axis := packing.column_axis) is None:
+        yield array, packing
+    else:
+        count = packing.split[axis]
+        width, step = packing.padded[1] // count, max(count * _STRIP_BYTES // size_bytes, 1)
+        for first in range(0, count, step):
+            taken = min(step, count - first)
+            yield array[:, first * width : (first + taken) * width], packing.of_strips(taken)
