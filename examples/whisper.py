@@ -50,7 +50,7 @@ class Decoder(torch.nn.Module):
         cache = EncoderDecoderCache(*(DynamicCache(zip(own[::2], own[1::2], strict=True)) for own in (past, speech)))
         # The keys and values of the speech are in the cache, so only the shape of this is looked at.
         encoded = speech[0].transpose(1, 2).flatten(2)
-        hidden = self.model.model.decoder(token, encoder_hidden_states=encoded, past_key_values=cache)[0]
+        hidden = self.model.model.decoder(token, encoder_hidden_states=encoded, cache=cache)[0]
         present = [own for layer in cache.self_attention_cache.layers for own in (layer.keys, layer.values)]
         return {"next": self.model.proj_out(hidden).argmax(-1), "present": present}
 
@@ -102,7 +102,8 @@ def main(path: str) -> None:
     for start in range(0, len(samples), RATE * WINDOW_SECONDS):
         window = samples[start : start + RATE * WINDOW_SECONDS]
         speech = encoder.run({"features": processor(window, sampling_rate=RATE, return_tensors="np").input_features})
-        print(processor.decode(list(transcribe(context, speech, prompt, end, most)), skip_special_tokens=True).strip())
+        tokens = list(transcribe(context, speech, prompt, end, most))
+        print(processor.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False).strip())
 
 
 if __name__ == "__main__":

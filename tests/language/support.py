@@ -26,7 +26,10 @@ PROMPTS = [[5, 6, 7, 8, 9, 10, 11, 12, 3], [9], [100, 20, 30]]
 def tiny(family, **changes):
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(family, **SIZES | changes)
-    return transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
+    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
+    for weights in model.parameters():  # Biases and norms start alike.
+        weights.data += 0.05 * torch.randn_like(weights)
+    return model
 
 
 def greedy(model, prompt, count):

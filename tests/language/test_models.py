@@ -10,8 +10,7 @@ import torch
 import transformers
 
 import tensorkiln as tk
-from tensorkiln.config import BuildConfig
-from tensorkiln.frontends.language.sources import import_language_model
+from tensorkiln.frontends.torch import exporting
 from tensorkiln.generation.decoding import Sampling
 from tests.language.support import PROMPTS, check_logits, greedy, stepped, tiny
 from tests.support import targets
@@ -22,7 +21,7 @@ pytestmark = pytest.mark.usefixtures("lasting_compilers")
 
 PARTS, MICROSOFT = ("key", "value"), "com.microsoft"
 FAMILIES = {
-    "gemma2": {"head_dim": 16, "sliding_window": 6, "num_hidden_layers": 2},
+    "gemma2": {"head_dim": 16, "sliding_window": 6, "num_hidden_layers": 4},
     "phi": {},
     "mixtral": {"num_local_experts": 3, "num_experts_per_tok": 2},
 }
@@ -73,13 +72,18 @@ def test_a_model_that_cannot_be_exported_is_explained(family, cause):
         tk.build(tiny(family, num_hidden_layers=2))
 
 
-def test_the_model_is_left_as_it_was_and_its_weights_are_not_copied():
-    model = tiny("llama").train()
-    network = import_language_model(model, BuildConfig()).network
-    weights = {own.name: own.weights for own in network.reads if own.weights is not None}
-    (head,) = (array for name, array in weights.items() if name.endswith("lm_head.weight"))
-    assert np.shares_memory(head, model.lm_head.weight.detach().numpy())
-    assert model.training
+def test_each_kind_of_block_is_traced_once():
+    model = tiny("gpt2", num_hidden_layers=5, num_key_value_heads=4).train()
+    blocks = model.transformer.h
+    blocks[2].attn.scaling *= 2
+    blocks[3].ln_1.weight = model.transformer.ln_f.weight
+    with mock.patch.object(exporting, "network_of", side_effect=exporting.network_of) as network_of:
+        engine = targets.build_on("cpu", model)
+    operators = [str(node.target) for node in network_of.call_args.args[0].graph.nodes]
+    assert operators.count("aten.softmax.int") == 3
+    assert model.training, "the model is left as it was"
+    check_logits(engine, model.eval(), PROMPTS[:1])
+    assert any("transformer.h.4.mlp.c_fc/Gemm" in own["layers"] for own in engine.inspect()["kernels"])
 
 
 def test_a_folder_of_onnxruntime_genai(tmp_path):

@@ -17,6 +17,7 @@ from transformers.cache_utils import DynamicCache, DynamicLayer
 from tensorkiln.errors import ModelError
 from tensorkiln.frontends.language import substitutes
 from tensorkiln.frontends.language.decoder import ATTENTION_MASK, PAST, POSITION_IDS, PRESENT, Decoder, token_list
+from tensorkiln.frontends.language.repeats import Repeats
 from tensorkiln.frontends.torch import exporting
 from tensorkiln.generation.interface import INPUT_IDS, LOGITS
 from tensorkiln.interfaces import option
@@ -75,11 +76,10 @@ def _for_export(model: Any, dtype: torch.dtype) -> Any:
 
 def _export(model: Any, *, is_padded: bool) -> tuple[Network, int]:
     parameters = inspect.signature(model.forward).parameters
-    cache_keyword = "cache" if "cache" in parameters else "past_key_values"
 
     def step(ids: torch.Tensor, positions: torch.Tensor, mask: torch.Tensor, *past: torch.Tensor) -> list[torch.Tensor]:
         cache = _cache_of(past)
-        arguments = {INPUT_IDS: ids, ATTENTION_MASK: mask, cache_keyword: cache, "use_cache": True}
+        arguments = {INPUT_IDS: ids, ATTENTION_MASK: mask, "cache": cache, "use_cache": True}
         arguments |= {key: own for key, own in ((POSITION_IDS, positions), ("logits_to_keep", 1)) if key in parameters}
         # Some rotary embeddings write to their buffers before they read them.
         buffers = {name: own.clone() for name, own in model.named_buffers()}
@@ -90,8 +90,11 @@ def _export(model: Any, *, is_padded: bool) -> tuple[Network, int]:
     caches = [f"{place // 2}.{('key', 'value')[place % 2]}" for place in range(len(past))]
     axes = dict.fromkeys((INPUT_IDS, POSITION_IDS, ATTENTION_MASK), (0, 1)) | {PAST + own: (0, 2) for own in caches}
     examples = [*_examples(_EXAMPLE_LENGTH, _EXAMPLE_PAST), *past]
-    program = exporting.trace(model, step, examples, list(axes.values()))
-    return exporting.network_of(program, axes, [LOGITS, *(PRESENT + own for own in caches)]), logits.shape[-1]
+    with exporting.in_torch("It can't go on from its cache"):
+        repeats = Repeats(model, step, examples, len(past))
+    program = exporting.trace(model, repeats.step, examples, list(axes.values()))
+    outputs = [LOGITS, *(PRESENT + own for own in caches), *repeats.output_names]
+    return repeats.restored(exporting.network_of(program, axes, outputs)), logits.shape[-1]
 
 
 def _tried(step: Callable[..., list[torch.Tensor]], padding: int) -> list[torch.Tensor]:
