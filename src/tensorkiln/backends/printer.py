@@ -59,6 +59,14 @@ class Scope:
     known: dict[Hashable, Operand] = field(default_factory=dict)
 
 
+@dataclass(frozen=True, eq=False)
+class _Held(scalars.Scalar):
+    name: str
+
+    def _identity(self) -> str:
+        return self.name
+
+
 def broadcast_shape(*operands: Operand) -> tuple[int, ...]:
     return _broadcast(*[operand.shape for operand in operands])
 
@@ -137,6 +145,11 @@ class Printer(abc.ABC):
     def bind(self, meaning: sizes.Axis | Scalar, operand: Operand) -> None:
         """Say what an axis, a reduction or the accumulator is, for as long as `operand` exists."""
         self._scopes[operand.level].known[meaning] = operand
+
+    def held(self, tile: Operand) -> scalars.Scalar:
+        """An expression that stands for a tile or a vector in registers."""
+        self.bind(node := _Held(tile.dtype, tile.text), tile)
+        return node
 
     def _recall(self, key: Hashable) -> Operand | None:
         for scope in reversed(self._scopes):

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from tensorkiln.backends.base import Choices, Implementation, Invocation, Tactic
 from tensorkiln.backends.cpu.isa import InstructionSet
 from tensorkiln.backends.cpu.llvm.printer import LlvmPrinter
+from tensorkiln.backends.cpu.split_keys import split_key_tactics
 from tensorkiln.backends.cpu.vector_loops import Step, sweep
 from tensorkiln.backends.printer import Operand
 from tensorkiln.dtypes import DType
@@ -34,7 +35,7 @@ def attention_tactics(kernel: AttentionKernel, isa: InstructionSet) -> Choices:
         for held in (4, 6, 8)
         if vectors * (held + 1) < isa.registers and (vectors - 1) * isa.lanes < sizes.high(kernel.m.extent)
     ]
-    return Choices(QueryTile(kernel, isa.lanes, vectors=1, held=2), tiles)
+    return Choices(QueryTile(kernel, isa.lanes, vectors=1, held=2), [*tiles, *split_key_tactics(kernel, isa)])
 
 
 @dataclass(frozen=True)

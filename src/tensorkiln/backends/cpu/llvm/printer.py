@@ -374,12 +374,12 @@ class LlvmPrinter(Printer):
         (count,) = vector.shape
         return vector if count == length else self.shuffled(vector, [min(lane, count) for lane in range(length)])
 
-    def shuffled(self, vector: Operand, lanes: Sequence[int]) -> Operand:
-        """Those of its lanes; any past its end are zeros."""
+    def shuffled(self, vector: Operand, lanes: Sequence[int], following: Operand | None = None) -> Operand:
+        """Those of its lanes. Past its end are those of the `following` vector, or zeros."""
         picks, length = ", ".join(f"i32 {lane}" for lane in lanes), len(lanes)
-        zeros = f"{type_of(vector.dtype, vector.shape)} zeroinitializer"
-        shuffle = f"shufflevector {typed(vector)}, {zeros}, <{length} x i32> <{picks}>"
-        return self.emit(shuffle, vector.dtype, (length,), vector)
+        following = following or Operand("zeroinitializer", vector.dtype, vector.shape)
+        shuffle = f"shufflevector {typed(vector)}, {typed(following)}, <{length} x i32> <{picks}>"
+        return self.emit(shuffle, vector.dtype, (length,), vector, following)
 
     def combine_lanes(self, function: Function, vector: Operand) -> Operand:
         """Reduce a vector to one number, by halves."""
@@ -391,6 +391,16 @@ class LlvmPrinter(Printer):
                 function, *(self.emit(f"{shuffle} <{pick}>", vector.dtype, (half,), vector) for pick in picks)
             )
         return self.emit(f"extractelement {typed(vector)}, i32 0", vector.dtype, (), vector) if vector.shape else vector
+
+    def lane_sums(self, vectors: Sequence[Operand]) -> Operand:
+        """The sum of each vector's lanes, side by side. It takes as many vectors as they have lanes."""
+        while len(vectors) > 1:
+            pairs = zip(vectors[::2], vectors[1::2], strict=True)
+            halves = (
+                [self.shuffled(one, range(odd, 2 * self.lanes, 2), other) for odd in (0, 1)] for one, other in pairs
+            )
+            vectors = [self.apply(Function.ADD, *own) for own in halves]
+        return vectors[0]
 
     def any_lane(self, mask: Operand) -> Operand:
         if not mask.shape:

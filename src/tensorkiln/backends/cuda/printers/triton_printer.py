@@ -6,7 +6,6 @@ import contextlib
 import functools
 import math
 from collections.abc import Container, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 
 from tensorkiln.backends.base import BACKWARDS, LEADS, WAITS, Implementation, Invocation, Packing
 from tensorkiln.backends.code import Source
@@ -91,14 +90,6 @@ def indented(lines: Sequence[str]) -> list[str]:
     return [f"    {line}" for line in lines]
 
 
-@dataclass(frozen=True, eq=False)
-class _Held(scalars.Scalar):
-    name: str
-
-    def _identity(self) -> str:
-        return self.name
-
-
 def _signature_type(dtype: DType) -> str:
     if dtype.is_float:
         return dtype.value.replace("bfloat", "bf").replace("float", "fp").replace("_e4m3fn", "e4nv")
@@ -179,11 +170,6 @@ class TritonPrinter(Printer):
         axis = Axis(self.fresh_name(name), extent)
         self.bind(axis, self.define(axis.name, str(value), dtype, (), self.level))
         return axis
-
-    def held(self, tile: Operand) -> scalars.Scalar:
-        """An expression that stands for a tile in registers."""
-        self.bind(node := _Held(tile.dtype, tile.text), tile)
-        return node
 
     def wait_for_inputs(self) -> None:
         """The PDL wait: from here on the kernels that this one needs have finished, and the next may start.

@@ -1,0 +1,59 @@
+"""Calibration text for a language model, as batches of its generation step's inputs."""
+
+from __future__ import annotations
+
+import numbers
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tensorkiln import files
+from tensorkiln.dtypes import Array
+from tensorkiln.errors import BuildError
+from tensorkiln.generation import interface as names
+from tensorkiln.generation.interface import Description
+from tensorkiln.network.network import Network
+
+_WINDOW = 512
+"""Tokens of a batch."""
+
+
+def text_batches(data: Any, tokeniser: Any, network: Network, description: Description) -> Iterator[dict[str, Array]]:
+    """From a file of text, or from texts or lists of tokens. Each window starts with an empty cache."""
+    extents = {"batch": 1, "length": 0, "past": 0}
+    blank = {
+        entry.tensor.name: np.zeros([extents.get(str(own), own) for own in entry.dimensions or ()], entry.dtype.numpy)
+        for entry in network.inputs
+    }
+    window = min(_WINDOW, description.chunk)
+    documents = [_tokens(document, tokeniser, description) for document in _documents(data)]
+    windows = (tokens[None, first : first + window] for tokens in documents for first in range(0, len(tokens), window))
+    return (blank | {names.INPUT_IDS: own} for own in windows)
+
+
+def _documents(data: Any) -> Iterable[Any]:
+    if not isinstance(data, str | os.PathLike):
+        return data if isinstance(data, Iterable) else [data]
+    try:
+        return [Path(data).read_text(encoding="utf-8")]
+    except (OSError, ValueError) as error:
+        reason = files.explain(error) if isinstance(error, OSError) else "it is not UTF-8"
+        raise BuildError(
+            f"Can't read the calibration text {os.fspath(data)[:200]!r}: {reason}. Name a file of text."
+        ) from None
+
+
+def _tokens(document: Any, tokeniser: Any, description: Description) -> Array:
+    if isinstance(document, str):
+        if tokeniser is None:
+            raise BuildError("The model has no tokeniser here, so calibrate it with lists of tokens instead of text.")
+        return np.array(tokeniser(document).input_ids, np.int64)
+    tokens, size = document.tolist() if hasattr(document, "tolist") else document, description.vocabulary.size
+    if not isinstance(tokens, list | tuple) or not all(
+        isinstance(own, numbers.Integral) and 0 <= int(own) < size for own in tokens
+    ):
+        raise BuildError(f"A language model is calibrated with texts, or with lists of tokens from 0 to {size - 1}.")
+    return np.array(tokens, np.int64)
