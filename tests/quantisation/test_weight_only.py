@@ -108,6 +108,11 @@ def test_calibration_protects_the_channels_that_matter(depth):
     assert weight_bytes(fitted) == weight_bytes(plain)
 
 
+def test_verify_allows_for_the_rounding():
+    result = tk.verify(one_matmul(rows=2)[1], device="cpu", weights="int4", optimization_level=0)
+    assert (result.passed, result.tolerance) == (True, 0.3)
+
+
 def test_the_command(tmp_path):
     _, model = one_matmul(rows=2)
     (tmp_path / "m.onnx").write_bytes(model.SerializeToString())

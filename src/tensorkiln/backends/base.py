@@ -80,7 +80,7 @@ FAMILIES = {
     "chains": "back-to-back GEMMs, or a stem convolution and its max pool, as one kernel on a GPU",
     "specialised": "warp-specialised GEMMs, chains and attention on sm_90, by TMA and wgmma",
     "winograd": "3x3 convolutions on the CPU, with fewer multiplications but larger weights",
-    "dots": "INT8 convolutions and matmuls by the CPU's dot-product instructions",
+    "dots": "INT8 convolutions and matmuls, and those of INT4 or INT8 weights, by the CPU's dot-product instructions",
     "attention": "FlashAttention",
     "loops": "elementwise work, reductions, scans, sorts, pools and depthwise convolutions",
 }

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
@@ -30,7 +31,7 @@ if TYPE_CHECKING:
 
 __all__ = ["Finding", "Verification", "verify"]
 
-_TOLERANCES = {"tf32": 1e-2, "fp16": 1e-2, "bf16": 8e-2, "int8": 0.15, "fp8": 0.15}
+_TOLERANCES = {"tf32": 1e-2, "fp16": 1e-2, "bf16": 8e-2, "int8": 0.15, "fp8": 0.15, "int4": 0.3}
 _PORT_TOLERANCES = {DType.FLOAT16: _TOLERANCES["fp16"], DType.BFLOAT16: _TOLERANCES["bf16"]}
 _STRICT_TOLERANCE = 1e-4
 
@@ -84,7 +85,7 @@ def verify(
         inputs: NumPy arrays by name. The default is random ones, of the shapes that the engine is tuned for.
             They may include the state's, which is otherwise as after a reset. Its next value is compared too.
         tolerance: the most relative L2 error of an output. The default is 1e-4, or 1e-2 if the engine uses FP16 or
-            TF32, 8e-2 if it uses BF16, or 0.15 if it uses INT8 or FP8.
+            TF32, 8e-2 if it uses BF16, 0.15 if it uses INT8 or FP8, or 0.3 with `weights="int4"`.
 
     Raises:
         ModelError: the model can't be read or built, or no reference can run it.
@@ -132,7 +133,7 @@ def verify(
     else:
         wanted, source = ports.run_with_best_detections(reference, network, limit, prepared, names), reference.name
         wanted |= {name: ports.zero_padded(wanted[name], array.shape) for name, array in got.items()}
-    tolerance = _tolerance(loaded.programs, wanted) if tolerance is None else tolerance
+    tolerance = _tolerance(loaded.programs, wanted, flags) if tolerance is None else tolerance
     errors = {name: relative_error(array, wanted[name]) for name, array in got.items()}
     passed = all(error <= tolerance for error in errors.values())
     finding = None if reference is None else diagnose(loaded, network, arrays, wanted, None if passed else tolerance)
@@ -147,8 +148,8 @@ def _check_is_of_model(engine: Engine, network: Network, *, is_padded: bool) -> 
         raise EngineError(f"The engine is not of this model: only one of them has {min(differing)!r}. Rebuild it.")
 
 
-def _tolerance(programs: Sequence[Program], wanted: Mapping[str, Array]) -> float:
-    """For the least precise of the kernels, and of the outputs that are narrower than the model's."""
+def _tolerance(programs: Sequence[Program], wanted: Mapping[str, Array], flags: Sequence[str]) -> float:
+    """For the least precise of the kernels, of the weights, and of the outputs that are narrower than the model's."""
     types = {port.name: port.dtype for port in programs[0].outputs} | {
         own.output: own.dtype for own in programs[0].state
     }
@@ -156,5 +157,7 @@ def _tolerance(programs: Sequence[Program], wanted: Mapping[str, Array]) -> floa
     return max(
         _STRICT_TOLERANCE,
         *(_TOLERANCES.get(kernel.precision, 0) for program in programs for kernel in program.kernels),
+        *(_TOLERANCES["int8"] for own in programs for kernel in own.kernels if kernel.tactic.startswith("dots/")),
+        *(_TOLERANCES[value] for flag, value in itertools.pairwise(flags) if flag == "--weights"),
         *(_PORT_TOLERANCES.get(dtype, 0) for dtype in narrowed),
     )
