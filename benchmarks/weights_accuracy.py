@@ -31,7 +31,8 @@ WINDOW = 512
 
 def export(name: str, path: Path) -> None:
     model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, attn_implementation="eager")
-    module = Flat(model, lambda own, ids: own(input_ids=ids, use_cache=False).logits)
+    causal = torch.full((WINDOW, WINDOW), torch.finfo().min).triu(1)[None, None]
+    module = Flat(model, lambda own, ids: own(input_ids=ids, attention_mask=causal, use_cache=False).logits)
     ids = torch.zeros(1, WINDOW, dtype=torch.int64)
     torch.onnx.export(module, (ids,), path, input_names=["ids"], output_names=["logits"], dynamo=False)
 

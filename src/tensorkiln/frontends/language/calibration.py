@@ -15,7 +15,7 @@ from tensorkiln.dtypes import Array
 from tensorkiln.errors import BuildError
 from tensorkiln.generation import interface as names
 from tensorkiln.generation.interface import Description
-from tensorkiln.network.network import Network
+from tensorkiln.network.network import Network, NetworkInput
 
 _WINDOW = 512
 """Tokens of a batch."""
@@ -23,15 +23,17 @@ _WINDOW = 512
 
 def text_batches(data: Any, tokeniser: Any, network: Network, description: Description) -> Iterator[dict[str, Array]]:
     """From a file of text, or from texts or lists of tokens. Each window starts with an empty cache."""
-    extents = {"batch": 1, "length": 0, "past": 0}
-    blank = {
-        entry.tensor.name: np.zeros([extents.get(str(own), own) for own in entry.dimensions or ()], entry.dtype.numpy)
-        for entry in network.inputs
-    }
+    blank = {entry.tensor.name: _blank(entry) for entry in network.inputs}
     window = min(_WINDOW, description.chunk)
     documents = [_tokens(document, tokeniser, description) for document in _documents(data)]
     windows = (tokens[None, first : first + window] for tokens in documents for first in range(0, len(tokens), window))
     return (blank | {names.INPUT_IDS: own} for own in windows)
+
+
+def _blank(entry: NetworkInput) -> Array:
+    """Zeros, for a batch of one and no tokens."""
+    shape = [own if isinstance(own, int) else int(axis == 0) for axis, own in enumerate(entry.dimensions or ())]
+    return np.zeros(shape, entry.dtype.numpy)
 
 
 def _documents(data: Any) -> Iterable[Any]:

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 from tensorkiln.config import DEFAULT_CONTEXT, BuildConfig
 from tensorkiln.errors import BuildError, ModelError
 from tensorkiln.frontends.language import genai, steps
+from tensorkiln.frontends.language.calibration import text_batches
 from tensorkiln.frontends.language.decoder import Decoder
 from tensorkiln.generation import extras
 from tensorkiln.generation.interface import DESCRIPTION_FILE, TOKENISER_FILE, Description, Vocabulary
@@ -63,7 +64,12 @@ def import_language_model(source: Any, config: BuildConfig) -> LanguageModel:
     kept = {DESCRIPTION_FILE: description.encode()}
     kept |= {} if tokeniser is None else {TOKENISER_FILE: tokeniser.backend_tokenizer.to_str().encode()}
     config = dataclasses.replace(config, context=context, max_batch=max_batch, **steps.build_options(description))
-    return LanguageModel(Path(name).absolute().name, steps.generation_step(decoder, description), config, kept)
+    network = steps.generation_step(decoder, description)
+    if config.calibration is not None:
+        config = dataclasses.replace(
+            config, calibration=text_batches(config.calibration, tokeniser, network, description)
+        )
+    return LanguageModel(Path(name).absolute().name, network, config, kept)
 
 
 def _decoder(source: Any, config: BuildConfig, *, is_padded: bool) -> Decoder:
