@@ -99,6 +99,15 @@ def test_submitted_runs_share_the_state_in_order(asynchronous_driver):
     asynchronous_driver.finish()
 
 
+@pytest.mark.gpu
+def test_a_tuned_engine_runs_far_ahead_on_a_card():
+    net, model = hub_decoder(layers=2, capacity=1200, batch=1, new=("new", 1, 1, 500))
+    engine = build(net, model, "cuda", precision="fp16", optimization_level=3)
+    context, runs = engine.context(), tokens(net, *[1] * 100, 500, 300, *[1] * 300)
+    pending = list(map(context.submit, runs))
+    assert_runs_match([own.result() for own in pending], wanted_outputs(engine, model, runs), 5e-2)
+
+
 def test_bound_tensors_stay_as_the_state_moves_on(decoder):
     net, model, engine = decoder
     context, runs, x = engine.context(), tokens(net, 1, 1, 1), np.empty((1, 1, 64), np.float32)
