@@ -87,7 +87,7 @@ def _visits(entries: Sequence[Entry], options: argparse.Namespace) -> Iterator[t
     share, width = max(len(_CORES) // jobs, 1), max(_CORES_IN_SHARES * len(_CORES) // jobs, 1)
     share, width = min(share, options.threads or share), options.threads or width
     with tempfile.TemporaryDirectory() as scratch, concurrent.futures.ThreadPoolExecutor(jobs) as threads:
-        os.environ |= _OFFLINE | {"OMP_NUM_THREADS": str(share)}
+        os.environ |= _OFFLINE | dict.fromkeys(("OMP_NUM_THREADS", "TORCHINDUCTOR_COMPILE_THREADS"), str(share))
         if os.environ.pop("PYTHONDONTWRITEBYTECODE", None):  # Each process would compile torch or Triton anew.
             os.environ["PYTHONPYCACHEPREFIX"] = str(Path(scratch, "bytecode"))
         flags = {own.name: getattr(options, own.name) for own in dataclasses.fields(Settings)[1:]}

@@ -1,4 +1,7 @@
-"""One entry on a device: its engines and peers are built beside other entries', and then checked and timed alone."""
+"""One entry on a device: its engines and peers are built beside other entries', and then checked and timed alone.
+
+Only timing and tuning take turns on the device. The rest uses it for moments, which medians don't feel.
+"""
 
 import contextlib
 import functools
@@ -44,29 +47,28 @@ class _Contest:
 
     def run(self) -> dict[str, Any]:
         subject, device = self.subject, self.settings.device
-        with self.turn():
-            subject.settle_batch_norms(device)
+        subject.settle_batch_norms(device)
         exporter = subject.export(self.folder / "model.onnx")
         entry, inputs = subject.entry, subject.inputs(subject.entry.batch)
         uses_device = entry.level > 0 or entry.precisions != ("fp16",)
         with self.turn(alone=self.settings.builds_alone) if uses_device else contextlib.nullcontext():
             for precision in entry.precisions:
                 self._build(precision, {name: tuple(tensor.shape) for name, tensor in inputs.items()})
-        with self.turn():
-            inputs = {name: tensor.to(device) for name, tensor in inputs.items()}
-            with torch.backends.cudnn.flags(enabled=True, benchmark=False, allow_tf32=False):
-                wanted = subject.module.to(device).float()(*floats_as(torch.float, inputs).values())
-            ours = {name: self._bind(name, inputs, [tuple(own.shape) for own in wanted]) for name in self.notes}
-            form, prepared = peers.form_of(subject.model, inputs), {}
-            for name in (own for own in entry.peers if own != "fixed"):
-                with self._attempt(name):
-                    if name == "onnxruntime":
-                        prepared[name] = functools.partial(peers.in_onnxruntime, self.folder / "model.onnx", inputs)
-                    else:
-                        prepared[name] = peers.prepare(name, form)
-            if self.settings.profile:
-                profiling.warm_up()
-            torch.get_device_module(device).synchronize()
+        inputs = {name: tensor.to(device) for name, tensor in inputs.items()}
+        with torch.backends.cudnn.flags(enabled=True, benchmark=False, allow_tf32=False):
+            wanted = subject.module.to(device).float()(*floats_as(torch.float, inputs).values())
+        ours = {name: self._bind(name, inputs, [tuple(own.shape) for own in wanted]) for name in self.notes}
+        form, prepared = peers.form_of(subject.model, inputs), {}
+        for name in (own for own in entry.peers if own != "fixed"):
+            with self._attempt(name):
+                if name == "onnxruntime":
+                    prepared[name] = functools.partial(peers.in_onnxruntime, self.folder / "model.onnx", inputs)
+                else:
+                    prepared[name] = peers.prepare(name, form)
+        if self.settings.profile:
+            profiling.warm_up()
+        torch.get_device_module(device).synchronize()
+        torch.cuda.empty_cache()
         with self.turn(alone=True):
             rivals = {}
             for name, finish in prepared.items():
