@@ -108,3 +108,10 @@ def test_external_data_must_be_whole_and_beside_the_model(location, offset, tmp_
     onnx.save(net.model(net.Add(net.input(2), "bias")), folder / "model.onnx")
     with pytest.raises(tk.ModelError, match="must be whole, and inside the model's folder"):
         tk.build(folder / "model.onnx", device="cpu")
+
+
+def test_a_concatenation_of_mixed_floats_promotes_them_as_torch_does():
+    text = "main (float16[2] a, float[1] b) => (float[3] c) { c = Concat <axis = 0> (a, b) }"
+    engine = tk.build(onnx.parser.parse_model(f'<ir_version: 9, opset_import: ["": 18]> {text}'), device="cpu")
+    joined = engine.run({"a": np.float16([1, 2]), "b": np.float32([1e6 + 1])})["c"]
+    assert (joined.dtype, joined.tolist()) == (np.float32, [1, 2, 1e6 + 1])

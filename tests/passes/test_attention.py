@@ -267,6 +267,20 @@ def test_a_gather_at_evenly_spaced_positions_is_a_view(positions, is_view):
     assert any(load.is_gather for load in call.kernel.loads) != is_view
 
 
+@pytest.mark.parametrize(("before", "step", "has_breaks"), [(-1, 1, False), (-2, 1, True), (-1, 2, True)])
+def test_a_search_for_packed_sequences_in_an_arange_leaves_no_mask(before, step, has_breaks):
+    layer = Layer(LENGTHS["dynamic"])
+    net = layer.net
+    positions = net.Mul(layer.key, step)
+    joined = net.Concat(net.Add(net.Slice(positions, [0], [1]), before), positions, axis=0)
+    steps = net.Sub(net.Slice(joined, [1], [2**62]), net.Slice(joined, [0], [-1]))
+    sequences = net.CumSum(net.Cast(net.Not(net.Equal(steps, 1)), to=TensorProto.INT64), 0)
+    alike = net.Equal(net.Gather(sequences, layer.query), net.Gather(sequences, layer.key))
+    _, calls = compiled(layer, layer.masked(net.And(alike, net.LessOrEqual(layer.key, layer.query))))
+    assert any(call.kind == "scan" for call in calls) == has_breaks
+    assert any("Equal" in layer for call in calls for layer in call.layers) == has_breaks
+
+
 def test_heads_of_512():
     net = Net()
     q, k, v = net.input(70, 512), net.input(512, 100), net.input(100, 512)

@@ -1,14 +1,11 @@
 """Padded outputs and a count for a detector with NonMaxSuppression."""
 
-import re
-
 import numpy as np
 import onnx
 import pytest
 from click.testing import CliRunner
 
 import tensorkiln as tk
-from tensorkiln.backends.cuda.printers.triton_printer import TritonPrinter
 from tensorkiln.cli import command
 from tests.support import targets
 from tests.support.onnx_models import Net, reference
@@ -182,17 +179,16 @@ def test_a_model_with_no_suppression_is_refused():
         tk.build(net.model(net.Relu(net.input(2))), device="cpu", max_detections=5)
 
 
-def test_on_a_gpu_suppression_ends_when_no_box_waits(monkeypatch):
-    sources, finish = [], TritonPrinter.finish
-
-    def recording(printer, *arguments, **keywords):
-        implementation = finish(printer, *arguments, **keywords)
-        sources.append(implementation.invocations[0].source.text)
-        return implementation
-
-    monkeypatch.setattr(TritonPrinter, "finish", recording)
-    tk.build(filtering_detector(1, 20)[1], device="sm_90", optimization_level=0, max_detections=5)
-    assert any(re.search(r"for step.*\n.*\n +if margin\d+ >= 0:", source) for source in sources)
+@pytest.mark.usefixtures("fake_driver")
+@pytest.mark.parametrize("device", ["interpreter", targets.CARD])
+@pytest.mark.parametrize(("count", "most", "overlap"), [(1, 3, 0.5), (600, 40, 0.05), (300, 2**63 - 1, 0.4)])
+def test_on_a_gpu_boxes_are_suppressed_across_blocks(device, count, most, overlap):
+    net = Net()
+    boxes, scores = net.input(1, count, 4, sample=net.rng.random), net.input(1, 1, count, sample=net.rng.random)
+    model = net.model(net.NonMaxSuppression(boxes, scores, [most], [overlap], [0.05]))
+    engine, inputs = targets.build_on(device, model), net.feeds()[0]
+    assert any("suppression" in own["tactic"] for own in engine.inspect()["kernels"])
+    assert np.array_equal(*engine.run(inputs).values(), *reference(model)(inputs).values())
 
 
 def test_only_the_best_scores_of_all_classes_take_part():

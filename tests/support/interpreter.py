@@ -57,9 +57,9 @@ def _elementwise(function):
 
 def _reduce(tile, axis, combine, keep_dims):
     """By halves; the interpreter's own takes an element at a time."""
-    assert (axis, keep_dims) == (1, True)
-    while tile.shape[1] > 1:
-        halves = np.split(tile.handle.data, 2, axis=1)
+    assert keep_dims
+    while tile.shape[axis] > 1:
+        halves = np.split(tile.handle.data, 2, axis=axis)
         kind = tl.block_type(tile.dtype, list(halves[0].shape))
         tile = combine(*(tl.tensor(interpreter.TensorHandle(half, tile.dtype), kind) for half in halves))
     return tile

@@ -167,6 +167,11 @@ class LoopKernel(Kernel):
 
 
 @dataclass(frozen=True)
+class SuppressionKernel(LoopKernel):
+    """The rounds of `primitives.Suppress`, as steps over rows of states. Its one reduction is the first that waits."""
+
+
+@dataclass(frozen=True)
 class RowKernel(Kernel):
     """Accumulator[axes, place] is made from `term` at all values of `along`, and feeds an epilogue."""
 

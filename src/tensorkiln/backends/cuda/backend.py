@@ -17,6 +17,7 @@ from tensorkiln.backends.cuda.gemv import fma, tensor_cores
 from tensorkiln.backends.cuda.loops.blocked import loop_tactics
 from tensorkiln.backends.cuda.loops.scatter_add import bucketed
 from tensorkiln.backends.cuda.loops.split_reductions import split_reduction_tactics
+from tensorkiln.backends.cuda.loops.suppression import BlockedSuppression
 from tensorkiln.backends.cuda.rows import merge_sort, scan
 from tensorkiln.backends.cuda.tile.cost import TileTactic
 from tensorkiln.backends.cuda.tile.mma import MIN_TILE
@@ -36,6 +37,7 @@ from tensorkiln.ir.kernels import (
     Pooled,
     ScanKernel,
     SortKernel,
+    SuppressionKernel,
 )
 from tensorkiln.ir.primitives import Arithmetic
 from tensorkiln.passes.target_info import Rates, TargetInfo
@@ -153,6 +155,8 @@ class CudaBackend(Backend):
             return Choices(loop_tactics(kernel.as_loops(), arch).reference, list(merge_sort.tactics(kernel, arch)))
         assert isinstance(kernel, LoopKernel)
         loops = loop_tactics(kernel, arch)
+        if isinstance(kernel, SuppressionKernel):
+            return Choices(loops.reference, [BlockedSuppression(kernel, arch)], unlisted=loops.others)
         if buckets := bucketed(kernel, arch):
             return Choices(loops.reference, [buckets], unlisted=loops.others)
         return Choices(loops.reference, [*loops.others, *split_reduction_tactics(kernel, arch)])

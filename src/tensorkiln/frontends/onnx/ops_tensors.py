@@ -191,7 +191,12 @@ def lower_tile(data: Value, repeats: Value) -> Value:
 
 @lowers("Concat")
 def lower_concat(first: Value, *others: Value, axis: int) -> Value:
-    return views.concat([first, *others], axis)
+    parts = [first, *others]
+    # torch.cat promotes floats of mixed types, and its exporter adds no Cast.
+    if all(part.dtype.is_float for part in parts) and any(part.dtype is not first.dtype for part in others):
+        widest = max((part.dtype.computed_as for part in parts), key=lambda dtype: dtype.bits)
+        parts = [op.cast(part, widest) for part in parts]
+    return views.concat(parts, axis)
 
 
 @lowers("Split")

@@ -13,7 +13,7 @@ from tensorkiln.ir import primitives, sizes
 from tensorkiln.ir.fold import is_weight
 from tensorkiln.ir.functions import Function
 from tensorkiln.ir.graph import AnyGraph, Value
-from tensorkiln.ir.index_formulas import known_lookups
+from tensorkiln.ir.index_formulas import Formulas, known_lookups
 from tensorkiln.ir.ops import arithmetic, core, reductions, views
 from tensorkiln.ir.ops.broadcasting import broadcast_shape
 from tensorkiln.ir.ops.quantising import is_always
@@ -27,7 +27,7 @@ _DEQUANTISE = primitives.Elementwise(Function.DEQUANTISE)
 
 
 def simplify(graph: AnyGraph, target_info: TargetInfo) -> AnyGraph:
-    rules = decide_comparison, drop_identity, shrink_broadcast, gather_as_view, scatter_as_selection
+    rules = decide_comparison, count_of_nothing, drop_identity, shrink_broadcast, gather_as_view, scatter_as_selection
     graph = rewrite(graph, rules, target_info)
     return rewrite(
         share_equal_values(graph), (join_reshapes, fold_scale, merge_biases, log_of_sum_near_one), target_info
@@ -62,6 +62,19 @@ def decide_comparison(value: Value, _: RewriteContext) -> Value | None:
     (left_least, left_most), (right_least, right_most) = map(value_range, value.operands)
     if left_most + strict <= right_least or left_least + strict > right_most:
         return views.expand(core.constant(left_most + strict <= right_least), value.shape)
+    return None
+
+
+def count_of_nothing(value: Value, _: RewriteContext) -> Value | None:
+    """A running count of what never happens is zero. So transformers' search for packed sequences, which counts the
+    breaks in an `arange`, leaves no mask. The first element is proved apart, as a difference prepends one. Exact.
+    """
+    if not (isinstance(scan := value.primitive, primitives.Scan) and scan.function is Function.ADD):
+        return None
+    formulas, (terms,) = Formulas(), value.operands
+    places = 0, 1 + sizes.Axis("later", value.shape[scan.axis] - 1)
+    if all(formulas.of(terms, views.replaced(terms.axes, scan.axis, place)).size == 0 for place in places):
+        return views.expand(core.constant(0, value.dtype), value.shape)
     return None
 
 

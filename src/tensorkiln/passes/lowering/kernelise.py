@@ -22,6 +22,7 @@ from tensorkiln.ir.kernels import (
     ScanKernel,
     Slot,
     SortKernel,
+    SuppressionKernel,
     contiguous_tail,
     joined,
 )
@@ -137,7 +138,7 @@ def _scatter(root: Value, scatter: primitives.Scatter, inliner: Inliner, layout:
     return LoopKernel(_slots(inliner), store, apart, steps=steps)
 
 
-def _suppression(root: Value, suppress: primitives.Suppress, inliner: Inliner) -> LoopKernel:
+def _suppression(root: Value, suppress: primitives.Suppress, inliner: Inliner) -> SuppressionKernel:
     rows, count = root.shape
     row, own, other = Axis("a0", rows), Axis("a1", count), Axis("r1", count)
 
@@ -154,9 +155,8 @@ def _suppression(root: Value, suppress: primitives.Suppress, inliner: Inliner) -
     state = inliner.load(root, (row, own), ())
     value = where(state, suppress.WAITING, where(first, own, number(suppress.KEPT), spared), state)
     inliner.credit(root)
-    any_waits = count - 1 - scalars.Lookup(first, count + 1)  # It lets a tactic skip the remaining rounds.
-    store = Store(state.buffer, state.offset, value, (any_waits,))
-    return LoopKernel(_slots(inliner), store, (row,), (own,), (Axis("round", suppress.rounds),))
+    store = Store(state.buffer, state.offset, value)
+    return SuppressionKernel(_slots(inliner), store, (row,), (own,), (Axis("round", suppress.rounds),))
 
 
 def _joined_roles(**roles: Sequence[Size]) -> tuple[list[Axis], Substitution]:

@@ -140,9 +140,7 @@ def compute(
     `finish` makes a column of results from a reduction's tile of accumulators, if reducing its rows is not enough.
     """
     across, changing = printer.lanes(width, down=False), printer.changing(store.buffer)
-    steps, margin = length_of(kernel.steps), _exit_margin(kernel, store) if tile[0] == 1 else None
-    loop = printer.loop(steps) if margin is None else printer.loop_until_negative(steps, margin)
-    with loop as step, changing if kernel.steps else contextlib.nullcontext():
+    with printer.loop(length_of(kernel.steps)) as step, changing if kernel.steps else contextlib.nullcontext():
         store = spanning(kernel.steps, step).store(store) if kernel.steps else store
         reductions = scalars.reductions_of(store)
         if not kernel.steps and length_of(kernel.row) == width > 1 and all(own.length != width for own in reductions):
@@ -165,13 +163,6 @@ def compute(
             printer.run(spanning(kernel.row, run * width + across).store(store) if kernel.row else store)
         if kernel.steps:
             printer.write("tl.debug_barrier()")
-
-
-def _exit_margin(kernel: LoopKernel, store: Store) -> Size | None:
-    """A condition on the whole row's store. If all steps are alike, those after one that stores nothing do the same."""
-    if not (kernel.steps and kernel.reductions) or any(own.variables & {*kernel.steps} for own in kernel.nodes):
-        return None
-    return next((own for own in store.conditions if sizes.variables(own).isdisjoint(kernel.row)), None)
 
 
 def _reduce(printer: TritonPrinter, reduction: Reduction, shape: tuple[int, int], across: Size, width: int) -> Operand:

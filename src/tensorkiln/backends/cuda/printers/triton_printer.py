@@ -215,17 +215,12 @@ class TritonPrinter(Printer):
             yield step
 
     @contextlib.contextmanager
-    def loop_until_negative(self, count: Size, margin: Size) -> Iterator[Size]:
-        """A loop with an early exit, which the whole CTA takes after a step that finds `margin` negative."""
-        name = self.fresh_name("margin")
-        self.write(f"{name} = tl.full((), 0, tl.int32)")
-        with self.loop(count) as step:
-            self.open_scope()
-            yield step
-            found = self.size32(margin)
-            self.write(f"{name} = {self.as_number(found) if found.shape else found}")
-            body = self.close_scope()
-            self.write(f"if {name} >= 0:", *indented(body))
+    def while_loop(self, condition: str) -> Iterator[None]:
+        """On a condition of variables, which is the same for the whole CTA."""
+        self.open_scope()
+        yield
+        body = self.close_scope()
+        self.write(f"while {condition}:", *indented(body))
 
     @contextlib.contextmanager
     def for_loop(self, steps: str, extent: Size, name: str, dtype: DType = DType.INT32) -> Iterator[Size]:
@@ -278,13 +273,16 @@ class TritonPrinter(Printer):
         self.write(f"{total} = {expression}")
 
     def reduce_rows(self, function: Function, tile: Operand) -> Operand:
+        return self.reduce(function, tile, 1)
+
+    def reduce(self, function: Function, tile: Operand, axis: int) -> Operand:
         if function is Function.ADD:
-            expression = f"tl.sum({tile}, 1, keep_dims=True, dtype={type_of(tile.dtype)})"
+            expression = f"tl.sum({tile}, {axis}, keep_dims=True, dtype={type_of(tile.dtype)})"
         else:
             name = f"{function.name.lower()}_{tile.dtype}"
             self._define_function(name, "a, b", [f"return {self._format(function, tile.dtype).format('a', 'b')}"])
-            expression = f"tl.reduce({tile}, 1, {name}, keep_dims=True)"
-        return self.emit(expression, tile.dtype, tile, shape=(tile.shape[0], 1))
+            expression = f"tl.reduce({tile}, {axis}, {name}, keep_dims=True)"
+        return self.emit(expression, tile.dtype, tile, shape=(tile.shape[0], 1) if axis else (1, tile.shape[1]))
 
     def reduce_groups(self, function: Function, tile: Operand, size: int) -> Operand:
         """Like `reduce_rows`, but each row gets the result of its whole group, which is a run of `size` rows."""
