@@ -121,7 +121,7 @@ STANDARD = (
 FIXED = (
     Entry("diffusers", "unet", "unet", 2, half=True),
     Entry("diffusers", "vae-decoder", "vae_decoder"),
-    Entry("diffusers", "sdxl-unet", "sdxl_unet", 2, half=True),
+    Entry("diffusers", "sdxl-unet", "sdxl_unet", 2, half=True, dynamo=True),
     Entry("diffusers", "vae-decoder-1024", "vae_decoder_1024"),
     Entry("diffusers", "flux-fp8", "flux", half=True, dynamo=True, precisions=("fp8",)),
     Entry("diffusers", "vae-encoder", "vae_encoder", half=True, dynamo=True, dynamic=True),
