@@ -109,7 +109,7 @@ def _speed(speed: float | None, digits: int = 2) -> str:
     return "" if speed is None else f"{speed:.{digits}f}x" if speed >= 1 else f"**{speed:.{digits}f}x, slower**"
 
 
-def _is_level(row: Row) -> bool:
+def is_level(row: Row) -> bool:
     """On a GPU, a peer that can't be replayed from a CUDA graph is held up by its launches."""
     return row.peer == "onnxruntime" or row.timed[row.peer]["in_graph"]
 
@@ -117,7 +117,7 @@ def _is_level(row: Row) -> bool:
 def _engines(results: Results) -> str:
     def cells(row: Row) -> list[object]:
         peer = row.timed.get(row.peer)
-        against = f"{_time(peer)}, {row.peer}" + " with no graph" * (not _is_level(row)) if peer else ""
+        against = f"{_time(peer)}, {row.peer}" + " with no graph" * (not is_level(row)) if peer else ""
         figures = (_time(row.ours), _ms(row.ours["floor_ms"]), against, _speed(row.speed), f"{row.ours['error']:.0e}")
         return [row.title, *figures, results[row.name]["level"], f"{row.ours['build_s']:.1f} s"]
 
@@ -125,7 +125,7 @@ def _engines(results: Results) -> str:
     table = _table(heads, map(cells, rows(results)))
     for precision in TOLERANCES:
         own = (row for row in rows(results) if row.precision == precision and row.speed)
-        if speeds := [row.speed for row in own if _is_level(row)]:
+        if speeds := [row.speed for row in own if is_level(row)]:
             table += f"\n\nGeometric mean in {precision.upper()} of {len(speeds)}, without peers that have no graph: "
             table += f"{statistics.geometric_mean(speeds):.2f}x"
     return table
