@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import math
 from collections.abc import Mapping, Sequence
 
 from tensorkiln.backends.cuda.printers.gluon_printer import GluonPrinter
@@ -20,6 +21,7 @@ Loaded = Mapping[Scalar, Operand]
 """The tiles of loads that the tactic has made by other means."""
 _NONE: Loaded = {}
 _THREAD_ROWS = 2
+_SHORT_VECTOR_SUBTILES = 2
 
 
 def store_at(
@@ -71,19 +73,23 @@ def short_vector(kernel: Contraction, block_n: int) -> int | None:
     return longest if 4 * longest <= whole else None
 
 
+def _subtile_width(kernel: Contraction, block_n: int) -> int:
+    """Runs of short vectors start inside a sector of memory. The longer they are, the fewer sectors are part-written."""
+    width = wgmma.QUAD * wgmma.vector_width(kernel, block_n)
+    return math.gcd(_SHORT_VECTOR_SUBTILES * width, block_n) if short_vector(kernel, block_n) else width
+
+
 def use_layout(printer: GluonPrinter, kernel: Contraction, block_n: int) -> None:
     """For a `VectorEpilogue`. In the vector layout, short vectors would each take a memory transaction."""
-    whole = wgmma.vector_width(kernel, block_n)
     if short := short_vector(kernel, block_n):
-        wgmma.use_row_layout(printer, short, wgmma.QUAD * whole)
+        wgmma.use_row_layout(printer, short, _subtile_width(kernel, block_n))
     else:
-        wgmma.use_vector_layout(printer, whole)
+        wgmma.use_vector_layout(printer, wgmma.vector_width(kernel, block_n))
 
 
 def scratch_bytes(kernel: Contraction, block_n: int) -> int:
     """The shared memory that each warpgroup needs, to bring a subtile into that layout."""
-    subtile = wgmma.M * wgmma.QUAD * wgmma.vector_width(kernel, block_n)
-    return subtile * wgmma.WORD_BYTES if short_vector(kernel, block_n) else 0
+    return wgmma.M * _subtile_width(kernel, block_n) * wgmma.WORD_BYTES if short_vector(kernel, block_n) else 0
 
 
 class VectorEpilogue:
@@ -108,7 +114,7 @@ class VectorEpilogue:
         self._printer, self._kernel, self._down, self._spare = printer, kernel, down, spare_registers
         self._vector, self._fixed = wgmma.vector_width(kernel, block_n), fixed
         self._moves = short_vector(kernel, block_n) is not None
-        self._across = printer.lanes(width := wgmma.QUAD * self._vector, down=False)
+        self._across = printer.lanes(width := _subtile_width(kernel, block_n), down=False)
         self._subtiles = [
             (m, first_n + start + self._across, {kernel.m: margin})
             for start in range(0, block_n, width)
