@@ -25,8 +25,11 @@ def _bar(row: Row, left: float, one: float, top: float, scale: float) -> Iterato
 
 
 def svg(results: Results) -> str:
-    """More rows than fit in a column go in several, with the slowest first."""
-    shown = [row for row in rows(results) if row.peer]
+    """More rows than fit in a column go in several, with the slowest first.
+
+    Entries that are timed against an engine for one shape are left out, as torch.compile is not among their peers.
+    """
+    shown = [row for row in rows(results) if row.peer and f"fixed {row.precision}" not in row.timed]
     columns = max(math.ceil(len(shown) / _LONGEST_COLUMN), 1)
     if columns > 1:
         shown.sort(key=lambda row: row.speed or 0)
