@@ -1,7 +1,7 @@
 """Non-maximum suppression, a block of candidates at a time.
 
 A round over a whole row would wait for memory several times. So a CTA holds one block in registers, drops what clashes
-with the boxes that it has kept so far, and then runs the rounds that fall in this block. It ends at the last that waits.
+with the boxes that it has kept so far, and runs the rounds that fall in this block. It ends at the last that waits.
 """
 
 from __future__ import annotations

@@ -74,7 +74,7 @@ def short_vector(kernel: Contraction, block_n: int) -> int | None:
 
 
 def _subtile_width(kernel: Contraction, block_n: int) -> int:
-    """Runs of short vectors start inside a sector of memory. The longer they are, the fewer sectors are part-written."""
+    """Runs of short vectors start inside a sector of memory. Longer runs leave fewer sectors part-written."""
     width = wgmma.QUAD * wgmma.vector_width(kernel, block_n)
     return math.gcd(_SHORT_VECTOR_SUBTILES * width, block_n) if short_vector(kernel, block_n) else width
 
