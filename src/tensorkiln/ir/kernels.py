@@ -343,15 +343,16 @@ class GemvKernel(Contraction):
     """Between partners, which are in the two halves of each run of twice this many columns."""
 
     @staticmethod
-    def of(kernel: Kernel) -> GemvKernel | None:
-        """The same kernel, if it is such a GEMM at the typical sizes."""
+    def of(kernel: Kernel, *, any_rows: bool = False) -> GemvKernel | None:
+        """The same kernel, if it is such a GEMM at the typical sizes, or would be with fewer rows."""
         if type(kernel) is not Contraction:
             return kernel if isinstance(kernel, GemvKernel) else None
         _, m, _, _, k = kernel.typical_extents
         is_plain = kernel.packed or (kernel.has_weights and not kernel.right_prologue)
         is_matmul = (kernel.batch.extent, kernel.tap.extent) == (1, 1) and not kernel.left.conditions
         is_float = kernel.arithmetic.operands.bits >= 16 and kernel.arithmetic.accumulator is DType.FLOAT32
-        if is_plain and is_matmul and is_float and m <= MOST_GEMV_ROWS and k in _GEMV_DEPTHS and not kernel.reductions:
+        is_short = (any_rows or m <= MOST_GEMV_ROWS) and k in _GEMV_DEPTHS
+        if is_plain and is_matmul and is_float and is_short and not kernel.reductions:
             return GemvKernel(**{own.name: getattr(kernel, own.name) for own in dataclasses.fields(kernel)})
         return None
 

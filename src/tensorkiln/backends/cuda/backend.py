@@ -13,7 +13,9 @@ from tensorkiln.backends.cuda.arch import ARCHITECTURES, CYCLES_PER_US, VECTOR_B
 from tensorkiln.backends.cuda.attention import flash, flash_sm90
 from tensorkiln.backends.cuda.fused import b2b_gemm, b2b_gemm_sm90, conv_maxpool, gated_gemm, recurrent_cell
 from tensorkiln.backends.cuda.gemm import multistage, persistent, warp_specialised
+from tensorkiln.backends.cuda.gemm.expanding import ExpandingGemm, with_expanded_weights
 from tensorkiln.backends.cuda.gemv import fma, tensor_cores
+from tensorkiln.backends.cuda.gemv.streaming import StreamingGemv
 from tensorkiln.backends.cuda.loops.blocked import loop_tactics
 from tensorkiln.backends.cuda.loops.scatter_add import bucketed
 from tensorkiln.backends.cuda.loops.split_reductions import split_reduction_tactics
@@ -124,10 +126,15 @@ class CudaBackend(Backend):
         arch = self.arch
         if isinstance(kernel, CellKernel):
             return Choices(recurrent_cell.reference(kernel, arch), _fitting(recurrent_cell.tactics(kernel, arch)))
-        gemv = GemvKernel.of(kernel)
+        gemv = GemvKernel.of(kernel, any_rows=isinstance(kernel, Contraction) and kernel.packed is not None)
         streaming = _fitting([*fma.tactics(gemv, arch), *tensor_cores.tactics(gemv, arch)]) if gemv else []
         if isinstance(kernel, GemvKernel):
             return Choices(fma.reference(kernel, arch), streaming)
+        if isinstance(kernel, Contraction) and gemv and kernel.packed:
+            plain = self.tactics(with_expanded_weights(kernel))
+            gemms = ([own for own in each if not isinstance(own, StreamingGemv)] for each in (plain.others, plain.unlisted))
+            expanding, unlisted = ([ExpandingGemm(gemv, arch, own) for own in each] for each in gemms)
+            return Choices(multistage.reference(kernel, arch), [*streaming, *expanding], unlisted)
         if isinstance(kernel, Contraction):
             tiled, large = _fitting(multistage.tactics(kernel, arch)), _fitting(persistent.tactics(kernel, arch))
             specialised = _ranked(warp_specialised.tactics(kernel, arch))

@@ -27,7 +27,8 @@ def with_groups_as_rows(kernel: AttentionKernel) -> AttentionKernel:
         batch, m = Axis(kernel.batch.name, heads), Axis(kernel.m.name, kernel.m.extent * size)
         moved = Substitution({kernel.batch: (heads != 1) * batch * size + m % size, kernel.m: m // size})
         queries, keys, values = map(moved.load, (kernel.queries, kernel.keys, kernel.values))
-        is_even = all(kernel.batch not in sizes.variables(bound) for bound in kernel.key_range or ())
+        grouped = Substitution({kernel.batch: batch * size + (member := Axis("member", size))})
+        is_even = all(member not in sizes.variables(grouped.size(bound)) for bound in kernel.key_range or ())
         if is_even and m not in keys.variables | values.variables:
             key_range = kernel.key_range and (moved.size(kernel.key_range[0]), moved.size(kernel.key_range[1]))
             store, score = moved.store(kernel.store), moved.scalar(kernel.score)

@@ -27,11 +27,11 @@ def decoding_instructions(kernel: GemvKernel, *, rounded: bool) -> float:
     return 1.8 if rounded and _is_scaled_in_halves(kernel.packed, kernel) else 3.8
 
 
-def in_code_order(printer: GluonPrinter, kernel: GemvKernel, tile: Operand, layout: Blocked) -> Operand:
-    """With k in the order that the kernel's weights are decoded in. This only renames registers."""
+def in_code_order(printer: GluonPrinter, kernel: GemvKernel, tile: Operand, layout: Blocked, *, undoes: bool = False) -> Operand:
+    """With k in the order that the kernel's weights are decoded in, or back from that. This only renames registers."""
     if kernel.weight_bits != 4:
         return tile
-    split = tile.shape[0], tile.shape[1] // _WORD_NIBBLES, 2, _WORD_NIBBLES // 2
+    split = tile.shape[0], tile.shape[1] // _WORD_NIBBLES, *((4, 2) if undoes else (2, 4))
     ordered = f"gl.reshape(gl.permute(gl.reshape({tile}, {split}), (0, 1, 3, 2)), {tile.shape})"
     printer.use_layout(layout)
     return printer.laid_out(printer.emit(ordered, tile.dtype, tile))
@@ -59,7 +59,7 @@ class WeightTile:
         kernel: GemvKernel,
         place: int,
         first_unit: Size,
-        first_k: int,
+        first_k: Size,
         shape: tuple[int, int],
         layout: Blocked,
     ) -> None:
