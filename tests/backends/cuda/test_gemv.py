@@ -1,8 +1,14 @@
 """GEMVs: what is fused into them, each of their tactics, and the kernels of a decoder's layer."""
 
+import dataclasses
+import re
+
 import numpy as np
 import pytest
 
+from tensorkiln.backends.base import Choices
+from tensorkiln.backends.cuda.backend import CudaBackend
+from tensorkiln.backends.cuda.gemm import warp_specialised
 from tensorkiln.backends.cuda.gemv.fma import FmaGemv
 from tensorkiln.backends.cuda.gemv.tensor_cores import TensorCoreGemv
 from tensorkiln.ir.kernels import GemvKernel
@@ -32,6 +38,15 @@ def force(monkeypatch, name):
 
 def linear(net, x, depth, columns):
     return net.MatMul(x, net.weights(columns, depth).T)
+
+
+def packed(net, dtype, depth, columns, block, zeros):
+    shape = (-(-depth // block), columns) if block else (columns,)
+    parameters = (
+        scales(net, *shape) / (16 if dtype in (np.int8, np.uint8) else 1),
+        codes(net, dtype, *shape) if zeros else None,
+    )
+    return net.DequantizeLinear(codes(net, dtype, depth, columns), *parameters, axis=int(not block), block_size=block)
 
 
 def rms_norm(net, x, width):
@@ -103,17 +118,36 @@ def test_a_layer_is_fused_into_its_gemvs(name, rows, norm, options, target, monk
 )
 def test_packed_weights_are_decoded(name, dtype, block, zeros, precision, target, monkeypatch):
     force(monkeypatch, name)
-    net, shape = Net(opset=23), (-(-300 // block), 40) if block else (40,)
-
-    def multiply(x):
-        parameters = (
-            scales(net, *shape) / (8 if dtype in (np.int8, np.uint8) else 1),
-            codes(net, dtype, *shape) if zeros else None,
-        )
-        return net.MatMul(
-            x, net.DequantizeLinear(codes(net, dtype, 300, 40), *parameters, axis=int(not block), block_size=block)
-        )
-
-    net.opset += 3 * (dtype is FP4)
-    result = gated(net, rms_norm(net, net.input(1 if name.endswith("-1") else 3, 300), 300), multiply)
+    net = Net(opset=26 if dtype is FP4 else 23)
+    x = rms_norm(net, net.input(1 if name.endswith("-1") else 3, 300), 300)
+    result = gated(net, x, lambda data: net.MatMul(data, packed(net, dtype, 300, 40, block, zeros)))
     assert check(target, net, result, precision=precision) == ["matmul"]
+
+
+@GPUS
+@pytest.mark.parametrize(
+    ("wanted", "dtype", "block", "zeros", "precision"),
+    [
+        (r"mixed-64x128x128$", UINT4, 32, True, "fp16"),
+        (r"mixed-32x128x64-split", np.int8, 0, False, "bf16"),
+        (r"mixed-128x128x64$", FP4, 16, False, "fp16"),
+        (r"products/expanded", UINT4, 128, True, "fp16"),
+        (r"specialised/expanded", np.uint8, 32, True, "fp16"),
+    ],
+)
+def test_many_rows_by_packed_weights(wanted, dtype, block, zeros, precision, target, monkeypatch):
+    offer = CudaBackend.tactics
+
+    def tactics(backend, kernel):
+        choices = offer(
+            dataclasses.replace(backend, arch=dataclasses.replace(backend.arch, sms=3 + 9 * ("split" in wanted))),
+            kernel,
+        )
+        named = [own for own in (*choices.others, *choices.unlisted) if re.search(wanted, own.id)]
+        return Choices(named[0]) if getattr(kernel, "packed", None) else choices
+
+    monkeypatch.setattr(CudaBackend, "tactics", tactics)
+    monkeypatch.setattr(warp_specialised, "_FEWEST_MACS", 1)
+    net, rows = Net(opset=26 if dtype is FP4 else 23), 70 if "expanded" in wanted else ("rows", 1, 70, 70)
+    product = net.MatMul(net.input(rows, 472), packed(net, dtype, 472, 136, block, zeros))
+    check(target, net, net.Add(product, net.input(rows, 136)), precision=precision)

@@ -12,7 +12,7 @@ from tensorkiln.backends.code import Binary, Toolchain
 from tensorkiln.backends.cuda.arch import ARCHITECTURES, CYCLES_PER_US, VECTOR_BYTES, Arch, Copy
 from tensorkiln.backends.cuda.attention import flash, flash_sm90
 from tensorkiln.backends.cuda.fused import b2b_gemm, b2b_gemm_sm90, conv_maxpool, gated_gemm, recurrent_cell
-from tensorkiln.backends.cuda.gemm import multistage, persistent, warp_specialised
+from tensorkiln.backends.cuda.gemm import mixed_input, multistage, persistent, warp_specialised
 from tensorkiln.backends.cuda.gemm.expanding import ExpandingGemm, with_expanded_weights
 from tensorkiln.backends.cuda.gemv import fma, tensor_cores
 from tensorkiln.backends.cuda.gemv.streaming import StreamingGemv
@@ -131,10 +131,15 @@ class CudaBackend(Backend):
         if isinstance(kernel, GemvKernel):
             return Choices(fma.reference(kernel, arch), streaming)
         if isinstance(kernel, Contraction) and gemv and kernel.packed:
+            mixed = _ranked(mixed_input.tactics(gemv, arch))
             plain = self.tactics(with_expanded_weights(kernel))
-            gemms = ([own for own in each if not isinstance(own, StreamingGemv)] for each in (plain.others, plain.unlisted))
+            gemms = (
+                [own for own in each if not isinstance(own, StreamingGemv)] for each in (plain.others, plain.unlisted)
+            )
             expanding, unlisted = ([ExpandingGemm(gemv, arch, own) for own in each] for each in gemms)
-            return Choices(multistage.reference(kernel, arch), [*streaming, *expanding], unlisted)
+            return Choices(
+                multistage.reference(kernel, arch), [*streaming, *mixed[:4], *expanding], [*mixed, *unlisted]
+            )
         if isinstance(kernel, Contraction):
             tiled, large = _fitting(multistage.tactics(kernel, arch)), _fitting(persistent.tactics(kernel, arch))
             specialised = _ranked(warp_specialised.tactics(kernel, arch))

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from tensorkiln.backends.base import Implementation, Packing, Tactic
 from tensorkiln.backends.cuda.printers.gluon_printer import Blocked, GluonPrinter
 from tensorkiln.backends.cuda.tile import cost, operands, scheduler
-from tensorkiln.backends.cuda.tile.weight_tiles import WeightTile, in_code_order
+from tensorkiln.backends.cuda.tile.weight_tiles import WeightTile, WeightWindow, in_code_order
 from tensorkiln.ir import sizes
 from tensorkiln.ir.kernels import Contraction, GemvKernel, Slot
 from tensorkiln.ir.scalars import Load, Store
@@ -57,22 +57,31 @@ class ExpandingGemm(cost.TileTactic[GemvKernel]):
     def estimate_us(self) -> float:
         _, _, n, _, k = self.kernel.typical_extents
         moved_bytes = n * k * (self.kernel.weight_bits / 8 + self.dtype.itemsize)
-        return self.gemm.estimate_us() + self.roofline_us(moved_bytes / self.arch.memory_bytes_per_cycle, memory_factor=0)
+        return self.gemm.estimate_us() + self.roofline_us(
+            moved_bytes / self.arch.memory_bytes_per_cycle, memory_factor=0
+        )
 
     def implement(self) -> Implementation:
         gemm = self.gemm.implement()
         (packing,) = gemm.packings.values()
         slot = Slot(self.dtype, (packing.length,))
-        return Implementation((*self._expansion(packing, slot).invocations, *gemm.invocations), {}, (slot, *gemm.workspace))
+        return Implementation(
+            (*self._expansion(packing, slot).invocations, *gemm.invocations), {}, (slot, *gemm.workspace)
+        )
 
     def _expansion(self, packing: Packing, slot: Slot) -> Implementation:
         kernel, (_, columns, _, depth) = self.kernel, packing.padded
         printer = GluonPrinter(dataclasses.replace(kernel, slots=(*kernel.slots, slot)), self.arch)
         layout = Blocked.coalesced(*_SHAPE, _VECTOR, _WARPS)
-        grid, _, (down, across) = scheduler.grid(printer, (ceil_divide(columns, _SHAPE[0]), ceil_divide(depth, _SHAPE[1])))
-        weights = WeightTile(printer, kernel, 0, down * _SHAPE[0], across * _SHAPE[1], _SHAPE, layout).operand
+        grid, _, (down, across) = scheduler.grid(
+            printer, (ceil_divide(columns, _SHAPE[0]), ceil_divide(depth, _SHAPE[1]))
+        )
+        weights = WeightWindow(printer, kernel, layout, _SHAPE, down * _SHAPE[0], across * _SHAPE[1]).load().operand
         weights = in_code_order(printer, kernel, weights, layout, undoes=True)
-        n, k = down * _SHAPE[0] + printer.lanes(_SHAPE[0], down=True), across * _SHAPE[1] + printer.lanes(_SHAPE[1], down=False)
+        n, k = (
+            down * _SHAPE[0] + printer.lanes(_SHAPE[0], down=True),
+            across * _SHAPE[1] + printer.lanes(_SHAPE[1], down=False),
+        )
         rows, inner = sizes.Axis("row", columns), sizes.Axis("inner", depth)
         place = sizes.split_index(rows * depth + inner, packing.split)
         offset = sizes.flatten_index(*([own[axis] for axis in packing.order] for own in (place, packing.split)))

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from tensorkiln.backends.cuda.arch import VECTOR_BYTES, WARP_THREADS, Arch
 from tensorkiln.backends.cuda.gemv.streaming import StreamingGemv
 from tensorkiln.backends.cuda.printers.gluon_printer import Blocked, GluonPrinter
-from tensorkiln.backends.cuda.tile.weight_tiles import WeightTile, decoding_instructions, in_code_order
+from tensorkiln.backends.cuda.tile.weight_tiles import WeightTile, WeightWindow, decoding_instructions, in_code_order
 from tensorkiln.ir import sizes
 from tensorkiln.ir.functions import Function
 from tensorkiln.ir.kernels import GemvKernel
@@ -77,7 +77,7 @@ class FmaGemv(StreamingGemv):
         kernel, shape = self.kernel, (self.block_n, self._width)
         rows = [(first_m + row, kernel.m.extent - 1 - first_m - row) for row in range(self.block_m)]
         tiles = [
-            WeightTile(printer, kernel, place, first_unit, 0, shape, self._layout)
+            WeightWindow(printer, kernel, self._layout, shape, first_unit, 0, place).load()
             for place in range(len(kernel.matrices))
         ]
         k = printer.lanes(self._width, down=False)

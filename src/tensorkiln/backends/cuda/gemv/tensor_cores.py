@@ -16,7 +16,7 @@ from tensorkiln.backends.cuda.gemv.streaming import StreamingGemv
 from tensorkiln.backends.cuda.printers.gluon_printer import Blocked, GluonPrinter
 from tensorkiln.backends.cuda.tile import mma
 from tensorkiln.backends.cuda.tile.cost import WORKING_REGISTERS
-from tensorkiln.backends.cuda.tile.weight_tiles import WeightTile, decoding_instructions, in_code_order
+from tensorkiln.backends.cuda.tile.weight_tiles import WeightTile, WeightWindow, decoding_instructions, in_code_order
 from tensorkiln.backends.cuda.tile.wgmma import QUAD, WORD_BYTES
 from tensorkiln.backends.printer import Operand
 from tensorkiln.ir import scalars, sizes
@@ -108,7 +108,10 @@ class TensorCoreGemv(StreamingGemv):
         kernel, places, shape = self.kernel, range(len(self.kernel.matrices)), (self.block_n, self.block_k)
 
         def start(step: int) -> list[WeightTile]:
-            return [WeightTile(printer, kernel, at, first_unit, step * shape[1], shape, self._layout) for at in places]
+            return [
+                WeightWindow(printer, kernel, self._layout, shape, first_unit, step * shape[1], at).load()
+                for at in places
+            ]
 
         in_flight = collections.deque(map(start, range(self.stages)))
         printer.use_layout(results := Blocked.coalesced(self._rows, self.block_n, 1, self.warps))

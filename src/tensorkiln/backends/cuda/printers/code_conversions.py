@@ -13,20 +13,20 @@ from tensorkiln.ir.packed_weights import Code
 _AND_OR = "0xea"
 
 
-def to_halves(code: Code, *, has_zeros: bool) -> tuple[str, str]:
-    """The text and its constraints, for each code's number less its zero point. Exact.
+def to_halves(code: Code, count: int, *, has_zeros: bool) -> tuple[str, str]:
+    """The text and its constraints, for `count` codes' numbers less their zero points. Exact.
 
     It takes the word, repeated for each code, and then any zero points as float16. Four-bit codes come out in the
     order 0, 4, 1, 5, 2, 6, 3, 7.
     """
-    pairs = code.per_word // 2
-    zero = f"${pairs + code.per_word}" if has_zeros else _both(code.usual_zero)
+    pairs = count // 2
+    zero = f"${pairs + count}" if has_zeros else _both(code.usual_zero)
     lines = [".reg .b32 word, zero, high, bits, factor, addend", f"mov.b32 word, ${pairs}", f"mov.b32 zero, {zero}"]
     for pair in range(pairs):
         placing, factor, addend = _placed(code, pair)
         lines += [*placing, f"mov.b32 factor, {_both(factor)}", f"mov.b32 addend, {_both(addend)}"]
         lines += ["sub.f16x2 addend, addend, zero", f"fma.rn.f16x2 ${pair}, bits, factor, addend"]
-    return f"{{ {'; '.join(lines)}; }}", ",".join(["=r"] * pairs + ["r"] * (code.per_word + pairs * has_zeros))
+    return f"{{ {'; '.join(lines)}; }}", ",".join(["=r"] * pairs + ["r"] * (count + pairs * has_zeros))
 
 
 def _placed(code: Code, pair: int) -> tuple[list[str], float, float]:

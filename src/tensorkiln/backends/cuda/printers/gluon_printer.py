@@ -6,6 +6,7 @@ import contextlib
 import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
 from tensorkiln.backends.base import Implementation, Packing
 from tensorkiln.backends.cuda.arch import SM_REGISTERS, VECTOR_BYTES, WARP_THREADS, Arch
@@ -35,6 +36,19 @@ def _swizzled(dtype: DType, shape: Sequence[int]) -> str:
     return f"gl.NVMMASharedLayout({min(shape[-1] * dtype.itemsize, 128)}, {dtype.bits}, {len(shape)})"
 
 
+class RowLayout(Protocol):
+    """A layout of tiles in which one element, such as a scale, may stand for a run along a row. It prints as Gluon."""
+
+    @property
+    def longest_span(self) -> int: ...
+
+    def narrowed(self, span: int) -> RowLayout:
+        """For a tile that has one element for each run of that many."""
+
+    def folded(self, span: int) -> str:
+        """For a tile that has those runs along a third axis."""
+
+
 @dataclass(frozen=True)
 class Blocked:
     """A layout of tiles: how many neighbouring elements a thread has, and lanes and warps, each down and across."""
@@ -51,9 +65,15 @@ class Blocked:
         across = min(most, warps)
         return Blocked((1, vector), (WARP_THREADS // lanes, lanes), (warps // across, across))
 
+    @property
+    def longest_span(self) -> int:
+        return self.vector[1]
+
     def narrowed(self, span: int) -> Blocked:
-        """For a tile that has one element for that many."""
         return dataclasses.replace(self, vector=(self.vector[0], self.vector[1] // span))
+
+    def folded(self, span: int) -> str:
+        return f"gl.BlockedLayout({[*self.narrowed(span).vector, span]}, {[*self.lanes, 1]}, {[*self.warps, 1]}, [2, 1, 0])"
 
     def __str__(self) -> str:
         return f"gl.BlockedLayout({list(self.vector)}, {list(self.lanes)}, {list(self.warps)}, [1, 0])"
@@ -177,7 +197,7 @@ class GluonPrinter(TritonPrinter):
 
     # Tiles in registers
 
-    def layout(self, layout: str | Blocked) -> str:
+    def layout(self, layout: str | RowLayout) -> str:
         """A name for it."""
         outermost = self._scopes[0]
         if layout not in outermost.known:
@@ -185,7 +205,7 @@ class GluonPrinter(TritonPrinter):
             outermost.lines.append(f"{outermost.known[layout]}: gl.constexpr = {layout}")
         return outermost.known[layout].text
 
-    def use_layout(self, layout: str | Blocked) -> str:
+    def use_layout(self, layout: str | RowLayout) -> str:
         """For the tiles that are made from here on."""
         self._layout = self.layout(layout)
         return self._layout
@@ -216,13 +236,11 @@ class GluonPrinter(TritonPrinter):
         expression = f"gl.broadcast({operand}, {self._filled(shape, '0', DType.INT32)})[0]"
         return self.emit(expression, operand.dtype, operand, shape=shape)
 
-    def repeated(self, tile: Operand, count: int, layout: Blocked) -> Operand:
+    def repeated(self, tile: Operand, count: int, layout: RowLayout) -> Operand:
         """Each element that many times along its row, in `layout`. The tile's own is that one, narrowed."""
         if count == 1:
             return tile
-        (rows, width), narrow = tile.shape, layout.narrowed(count)
-        sides = [[*narrow.vector, count], [*narrow.lanes, 1], [*narrow.warps, 1], [2, 1, 0]]
-        deep = self.layout(f"gl.BlockedLayout({', '.join(map(str, sides))})")
+        (rows, width), deep = tile.shape, self.layout(layout.folded(count))
         column = f"gl.convert_layout({tile}, gl.SliceLayout(2, {deep}), True)[:, :, None]"
         whole = f"gl.reshape(tl.broadcast_to({column}, {(rows, width, count)}), {(rows, width * count)})"
         return self.emit(

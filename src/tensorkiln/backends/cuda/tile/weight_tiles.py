@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 from tensorkiln.backends.cuda.printers import code_conversions
-from tensorkiln.backends.cuda.printers.gluon_printer import Blocked, GluonPrinter
+from tensorkiln.backends.cuda.printers.gluon_printer import GluonPrinter, RowLayout
 from tensorkiln.backends.cuda.tile import mma, operands
 from tensorkiln.backends.printer import Operand
 from tensorkiln.dtypes import DType
@@ -27,7 +29,9 @@ def decoding_instructions(kernel: GemvKernel, *, rounded: bool) -> float:
     return 1.8 if rounded and _is_scaled_in_halves(kernel.packed, kernel) else 3.8
 
 
-def in_code_order(printer: GluonPrinter, kernel: GemvKernel, tile: Operand, layout: Blocked, *, undoes: bool = False) -> Operand:
+def in_code_order(
+    printer: GluonPrinter, kernel: GemvKernel, tile: Operand, layout: RowLayout, *, undoes: bool = False
+) -> Operand:
     """With k in the order that the kernel's weights are decoded in, or back from that. This only renames registers."""
     if kernel.weight_bits != 4:
         return tile
@@ -50,43 +54,70 @@ def _is_scaled_in_halves(packed: PackedOperand, kernel: GemvKernel) -> bool:
     return kernel.arithmetic.operands is DType.FLOAT16 and is_exact_enough and _is_centred_in_halves(packed, kernel)
 
 
-class WeightTile:
-    """Making one starts its loads. It has a row for each unit from `first_unit` on, and zeros where it overhangs."""
+@dataclass(frozen=True)
+class WeightWindow:
+    """Where a tile of one of a kernel's matrices lies. It has a row for each unit, and zeros where it overhangs."""
 
-    def __init__(
-        self,
-        printer: GluonPrinter,
-        kernel: GemvKernel,
-        place: int,
-        first_unit: Size,
-        first_k: Size,
-        shape: tuple[int, int],
-        layout: Blocked,
-    ) -> None:
-        self._printer, self._kernel, self._place, self._shape, self._layout = printer, kernel, place, shape, layout
-        self._first_unit, self._first_k, matrix = first_unit, first_k, kernel.matrices[place]
-        self._packed = matrix.packed
-        depth = sizes.high(kernel.k.extent)
-        if matrix.packed is None:
-            assert isinstance(matrix.value, Load)
-            self._parts = [self._load(matrix.value, 1, depth)]
-        else:
-            encoding, (words, *parameters) = matrix.packed.encoding, matrix.packed.loads.present
-            span = layout.vector[1] if encoding.block == depth else math.gcd(encoding.block, layout.vector[1])
-            self._parts = [self._load(words, encoding.code.per_word, sizes.round_up(depth, ROW_GRAIN))]
-            self._parts += (self._load(own, span, depth) for own in parameters)
-        printer.use_layout(layout)
+    printer: GluonPrinter
+    kernel: GemvKernel
+    layout: RowLayout
+    shape: tuple[int, int]
+    first_unit: Size
+    first_k: Size
+    place: int = 0
+
+    @property
+    def packed(self) -> PackedOperand | None:
+        return self.kernel.matrices[self.place].packed
+
+    def load(self) -> WeightTile:
+        """This only starts the loads."""
+        value, depth = self.kernel.matrices[self.place].value, sizes.high(self.kernel.k.extent)
+        if self.packed is None:
+            assert isinstance(value, Load)
+            return WeightTile(self, self._load(value, 1, depth))
+        words = self._load(
+            self.packed.loads.words, self.packed.encoding.code.per_word, sizes.round_up(depth, ROW_GRAIN)
+        )
+        return WeightTile(self, words, self.load_parameters())
+
+    def load_parameters(self) -> list[Operand]:
+        """The scales, and any zero points."""
+        assert self.packed is not None
+        block, depth, most = self.packed.encoding.block, sizes.high(self.kernel.k.extent), self.layout.longest_span
+        span = most if block == depth else math.gcd(block, most)
+        return [self._load(own, span, depth) for own in self.packed.loads.present[1:]]
+
+    def _load(self, load: Load, span: int, depth: int) -> Operand:
+        """Each of its elements serves `span` weights."""
+        printer, kernel, (rows, width) = self.printer, self.kernel, self.shape
+        printer.use_layout(self.layout.narrowed(span))
+        unit, lanes = self.first_unit + printer.lanes(rows, down=True), printer.lanes(width // span, down=False)
+        places = {kernel.n: kernel.columns_of(unit)[self.place], kernel.k: self.first_k + span * lanes}
+        margins = kernel.units - 1 - unit, sizes.ceil_divide(depth - self.first_k, span) - 1 - lanes
+        here = Load(load.dtype, load.buffer, operands.tile_at(places).size(load.offset), scalars.unproved(margins))
+        tile = printer.spread(printer.load(here), (rows, width // span))
+        printer.use_layout(self.layout)
+        return tile
+
+
+@dataclass(frozen=True)
+class WeightTile:
+    window: WeightWindow
+    stored: Operand
+    """The weights; or words of their codes, or of just the first pair, as `code_conversions` takes them."""
+    parameters: Sequence[Operand] = ()
 
     @functools.cached_property
     def numbers(self) -> Operand:
-        """In float32, and `in_code_order`."""
-        printer, (first, *parameters) = self._printer, self._parts
-        if self._packed is None:
-            return printer.cast(first, DType.FLOAT32)
-        numbers = printer.cast(self._codes(), DType.FLOAT32)
-        scales, *zeros = (printer.cast(own, DType.FLOAT32) for own in parameters)
-        if zeros and not _is_centred_in_halves(self._packed, self._kernel):
-            usual = printer.literal(self._packed.encoding.code.usual_zero, DType.FLOAT32)
+        """In float32. Whole words give them `in_code_order`."""
+        printer, packed = self.window.printer, self.window.packed
+        if packed is None:
+            return printer.cast(self.stored, DType.FLOAT32)
+        numbers = printer.cast(self._codes(packed), DType.FLOAT32)
+        scales, *zeros = (printer.cast(own, DType.FLOAT32) for own in self.parameters)
+        if zeros and not _is_centred_in_halves(packed, self.window.kernel):
+            usual = printer.literal(packed.encoding.code.usual_zero, DType.FLOAT32)
             excess = printer.apply(Function.SUBTRACT, zeros[0], usual)
             numbers = printer.apply(Function.SUBTRACT, numbers, self._repeated(excess))
         return printer.apply(Function.MULTIPLY, numbers, self._repeated(scales))
@@ -94,35 +125,26 @@ class WeightTile:
     @property
     def operand(self) -> Operand:
         """The same in the type that tensor cores multiply."""
-        printer = self._printer
-        if self._packed is None:
-            return self._parts[0]
-        if not _is_scaled_in_halves(self._packed, self._kernel):
-            return mma.rounded(printer, self._kernel.arithmetic, self.numbers)
-        scales = self._repeated(printer.cast(self._parts[1], DType.FLOAT16))
-        return printer.inline_ptx("mul.f16x2 $0, $1, $2;", "=r,r,r", DType.FLOAT16, self._codes(), scales, pack=2)
+        printer, kernel, packed = self.window.printer, self.window.kernel, self.window.packed
+        if packed is None:
+            return self.stored
+        if not _is_scaled_in_halves(packed, kernel):
+            return mma.rounded(printer, kernel.arithmetic, self.numbers)
+        scales = self._repeated(printer.cast(self.parameters[0], DType.FLOAT16))
+        return printer.inline_ptx("mul.f16x2 $0, $1, $2;", "=r,r,r", DType.FLOAT16, self._codes(packed), scales, pack=2)
 
-    def _load(self, load: Load, span: int, depth: int) -> Operand:
-        """Each of its elements serves `span` weights."""
-        printer, kernel, (rows, width) = self._printer, self._kernel, self._shape
-        printer.use_layout(self._layout.narrowed(span))
-        unit, lanes = self._first_unit + printer.lanes(rows, down=True), printer.lanes(width // span, down=False)
-        places = {kernel.n: kernel.columns_of(unit)[self._place], kernel.k: self._first_k + span * lanes}
-        margins = kernel.units - 1 - unit, sizes.ceil_divide(depth - self._first_k, span) - 1 - lanes
-        here = Load(load.dtype, load.buffer, operands.tile_at(places).size(load.offset), scalars.unproved(margins))
-        return printer.spread(printer.load(here), (rows, width // span))
+    def _span(self, part: Operand) -> int:
+        return self.window.shape[1] // part.shape[1]
 
     def _repeated(self, part: Operand) -> Operand:
-        span = self._shape[1] // part.shape[1]
-        whole = self._printer.repeated(part, span, self._layout)
-        return whole if span >= _WORD_NIBBLES else in_code_order(self._printer, self._kernel, whole, self._layout)
+        window = self.window
+        whole = window.printer.repeated(part, self._span(part), window.layout)
+        is_mixed = self._span(part) < self._span(self.stored)
+        return in_code_order(window.printer, window.kernel, whole, window.layout) if is_mixed else whole
 
-    def _codes(self) -> Operand:
-        assert self._packed is not None
-        code, (words, _, *zeros) = self._packed.encoding.code, self._parts
-        zeros = [
-            self._printer.cast(own, DType.FLOAT16) for own in zeros if _is_centred_in_halves(self._packed, self._kernel)
-        ]
-        conversion = code_conversions.to_halves(code, has_zeros=bool(zeros))
-        given = map(self._repeated, (words, *zeros))
-        return self._printer.inline_ptx(*conversion, DType.FLOAT16, *given, pack=code.per_word)
+    def _codes(self, packed: PackedOperand) -> Operand:
+        printer, count = self.window.printer, self._span(self.stored)
+        zeros = self.parameters[1:] if _is_centred_in_halves(packed, self.window.kernel) else ()
+        conversion = code_conversions.to_halves(packed.encoding.code, count, has_zeros=bool(zeros))
+        given = map(self._repeated, (self.stored, *(printer.cast(own, DType.FLOAT16) for own in zeros)))
+        return printer.inline_ptx(*conversion, DType.FLOAT16, *given, pack=count)

@@ -7,7 +7,8 @@ the matching order, which makes the change from one layout to the other a renami
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 from tensorkiln.backends.base import Packing
 from tensorkiln.backends.cuda.arch import VECTOR_BYTES, Arch, Mma
@@ -106,6 +107,37 @@ def as_a(tile: Operand, n: int, *, from_vectors: bool = True) -> str:
         source = f"gl.reshape(gl.permute(gl.reshape({tile}, {(M, *split)}), (0, 2, 1, 3)), {tile.shape})"
     layout = f"gl.DotOperandLayout(0, {accumulator_layout(n, tile.dtype)}, {split[-1]})"
     return f"gl.convert_layout({source}, {layout}, True)"
+
+
+@dataclass(frozen=True)
+class ALayout:
+    """That of a half-precision A operand of `depth` columns, or of a tile with one element for `span` of those."""
+
+    depth: int
+    span: int = 1
+
+    @property
+    def longest_span(self) -> int:
+        return self.depth
+
+    def narrowed(self, span: int) -> ALayout:
+        return ALayout(self.depth, self.span * span)
+
+    def folded(self, span: int) -> str:
+        whole = self.span * span
+        return self._linear(lambda k: [k // whole, k % whole // self.span], [self.depth // whole, span])
+
+    def __str__(self) -> str:
+        return self._linear(lambda k: [k // self.span], [self.depth // self.span])
+
+    def _linear(self, place: Callable[[int], list[int]], widths: list[int]) -> str:
+        def bases(*steps: tuple[int, int]) -> list[list[int]]:
+            return [[row, *place(k)] for row, k in steps]
+
+        further = ((0, 1 << bit) for bit in range(3, self.depth.bit_length() - 1))
+        registers = [own for own in bases((0, 1), (8, 0), *further) if any(own)]
+        lanes, warps = bases((0, 2), (0, 4), (1, 0), (2, 0), (4, 0)), bases((16, 0), (32, 0))
+        return f"gl.DistributedLinearLayout({registers}, {lanes}, {warps}, [], {[M, *widths]})"
 
 
 def packing(n_tiles: int, block_n: int, vector: int, taps: int, k_tiles: int, block_k: int, a: DType | None) -> Packing:

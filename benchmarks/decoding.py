@@ -1,0 +1,208 @@
+"""Decoding and prefill through `tk.generate`, at Llama 3's sizes, against torch.compile in a CUDA graph.
+
+Needs torch, transformers and onnxscript. The weights are random, and INT4 holds them exactly, so one FP16 model in
+eager PyTorch checks every contestant: given the tokens before it, each token must have nearly that model's top logit.
+Times are by the wall clock. A token's is the mean over a run of them, around the row's length of context.
+"""
+
+import argparse
+import collections
+import copy
+import itertools
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+import transformers
+from torch import Tensor, nn
+
+import tensorkiln as tk
+from zoo.timing import machine
+
+SIZES = {
+    "1b": {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "tie_word_embeddings": True},
+    "8b": {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32, "tie_word_embeddings": False},
+}
+BLOCK, STEP = 128, 2.0**-8
+"""How many weights share a scale in INT4, and that scale."""
+TOKENS, WARM_UP, ROUNDS = 64, 8, 5
+MOST_REGRET = 0.1
+"""How far a token's logit may be below the top one, in standard deviations. A random token's is over 4."""
+
+
+@dataclass(frozen=True)
+class Row:
+    size: str
+    batch: int = 1
+    context: int = 1024
+    weights: str | None = None
+    is_prefill: bool = False
+
+
+ROWS = {
+    "1b": Row("1b"),
+    "1b-batch16": Row("1b", batch=16),
+    "1b-long": Row("1b", context=16384),
+    "8b-int4": Row("8b", weights="int4"),
+    "8b-int4-prefill": Row("8b", context=2048, weights="int4", is_prefill=True),
+}
+Contestant = Callable[[], tuple[float, Tensor]]
+"""Gives the milliseconds of a token or a prefill, and the tokens that it made."""
+
+
+def random_llama(size: str, layers: int | None, vocabulary: int, device: str) -> nn.Module:
+    sizes = SIZES[size] | {"num_attention_heads": 32, "num_key_value_heads": 8, "max_position_embeddings": 32768}
+    config = transformers.LlamaConfig(**sizes | {"num_hidden_layers": layers or sizes["num_hidden_layers"]})
+    config.vocab_size = vocabulary
+    with torch.device(device):
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float16).eval()
+    for weights in model.parameters():
+        if weights.ndim == 1:
+            weights.uniform_(0.5, 1.5)
+        else:
+            weights.random_(-7, 8).mul_(STEP)
+            weights[:, ::BLOCK], weights[:, 1::BLOCK] = -8 * STEP, 7 * STEP
+    return model
+
+
+class Int4Linear(nn.Module):
+    """torch's own INT4 kernel, which takes bfloat16."""
+
+    def __init__(self, weights: Tensor) -> None:
+        super().__init__()
+        codes = (weights / STEP + 8).to(torch.uint8)
+        self.codes = nn.Buffer(torch._convert_weight_to_int4pack(codes[:, ::2] << 4 | codes[:, 1::2], 8))
+        self.scales = nn.Buffer(weights.new_tensor([STEP, 0]).repeat(weights.shape[1] // BLOCK, len(weights), 1))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return torch._weight_int4pack_mm(x.flatten(0, -2), self.codes, BLOCK, self.scales).unflatten(0, x.shape[:-1])
+
+
+def in_int4(model: nn.Module) -> nn.Module:
+    model = copy.deepcopy(model).bfloat16()
+    for name, module in list(model.named_modules()):
+        if isinstance(module, nn.Linear):
+            model.set_submodule(name, Int4Linear(module.weight))
+    return model
+
+
+def compiled_peer(model: nn.Module, prompts: Tensor) -> Contestant:
+    """A whole step is one CUDA graph, which feeds itself its token."""
+    cache = transformers.StaticCache(model.config, prompts.shape[1] + WARM_UP + TOKENS)
+    first = model(prompts, past_key_values=cache, logits_to_keep=1).logits.argmax(-1)
+    token = first.clone()
+
+    @torch.compile(fullgraph=True, dynamic=False, options={"coordinate_descent_tuning": True})
+    def step() -> None:
+        token.copy_(model(token, past_key_values=cache).logits.argmax(-1))
+
+    for _ in range(3):
+        step()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        step()
+
+    def run() -> tuple[float, Tensor]:
+        for layer in cache.layers:
+            layer.cumulative_length.fill_(prompts.shape[1])
+        tokens, marks = [token.copy_(first).clone()], []
+        for count in (WARM_UP - 1, TOKENS):
+            for _ in range(count):
+                graph.replay()
+                tokens.append(token.clone())
+            torch.cuda.synchronize()
+            marks.append(time.perf_counter())
+        return 1000 * (marks[1] - marks[0]) / TOKENS, torch.cat(tokens, 1)
+
+    return run
+
+
+def generating(engine: tk.Engine, prompts: Tensor, *, is_prefill: bool) -> Contestant:
+    given, count = prompts.tolist(), 1 if is_prefill else WARM_UP + TOKENS
+
+    def run() -> tuple[float, Tensor]:
+        tokens, marks = [[] for _ in given], [time.perf_counter()]
+        for row, piece in tk.generate(engine, given, max_tokens=count, stop_tokens=(), stream=True):
+            tokens[row] += piece
+            marks += [time.perf_counter()] * (row == 0)
+        timed = 1 if is_prefill else TOKENS
+        return 1000 * (marks[-1] - marks[-1 - timed]) / timed, prompts.new_tensor(tokens)
+
+    return run
+
+
+def regret(model: nn.Module, prompts: Tensor, tokens: Tensor) -> float:
+    logits = model(torch.cat([prompts, tokens[:, :-1]], 1), logits_to_keep=tokens.shape[1]).logits.float()
+    return ((logits.amax(-1) - logits.gather(-1, tokens[..., None])[..., 0]) / logits.std(-1)).max().item()
+
+
+def show_kernels(engine: tk.Engine, profile: int) -> None:
+    """As the tuner timed each, alone and with cold weights."""
+    kernels = (own for own in engine.inspect()["kernels"] if own["profile"] == profile and own["time_us"])
+    counts = collections.Counter((own["time_us"], own["kind"], own["result"], own["tactic"]) for own in kernels)
+    for (time_us, kind, result, tactic), count in counts.items():
+        print(f"  {count:3} x {time_us:8.1f} us  {kind} {result}  {tactic}")
+
+
+def measure(name: str, options: argparse.Namespace) -> None:
+    row, device = ROWS[name], options.device
+    torch.manual_seed(0)
+    model = random_llama(row.size, options.layers, options.vocabulary, device)
+    length = row.context if row.is_prefill else row.context - WARM_UP - TOKENS // 2
+    prompts = torch.randint(options.vocabulary, (row.batch, length), device=device)
+
+    def ours(weights: str | None) -> Contestant:
+        started = time.perf_counter()
+        engine = tk.build(
+            model.cpu(),
+            device=device,
+            precision="fp16",
+            weights=weights,
+            block_size=weights and BLOCK,
+            context=row.context + TOKENS,
+            max_batch=row.batch,
+            optimization_level=options.level,
+        )
+        print(f"{name}: built with {weights or 'fp16'} weights in {time.perf_counter() - started:.0f} s", flush=True)
+        if options.kernels:
+            show_kernels(engine, profile=0 if row.is_prefill else 1)
+        return generating(engine, prompts, is_prefill=row.is_prefill)
+
+    contestants = {"tensorkiln": ours(row.weights)}
+    if options.peers and row.is_prefill:
+        contestants["tensorkiln in FP16"] = ours(None)
+    model.to(device)
+    if options.peers and not row.is_prefill:
+        contestants["torch.compile"] = compiled_peer(in_int4(model) if row.weights else model, prompts)
+    times = collections.defaultdict(list)
+    regrets = {own: regret(model, prompts, run()[1]) for own, run in contestants.items()}
+    for _, (own, run) in itertools.product(range(ROUNDS), contestants.items()):
+        times[own].append(run()[0])
+    for own, samples in times.items():
+        time_ms, ours_ms = statistics.median(samples), statistics.median(times["tensorkiln"])
+        rate = 1000 * row.batch * (length if row.is_prefill else 1) / time_ms
+        against = f"; tensorkiln is {time_ms / ours_ms:.2f}x" * (own != "tensorkiln")
+        print(f"{name}: {own} {time_ms:.3f} ms, {rate:,.0f} tokens/s, regret {regrets[own]:.3f}{against}", flush=True)
+    if not regrets["tensorkiln"] <= MOST_REGRET:
+        raise SystemExit(f"{name}: tensorkiln's tokens are wrong.")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rows", nargs="+", choices=ROWS, default=list(ROWS))
+    parser.add_argument("--layers", type=int, help="fewer than the model has")
+    parser.add_argument("--vocabulary", type=int, default=128256)
+    parser.add_argument("--level", type=int, default=3, help="the optimisation level")
+    parser.add_argument("--device", choices=("cuda", "cpu"), default="cuda", help="the CPU has no torch.compile peer")
+    parser.add_argument("--no-peers", dest="peers", action="store_false")
+    parser.add_argument("--kernels", action="store_true", help="print each kernel's time")
+    options = parser.parse_args()
+    print(machine(options.device)["name"])
+    with torch.no_grad():
+        for name in options.rows:
+            measure(name, options)
+
+
+if __name__ == "__main__":
+    main()
