@@ -30,8 +30,8 @@ from tensorkiln.ir.sizes import Axis, Size, ceil_divide
 _CONSUMERS, _BLOCK_N = 2, 2 * wgmma.M
 _BOX_K = 64
 """The depth of a swizzled tile of data."""
-_STORED_ROWS, _LOADS_AHEAD = 16, 4
-"""The epilogue transposes that many rows at a time, and starts its loads that many turns before."""
+_LOADED_ROWS = 64
+"""The epilogue starts its loads that far ahead."""
 _FEWEST_STAGES, _MOST_STAGES = 3, 12
 _FEWEST_SPLIT_STEPS = 4
 
@@ -93,8 +93,13 @@ class MixedInputGemm(cost.TileTactic[GemvKernel]):
         return self.block_m * self.block_k * self.dtype.itemsize + _BLOCK_N * self._words * WORD.itemsize
 
     @property
+    def _stored_rows(self) -> int:
+        """The epilogue transposes that many at a time, through the shared memory that the stages leave."""
+        return 16 if self.block_m * self.block_k >= 256 * 128 else 32
+
+    @property
     def _ring(self) -> Pipeline:
-        room = pipeline.stage_room(self.arch) - _BLOCK_N * _STORED_ROWS * wgmma.WORD_BYTES
+        room = pipeline.stage_room(self.arch) - _BLOCK_N * self._stored_rows * wgmma.WORD_BYTES
         return Pipeline("both", min(room // self._stage_bytes, _MOST_STAGES))
 
     @functools.cached_property
@@ -190,12 +195,12 @@ class MixedInputGemm(cost.TileTactic[GemvKernel]):
         first_n: Size,
         fixed: operands.Places,
     ) -> None:
-        printer.use_layout(Blocked.coalesced(_STORED_ROWS, wgmma.M, 8, WARPGROUP_WARPS))
-        m, n = first_m + printer.lanes(_STORED_ROWS, down=True), first_n + printer.lanes(wgmma.M, down=False)
-        rows = [m + start for start in range(0, self.block_m, _STORED_ROWS)]
+        printer.use_layout(Blocked.coalesced(self._stored_rows, wgmma.M, 8, WARPGROUP_WARPS))
+        m, n = first_m + printer.lanes(self._stored_rows, down=True), first_n + printer.lanes(wgmma.M, down=False)
+        rows = [m + start for start in range(0, self.block_m, self._stored_rows)]
         values = [operands.tile_at({gemm.m: own, gemm.n: n}, fixed).scalar(gemm.store.value) for own in rows]
         for place, tile in enumerate(printer.split_columns(total, len(rows))):
-            for load in scalars.loads(*values[place : place + _LOADS_AHEAD]):
+            for load in scalars.loads(*values[place : place + _LOADED_ROWS // self._stored_rows]):
                 printer.scalar(load)
             turned = printer.emit(f"gl.permute({tile}, (1, 0))", tile.dtype, tile, shape=tile.shape[::-1])
             printer.run(epilogue.store_at(printer, gemm, rows[place], n, printer.laid_out(turned, moves=True), fixed))
