@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from tensorkiln.backends.base import Implementation, Packing, Tactic
 from tensorkiln.backends.cuda.printers.gluon_printer import Blocked, GluonPrinter
 from tensorkiln.backends.cuda.tile import cost, operands, scheduler
-from tensorkiln.backends.cuda.tile.weight_tiles import WeightTile, WeightWindow, in_code_order
+from tensorkiln.backends.cuda.tile.weight_tiles import WeightWindow, in_code_order
 from tensorkiln.ir import sizes
 from tensorkiln.ir.kernels import Contraction, GemvKernel, Slot
 from tensorkiln.ir.scalars import Load, Store

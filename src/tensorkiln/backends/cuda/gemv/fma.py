@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from tensorkiln.backends.cuda.arch import VECTOR_BYTES, WARP_THREADS, Arch
 from tensorkiln.backends.cuda.gemv.streaming import StreamingGemv
 from tensorkiln.backends.cuda.printers.gluon_printer import Blocked, GluonPrinter
-from tensorkiln.backends.cuda.tile.weight_tiles import WeightTile, WeightWindow, decoding_instructions, in_code_order
+from tensorkiln.backends.cuda.tile.weight_tiles import WeightWindow, decoding_instructions, in_code_order
 from tensorkiln.ir import sizes
 from tensorkiln.ir.functions import Function
 from tensorkiln.ir.kernels import GemvKernel

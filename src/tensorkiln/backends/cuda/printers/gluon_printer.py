@@ -73,7 +73,8 @@ class Blocked:
         return dataclasses.replace(self, vector=(self.vector[0], self.vector[1] // span))
 
     def folded(self, span: int) -> str:
-        return f"gl.BlockedLayout({[*self.narrowed(span).vector, span]}, {[*self.lanes, 1]}, {[*self.warps, 1]}, [2, 1, 0])"
+        vector = [*self.narrowed(span).vector, span]
+        return f"gl.BlockedLayout({vector}, {[*self.lanes, 1]}, {[*self.warps, 1]}, [2, 1, 0])"
 
     def __str__(self) -> str:
         return f"gl.BlockedLayout({list(self.vector)}, {list(self.lanes)}, {list(self.warps)}, [1, 0])"
@@ -199,7 +200,7 @@ class GluonPrinter(TritonPrinter):
 
     def layout(self, layout: str | RowLayout) -> str:
         """A name for it."""
-        outermost = self._scopes[0]
+        outermost, layout = self._scopes[0], str(layout)
         if layout not in outermost.known:
             outermost.known[layout] = Operand(self.fresh_name("layout"), DType.INT32)
             outermost.lines.append(f"{outermost.known[layout]}: gl.constexpr = {layout}")
