@@ -84,7 +84,7 @@ class FmaGemv(StreamingGemv):
         self._start_constants(printer, self._data_at(first_m, k))
         printer.use_layout(results := Blocked((1, 1), (WARP_THREADS, 1), (self.warps, 1)))
         unit = first_unit + printer.lanes(self.block_n, down=True)
-        self._wait(printer, [store for row in rows for store in self._stores(*row, unit)])
+        self._wait(printer, [store for row in rows for store in self._stores(*row, unit)], results)
         for m, margin in rows:
             printer.use_layout(self._layout)
             statistics = {node: printer.held(tile) for node, tile in self._statistics(printer, m, 1).items()}

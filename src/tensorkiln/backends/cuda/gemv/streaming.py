@@ -4,18 +4,18 @@ from __future__ import annotations
 
 import abc
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from tensorkiln.backends.base import Implementation, Packing
 from tensorkiln.backends.cuda.arch import SM_REGISTERS, VECTOR_BYTES, WARP_THREADS
-from tensorkiln.backends.cuda.printers.gluon_printer import GluonPrinter
+from tensorkiln.backends.cuda.printers.gluon_printer import Blocked, GluonPrinter
 from tensorkiln.backends.cuda.tile import cost, operands
 from tensorkiln.backends.printer import Operand
 from tensorkiln.ir import scalars, sizes
 from tensorkiln.ir.functions import Function
 from tensorkiln.ir.kernels import GemvKernel
-from tensorkiln.ir.scalars import Accumulator, Apply, Reduction, Scalar, SideAccumulator, Store
+from tensorkiln.ir.scalars import Accumulator, Apply, Scalar, SideAccumulator, Store
 from tensorkiln.ir.sizes import Size, ceil_divide
 
 _MOST_HELD_TERMS = 64
@@ -70,7 +70,8 @@ class StreamingGemv(cost.TileTactic[GemvKernel]):
     def _occupancy(self) -> int:
         """CTAs per SM."""
         by_registers = SM_REGISTERS // ((self._registers + cost.WORKING_REGISTERS) * self._threads)
-        return max(min(by_registers, _MOST_THREADS // self._threads, _MOST_CTAS), 1)
+        by_shared = self.arch.shared_bytes // (self.shared_bytes + 1024)
+        return max(min(by_registers, by_shared, _MOST_THREADS // self._threads, _MOST_CTAS), 1)
 
     @property
     def _most_registers(self) -> int:
@@ -93,25 +94,26 @@ class StreamingGemv(cost.TileTactic[GemvKernel]):
             if self.kernel.slots[load.buffer].constant and not load.is_gather:
                 printer.scalar(load)
 
-    def _wait(self, printer: GluonPrinter, stores: Sequence[Store]) -> None:
+    def _wait(self, printer: GluonPrinter, stores: Sequence[Store], layout: Blocked) -> None:
         """The epilogue's loads go first, so that they have come by the time that the sums are ready."""
         values = [store.value for store in stores]
+        printer.use_layout(layout)
         self._start_constants(printer, *values)
         printer.wait_for_inputs()
         for load in scalars.loads(*values):
             if not load.is_gather:
                 printer.scalar(load)
 
-    def _data_at(self, m: Size, k: Size, statistics: dict[Reduction, Scalar] | None = None) -> Scalar:
+    def _data_at(self, m: Size, k: Size, known: Mapping[Scalar, Scalar] = {}) -> Scalar:
         """With zeros beyond the end of a row."""
         kernel = self.kernel
-        here = operands.tile_at({kernel.m: m, kernel.k: k}, replace=scalars.swapping(statistics or {}))
+        here = operands.tile_at({kernel.m: m, kernel.k: k}, replace=scalars.swapping(known))
         return here.scalar(scalars.masked_beyond(kernel.operands[0], kernel.k))
 
-    def _statistics(self, printer: GluonPrinter, m: Size, rows: int) -> dict[Reduction, Operand]:
+    def _statistics(self, printer: GluonPrinter, m: Size, rows: int) -> dict[Scalar, Operand]:
         """The sums that a norm takes over each row, in the layout in use. Rows that fit in registers are read once."""
         whole = sizes.next_power_of_two(self._depth)
-        width, found = min(whole, _MOST_HELD_TERMS * self._threads // rows), dict[Reduction, Operand]()
+        width, found = min(whole, _MOST_HELD_TERMS * self._threads // rows), dict[Scalar, Operand]()
         for reduction in self.kernel.reductions:
             (axis,), total = reduction.axes, printer.variable(0, reduction.dtype, (rows, 1))
             known = scalars.swapping({node: printer.held(tile) for node, tile in found.items()})
@@ -145,15 +147,15 @@ class StreamingGemv(cost.TileTactic[GemvKernel]):
         nodes = scalars.walk(self.kernel.operands[0])
         return 1 + sum(isinstance(node, Apply) and len(node.variables - {self.kernel.m}) > 0 for node in nodes)
 
-    def _streaming_us(self, instructions: float, loads_in_flight: int) -> float:
+    def _streaming_us(self, instructions: float, loads_in_flight: int, memory_factor: float = 1) -> float:
         """From one CTA's instructions, and each thread's vector loads."""
         kernel, sums = self.kernel, len(self.kernel.matrices)
         m = kernel.typical_extents[1]
         ctas = ceil_divide(kernel.units, self.block_n) * ceil_divide(m, self.block_m)
         per_sm, cta_bytes = ceil_divide(ctas, self.arch.sms), sums * self.block_n * self._depth * kernel.weight_bits / 8
         data_bytes = min(self.block_m, m) * self._depth * self.dtype.itemsize * len(scalars.loads(kernel.operands[0]))
-        busy = instructions / _INSTRUCTIONS_PER_CYCLE + (data_bytes + cta_bytes) / _DATA_BYTES_PER_CYCLE
+        busy = max(instructions / _INSTRUCTIONS_PER_CYCLE, (data_bytes + cta_bytes) / _DATA_BYTES_PER_CYCLE)
         trips = max(cta_bytes / (loads_in_flight * VECTOR_BYTES * self._threads), 1)
         alone = max(busy, instructions / self._threads * 2) + _REDUCTION_CYCLES * (1 + len(kernel.reductions))
         latency = ceil_divide(per_sm, self._occupancy) * (trips * _LOAD_CYCLES + alone)
-        return self.roofline_us(per_sm * busy, latency, setup=-_LOAD_CYCLES, sharpness=3)
+        return self.roofline_us(per_sm * busy, latency, setup=-_LOAD_CYCLES, memory_factor=memory_factor, sharpness=3)

@@ -1,4 +1,4 @@
-"""GEMV by mma.sync, with the weights as its large operand, which go from memory straight into its registers.
+"""GEMV by mma.sync, with the weights as its large operand.
 
 A sum is the same in any order of k. So each thread loads whole vectors of both operands, and only renames their
 elements to those that the instruction expects of it. Warps share out k, and add up their accumulators at the end.
@@ -7,26 +7,31 @@ elements to those that the instruction expects of it. Warps share out k, and add
 from __future__ import annotations
 
 import collections
+import dataclasses
+import functools
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from tensorkiln.backends.cuda.arch import SM_REGISTERS, VECTOR_BYTES, WARP_THREADS, Arch, Copy
 from tensorkiln.backends.cuda.gemv.streaming import StreamingGemv
 from tensorkiln.backends.cuda.printers.gluon_printer import Blocked, GluonPrinter
-from tensorkiln.backends.cuda.tile import mma
+from tensorkiln.backends.cuda.tile import mma, operands
 from tensorkiln.backends.cuda.tile.cost import WORKING_REGISTERS
+from tensorkiln.backends.cuda.tile.queues import TileQueue
 from tensorkiln.backends.cuda.tile.weight_tiles import WeightTile, WeightWindow, decoding_instructions, in_code_order
 from tensorkiln.backends.cuda.tile.wgmma import QUAD, WORD_BYTES
 from tensorkiln.backends.printer import Operand
 from tensorkiln.ir import scalars, sizes
 from tensorkiln.ir.kernels import GemvKernel
-from tensorkiln.ir.scalars import Store
+from tensorkiln.ir.scalars import Load, Scalar
 from tensorkiln.ir.sizes import Size, ceil_divide
 
 _FEWEST_ROWS = 8
 """Of data, in one instruction."""
 _MOST_STEPS, _ROW_VECTOR = 64, 8
+_Rows = Callable[[int, Mapping[Scalar, Scalar]], Operand]
+"""Gives a step's tile of data, from those of the queued loads."""
 
 
 def tactics(kernel: GemvKernel, arch: Arch) -> Iterator[TensorCoreGemv]:
@@ -34,25 +39,39 @@ def tactics(kernel: GemvKernel, arch: Arch) -> Iterator[TensorCoreGemv]:
         return
     m = kernel.typical_extents[1]
     block_m = 1 if m == 1 else _FEWEST_ROWS if m <= _FEWEST_ROWS else 2 * _FEWEST_ROWS
-    for columns, warps, loads in itertools.product((16, 32, 64), (2, 4, 8, 16), (4, 8, 16)):
-        tactic = TensorCoreGemv(kernel, arch, block_m, columns // len(kernel.matrices), warps, loads * 8 // columns)
+    for columns, warps in itertools.product((16, 32, 64, 128), (2, 4, 8, 16)):
+        tactic = TensorCoreGemv(kernel, arch, block_m, columns // len(kernel.matrices), warps, stages=1)
         is_filled = warps == 2 or tactic.block_k < 2 * sizes.high(kernel.k.extent)
-        if tactic.block_n >= mma.MIN_TILE and tactic.stages > 0 and is_filled and tactic.steps <= _MOST_STEPS:
-            yield TensorCoreGemv(kernel, arch, block_m, tactic.block_n, warps, min(tactic.stages, tactic.steps))
+        if mma.MIN_TILE <= tactic.block_n <= 64 and is_filled and tactic.steps <= _MOST_STEPS:
+            counts = [(loads * 8 // columns, False) for loads in (8, 16)]
+            counts += [
+                ((kib << 10) // tactic.stage_bytes, True) for kib in (32, 64, 96) if _is_aligned(kernel, kernel.right)
+            ]
+            for stages, is_copied in dict.fromkeys((min(count, tactic.steps), own) for count, own in counts):
+                if stages >= min(1 + is_copied, tactic.steps):
+                    yield dataclasses.replace(tactic, stages=stages, is_copied=is_copied)
+
+
+def _is_aligned(kernel: GemvKernel, load: Load) -> bool:
+    """As cp.async needs."""
+    is_words = kernel.packed is not None and load == kernel.right
+    return is_words or operands.is_vectorised(load, kernel.k, VECTOR_BYTES // load.dtype.itemsize)
 
 
 @dataclass(frozen=True)
 class TensorCoreGemv(StreamingGemv):
     stages: int
     """How many steps' weights are in flight."""
+    is_copied: bool = False
+    """Whether they come through shared memory."""
 
     @property
     def settings(self) -> str:
-        return f"gemv-mma-{self.block_m}x{self.block_n}-w{self.warps}-s{self.stages}"
+        return f"gemv-mma-{self.block_m}x{self.block_n}-w{self.warps}-s{self.stages}" + "-copied" * self.is_copied
 
     @property
     def group(self) -> str:
-        return f"gemv-mma-{self.block_n}"
+        return f"gemv-mma-{self.block_n}-{self.is_copied}"
 
     @property
     def block_k(self) -> int:
@@ -63,9 +82,28 @@ class TensorCoreGemv(StreamingGemv):
         return ceil_divide(self._depth, self.block_k)
 
     @property
+    def stage_bytes(self) -> int:
+        weight_bits = len(self.kernel.matrices) * self.block_n * self.kernel.weight_bits
+        return self.block_k * (
+            weight_bits // 8 + sum(rows * load.dtype.itemsize for load, rows in self._queued.items())
+        )
+
+    @functools.cached_property
+    def _queued(self) -> dict[Load, int]:
+        """The loads of data that keep in step with the weights', each with its rows."""
+        kernel = self.kernel
+        loads = (own for own in scalars.loads(kernel.operands[0]) if own.dtype.is_float and not own.is_gather)
+        along = (own for own in loads if kernel.k in own.variables and self.block_m > 1)
+        return {own: self.block_m if kernel.m in own.variables else 1 for own in along}
+
+    @property
     def shared_bytes(self) -> int:
         sums = self.warps * self.block_n * self._rows * WORD_BYTES
-        return sums + (self.block_m == 1) * self._staged_width * self.dtype.itemsize
+        return (
+            sums
+            + self.is_copied * self.stages * self.stage_bytes
+            + (self.block_m == 1) * self._staged_width * self.dtype.itemsize
+        )
 
     @property
     def _rows(self) -> int:
@@ -88,11 +126,10 @@ class TensorCoreGemv(StreamingGemv):
     def _registers(self) -> int:
         kernel, columns = self.kernel, len(self.kernel.matrices) * self.block_n
         parameters = len(kernel.packed.loads.present) - 1 if kernel.packed else 0
-        loads = (load for load in scalars.loads(kernel.operands[0]) if kernel.k in load.variables)
-        data_bytes = sum(load.dtype.itemsize * (self._rows if kernel.m in load.variables else 8) for load in loads)
-        step = columns * (VECTOR_BYTES + WORD_BYTES * parameters) + (self.block_m > 1) * data_bytes * self.vector
+        data_bytes = sum(load.dtype.itemsize * max(rows, _FEWEST_ROWS) for load, rows in self._queued.items())
+        tiles = (1 if self.is_copied else self.stages) * (columns * VECTOR_BYTES + data_bytes * self.vector)
         row = (self.block_m == 1) * self._depth * (6 if kernel.left_prologue else 2) // self._threads
-        return (self.stages * step // 8 + columns * self._rows // 8 + row) // WORD_BYTES
+        return (tiles // 8 + columns * self._rows // 8 + row) // WORD_BYTES + self.stages * parameters * columns // 8
 
     def fits(self) -> bool:
         return super().fits() and self._registers + WORKING_REGISTERS <= min(SM_REGISTERS // self._threads, 255)
@@ -102,65 +139,111 @@ class TensorCoreGemv(StreamingGemv):
         instructions = columns * depth * (decoding_instructions(self.kernel, rounded=True) + self._rows / 32)
         instructions += depth * (self._rows / 2 + self.block_m * self._prologue_instructions)
         instructions += 4 * self.warps * columns * self._rows + 100 * self._threads
-        return self._streaming_us(instructions, self.stages * columns // 8)
+        return self._streaming_us(instructions, self.stages * columns // 8, 1.05 if self.is_copied else 1.25)
 
     def _multiply(self, printer: GluonPrinter, first_m: Size, first_unit: Size) -> None:
-        kernel, places, shape = self.kernel, range(len(self.kernel.matrices)), (self.block_n, self.block_k)
-
-        def start(step: int) -> list[WeightTile]:
-            return [
-                WeightWindow(printer, kernel, self._layout, shape, first_unit, step * shape[1], at).load()
-                for at in places
+        kernel, shape, places = self.kernel, (self.block_n, self.block_k), range(len(self.kernel.matrices))
+        windows = [
+            [
+                WeightWindow(printer, kernel, self._layout, shape, first_unit, step * shape[1], place)
+                for step in range(self.steps)
             ]
+            for place in places
+        ]
+        weights = [self._weight_queue(printer, own) for own in windows]
+        data = {load: self._data_queue(printer, load, first_m) for load in self._queued}
+        parameters = [collections.deque[list[Operand]]() for _ in places]
 
-        in_flight = collections.deque(map(start, range(self.stages)))
+        def start(step: int, *, of_weights: bool, of_data: bool) -> None:
+            """Each step's copies are waited for as one group."""
+            for place in places if of_weights else ():
+                parameters[place].append(windows[place][step].load_parameters())
+                weights[place].put(step)
+            for queue in data.values() if of_data else ():
+                queue.put(step)
+            if self.is_copied and (of_data if data else of_weights):
+                printer.cp_async_commit()
+
+        for step in range(self.stages):
+            start(step, of_weights=True, of_data=False)
         printer.use_layout(results := Blocked.coalesced(self._rows, self.block_n, 1, self.warps))
         row, unit = printer.lanes(self._rows, down=True), first_unit + printer.lanes(self.block_n, down=False)
         m, margin = (first_m, -row) if self.block_m == 1 else (first_m + row, kernel.m.extent - 1 - first_m - row)
-        prepare = self._staged_row if self.block_m == 1 else self._loaded_rows
-        data = prepare(printer, first_m, self._stores(m, margin, unit))
+        if self.block_m == 1:
+            self._start_constants(printer, self._data_at(first_m, self._whole_row(printer)))
+        self._wait(printer, self._stores(m, margin, unit), results)
+        for step in range(self.stages):
+            start(step, of_weights=False, of_data=True)
+        rows_at = (self._staged_row if self.block_m == 1 else self._computed_rows)(printer, first_m)
         layout = printer.layout(f"gl.NVMMADistributedLayout([2, 0], [{self.warps}, 1, 1], [1, 16, 8])")
         zeros = f"gl.full({(self.warps, self.block_n, self._rows)}, 0, tl.float32, {layout})"
         sums = [printer.emit(zeros, kernel.arithmetic.accumulator)] * len(places)
-        for step, rows in enumerate(data):
+        for step in range(self.steps):
+            if self.is_copied:
+                printer.cp_async_wait(min(self.stages, self.steps - step) - 1)
+                printer.synchronise()
+            tiles = [WeightTile(windows[at][step], weights[at].get(step), parameters[at].popleft()) for at in places]
+            rows = rows_at(step, {load: printer.held(queue.get(step)) for load, queue in data.items()})
             rows = printer.spread(mma.rounded(printer, kernel.arithmetic, rows), (self._rows, self.block_k))
-            for place, tile in enumerate(in_flight.popleft()):
+            refills = step + self.stages < self.steps
+            if refills and self.is_copied:
+                printer.synchronise()
+                start(step + self.stages, of_weights=True, of_data=True)
+            for place, tile in enumerate(tiles):
                 both = f"{self._operand(printer, tile.operand, 0, layout)}, {self._operand(printer, rows, 1, layout)}"
                 sums[place] = printer.emit(f'ampere.mma_v2({both}, {sums[place]}, "tf32")', sums[place].dtype)
-            if step + self.stages < self.steps:
-                in_flight.append(start(step + self.stages))
+            if refills and not self.is_copied:
+                start(step + self.stages, of_weights=True, of_data=True)
         printer.use_layout(results)
         totals = [printer.held(self._added_up(printer, own, results)) for own in sums]
         for store in self._stores(m, margin, unit, totals):
             printer.run(store)
 
-    def _staged_row(self, printer: GluonPrinter, m: Size, stores: Sequence[Store]) -> Iterator[Operand]:
-        """Waits, and gives each step's data. Eight threads need each element, so it goes through shared memory."""
+    def _weight_queue(self, printer: GluonPrinter, windows: Sequence[WeightWindow]) -> TileQueue:
+        span, stages = windows[0].span, self.stages * self.is_copied
+        shape, layout = (self.block_n, self.block_k // span), self._layout.narrowed(span)
+        return TileQueue(
+            printer, self.kernel.right.dtype, shape, layout, stages, lambda step, *lanes: windows[step].address(*lanes)
+        )
+
+    def _data_queue(self, printer: GluonPrinter, load: Load, first_m: Size) -> TileQueue:
+        kernel, stages = self.kernel, self.stages * (self.is_copied and _is_aligned(self.kernel, load))
+
+        def address(step: int, down: Size, across: Size) -> Load:
+            return operands.tile_at({kernel.m: first_m + down, kernel.k: step * self.block_k + across}).load(load)
+
+        return TileQueue(printer, load.dtype, (self._queued[load], self.block_k), self._layout, stages, address)
+
+    def _whole_row(self, printer: GluonPrinter) -> Size:
         printer.use_layout(self._row_layout)
-        k = printer.lanes(self._staged_width, down=False)
-        self._start_constants(printer, self._data_at(m, k))
-        self._wait(printer, stores)
+        return printer.lanes(self._staged_width, down=False)
+
+    def _staged_row(self, printer: GluonPrinter, m: Size) -> _Rows:
+        """Eight threads need each element of a lone row, so it is computed once and goes through shared memory."""
+        k = self._whole_row(printer)
         statistics = {node: printer.held(tile) for node, tile in self._statistics(printer, m, 1).items()}
         row = printer.spread(printer.scalar(self._data_at(m, k, statistics)), (1, self._staged_width))
         printer.stage_row("row", in_code_order(printer, self.kernel, row, self._row_layout), self.block_k)
-        for step in range(self.steps):
-            printer.use_layout(self._layout)
-            yield printer.staged_part("row", step, self.block_k)
 
-    def _loaded_rows(self, printer: GluonPrinter, first_m: Size, stores: Sequence[Store]) -> Iterator[Operand]:
-        """The same for more rows. Loads come back in order, so a step's data are asked for as early as its weights."""
-        self._wait(printer, stores)
+        def at(step: int, _: Mapping[Scalar, Scalar]) -> Operand:
+            printer.use_layout(self._layout)
+            return printer.staged_part("row", step, self.block_k)
+
+        return at
+
+    def _computed_rows(self, printer: GluonPrinter, first_m: Size) -> _Rows:
         printer.use_layout(self._row_layout)
         statistics = self._statistics(printer, first_m + printer.lanes(self.block_m, down=True), self.block_m)
         printer.use_layout(self._layout)
         moved = {node: printer.held(printer.laid_out(tile, moves=True)) for node, tile in statistics.items()}
         m, k = first_m + printer.lanes(self.block_m, down=True), printer.lanes(self.block_k, down=False)
-        values = [self._data_at(m, step * self.block_k + k, moved) for step in range(self.steps)]
-        for step, value in enumerate(values):
+
+        def at(step: int, loaded: Mapping[Scalar, Scalar]) -> Operand:
             printer.use_layout(self._layout)
-            for load in scalars.loads(*values[step : step + self.stages]):
-                printer.scalar(load)
-            yield in_code_order(printer, self.kernel, printer.scalar(value), self._layout)
+            rows = printer.scalar(self._data_at(m, step * self.block_k + k, {**moved, **loaded}))
+            return in_code_order(printer, self.kernel, rows, self._layout)
+
+        return at
 
     def _operand(self, printer: GluonPrinter, tile: Operand, side: int, parent: str) -> Operand:
         """As a batch with an entry for each warp."""

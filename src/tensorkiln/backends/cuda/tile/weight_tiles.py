@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from tensorkiln.backends.cuda.printers import code_conversions
@@ -70,33 +70,45 @@ class WeightWindow:
     def packed(self) -> PackedOperand | None:
         return self.kernel.matrices[self.place].packed
 
+    @property
+    def span(self) -> int:
+        """How many weights a stored element holds."""
+        return self.packed.encoding.code.per_word if self.packed else 1
+
+    def address(self, down: Size, across: Size) -> Load:
+        """Of the stored elements at those lanes."""
+        matrix, depth = self.kernel.matrices[self.place], sizes.high(self.kernel.k.extent)
+        if matrix.packed:
+            return self._at(matrix.packed.loads.words, self.span, sizes.round_up(depth, ROW_GRAIN), down, across)
+        assert isinstance(matrix.value, Load)
+        return self._at(matrix.value, 1, depth, down, across)
+
     def load(self) -> WeightTile:
         """This only starts the loads."""
-        value, depth = self.kernel.matrices[self.place].value, sizes.high(self.kernel.k.extent)
-        if self.packed is None:
-            assert isinstance(value, Load)
-            return WeightTile(self, self._load(value, 1, depth))
-        words = self._load(
-            self.packed.loads.words, self.packed.encoding.code.per_word, sizes.round_up(depth, ROW_GRAIN)
-        )
-        return WeightTile(self, words, self.load_parameters())
+        return WeightTile(self, self._load(self.address, self.span), self.load_parameters())
 
     def load_parameters(self) -> list[Operand]:
-        """The scales, and any zero points."""
-        assert self.packed is not None
+        """Any scales and zero points."""
+        if self.packed is None:
+            return []
         block, depth, most = self.packed.encoding.block, sizes.high(self.kernel.k.extent), self.layout.longest_span
         span = most if block == depth else math.gcd(block, most)
-        return [self._load(own, span, depth) for own in self.packed.loads.present[1:]]
+        return [
+            self._load(functools.partial(self._at, own, span, depth), span) for own in self.packed.loads.present[1:]
+        ]
 
-    def _load(self, load: Load, span: int, depth: int) -> Operand:
+    def _at(self, load: Load, span: int, depth: int, down: Size, across: Size) -> Load:
         """Each of its elements serves `span` weights."""
-        printer, kernel, (rows, width) = self.printer, self.kernel, self.shape
+        kernel, unit = self.kernel, self.first_unit + down
+        places = {kernel.n: kernel.columns_of(unit)[self.place], kernel.k: self.first_k + span * across}
+        margins = kernel.units - 1 - unit, sizes.ceil_divide(depth - self.first_k, span) - 1 - across
+        return Load(load.dtype, load.buffer, operands.tile_at(places).size(load.offset), scalars.unproved(margins))
+
+    def _load(self, address: Callable[[Size, Size], Load], span: int) -> Operand:
+        printer, rows, width = self.printer, self.shape[0], self.shape[1] // span
         printer.use_layout(self.layout.narrowed(span))
-        unit, lanes = self.first_unit + printer.lanes(rows, down=True), printer.lanes(width // span, down=False)
-        places = {kernel.n: kernel.columns_of(unit)[self.place], kernel.k: self.first_k + span * lanes}
-        margins = kernel.units - 1 - unit, sizes.ceil_divide(depth - self.first_k, span) - 1 - lanes
-        here = Load(load.dtype, load.buffer, operands.tile_at(places).size(load.offset), scalars.unproved(margins))
-        tile = printer.spread(printer.load(here), (rows, width // span))
+        load = address(printer.lanes(rows, down=True), printer.lanes(width, down=False))
+        tile = printer.spread(printer.load(load), (rows, width))
         printer.use_layout(self.layout)
         return tile
 
