@@ -70,9 +70,9 @@ MODELS = [
 ]
 
 
-def kernels_of(make, backend):
+def kernels_of(make, backend, opset=19):
     """The distinct ones of an FP16 build, with every chain that it could form."""
-    net = Net()
+    net = Net(opset)
     network = import_model(net.model(make(net)), None)
     graph = lower(network, input_shapes(network, net.profile))
     routine = compile_graph(graph, backend.target_info(DType.FLOAT16, tf32=True))

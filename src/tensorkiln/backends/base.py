@@ -75,7 +75,7 @@ class Implementation:
 
 
 FAMILIES = {
-    "products": "tiled GEMMs and implicit-GEMM convolutions, with split-K on a GPU",
+    "products": "tiled GEMMs and implicit-GEMM convolutions, and on a GPU split-K and GEMVs",
     "resident": "persistent GEMMs from sm_80 on, fed by TMA or cp.async",
     "chains": "back-to-back GEMMs, or a stem convolution and its max pool, as one kernel on a GPU",
     "specialised": "warp-specialised GEMMs, chains and attention on sm_90, by TMA and wgmma",

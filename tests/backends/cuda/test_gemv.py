@@ -6,14 +6,20 @@ import re
 import numpy as np
 import pytest
 
+import tensorkiln as tk
 from tensorkiln.backends.base import Choices
+from tensorkiln.backends.code import Binary
 from tensorkiln.backends.cuda.backend import CudaBackend
 from tensorkiln.backends.cuda.gemm import warp_specialised
 from tensorkiln.backends.cuda.gemv.fma import FmaGemv
 from tensorkiln.backends.cuda.gemv.tensor_cores import TensorCoreGemv
 from tensorkiln.ir.kernels import GemvKernel
+from tensorkiln.plan.schema import Launch
+from tensorkiln.tuning.compiling import Compiler
+from tests.language.support import tiny
 from tests.quantisation.test_packed_weights import FP4, FP8, INT4, UINT4, codes, scales
-from tests.support import targets
+from tests.runtime.test_partly_filled_caches import with_masks
+from tests.support import stateful, targets
 from tests.support.onnx_models import Net, assert_matches, reference
 
 pytestmark = pytest.mark.usefixtures("lasting_compilers", "no_tactic_is_skipped")
@@ -24,7 +30,7 @@ TACTICS = {
     "fma-2": lambda kernel, arch: FmaGemv(kernel, arch, 2, 16, warps=2),
     "mma-1": lambda kernel, arch: TensorCoreGemv(kernel, arch, 1, 32, warps=2, stages=1),
     "mma-8": lambda kernel, arch: TensorCoreGemv(kernel, arch, 8, 16, warps=4, stages=1),
-    "copied-1": lambda kernel, arch: TensorCoreGemv(kernel, arch, 1, 16, warps=2, stages=2, is_copied=True),
+    "copied-1": lambda kernel, arch: TensorCoreGemv(kernel, arch, 1, 16, 2, 1 + (kernel.k.extent > 64), is_copied=True),
     "copied-16": lambda kernel, arch: TensorCoreGemv(kernel, arch, 16, 32, warps=2, stages=2, is_copied=True),
 }
 
@@ -153,3 +159,49 @@ def test_many_rows_by_packed_weights(wanted, dtype, block, zeros, precision, tar
     net, rows = Net(opset=26 if dtype is FP4 else 23), 70 if "expanded" in wanted else ("rows", 1, 70, 70)
     product = net.MatMul(net.input(rows, 472), packed(net, dtype, 472, 136, block, zeros))
     check(target, net, net.Add(product, net.input(rows, 136)), precision=precision)
+
+
+@pytest.mark.parametrize(
+    ("reader", "kinds"),
+    [
+        (lambda net, norm, y: [norm, y], ["reduce", "matmul"]),
+        (lambda net, _, y: [net.Add(y, net.Slice(y, [-1], [-99], [1], [-1]))], ["matmul", "map"]),
+        (lambda net, _, y: [net.Add(y, net.Slice(y, [-1], [-99], [0], [-1]))], ["matmul", "map"]),
+        (lambda net, _, y: [net.Softmax(y), net.Neg(net.Slice(y, [3], [30], [1], [2]))], ["matmul", "reduce"]),
+    ],
+    ids=["the norm is an output", "far columns", "other rows", "the result has another reader"],
+)
+def test_what_stays_apart(reader, kinds, fake_driver):
+    net = Net(opset=23)
+    norm = rms_norm(net, net.input(3, 64), 64)
+    assert check("interpreter", net, *reader(net, norm, linear(net, norm, 64, 32)), precision="fp32") == kinds
+
+
+@GPUS
+def test_a_cache_is_written_where_data_say(target, monkeypatch):
+    force(monkeypatch, "copied-1")
+    net, model = stateful.genai_decoder(do_rotary=1)
+    engine = stateful.build(net, model, target, precision="fp16")
+    stateful.check(engine, model, with_masks(net, [3, 3], 1), engine.context(), 2e-2)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("rows", [1, 16])
+def test_the_tuner_finds_fused_gemvs_right(rows):
+    net = Net(opset=23)
+    x = rms_norm(net, net.input(rows, 4096), 4096)
+    inner = gated(net, x, lambda data: net.MatMul(data, packed(net, UINT4, 4096, 256, 32, True)))
+    assert check("cuda", net, *projections(net, rows, 2048), inner, optimization_level=1) == ["matmul"] * 2
+
+
+@pytest.mark.parametrize("options", [{}, {"max_batch": 16, "weights": "int4"}])
+def test_a_layer_of_llama_decodes_in_six_launches(options, monkeypatch):
+    monkeypatch.setattr(Compiler, "start", lambda *_: None)
+    monkeypatch.setattr(Compiler, "__getitem__", lambda _, source: Binary(source.key.encode()))
+    model = tiny("llama", num_hidden_layers=2, hidden_size=256, intermediate_size=512, max_position_embeddings=2048)
+    program = tk.build(model, device="sm_90", precision="fp16", optimization_level=0, **options)._bundle.plan.programs[
+        1
+    ]
+    kernels = [program.kernels[step.kernel] for step in program.steps if isinstance(step, Launch)]
+    first, second = (at for at, own in enumerate(kernels) if any("o_proj" in layer for layer in own.layers))
+    assert [own.kind for own in kernels[first:second]] == ["matmul"] * 4 + ["attention"] * 2

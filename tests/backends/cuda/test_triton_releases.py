@@ -118,6 +118,20 @@ def test_every_family_compiles(worker):
     assert families == FAMILIES.keys() - CPU_FAMILIES
 
 
+@pytest.mark.parametrize(("rows", "wanted"), [(1, "gemv-fma"), (1, "-copied"), (16, "-copied"), (32, "mixed")])
+def test_tactics_for_packed_weights_compile(rows, wanted, worker):
+    def make(net):
+        weights = net.DequantizeLinear(
+            np.ones((256, 256), np.uint8), np.ones((8, 256), np.float32), axis=0, block_size=32
+        )
+        return net.MatMul(net.LayerNormalization(net.input(rows, 256), net.weights(256)), weights)
+
+    backend = CudaBackend(ARCHITECTURES[90])
+    tactics = backend.tactics(real_sizes.kernels_of(make, backend, opset=21)[-1]).others
+    ptx = checked_ptx(worker, next(own for own in tactics if wanted in own.id), 90)
+    assert bool(TENSOR_CORES.search(ptx)) == (wanted != "gemv-fma")
+
+
 def test_pascal_builds_and_turing_keeps_its_tensor_cores(worker):
     assert instructions(worker, gemm, 61) == set()
     assert instructions(worker, gemm, 75) == instructions(worker, int8_gemm, 75) == {"mma.sync"}
