@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tests.quantisation.test_packed_weights import codes, contrib_model, nbits
+from tests.quantisation.test_packed_weights import INT4, check, codes, contrib_model, dequantised, nbits
 from tests.support import targets
 from tests.support.onnx_models import Net, assert_matches, reference
 
@@ -39,6 +39,18 @@ def test_dot_products_of_quantised_data(target, monkeypatch):
     assert all(kernel["tactic"].startswith("dots/") for kernel in engine.inspect()["kernels"])
     for inputs in net.feeds():
         assert_matches(targets.run_guarded(engine, inputs), right(inputs), 2e-5)
+
+
+@pytest.mark.parametrize("target", targets.CPUS)
+@pytest.mark.parametrize("rows", [(1, 30, 150), 150])
+def test_many_rows_share_each_decode(target, rows, monkeypatch):
+    net = Net(21)
+    data = net.input(rows, 141)
+    model = net.model(
+        *(net.MatMul(data, dequantised(net, dtype, 141, 50, 20, zeros=True)) for dtype in (INT4, np.uint8))
+    )
+    targets.pick_tactics(monkeypatch, lambda tactics: tactics[-1])
+    assert all(kernel["tactic"].endswith("-staged") for kernel in check(net, model, target).inspect()["kernels"])
 
 
 def test_they_pass_the_tuners_checks_and_keep_zeros_and_nans():

@@ -18,6 +18,7 @@ from tensorkiln.backends.cpu.gemm.tiled import LINE_BYTES, RegisterTile, tile_sh
 from tensorkiln.backends.cpu.isa import InstructionSet
 from tensorkiln.backends.cpu.llvm.printer import LlvmPrinter
 from tensorkiln.backends.printer import Operand
+from tensorkiln.backends.quantise_emulation import rounded
 from tensorkiln.dtypes import DType
 from tensorkiln.ir import scalars, sizes
 from tensorkiln.ir.functions import Function
@@ -28,8 +29,9 @@ from tensorkiln.ir.sizes import Axis, Size
 
 PANEL_ROWS = 16
 """A word of each fills a cache line."""
-_LARGEST_STEP = 127
+_LARGEST_STEP, _LEAST_RANGE = 127, 2.0**-100
 _PREFETCH_BYTES = 4096
+_STAGED_ROWS, _STAGED_TERMS = 144, 128
 _NIBBLES = 0x0F0F0F0F
 
 
@@ -41,7 +43,13 @@ def low_bit_tactics(kernel: Contraction, isa: InstructionSet) -> Choices:
     if encoding.allows_int8_data and not encoding.code.is_float and is_even and (isa.is_x86 or isa.has_sdot):
         return Choices(reference, list(_dot_tiles(kernel, isa)))
     # Beside the accumulators, registers hold a word, a scale and a zero point for each vector.
-    return Choices(reference, [DecodingTile(kernel, *shape) for shape in tile_shapes(kernel, isa, 4) if shape[2] <= 4])
+    direct = [DecodingTile(kernel, *shape) for shape in tile_shapes(kernel, isa, 4) if shape[2] <= 4]
+    staged = [
+        StagedTile(kernel, lanes, rows * (_STAGED_ROWS // rows), vectors, held_rows=rows)
+        for lanes, rows, vectors, weights_outside in tile_shapes(kernel, isa, 1)
+        if weights_outside and vectors <= 4 and most_rows > 2 * rows
+    ]
+    return Choices(reference, [*direct, *staged])
 
 
 def _dot_tiles(kernel: Contraction, isa: InstructionSet) -> Iterator[LowBitDotTile]:
@@ -103,31 +111,100 @@ class DecodingTile(RegisterTile):
                 offset = start + line * LINE_BYTES // load.dtype.itemsize
                 printer.prefetch(printer.advanced(printer.buffer(load.buffer, load.dtype), offset))
 
-    def _accumulate(self, printer: LlvmPrinter, batch: Size, tile: Size, panel: Size) -> list[Operand]:
-        kernel, encoding, dtype = self.kernel, self._packed.encoding, DType.FLOAT32
-        depth, per_word = sizes.high(kernel.k.extent), encoding.code.per_word
-        stride, starts = sizes.stride_along(kernel.left.offset, kernel.k), self._row_starts(batch, tile, 0)
+    def _splat(self, printer: LlvmPrinter, number: int, dtype: DType = DType.INT32) -> Operand:
+        return printer.spread(printer.literal(number, dtype), (self.lanes * DType.INT32.bits // dtype.bits,))
+
+    def _decoded(self, printer: LlvmPrinter, panel: Size, word: Size, place: int) -> list[Operand]:
+        """The weights at one place in a word, for each vector."""
+        encoding, last = self._packed.encoding, self.kernel.k.extent - 1
+        k = word * encoding.code.per_word + (place if encoding.block % encoding.code.per_word else 0)
+        block = sizes.floor_divide(sizes.minimum(k, last), encoding.block)
+        loads = [self._loads(printer, panel, vector, word, block) for vector in range(self.vectors)]
+        for own in loads if place == 0 else ():
+            self._prefetch_run(printer, own, 1)
+        return [printer.scalar(decoded(encoding.code, own, place)) for own in loads]
+
+    def _add_term(
+        self, printer: LlvmPrinter, starts: list[Load], k: Size, weights: list[Operand], totals: list[Operand]
+    ) -> None:
+        stride = sizes.stride_along(self.kernel.left.offset, self.kernel.k)
         assert stride is not None
+        for row, start in enumerate(starts):
+            term = printer.cast(
+                printer.load(dataclasses.replace(start, offset=start.offset + k * stride)), DType.FLOAT32
+            )
+            for at, vector in enumerate(weights, row * self.vectors):
+                totals[at] = printer.multiply_add(term, vector, totals[at])
+
+    def _accumulate(self, printer: LlvmPrinter, batch: Size, tile: Size, panel: Size) -> list[Operand]:
+        depth, per_word = sizes.high(self.kernel.k.extent), self._packed.encoding.code.per_word
+        starts = self._row_starts(batch, tile, 0)
 
         def add_word(word: Size, count: int, totals: list[Operand]) -> list[Operand]:
             totals = list(totals)
             for place in range(count):
-                k = word * per_word + place
-                block = sizes.floor_divide(k - place * (encoding.block % per_word == 0), encoding.block)
-                loads = [self._loads(printer, panel, vector, word, block) for vector in range(self.vectors)]
-                for own in loads if place == 0 else ():
-                    self._prefetch_run(printer, own, 1)
-                weights = [printer.scalar(decoded(encoding.code, own, place)) for own in loads]
-                for row, start in enumerate(starts):
-                    term = printer.load(dataclasses.replace(start, offset=start.offset + k * stride))
-                    for at, vector in enumerate(weights, row * self.vectors):
-                        totals[at] = printer.multiply_add(printer.cast(term, dtype), vector, totals[at])
+                weights = self._decoded(printer, panel, word, place)
+                self._add_term(printer, starts, word * per_word + place, weights, totals)
             return totals
 
-        zero = printer.spread(printer.literal(0, dtype), (self.lanes,))
+        zero = self._splat(printer, 0, DType.FLOAT32)
         with printer.loop(word := Axis("word", depth // per_word), [zero] * (self.rows * self.vectors)) as loop:
             loop.values = add_word(word, per_word, loop.values)
         return add_word(depth // per_word, depth % per_word, loop.values)
+
+
+@dataclass(frozen=True)
+class StagedTile(DecodingTile):
+    """For many rows: some terms' weights are decoded onto the stack, and then taken by `held_rows` rows at a time."""
+
+    held_rows: int = dataclasses.field(kw_only=True)
+
+    @property
+    def settings(self) -> str:
+        return f"{self.held_rows}x{self.width}-staged"
+
+    def estimate_us(self) -> float:
+        _, m, _, _, _ = self.kernel.typical_extents
+        held = self.kernel, self.lanes, self.held_rows, self.vectors
+        plain, decoding = RegisterTile(*held).estimate_us(), DecodingTile(*held).estimate_us()
+        return 1.05 * plain + (decoding - plain) * min(2 * self.held_rows / min(m, self.rows), 2)
+
+    def _multiply(self, printer: LlvmPrinter, spilled: int, batch: Size, tile: Size, panel: Size) -> None:
+        kernel, real, per_word = self.kernel, DType.FLOAT32, self._packed.encoding.code.per_word
+        stage, first = printer.stack_buffer(real, _STAGED_TERMS * self.width), self._first_row(tile)
+        part, term = Axis("part", sizes.ceil_divide(kernel.k.extent, _STAGED_TERMS)), Axis("term", _STAGED_TERMS)
+        word, held = Axis("word", _STAGED_TERMS // per_word), Axis("held", self.rows // self.held_rows)
+        terms = sizes.minimum(kernel.k.extent - part * _STAGED_TERMS, _STAGED_TERMS)
+        tiles = sizes.ceil_divide(sizes.minimum(kernel.m.extent - first, self.rows), self.held_rows)
+
+        def vectors(buffer: int, row: Size, rows: int = 1) -> list[Load]:
+            starts = range(0, rows * self.width, self.lanes)
+            return [Load(real, buffer, row * self.width + start + printer.lane) for start in starts]
+
+        sums = vectors(spilled, held * self.held_rows, self.held_rows)
+        with printer.loop(held, stop=tiles):
+            for cell in sums:
+                printer.store(cell, self._splat(printer, 0, real))
+        with printer.loop(part):
+            with printer.loop(word, stop=sizes.ceil_divide(terms, per_word)):
+                for place in range(per_word):
+                    weights = self._decoded(printer, panel, part * word.extent + word, place)
+                    for cell, vector in zip(vectors(stage, word * per_word + place), weights, strict=True):
+                        printer.store(cell, vector)
+            with printer.loop(held, stop=tiles):
+                rows = (
+                    sizes.minimum(first + held * self.held_rows + own, kernel.m.extent - 1)
+                    for own in range(self.held_rows)
+                )
+                starts = [
+                    Substitution({kernel.batch: 0, kernel.m: row, kernel.tap: 0, kernel.k: 0}).load(kernel.left)
+                    for row in rows
+                ]
+                with printer.loop(term, list(map(printer.load, sums)), stop=terms) as loop:
+                    weights = list(map(printer.load, vectors(stage, term)))
+                    self._add_term(printer, starts, part * _STAGED_TERMS + term, weights, loop.values)
+                for cell, total in zip(sums, loop.values, strict=True):
+                    printer.store(cell, total)
 
 
 @dataclass(frozen=True)
@@ -177,29 +254,29 @@ class LowBitDotTile(DecodingTile):
         kernel, printer, real = self.kernel, LlvmPrinter(self._length), DType.FLOAT32
         row, run = Axis("row", kernel.m.extent), Axis("run", self._runs)
         with printer.pieces(row), printer.loop(run):
-            place: dict[sizes.Atom, Size] = {
-                kernel.batch: 0,
-                kernel.tap: 0,
-                kernel.m: row,
-                kernel.k: run * self._length + printer.lane,
-            }
-            terms = printer.scalar(scalars.cast(Substitution(place).load(kernel.left), real))
+            k = run * self._length + printer.lane
+            place = Substitution({kernel.batch: 0, kernel.tap: 0, kernel.m: row, kernel.k: k})
+            terms = printer.scalar(scalars.cast(place.load(kernel.left), real))
             # Magnitudes compare as their bits do, and a NaN is then the largest.
             magnitudes = printer.bitcast(printer.apply(Function.ABSOLUTE, terms), DType.INT32)
             largest = printer.bitcast(printer.combine_lanes(Function.MAXIMUM, magnitudes), real)
-            scale = printer.apply(Function.DIVIDE, largest, printer.literal(_LARGEST_STEP, real))
-            divisor = printer.apply(Function.MAXIMUM, scale, printer.literal(2.0**-126, real))
-            steps = printer.apply(
-                Function.MULTIPLY, terms, printer.apply(Function.DIVIDE, printer.literal(1, real), divisor)
+            largest, top = (
+                printer.apply(Function.MAXIMUM, largest, printer.literal(_LEAST_RANGE, real)),
+                printer.literal(_LARGEST_STEP, real),
             )
-            steps = printer.cast(printer.apply(Function.ROUND, steps), DType.INT32)
-            total = printer.cast(printer.apply(Function.NEGATE, printer.combine_lanes(Function.ADD, steps)), real)
+            scaled = printer.held(printer.apply(Function.MULTIPLY, terms, printer.apply(Function.DIVIDE, top, largest)))
+            steps = printer.scalar(rounded(scaled, scalars.literal(0, real), DType.INT8))
+            total = printer.combine_lanes(Function.ADD, printer.cast(steps, DType.INT16))
+            numbers = (
+                printer.apply(Function.DIVIDE, largest, top),
+                printer.cast(printer.apply(Function.NEGATE, total), real),
+            )
             order = list(range(self._length))
             if self._packed.encoding.code is Code.INT4:
                 order.sort(key=lambda at: (at // 8, at % 2))
             record = self._record(printer, row, run)
-            printer.put(record, printer.shuffled(printer.cast(steps, DType.INT8), order))
-            for at, number in enumerate((scale, total), self._length // 4):
+            printer.put(record, printer.shuffled(steps, order))
+            for at, number in enumerate(numbers, self._length // 4):
                 printer.put(printer.advanced(record, at), number)
         return printer.finish(row.extent)
 
@@ -236,9 +313,6 @@ class LowBitDotTile(DecodingTile):
     def _is_signed(self) -> bool:
         """Whether codes are taken with their usual zero off, as `sdot` needs of bytes."""
         return self.isa.has_sdot and self._packed.encoding.code is Code.INT8
-
-    def _splat(self, printer: LlvmPrinter, number: int, dtype: DType = DType.INT32) -> Operand:
-        return printer.spread(printer.literal(number, dtype), (self.lanes * DType.INT32.bits // dtype.bits,))
 
     def _sums(self, printer: LlvmPrinter, records: list[Operand], words: list[list[Load]]) -> list[Operand]:
         """Of one run's products, for each row and vector."""

@@ -102,10 +102,13 @@ class RegisterTile(Tactic):
         panel, tile = (outer, inner) if self.weights_outside else (inner, outer)
         spilled = printer.stack_buffer(kernel.arithmetic.accumulator, self.rows * self.width)
         with printer.pieces(piece):
-            for place, vector in enumerate(self._accumulate(printer, batch, tile, panel)):
-                printer.store(Load(vector.dtype, spilled, place * self.lanes + printer.lane), vector)
+            self._multiply(printer, spilled, batch, tile, panel)
             self._epilogue(printer, spilled, batch, tile, panel)
         return printer.finish(piece.extent)
+
+    def _multiply(self, printer: LlvmPrinter, spilled: int, batch: Size, tile: Size, panel: Size) -> None:
+        for place, vector in enumerate(self._accumulate(printer, batch, tile, panel)):
+            printer.store(Load(vector.dtype, spilled, place * self.lanes + printer.lane), vector)
 
     def _packing(self) -> Packing:
         """[batch, panel, tap, k, column]: the order in which a tile reads."""
