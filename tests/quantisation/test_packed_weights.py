@@ -6,6 +6,7 @@ import onnx
 import pytest
 
 import tensorkiln as tk
+from tensorkiln import trt
 from tests.support import targets
 from tests.support.graph_interpreter import evaluate_graph
 from tests.support.lowered import graph_of
@@ -166,6 +167,22 @@ def test_float_weights_that_the_model_quantises():
     quantised = net.QuantizeLinear(net.weights(256, 320), *parameters, axis=0, block_size=128)
     weights = net.DequantizeLinear(quantised, *parameters, axis=0, block_size=128)
     assert weight_bytes(check(net, net.model(net.MatMul(net.input(1, 256), weights)), "cpu")) < 0.6 * 256 * 320
+
+
+def test_tensorrts_parser_takes_them_too(tmp_path):
+    net = Net(21)
+    hidden = net.MatMul(net.input(2, 128), net.Transpose(net.Transpose(dequantised(net, INT4, 128, 256, 32))))
+    model = contrib_model(net, net.Relu(nbits(net, hidden, 256, 128)))
+    builder = trt.Builder(logger := trt.Logger())
+    network = builder.create_network(0)
+    assert trt.OnnxParser(network, logger).parse(model.SerializeToString())
+    assert network.get_output(0).shape == (2, 128)
+    config = builder.create_builder_config()
+    config.builder_optimization_level = 0
+    (path := tmp_path / "engine").write_bytes(bytes(builder.build_serialized_network(network, config)))
+    engine, (inputs,) = tk.load(path), net.feeds()
+    assert weight_bytes(engine) < 0.7 * 2 * 128 * 256
+    assert_matches(engine.run(inputs), reference(model)(inputs), 1e-2)
 
 
 def test_four_bits_in_a_file_beside_the_model(tmp_path):

@@ -16,6 +16,7 @@ import onnx
 
 from tensorkiln.dtypes import DType
 from tensorkiln.errors import ModelError
+from tensorkiln.ir.fold import sketching
 from tensorkiln.ir.graph import Value
 from tensorkiln.ir.primitives import Aggregate
 from tensorkiln.network.network import Layer
@@ -53,7 +54,7 @@ class Lowering:
         except OverflowError as error:  # Formulas have constants, such as -1 and infinity, that not every type holds.
             raise ModelError(f"it needs a number that its types can't hold ({error}). Cast its inputs") from None
         results = [results] if isinstance(results, Value) else results
-        if any(result and result.dtype.bits == 4 and result.array is None for result in results):
+        if not sketching.get() and any(own and own.dtype.bits == 4 and own.array is None for own in results):
             raise ModelError("only constant weights can have 4 bits. Dequantise them first, or quantise to 8 bits")
         return results
 

@@ -70,7 +70,8 @@ def in_bytes(value: Value) -> Value:
     if value.dtype.bits > 4:
         return value
     wider = {DType.INT4: DType.INT8, DType.UINT4: DType.UINT8, DType.FLOAT4: DType.FLOAT8}[value.dtype]
-    array = fixed_contents(value)
+    if (array := value.array) is None:  # A sketch has no contents.
+        return op.cast(value, wider)
     return core.constant(array.astype(np.float32) if wider.is_float else array, wider)
 
 

@@ -11,6 +11,7 @@ from tensorkiln.constants.tracing import assume, magnitude
 from tensorkiln.dtypes import Array, DType
 from tensorkiln.ir import primitives, sizes
 from tensorkiln.ir.graph import Graph, Value
+from tensorkiln.ir.kernels import MOST_GEMV_ROWS
 from tensorkiln.ir.ops.packing import matrix_of, packed_source
 from tensorkiln.passes.graph.positions import multiplies_positions, positions_in
 from tensorkiln.passes.graph.rewriting import RewriteContext, rewrite
@@ -20,7 +21,6 @@ log = logging.getLogger(__name__)
 
 _LARGEST_FLOAT16, _SMALLEST_NORMAL_FLOAT16 = 65504.0, 2.0**-14
 _IN_RANGE = "are within FP16's range"
-_MOST_GEMV_ROWS = 16
 
 
 def choose_arithmetic(graph: Graph, target_info: TargetInfo) -> Graph:
@@ -40,7 +40,7 @@ def set_arithmetic(value: Value, context: RewriteContext, positions: Container[V
         log.warning("Layer %r stays in FP32, as its weights are outside FP16's range.", value.layers[0])
         operands = DType.FLOAT32
     # Few rows by packed weights wait for memory, so TF32 would gain nothing.
-    is_gemv = packed_source(value.operands[1]) and sizes.high(sizes.product(value.shape[:-1])) <= _MOST_GEMV_ROWS
+    is_gemv = packed_source(value.operands[1]) and sizes.high(sizes.product(value.shape[:-1])) <= MOST_GEMV_ROWS
     uses_tf32 = target_info.tf32 and operands is DType.FLOAT32 and chosen is not operands and not is_gemv
     arithmetic = primitives.Arithmetic(operands, uses_tf32)
     return dataclasses.replace(value, primitive=dataclasses.replace(value.primitive, arithmetic=arithmetic))

@@ -11,6 +11,7 @@ from tensorkiln.frontends.onnx.contrib.fused import plus
 from tensorkiln.frontends.onnx.ops_indexing import lower_gather
 from tensorkiln.frontends.onnx.registry import MICROSOFT, lowers
 from tensorkiln.ir import sizes
+from tensorkiln.ir.fold import sketching
 from tensorkiln.ir.graph import Value
 from tensorkiln.ir.ops import arithmetic as op
 from tensorkiln.ir.ops import core, linear, packing, quantising, views
@@ -40,6 +41,8 @@ def lower_matmul_nbits(
         raise ModelError("its weights are prepacked for one of onnxruntime's GPU kernels. Export it without that")
     if min(K, N, block_size) < 1:
         raise ModelError("K, N and block_size must be positive")
+    if sketching.get():  # Only shapes are known.
+        return linear.matmul(data, views.expand(core.constant(0, data.dtype), (K, N)))
     packed = _rows(weights, N, sizes.round_up(K, block_size) * _checked(bits) // 8, "the weights")
     if groups is not None:
         block_of = np.array(core.known_integers(groups, "g_idx"))
@@ -72,6 +75,8 @@ def lower_gather_block_quantized(
     if data.dtype is not DType.UINT8:
         block = block_size or sizes.high(data.shape[axis])
         table = quantising.dequantise_along(data, scales, zeros, axis, block, scales.dtype)
+    elif sketching.get():
+        table = views.expand(core.constant(0, scales.dtype), (*outer, last * 8 // _checked(bits)))
     elif axis == data.rank - 1 and block_size > 0:
         depth, packed = last * 8 // _checked(bits), _rows(data, int(np.prod(outer)), last, "the table")
         matrix = _matrix(packed, scales, zeros, depth, block_size, bits, allows_int8_data=False)
