@@ -7,8 +7,9 @@
 #define NV_ONNX_PARSER_MAJOR 0
 #define NV_ONNX_PARSER_MINOR 1
 #define NV_ONNX_PARSER_PATCH 0
+#define NV_ONNX_PARSER_VERSION 100
 
-inline int getNvOnnxParserVersion() noexcept { return 100; }
+inline int getNvOnnxParserVersion() noexcept { return NV_ONNX_PARSER_VERSION; }
 
 namespace nvonnxparser {
 
@@ -67,11 +68,7 @@ public:
 
 private:
     // A node that is no known operator becomes a plugin, if a creator has its name.
-    void announceCreators() const noexcept {
-        int32_t count = 0;
-        nvinfer1::IPluginCreator* const* creators = getPluginRegistry()->getPluginCreatorList(&count);
-        serve("use_creators", tensorkiln::listOf(creators, count));
-    }
+    void announceCreators() const noexcept { serve("use_creators", tensorkiln::registeredCreators()); }
 };
 
 inline IParser* createParser(nvinfer1::INetworkDefinition& network, nvinfer1::ILogger& logger) noexcept {
@@ -79,3 +76,8 @@ inline IParser* createParser(nvinfer1::INetworkDefinition& network, nvinfer1::IL
 }
 
 }  // namespace nvonnxparser
+
+inline void* createNvOnnxParser_INTERNAL(void* network, void* logger, int /*version*/) noexcept {
+    return nvonnxparser::createParser(*static_cast<nvinfer1::INetworkDefinition*>(network),
+                                      *static_cast<nvinfer1::ILogger*>(logger));
+}

@@ -44,6 +44,7 @@ Engine::Engine(Bytes file, const std::string& subject, Opening opening, const st
         if (const auto found = members_.find("extras/tensorrt.json"); found != members_.end()) {
             notes_ = decode_notes(found->second);
         }
+        if (members_.count("extras/refit/index.json") > 0) notes_[{"refittable"}] = "true";
     } catch (const Damage& damage) {
         fail(TK_ERROR_ENGINE, subject, " is damaged: ", damage.what(),
              ". Copy it again, or rebuild it with `tensorkiln build`.");

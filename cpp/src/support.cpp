@@ -33,6 +33,11 @@ std::string device_of_pointers() {
     return names_gpu && name.find("cpu") == std::string::npos ? "cuda" : "cpu";
 }
 
+std::unique_ptr<Device> open_device_of_pointers() {
+    const std::string name = device_of_pointers();
+    return name.rfind("cuda:", 0) == 0 ? open_gpu(std::stoi(name.substr(name.find(':') + 1))) : open_cpu(1);
+}
+
 // The text is kept in plain bytes, as Windows' compilers disagree on when a library's thread-local objects end.
 template <size_t size, class Make>
 const char* lasting(std::array<char, size>& room, const Make& make) noexcept {
@@ -55,11 +60,17 @@ const char* tk_trt_full_path(const char* path) {
 
 tk_status tk_trt_copy_to_host(void* target, const void* source, size_t size) {
     return guarded([&] {
-        const std::string name = device_of_pointers();
-        const auto device =
-            name.rfind("cuda:", 0) == 0 ? open_gpu(std::stoi(name.substr(name.find(':') + 1))) : open_cpu(1);
+        const auto device = open_device_of_pointers();
         const Active active(*device);
         device->read(target, source, size, nullptr);
+    });
+}
+
+tk_status tk_trt_synchronize(void* stream) {
+    return guarded([&] {
+        const auto device = open_device_of_pointers();
+        const Active active(*device);
+        device->synchronize(stream);
     });
 }
 

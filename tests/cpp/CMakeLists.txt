@@ -14,7 +14,8 @@ set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/cpp/bin)
 find_package(Threads REQUIRED)
 link_libraries(tensorkiln::tensorkiln Threads::Threads)
 add_executable(runner runner.cpp)
-add_executable(checks checks.cpp check_building.cpp check_layers.cpp check_plugins.cpp check_running.cpp)
+add_executable(checks checks.cpp check_building.cpp check_layers.cpp check_plugins.cpp check_refitting.cpp
+  check_running.cpp)
 
 # For a test that has put a fake driver in its own process.
 add_library(runner_module MODULE runner.cpp)

@@ -130,11 +130,18 @@ struct Pool : IGpuAllocator {
     void* allocate(uint64_t, uint64_t, uint32_t) noexcept override { return nullptr; }
     void free(void*) noexcept override {}
 };
+struct Block : IHostMemory {
+    void* data() const noexcept override { return nullptr; }
+    void destroy() noexcept override {}
+};
+struct Settings : nvonnxparser::IOnnxConfig {
+    void addVerbosity() override {}
+};
 int32_t rankOf(int32_t wanted) { return std::min(wanted, Dims::MAX_DIMS); }
 """
 
 
-@pytest.mark.parametrize("major", [7, 8, 10])
+@pytest.mark.parametrize("major", [7, 8, 10, 11])
 def test_they_are_cpp11_and_take_no_offence_at_windows_macros(major, tmp_path):
     lines = [f"#include <{path.name}>" for path in INCLUDE.glob("Nv*.h")]
     (source := tmp_path / "all.cpp").write_text(

@@ -8,12 +8,21 @@
 
 namespace nvinfer1 {
 
+class IStreamWriter {
+public:
+    virtual ~IStreamWriter() = default;
+    // How many bytes it took.
+    virtual int64_t write(const void* data, int64_t nbBytes) = 0;
+};
+
 class IBuilder : public tensorkiln::Root {
 public:
     INetworkDefinition* createNetworkV2(NetworkDefinitionCreationFlags flags) noexcept {
         const bool isExplicit =
             NV_TENSORRT_MAJOR >= 10 ||
             (flags >> static_cast<uint32_t>(NetworkDefinitionCreationFlag::kEXPLICIT_BATCH) & 1U) != 0;
+        if (NV_TENSORRT_MAJOR >= 11)
+            flags |= 1U << static_cast<uint32_t>(NetworkDefinitionCreationFlag::kSTRONGLY_TYPED);
         return serve<INetworkDefinition*>("create_network", this, flags, !isExplicit);
     }
     // With an implicit batch.
@@ -26,6 +35,20 @@ public:
 
     IHostMemory* buildSerializedNetwork(INetworkDefinition& network, IBuilderConfig& config) noexcept {
         return prepare(network, &config) ? call<IHostMemory*>("build_serialized_network", &network, &config) : nullptr;
+    }
+    // There is no kernel text: that is for safety-certified engines.
+    IHostMemory* buildSerializedNetwork(INetworkDefinition& network, IBuilderConfig& config,
+                                        IHostMemory*& kernelText) noexcept {
+        kernelText = nullptr;
+        return buildSerializedNetwork(network, config);
+    }
+    bool buildSerializedNetworkToStream(INetworkDefinition& network, IBuilderConfig& config,
+                                        IStreamWriter& writer) noexcept {
+        const std::unique_ptr<IHostMemory> plan(buildSerializedNetwork(network, config));
+        if (!plan) return false;
+        const auto size = static_cast<int64_t>(plan->size());
+        return writer.write(plan->data(), size) == size ||
+               tensorkiln::complain(logger(), "IBuilder", "The stream did not take the whole engine.");
     }
     ICudaEngine* buildEngineWithConfig(INetworkDefinition& network, IBuilderConfig& config) noexcept {
         return prepare(network, &config) ? engineOf(call<IHostMemory*>("build_engine", &network, &config)) : nullptr;
@@ -89,16 +112,11 @@ private:
 // Null, once the logger has been told why, if there is no Python with this release of tensorkiln.
 inline IBuilder* createInferBuilder(ILogger& logger) noexcept {
     tensorkiln::warnOfOtherVersions(logger);
-    tk_trt_builder* process = nullptr;
-    if (!tensorkiln::succeeded(logger, "createInferBuilder", tk_trt_builder_start(&process))) return nullptr;
-    try {
-        const auto session = std::make_shared<tensorkiln::Session>(logger, process);
-        return tensorkiln::Root::from<IBuilder>(
-            session, session->ask(tensorkiln::listed(*session, "call", 0, 0, "create_builder", &logger).items));
-    } catch (...) {
-        tensorkiln::complain(logger, "createInferBuilder", tensorkiln::caught());
-        return nullptr;
-    }
+    return tensorkiln::Root::start<IBuilder>(logger, "createInferBuilder", "create_builder");
 }
 
 }  // namespace nvinfer1
+
+inline void* createInferBuilder_INTERNAL(void* logger, int32_t /*version*/) noexcept {
+    return nvinfer1::createInferBuilder(*static_cast<nvinfer1::ILogger*>(logger));
+}

@@ -148,7 +148,7 @@ struct Codec<nvinfer1::Weights> {
             throw std::runtime_error("Weights have a count of " + std::to_string(weights.count) +
                                      " but no values, or a negative count.");
         }
-        const Bytes bytes{weights.values, static_cast<size_t>(weights.count) * width(weights.type)};
+        const Bytes bytes{weights.values, bytesOf(weights.type, weights.count)};
         Value record = listed(session, weights.type, reinterpret_cast<intptr_t>(weights.values), bytes);
         return Value::of('r', "Weights", std::move(record.items));
     }
@@ -159,18 +159,12 @@ struct Codec<nvinfer1::Weights> {
             record[2].tag == 'y' ? scope.keep(record[2].text) : reinterpret_cast<const char*>(record[2].integer);
         return {static_cast<nvinfer1::DataType>(record[0].integer), values, record[1].integer};
     }
-
-    // Python refuses the types of under a byte.
-    static size_t width(nvinfer1::DataType type) noexcept {
-        static const size_t widths[] = {4, 2, 1, 4, 1, 1, 1, 2, 8};
-        return static_cast<size_t>(type) < sizeof widths / sizeof *widths ? widths[static_cast<size_t>(type)] : 0;
-    }
 };
 
 template <>
 struct Codec<nvinfer1::IHostMemory*> {
     static nvinfer1::IHostMemory* decode(Scope&, const Value& value) {
-        return value.isNone() ? nullptr : new nvinfer1::IHostMemory(value.text);
+        return value.isNone() ? nullptr : new HostBytes(value.text);
     }
 };
 

@@ -63,6 +63,15 @@ public:
     TENSORKILN_ATTRIBUTE(int32_t, MaxNbTactics, "max_num_tactics")
     TENSORKILN_ATTRIBUTE(EngineCapability, EngineCapability, "engine_capability")
     TENSORKILN_ATTRIBUTE(HardwareCompatibilityLevel, HardwareCompatibilityLevel, "hardware_compatibility_level")
+    TENSORKILN_ATTRIBUTE(RuntimePlatform, RuntimePlatform, "runtime_platform")
+    TENSORKILN_ATTRIBUTE(TilingOptimizationLevel, TilingOptimizationLevel, "tiling_optimization_level")
+    TENSORKILN_ATTRIBUTE(int64_t, L2LimitForTiling, "l2_limit_for_tiling")
+    void setPluginsToSerialize(const char* const* paths, int32_t nbPaths) noexcept {
+        set("plugins_to_serialize", tensorkiln::listOf(paths, nbPaths));
+    }
+    bool setRemoteAutoTuningConfig(const char* config) noexcept { return ignore("setRemoteAutoTuningConfig", config); }
+    bool setBuildRoute(const char* route) noexcept { return ignore("setBuildRoute", route); }
+    const char* getAllBuildRoutes() const noexcept { return ""; }
     void setProfileStream(cudaStream_t stream) noexcept { set("profile_stream", reinterpret_cast<intptr_t>(stream)); }
 
     TENSORKILN_ATTRIBUTE(int32_t, DLACore, "DLA_core")
@@ -102,6 +111,11 @@ public:
 
 private:
     friend class IBuilder;
+
+    bool ignore(const char* method, const char* text) const noexcept {
+        tensorkiln::warnOfNoEffect(logger(), method, *tensorkiln::orEmpty(text) != '\0');
+        return true;
+    }
 
     bool sendProfiles() const noexcept {
         auto send = [](const IOptimizationProfile* profile) { return profile == nullptr || profile->send(); };

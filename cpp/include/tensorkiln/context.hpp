@@ -142,7 +142,7 @@ public:
     size_t updateDeviceMemorySizeForShapes() noexcept { return engine_.getDeviceMemorySizeForProfile(profile_); }
     void setDeviceMemory(void* memory) noexcept { setDeviceMemoryV2(memory, engine_.getDeviceMemorySizeV2()); }
     void setDeviceMemoryV2(void* memory, int64_t size) noexcept {
-        succeeded(tk_trt_set_memory(handle(), memory, size));
+        if (succeeded(tk_trt_set_memory(handle(), memory, size))) memory_ = {memory, size};
     }
 
     // Running
@@ -151,6 +151,7 @@ public:
         if (lacksBatch_) {
             return complain("The engine has an implicit batch. Run it with enqueue or execute, which take its size.");
         }
+        if (refits_ != own_->refits && !followRefit()) return false;
         // Only logged: callers wait on their own stream, so this run must not fail in an earlier one's place.
         succeeded(tk_trt_check_earlier_runs(handle()));
         if (!succeeded(tk_context_enqueue(handle(), stream))) return false;
@@ -191,6 +192,16 @@ public:
         succeeded(tk_trt_set_profiler(handle(), profiler != nullptr ? report : nullptr, this));
     }
 
+    // A profiler is told of each run as it happens, so nothing is left to report.
+    void setEnqueueEmitsProfile(bool isOn) noexcept { ignore("IExecutionContext::setEnqueueEmitsProfile", !isOn); }
+    bool getEnqueueEmitsProfile() const noexcept { return true; }
+    bool reportToProfiler() const noexcept { return profiler_ != nullptr; }
+
+    bool setDebugListener(IDebugListener* listener) noexcept { return refuseDebugging(listener != nullptr); }
+    bool setTensorDebugState(const char* /*name*/, bool isOn) noexcept { return refuseDebugging(isOn); }
+    bool setAllTensorsDebugState(bool isOn) noexcept { return refuseDebugging(isOn); }
+    bool setUnfusedTensorsDebugState(bool isOn) noexcept { return refuseDebugging(isOn); }
+
     void setDebugSync(bool isOn) noexcept { ignore("IExecutionContext::setDebugSync", isOn); }
     bool getDebugSync() const noexcept { return false; }
     void setAuxStreams(cudaStream_t*, int32_t count) noexcept { ignore("IExecutionContext::setAuxStreams", count > 0); }
@@ -216,10 +227,42 @@ private:
 
     enum : uint64_t { alignment = 256 };
 
-    IExecutionContext(const ICudaEngine& engine, std::shared_ptr<const tensorkiln::EngineState> own,
-                      tk_context* context)
-        : engine_(engine), own_(std::move(own)), handle_(context, tk_context_free), tensors_(own_->tensors.size()) {
-        setOptimizationProfile(0);
+    IExecutionContext(const ICudaEngine& engine, std::shared_ptr<const tensorkiln::EngineState> own, bool ownsMemory)
+        : engine_(engine),
+          own_(std::move(own)),
+          handle_(nullptr, tk_context_free),
+          tensors_(own_->tensors.size()),
+          ownsMemory_(ownsMemory) {}
+
+    bool open() noexcept {
+        tk_context* context = nullptr;
+        const auto create = ownsMemory_ ? tk_context_create : tk_trt_create_bare_context;
+        if (!tensorkiln::succeeded(own_->logger, "ICudaEngine::createExecutionContext",
+                                   create(own_->handle.get(), &context)))
+            return false;
+        handle_.reset(context);
+        refits_ = own_->refits;
+        return setOptimizationProfile(profile_);
+    }
+
+    // A context of the new plan is given all that this one has been.
+    bool followRefit() noexcept {
+        std::vector<std::vector<int64_t>> shapes;
+        for (int32_t at = 0; at < own_->count() && own_->tensors[at].is_input != 0; ++at) {
+            tk_numbers found{};
+            if (!succeeded(tk_context_shape(handle(), at, &found, nullptr))) return false;
+            shapes.emplace_back(found.values, found.values + found.count);
+        }
+        if (!succeeded(tk_context_wait(handle())) || !open()) return false;
+        for (int32_t at = 0; at < own_->count(); ++at) {
+            if (static_cast<size_t>(at) < shapes.size())
+                succeeded(
+                    tk_context_set_shape(handle(), at, static_cast<int32_t>(shapes[at].size()), shapes[at].data()));
+            setAddress(at, tensors_[at].address);
+        }
+        if (memory_.first != nullptr) setDeviceMemoryV2(memory_.first, memory_.second);
+        setProfiler(profiler_);
+        return succeeded(tk_trt_set_allocator(handle(), hasAllocators_ ? allocate : nullptr, this));
     }
 
     static void* allocate(void* context, int32_t index, void* address, size_t size, void* stream) noexcept {
@@ -247,6 +290,10 @@ private:
 
     void ignore(const char* call, bool isChange) const noexcept {
         tensorkiln::warnOfNoEffect(own_->logger, call, isChange);
+    }
+
+    bool refuseDebugging(bool isAsked) const noexcept {
+        return !isAsked || complain("There are no debug tensors. Mark the tensor as an output instead.");
     }
 
     tk_context* handle() const noexcept { return handle_.get(); }
@@ -377,6 +424,9 @@ private:
     std::shared_ptr<const tensorkiln::EngineState> own_;
     std::unique_ptr<tk_context, void (*)(tk_context*)> handle_;
     std::vector<Tensor> tensors_;
+    bool ownsMemory_;
+    std::pair<void*, int64_t> memory_{};
+    int64_t refits_ = 0;
     std::string name_;
     int32_t profile_ = 0;
     bool hasAllocators_ = false;
@@ -387,12 +437,9 @@ private:
 };
 
 inline IExecutionContext* ICudaEngine::createExecutionContext(ExecutionContextAllocationStrategy strategy) noexcept {
-    const auto create =
-        strategy == ExecutionContextAllocationStrategy::kUSER_MANAGED ? tk_trt_create_bare_context : tk_context_create;
-    tk_context* context = nullptr;
-    if (!tensorkiln::succeeded(own_->logger, "ICudaEngine::createExecutionContext", create(handle(), &context)))
-        return nullptr;
-    return new IExecutionContext(*this, own_, context);
+    std::unique_ptr<IExecutionContext> context(
+        new IExecutionContext(*this, own_, strategy != ExecutionContextAllocationStrategy::kUSER_MANAGED));
+    return context->open() ? context.release() : nullptr;
 }
 
 }  // namespace nvinfer1

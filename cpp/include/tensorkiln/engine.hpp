@@ -9,6 +9,17 @@
 
 namespace nvinfer1 {
 
+class IRuntimeConfig {
+public:
+    void setExecutionContextAllocationStrategy(ExecutionContextAllocationStrategy strategy) noexcept {
+        strategy_ = strategy;
+    }
+    ExecutionContextAllocationStrategy getExecutionContextAllocationStrategy() const noexcept { return strategy_; }
+
+private:
+    ExecutionContextAllocationStrategy strategy_ = ExecutionContextAllocationStrategy::kSTATIC;
+};
+
 class ICudaEngine {
 public:
     // A deferred one takes its device only when a context is made.
@@ -28,6 +39,12 @@ public:
         return createExecutionContext(ExecutionContextAllocationStrategy::kUSER_MANAGED);
     }
 
+    IRuntimeConfig* createRuntimeConfig() noexcept { return new IRuntimeConfig(); }
+    IExecutionContext* createExecutionContext(const IRuntimeConfig* config) noexcept {
+        return createExecutionContext(
+            (config != nullptr ? *config : IRuntimeConfig()).getExecutionContextAllocationStrategy());
+    }
+
     IEngineInspector* createEngineInspector() const noexcept { return new IEngineInspector(own_); }
 
     IHostMemory* serialize() const noexcept {
@@ -35,7 +52,7 @@ public:
             std::string bytes(tk_trt_file_size(handle()), '\0');
             const tk_status status = tk_trt_write_file(handle(), &bytes[0]);
             if (tensorkiln::succeeded(own_->logger, "ICudaEngine::serialize", status))
-                return new IHostMemory(std::move(bytes));
+                return new tensorkiln::HostBytes(std::move(bytes));
         } catch (const std::bad_alloc&) {
             tensorkiln::complain(own_->logger, "ICudaEngine::serialize", "This machine is out of memory.");
         }
@@ -53,12 +70,21 @@ public:
         return static_cast<TacticSources>(std::atoi(own_->note({"tactic_sources"})));
     }
     int32_t getNbAuxStreams() const noexcept { return 0; }
-    bool isRefittable() const noexcept { return false; }
+    bool isRefittable() const noexcept { return *own_->note({"refittable"}) != '\0'; }
     ProfilingVerbosity getProfilingVerbosity() const noexcept { return ProfilingVerbosity::kLAYER_NAMES_ONLY; }
     HardwareCompatibilityLevel getHardwareCompatibilityLevel() const noexcept {
         return HardwareCompatibilityLevel::kNONE;
     }
+    // All weights stay on the device.
     int64_t getStreamableWeightsSize() const noexcept { return 0; }
+    int64_t getWeightStreamingAutomaticBudget() const noexcept { return 0; }
+    int64_t getWeightStreamingBudgetV2() const noexcept { return 0; }
+    int64_t getWeightStreamingScratchMemorySize() const noexcept { return 0; }
+    bool setWeightStreamingBudgetV2(int64_t bytes) noexcept {
+        tensorkiln::warnOfNoEffect(own_->logger, "ICudaEngine::setWeightStreamingBudgetV2", bytes != 0);
+        return true;
+    }
+    bool isDebugTensor(const char* /*name*/) const noexcept { return false; }
     // It is part of the device memory.
     size_t getWorkspaceSize() const noexcept { return 0; }
     IErrorRecorder* getErrorRecorder() const noexcept { return nullptr; }
@@ -89,8 +115,9 @@ public:
 
     const char* getIOTensorName(int32_t index) const noexcept {
         tk_tensor tensor{};
-        tensorkiln::succeeded(own_->logger, "ICudaEngine::getIOTensorName", tk_engine_tensor(handle(), index, &tensor));
-        return tensor.name;
+        const bool isThere = tensorkiln::succeeded(own_->logger, "ICudaEngine::getIOTensorName",
+                                                   tk_engine_tensor(handle(), index, &tensor));
+        return isThere ? own_->tensors[index].name : nullptr;
     }
 
     TensorIOMode getTensorIOMode(const char* name) const noexcept {
@@ -167,6 +194,8 @@ public:
     }
 
 private:
+    friend class IRefitter;
+
     ICudaEngine(ILogger& logger, tk_engine* engine) : own_(std::make_shared<tensorkiln::EngineState>(logger, engine)) {}
 
     tk_engine* handle() const noexcept { return own_->handle.get(); }
@@ -195,7 +224,7 @@ private:
         return values.empty() ? nullptr : all.insert(values).first->data();
     }
 
-    std::shared_ptr<const tensorkiln::EngineState> own_;
+    std::shared_ptr<tensorkiln::EngineState> own_;
     mutable std::mutex keeping_;
     mutable std::set<std::vector<int32_t>> narrowValues_;
     mutable std::set<std::vector<int64_t>> wideValues_;

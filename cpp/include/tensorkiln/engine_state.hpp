@@ -28,7 +28,22 @@ public:
         }
         for (int32_t at = 0; at < count(); ++at) {
             if (*note({"shape_outputs", tensors[at].name}) != '\0') shapeOutputs.push_back(at);
+            tensors[at].name = bindingNames[at].c_str();
         }
+    }
+
+    // With a refitted plan, which has the same tensors. Each context moves to it when it next runs.
+    bool replace(const nvinfer1::IHostMemory& plan) noexcept {
+        tk_engine* fresh = nullptr;
+        if (!succeeded(logger, "IRefitter", tk_trt_load(plan.data(), plan.size(), RunningPlugin::host(), 1, &fresh)))
+            return false;
+        handle.reset(fresh);
+        for (int32_t at = 0; at < count(); ++at) {
+            tk_engine_tensor(fresh, at, &tensors[at]);
+            tensors[at].name = bindingNames[at].c_str();
+        }
+        ++refits;
+        return true;
     }
 
     int32_t count() const noexcept { return static_cast<int32_t>(tensors.size()); }
@@ -131,6 +146,7 @@ public:
     std::vector<int32_t> shapeOutputs;
     // 1 if the batch is implicit.
     int32_t batchAxes = 0;
+    int64_t refits = 0;
 
 private:
     static const tk_numbers& chosen(const tk_range& range, nvinfer1::OptProfileSelector select) noexcept {

@@ -18,7 +18,7 @@ constexpr int32_t EnumMax() noexcept {
 
 // Tensors and engines
 
-TENSORKILN_ENUM(DataType, 11, kFLOAT, kHALF, kINT8, kINT32, kBOOL, kUINT8, kFP8, kBF16, kINT64, kINT4, kFP4)
+TENSORKILN_ENUM(DataType, 12, kFLOAT, kHALF, kINT8, kINT32, kBOOL, kUINT8, kFP8, kBF16, kINT64, kINT4, kFP4, kE8M0)
 TENSORKILN_ENUM(TensorFormat, 13, kLINEAR, kCHW2, kHWC8, kCHW4, kCHW16, kCHW32, kDHWC8, kCDHW32, kHWC, kDLA_LINEAR,
                 kDLA_HWC4, kHWC16, kDHWC, kNCHW = kLINEAR, kNC2HW2 = kCHW2, kNHWC8 = kHWC8)
 TENSORKILN_ENUM(TensorIOMode, 3, kNONE, kINPUT, kOUTPUT)
@@ -31,6 +31,9 @@ TENSORKILN_ENUM(ExecutionContextAllocationStrategy, 3, kSTATIC, kON_PROFILE_CHAN
 TENSORKILN_ENUM(LayerInformationFormat, 2, kONELINE, kJSON)
 TENSORKILN_ENUM(OptProfileSelector, 3, kMIN, kOPT, kMAX)
 TENSORKILN_ENUM(DimensionType, 4, kSPATIAL, kCHANNEL, kINDEX, kSEQUENCE)
+TENSORKILN_ENUM(SeekPosition, 3, kSET, kCUR, kEND)
+TENSORKILN_ENUM(TempfileControlFlag, 2, kALLOW_IN_MEMORY_FILES, kALLOW_TEMPORARY_FILES)
+TENSORKILN_ENUM(WeightsRole, 6, kKERNEL, kBIAS, kSHIFT, kSCALE, kCONSTANT, kANY)
 
 // Building
 
@@ -52,12 +55,16 @@ TENSORKILN_ENUM(CalibrationAlgoType, 4, kLEGACY_CALIBRATION, kENTROPY_CALIBRATIO
                 kMINMAX_CALIBRATION)
 TENSORKILN_ENUM(DeviceType, 2, kGPU, kDLA)
 TENSORKILN_ENUM(HardwareCompatibilityLevel, 3, kNONE, kAMPERE_PLUS, kSAME_COMPUTE_CAPABILITY)
+TENSORKILN_ENUM(RuntimePlatform, 2, kSAME_AS_BUILD, kWINDOWS_AMD64)
+TENSORKILN_ENUM(TilingOptimizationLevel, 4, kNONE, kFAST, kMODERATE, kFULL)
 
 // Plugins
 
 TENSORKILN_ENUM(PluginFieldType, 14, kFLOAT16, kFLOAT32, kFLOAT64, kINT8, kINT16, kINT32, kCHAR, kDIMS, kUNKNOWN, kBF16,
                 kINT64, kFP8, kINT4, kFP4)
 TENSORKILN_ENUM(DimensionOperation, 9, kSUM, kPROD, kMAX, kMIN, kSUB, kEQUAL, kLESS, kFLOOR_DIV, kCEIL_DIV)
+TENSORKILN_ENUM(PluginCapabilityType, 3, kCORE, kBUILD, kRUNTIME)
+TENSORKILN_ENUM(TensorRTPhase, 2, kBUILD, kRUNTIME)
 
 // Layers
 
@@ -107,6 +114,7 @@ using BuilderFlags = uint32_t;
 using NetworkDefinitionCreationFlags = uint32_t;
 using QuantizationFlags = uint32_t;
 using TacticSources = uint32_t;
+using TempfileControlFlags = uint32_t;
 using TensorFormats = uint32_t;
 
 }  // namespace nvinfer1

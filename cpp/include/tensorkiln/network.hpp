@@ -5,6 +5,10 @@
 #include "control.hpp"
 #include "layers.hpp"
 
+namespace nvuffparser {
+class IUffParser;
+}
+
 namespace tensorkiln {
 
 inline Remote* makeLayer(const std::string& className) {
@@ -53,6 +57,12 @@ public:
     bool markOutputForShapes(ITensor& tensor) noexcept { return call<bool>("mark_output_for_shapes", &tensor); }
     bool unmarkOutputForShapes(ITensor& tensor) noexcept { return call<bool>("unmark_output_for_shapes", &tensor); }
     bool markDebug(ITensor& tensor) noexcept { return call<bool>("mark_debug", &tensor); }
+    bool unmarkDebug(ITensor& tensor) noexcept { return call<bool>("unmark_debug", &tensor); }
+    bool isDebugTensor(const ITensor& tensor) const noexcept { return call<bool>("is_debug_tensor", &tensor); }
+    bool markUnfusedTensorsAsDebugTensors() noexcept {
+        return tensorkiln::complain(logger(), "INetworkDefinition",
+                                    "There are no debug tensors. Mark tensors as outputs instead.");
+    }
     void removeTensor(ITensor& tensor) noexcept { call("remove_tensor", &tensor); }
     bool setWeightsName(Weights weights, const char* name) noexcept {
         return call<bool>("set_weights_name", weights, name);
@@ -235,6 +245,7 @@ public:
 
 private:
     friend class IBuilder;
+    friend class nvuffparser::IUffParser;
 };
 
 }  // namespace nvinfer1

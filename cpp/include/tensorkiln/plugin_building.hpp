@@ -194,4 +194,10 @@ struct Codec<nvinfer1::IPluginCreator*> {
     }
 };
 
+inline std::vector<nvinfer1::IPluginCreator*> registeredCreators() {
+    int32_t count = 0;
+    nvinfer1::IPluginCreator* const* creators = getPluginRegistry()->getPluginCreatorList(&count);
+    return listOf(creators, count);
+}
+
 }  // namespace tensorkiln

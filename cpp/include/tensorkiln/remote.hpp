@@ -136,6 +136,22 @@ public:
         return record.isNone() ? nullptr : in<T>(std::make_shared<Scope>(session, record[0].integer), record);
     }
 
+    // Made by a service, which takes the logger first, in a new Python process.
+    template <class T, class... Arguments>
+    static T* start(nvinfer1::ILogger& logger, const char* call, const char* function,
+                    const Arguments&... arguments) noexcept {
+        tk_trt_builder* process = nullptr;
+        if (!succeeded(logger, call, tk_trt_builder_start(&process))) return nullptr;
+        try {
+            const auto session = std::make_shared<Session>(logger, process);
+            return from<T>(session,
+                           session->ask(listed(*session, "call", 0, 0, function, &logger, arguments...).items));
+        } catch (...) {
+            complain(logger, call, caught());
+            return nullptr;
+        }
+    }
+
     // Made by a service, in the scope of `other`.
     template <class T, class... Arguments>
     static T* beside(const Root& other, const char* function, const Arguments&... arguments) noexcept {

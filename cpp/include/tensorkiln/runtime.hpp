@@ -15,6 +15,15 @@ public:
     virtual int64_t read(void* destination, int64_t nbBytes) = 0;
 };
 
+class IStreamReaderV2 {
+public:
+    virtual ~IStreamReaderV2() = default;
+    // The destination is always the host's memory.
+    virtual int64_t read(void* destination, int64_t nbBytes, cudaStream_t stream) = 0;
+    // It is never called.
+    virtual bool seek(int64_t offset, SeekPosition where) = 0;
+};
+
 class IRuntime {
 public:
     explicit IRuntime(ILogger& logger) noexcept : logger_(logger) {}
@@ -26,15 +35,16 @@ public:
     }
 
     ICudaEngine* deserializeCudaEngine(IStreamReader& reader) noexcept {
-        try {
-            std::string bytes, piece(size_t{1} << 20U, '\0');
-            const auto most = static_cast<int64_t>(piece.size());
-            for (int64_t count = 0; (count = reader.read(&piece[0], most)) > 0;) bytes.append(piece, 0, count);
-            return deserializeCudaEngine(bytes.data(), bytes.size());
-        } catch (...) {
-            tensorkiln::complain(logger_, "IRuntime::deserializeCudaEngine", tensorkiln::caught());
-            return nullptr;
-        }
+        return readEngine([&](void* piece, int64_t most) { return reader.read(piece, most); });
+    }
+    ICudaEngine* deserializeCudaEngine(IStreamReaderV2& reader) noexcept {
+        return readEngine([&](void* piece, int64_t most) { return reader.read(piece, most, nullptr); });
+    }
+
+    IRuntime* loadRuntime(const char* /*path*/) noexcept {
+        tensorkiln::complain(logger_, "IRuntime::loadRuntime",
+                             "There is no lean runtime. Load the engine with this one.");
+        return nullptr;
     }
 
     ILogger* getLogger() const noexcept { return &logger_; }
@@ -57,8 +67,24 @@ public:
         ignore("IRuntime::setMaxThreads", count != 1);
         return count > 0;
     }
+    // Loading writes no files.
+    void setTemporaryDirectory(const char* /*path*/) noexcept {}
+    void setTempfileControlFlags(TempfileControlFlags) noexcept {}
 
 private:
+    template <class Read>
+    ICudaEngine* readEngine(const Read& read) noexcept {
+        try {
+            std::string bytes, piece(size_t{1} << 20U, '\0');
+            const auto most = static_cast<int64_t>(piece.size());
+            for (int64_t count = 0; (count = read(&piece[0], most)) > 0;) bytes.append(piece, 0, count);
+            return deserializeCudaEngine(bytes.data(), bytes.size());
+        } catch (...) {
+            tensorkiln::complain(logger_, "IRuntime::deserializeCudaEngine", tensorkiln::caught());
+            return nullptr;
+        }
+    }
+
     void ignore(const char* call, bool isChange) const noexcept { tensorkiln::warnOfNoEffect(logger_, call, isChange); }
 
     ILogger& logger_;
@@ -67,3 +93,7 @@ private:
 inline IRuntime* createInferRuntime(ILogger& logger) noexcept { return new IRuntime(logger); }
 
 }  // namespace nvinfer1
+
+inline void* createInferRuntime_INTERNAL(void* logger, int32_t /*version*/) noexcept {
+    return nvinfer1::createInferRuntime(*static_cast<nvinfer1::ILogger*>(logger));
+}

@@ -16,6 +16,7 @@ extern "C" {
 /* The device that pointers belong to, by TENSORKILN_DEVICE and the thread's current GPU: "cpu", "cuda" or "cuda:N". */
 TK_API const char* tk_trt_device(void);
 TK_API tk_status tk_trt_copy_to_host(void* target, const void* source, size_t size);
+TK_API tk_status tk_trt_synchronize(void* stream);
 TK_API const char* tk_trt_full_path(const char* path);
 
 /* Plugins. Their callbacks return NULL, or a phrase for what went wrong. */
@@ -59,7 +60,7 @@ TK_API size_t tk_trt_file_size(const tk_engine* engine);
 TK_API tk_status tk_trt_write_file(const tk_engine* engine, void* bytes);
 
 /* What is at this path in extras/tensorrt.json: text as it is, a number, true or false, or the length of a list or an
- * object. NULL if there is nothing. */
+ * object. NULL if there is nothing. The path "refittable" has something if the engine is that. */
 TK_API const char* tk_trt_note(const tk_engine* engine, const char* const* path, int32_t length);
 
 TK_API tk_status tk_trt_program(const tk_engine* engine, int32_t profile, int64_t* arena_bytes, int32_t* kernels);

@@ -28,6 +28,9 @@ typedef struct CUevent_st* cudaEvent_t;
 struct cublasContext;
 struct cudnnContext;
 
+#define NV_TENSORRT_VERSION_INT(major, minor, patch) ((major) * ((major) < 10 ? 1000 : 10000) + (minor)*100 + (patch))
+#define NV_TENSORRT_VERSION NV_TENSORRT_VERSION_INT(NV_TENSORRT_MAJOR, NV_TENSORRT_MINOR, NV_TENSORRT_PATCH)
+
 #ifndef TENSORRTAPI
 #define TENSORRTAPI
 #endif
@@ -36,6 +39,15 @@ struct cudnnContext;
 #endif
 #ifndef TRT_DEPRECATED_API
 #define TRT_DEPRECATED_API
+#endif
+#ifndef TRT_DEPRECATED_ENUM
+#define TRT_DEPRECATED_ENUM
+#endif
+#ifndef TRT_DEPRECATED_BECAUSE
+#define TRT_DEPRECATED_BECAUSE(reason)
+#endif
+#ifndef TRT_NODISCARD
+#define TRT_NODISCARD
 #endif
 #ifndef TRTNOEXCEPT
 #define TRTNOEXCEPT
@@ -146,15 +158,29 @@ public:
 
 class IHostMemory {
 public:
-    explicit IHostMemory(std::string bytes) noexcept : bytes_(std::move(bytes)) {}
+    virtual ~IHostMemory() = default;
 
-    void* data() const noexcept { return &bytes_[0]; }
-    size_t size() const noexcept { return bytes_.size(); }
-    DataType type() const noexcept { return DataType::kINT8; }
-    void destroy() noexcept { delete this; }
+    virtual void* data() const = 0;
+    virtual size_t size() const = 0;
+    virtual DataType type() const = 0;
+    virtual void destroy() { delete this; }
+};
 
-private:
-    mutable std::string bytes_;
+enum class APILanguage : int32_t { kCPP, kPYTHON };
+using InterfaceKind = const char*;
+
+class InterfaceInfo {
+public:
+    InterfaceKind kind;
+    int32_t major, minor;
+};
+
+class IVersionedInterface {
+public:
+    virtual ~IVersionedInterface() = default;
+
+    virtual APILanguage getAPILanguage() const { return APILanguage::kCPP; }
+    virtual InterfaceInfo getInterfaceInfo() const = 0;
 };
 
 class ILogger {
@@ -165,9 +191,27 @@ public:
     virtual void log(Severity severity, const char* msg) = 0;
 };
 
+class ILoggerFinder {
+public:
+    virtual ~ILoggerFinder() = default;
+    virtual ILogger* findLogger() = 0;
+};
+
 }  // namespace nvinfer1
 
 namespace tensorkiln {
+
+class HostBytes final : public nvinfer1::IHostMemory {
+public:
+    explicit HostBytes(std::string bytes) noexcept : bytes_(std::move(bytes)) {}
+
+    void* data() const noexcept override { return &bytes_[0]; }
+    size_t size() const noexcept override { return bytes_.size(); }
+    nvinfer1::DataType type() const noexcept override { return nvinfer1::DataType::kINT8; }
+
+private:
+    mutable std::string bytes_;
+};
 
 inline const char* orEmpty(const char* text) noexcept { return text != nullptr ? text : ""; }
 
@@ -215,6 +259,13 @@ inline nvinfer1::Dims dimsOf(const tk_numbers& numbers, int32_t first = 0) noexc
         dims.d[dims.nbDims] = static_cast<Extent>(numbers.values[first + dims.nbDims]);
     }
     return dims;
+}
+
+// Of this many elements, or 0 if there is no such type.
+inline size_t bytesOf(nvinfer1::DataType type, int64_t count) noexcept {
+    static const size_t bits[] = {32, 16, 8, 32, 8, 8, 8, 16, 64, 4, 4, 8};
+    const auto place = static_cast<size_t>(type);
+    return place < sizeof bits / sizeof *bits ? (static_cast<size_t>(count) * bits[place] + 7) / 8 : 0;
 }
 
 // Of a type by NumPy's name. It is -1 for one that TensorRT lacks.

@@ -60,4 +60,11 @@ public:
 
 class IGpuAsyncAllocator : public IGpuAllocator {};
 
+class IDebugListener {
+public:
+    virtual ~IDebugListener() = default;
+    virtual bool processDebugTensor(const void* address, TensorLocation location, DataType type, const Dims& shape,
+                                    const char* name, cudaStream_t stream) = 0;
+};
+
 }  // namespace nvinfer1

@@ -13,9 +13,9 @@ from tensorkiln.trt8 import network as old_network
 
 def _merged(name: str) -> Any:
     """Version 10's members, and after them those that only version 8 has."""
-    old, new = getattr(trt8, name), getattr(trt, name, None)
-    if new in (None, old):
-        return old
+    old, new = getattr(trt8, name, None), getattr(trt, name, None)
+    if old is None or new in (None, old):
+        return old or new
     numbers = {key: member.value for key, member in new.__members__.items()}
     for key, member in old.__members__.items():
         numbers.setdefault(key, numbers.get(member.name, max(numbers.values()) + 1))

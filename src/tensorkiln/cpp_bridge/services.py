@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import io
 import os
 from typing import Any
 
 from tensorkiln import trt, trt8
 from tensorkiln.cpp_bridge import dialect
 from tensorkiln.cpp_bridge.plugins import Creator
+from tensorkiln.plan import archive
 from tensorkiln.trt import devices
 from tensorkiln.trt.logger import ILogger
 from tensorkiln.trt.network import ILayer
 from tensorkiln.trt.plugins import get_plugin_registry
+from tensorkiln.trt.refitter import Refitter
+from tensorkiln.trt.running.engine import ICudaEngine
 
 
 class Services:
@@ -26,6 +30,21 @@ class Services:
 
     def create_parser(self, network: dialect.INetworkDefinition, logger: ILogger, has_int64: bool) -> Any:
         return (trt if has_int64 else trt8).OnnxParser(network, logger)
+
+    def create_refitter(self, logger: ILogger, plan: bytes, device: str, creators: list[Creator]) -> Refitter:
+        self.use_device(device)
+        self.use_creators(creators)
+        return Refitter(ICudaEngine(logger, archive.read_from(io.BytesIO(plan), "The engine")), logger)
+
+    def refit_roles(self, refitter: Refitter, column: int) -> Any:
+        return refitter.get_all()[column]
+
+    def weights_prototype(self, refitter: Refitter, name: str) -> Any:
+        weights = refitter.get_weights_prototype(name)
+        return None if weights is None else (weights.dtype, weights.size)
+
+    def refit(self, refitter: Refitter) -> ICudaEngine | None:
+        return refitter._engine if refitter.refit_cuda_engine() else None
 
     def use_device(self, device: str) -> bool:
         """The one that the program's thread has made current, unless the environment names another."""

@@ -37,7 +37,7 @@ _PACKAGES = ("plugins", "network", "plugins.expressions", "parser")
 """These list their own names."""
 _TYPES = dict(
     zip(
-        ("float32", "float16", "int8", "int32", "bool", "uint8", "fp8", "bfloat16", "int64", "int4", "fp4"),
+        ("float32", "float16", "int8", "int32", "bool", "uint8", "fp8", "bfloat16", "int64", "int4", "fp4", "e8m0"),
         DataType,
         strict=True,
     )

@@ -28,10 +28,11 @@ class DataType(Enum):
     INT64 = 8
     INT4 = 9
     FP4 = 10
+    E8M0 = 11
 
     @property
     def itemsize(self) -> float:
-        return _DTYPES[self].itemsize if self in _DTYPES else 0.5
+        return _DTYPES[self].itemsize if self in _DTYPES else 1 if self is DataType.E8M0 else 0.5
 
 
 _DTYPES = {

@@ -1,0 +1,52 @@
+// The refitter, and the functions that rearrange weights.
+
+#include <NvUtils.h>
+
+#include "checks.hpp"
+
+namespace {
+
+CASE(a_refit_reaches_the_contexts_that_there_are) {
+    Build b;
+    ITensor* x = b.network->addInput("x", DataType::kFLOAT, shape({-1, 1, 1, 2}));
+    const Weights kernel = b.weights(Floats{2});
+    IConvolutionLayer* layer = b.network->addConvolutionNd(*x, 1, shape({1, 1}), kernel, b.weights(Floats{0.5F}));
+    layer->setName("conv");
+    b.network->setWeightsName(kernel, "kernel");
+    b.output(layer, "y");
+    b.range("x", shape({1, 1, 1, 2}), shape({2, 1, 1, 2}));
+    b.config->setFlag(BuilderFlag::kREFIT);
+    CHECK(b.finish().setInputShape("x", shape({2, 1, 1, 2})) &&
+          isClose(b.run({1, 2, 3, 4})["y"], {2.5, 4.5, 6.5, 8.5}));
+    const char* input = b.engine->getIOTensorName(0);
+
+    const std::unique_ptr<IRefitter> refitter(createInferRefitter(*b.engine, logger));
+    const char* names[2];
+    WeightsRole roles[2];
+    CHECK(refitter && refitter->getAll(0, nullptr, nullptr) == 2 && refitter->getAll(2, names, roles) == 2);
+    CHECK(names[0] == std::string("conv") && roles[0] != roles[1] &&
+          refitter->getWeightsPrototype("kernel").count == 1);
+    CHECK(!refitter->setNamedWeights("kernel", b.weights(Floats{1, 2})) && logger.said("keeps their count"));
+    float factor = 0, bias = 1;
+    CHECK(refitter->setNamedWeights("kernel", {DataType::kFLOAT, &factor, 1}, TensorLocation::kDEVICE));
+    CHECK(refitter->setWeights("conv", WeightsRole::kBIAS, {DataType::kFLOAT, &bias, 1}));
+    factor = 10;
+    CHECK(refitter->refitCudaEngine() && isClose(b.run({1, 2, 3, 4})["y"], {11, 21, 31, 41}));
+    bias = -1;
+    CHECK(refitter->refitCudaEngineAsync(nullptr) && isClose(b.run({1, 2, 3, 4})["y"], {9, 19, 29, 39}));
+    CHECK(input == std::string("x") && b.engine->isRefittable());
+}
+
+CASE(weights_are_rearranged) {
+    Floats values{1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12}, moved(12);
+    const int32_t sizes[] = {3, 2, 2}, order[] = {2, 0, 1}, repeated[] = {0, 0, 1};
+    CHECK(utils::reshapeWeights({DataType::kFLOAT, values.data(), 12}, sizes, order, moved.data(), 3));
+    CHECK(isClose(moved, {1, 4, 7, 10, 2, 5, 8, 11, 3, 6, 9, 12}));
+    CHECK(utils::transposeSubBuffers(values.data(), DataType::kFLOAT, 2, 2, 3));
+    CHECK(isClose(values, {1, 4, 2, 5, 3, 6, 7, 10, 8, 11, 9, 12}));
+    CHECK(!utils::reorderSubBuffers(moved.data(), repeated, 3, 16) &&
+          utils::reorderSubBuffers(moved.data(), order, 3, 16));
+    CHECK(isClose(moved, {2, 5, 8, 11, 3, 6, 9, 12, 1, 4, 7, 10}));
+}
+
+}  // namespace
