@@ -186,6 +186,11 @@ class Backend(abc.ABC):
     def peak_bytes_per_us(self) -> float:
         """Like `peak_macs_per_us`, of a common device, so that it is the same in every build."""
 
+    @property
+    def memory_bytes_per_us(self) -> float:
+        """The same for what is in no cache."""
+        return self.peak_bytes_per_us
+
     @abc.abstractmethod
     def peak_macs_per_us(self, arithmetic: Arithmetic) -> float: ...
 

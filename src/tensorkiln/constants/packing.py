@@ -50,7 +50,7 @@ class Packing:
     @property
     def pattern(self) -> Packing:
         """Of two packings with one pattern, the shorter is the start of the longer."""
-        return self if self.column_axis is None else self.of_strips(1)
+        return self if (axis := self.column_axis) is None else self._of_steps(axis, 1)
 
     def apply(self, array: Array) -> Array:
         if self.padded != array.shape:
@@ -68,34 +68,33 @@ class Packing:
         whole = packed.reshape([self.split[axis] for axis in self.order]).transpose(np.argsort(self.order))
         return whole.reshape(self.padded)[tuple(map(slice, shape))]
 
-    def of_strips(self, count: int) -> Packing:
-        """The same for that many steps of its `column_axis`."""
-        axis = self.column_axis
-        assert axis is not None
+    def strips(self, size_bytes: int) -> Iterator[tuple[slice, Packing]]:
+        """For a constant of that size, runs of columns that can be packed one after another, and their packings."""
+        if (axis := self.column_axis) is None or size_bytes <= _STRIP_BYTES:
+            yield slice(None), self
+            return
+        count = self.split[axis]
+        width, step = self.padded[1] // count, max(count * _STRIP_BYTES // size_bytes, 1)
+        for first in range(0, count, step):
+            taken = min(step, count - first)
+            yield slice(first * width, (first + taken) * width), self._of_steps(axis, taken)
+
+    def _of_steps(self, axis: int, count: int) -> Packing:
         padded = (1, self.padded[1] // self.split[axis] * count, *self.padded[2:])
         return dataclasses.replace(self, padded=padded, split=(*self.split[:axis], count, *self.split[axis + 1 :]))
 
 
 def packed_strips(array: Array, dtype: DType, packing: Packing | None) -> Iterator[Array]:
     """Its bytes, in order. Packing makes copies, so a large matrix goes a few columns at a time."""
-    for part, own in _strips(array, packing, array.size * max(dtype.itemsize, array.itemsize)):
-        with np.errstate(over="ignore"):
-            converted = part.astype(dtype.numpy, order="K", copy=False)
-        yield np.ascontiguousarray(converted if own is None else own.apply(converted)).reshape(-1).view(np.uint8)
-
-
-def _strips(array: Array, packing: Packing | None, size_bytes: int) -> Iterator[tuple[Array, Packing | None]]:
-    if size_bytes <= _STRIP_BYTES:
-        yield array, packing
-    elif packing is None:
-        rows = array.squeeze()
-        step = max(len(rows) * _STRIP_BYTES // size_bytes, 1)
-        yield from ((rows[first : first + step], None) for first in range(0, len(rows), step))
-    elif (axis := packing.column_axis) is None:
-        yield array, packing
+    size_bytes = array.size * max(dtype.itemsize, array.itemsize)
+    if packing is None:
+        parts = np.array_split(np.atleast_1d(array.squeeze()), size_bytes // _STRIP_BYTES + 1)
+        yield from (_packed(part, dtype, None) for part in parts)
     else:
-        count = packing.split[axis]
-        width, step = packing.padded[1] // count, max(count * _STRIP_BYTES // size_bytes, 1)
-        for first in range(0, count, step):
-            taken = min(step, count - first)
-            yield array[:, first * width : (first + taken) * width], packing.of_strips(taken)
+        yield from (_packed(array[:, columns], dtype, own) for columns, own in packing.strips(size_bytes))
+
+
+def _packed(array: Array, dtype: DType, packing: Packing | None) -> Array:
+    with np.errstate(over="ignore"):
+        converted = array.astype(dtype.numpy, order="K", copy=False)
+    return np.ascontiguousarray(converted if packing is None else packing.apply(converted)).reshape(-1).view(np.uint8)

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TypeAlias
 
+from tensorkiln.constants.packing import Packing
 from tensorkiln.dtypes import Array, DType
 from tensorkiln.ir.graph import Guard
 from tensorkiln.ir.kernels import Kernel, Slot
@@ -32,6 +33,14 @@ class ErrorWord(Buffer):
 
     slot: Slot = Slot(DType.UINT32, (1,))  # noqa: RUF009
     message: str = ""
+
+
+@dataclass(frozen=True, eq=False)
+class PackedBuffer(Buffer):
+    """A GEMM's weights, for another kernel that reads them as they are packed."""
+
+    matrix: Buffer = field(kw_only=True)
+    packing: Packing = field(kw_only=True)
 
 
 @dataclass(frozen=True)

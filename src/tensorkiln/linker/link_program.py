@@ -50,6 +50,8 @@ def link(
     for call, choice in zip(calls, tuned.choices, strict=True):
         for slot, packing in choice.runnable.implementation.packings.items():
             weights.expect(call.buffers[slot], packing)
+        for table in (own for own in call.buffers if isinstance(own, steps.PackedBuffer)):
+            weights.expect(table.matrix, table.packing)
     choices = iter(tuned.choices)
     programs = tuple(
         _ProgramLinker(graph, routine, [next(choices) for _ in routine.calls], entries, weights).program(backend, notes)
@@ -114,6 +116,8 @@ class _ProgramLinker:
             elif isinstance(buffer, steps.ErrorWord):
                 number = self._errors.index(buffer.message)
                 self._regions[buffer] = Region("errors", number * schema.ERROR_WORD_BYTES, buffer.slot.most_bytes)
+            elif isinstance(buffer, steps.PackedBuffer):
+                self._regions[buffer] = weights.region(buffer.matrix, buffer.packing)
             elif buffer.contents is not None:
                 self._regions[buffer] = weights.region(buffer, self._packings.get(buffer))
         self._blocks = self._lives()

@@ -61,6 +61,10 @@ class CpuBackend(Backend):
         """Between one core and its second-level cache."""
         return 32 * CYCLES_PER_US
 
+    @property
+    def memory_bytes_per_us(self) -> float:
+        return 6 * CYCLES_PER_US
+
     def peak_macs_per_us(self, arithmetic: Arithmetic) -> float:
         """Of one core, which starts two vector instructions a cycle."""
         int8_macs_per_lane = 4 if self.isa.has_vnni or self.isa.has_sdot else 2

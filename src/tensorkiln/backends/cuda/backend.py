@@ -145,7 +145,11 @@ class CudaBackend(Backend):
             specialised = _ranked(warp_specialised.tactics(kernel, arch))
             # On an H100, warp specialisation beats the other persistent tactics wherever it applies.
             listed: list[TileTactic[Any]] = [*streaming, *tiled, *(specialised[:4] or large)]
-            return Choices(multistage.reference(kernel, arch), listed, unlisted=[*specialised, *large])
+            return Choices(
+                multistage.reference(kernel, arch),
+                listed,
+                unlisted=[*specialised, *warp_specialised.reading_rows(specialised), *large],
+            )
         if isinstance(kernel, AttentionKernel):
             any_gpu, sm90 = _fitting(flash.tactics(kernel, arch)), _ranked(flash_sm90.tactics(kernel, arch))
             return Choices(flash.reference(kernel, arch), [*any_gpu, *sm90[:2]], unlisted=sm90[2:])
@@ -160,7 +164,7 @@ class CudaBackend(Backend):
             assert isinstance(kernel, Chain)
             chains = _fitting([*b2b_gemm.tactics(kernel, arch), *b2b_gemm_sm90.tactics(kernel, arch)])
             gated = _ranked(gated_gemm.tactics(kernel, arch))
-            return Choices(unfused, [*chains, *gated[:4]], unlisted=gated[4:])
+            return Choices(unfused, [*chains, *gated[:4]], unlisted=[*gated[4:], *gated_gemm.reading_rows(gated)])
         if isinstance(kernel, ScanKernel):
             return Choices(loop_tactics(kernel.as_loops(), arch).reference, list(scan.tactics(kernel, arch)))
         if isinstance(kernel, SortKernel):

@@ -31,10 +31,10 @@ _ROUNDING = 0.1
 """More than half precision accounts for."""
 
 
-def load_model(source: str, precision: str) -> Any:
-    """Straight into the type that the engine computes in, so that the weights are not copied again."""
+def load_model(source: str) -> Any:
+    """In the checkpoint's own type, so that the weights are not copied."""
     model, report = transformers.AutoModelForCausalLM.from_pretrained(
-        source, dtype=_DTYPES.get(precision, torch.float32), trust_remote_code=False, output_loading_info=True
+        source, dtype="auto", trust_remote_code=False, output_loading_info=True
     )
     if missing := sorted(report["missing_keys"]):
         raise ModelError(f"{source!r} is not a causal language model: it has no weights for {missing[0]!r}.")
@@ -42,12 +42,12 @@ def load_model(source: str, precision: str) -> Any:
 
 
 def export_decoder(model: Any, precision: str, *, is_padded: bool) -> Decoder:
-    """The model is left as it was. Weights that have the right type are shared with it."""
+    """The model is left as it was. Its weights are shared, and converted only as they are packed."""
     try:
         # Where a trace fails, torch prints all of it.
         with substitutes.installed(), contextlib.redirect_stderr(io.StringIO()):
-            own = _for_export(model, _DTYPES.get(precision, torch.float32))
-            network, vocabulary_size = _export(own, is_padded=is_padded)
+            dtype = _DTYPES.get(precision, torch.float32)
+            network, vocabulary_size = _export(_for_export(model), dtype, is_padded=is_padded)
     except ModelError as error:
         reason = str(error).removesuffix(exporting.REWRITE_ADVICE).rstrip()
         raise ModelError(
@@ -61,8 +61,8 @@ def longest_context(model: Any) -> int | None:
     return getattr(model.config.get_text_config(decoder=True), "max_position_embeddings", None)
 
 
-def _for_export(model: Any, dtype: torch.dtype) -> Any:
-    weights = {id(own): torch.nn.Parameter(own.to("cpu", dtype), requires_grad=False) for own in model.parameters()}
+def _for_export(model: Any) -> Any:
+    weights = {id(own): torch.nn.Parameter(own.cpu(), requires_grad=False) for own in model.parameters()}
     model = copy.deepcopy(model, weights).cpu().eval()
     model.config._attn_implementation = substitutes.ATTENTION
     model.config._experts_implementation = substitutes.EXPERTS
@@ -74,7 +74,7 @@ def _for_export(model: Any, dtype: torch.dtype) -> Any:
     return model
 
 
-def _export(model: Any, *, is_padded: bool) -> tuple[Network, int]:
+def _export(model: Any, dtype: torch.dtype, *, is_padded: bool) -> tuple[Network, int]:
     parameters = inspect.signature(model.forward).parameters
 
     def step(ids: torch.Tensor, positions: torch.Tensor, mask: torch.Tensor, *past: torch.Tensor) -> list[torch.Tensor]:
@@ -83,13 +83,16 @@ def _export(model: Any, *, is_padded: bool) -> tuple[Network, int]:
         arguments |= {key: own for key, own in ((POSITION_IDS, positions), ("logits_to_keep", 1)) if key in parameters}
         # Some rotary embeddings write to their buffers before they read them.
         buffers = {name: own.clone() for name, own in model.named_buffers()}
+        if torch.compiler.is_exporting():  # A real run would hold a converted copy of the whole model.
+            halves = {name: own for name, own in buffers.items() if own.dtype in _DTYPES.values()}
+            buffers |= {name: own.to(dtype) for name, own in (*model.named_parameters(), *halves.items())}
         logits = torch.func.functional_call(model, buffers, kwargs=arguments).logits[:, -1:]
         return [logits, *(own for layer in cache.layers for own in (layer.keys, layer.values))]
 
     logits, *past = _tried(step, padding=2 * is_padded)
     caches = [f"{place // 2}.{('key', 'value')[place % 2]}" for place in range(len(past))]
     axes = dict.fromkeys((INPUT_IDS, POSITION_IDS, ATTENTION_MASK), (0, 1)) | {PAST + own: (0, 2) for own in caches}
-    examples = [*_examples(_EXAMPLE_LENGTH, _EXAMPLE_PAST), *past]
+    examples = [*_examples(_EXAMPLE_LENGTH, _EXAMPLE_PAST), *(own.to(dtype) for own in past)]
     with exporting.in_torch("It can't go on from its cache"):
         repeats = Repeats(model, step, examples, len(past))
     program = exporting.trace(model, repeats.step, examples, list(axes.values()))

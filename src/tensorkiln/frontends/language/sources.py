@@ -85,7 +85,7 @@ def _decoder(source: Any, config: BuildConfig, *, is_padded: bool) -> Decoder:
 
     if isinstance(source, str):
         with _loading(source):
-            source = exporting.load_model(source, config.precision)
+            source = exporting.load_model(source)
     _context(config, exporting.longest_context(source))  # A wrong one need not wait for the export.
     return exporting.export_decoder(source, config.precision, is_padded=is_padded)
 

@@ -29,6 +29,8 @@ _GUARD_BYTES = 4096
 _PATTERN_LENGTH = 100_003
 _CHECKS = 3
 _TIMING_US = 20_000
+_MOST_IDLE_BYTES = 64 << 20
+"""Of packed weights that are kept for a later trial."""
 _MOST_WEIGHT_COPIES = 8
 _MOST_HALVINGS = 5
 
@@ -167,9 +169,9 @@ class _Bench:
         self._slots, self._scales = setup.kernel.slots, _weight_scales(setup.kernel)
         self._packed_patterns = _packed_patterns(setup.kernel)
         self._packed: dict[tuple[int, Packing], Memory] = {}
-        slots = enumerate(self._slots)
-        self._buffers = {place: self._filled(place, slot) for place, slot in slots if place not in setup.comparers}
-        oracle = Oracle(setup.kernel, {place: self._pattern(place) for place in self._buffers})
+        self._buffers: dict[int, Memory] = {}
+        read = (place for place in range(len(self._slots)) if place not in setup.comparers)
+        oracle = Oracle(setup.kernel, {place: self._pattern(place) for place in read})
         self._results = {store.buffer: self._result(store, oracle) for store in setup.kernel.stores}
         self._witness: str | None = None
 
@@ -282,18 +284,31 @@ class _Bench:
             if number(invocation.grid) > 0
         ]
 
+    def _packed_weights(self, place: int, packing: Packing) -> Memory:
+        slot, pattern = self._slots[place], self._pattern(place)
+        (batch, count, *depth), memory = map(sizes.low, slot.shape), self._guarded(packing.length * slot.dtype.itemsize)
+        address = memory.address
+        for columns, own in packing.strips(slot.most_bytes):
+            taken = range(count)[columns]
+            part = np.resize(np.roll(pattern, -taken.start * math.prod(depth)), (batch, len(taken), *depth))
+            contents = own.apply(part.astype(slot.dtype.numpy, copy=False))
+            self._device.write(address, view_of(contents, "", None), self._stream)
+            address += contents.nbytes
+        return memory
+
     def _memory(self, implementation: Implementation, results: dict[int, Memory]) -> list[Memory]:
-        buffers = self._buffers | results
-        for place, packing in implementation.packings.items():
+        buffers, wanted = dict(results), implementation.packings.items()
+        for key in [key for key, own in self._packed.items() if key not in wanted and own.bytes > _MOST_IDLE_BYTES]:
+            del self._packed[key]
+        for place, packing in wanted:
             if (place, packing) not in self._packed:
-                slot = self._slots[place]
-                shape = tuple(map(sizes.low, slot.shape))
-                contents = packing.apply(np.resize(self._pattern(place), shape).astype(slot.dtype.numpy, copy=False))
-                if len(self._packed) > 2 * len(implementation.packings):
+                if len(self._packed) > 2 * len(wanted):
                     self._packed.clear()
-                self._packed[place, packing] = self._guarded(contents.nbytes)
-                self._device.write(self._packed[place, packing].address, view_of(contents, "", None), self._stream)
+                self._packed[place, packing] = self._packed_weights(place, packing)
             buffers[place] = self._packed[place, packing]
+        for place, slot in enumerate(self._slots):
+            if place not in buffers:
+                buffers[place] = self._buffers[place] = self._buffers.get(place) or self._filled(place, slot)
         return [buffers[place] for place in sorted(buffers)] + [
             self._guarded(slot.typical_bytes) for slot in implementation.workspace
         ]

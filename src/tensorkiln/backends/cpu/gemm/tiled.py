@@ -88,9 +88,12 @@ class RegisterTile(Tactic):
         """Two multiply-adds start a cycle and take four; so does a load, less the pointers that spill."""
         return max(self.rows * self.vectors / 2, 4) + (self.rows + self.vectors) / 8 + max(self.rows - 8, 0) / 4
 
+    @property
+    def packings(self) -> dict[int, Packing]:
+        return {self.kernel.right.buffer: self._packing()} if self.kernel.has_weights else {}
+
     def implement(self) -> Implementation:
-        packings = {self.kernel.right.buffer: self._packing()} if self.kernel.has_weights else {}
-        return Implementation((self._launch(),), packings)
+        return Implementation((self._launch(),), self.packings)
 
     def _launch(self) -> Invocation:
         kernel = self.kernel

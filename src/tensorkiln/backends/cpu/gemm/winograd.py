@@ -332,10 +332,13 @@ class Winograd(Tactic):
         reading = places * maps * channels * _FLOAT.itemsize / _MEMORY_BYTES_PER_CYCLE
         return self.tile.estimate_us() + (moving + reading) / CYCLES_PER_US
 
-    def implement(self) -> Implementation:
-        squares, gemm = self.squares, self.tile.implement()
-        ((slot, plain),) = gemm.packings.items()
+    @property
+    def packings(self) -> dict[int, Packing]:
+        ((slot, plain),) = self.tile.packings.items()
         padded, split = ((shape[0] + _WINDOW**2, *shape[1:]) for shape in (plain.padded, plain.split))
-        packing = _Transformed(padded, split, plain.order, side=squares.side)
-        launches = (squares.transform_data(), *gemm.invocations, squares.transform_results(packing))
-        return Implementation(launches, {slot: packing}, squares.workspace)
+        return {slot: _Transformed(padded, split, plain.order, side=self.squares.side)}
+
+    def implement(self) -> Implementation:
+        squares, (packing,) = self.squares, self.packings.values()
+        launches = (squares.transform_data(), *self.tile.implement().invocations, squares.transform_results(packing))
+        return Implementation(launches, self.packings, squares.workspace)

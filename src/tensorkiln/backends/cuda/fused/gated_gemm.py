@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from tensorkiln.backends.base import Implementation
+from tensorkiln.backends.base import Implementation, Packing
 from tensorkiln.backends.cuda.arch import Arch
 from tensorkiln.backends.cuda.gemm import warp_specialised
 from tensorkiln.backends.cuda.tile import cost
@@ -27,6 +27,12 @@ def tactics(kernel: Chain, arch: Arch) -> Iterator[GatedGemm]:
     yield from (GatedGemm(kernel, arch, gemm) for gemm in warp_specialised.tactics(both, arch, side.right))
 
 
+def reading_rows(tactics: Sequence[GatedGemm]) -> list[GatedGemm]:
+    return [
+        dataclasses.replace(own, gemm=gemm) for own in tactics for gemm in warp_specialised.reading_rows([own.gemm])
+    ]
+
+
 @dataclass(frozen=True)
 class GatedGemm(cost.TileTactic[Chain]):
     family = "specialised"
@@ -39,6 +45,10 @@ class GatedGemm(cost.TileTactic[Chain]):
     @property
     def group(self) -> str:
         return self.gemm.group
+
+    @property
+    def packings(self) -> dict[int, Packing]:
+        return self.gemm.packings
 
     def fits(self) -> bool:
         return self.gemm.fits()

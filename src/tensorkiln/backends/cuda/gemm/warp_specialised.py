@@ -59,6 +59,11 @@ def tactics(kernel: Contraction, arch: Arch, side_weights: Load | None = None) -
                 yield from (gemm, *(dataclasses.replace(gemm, split_k=parts) for parts in gemm.splits()))
 
 
+def reading_rows(tactics: Sequence[WarpSpecialisedGemm]) -> list[WarpSpecialisedGemm]:
+    """The same with plain weights, for those that would pack them in tiles."""
+    return [dataclasses.replace(own, reads_rows=True) for own in tactics if isinstance(own.kernel.m.extent, int)]
+
+
 class _Work(NamedTuple):
     turn: Size
     batch: Size
@@ -82,6 +87,8 @@ class WarpSpecialisedGemm(cost.TileTactic[Contraction]):
     """Those of a second GEMM of the same data, which gets half of `block_n`. Its sums are the `SideAccumulator`."""
     split_k: int = 1
     """How many CTAs share the channels of a tile."""
+    reads_rows: bool = False
+    """Whether it leaves the weights in rows even at fixed sizes, so that another profile's kernel can share them."""
 
     def splits(self) -> list[int]:
         """The most parts that fit in one wave, where tiles are few and deep."""
@@ -115,6 +122,7 @@ class WarpSpecialisedGemm(cost.TileTactic[Contraction]):
     @property
     def settings(self) -> str:
         own, kept = self.loader, "-kept" * self.keeps_weights + f"-split{self.split_k}" * (self.split_k > 1)
+        kept += "-rows" * self.reads_rows
         box = f"-{'halo' if own.has_halo else 'box'}{'x'.join(map(str, own.box))}" * (set(own.window.plane[:-1]) != {1})
         return f"{own.block_m}x{self.block_n}x{own.block_k}-g{self.warpgroups}-t{self.consumers}{box}{kept}"
 
@@ -255,7 +263,7 @@ class WarpSpecialisedGemm(cost.TileTactic[Contraction]):
         TMA then puts the columns in order, which is a little slower.
         """
         kernel, block_k, taps = self._gemm, self.loader.block_k, len(self.loader.window.taps)
-        if not isinstance(kernel.m.extent, int):
+        if self.reads_rows or not isinstance(kernel.m.extent, int):
             return operands.padded_weights(kernel, self._width, block_k)
         vector = wgmma.vector_width(kernel, self._width)
         packing = wgmma.packing(self._n_tiles, self._width, vector, taps, self._k_tiles * self.split_k, block_k, None)
