@@ -80,7 +80,9 @@ def _export(model: Any, dtype: torch.dtype, *, is_padded: bool) -> tuple[Network
     def step(ids: torch.Tensor, positions: torch.Tensor, mask: torch.Tensor, *past: torch.Tensor) -> list[torch.Tensor]:
         cache = _cache_of(past)
         arguments = {INPUT_IDS: ids, ATTENTION_MASK: mask, "cache": cache, "use_cache": True}
-        arguments |= {key: own for key, own in ((POSITION_IDS, positions), ("logits_to_keep", 1)) if key in parameters}
+        # For the last position alone, eager mode would copy the head's weights for each row.
+        optional = {POSITION_IDS: positions, "logits_to_keep": int(torch.compiler.is_exporting())}
+        arguments |= {key: own for key, own in optional.items() if key in parameters}
         # Some rotary embeddings write to their buffers before they read them.
         buffers = {name: own.clone() for name, own in model.named_buffers()}
         if torch.compiler.is_exporting():  # A real run would hold a converted copy of the whole model.
@@ -92,9 +94,10 @@ def _export(model: Any, dtype: torch.dtype, *, is_padded: bool) -> tuple[Network
     logits, *past = _tried(step, padding=2 * is_padded)
     caches = [f"{place // 2}.{('key', 'value')[place % 2]}" for place in range(len(past))]
     axes = dict.fromkeys((INPUT_IDS, POSITION_IDS, ATTENTION_MASK), (0, 1)) | {PAST + own: (0, 2) for own in caches}
-    examples = [*_examples(_EXAMPLE_LENGTH, _EXAMPLE_PAST), *(own.to(dtype) for own in past)]
+    examples = [*_examples(_EXAMPLE_LENGTH, _EXAMPLE_PAST), *past]
     with exporting.in_torch("It can't go on from its cache"):
         repeats = Repeats(model, step, examples, len(past))
+    examples[-len(past) :] = (own.to(dtype) for own in past)
     program = exporting.trace(model, repeats.step, examples, list(axes.values()))
     outputs = [LOGITS, *(PRESENT + own for own in caches), *repeats.output_names]
     return repeats.restored(exporting.network_of(program, axes, outputs)), logits.shape[-1]

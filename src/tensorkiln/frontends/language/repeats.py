@@ -10,6 +10,7 @@ import collections
 import contextlib
 import dataclasses
 import functools
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 from unittest import mock
@@ -98,7 +99,7 @@ class Repeats:
         return dataclasses.replace(layer, name=name, inputs=inputs, outputs=outputs)
 
     def _own_weights(self, place: int) -> list[torch.Tensor]:
-        return [self._blocks[place].get_parameter(name) for name in self._weights[place]]
+        return [operator.attrgetter(name)(self._blocks[place]) for name in self._weights[place]]
 
     def _run(self, wrapper: Callable[..., Any], places: Sequence[int], inputs: Sequence[torch.Tensor]) -> list[Any]:
         with contextlib.ExitStack() as stack:

@@ -59,7 +59,7 @@ class Exported(NamedTuple):
     model: onnx.ModelProto
     """Its initializers have no data."""
     weights: Mapping[str, Array]
-    aliases: Mapping[str, str | None]
+    aliases: Mapping[str, str]
     """For each key of the state dict, the name of its weight, which is another's if they are tied."""
 
     def network(self) -> Network:
@@ -205,14 +205,15 @@ def in_memory(
         name: (own.untyped_storage()._cdata, own.storage_offset(), own.shape, own.stride(), own.dtype)
         for name, own in program.state_dict.items()
     }
-    weights, found = {}, dict[object, tuple[str, Array]]()
+    firsts: dict[object, str] = {place: name for name, place in reversed(stored.items())}
+    weights, found = {}, dict[object, Array]()
     for name, value in exported.model.graph.initializers.items():
         tensor: Any = value.const_value
         if (place := stored.get(name, name)) not in found:
-            found[place] = _own_name(name), tracing.named(_own_name(name), tensor.numpy)
-        weights[name] = found[place][1]
+            found[place] = tracing.named(_own_name(firsts.get(place, name)), tensor.numpy)
+        weights[name] = found[place]
         value.const_value = ir.ExternalTensor("", 0, 0, tensor.dtype, shape=tensor.shape, name=name)
-    aliases = {_own_name(name): found[place][0] if place in found else None for name, place in stored.items()}
+    aliases = {_own_name(name): _own_name(firsts[place]) for name, place in stored.items()}
     return Exported(ir.to_proto(exported.model), weights, aliases), converted
 
 
