@@ -63,6 +63,7 @@ def contestants(path: Path, block_size: int, calibration: list[Tensors] | None) 
         engine = tk.build(path, device="cpu", weights=weights, block_size=block, calibration=data, optimization_level=0)
         engine.save(saved)
         yield f"`--weights {weights}`" + ", calibrated" * bool(data), engine.run, saved
+        del engine
 
 
 def main() -> None:

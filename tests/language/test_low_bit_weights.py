@@ -26,7 +26,7 @@ def test_int4_that_is_fitted_to_tokens():
 
 
 def test_text_is_cut_into_windows(tmp_path):
-    def batches(data, tokeniser=lambda text: type("Encoded", (), {"input_ids": list(text.encode())})):
+    def batches(data, tokeniser=lambda text, **_: type("Encoded", (), {"input_ids": list(text.encode())})):
         found = text_batches(data, tokeniser, Network(), Description(4, 1, 4, Vocabulary(200, [])))
         return [bytes(batch["input_ids"][0].tolist()) for batch in found]
 

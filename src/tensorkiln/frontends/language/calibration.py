@@ -52,7 +52,7 @@ def _tokens(document: Any, tokeniser: Any, description: Description) -> Array:
     if isinstance(document, str):
         if tokeniser is None:
             raise BuildError("The model has no tokeniser here, so calibrate it with lists of tokens instead of text.")
-        return np.array(tokeniser(document).input_ids, np.int64)
+        return np.array(tokeniser(document, verbose=False).input_ids, np.int64)
     tokens, size = document.tolist() if hasattr(document, "tolist") else document, description.vocabulary.size
     if not isinstance(tokens, list | tuple) or not all(
         isinstance(own, numbers.Integral) and 0 <= int(own) < size for own in tokens
