@@ -32,4 +32,6 @@ def fetch(endpoint, path, body=None, headers=None):
 
 def metric(endpoint, name):
     lines = fetch(endpoint, "/metrics")[1].splitlines()
-    return sum(float(line.split()[-1]) for line in lines if line.startswith(f"tensorkiln_{name} "))
+    return sum(
+        float(line.split()[-1]) for line in lines if line.startswith((f"tensorkiln_{name} ", f"tensorkiln_{name}{{"))
+    )

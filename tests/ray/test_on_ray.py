@@ -151,13 +151,15 @@ def test_serve_on_two_nodes_answers_everyone_though_a_replica_is_killed(machine)
 
 
 def test_by_default_ray_starts_on_loopback_and_leaves_nothing_behind(machine):
-    server = machine.tensorkiln("serve model.engine --port 0 --threads 1 --workers 1")
+    engines.build("main (float[1] a) => (float[1] b) { b = Neg(a) }").save(machine.folder / "other.engine")
+    server = machine.tensorkiln("serve model.engine other.engine --port 0 --threads 1 --workers 1")
     endpoint = last_word(server)
     inputs = engines.numbered(5)
     engines.assert_scaled(client.infer(endpoint, inputs), inputs)
+    assert client.infer(endpoint, {"a": np.float32([3])}, model="other", names="b")["b"] == -3
     machine.assert_keeps_to_loopback()
     os.killpg(server.pid, signal.SIGINT)
-    assert finish(server, 0) == ("", "Starting 1 engine with 1 CPU thread\n")
+    assert finish(server, 0) == ("", "Starting 1 engine with 1 CPU thread, for each of model, other\n")
     wait_until(lambda: not machine.processes())
     assert not (machine.folder / ".ray").exists()
 

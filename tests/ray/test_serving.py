@@ -1,5 +1,6 @@
 """The HTTP server, with an engine in this process in place of replicas."""
 
+import ast
 import asyncio
 import contextlib
 import json
@@ -15,6 +16,7 @@ pytest.importorskip("tritonclient.http")
 
 import ml_dtypes
 import numpy as np
+import onnx
 import tritonclient.http as triton
 from tritonclient.utils import InferenceServerException
 
@@ -63,9 +65,10 @@ class Server:
 
 
 @contextlib.contextmanager
-def serving(engine, request_bytes=1 << 16):
+def serving(engine, request_bytes=1 << 16, **others):
     server, offloader = Server(engine), Offloader()
-    routes = Routes("model", server.signature, server, Limits(request_bytes, 6), offloader)
+    models = {name: (own.signature, own) for name, own in {"model": server, **others}.items()}
+    routes = Routes(models, Limits(request_bytes, 6), offloader)
     http = listener.http_server(routes.application())
     with contextlib.closing(offloader), listener.listen("127.0.0.1", 0) as bound, ThreadPoolExecutor(1) as thread:
         server.connections = http.server_state.connections
@@ -91,7 +94,7 @@ def test_health_and_metadata(server, monkeypatch):
         assert own.is_model_ready("model", "1")
         assert not own.is_model_ready("other")
         assert not own.is_model_ready("model", "2")
-        assert own.get_server_metadata()["extensions"] == ["binary_tensor_data"]
+        assert own.get_server_metadata()["extensions"] == ["binary_tensor_data", "model_configuration"]
         assert own.get_model_metadata("model")["inputs"] == [
             {"name": "x", "datatype": "FP32", "shape": [-1, 2, 3]},
             {"name": "k", "datatype": "INT32", "shape": [-1]},
@@ -99,6 +102,38 @@ def test_health_and_metadata(server, monkeypatch):
         monkeypatch.setattr(server, "running", 0)
         assert own.is_server_live()
         assert not own.is_server_ready()
+
+
+def test_a_batched_models_configuration_leaves_out_the_batch(server):
+    with client.connect(server.endpoint) as own:
+        config = own.get_model_config("model", "1")
+        with pytest.raises(InferenceServerException, match=r"\[404\] This server has only 'model'"):
+            own.get_model_config("other")
+    assert config["max_batch_size"] == server.signature.room(engines.numbered(1)) > 1
+    assert config["input"][0] == {"name": "x", "data_type": "TYPE_FP32", "dims": [2, 3], "format": "FORMAT_NONE"}
+    assert config["output"][1] == {"name": "twice", "data_type": "TYPE_INT32", "dims": []}
+    assert config["parameters"] == {}
+
+
+def test_each_model_has_its_own_configuration_queue_and_readiness():
+    model = onnx.parser.parse_model('<ir_version: 10, opset_import: ["": 21]> g (float[1,2] a) => (b) { b = Neg(a) }')
+    onnx.helper.set_model_props(model, metadata := {"names": "{0: 'cat \N{CAT}'}", "stride": "32"})
+    other = Server(tk.build(model, device="cpu", optimization_level=0))
+    with serving(engines.scaler(), other=other) as server, ThreadPoolExecutor(6) as pool:
+        held = server.hold(pool, [engines.numbered(number) for number in range(6)])
+        answer = client.infer(server.endpoint, {"a": np.float32([[1, 2]])}, model="other", names="b")
+        assert answer["b"].tolist() == [[-1, -2]]
+        server.gate.set()
+        engines.assert_scaled(held[5].result(), engines.numbered(5))
+        assert 'requests_total{code="200",model="other"} 1' in client.fetch(server.endpoint, "/metrics")[1]
+        other.running = 0
+        with client.connect(server.endpoint) as own:
+            config = own.get_model_config("other")
+            assert (own.is_server_ready(), own.is_model_ready("model")) == (False, True)
+            states = {entry["name"]: entry["state"] for entry in own.get_model_repository_index()}
+    assert states == {"model": "READY", "other": "UNAVAILABLE"}
+    assert (config["max_batch_size"], config["input"][0]["dims"]) == (0, [1, 2])
+    assert ast.literal_eval(config["parameters"]["metadata"]["string_value"]) == metadata
 
 
 def test_binary_and_json_tensors_mix_and_the_id_comes_back(server):
@@ -141,7 +176,7 @@ def test_a_float_among_large_integers_rounds_none_of_them():
 def test_waiting_requests_are_batched_and_a_full_queue_refuses_more(server):
     requests = [engines.numbered(number, rows) for number, rows in enumerate([1, 3, 4, 2, 1, 1])]
     requests[2]["x"][0] = trap.REFUSED
-    refused = client.metric(server.endpoint, 'requests_total{code="429"}')
+    refused = client.metric(server.endpoint, 'requests_total{code="429",model="model"}')
     with ThreadPoolExecutor(6) as pool:
         try:
             answers = server.hold(pool, requests)
@@ -154,7 +189,7 @@ def test_waiting_requests_are_batched_and_a_full_queue_refuses_more(server):
     assert answers[2].exception().status() == "400"
     for place in (0, 1, 3, 4, 5):
         engines.assert_scaled(answers[place].result(), requests[place])
-    assert client.metric(server.endpoint, 'requests_total{code="429"}') == refused + 1
+    assert client.metric(server.endpoint, 'requests_total{code="429",model="model"}') == refused + 1
 
 
 def test_a_request_that_kills_replicas_spares_its_mates(server):

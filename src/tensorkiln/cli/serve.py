@@ -13,12 +13,13 @@ import click
 
 from tensorkiln.cli import options, ray_options
 from tensorkiln.cli.text import echo
+from tensorkiln.errors import Error
 
 log = logging.getLogger(__name__)
 
 
 @click.command()
-@options.engine_argument
+@click.argument("engine_paths", metavar="ENGINE...", nargs=-1, required=True)
 @click.option(
     "--host",
     metavar="HOST",
@@ -40,12 +41,12 @@ log = logging.getLogger(__name__)
     type=click.IntRange(min=1),
     default=128,
     show_default=True,
-    help="The most requests that have arrived whole and are not yet answered. A further one gets 429.",
+    help="The most requests for a model that have arrived whole and are not yet answered. A further one gets 429.",
 )
 @ray_options.cluster_options
 def serve(
     *,
-    engine_path: str,
+    engine_paths: Sequence[str],
     host: str,
     port: int,
     max_request_size: int,
@@ -58,10 +59,10 @@ def serve(
     threads: int | None,
     plugins: Sequence[str],
 ) -> None:
-    """Serve an engine over HTTP, with Ray Serve.
+    """Serve engines over HTTP, with Ray Serve.
 
     It speaks the Open Inference Protocol (KServe v2), as tritonclient does, and batches requests that arrive
-    together. The model is named after the engine's file. Ctrl-C or SIGTERM stops it.
+    together. Each model is named after its engine's file. Ctrl-C or SIGTERM stops it.
     """
     if not max_request_size:
         raise click.BadParameter("it must be more than 0.", param_hint="--max-request-size")
@@ -69,12 +70,19 @@ def serve(
         from tensorkiln.ray import cluster, engine_payload, signature
         from tensorkiln.ray.serving import deployment, listener, offloading, routes
 
-    model = engine_payload.Model(
-        engine_path, device=device, plugins=plugins, batch_size=batch_size, vouched=independent_rows
-    )
-    if model.signature.lacks_proof:
-        log.info("%s", signature.UNPROVED)
-    name = Path(engine_path).stem
+    models: dict[str, engine_payload.Model] = {}
+    for path in engine_paths:
+        if (name := Path(path).stem) in models:
+            raise Error(f"{models[name].path!r} and {path!r} would both be the model {name!r}. Rename one.")
+        try:
+            models[name] = engine_payload.Model(
+                path, device=device, plugins=plugins, batch_size=batch_size, vouched=independent_rows
+            )
+        except Error as error:
+            error.args = (f"For {name}: " * (len(engine_paths) > 1) + str(error),)
+            raise
+        if models[name].signature.lacks_proof:
+            log.info("%s%s", f"For {name}: " * (len(engine_paths) > 1), signature.UNPROVED)
     with (
         contextlib.suppress(KeyboardInterrupt),
         listener.listen(host, port) as bound,
@@ -82,13 +90,11 @@ def serve(
         cluster.connected(address),
     ):
         endpoint = cluster.host_and_port(*bound.getsockname()[:2])
-        shipped = model.ship(workers, threads)
-        log.info("Starting %s", shipped.placement)
+        shipments = {name: model.ship(workers, threads) for name, model in models.items()}
         # Named for the port, so that it replaces what a killed server on that port left behind, and nothing else.
         application = re.sub(r"\W", "-", f"tensorkiln-{socket.gethostname()}-{endpoint}")
-        with deployment.deployed(application, shipped) as backend:
-            served = routes.Routes(
-                name, model.signature, backend, routes.Limits(max_request_size, max_queue), offloader
-            )
-            echo(f"Serving {name} at http://{endpoint}")
+        with deployment.deployed(application, shipments) as backends:
+            parts = {name: (model.signature, backends[name]) for name, model in models.items()}
+            served = routes.Routes(parts, routes.Limits(max_request_size, max_queue), offloader)
+            echo(f"Serving {', '.join(models)} at http://{endpoint}")
             listener.http_server(served.application()).run([bound])

@@ -27,8 +27,8 @@ class Shipment:
     plugins: dict[str, bytes]
     placement: Placement
 
-    def unpack(self) -> Runner:
-        for path, source in self.plugins.items():
+    def unpack(self, *, with_plugins: bool = True) -> Runner:
+        for path, source in self.plugins.items() if with_plugins else ():
             try:
                 exec(compile(source, path, "exec"), {"__name__": Path(path).stem, "__file__": path})
             except Exception as error:

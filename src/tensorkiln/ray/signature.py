@@ -24,7 +24,7 @@ def rows_of(request: Tensors) -> int:
 class Signature:
     def __init__(self, engine: Engine, batch_size: int | None, *, vouched: bool = False) -> None:
         """`vouched` is the user's word that rows are independent, in place of the build's proof."""
-        self.inputs, self.outputs = engine.inputs, engine.outputs
+        self.inputs, self.outputs, self.metadata = engine.inputs, engine.outputs, engine.metadata
         report = engine.inspect()
         described = report["inputs"]
         self._profiles = [
@@ -42,6 +42,7 @@ class Signature:
         )
         self.stacks = could_stack and bool(vouched or report["independent_rows"])
         most = max((most[0] for own in self._profiles for _, most in own.values()) if could_stack else [0])
+        self.most_rows: int = most
         self.lacks_proof = not self.stacks and min(most, batch_size or most) > 1
         """Whether only that keeps it from stacking."""
 

@@ -1,5 +1,7 @@
 """The replicas, as a Ray Serve deployment that is called through a handle.
 
+A replica holds every engine of its kind of device, so that they share its GPU or cores.
+
 Serve's own proxy stays off. It would hold bodies of any size, queue health checks behind inferences, and listen
 wherever the cluster's first application chose.
 """
@@ -10,7 +12,7 @@ import asyncio
 import contextlib
 import logging
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -31,15 +33,17 @@ _BATCHES_PER_REPLICA = 2
 
 
 class Replica:
-    def __init__(self, shipment: Shipment) -> None:
+    def __init__(self, shipments: Mapping[str, Shipment]) -> None:
         confine_replica()
-        self._thread = ThreadPoolExecutor(1)
-        self._runner = shipment.unpack()
+        self._threads = {model: ThreadPoolExecutor(1) for model in shipments}
+        self._runners = {
+            model: shipment.unpack(with_plugins=not place) for place, (model, shipment) in enumerate(shipments.items())
+        }
         self._failure: DeviceError | None = None
 
-    async def run(self, requests: Sequence[Tensors]) -> list[Answer]:
+    async def run(self, model: str, requests: Sequence[Tensors]) -> list[Answer]:
         try:
-            return await asyncio.wrap_future(self._thread.submit(self._runner.run, requests))
+            return await asyncio.wrap_future(self._threads[model].submit(self._runners[model].run, requests))
         except DeviceError as error:
             self._failure = error
             raise
@@ -51,13 +55,13 @@ class Replica:
 
 
 class Replicas:
-    def __init__(self, name: str, handle: Any, count: int) -> None:
-        self._name, self._handle = name, handle
+    def __init__(self, name: str, model: str, handle: Any, count: int) -> None:
+        self._name, self._model, self._handle = name, model, handle
         self.slots = count * _BATCHES_PER_REPLICA
 
     async def send(self, requests: Sequence[Tensors]) -> Sequence[Answer]:
         try:
-            answers: list[Answer] = await self._handle.run.remote(requests)
+            answers: list[Answer] = await self._handle.run.remote(self._model, requests)
         except (ray.exceptions.RayError, RayServeException) as error:
             log.warning("A replica failed: %s", _cause(error))
             raise Error(f"A replica failed: {_cause(error)}") from None
@@ -69,13 +73,28 @@ class Replicas:
 
 
 @contextlib.contextmanager
-def deployed(name: str, shipment: Shipment) -> Iterator[Replicas]:
+def deployed(name: str, shipments: Mapping[str, Shipment]) -> Iterator[dict[str, Replicas]]:
+    """By model. Those for GPUs are one application, and those for CPUs another."""
+    kinds: dict[int | None, dict[str, Shipment]] = {}
+    for model, shipment in shipments.items():
+        kinds.setdefault(shipment.placement.threads, {})[model] = shipment
+    with contextlib.ExitStack() as stack:
+        replicas: dict[str, Replicas] = {}
+        for place, own in enumerate(kinds.values()):
+            replicas |= stack.enter_context(_application(f"{name}-{place}" if place else name, own))
+        yield replicas
+
+
+@contextlib.contextmanager
+def _application(name: str, shipments: Mapping[str, Shipment]) -> Iterator[dict[str, Replicas]]:
     """The cluster's other applications are left alone."""
+    placement = next(iter(shipments.values())).placement
+    log.info("Starting %s%s", placement, f", for each of {', '.join(shipments)}" * (len(shipments) > 1))
     logging.getLogger("ray.serve").addFilter(lambda _record: False)  # Serve resets the level itself.
     deployment: Any = serve.deployment(
-        num_replicas=shipment.placement.count,
-        ray_actor_options=shipment.placement.resources,
-        max_ongoing_requests=_BATCHES_PER_REPLICA,
+        num_replicas=placement.count,
+        ray_actor_options=placement.resources,
+        max_ongoing_requests=_BATCHES_PER_REPLICA * len(shipments),
         max_constructor_retry_count=3,
         health_check_period_s=2,
         graceful_shutdown_wait_loop_s=0.1,
@@ -85,11 +104,11 @@ def deployed(name: str, shipment: Shipment) -> Iterator[Replicas]:
     try:
         try:
             serve.start(proxy_location="Disabled")
-            handle = serve.run(deployment.bind(shipment), name=name, route_prefix=None)
+            handle = serve.run(deployment.bind(shipments), name=name, route_prefix=None)
         except (RuntimeError, ray.exceptions.RayError, RayServeException) as error:
             messages = (each.message for each in _statuses(name))
             raise Error(f"The replicas can't start: {_cause(''.join(messages) or error)}") from None
-        yield Replicas(name, handle, shipment.placement.count)
+        yield {model: Replicas(name, model, handle, placement.count) for model in shipments}
     finally:
         with contextlib.suppress(ray.exceptions.RayError, RayServeException):
             if was_running or set(serve.status().applications) - {name}:

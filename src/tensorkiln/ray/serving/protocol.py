@@ -1,4 +1,4 @@
-"""The bodies of the Open Inference Protocol (KServe v2), with its extension for binary tensors."""
+"""The bodies of the Open Inference Protocol (KServe v2), with Triton's binary tensors and model configuration."""
 
 from __future__ import annotations
 
@@ -18,6 +18,7 @@ from tensorkiln.ray.values import converted
 HEADER_LENGTH = "Inference-Header-Content-Length"
 VERSION = "1"
 
+_PLATFORM = "tensorkiln_engine"
 _UNSUPPORTED = ("classification", "shared_memory_region", "sequence_id")
 
 
@@ -33,9 +34,37 @@ def datatype(dtype: str) -> str:
     return dtype.replace("bfloat", "bf").replace("float", "fp").upper()
 
 
-def describe(info: TensorInfo) -> dict[str, Any]:
-    shape = [size if isinstance(size, int) else -1 for size in info.shape]
-    return {"name": info.name, "datatype": datatype(info.dtype), "shape": shape}
+def _dims(info: TensorInfo) -> list[int]:
+    return [size if isinstance(size, int) else -1 for size in info.shape]
+
+
+def model_metadata(name: str, signature: Signature) -> dict[str, Any]:
+    def described(infos: Sequence[TensorInfo]) -> list[dict[str, Any]]:
+        return [{"name": info.name, "datatype": datatype(info.dtype), "shape": _dims(info)} for info in infos]
+
+    tensors = {"inputs": described(signature.inputs), "outputs": described(signature.outputs)}
+    return {"name": name, "versions": [VERSION], "platform": _PLATFORM, **tensors}
+
+
+def model_config(name: str, signature: Signature) -> dict[str, Any]:
+    """Triton's ModelConfig. Where it has a `max_batch_size`, its `dims` leave out the batch."""
+    is_batched = signature.stacks and all(_dims(info)[0] < 0 for info in (*signature.inputs, *signature.outputs))
+
+    def described(info: TensorInfo, **fields: str) -> dict[str, Any]:
+        dims = _dims(info)[is_batched:]
+        return {"name": info.name, "data_type": f"TYPE_{datatype(info.dtype)}", "dims": dims, **fields}
+
+    # Ultralytics reads this parameter as a Python literal, which an escaped surrogate pair would not survive.
+    metadata = {"string_value": json.dumps(signature.metadata, ensure_ascii=False)}
+    return {
+        "name": name,
+        "platform": _PLATFORM,
+        "backend": "tensorkiln",
+        "max_batch_size": signature.most_rows if is_batched else 0,
+        "input": [described(info, format="FORMAT_NONE") for info in signature.inputs],
+        "output": [described(info) for info in signature.outputs],
+        "parameters": {"metadata": metadata} if signature.metadata else {},
+    }
 
 
 def json_length(body: bytes, header_length: str | None) -> int:
