@@ -73,6 +73,8 @@ def _assembly(text, _constraints, tiles, dtype, _is_pure, pack):
         return tiles[0]
     if "shfl" in text:  # Four threads share a row, and a warp has eight rows.
         return _elementwise(lambda data: data[np.minimum(np.arange(len(data)) + 1, np.arange(len(data)) | 7)])(*tiles)
+    if text.startswith("fma.rn.f32"):
+        return tiles[0] * tiles[1] + tiles[2]
     if "rcp" in text:
         return _elementwise(np.reciprocal)(*tiles)
     if "tanh" in text:

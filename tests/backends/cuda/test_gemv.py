@@ -117,6 +117,7 @@ def test_a_layer_is_fused_into_its_gemvs(name, rows, norm, options, target, monk
     [
         ("copied-1", UINT4, 32, True, "fp16"),
         ("mma-8", INT4, 128, False, "bf16"),
+        ("copied-16", UINT4, 128, True, "fp16"),
         ("copied-16", FP4, 16, False, "fp16"),
         ("mma-8", np.uint8, 32, True, "fp16"),
         ("mma-1", FP8, 0, False, "fp16"),
@@ -127,8 +128,9 @@ def test_a_layer_is_fused_into_its_gemvs(name, rows, norm, options, target, monk
 def test_packed_weights_are_decoded(name, dtype, block, zeros, precision, target, monkeypatch):
     force(monkeypatch, name)
     net = Net(opset=26 if dtype is FP4 else 23)
-    x = rms_norm(net, net.input(1 if name.endswith("-1") else 3, 300), 300)
-    result = gated(net, x, lambda data: net.MatMul(data, packed(net, dtype, 300, 40, block, zeros)))
+    rows, depth = {"1": 1, "16": 13}.get(name.partition("-")[2], 3), 300 if block in (12, 16, 32) else 384
+    x = rms_norm(net, net.input(rows, depth), depth)
+    result = gated(net, x, lambda data: net.MatMul(data, packed(net, dtype, depth, 40, block, zeros)))
     assert check(target, net, result, precision=precision) == ["matmul"]
 
 

@@ -156,6 +156,6 @@ class StreamingGemv(cost.TileTactic[GemvKernel]):
         data_bytes = min(self.block_m, m) * self._depth * self.dtype.itemsize * len(scalars.loads(kernel.operands[0]))
         busy = max(instructions / _INSTRUCTIONS_PER_CYCLE, (data_bytes + cta_bytes) / _DATA_BYTES_PER_CYCLE)
         trips = max(cta_bytes / (loads_in_flight * VECTOR_BYTES * self._threads), 1)
-        alone = max(busy, instructions / self._threads * 2) + _REDUCTION_CYCLES * (1 + len(kernel.reductions))
+        alone = max(busy, instructions / self._threads * 3) + _REDUCTION_CYCLES * (1 + len(kernel.reductions))
         latency = ceil_divide(per_sm, self._occupancy) * (trips * _LOAD_CYCLES + alone)
         return self.roofline_us(per_sm * busy, latency, setup=-_LOAD_CYCLES, memory_factor=memory_factor, sharpness=3)

@@ -19,9 +19,16 @@ from tensorkiln.backends.cuda.printers.gluon_printer import Blocked, GluonPrinte
 from tensorkiln.backends.cuda.tile import mma, operands
 from tensorkiln.backends.cuda.tile.cost import WORKING_REGISTERS
 from tensorkiln.backends.cuda.tile.queues import TileQueue
-from tensorkiln.backends.cuda.tile.weight_tiles import WeightTile, WeightWindow, decoding_instructions, in_code_order
+from tensorkiln.backends.cuda.tile.weight_tiles import (
+    WeightTile,
+    WeightWindow,
+    can_scale_sums,
+    decoding_instructions,
+    in_code_order,
+)
 from tensorkiln.backends.cuda.tile.wgmma import QUAD, WORD_BYTES
 from tensorkiln.backends.printer import Operand
+from tensorkiln.dtypes import DType
 from tensorkiln.ir import scalars, sizes
 from tensorkiln.ir.kernels import GemvKernel
 from tensorkiln.ir.scalars import Load, Scalar
@@ -30,6 +37,7 @@ from tensorkiln.ir.sizes import Size, ceil_divide
 _FEWEST_ROWS = 8
 """Of data, in one instruction."""
 _MOST_STEPS, _ROW_VECTOR = 64, 8
+_UNSCALED_INSTRUCTIONS = 1.4
 _Rows = Callable[[int, Mapping[Scalar, Scalar]], Operand]
 """Gives a step's tile of data, from those of the queued loads."""
 
@@ -41,7 +49,7 @@ def tactics(kernel: GemvKernel, arch: Arch) -> Iterator[TensorCoreGemv]:
     block_m = 1 if m == 1 else _FEWEST_ROWS if m <= _FEWEST_ROWS else 2 * _FEWEST_ROWS
     for columns, warps in itertools.product((16, 32, 64, 128), (2, 4, 8, 16)):
         tactic = TensorCoreGemv(kernel, arch, block_m, columns // len(kernel.matrices), warps, stages=1)
-        is_filled = warps == 2 or tactic.block_k < 2 * sizes.high(kernel.k.extent)
+        is_filled = tactic.steps <= 4 if warps == 2 else tactic.block_k < 2 * sizes.high(kernel.k.extent)
         if mma.MIN_TILE <= tactic.block_n <= 64 and is_filled and tactic.steps <= _MOST_STEPS:
             counts = [(loads * 8 // columns, False) for loads in (8, 16)]
             counts += [
@@ -123,6 +131,11 @@ class TensorCoreGemv(StreamingGemv):
         return Blocked((1, self.vector), (WARP_THREADS // QUAD, QUAD), (1, self.warps))
 
     @property
+    def _scales_sums(self) -> bool:
+        """In place of each weight, where all that a warp takes in a step have one scale."""
+        return can_scale_sums(self.kernel, QUAD * self.vector)
+
+    @property
     def _registers(self) -> int:
         kernel, columns = self.kernel, len(self.kernel.matrices) * self.block_n
         parameters = len(kernel.packed.loads.present) - 1 if kernel.packed else 0
@@ -136,7 +149,8 @@ class TensorCoreGemv(StreamingGemv):
 
     def estimate_us(self) -> float:
         columns, depth = len(self.kernel.matrices) * self.block_n, self.steps * self.block_k
-        instructions = columns * depth * (decoding_instructions(self.kernel, rounded=True) + self._rows / 32)
+        decoding = _UNSCALED_INSTRUCTIONS if self._scales_sums else decoding_instructions(self.kernel, rounded=True)
+        instructions = columns * depth * (decoding + self._rows / 32)
         instructions += depth * (self._rows / 2 + self.block_m * self._prologue_instructions)
         instructions += 4 * self.warps * columns * self._rows + 100 * self._threads
         return self._streaming_us(instructions, self.stages * columns // 8, 1.05 if self.is_copied else 1.25)
@@ -175,9 +189,7 @@ class TensorCoreGemv(StreamingGemv):
         for step in range(self.stages):
             start(step, of_weights=False, of_data=True)
         rows_at = (self._staged_row if self.block_m == 1 else self._computed_rows)(printer, first_m)
-        layout = printer.layout(f"gl.NVMMADistributedLayout([2, 0], [{self.warps}, 1, 1], [1, 16, 8])")
-        zeros = f"gl.full({(self.warps, self.block_n, self._rows)}, 0, tl.float32, {layout})"
-        sums = [printer.emit(zeros, kernel.arithmetic.accumulator)] * len(places)
+        sums = [self._zeros(printer)] * len(places)
         for step in range(self.steps):
             if self.is_copied:
                 printer.cp_async_wait(min(self.stages, self.steps - step) - 1)
@@ -189,9 +201,7 @@ class TensorCoreGemv(StreamingGemv):
             if refills and self.is_copied:
                 printer.synchronise()
                 start(step + self.stages, of_weights=True, of_data=True)
-            for place, tile in enumerate(tiles):
-                both = f"{self._operand(printer, tile.operand, 0, layout)}, {self._operand(printer, rows, 1, layout)}"
-                sums[place] = printer.emit(f'ampere.mma_v2({both}, {sums[place]}, "tf32")', sums[place].dtype)
+            sums = [self._accumulated(printer, tile, rows, own) for tile, own in zip(tiles, sums, strict=True)]
             if refills and not self.is_copied:
                 start(step + self.stages, of_weights=True, of_data=True)
         printer.use_layout(results)
@@ -245,9 +255,34 @@ class TensorCoreGemv(StreamingGemv):
 
         return at
 
-    def _operand(self, printer: GluonPrinter, tile: Operand, side: int, parent: str) -> Operand:
+    def _sum_layout(self, printer: GluonPrinter) -> str:
+        return printer.layout(f"gl.NVMMADistributedLayout([2, 0], [{self.warps}, 1, 1], [1, 16, 8])")
+
+    def _zeros(self, printer: GluonPrinter) -> Operand:
+        shape = self.warps, self.block_n, self._rows
+        return printer.emit(f"gl.full({shape}, 0, tl.float32, {self._sum_layout(printer)})", DType.FLOAT32)
+
+    def _accumulated(self, printer: GluonPrinter, tile: WeightTile, rows: Operand, sums: Operand) -> Operand:
+        weights, addend = (tile.unscaled, self._zeros(printer)) if self._scales_sums else (tile.operand, sums)
+        both = f"{self._operand(printer, weights, 0)}, {self._operand(printer, rows, 1)}"
+        product = printer.emit(f'ampere.mma_v2({both}, {addend}, "tf32")', sums.dtype)
+        if not self._scales_sums:
+            return product
+        # Each of the four threads that share a row of sums has loaded its scale.
+        split = self.block_n, self.warps, QUAD
+        scales = printer.emit(f"gl.reshape({printer.cast(tile.parameters[0], sums.dtype)}, {split})", sums.dtype)
+        scales, order = printer.emit(f"gl.join({scales}, {scales})", sums.dtype), (1, 0, 2, 3)
+        if self._rows > _FEWEST_ROWS:
+            scales, order = printer.emit(f"gl.join({scales}, {scales})", sums.dtype), (1, 0, 4, 2, 3)
+        spread = f"gl.reshape(gl.permute({scales}, {order}), {(self.warps, self.block_n, self._rows)})"
+        given = f"[{product}, gl.convert_layout({spread}, {self._sum_layout(printer)}, True), {sums}]"
+        # A pure instruction would be put off, and the products would pile up in registers.
+        fma = f'tl.inline_asm_elementwise("fma.rn.f32 $0, $1, $2, $3;", "=f,f,f,f", {given}, tl.float32, False, 1)'
+        return printer.emit(fma, sums.dtype)
+
+    def _operand(self, printer: GluonPrinter, tile: Operand, side: int) -> Operand:
         """As a batch with an entry for each warp."""
-        rows, pair = tile.shape[0], WORD_BYTES // self.dtype.itemsize
+        rows, pair, parent = tile.shape[0], WORD_BYTES // self.dtype.itemsize, self._sum_layout(printer)
         split, depth = (rows, self.warps, QUAD, self.vector // pair, pair), QUAD * self.vector
         order, shape = ((1, 0, 3, 2, 4), (rows, depth)) if side == 0 else ((1, 3, 2, 4, 0), (depth, rows))
         renamed = f"gl.reshape(gl.permute(gl.reshape({tile}, {split}), {order}), {(self.warps, *shape)})"

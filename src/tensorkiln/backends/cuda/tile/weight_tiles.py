@@ -41,6 +41,14 @@ def in_code_order(
     return printer.laid_out(printer.emit(ordered, tile.dtype, tile))
 
 
+def can_scale_sums(kernel: GemvKernel, run: int) -> bool:
+    """Whether tensor cores may sum that many `unscaled` weights, as those share a scale."""
+    if kernel.packed is None or kernel.arithmetic.operands is not DType.FLOAT16:
+        return False
+    is_shared = math.gcd(kernel.packed.encoding.block, sizes.high(kernel.k.extent)) % run == 0
+    return is_shared and _is_centred_in_halves(kernel.packed, kernel)
+
+
 def _is_centred_in_halves(packed: PackedOperand, kernel: GemvKernel) -> bool:
     """Whether all the codes of a word have one scale and one whole zero point."""
     encoding, zeros = packed.encoding, packed.loads.zeros
@@ -126,7 +134,7 @@ class WeightTile:
         printer, packed = self.window.printer, self.window.packed
         if packed is None:
             return printer.cast(self.stored, DType.FLOAT32)
-        numbers = printer.cast(self._codes(packed), DType.FLOAT32)
+        numbers = printer.cast(self.unscaled, DType.FLOAT32)
         scales, *zeros = (printer.cast(own, DType.FLOAT32) for own in self.parameters)
         if zeros and not _is_centred_in_halves(packed, self.window.kernel):
             usual = printer.literal(packed.encoding.code.usual_zero, DType.FLOAT32)
@@ -143,7 +151,7 @@ class WeightTile:
         if not _is_scaled_in_halves(packed, kernel):
             return mma.rounded(printer, kernel.arithmetic, self.numbers)
         scales = self._repeated(printer.cast(self.parameters[0], DType.FLOAT16))
-        return printer.inline_ptx("mul.f16x2 $0, $1, $2;", "=r,r,r", DType.FLOAT16, self._codes(packed), scales, pack=2)
+        return printer.inline_ptx("mul.f16x2 $0, $1, $2;", "=r,r,r", DType.FLOAT16, self.unscaled, scales, pack=2)
 
     def _span(self, part: Operand) -> int:
         return self.window.shape[1] // part.shape[1]
@@ -154,8 +162,11 @@ class WeightTile:
         is_mixed = self._span(part) < self._span(self.stored)
         return in_code_order(window.printer, window.kernel, whole, window.layout) if is_mixed else whole
 
-    def _codes(self, packed: PackedOperand) -> Operand:
-        printer, count = self.window.printer, self._span(self.stored)
+    @property
+    def unscaled(self) -> Operand:
+        """Packed weights' numbers less any whole zero points, in float16."""
+        printer, packed, count = self.window.printer, self.window.packed, self._span(self.stored)
+        assert packed is not None
         zeros = self.parameters[1:] if _is_centred_in_halves(packed, self.window.kernel) else ()
         conversion = code_conversions.to_halves(packed.encoding.code, count, has_zeros=bool(zeros))
         given = map(self._repeated, (self.stored, *(printer.cast(own, DType.FLOAT16) for own in zeros)))
