@@ -271,9 +271,9 @@ class TensorCoreGemv(StreamingGemv):
         # Each of the four threads that share a row of sums has loaded its scale.
         split = self.block_n, self.warps, QUAD
         scales = printer.emit(f"gl.reshape({printer.cast(tile.parameters[0], sums.dtype)}, {split})", sums.dtype)
-        scales, order = printer.emit(f"gl.join({scales}, {scales})", sums.dtype), (1, 0, 2, 3)
-        if self._rows > _FEWEST_ROWS:
-            scales, order = printer.emit(f"gl.join({scales}, {scales})", sums.dtype), (1, 0, 4, 2, 3)
+        for _ in range(self._rows // _FEWEST_ROWS):
+            scales = printer.emit(f"gl.join({scales}, {scales})", sums.dtype)
+        order = (1, 0, 2, 3) if self._rows == _FEWEST_ROWS else (1, 0, 4, 2, 3)
         spread = f"gl.reshape(gl.permute({scales}, {order}), {(self.warps, self.block_n, self._rows)})"
         given = f"[{product}, gl.convert_layout({spread}, {self._sum_layout(printer)}, True), {sums}]"
         # A pure instruction would be put off, and the products would pile up in registers.
