@@ -147,8 +147,16 @@ def test_a_tied_embedding_is_stored_once(target, dtype, block):
     assert weight_bytes(check(net, net.model(logits), target)) < 80 * 64 * (0.8 if block else 1.2)
 
 
+@pytest.mark.parametrize("rows", [2, 40])
+def test_a_batch_of_matrices_stays_packed(target, rows):
+    net = Net(21)
+    weights = net.DequantizeLinear(codes(net, INT4, 3, 64, 48), scales(net, 3, 2, 48), axis=1, block_size=32)
+    model = net.model(net.MatMul(net.input(2, 3, rows, 64), weights))
+    assert weight_bytes(check(net, model, target)) < 0.7 * 3 * 64 * 48
+
+
 def test_weights_that_no_kernel_decodes_are_still_right():
-    """Blocks across the columns, a batch of matrices, a convolution, and one expert of several."""
+    """Blocks across the columns, a batch of narrow matrices, a convolution, and one expert of several."""
     net = Net(21)
     data = net.input(2, 3, 8)
 

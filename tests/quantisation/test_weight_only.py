@@ -49,6 +49,16 @@ def test_weights_outside_the_range_of_half_scales(magnitude):
     assert error_of(targets.build_on("cpu", model, weights="int4"), model, net.feeds()[0]) < 0.1
 
 
+@pytest.mark.parametrize("weights", ["int4", "fp8"])
+def test_a_batch_of_experts(target, weights):
+    net = Net()
+    inner = net.MatMul(net.input(1, (1, 3, 30), 64), net.weights(3, 64, 48))
+    model = net.model(net.MatMul(net.Relu(inner), net.weights(3, 48, 32)))
+    engine = targets.build_on(target, model, shapes=net.profile, weights=weights)
+    assert weight_bytes(engine) < 1.1 * 3 * 64 * (48 + 32)  # Rows of 48 are padded.
+    assert all(error_of(engine, model, inputs) < 0.15 for inputs in net.feeds())
+
+
 def test_int4_is_closer_than_rounding_to_each_blocks_range():
     net = Net()
     weights = net.weights(64, 256)

@@ -239,7 +239,7 @@ class SortKernel(RowKernel):
 
 @dataclass(frozen=True)
 class PackedOperand:
-    """A GEMM's packed weights, with a row for each `n`. Tactics read them as they are, and ask for no packing."""
+    """A GEMM's packed weights, with a row for each `batch` and `n`. Tactics ask for no packing of them."""
 
     encoding: Encoding
     loads: Parts[Load]
@@ -270,7 +270,7 @@ class Contraction(Kernel):
     right_prologue: Scalar | None = None
     """The same for `right`, such as dequantising it."""
     packed: PackedOperand | None = None
-    """With it, there is one batch and one tap, `right` loads a word of codes, and `right_prologue` decodes a weight."""
+    """With it, there is one tap, `right` loads a word of codes, and `right_prologue` decodes a weight."""
 
     @property
     def has_prologue(self) -> bool:

@@ -29,6 +29,8 @@ U = TypeVar("U")
 WORD = DType.INT32
 ROW_GRAIN = 32
 """Rows are padded to a multiple of this many codes."""
+PANEL_ROWS = 16
+"""The most rows that a target puts side by side. A word of each then fills a cache line."""
 
 
 class Code(enum.Enum):

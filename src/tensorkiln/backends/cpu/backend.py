@@ -12,7 +12,7 @@ from tensorkiln.backends.code import Binary, Source, Toolchain
 from tensorkiln.backends.cpu.attention import attention_tactics
 from tensorkiln.backends.cpu.channel_norms import channel_norm_tactics
 from tensorkiln.backends.cpu.gemm.int8 import dot_tiles
-from tensorkiln.backends.cpu.gemm.low_bit import PANEL_ROWS, low_bit_tactics
+from tensorkiln.backends.cpu.gemm.low_bit import low_bit_tactics
 from tensorkiln.backends.cpu.gemm.tiled import CYCLES_PER_US, plain_tile, register_tiles
 from tensorkiln.backends.cpu.gemm.winograd import winograd_tactics
 from tensorkiln.backends.cpu.isa import InstructionSet
@@ -22,6 +22,7 @@ from tensorkiln.backends.cpu.rows import row_tactics
 from tensorkiln.backends.cpu.scheduler import scheduler
 from tensorkiln.dtypes import DType
 from tensorkiln.ir.kernels import AttentionKernel, Contraction, Kernel, LoopKernel, RowKernel
+from tensorkiln.ir.packed_weights import PANEL_ROWS
 from tensorkiln.ir.primitives import Arithmetic
 from tensorkiln.passes.target_info import Rates, TargetInfo
 from tensorkiln.plan.schema import WINDOWS_ENTRY, Entry, Target

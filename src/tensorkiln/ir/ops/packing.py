@@ -11,7 +11,7 @@ from tensorkiln.dtypes import Array, DType
 from tensorkiln.ir import primitives, sizes
 from tensorkiln.ir.graph import Value, binding
 from tensorkiln.ir.ops import core, views
-from tensorkiln.ir.packed_weights import Code, Encoding, PackedMatrix, Parts
+from tensorkiln.ir.packed_weights import PANEL_ROWS, Code, Encoding, PackedMatrix, Parts
 from tensorkiln.ir.sizes import Shape
 
 
@@ -21,9 +21,10 @@ def unpack(matrix: PackedMatrix, dtype: DType) -> Value:
     return core.make(primitives.Unpack(matrix.encoding), operands, dtype, (matrix.rows, matrix.depth))
 
 
-def as_weights(matrix: PackedMatrix, dtype: DType, rank: int = 2) -> Value:
-    """The right operand of a matmul that has a column for each of the matrix's rows."""
-    return views.with_rank(views.transpose(unpack(matrix, dtype), (1, 0)), rank)
+def as_weights(matrix: PackedMatrix, dtype: DType, batch: Shape = ()) -> Value:
+    """The right operand of a matmul whose columns, in each of a batch in turn, are the matrix's rows."""
+    columns = sizes.floor_divide(matrix.rows, sizes.product(batch))
+    return views.move_axis(views.reshape(unpack(matrix, dtype), (*batch, columns, matrix.depth)), -1, -2)
 
 
 def matrix_of(value: Value) -> PackedMatrix:
@@ -34,12 +35,20 @@ def matrix_of(value: Value) -> PackedMatrix:
 
 
 def packed_source(weights: Value) -> Value | None:
-    """The `Unpack` of which a matmul's right operand is just the transpose."""
-    if weights.rank < 2 or sizes.product(weights.shape[:-2]) != 1:
+    """The `Unpack` of which a matmul's right operand is made as `as_weights` makes it."""
+    if weights.rank < 2 or not has_whole_panels(weights):
         return None
     source, index = under_views(weights, weights.axes)
-    is_whole = source.shape == weights.shape[:-3:-1] and index == weights.axes[:-3:-1]
-    return source if isinstance(source.primitive, primitives.Unpack) and is_whole else None
+    if not isinstance(source.primitive, primitives.Unpack):
+        return None
+    (*batch, depth, columns), (*outer, k, column) = weights.shape, weights.axes
+    row = sizes.flatten_index((*outer, column), (*batch, columns))
+    return source if (source.shape, index) == ((sizes.product(batch) * columns, depth), (row, k)) else None
+
+
+def has_whole_panels(weights: Value) -> bool:
+    """Whether each matrix of a batch would start a panel."""
+    return sizes.product(weights.shape[:-2]) == 1 or sizes.divisor(weights.shape[-1]) % PANEL_ROWS == 0
 
 
 def under_views(value: Value, index: Shape) -> tuple[Value, Shape]:
@@ -55,14 +64,14 @@ def joined_columns(parts: Sequence[Value]) -> Value:
     """Matmuls' weights side by side. Packed ones, which must be of one kind, stay so."""
     if not (sources := list(filter(None, map(packed_source, parts)))):
         return views.concat(parts, -1)
-    return as_weights(PackedMatrix.stacked(list(map(matrix_of, sources))), parts[0].dtype, parts[0].rank)
+    return as_weights(PackedMatrix.stacked(list(map(matrix_of, sources))), parts[0].dtype, parts[0].shape[:-2])
 
 
 def some_columns(weights: Value, start: int, count: int) -> Value:
     """Of a matmul's weights. Packed ones stay so."""
     if (source := packed_source(weights)) is None:
         return views.narrow(weights, -1, start, count)
-    return as_weights(matrix_of(source).sliced(start, count), weights.dtype, weights.rank)
+    return as_weights(matrix_of(source).sliced(start, count), weights.dtype, weights.shape[:-2])
 
 
 def can_pack(quantised: Array) -> bool:

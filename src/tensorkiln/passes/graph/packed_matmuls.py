@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from tensorkiln.dtypes import DType
 from tensorkiln.ir import primitives, sizes
 from tensorkiln.ir.fold import fixed_contents, is_dequantised, is_fixed
 from tensorkiln.ir.functions import Function
@@ -50,11 +51,13 @@ class _Packer:
         if weights.array is not None or not is_fixed(weights):
             return None
         is_packed = any(isinstance(own.primitive, primitives.Unpack) for own in ordered([weights]))
-        is_plain = isinstance(value.primitive, primitives.MatMul) and sizes.product(weights.shape[:-2]) == 1
-        if is_plain and value.dtype.is_float and value.dtype.bits <= 32 and (is_packed or not reads_quantised(value)):
+        can_decode = isinstance(value.primitive, primitives.MatMul) and value.dtype.computed_as is DType.FLOAT32
+        if can_decode and packing.packed_source(weights):
+            return None
+        if can_decode and sizes.product(weights.shape[:-2]) == 1 and (is_packed or not reads_quantised(value)):
             *_outer, k, row = weights.axes
             if matrix := self._matrix(weights, weights.axes, row, k):
-                return value.with_operands([data, packing.as_weights(matrix, weights.dtype, weights.rank)])
+                return value.with_operands([data, packing.as_weights(matrix, weights.dtype, weights.shape[:-2])])
         return value.with_operands([data, core.constant(fixed_contents(weights))]) if is_packed else None
 
     def pack_embedding(self, value: Value, _: RewriteContext) -> Value | None:

@@ -27,7 +27,7 @@ from tensorkiln.ir.kernels import (
     joined,
 )
 from tensorkiln.ir.ops.linear import convolution_source
-from tensorkiln.ir.ops.packing import packed_source
+from tensorkiln.ir.ops.packing import packed_source, under_views
 from tensorkiln.ir.ops.views import broadcast_index, replaced
 from tensorkiln.ir.scalars import Apply, Literal, Load, Scalar, Store, Substitution, Within
 from tensorkiln.ir.sizes import Atom, Axis, Shape, Size
@@ -300,7 +300,7 @@ def _contraction(group: Group, anchor: Value, inliner: Inliner) -> Contraction:
     packed = decode = None
     if source := packed_source(anchor.operands[1]):
         assert isinstance(source.primitive, primitives.Unpack)
-        place = gemm.right_index[:-3:-1]
+        _, place = under_views(anchor.operands[1], gemm.right_index)
         packed = PackedOperand(source.primitive.encoding, inliner.packed_loads(source, place).map(rename.load))
         decode = rename.scalar(scalars.cast(inliner.element(source, place), primitive.arithmetic.operands))
         right = packed.loads.words

@@ -5,10 +5,13 @@ from __future__ import annotations
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from tensorkiln.constants.tracing import node_of, same_bits
 from tensorkiln.dtypes import Array, DType
-from tensorkiln.ir import primitives, sizes
+from tensorkiln.ir import primitives
 from tensorkiln.ir.graph import ModelGraph, Value
+from tensorkiln.ir.ops.packing import has_whole_panels
 
 _FEWEST_WEIGHTS, _FEWEST_ROWS, _SHORTEST_ROW = 4096, 16, 32
 _SAMPLES = 8
@@ -57,9 +60,12 @@ def replacing_operands(graph: ModelGraph, operands: Mapping[Value, tuple[int, Va
 
 def _rows_read_by(value: Value) -> Array | None:
     match value.primitive:
-        case primitives.MatMul() if sizes.product(value.operands[1].shape[:-2]) == 1:
-            weights = value.operands[1].array
-            array = None if weights is None else weights[(0,) * (weights.ndim - 2)].T
+        case primitives.MatMul() if (weights := value.operands[1].array) is not None and weights.size:
+            if not has_whole_panels(value.operands[1]):
+                return None
+            rows = np.swapaxes(weights, -1, -2)
+            is_batch = weights.size > rows.shape[-2] * rows.shape[-1]
+            array: Array | None = rows.reshape(-1, rows.shape[-1]) if is_batch else rows[(0,) * (rows.ndim - 2)]
         case primitives.Reindex(index=(row, _), lookups=lookups) if lookups == (row,):
             array = value.operands[0].array
         case _:

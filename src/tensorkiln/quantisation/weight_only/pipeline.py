@@ -109,7 +109,7 @@ def _packed(array: Array, encoding: Encoding, moments: Array | None) -> PackedMa
 
 def _operands(matrix: Matrix, packed: PackedMatrix) -> Iterator[tuple[Value, tuple[int, Value]]]:
     for matmul in matrix.matmuls:
-        yield matmul, (1, packing.as_weights(packed, matmul.dtype, matmul.rank))
+        yield matmul, (1, packing.as_weights(packed, matmul.dtype, matmul.operands[1].shape[:-2]))
     for gather in matrix.gathers:
         yield gather, (0, packing.unpack(packed, gather.dtype))
 

@@ -23,12 +23,10 @@ from tensorkiln.dtypes import DType
 from tensorkiln.ir import scalars, sizes
 from tensorkiln.ir.functions import Function
 from tensorkiln.ir.kernels import Contraction, PackedOperand, Slot
-from tensorkiln.ir.packed_weights import ROW_GRAIN, Code, Parts, decoded
+from tensorkiln.ir.packed_weights import PANEL_ROWS, ROW_GRAIN, Code, Parts, decoded
 from tensorkiln.ir.scalars import Load, Substitution
 from tensorkiln.ir.sizes import Axis, Size
 
-PANEL_ROWS = 16
-"""A word of each fills a cache line."""
 _LARGEST_STEP, _LEAST_RANGE = 127, 2.0**-100
 _PREFETCH_BYTES = 4096
 _STAGED_ROWS, _STAGED_TERMS = 144, 128
@@ -86,11 +84,14 @@ class DecodingTile(RegisterTile):
         decoding = 2 if self._packed.encoding.code.is_float else 1.25
         return super()._cycles_per_term() + decoding * self.vectors
 
-    def _loads(self, printer: LlvmPrinter, panel: Size, vector: int, word: Size, block: Size) -> Parts[Load]:
+    def _loads(
+        self, printer: LlvmPrinter, batch: Size, panel: Size, vector: int, word: Size, block: Size
+    ) -> Parts[Load]:
         """Of one vector of columns. One past the end is the last again."""
         per_panel = PANEL_ROWS // self.lanes
         number = sizes.minimum(panel * self.vectors + vector, sizes.ceil_divide(self.kernel.n.extent, self.lanes) - 1)
-        own, first = sizes.floor_divide(number, per_panel), sizes.remainder(number, per_panel) * self.lanes
+        own = batch * sizes.floor_divide(self.kernel.n.extent, PANEL_ROWS) + sizes.floor_divide(number, per_panel)
+        first = sizes.remainder(number, per_panel) * self.lanes
 
         def at(load: Load, position: Size) -> Load:
             offset = sizes.flatten_index((own, position, first + printer.lane), self.kernel.slots[load.buffer].shape)
@@ -100,9 +101,7 @@ class DecodingTile(RegisterTile):
 
     def _prefetch_run(self, printer: LlvmPrinter, loads: Parts[Load], words: int) -> None:
         """As far ahead in each part, which is the same place in a panel that this thread will soon take."""
-        panel_bytes = self.kernel.slots[loads.words.buffer].most_bytes // sizes.ceil_divide(
-            sizes.high(self.kernel.n.extent), PANEL_ROWS
-        )
+        panel_bytes = LINE_BYTES * sizes.high(self.kernel.slots[loads.words.buffer].shape[1])
         panels = sizes.ceil_divide(self.width, PANEL_ROWS)
         ahead = panels * sizes.ceil_divide(_PREFETCH_BYTES, panels * panel_bytes)
         for load in loads.present if self.prefetch and self.weights_outside else ():
@@ -114,12 +113,12 @@ class DecodingTile(RegisterTile):
     def _splat(self, printer: LlvmPrinter, number: int, dtype: DType = DType.INT32) -> Operand:
         return printer.spread(printer.literal(number, dtype), (self.lanes * DType.INT32.bits // dtype.bits,))
 
-    def _decoded(self, printer: LlvmPrinter, panel: Size, word: Size, place: int) -> list[Operand]:
+    def _decoded(self, printer: LlvmPrinter, batch: Size, panel: Size, word: Size, place: int) -> list[Operand]:
         """The weights at one place in a word, for each vector."""
         encoding, last = self._packed.encoding, self.kernel.k.extent - 1
         k = word * encoding.code.per_word + (place if encoding.block % encoding.code.per_word else 0)
         block = sizes.floor_divide(sizes.minimum(k, last), encoding.block)
-        loads = [self._loads(printer, panel, vector, word, block) for vector in range(self.vectors)]
+        loads = [self._loads(printer, batch, panel, vector, word, block) for vector in range(self.vectors)]
         for own in loads if place == 0 else ():
             self._prefetch_run(printer, own, 1)
         return [printer.scalar(decoded(encoding.code, own, place)) for own in loads]
@@ -143,7 +142,7 @@ class DecodingTile(RegisterTile):
         def add_word(word: Size, count: int, totals: list[Operand]) -> list[Operand]:
             totals = list(totals)
             for place in range(count):
-                weights = self._decoded(printer, panel, word, place)
+                weights = self._decoded(printer, batch, panel, word, place)
                 self._add_term(printer, starts, word * per_word + place, weights, totals)
             return totals
 
@@ -188,7 +187,7 @@ class StagedTile(DecodingTile):
         with printer.loop(part):
             with printer.loop(word, stop=sizes.ceil_divide(terms, per_word)):
                 for place in range(per_word):
-                    weights = self._decoded(printer, panel, part * word.extent + word, place)
+                    weights = self._decoded(printer, batch, panel, part * word.extent + word, place)
                     for cell, vector in zip(vectors(stage, word * per_word + place), weights, strict=True):
                         printer.store(cell, vector)
             with printer.loop(held, stop=tiles):
@@ -197,7 +196,7 @@ class StagedTile(DecodingTile):
                     for own in range(self.held_rows)
                 )
                 starts = [
-                    Substitution({kernel.batch: 0, kernel.m: row, kernel.tap: 0, kernel.k: 0}).load(kernel.left)
+                    Substitution({kernel.batch: batch, kernel.m: row, kernel.tap: 0, kernel.k: 0}).load(kernel.left)
                     for row in rows
                 ]
                 with printer.loop(term, list(map(printer.load, sums)), stop=terms) as loop:
@@ -242,7 +241,7 @@ class LowBitDotTile(DecodingTile):
         return (max(accumulators * dots / 2, 2) + self.vectors / 2 + self.rows / 8) / 4 + spills / 2
 
     def implement(self) -> Implementation:
-        records = Slot(DType.INT32, (self.kernel.m.extent, self._runs, self._record_words))
+        records = Slot(DType.INT32, (self.kernel.batch.extent, self.kernel.m.extent, self._runs, self._record_words))
         return Implementation((self._quantising(), self._launch()), workspace=(records,))
 
     def _record(self, printer: LlvmPrinter, row: Size, run: Size) -> Operand:
@@ -252,10 +251,13 @@ class LowBitDotTile(DecodingTile):
     def _quantising(self) -> Invocation:
         """The low nibbles of a word are its even terms, so for 4 bits those of every eight go first."""
         kernel, printer, real = self.kernel, LlvmPrinter(self._length), DType.FLOAT32
-        row, run = Axis("row", kernel.m.extent), Axis("run", self._runs)
+        row, run = Axis("row", kernel.batch.extent * kernel.m.extent), Axis("run", self._runs)
         with printer.pieces(row), printer.loop(run):
-            k = run * self._length + printer.lane
-            place = Substitution({kernel.batch: 0, kernel.tap: 0, kernel.m: row, kernel.k: k})
+            (batch, m), k = (
+                sizes.split_index(row, (kernel.batch.extent, kernel.m.extent)),
+                run * self._length + printer.lane,
+            )
+            place = Substitution({kernel.batch: batch, kernel.tap: 0, kernel.m: m, kernel.k: k})
             terms = printer.scalar(scalars.cast(place.load(kernel.left), real))
             # Magnitudes compare as their bits do, and a NaN is then the largest.
             magnitudes = printer.bitcast(printer.apply(Function.ABSOLUTE, terms), DType.INT32)
@@ -284,9 +286,9 @@ class LowBitDotTile(DecodingTile):
         encoding, real, run = self._packed.encoding, DType.FLOAT32, Axis("run", self._runs)
         words, block = self._length // encoding.code.per_word, sizes.floor_divide(run * self._length, encoding.block)
         with printer.loop(run, [self._splat(printer, 0, real)] * (self.rows * self.vectors)) as loop:
-            records = [self._record(printer, row, run) for row in self._rows_of(tile)]
+            records = [self._record(printer, batch * self.kernel.m.extent + row, run) for row in self._rows_of(tile)]
             loads = [
-                [self._loads(printer, panel, vector, run * words + word, block) for word in range(words)]
+                [self._loads(printer, batch, panel, vector, run * words + word, block) for word in range(words)]
                 for vector in range(self.vectors)
             ]
             for first, *_ in loads:
