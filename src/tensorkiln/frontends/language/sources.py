@@ -55,7 +55,7 @@ def import_language_model(source: Any, config: BuildConfig) -> LanguageModel:
     extras.require("transformers", extra="transformers", purpose="Building a language model", kind=BuildError)
     is_stored = isinstance(source, str | os.PathLike)
     name, max_batch = os.fspath(source) if is_stored else type(source).__name__, config.max_batch or 1
-    with _quietly():
+    with _quietly(progress=config.progress):
         decoder = _decoder(name if is_stored else source, config, is_padded=max_batch > 1)
         tokeniser = _tokeniser(name) if is_stored else None
     context = _context(config, decoder.longest_context)
@@ -130,12 +130,16 @@ def _loading(source: str) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _quietly() -> Iterator[None]:
+def _quietly(*, progress: bool) -> Iterator[None]:
     from transformers.utils import logging
 
-    verbosity = logging.get_verbosity()
+    verbosity, hides_bars = logging.get_verbosity(), logging.is_progress_bar_enabled() and not progress
     logging.set_verbosity_error()
+    if hides_bars:
+        logging.disable_progress_bar()
     try:
         yield
     finally:
         logging.set_verbosity(verbosity)
+        if hides_bars:
+            logging.enable_progress_bar()

@@ -43,7 +43,10 @@ def read_model(source: ModelSource) -> tuple[onnx.ModelProto, Path | None]:
     try:
         contents = path.read_bytes()
     except OSError as error:
-        raise ModelError(f"Can't read the model {str(path)!r}: {files.explain(error)}. Check the path.") from None
+        hint = " `build` also takes a language model: OWNER/NAME on the hub, or a folder with a config.json."
+        raise ModelError(
+            f"Can't read the model {str(path)!r}: {files.explain(error)}. Check the path.{hint * (not path.suffix)}"
+        ) from None
     return _parse(contents, repr(str(path))), path
 
 
