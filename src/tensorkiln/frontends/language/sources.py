@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from tensorkiln.config import DEFAULT_CONTEXT, BuildConfig
-from tensorkiln.errors import BuildError, ModelError
+from tensorkiln.errors import BuildError, Error, ModelError
 from tensorkiln.frontends.language import genai, steps
 from tensorkiln.frontends.language.calibration import text_batches
 from tensorkiln.frontends.language.decoder import Decoder
@@ -86,6 +86,11 @@ def _decoder(source: Any, config: BuildConfig, *, is_padded: bool) -> Decoder:
     if isinstance(source, str):
         with _loading(source):
             source = exporting.load_model(source)
+    if getattr(source, "is_quantized", False):
+        raise ModelError(
+            "This checkpoint is already quantised. Build from the model that it was made from, with "
+            f"{option('weights', 'int4')}."
+        )
     _context(config, exporting.longest_context(source))  # A wrong one need not wait for the export.
     return exporting.export_decoder(source, config.precision, is_padded=is_padded)
 
@@ -119,7 +124,9 @@ def _vocabulary(decoder: Decoder, tokeniser: Any) -> Vocabulary:
 def _loading(source: str) -> Iterator[None]:
     try:
         yield
-    except (OSError, ValueError) as error:
+    except (Error, MemoryError):
+        raise
+    except Exception as error:  # Each library that reads a part of it has its own.
         reason = str(error).strip().partition("\n")[0].rstrip(".")
         if isinstance(error, OSError) and not Path(source).is_dir():
             raise ModelError(
