@@ -36,6 +36,7 @@ int main(int argc, char** argv) {
     };
 
     const int64_t zero = 0, one = 1;
+    const int32_t no_padding = 0;
     const float unit = 1;
     int64_t token = 0;
     const int32_t ids = bind("input_ids", prompt.data());
@@ -48,7 +49,7 @@ int main(int argc, char** argv) {
     int32_t padding = 0;  // Only an engine for batches has it.
     if (tk_engine_find(engine, "padding", &padding) == TK_OK) {
         check(tk_context_set_shape(context, padding, 1, &one));
-        bind("padding", &zero);
+        bind("padding", &no_padding);
     }
     const auto run = [&](const int64_t* first, int64_t count) {
         const int64_t shape[] = {1, count};

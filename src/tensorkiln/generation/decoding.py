@@ -65,7 +65,7 @@ def check_count(keyword: str, count: object, least: int) -> None:
 def runs(description: Description, prompts: Sequence[Sequence[int]]) -> Iterator[dict[str, Array]]:
     """The tokens of each run: the prompts in chunks, padded on the left, and from then on none."""
     length = max(map(len, prompts))
-    padding = np.array([length - len(prompt) for prompt in prompts], np.int64)
+    padding = np.array([length - len(prompt) for prompt in prompts], np.int32)
     ids = np.array([[*[0] * count, *prompt] for count, prompt in zip(padding, prompts, strict=True)], np.int64)
     rows = {names.PADDING: padding} if description.max_batch > 1 else {}
     for start in itertools.count(0, description.chunk):

@@ -19,7 +19,7 @@ from tensorkiln.frontends.language import substitutes
 from tensorkiln.frontends.language.decoder import ATTENTION_MASK, PAST, POSITION_IDS, PRESENT, Decoder, token_list
 from tensorkiln.frontends.language.repeats import Repeats
 from tensorkiln.frontends.torch import exporting
-from tensorkiln.generation.interface import INPUT_IDS, LOGITS
+from tensorkiln.generation.interface import INPUT_IDS, LOGITS, PADDING
 from tensorkiln.interfaces import option
 from tensorkiln.network.network import Network
 
@@ -37,7 +37,7 @@ def load_model(source: str) -> Any:
         source, dtype="auto", trust_remote_code=False, output_loading_info=True
     )
     if missing := sorted(report["missing_keys"]):
-        raise ModelError(f"{source!r} is not a causal language model: it has no weights for {missing[0]!r}.")
+        raise ModelError(f"{source!r} is incomplete or no causal language model: it lacks {missing[0]!r}.")
     return model
 
 
@@ -45,7 +45,7 @@ def export_decoder(model: Any, precision: str, *, is_padded: bool) -> Decoder:
     """The model is left as it was. Its weights are shared, and converted only as they are packed."""
     try:
         # Where a trace fails, torch prints all of it.
-        with substitutes.installed(), contextlib.redirect_stderr(io.StringIO()):
+        with contextlib.redirect_stderr(io.StringIO()):
             dtype = _DTYPES.get(precision, torch.float32)
             network, vocabulary_size = _export(_for_export(model), dtype, is_padded=is_padded)
     except ModelError as error:
@@ -77,7 +77,8 @@ def _for_export(model: Any) -> Any:
 def _export(model: Any, dtype: torch.dtype, *, is_padded: bool) -> tuple[Network, int]:
     parameters = inspect.signature(model.forward).parameters
 
-    def step(ids: torch.Tensor, positions: torch.Tensor, mask: torch.Tensor, *past: torch.Tensor) -> list[torch.Tensor]:
+    def step(*inputs: torch.Tensor) -> list[torch.Tensor]:
+        ids, positions, mask, padding, *past = inputs
         cache = _cache_of(past)
         arguments = {INPUT_IDS: ids, ATTENTION_MASK: mask, "cache": cache, "use_cache": True}
         # For the last position alone, eager mode would copy the head's weights for each row.
@@ -88,12 +89,14 @@ def _export(model: Any, dtype: torch.dtype, *, is_padded: bool) -> tuple[Network
         if torch.compiler.is_exporting():  # A real run would hold a converted copy of the whole model.
             halves = {name: own for name, own in buffers.items() if own.dtype in _DTYPES.values()}
             buffers |= {name: own.to(dtype) for name, own in (*model.named_parameters(), *halves.items())}
-        logits = torch.func.functional_call(model, buffers, kwargs=arguments).logits[:, -1:]
+        with substitutes.installed(padding if is_padded else None):
+            logits = torch.func.functional_call(model, buffers, kwargs=arguments).logits[:, -1:]
         return [logits, *(own for layer in cache.layers for own in (layer.keys, layer.values))]
 
     logits, *past = _tried(step, padding=2 * is_padded)
     caches = [f"{place // 2}.{('key', 'value')[place % 2]}" for place in range(len(past))]
-    axes = dict.fromkeys((INPUT_IDS, POSITION_IDS, ATTENTION_MASK), (0, 1)) | {PAST + own: (0, 2) for own in caches}
+    axes = {name: [0, 1] for name in (INPUT_IDS, POSITION_IDS, ATTENTION_MASK)} | {PADDING: [0]}
+    axes |= {PAST + own: [0, 2] for own in caches}
     examples = [*_examples(_EXAMPLE_LENGTH, _EXAMPLE_PAST), *past]
     with exporting.in_torch("It can't go on from its cache"):
         repeats = Repeats(model, step, examples, len(past))
@@ -105,26 +108,25 @@ def _export(model: Any, dtype: torch.dtype, *, is_padded: bool) -> tuple[Network
 
 def _tried(step: Callable[..., list[torch.Tensor]], padding: int) -> list[torch.Tensor]:
     """A first step, on two prompts that start alike. What is cached for that start must be alike too."""
-    _, positions, mask = _examples(_EXAMPLE_PAST, 0)
-    positions[1], mask[1, :padding] = (positions[1] - padding).clamp(min=0), 0
-    ids = positions + _EXAMPLE_LENGTH
+    _, positions, mask, counts = _examples(_EXAMPLE_PAST, 0)
+    positions[1], mask[1, :padding], counts[1] = (positions[1] - padding).clamp(min=0), 0, padding
+    ids = positions % 2 + 1
     ids[1, padding + _EXAMPLE_LENGTH :] = 0
     with exporting.in_torch("It fails with a plain KV cache, as models with recurrent layers do"):
-        logits, *past = step(ids, positions, mask)
+        logits, *past = step(ids, positions, mask, counts)
     if not past or any(own is None or own.ndim != 4 or own.shape[2] != _EXAMPLE_PAST for own in past):
         raise ModelError("Its layers don't all cache a key and a value for each token.")
     one, other = (past[-1][row].narrow(1, row * padding, _EXAMPLE_LENGTH).float() for row in range(2))
     if (one - other).norm() > _ROUNDING * one.norm():
-        cause = "depend on the tokens after it" + f", or on the padding that {option('max_batch')} needs" * bool(
-            padding
-        )
-        raise ModelError(f"A token's results {cause}.")
+        other_cause = f", or on the padding that {option('max_batch')} needs" if padding else ""
+        raise ModelError(f"A token's results depend on the tokens after it{other_cause}.")
     return [logits, *past]
 
 
 def _examples(length: int, past: int) -> list[torch.Tensor]:
     positions = torch.arange(past, past + length).repeat(_EXAMPLE_BATCH, 1)
-    return [torch.zeros_like(positions), positions, positions.new_ones(_EXAMPLE_BATCH, past + length)]
+    mask, padding = positions.new_ones(_EXAMPLE_BATCH, past + length), torch.zeros(_EXAMPLE_BATCH, dtype=torch.int32)
+    return [torch.zeros_like(positions), positions, mask, padding]
 
 
 def _cache_of(past: Sequence[torch.Tensor]) -> DynamicCache:

@@ -22,6 +22,7 @@ from tensorkiln.ir.ops import core, random, views
 from tensorkiln.ir.sizes import Size
 from tensorkiln.network.network import Layer, Network, NetworkInput, Operator, Tensor
 
+_DECODER_INPUTS = (names.INPUT_IDS, POSITION_IDS, ATTENTION_MASK, names.PADDING)
 _BATCH, _LENGTH, _PAST_LENGTH = "batch", "length", "past"
 _USUAL_PROMPT, _USUAL_PAST = 512, 1024
 
@@ -35,18 +36,17 @@ def generation_step(decoder: Decoder, description: Description) -> Network:
     ]
     inputs = [
         NetworkInput(Tensor(names.INPUT_IDS), DType.INT64, (_BATCH, _LENGTH)),
-        *[NetworkInput(Tensor(names.PADDING), DType.INT64, (_BATCH,))] * (description.max_batch > 1),
+        *[NetworkInput(Tensor(names.PADDING), DType.INT32, (_BATCH,))] * (description.max_batch > 1),
         *(NetworkInput(Tensor(name), DType.INT64, ()) for name in (names.TOP_K, names.SEED, names.LOGITS_TO_KEEP)),
         *(NetworkInput(Tensor(name), DType.FLOAT32, ()) for name in (names.TOP_P, names.TEMPERATURE)),
         NetworkInput(Tensor(PAST + names.TOKEN), DType.INT64, (_BATCH, 1)),
         *caches,
     ]
     given = {entry.tensor.name: entry.tensor for entry in inputs}
-    fed = [
-        own[name].tensor if name in own else Tensor(name) for name in (names.INPUT_IDS, POSITION_IDS, ATTENTION_MASK)
-    ]
+    fed = [own[name].tensor if name in own else Tensor(name) for name in _DECODER_INPUTS]
     logits, *presents = decoder.network.outputs
-    fed[0].name, logits.name = "decoder_input_ids", "decoder_logits"
+    for tensor in (*fed, logits):
+        tensor.name = f"decoder_{tensor.name}"
     outputs = [Tensor(name) for name in (names.TOKEN, names.LOGITS, PRESENT + names.TOKEN)]
     before = Layer(
         "positions",
@@ -85,10 +85,11 @@ def _lower_positions(_: Layer, operands: Sequence[Value | None]) -> Sequence[Val
     (batch, length), past = ids.shape, cache.shape[2]
     places = op.add(core.positions((1, length), 1), core.size_scalar(past))
     if operands[3] is None:
-        return ids, places, views.expand(core.constant(1, DType.INT64), (batch, past + length))
-    padding = views.unsqueeze(operands[3], [1])
+        mask = views.expand(core.constant(1, DType.INT64), (batch, past + length))
+        return ids, places, mask, core.constant([0], DType.INT32)
+    padding = op.cast(views.unsqueeze(operands[3], [1]), DType.INT64)
     mask = op.less_equal(padding, core.positions((1, past + length), 1))
-    return ids, op.maximum(op.subtract(places, padding), 0), op.cast(mask, DType.INT64)
+    return ids, op.maximum(op.subtract(places, padding), 0), op.cast(mask, DType.INT64), operands[3]
 
 
 def _lower_sampling(_: Layer, operands: Sequence[Value | None]) -> Sequence[Value]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -16,8 +17,10 @@ EXPERTS = "batched_mm"
 
 
 @contextlib.contextmanager
-def installed() -> Iterator[None]:
-    ALL_MASK_ATTENTION_FUNCTIONS[ATTENTION], ALL_EXPERTS_FUNCTIONS[EXPERTS] = _mask, _dense_experts
+def installed(padding: torch.Tensor | None) -> Iterator[None]:
+    """`padding` counts each row's, on the left."""
+    ALL_MASK_ATTENTION_FUNCTIONS[ATTENTION] = functools.partial(_mask, padding)
+    ALL_EXPERTS_FUNCTIONS[EXPERTS] = _dense_experts
     try:
         yield
     finally:
@@ -25,13 +28,13 @@ def installed() -> Iterator[None]:
 
 
 def _mask(
+    padding: torch.Tensor | None,
     *,
     batch_size: int,
     q_length: int,
     kv_length: int,
     q_offset: int,
     mask_function: Callable[..., torch.Tensor],
-    attention_mask: torch.Tensor,
     dtype: torch.dtype,
     **_: Any,
 ) -> torch.Tensor:
@@ -41,8 +44,10 @@ def _mask(
     """
     rows, head = torch.arange(batch_size).view(-1, 1, 1, 1), torch.zeros((), dtype=torch.int64)
     queries, keys = torch.arange(q_length).view(1, 1, -1, 1) + q_offset, torch.arange(kv_length).view(1, 1, 1, -1)
-    padding = torch.where(attention_mask[:, None, None, :], torch.zeros((), dtype=dtype), torch.finfo(dtype).min / 2)
-    return torch.where(mask_function(rows, head, queries, keys), padding, -torch.inf)
+    bias = torch.zeros((), dtype=dtype)
+    if padding is not None:
+        bias = torch.where(keys.int() >= padding.view(-1, 1, 1, 1), bias, torch.finfo(dtype).min / 2)
+    return torch.where(mask_function(rows, head, queries, keys), bias, -torch.inf).expand(batch_size, 1, q_length, -1)
 
 
 def _dense_experts(
