@@ -17,7 +17,6 @@ from tokenizers.pre_tokenizers import ByteLevel
 import tensorkiln as tk
 from tensorkiln.cli import command
 from tensorkiln.frontends.language import sources
-from tensorkiln.generation.decoding import Sampling
 from tensorkiln.generation.interface import Vocabulary
 from tensorkiln.generation.tokeniser import Detokeniser, Tokeniser
 from tests.cpp.building import call, program
@@ -133,16 +132,6 @@ def test_a_seed_repeats_the_draws(built):
     assert draw(None) != draw(None)
     assert len(set(draw(1))) > 20, "each step draws another number"
     assert draw(1, temperature=0)[:5] == greedy(built.model, [9], 5)
-
-
-def test_a_greedy_step_runs_only_an_arg_max_and_a_copy(built):
-    context = built.engine.context()
-    rows = {"padding": np.zeros(1, np.int32), "logits_to_keep": np.array(0), **Sampling().inputs(257, 0)}
-    for length in (1, 0):
-        context.run(rows | {"input_ids": np.ones((1, length), np.int64)})
-    execution = next(reversed(context._executions.values()))
-    kernels = [execution.program.kernels[launch.kernel] for launch in execution._first.launches]
-    assert [own.kind for own in kernels if "sampling" in own.layers] == ["reduce", "map"]
 
 
 def test_a_sliding_window_across_chunks(built):

@@ -49,6 +49,9 @@ def test_a_gpu_is_kept_ahead_of_the_host(asynchronous_driver):
     tokens += [token for piece in stream for token in piece]
     assert tokens == greedy(model, PROMPTS[0], 7)
     assert calls["cuGraphLaunch"] > 0
+    (step,) = (own for own in next(iter(submit.call_args.args[0]._submitted))._executions.values() if own.number == 1)
+    kernels = [step.program.kernels[launch.kernel] for launch in step._first.launches]
+    assert [own.kind for own in kernels if "sampling" in own.layers] == ["reduce", "map"], "an arg-max and a copy"
 
 
 @pytest.mark.gpu

@@ -49,7 +49,7 @@ class Model:
         if report["state"]:
             raise EngineError(
                 "This engine keeps state from run to run, which would pass from one request to another. Rebuild it "
-                "without --state, so that each request brings its own. A language model is run by `tensorkiln generate`."
+                "without --state, so that each request brings its own. For a language model, use `generate`."
             )
         if (needed := report["plugins"]) and not plugins:
             raise PluginError(f"This engine needs the plugins {', '.join(needed)}. Name their file with --plugins.")
