@@ -27,7 +27,7 @@ from tests.support.stateful import hub_decoder
 pytestmark = pytest.mark.usefixtures("lasting_compilers")
 
 PAGES = {path.name: path for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
-WITH_THEIR_OWN_TESTS = ("language-models.md", "pytorch.md", "ray.md")
+WITH_THEIR_OWN_TESTS = ("caffe.md", "language-models.md", "pytorch.md", "ray.md")
 
 
 def blocks(page, language):

@@ -1,5 +1,9 @@
 // Plugins with a batch of their own, in version 7's spellings, and TensorRT's own.
 
+#include <NvCaffeParser.h>
+
+#include <fstream>
+
 #include "checks.hpp"
 
 namespace {
@@ -131,6 +135,68 @@ CASE(tensorrts_own_plugins_are_compiled) {
     b.output(b.network->addIdentity(*layer->getOutput(2)), "kept");
     b.finish();
     CHECK(isClose(b.run({0.8F, 0.9F, 0.3F})["kept"], {0.9F, 0.3F}));
+}
+
+// A protobuf field of fewer than 128 bytes, with a number below 16.
+std::string field(int number, const std::string& bytes) {
+    return std::string{static_cast<char>(number << 3 | 2), static_cast<char>(bytes.size())} + bytes;
+}
+
+std::string blobOf(const Floats& values) {
+    return field(7, field(1, {static_cast<char>(values.size())})) +
+           field(5, {reinterpret_cast<const char*>(values.data()), values.size() * sizeof(float)});
+}
+
+struct TotalFactory : nvcaffeparser1::IPluginFactoryV2 {
+    Total plugin{{0, 0}};
+    const float* factor = nullptr;
+
+    bool isPluginV2(const char* name) override { return name == std::string("total"); }
+    IPluginV2* createPlugin(const char*, const Weights* weights, int32_t count, const char* space) override {
+        CHECK(count == 1 && weights[0].count == 1 && space == std::string("ours"));
+        factor = static_cast<const float*>(weights[0].values);
+        plugin.state.factor = *factor;
+        return &plugin;
+    }
+};
+
+CASE(a_caffe_model_has_a_mean_and_a_plugin_from_a_factory) {
+    const std::string text = R"(input: "x" input_shape { dim: [1, 2] }
+        layer { name: "scale" type: "Scale" bottom: "x" top: "y" }
+        layer { name: "total" type: "Total" bottom: "y" top: "z" })";
+    const std::string weights =
+        field(2, field(4, "scale") + field(6, blobOf({2, 3}))) + field(2, field(4, "total") + field(6, blobOf({10})));
+    std::ofstream("net.prototxt") << text;
+    std::ofstream("net.caffemodel", std::ios::binary) << weights;
+    std::ofstream("mean.binaryproto", std::ios::binary) << blobOf({1, 4});
+    const std::unique_ptr<nvcaffeparser1::ICaffeParser> parser(nvcaffeparser1::createCaffeParser());
+    const std::unique_ptr<nvcaffeparser1::IBinaryProtoBlob> mean(parser->parseBinaryProto("mean.binaryproto"));
+    CHECK(mean && mean->getDimensions() == shape({1, 1, 1, 2}));
+
+    const PluginRegistrar<TotalCreator> registrar;
+    TotalFactory factory;
+    Build b(true);
+    const std::unique_ptr<INetworkDefinition> other(b.builder->createNetwork());
+    CHECK(!parser->parseBuffers(text.data(), text.size(), weights.data(), weights.size(), *other, DataType::kFLOAT));
+    CHECK(logger.said("Layer 'total' (Total): this type is not supported"));
+    parser->setPluginFactoryV2(&factory);
+    parser->setPluginNamespace("ours");
+    const auto* blobs = parser->parse("net.prototxt", "net.caffemodel", *b.network, DataType::kFLOAT);
+    CHECK(blobs && blobs->find("x") == b.network->getInput(0) && !blobs->find("w") && *factory.factor == 10);
+    b.network->markOutput(*blobs->find("z"));
+    float result = 0;
+    void* bindings[] = {const_cast<void*>(mean->getData()), &result};
+    CHECK(b.finish().execute(1, bindings) && result == 140);
+}
+
+CASE(a_mean_that_is_cut_short_gives_null_and_no_exception) {
+    nvcaffeparser1::ICaffeParser parser;
+    const std::string whole = blobOf({1, 4});
+    for (size_t size = 0; size < whole.size(); ++size) {
+        std::ofstream("mean.binaryproto", std::ios::binary) << whole.substr(0, size);
+        CHECK(parser.parseBinaryProto("mean.binaryproto") == nullptr);
+    }
+    CHECK(parser.parseBinaryProto("absent") == nullptr && parser.parseBinaryProto(".") == nullptr);
 }
 
 }  // namespace

@@ -28,7 +28,8 @@ def build(
 ) -> None:
     """Compile a model into an engine.
 
-    MODEL is an ONNX file, a .pt2 file, or a language model's hub name or folder.
+    MODEL is an ONNX file, a .pt2 file, Caffe's NAME.prototxt with NAME.caffemodel beside it, or a language model's
+    hub name or folder.
     """
     started = time.perf_counter()
     logging.getLogger("tensorkiln").setLevel(logging.DEBUG if verbose else logging.WARNING if quiet else logging.INFO)
@@ -37,8 +38,15 @@ def build(
 
         output = f"{Path(model).absolute().name if is_language_model(model) else Path(model).stem}.engine"
     check_destination(output)
-    outputs.check_build_paths(model, keywords, *plugins, engine=output)
-    engine = tensorkiln.build(model, progress=not quiet, **keywords)
+    source: Any = model
+    others = list(plugins)
+    if model.endswith(".prototxt"):
+        from tensorkiln.trt8.caffe import standalone
+
+        source = standalone.as_model(model, is_batch_dynamic=bool(keywords["shapes"]))
+        others += [model, standalone.weights_file(model)]
+    outputs.check_build_paths(source, keywords, *others, engine=output)
+    engine = tensorkiln.build(source, progress=not quiet, **keywords)
     engine.save(output)
     if not quiet:
         size = size_text(Path(output).stat().st_size)

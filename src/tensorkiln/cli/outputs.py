@@ -18,7 +18,9 @@ def refuse_to_overwrite(output: str, sources: Iterable[files.PathLike | None]) -
         raise Error(f"The output {output!r} is {kind} that this command reads. Check both paths.")
 
 
-def check_build_paths(model: str, keywords: Mapping[str, Any], *others: str | None, engine: str | None = None) -> None:
+def check_build_paths(
+    model: object, keywords: Mapping[str, Any], *others: str | None, engine: str | None = None
+) -> None:
     """`keywords` are those of `build`, and `others` any more files that the command reads."""
     from tensorkiln.overwrites import build_inputs  # Other commands run without the compiler.
 

@@ -58,6 +58,14 @@ class Selector(Foreign, IAlgorithmSelector):
         self.call("report", contexts, choices)
 
 
+class CaffeFactory(Foreign):
+    def is_plugin_v2(self, layer_name: str) -> bool:
+        return bool(self.call("claims", layer_name))
+
+    def create_plugin(self, layer_name: str, weights: Sequence[Any]) -> Any:
+        return self.call("create", layer_name, [own.numpy().tobytes() for own in weights])
+
+
 class Monitor(Foreign, IProgressMonitor):
     def phase_start(self, phase_name: str, parent_phase: str | None, num_steps: int) -> None:
         self.call("start", phase_name, parent_phase, num_steps)

@@ -39,7 +39,15 @@ from tensorkiln.trt.values import Dims
 
 _FOREIGN: dict[str, Callable[..., foreign.Foreign]] = {
     kind.__name__: kind
-    for kind in (foreign.Logger, foreign.Calibrator, foreign.Selector, foreign.Monitor, plugins.Plugin, plugins.Creator)
+    for kind in (
+        foreign.Logger,
+        foreign.Calibrator,
+        foreign.Selector,
+        foreign.Monitor,
+        foreign.CaffeFactory,
+        plugins.Plugin,
+        plugins.Creator,
+    )
 }
 _MADE: dict[str, Callable[..., Any]] = {"Field": plugins.field, "BuiltIn": plugins.built_in, "Path": os.fsdecode}
 

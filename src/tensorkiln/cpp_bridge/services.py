@@ -31,6 +31,11 @@ class Services:
     def create_parser(self, network: dialect.INetworkDefinition, logger: ILogger, has_int64: bool) -> Any:
         return (trt if has_int64 else trt8).OnnxParser(network, logger)
 
+    def parse_caffe(self, deploy: Any, model: Any, network: Any, dtype: Any, factory: Any) -> Any:
+        parser = trt8.CaffeParser()
+        parser.plugin_factory_v2 = factory
+        return (parser.parse_buffer if isinstance(deploy, bytes) else parser.parse)(deploy, model, network, dtype)
+
     def create_refitter(self, logger: ILogger, plan: bytes, device: str, creators: list[Creator]) -> Refitter:
         self.use_device(device)
         self.use_creators(creators)

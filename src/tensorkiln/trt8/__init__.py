@@ -14,6 +14,9 @@ _HOMES = {
     **dict.fromkeys(("BuilderFlag", "NetworkDefinitionCreationFlag", "PreviewFeature"), "enums"),
     **dict.fromkeys(("ICudaEngine", "IExecutionContext", "Runtime"), "running"),
     **dict.fromkeys(("Builder", "IBuilderConfig"), "building"),
+    **dict.fromkeys(
+        ("CaffeParser", "IBlobNameToTensor", "ICaffePluginFactoryV2", "shutdown_protobuf_library"), "caffe"
+    ),
     "OnnxParser": "parser",
 }
 

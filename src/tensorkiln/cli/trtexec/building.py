@@ -1,4 +1,4 @@
-"""From an ONNX model to a serialised engine."""
+"""From an ONNX or a Caffe model to a serialised engine."""
 
 from __future__ import annotations
 
@@ -44,7 +44,7 @@ def build(trt: Any, model: str, settings: Settings, console: Console) -> bytes:
     """`trt` is either version's API."""
     builder: Builder = trt.Builder(console)
     own, config = settings.building, builder.create_builder_config()
-    network = _parse(trt, builder, model, settings, console)
+    network = (_parse_caffe if settings.general.deploy else _parse)(trt, builder, model, settings, console)
     _set_flags(trt, config, settings, console)
     _set_limits(config, own)
     for number, profile in enumerate(settings.profiles):
@@ -81,6 +81,24 @@ def _parse(trt: Any, builder: Builder, model: str, settings: Settings, console: 
     required(trt.OnnxParser(network, console).parse_from_file(model), "The model could not be parsed")
     console.info(f"Finished parsing network model. Parse time: {time.perf_counter() - started:g}")
     paths.spare_weights(model, paths.destinations(settings))
+    return network
+
+
+def _parse_caffe(trt: Any, builder: Any, model: str, settings: Settings, _console: Console) -> INetworkDefinition:
+    if settings.building.is_strongly_typed:
+        raise BuildError("A Caffe model has no types of its own. Drop --stronglyTyped.")
+    own, batch = settings.caffe, settings.running.batch or 1
+    if batch > (own.max_batch or batch):
+        raise BuildError(f"--batch is {batch}, which is more than --maxBatch. Raise that, or drop it.")
+    builder.max_batch_size = own.max_batch or batch
+    network: INetworkDefinition = builder.create_network()
+    blobs = required(
+        trt.CaffeParser().parse(model, own.weights, network, DataType.FLOAT), "The model could not be parsed"
+    )
+    for name in own.outputs:
+        if (tensor := blobs.find(name)) is None:
+            raise BuildError(f"The model has no blob {name!r}. Give --output the top of one of its layers.")
+        network.mark_output(tensor)
     return network
 
 

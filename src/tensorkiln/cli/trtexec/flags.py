@@ -47,7 +47,8 @@ _CONSTRAINTS = spelled.choice(
 
 @dataclass(frozen=True)
 class General:
-    model: str | None = _file("onnx", "The model to build an engine from.")
+    onnx: str | None = _file("onnx", "The model to build an engine from.")
+    deploy: str | None = _file("deploy", "Or a Caffe prototxt, which gets an implicit batch and implies --trt 8.")
     engine: str | None = _file("loadEngine", "An engine to run instead.")
     shapes: Mapping[str, Shape] = _flag(
         "shapes", spelled.SHAPES, {}, "The shapes to run with, and to build for. For a shape tensor, its values."
@@ -62,6 +63,17 @@ class General:
     layers_file: str | None = _file("exportLayerInfo", "Write them as JSON.")
     dumps_ranges: bool = _switch("dumpOptimizationProfile", "Print the shapes that the engine takes.")
     dumps_refit: bool = _switch("dumpRefit", "Print the weights that can be refitted.")
+
+    @property
+    def model(self) -> str | None:
+        return self.onnx or self.deploy
+
+
+@dataclass(frozen=True)
+class Caffe:
+    weights: str | None = _file("model", "The caffemodel. Without it, the weights are random.")
+    outputs: Sequence[str] = _flag("output", spelled.NAMES, (), "The blobs to mark as outputs. Repeat it for more.")
+    max_batch: int | None = _flag("maxBatch", spelled.COUNT, None, "The largest batch. The default is --batch.")
 
 
 @dataclass(frozen=True)
@@ -144,7 +156,7 @@ def _by_flag(reasons: Mapping[str, str]) -> dict[str, str]:
 
 _WITHOUT_EFFECT = _by_flag(
     {
-        "explicitBatch maxBatch": "an ONNX model always has an explicit batch",
+        "explicitBatch": "an ONNX model always has an explicit batch, and a Caffe model an implicit one",
         "explicitPrecision": "Q/DQ layers need no flag",
         "int4": "there is no INT4 arithmetic",
         "sparsity": "zeros are multiplied like any weights",
@@ -178,7 +190,7 @@ _WITHOUT_EFFECT = _by_flag(
 )
 _REFUSED = _by_flag(
     {
-        "deploy model output uff uffInput uffNHWC": "it is for Caffe and UFF. Convert the model, and give --onnx=FILE",
+        "uff uffInput uffNHWC": "it is for UFF. Convert the model, and give --onnx=FILE",
         "safe safetyPlugins dumpKernelText remoteAutoTuningConfig": "tensorkiln is not certified for safety. Drop it",
         "buildDLAStandalone": f"{NO_DLA}. Drop it",
         "getPlanVersionOnly": "an engine has no TensorRT version. Use `tensorkiln inspect`",
@@ -187,7 +199,7 @@ _REFUSED = _by_flag(
 _NEXT_PROFILE = Flag(["profile"], spelled.INDEX, "Start this profile. The shapes that follow are its own.")
 _FLAGS: dict[str, tuple[type, str, Flag]] = {
     name: (section, field.name, field.metadata["flag"])
-    for section in (General, Profile, Building, Running)
+    for section in (General, Caffe, Profile, Building, Running)
     for field in dataclasses.fields(section)
     for name in field.metadata["flag"].names
 }
@@ -196,6 +208,7 @@ _FLAGS: dict[str, tuple[type, str, Flag]] = {
 @dataclass(frozen=True)
 class Settings:
     general: General
+    caffe: Caffe
     profiles: Sequence[Profile]
     building: Building
     builder_flags: Sequence[str]
@@ -205,7 +218,7 @@ class Settings:
 
 def parse(arguments: Sequence[str], console: Console) -> Settings:
     """Raises Error for a wrong flag, and warns of each that has no effect."""
-    fields: dict[type, dict[str, Any]] = {General: {}, Profile: {}, Building: {}, Running: {}}
+    fields: dict[type, dict[str, Any]] = {General: {}, Caffe: {}, Profile: {}, Building: {}, Running: {}}
     profiles, switches, given = {0: fields[Profile]}, list[str](), dict[str, type]()
     for argument in arguments:
         name, text = _split(argument)
@@ -219,11 +232,14 @@ def parse(arguments: Sequence[str], console: Console) -> Settings:
         else:
             given[name], field, flag = _FLAGS[name]
             value, own = _value(name, flag.syntax, text), fields[given[name]]
-            own[field] = own.get(field, []) + value if flag.syntax in (spelled.FILES, spelled.BOUND) else value
+            own[field] = (
+                own.get(field, []) + value if flag.syntax in (spelled.FILES, spelled.NAMES, spelled.BOUND) else value
+            )
     if max(profiles) >= len(profiles):
         raise Error(f"--profile gives the numbers {sorted(profiles)}. Number the profiles from 0, with no gaps.")
     settings = Settings(
         General(**fields[General]),
+        Caffe(**fields[Caffe]),
         [Profile(**profiles[number]) for number in sorted(profiles)],
         Building(**fields[Building]),
         switches,
@@ -257,13 +273,17 @@ def _value(name: str, syntax: Syntax[T], text: str) -> T:
 
 
 def _check_stages(general: General, given: Mapping[str, type], console: Console) -> None:
-    if (general.model is None) == (general.engine is None):
-        raise Error("Give either --onnx=FILE to build an engine, or --loadEngine=FILE to run one.")
+    if [general.onnx, general.deploy, general.engine].count(None) != 2:
+        raise Error("Give either --onnx=FILE or --deploy=FILE to build an engine, or --loadEngine=FILE to run one.")
+    if general.deploy and "output" not in given:
+        raise Error("--deploy needs the names of the outputs. Add --output=BLOB.")
     if general.engine and "saveEngine" in given:
         raise Error("--saveEngine can't go with --loadEngine, as nothing is built. Copy the file instead.")
     for name, section in given.items():
         if general.engine and section in (Building, Profile) and name != "optShapes":
             console.no_effect(name, "the engine is loaded, not built")
+        elif section is Caffe and not general.deploy:
+            console.no_effect(name, "it is for a Caffe model, which --deploy gives")
         elif general.skips_running and section is Running:
             console.no_effect(name, "the engine is not run")
 
@@ -284,6 +304,7 @@ def help_lines() -> Iterator[str]:
 
     yield "Usage: tensorkiln trtexec [--trt 8] --flag=value..."
     yield from ("", "=== General ===", *described(General))
+    yield from ("", "=== Caffe ===", *described(Caffe))
     yield from ("", "=== Building ===", *described(Profile, Building, also=[_NEXT_PROFILE]))
     yield from listed(" ".join(f"--{name}" for name in BUILDER_FLAGS))
     yield from ("", "=== Running ===", *described(Running))

@@ -27,7 +27,8 @@ def write(flag: str, path: str, contents: bytes) -> None:
 def sources(settings: Settings) -> list[tuple[str, str]]:
     """Each with its flag."""
     general = settings.general
-    given = [("onnx", general.model), ("loadEngine", general.engine), ("calib", settings.building.calibration)]
+    given = [("onnx", general.onnx), ("loadEngine", general.engine), ("calib", settings.building.calibration)]
+    given += [("deploy", general.deploy), ("model", general.deploy and settings.caffe.weights)]
     given += [("loadInputs", path) for path in settings.running.inputs.values()]
     given += [("staticPlugins", path) for path in general.plugins if path.endswith(".py")]
     return [(flag, path) for flag, path in given if path]

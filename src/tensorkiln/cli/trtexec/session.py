@@ -8,6 +8,7 @@ import time
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from tensorkiln import trt8
 from tensorkiln._version import __version__
 from tensorkiln.cli.options import run_plugins
 from tensorkiln.cli.text import echo
@@ -54,6 +55,7 @@ def _carry_out(trt: Any, arguments: Sequence[str], console: Console) -> None:
         return
     settings = flags.parse(arguments, console)
     general = settings.general
+    trt = trt8 if general.deploy else trt
     console.is_verbose = general.is_verbose
     console.info(f"TensorRT version: {trt.__version__}")
     paths.check(settings)
@@ -168,8 +170,8 @@ def _report_tensors(
         raw = [(reports.raw_name(name, role, array), array) for role, own in roles for name, array in own.items()]
         written = [("dumpRawBindingsToFile", path) for path, _ in raw]
         paths.check(settings, written)
-        if settings.general.model:
-            paths.spare_weights(settings.general.model, written)
+        if settings.general.onnx:
+            paths.spare_weights(settings.general.onnx, written)
         for path, array in raw:
             console.info(f"Writing {path}")
             paths.write("dumpRawBindingsToFile", path, array.tobytes())

@@ -4,6 +4,15 @@ Keywords are named as the layers' attributes are, with an enumeration's member g
 `implicit_batch`, every tensor has a first dimension that the attributes leave out: the batch, or 1 for a constant.
 """
 
-from tensorkiln.trt.network.lowering import control, elementwise, indexing, linear, recurrent, reductions, tensors
+from tensorkiln.trt.network.lowering import (
+    control,
+    detection,
+    elementwise,
+    indexing,
+    linear,
+    recurrent,
+    reductions,
+    tensors,
+)
 
-__all__ = ["control", "elementwise", "indexing", "linear", "recurrent", "reductions", "tensors"]
+__all__ = ["control", "detection", "elementwise", "indexing", "linear", "recurrent", "reductions", "tensors"]
