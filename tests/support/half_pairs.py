@@ -1,12 +1,13 @@
 """Running inline PTX whose results are pairs of halves, an instruction at a time, so that its bit tricks are tested."""
 
+import ml_dtypes
 import numpy as np
 
 
-def _on_halves(function):
+def _on_halves(function, dtype=np.float16):
     def apply(*words):
-        halves = (np.ascontiguousarray(own).view(np.float16).astype(np.float64) for own in words)
-        return function(*halves).astype(np.float16).view(np.uint32)
+        halves = (np.ascontiguousarray(own).view(dtype).astype(np.float64) for own in words)
+        return function(*halves).astype(dtype).view(np.uint32)
 
     return apply
 
@@ -28,9 +29,9 @@ _INSTRUCTIONS = {
     "shr.u32": np.right_shift,
     "lop3.b32": _lop3,
     "prmt.b32": _prmt,
-    "sub.f16x2": _on_halves(np.subtract),
     "mul.f16x2": _on_halves(np.multiply),
     "fma.rn.f16x2": _on_halves(lambda a, b, c: a * b + c),
+    "fma.rn.bf16x2": _on_halves(lambda a, b, c: a * b + c, ml_dtypes.bfloat16),
 }
 
 

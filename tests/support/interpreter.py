@@ -80,7 +80,7 @@ def _assembly(text, _constraints, tiles, dtype, _is_pure, pack):
     if "tanh" in text:
         return _elementwise(np.tanh)(*tiles)
     if "f16x2" in text:
-        halves = half_pairs.run(text, [tile.handle.data for tile in tiles], pack)
+        halves = half_pairs.run(text, [tile.handle.data for tile in tiles], pack).view(interpreter._get_np_dtype(dtype))
         return tl.tensor(interpreter.TensorHandle(halves, dtype), tl.block_type(dtype, list(halves.shape)))
     if "16x2" in text:
         return tl.maximum(*tiles)

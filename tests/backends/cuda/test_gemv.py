@@ -116,12 +116,13 @@ def test_a_layer_is_fused_into_its_gemvs(name, rows, norm, options, target, monk
     ("name", "dtype", "block", "zeros", "precision"),
     [
         ("copied-1", UINT4, 32, True, "fp16"),
-        ("mma-8", INT4, 128, False, "bf16"),
+        ("mma-8", UINT4, 128, True, "bf16"),
         ("copied-16", UINT4, 128, True, "fp16"),
         ("copied-16", FP4, 16, False, "fp16"),
         ("mma-8", np.uint8, 32, True, "fp16"),
         ("mma-1", FP8, 0, False, "fp16"),
         ("fma-2", UINT4, 12, True, "fp32"),
+        ("mma-1", INT4, 32, False, "bf16"),
         ("fma-1", np.int8, 0, False, "fp16"),
     ],
 )

@@ -43,7 +43,8 @@ def in_code_order(
 
 def can_scale_sums(kernel: GemvKernel, run: int) -> bool:
     """Whether tensor cores may sum that many `unscaled` weights, as those share a scale."""
-    if kernel.packed is None or kernel.arithmetic.operands is not DType.FLOAT16:
+    dtype = kernel.arithmetic.operands
+    if kernel.packed is None or code_conversions.half_type(kernel.packed.encoding.code, dtype) is not dtype:
         return False
     is_shared = math.gcd(kernel.packed.encoding.block, sizes.high(kernel.k.extent)) % run == 0
     return is_shared and _is_centred_in_halves(kernel.packed, kernel)
@@ -164,10 +165,11 @@ class WeightTile:
 
     @property
     def unscaled(self) -> Operand:
-        """Packed weights' numbers less any whole zero points, in float16."""
+        """Packed weights' numbers less any whole zero points, in half precision."""
         printer, packed, count = self.window.printer, self.window.packed, self._span(self.stored)
         assert packed is not None
         zeros = self.parameters[1:] if _is_centred_in_halves(packed, self.window.kernel) else ()
-        conversion = code_conversions.to_halves(packed.encoding.code, count, has_zeros=bool(zeros))
-        given = map(self._repeated, (self.stored, *(printer.cast(own, DType.FLOAT16) for own in zeros)))
-        return printer.inline_ptx(*conversion, DType.FLOAT16, *given, pack=count)
+        dtype = code_conversions.half_type(packed.encoding.code, self.window.kernel.arithmetic.operands)
+        conversion = code_conversions.to_halves(packed.encoding.code, count, dtype, has_zeros=bool(zeros))
+        given = map(self._repeated, (self.stored, *(printer.cast(own, dtype) for own in zeros)))
+        return printer.inline_ptx(*conversion, dtype, *given, pack=count)
