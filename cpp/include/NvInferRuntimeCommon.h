@@ -2,4 +2,4 @@
 
 #pragma once
 
-#include "tensorkiln/plugins.hpp"
+#include "tensorkiln/plugin_host.hpp"

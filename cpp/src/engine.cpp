@@ -23,15 +23,18 @@ Numbers fixed_shape_of(const Programs& programs, size_t port) {
 
 }  // namespace
 
-Bytes read_engine_file(const std::string& path) {
+std::optional<Bytes> read_file(const std::string& path) {
     uint64_t size = 0;
     const std::unique_ptr<std::FILE, int (*)(std::FILE*)> file(system::open_file(path, size), std::fclose);
     Bytes bytes(file ? size : 0);
-    if (!file || std::fread(bytes.data(), 1, bytes.size(), file.get()) != bytes.size()) {
-        const std::string reason = std::strerror(errno);
-        fail(TK_ERROR_ENGINE, "Can't read the engine ", quote(path), ": ", reason, ". Check the path.");
-    }
+    if (!file || std::fread(bytes.data(), 1, bytes.size(), file.get()) != bytes.size()) return std::nullopt;
     return bytes;
+}
+
+Bytes read_engine_file(const std::string& path) {
+    if (std::optional<Bytes> bytes = read_file(path)) return std::move(*bytes);
+    const std::string reason = std::strerror(errno);
+    fail(TK_ERROR_ENGINE, "Can't read the engine ", quote(path), ": ", reason, ". Check the path.");
 }
 
 Engine::Engine(Bytes file, const std::string& subject, Opening opening, const std::optional<tk_trt_plugins>& host)

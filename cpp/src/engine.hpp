@@ -25,6 +25,8 @@ struct Loaded {
     Callees callees;
 };
 
+// Nothing, with errno set, if it can't be read.
+std::optional<Bytes> read_file(const std::string& path);
 Bytes read_engine_file(const std::string& path);
 
 class Engine {

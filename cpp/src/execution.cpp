@@ -111,7 +111,7 @@ std::shared_ptr<Execution::Segment> Execution::after(const Segment& segment, con
         for (const auto* operands : {&plugin->inputs, &plugin->outputs}) {
             for (const Operand& operand : *operands) addresses.push_back(address(operand.region, ports));
         }
-        workspace_.callees.at(plugin).call(addresses, sizes, stream);
+        workspace_.callees.at(plugin).call(addresses, sizes, *loaded_.device, stream);
     }
     Numbers key = picked(sizes, table_.variables());
     key.push_back(static_cast<int64_t>(start));

@@ -185,6 +185,12 @@ std::string from_base64(std::string_view encoded) {
     return bytes;
 }
 
+Recipe::Field field(const Json& item) {
+    const std::vector<std::string> parts = list(item, words);
+    require(parts.size() == 3, "a plugin's field is not a name, a type and data");
+    return {parts[0], parts[1], from_base64(parts[2])};
+}
+
 Step plugin(const Json& item) {
     Plugin plugin;
     plugin.name = words(at(item, "name"));
@@ -193,14 +199,20 @@ Step plugin(const Json& item) {
     plugin.outputs = list(at(item, "outputs"), operand);
     if (plugin.name.rfind("tensorrt::", 0) != 0) return plugin;
     const Json attributes = parse(words(at(item, "attributes")));
-    if (const Json& kept = at(attributes, "recipe"); kept.contains("state")) {
-        Recipe recipe;
-        recipe.name = words(at(kept, "name"));
-        recipe.version = words(at(kept, "version"));
-        recipe.name_space = words(at(kept, "namespace"));
+    const Json& kept = at(attributes, "recipe");
+    Recipe& recipe = plugin.recipe.emplace();
+    recipe.name = words(at(kept, "name"));
+    recipe.version = words(at(kept, "version"));
+    recipe.name_space = words(at(kept, "namespace"));
+    if (kept.contains("state")) {
         recipe.state = from_base64(words(at(kept, "state")));
-        plugin.recipe = std::move(recipe);
+    } else {
+        recipe.fields = list(at(kept, "fields"), field);
     }
+    recipe.tactic = whole(at(attributes, "tactic"));
+    recipe.open_axes = list(
+        at(attributes, "open_axes"), +[](const Json& axes) { return list(axes, natural); });
+    if (attributes.contains("aliases")) recipe.aliases = list(at(attributes, "aliases"), whole);
     return plugin;
 }
 

@@ -130,9 +130,20 @@ struct Operand {
     Places shape;
 };
 
-// From which a creator in TensorRT's API makes a version 2 plugin again.
+// From which a creator in TensorRT's API makes a plugin again, and how to call that.
 struct Recipe {
-    std::string name, version, name_space, state;
+    struct Field {
+        std::string name, type, data;
+    };
+
+    std::string name, version, name_space;
+    // Version 2 has a state, and version 3 fields.
+    std::string state;
+    std::optional<std::vector<Field>> fields;
+    int64_t tactic = 0;
+    // For each output: the axes whose sizes the plugin finds, and the input that it changes in place, or -1.
+    std::vector<std::vector<size_t>> open_axes;
+    Numbers aliases;
 };
 
 struct Plugin {

@@ -12,8 +12,20 @@ Callee::Callee(const Plugin& step, const std::optional<tk_trt_plugins>& host) : 
     }
     host_ = *host;
     const Recipe& kept = *step.recipe;
-    const tk_trt_recipe recipe{step.layer.c_str(),      kept.name.c_str(), kept.version.c_str(),
-                               kept.name_space.c_str(), kept.state.data(), kept.state.size()};
+    std::vector<tk_trt_field> fields;
+    for (size_t at = 0; kept.fields && at < kept.fields->size(); ++at) {
+        const Recipe::Field& field = (*kept.fields)[at];
+        fields.push_back({field.name.c_str(), field.type.c_str(), field.data.data(), field.data.size()});
+    }
+    const tk_trt_recipe recipe{step.layer.c_str(),
+                               kept.name.c_str(),
+                               kept.version.c_str(),
+                               kept.name_space.c_str(),
+                               kept.state.data(),
+                               kept.state.size(),
+                               fields.data(),
+                               kept.fields ? static_cast<int32_t>(fields.size()) : -1,
+                               static_cast<int32_t>(kept.tactic)};
     void* made = nullptr;
     check(host_.load(&recipe, &made));
     plugin_.reset(made, host_.release);
@@ -27,7 +39,7 @@ Callee Callee::copy() const {
     return other;
 }
 
-void Callee::call(const std::vector<char*>& addresses, const Numbers& sizes, Stream stream) const {
+void Callee::call(const std::vector<char*>& addresses, const Numbers& sizes, Device& device, Stream stream) const {
     // The last output is the workspace.
     const size_t inputs = step_->inputs.size(), count = addresses.size() - 1;
     Shapes shapes(count);
@@ -37,6 +49,18 @@ void Callee::call(const std::vector<char*>& addresses, const Numbers& sizes, Str
         shapes[at] = picked(sizes, operand.shape);
         operands[at] = {
             addresses[at], operand.dtype->name, {static_cast<int32_t>(shapes[at].size()), shapes[at].data()}};
+    }
+    const Recipe& recipe = *step_->recipe;
+    for (size_t at = 0; at < recipe.aliases.size(); ++at) {
+        if (recipe.aliases[at] < 0) continue;
+        tk_trt_operand &input = operands[recipe.aliases[at]], &output = operands[inputs + at];
+        size_t bytes = step_->outputs[at].dtype->bytes;
+        for (const int64_t size : shapes[inputs + at]) bytes *= size;
+        device.copy(output.address, input.address, bytes, stream);
+        input.address = output.address;
+    }
+    for (size_t at = 0; at < recipe.open_axes.size(); ++at) {
+        for (const size_t axis : recipe.open_axes[at]) shapes[inputs + at][axis] = -1;
     }
     check(host_.run(plugin_.get(), operands.data(), static_cast<int32_t>(inputs), static_cast<int32_t>(count - inputs),
                     addresses.back(), stream));

@@ -15,7 +15,7 @@ public:
     // A copy for a new context.
     Callee copy() const;
     // `addresses` are those of the inputs and then the outputs.
-    void call(const std::vector<char*>& addresses, const Numbers& sizes, Stream stream) const;
+    void call(const std::vector<char*>& addresses, const Numbers& sizes, Device& device, Stream stream) const;
 
 private:
     void check(const char* problem) const;

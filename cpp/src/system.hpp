@@ -19,6 +19,8 @@ std::string environment(const char* name);
 
 // Null if there is none.
 void* open_driver();
+// Of plugins. It throws if that fails.
+void* open_library(const std::string& path);
 void* find_symbol(void* library, const char* name);
 
 // A copy that can be run but not written.

@@ -145,6 +145,12 @@ std::string environment(const char* name) {
 
 void* open_driver() { return dlopen("libcuda.so.1", RTLD_NOW | RTLD_LOCAL); }
 
+void* open_library(const std::string& path) {
+    void* library = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
+    if (library == nullptr) fail(TK_ERROR_PLUGIN, quote(path), " can't be loaded: ", dlerror(), ".");
+    return library;
+}
+
 void* find_symbol(void* library, const char* name) { return dlsym(library, name); }
 
 std::shared_ptr<void> map_code(std::string_view code) {

@@ -180,6 +180,12 @@ std::string environment(const char* name) {
 
 void* open_driver() { return LoadLibraryExW(L"nvcuda.dll", nullptr, LOAD_LIBRARY_SEARCH_SYSTEM32); }
 
+void* open_library(const std::string& path) {
+    void* library = LoadLibraryW(wide(path).c_str());
+    if (library == nullptr) fail(TK_ERROR_PLUGIN, quote(path), " can't be loaded (error ", GetLastError(), ").");
+    return library;
+}
+
 void* find_symbol(void* library, const char* name) {
     return reinterpret_cast<void*>(GetProcAddress(static_cast<HMODULE>(library), name));
 }

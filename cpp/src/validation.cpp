@@ -134,6 +134,20 @@ struct StepValidator {
                 require_sizes(program, operand.shape);
             }
         }
+        if (!plugin.recipe) return;
+        const Recipe& recipe = *plugin.recipe;
+        require(std::max(recipe.open_axes.size(), recipe.aliases.size()) < plugin.outputs.size(),
+                "a plugin has too few outputs");
+        for (size_t at = 0; at < recipe.open_axes.size(); ++at) {
+            for (const size_t axis : recipe.open_axes[at]) require_in(axis, plugin.outputs[at].shape.size(), "an axis");
+        }
+        for (size_t at = 0; at < recipe.aliases.size(); ++at) {
+            if (recipe.aliases[at] < 0) continue;
+            require_in(recipe.aliases[at], plugin.inputs.size(), "an aliased input");
+            const Operand &input = plugin.inputs[recipe.aliases[at]], &output = plugin.outputs[at];
+            require(input.shape == output.shape && input.dtype == output.dtype,
+                    "an aliased output is unlike its input");
+        }
     }
 
     void operator()(const Launch& launch) const {

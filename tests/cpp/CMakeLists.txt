@@ -16,6 +16,10 @@ link_libraries(tensorkiln::tensorkiln Threads::Threads)
 add_executable(runner runner.cpp)
 add_executable(checks checks.cpp check_building.cpp check_layers.cpp check_plugins.cpp check_refitting.cpp
   check_running.cpp)
+add_library(plugin_library MODULE plugin_library.cpp)
+set_target_properties(plugin_library PROPERTIES PREFIX "" LIBRARY_OUTPUT_DIRECTORY ${CMAKE_RUNTIME_OUTPUT_DIRECTORY})
+add_dependencies(checks plugin_library)
+target_compile_definitions(checks PRIVATE PLUGIN_LIBRARY="$<TARGET_FILE:plugin_library>")
 
 # For a test that has put a fake driver in its own process.
 add_library(runner_module MODULE runner.cpp)

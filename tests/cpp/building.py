@@ -70,7 +70,16 @@ def installed(*, samples=False):
     require("cmake", "c++")
     with locked("release") as folder:
         build, options = folder / "build", [json_option(), f"-DTENSORKILN_SAMPLES={samples}", "-DCMAKE_UNITY_BUILD=ON"]
-        call("cmake", "-S", ROOT / "cpp", "-B", build, *options, "-DCMAKE_UNITY_BUILD_BATCH_SIZE=0")
+        call(
+            "cmake",
+            "-S",
+            ROOT / "cpp",
+            "-B",
+            build,
+            *options,
+            "-DCMAKE_UNITY_BUILD_BATCH_SIZE=0",
+            "-DTENSORKILN_TRT_FOLDERS=8",
+        )
         call("cmake", "--build", build, "--parallel", os.cpu_count())
         call("cmake", "--install", build, "--prefix", folder / "préfixe 模型")
     return folder / "préfixe 模型"

@@ -118,6 +118,33 @@ CASE(a_plugin_of_another_version_is_warned_of) {
           logger.said("'Total' is compiled with another TENSORKILN_TRT_MAJOR than this program's 10"));
 }
 
+CASE(a_version_3_plugin_from_a_library) {
+    Build b;
+    IPluginRegistry& registry = b.builder->getPluginRegistry();
+    CHECK(registry.loadLibrary("absent.so") == nullptr && logger.said("'absent.so' can't be loaded"));
+    std::FILE* theirs = std::fopen("theirs.so", "w");
+    CHECK(std::fputs("libnvinfer.so.10", theirs) >= 0 && std::fclose(theirs) == 0);
+    CHECK(registry.loadLibrary("theirs.so") == nullptr && logger.said("NVIDIA's own runtime. Recompile it"));
+    void* library = registry.loadLibrary(PLUGIN_LIBRARY);
+    CHECK(library != nullptr && registry.getPluginCreator("Times", "1") && !registry.getPluginCreator("Skim", "1"));
+
+    const float limit = 2;
+    const PluginField field{"limit", &limit, PluginFieldType::kFLOAT32, 1};
+    const PluginFieldCollection fields{1, &field};
+    auto* creator = static_cast<IPluginCreatorV3One*>(registry.getCreator("Skim", "1"));
+    const std::unique_ptr<IPluginV3> plugin(creator->createPlugin("skim", &fields, TensorRTPhase::kBUILD));
+    ITensor* x = b.network->addInput("x", DataType::kFLOAT, shape({4}));
+    IPluginV3Layer* layer = b.network->addPluginV3(&x, 1, nullptr, 0, *plugin);
+    CHECK(layer->getType() == LayerType::kPLUGIN_V3 && layer->getOutput(1)->getDimensions() == shape({-1}));
+    b.output(b.network->addElementWise(*layer->getOutput(0), *x, ElementWiseOperation::kSUM), "left");
+    b.output(b.network->addReduce(*layer->getOutput(1), ReduceOperation::kSUM, 1, true), "taken");
+    b.finish();
+    auto outputs = b.run({1, 5, 2, 3});
+    CHECK(isClose(outputs["left"], {2, 12, 4, 10}) && isClose(outputs["taken"], {8}));
+    registry.deregisterLibrary(library);
+    CHECK(registry.getCreator("Skim", "1") == nullptr);
+}
+
 CASE(tensorrts_own_plugins_are_compiled) {
     CHECK(initLibNvInferPlugins(&logger, "") && initLibNvInferPlugins(&logger, ""));
     IPluginCreator* creator = getPluginRegistry()->getPluginCreator("EfficientNMS_TRT", "1");

@@ -91,12 +91,11 @@ def python_names(class_name):
 
 def test_every_layer_and_attribute_is_there_and_no_other():
     classes = {name: getattr(trt8, name) for name in trt8.__all__ if re.fullmatch(r"I\w+Layer", name)}
-    del classes["IPluginV3Layer"]
     for name, python in classes.items():
         attributes = {key for key in dir(python) if isinstance(getattr(python, key), Attribute)}
         assert attributes <= python_names(name) <= set(dir(python)), name
         assert python._kind is None or f"TENSORKILN_LAYER({name[1:-5]})" in HEADERS
-    adders = {name for name in dir(dialect.INetworkDefinition) if name.startswith("add_")} - {"add_plugin_v3"}
+    adders = {name for name in dir(dialect.INetworkDefinition) if name.startswith("add_")}
     assert adders <= python_names("INetworkDefinition")
     builder = dialect.Builder(trt.Logger())
     for name, python in {

@@ -56,6 +56,19 @@ def test_a_c_program_finds_it_through_cmake(tmp_path):
     assert (installed() / "include" / "NvInfer.h").exists()
 
 
+def test_a_tensorrt_project_links_by_tensorrts_names(tmp_path):
+    folder, program = installed() / "tensorrt-8", tmp_path / "user"
+    (source := tmp_path / "user.c").write_text(
+        "#include <NvInferVersion.h>\n#include <stdio.h>\n#include <tensorkiln.h>\n"
+        'int main(void) { printf("%d.%d%s", NV_TENSORRT_MAJOR, NV_TENSORRT_MINOR, tk_last_error()); }\n'
+    )
+    names = ["-lnvinfer", "-lnvinfer_plugin", "-lnvonnxparser", "-lnvparsers"]
+    call("cc", source, f"-I{folder}/include", f"-L{folder}/lib", f"-Wl,-rpath,{folder}/lib", *names, "-o", program)
+    assert call(program) == "8.6"
+    assert "nvinfer" not in call("readelf", "-d", program)
+    assert not [*installed().glob("lib/libnv*"), *folder.glob("lib/libnv*.so.*")], "these would shadow NVIDIA's"
+
+
 def test_it_is_small_exports_only_its_c_functions_and_needs_only_the_c_library():
     library = installed() / "lib" / "libtensorkiln.so"
     assert library.stat().st_size < 2_000_000

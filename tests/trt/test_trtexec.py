@@ -255,8 +255,8 @@ def test_the_builder_gets_the_flags(monkeypatch):
     [
         ("--loadEngine=net.plan --fp16 --useCudaGraph --sparsity=enable", "fp16 useCudaGraph sparsity"),
         (
-            "--loadEngine=net.plan --device=1 --staticPlugins=a.so --batch=2 --dumpRefit",
-            "device staticPlugins batch dumpRefit",
+            "--loadEngine=net.plan --device=1 --batch=2 --dumpRefit",
+            "device batch dumpRefit",
         ),
         ("--onnx=net.onnx --calib=image.raw --layerPrecisions=*:fp32", "calib layerPrecisions"),
         ("--onnx=net.onnx --precisionConstraints=obey --layerPrecisions=tip:fp32", "layerPrecisions"),
@@ -285,7 +285,7 @@ def test_refittable_weights_are_listed():
 
 def test_python_plugins_are_loaded():
     Path("plugins.py").write_text("open('loaded', 'w').close()")
-    trtexec("--loadEngine=net.plan --staticPlugins=plugins.py --plugins=other.so")
+    trtexec("--loadEngine=net.plan --staticPlugins=plugins.py")
     assert Path("loaded").exists()
 
 

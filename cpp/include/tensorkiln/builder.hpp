@@ -70,7 +70,7 @@ public:
     void setGpuAllocator(IGpuAllocator* allocator) noexcept { ignore("gpu_allocator", allocator); }
     void reset() noexcept { call("reset"); }
     ILogger* getLogger() const noexcept { return &logger(); }
-    IPluginRegistry& getPluginRegistry() noexcept { return *::getPluginRegistry(); }
+    IPluginRegistry& getPluginRegistry() noexcept { return registry_ = IPluginRegistry(&logger()); }
 
     // In version 7 it has settings of its own, which only buildCudaEngine uses.
 
@@ -107,6 +107,8 @@ private:
         const std::unique_ptr<IHostMemory> plan(built);
         return plan ? ICudaEngine::tensorkilnLoad(logger(), "IBuilder", plan->data(), plan->size(), true) : nullptr;
     }
+
+    IPluginRegistry registry_;
 };
 
 // Null, once the logger has been told why, if there is no Python with this release of tensorkiln.

@@ -4,31 +4,10 @@
 
 #include <map>
 
-#include "plugins.hpp"
+#include "fields.hpp"
+#include "registry.hpp"
 
 namespace tensorkiln {
-
-// A field with its own copy of the data.
-struct OwnField {
-    std::string name;
-    nvinfer1::PluginFieldType type;
-    std::string data;
-};
-
-inline std::vector<OwnField> copyFields(const nvinfer1::PluginFieldCollection* given) {
-    static const size_t widths[] = {2, 4, 8, 1, 2, 4, 1, sizeof(nvinfer1::Dims), 1, 2, 8, 1};
-    std::vector<OwnField> fields;
-    for (int32_t at = 0; given != nullptr && at < given->nbFields; ++at) {
-        const nvinfer1::PluginField& field = given->fields[at];
-        const auto kind = static_cast<size_t>(field.type);
-        fields.push_back({orEmpty(field.name), field.type, {}});
-        // Programs often leave out the length of a single number.
-        if (field.data != nullptr && kind < sizeof widths / sizeof *widths) {
-            fields.back().data.assign(static_cast<const char*>(field.data), (std::max)(field.length, 1) * widths[kind]);
-        }
-    }
-    return fields;
-}
 
 class BuiltInPlugin final : public nvinfer1::IPluginV2 {
 public:
@@ -77,8 +56,9 @@ public:
     const char* getPluginName() const override { return name_; }
     const char* getPluginVersion() const override { return "1"; }
     const nvinfer1::PluginFieldCollection* getFieldNames() override { return &collection_; }
+    // Programs often leave out the length of a single number.
     nvinfer1::IPluginV2* createPlugin(const char* name, const nvinfer1::PluginFieldCollection* fc) override {
-        return new BuiltInPlugin(name_, orEmpty(name), copyFields(fc));
+        return new BuiltInPlugin(name_, orEmpty(name), copyFields(fc, 1));
     }
     nvinfer1::IPluginV2* deserializePlugin(const char*, const void*, size_t) override { return nullptr; }
     void setPluginNamespace(const char* name) override { namespace_ = orEmpty(name); }

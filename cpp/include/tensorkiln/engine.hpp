@@ -25,10 +25,8 @@ public:
     // A deferred one takes its device only when a context is made.
     static ICudaEngine* tensorkilnLoad(ILogger& logger, const char* call, const void* plan, size_t size,
                                        bool isDeferred) noexcept {
-        tk_engine* engine = nullptr;
-        const tk_status status =
-            tk_trt_load(plan, size, tensorkiln::RunningPlugin::host(), isDeferred ? 1 : 0, &engine);
-        return tensorkiln::succeeded(logger, call, status) ? new ICudaEngine(logger, engine) : nullptr;
+        tk_engine* engine = tensorkiln::EngineState::load(logger, call, plan, size, isDeferred);
+        return engine != nullptr ? new ICudaEngine(logger, engine) : nullptr;
     }
 
     void destroy() noexcept { delete this; }

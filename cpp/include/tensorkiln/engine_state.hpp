@@ -18,6 +18,14 @@ public:
         bool hasChannelsLast;
     };
 
+    static tk_engine* load(nvinfer1::ILogger& logger, const char* call, const void* plan, size_t size,
+                           bool isDeferred) noexcept {
+        tk_engine* engine = nullptr;
+        const tk_trt_plugins plugins = PluginRunner::callbacks();
+        return succeeded(logger, call, tk_trt_load(plan, size, &plugins, isDeferred ? 1 : 0, &engine)) ? engine
+                                                                                                       : nullptr;
+    }
+
     EngineState(nvinfer1::ILogger& log, tk_engine* own)
         : logger(log), handle(own, tk_engine_free), tensors(tk_engine_tensor_count(own)) {
         for (int32_t at = 0; at < count(); ++at) tk_engine_tensor(own, at, &tensors[at]);
@@ -34,9 +42,8 @@ public:
 
     // With a refitted plan, which has the same tensors. Each context moves to it when it next runs.
     bool replace(const nvinfer1::IHostMemory& plan) noexcept {
-        tk_engine* fresh = nullptr;
-        if (!succeeded(logger, "IRefitter", tk_trt_load(plan.data(), plan.size(), RunningPlugin::host(), 1, &fresh)))
-            return false;
+        tk_engine* fresh = load(logger, "IRefitter", plan.data(), plan.size(), true);
+        if (fresh == nullptr) return false;
         handle.reset(fresh);
         for (int32_t at = 0; at < count(); ++at) {
             tk_engine_tensor(fresh, at, &tensors[at]);

@@ -14,11 +14,18 @@ class Expressions final : public nvinfer1::IExprBuilder {
 public:
     explicit Expressions(Session& session) : session_(session) {}
 
+    std::vector<nvinfer1::DimsExprs> ofInputs(const std::vector<nvinfer1::Dims>& inputs) {
+        std::vector<nvinfer1::DimsExprs> shapes;
+        shapes.reserve(inputs.size());
+        for (const nvinfer1::Dims& dims : inputs) shapes.push_back(ofInput(shapes.size(), dims));
+        return shapes;
+    }
+
     // For a size of -1, an expression that stands for that input's axis.
     nvinfer1::DimsExprs ofInput(size_t input, const nvinfer1::Dims& dims) {
         nvinfer1::DimsExprs shape{dims.nbDims, {}};
         for (int32_t axis = 0; axis < dims.nbDims; ++axis) {
-            shape.d[axis] = dims.d[axis] < 0 ? add(listed(session_, input, axis)) : constant(dims.d[axis]);
+            shape.d[axis] = dims.d[axis] < 0 ? add(listed(session_, "input", input, axis)) : constant(dims.d[axis]);
         }
         return shape;
     }
@@ -26,7 +33,7 @@ public:
     Value treesOf(const nvinfer1::DimsExprs& shape) const {
         const bool hasRank = shape.nbDims >= 0 && shape.nbDims <= nvinfer1::Dims::MAX_DIMS;
         if (!hasRank || std::count(shape.d, shape.d + shape.nbDims, nullptr) > 0) {
-            throw std::runtime_error("getOutputDimensions must give from 0 to 8 sizes, none of them null");
+            throw std::runtime_error("the shape of a plugin's output must have from 0 to 8 sizes, none of them null");
         }
         Value trees = Value::of('l');
         for (int32_t axis = 0; axis < shape.nbDims; ++axis) trees.items.push_back(treeOf(*shape.d[axis]));
@@ -39,13 +46,19 @@ public:
                                               const nvinfer1::IDimensionExpr& second) override {
         if (first.isConstant() && second.isConstant())
             return constant(fold(op, treeOf(first).integer, treeOf(second).integer));
-        return add(listed(session_, op, treeOf(first), treeOf(second)));
+        return add(listed(session_, "operation", static_cast<int32_t>(op), treeOf(first), treeOf(second)));
+    }
+
+    const nvinfer1::IDimensionExpr* declareSizeTensor(int32_t outputIndex, const nvinfer1::IDimensionExpr& opt,
+                                                      const nvinfer1::IDimensionExpr& upper) override {
+        return add(listed(session_, "found", outputIndex, treeOf(opt), treeOf(upper)));
     }
 
 private:
     struct Node final : nvinfer1::IDimensionExpr {
         Value tree;
         bool isConstant() const noexcept override { return tree.tag == 'i'; }
+        bool isSizeTensor() const noexcept override { return !isConstant() && tree.items.front().text == "found"; }
         Extent getConstantValue() const noexcept override {
             return isConstant() ? static_cast<Extent>(tree.integer) : (std::numeric_limits<Extent>::min)();
         }

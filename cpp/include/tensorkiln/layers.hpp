@@ -294,6 +294,21 @@ private:
     tensorkiln::BuiltInPlugin none_{"", "", {}};
 };
 
+class IPluginV3Layer : public ILayer {
+public:
+    // The network's own copy. If the builder has ended, one with no capabilities stands for it.
+    IPluginV3& getPlugin() noexcept {
+        auto* plugin = get<IPluginV3*>("plugin");
+        return plugin != nullptr ? *plugin : none_;
+    }
+
+private:
+    struct None final : IPluginV3 {
+        IPluginCapability* getCapabilityInterface(PluginCapabilityType) override { return nullptr; }
+        IPluginV3* clone() override { return nullptr; }
+    } none_;
+};
+
 class IRNNv2Layer : public ILayer {
 public:
     TENSORKILN_ATTRIBUTE(RNNOperation, Operation, "op")

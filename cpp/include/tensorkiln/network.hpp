@@ -25,12 +25,13 @@ inline Remote* makeLayer(const std::string& className) {
     TENSORKILN_LAYER(Shuffle) TENSORKILN_LAYER(Squeeze) TENSORKILN_LAYER(Unsqueeze) TENSORKILN_LAYER(Concatenation)
     TENSORKILN_LAYER(Slice) TENSORKILN_LAYER(Padding) TENSORKILN_LAYER(Resize) TENSORKILN_LAYER(GridSample)
     TENSORKILN_LAYER(Gather) TENSORKILN_LAYER(Scatter) TENSORKILN_LAYER(OneHot) TENSORKILN_LAYER(ReverseSequence)
-    TENSORKILN_LAYER(NonZero) TENSORKILN_LAYER(NMS) TENSORKILN_LAYER(PluginV2) TENSORKILN_LAYER(RNNv2)
+    TENSORKILN_LAYER(NonZero) TENSORKILN_LAYER(NMS) TENSORKILN_LAYER(PluginV2) TENSORKILN_LAYER(PluginV3)
+    TENSORKILN_LAYER(RNNv2)
     TENSORKILN_LAYER(TripLimit) TENSORKILN_LAYER(Recurrence) TENSORKILN_LAYER(Iterator) TENSORKILN_LAYER(LoopOutput)
     TENSORKILN_LAYER(Condition) TENSORKILN_LAYER(IfConditionalInput) TENSORKILN_LAYER(IfConditionalOutput)
     // clang-format on
 #undef TENSORKILN_LAYER
-                                                                        return new nvinfer1::ILayer();
+                                                                            return new nvinfer1::ILayer();
 }
 
 }  // namespace tensorkiln
@@ -209,6 +210,11 @@ public:
     // The network keeps a clone of the plugin.
     IPluginV2Layer* addPluginV2(ITensor* const* inputs, int32_t nbInputs, IPluginV2& plugin) noexcept {
         return call<IPluginV2Layer*>("add_plugin_v2", tensorkiln::listOf(inputs, nbInputs), &plugin);
+    }
+    IPluginV3Layer* addPluginV3(ITensor* const* inputs, int32_t nbInputs, ITensor* const* shapeInputs,
+                                int32_t nbShapeInputs, IPluginV3& plugin) noexcept {
+        return call<IPluginV3Layer*>("add_plugin_v3", tensorkiln::listOf(inputs, nbInputs),
+                                     tensorkiln::listOf(shapeInputs, nbShapeInputs), &plugin);
     }
 
     // Those that version 10 has dropped

@@ -3,17 +3,39 @@
 #pragma once
 
 #include <memory>
-#include <stdexcept>
 
-#include "plugins.hpp"
+#include "fields.hpp"
+#include "registry.hpp"
 
 namespace tensorkiln {
 
 using Plugin = std::shared_ptr<nvinfer1::IPluginV2>;
+using PluginV3 = std::shared_ptr<nvinfer1::IPluginV3>;
+
+template <class T>
+T* nonNull(T* result, const char* method) {
+    if (result == nullptr) throw std::runtime_error(std::string("the plugin's ") + method + " returned null");
+    return result;
+}
+
+inline void requireZero(int32_t status, const char* method) {
+    if (status != 0)
+        throw std::runtime_error(std::string("the plugin's ") + method + " returned " + std::to_string(status));
+}
 
 inline Plugin ownPlugin(nvinfer1::IPluginV2* plugin, const char* maker) {
-    if (plugin == nullptr) throw std::runtime_error(std::string("the plugin's ") + maker + " returned null");
-    return Plugin(plugin, [](nvinfer1::IPluginV2* own) { own->destroy(); });
+    return Plugin(nonNull(plugin, maker), [](nvinfer1::IPluginV2* own) { own->destroy(); });
+}
+
+inline PluginV3 ownPlugin(nvinfer1::IPluginV3* plugin, const char* maker) { return PluginV3(nonNull(plugin, maker)); }
+
+template <class Capability>
+Capability& capabilityOf(nvinfer1::IPluginV3& plugin, nvinfer1::PluginCapabilityType type) {
+    return static_cast<Capability&>(*nonNull(plugin.getCapabilityInterface(type), "getCapabilityInterface"));
+}
+
+inline nvinfer1::IPluginV3OneRuntime& runtimeOf(nvinfer1::IPluginV3& plugin) {
+    return capabilityOf<nvinfer1::IPluginV3OneRuntime>(plugin, nvinfer1::PluginCapabilityType::kRUNTIME);
 }
 
 inline nvinfer1::PluginTensorDesc describe(const nvinfer1::Dims& dims, nvinfer1::DataType type) noexcept {
@@ -23,96 +45,70 @@ inline nvinfer1::PluginTensorDesc describe(const nvinfer1::Dims& dims, nvinfer1:
 // An engine's plugin, or a context's own copy, which keeps the engine's alive for what they may share.
 class RunningPlugin {
 public:
-    static const tk_trt_plugins* host() noexcept {
-        static const tk_trt_plugins callbacks{load, copy, run, release};
-        return &callbacks;
+    virtual ~RunningPlugin() = default;
+    virtual RunningPlugin* copy() const = 0;
+
+    void run(const tk_trt_operand* operands, int32_t inputs, int32_t outputs, void* workspace, cudaStream_t stream) {
+        descs_.resize(inputs + outputs);
+        addresses_.resize(inputs + outputs);
+        for (int32_t at = 0; at < inputs + outputs; ++at) {
+            const nvinfer1::Dims dims = dimsOf(operands[at].shape);
+            isShaped_ = isShaped_ && std::equal(dims.d, dims.d + nvinfer1::Dims::MAX_DIMS, descs_[at].dims.d);
+            descs_[at] = describe(dims, typeNamed(operands[at].dtype));
+            addresses_[at] = operands[at].address;
+        }
+        if (!isShaped_) reshape(inputs, outputs);
+        isShaped_ = true;
+        requireZero(enqueue(inputs, workspace, stream), "enqueue");
+    }
+
+protected:
+    // Before the first run, and each whose shapes have changed.
+    virtual void reshape(int32_t inputs, int32_t outputs) = 0;
+    virtual int32_t enqueue(int32_t inputs, void* workspace, cudaStream_t stream) = 0;
+
+    std::vector<nvinfer1::PluginTensorDesc> descs_;
+    std::vector<void*> addresses_;
+
+private:
+    bool isShaped_ = false;
+};
+
+class RunningV2 final : public RunningPlugin {
+public:
+    RunningV2(nvinfer1::IPluginCreator& creator, const tk_trt_recipe& recipe) {
+        const Plugin made =
+            ownPlugin(creator.deserializePlugin(recipe.layer, recipe.state, recipe.state_size), "deserializePlugin");
+        requireZero(made->initialize(), "initialize");
+        plugin_ = Plugin(made.get(), [made](nvinfer1::IPluginV2* own) { own->terminate(); });
+    }
+
+    RunningPlugin* copy() const override {
+        std::unique_ptr<RunningV2> other(new RunningV2(*this));
+        if (plugin_->tensorkilnKind() != PluginKind::plain) {
+            const Plugin clone = ownPlugin(plugin_->clone(), "clone");
+            auto* extended = static_cast<nvinfer1::IPluginV2Ext*>(clone.get());
+            extended->attachToContext(nullptr, nullptr, nullptr);
+            other->original_ = plugin_;
+            other->plugin_ = Plugin(extended, [clone](nvinfer1::IPluginV2Ext* own) { own->detachFromContext(); });
+        }
+        return other.release();
     }
 
 private:
-    template <class Work>
-    static const char* problemOf(const Work& work) noexcept {
-        static thread_local char problem[1024];
-        try {
-            work();
-            return nullptr;
-        } catch (...) {
-            problem[caught().copy(problem, sizeof problem - 1)] = '\0';
-            return problem;
-        }
-    }
-
-    static const char* load(const tk_trt_recipe* recipe, void** result) {
-        return problemOf([&] {
-            nvinfer1::IPluginCreator* creator =
-                getPluginRegistry()->getPluginCreator(recipe->name, recipe->version, recipe->name_space);
-            if (creator == nullptr) {
-                throw std::runtime_error(std::string("there is no creator for the plugin '") + recipe->name +
-                                         "', version '" + recipe->version + "', in the namespace '" +
-                                         recipe->name_space +
-                                         "'. Register one first; a plugin in Python runs only in Python");
-            }
-            const Plugin made = ownPlugin(creator->deserializePlugin(recipe->layer, recipe->state, recipe->state_size),
-                                          "deserializePlugin");
-            if (const int32_t status = made->initialize()) {
-                throw std::runtime_error("the plugin's initialize returned " + std::to_string(status));
-            }
-            *result = new RunningPlugin(Plugin(made.get(), [made](nvinfer1::IPluginV2* own) { own->terminate(); }));
-        });
-    }
-
-    static const char* copy(void* plugin, void** result) {
-        return problemOf([&] {
-            const Plugin original = static_cast<RunningPlugin*>(plugin)->plugin_;
-            Plugin made = original;
-            if (original->tensorkilnKind() != PluginKind::plain) {
-                const Plugin clone = ownPlugin(original->clone(), "clone");
-                auto* extended = static_cast<nvinfer1::IPluginV2Ext*>(clone.get());
-                extended->attachToContext(nullptr, nullptr, nullptr);
-                made = Plugin(extended, [clone](nvinfer1::IPluginV2Ext* own) { own->detachFromContext(); });
-            }
-            *result = new RunningPlugin(made, original);
-        });
-    }
-
-    static const char* run(void* plugin, const tk_trt_operand* operands, int32_t inputs, int32_t outputs,
-                           void* workspace, void* stream) {
-        return problemOf([&] {
-            auto* own = static_cast<RunningPlugin*>(plugin);
-            own->take(operands, inputs, inputs + outputs);
-            if (const int32_t status = own->enqueue(inputs, workspace, static_cast<cudaStream_t>(stream))) {
-                throw std::runtime_error("the plugin's enqueue returned " + std::to_string(status));
-            }
-        });
-    }
-
-    static void release(void* plugin) { delete static_cast<RunningPlugin*>(plugin); }
-
-    explicit RunningPlugin(Plugin plugin, Plugin original = nullptr)
-        : original_(std::move(original)), plugin_(std::move(plugin)) {}
-
     nvinfer1::IPluginV2DynamicExt* dynamic() const {
         const bool isDynamic = plugin_->tensorkilnKind() == PluginKind::dynamicExt;
         return isDynamic ? static_cast<nvinfer1::IPluginV2DynamicExt*>(plugin_.get()) : nullptr;
     }
 
-    // A dynamic plugin is configured again whenever a shape has changed.
-    void take(const tk_trt_operand* operands, int32_t inputs, int32_t count) {
-        bool hasChanged = descs_.empty();
-        descs_.resize(count);
-        addresses_.resize(count);
-        for (int32_t at = 0; at < count; ++at) {
-            const nvinfer1::Dims dims = dimsOf(operands[at].shape);
-            hasChanged = hasChanged || !std::equal(dims.d, dims.d + nvinfer1::Dims::MAX_DIMS, descs_[at].dims.d);
-            descs_[at] = describe(dims, typeNamed(operands[at].dtype));
-            addresses_[at] = operands[at].address;
-        }
-        if (!hasChanged || dynamic() == nullptr) return;
+    void reshape(int32_t inputs, int32_t outputs) override {
+        if (dynamic() == nullptr) return;
         std::vector<nvinfer1::DynamicPluginTensorDesc> ranges;
         for (const nvinfer1::PluginTensorDesc& desc : descs_) ranges.push_back({desc, desc.dims, desc.dims, desc.dims});
-        dynamic()->configurePlugin(ranges.data(), inputs, ranges.data() + inputs, count - inputs);
+        dynamic()->configurePlugin(ranges.data(), inputs, ranges.data() + inputs, outputs);
     }
 
-    int32_t enqueue(int32_t inputs, void* workspace, cudaStream_t stream) {
+    int32_t enqueue(int32_t inputs, void* workspace, cudaStream_t stream) override {
         void* const* outputs = addresses_.data() + inputs;
         if (dynamic() != nullptr)
             return dynamic()->enqueue(descs_.data(), descs_.data() + inputs, addresses_.data(), outputs, workspace,
@@ -130,8 +126,98 @@ private:
     }
 
     Plugin original_, plugin_;
-    std::vector<nvinfer1::PluginTensorDesc> descs_;
-    std::vector<void*> addresses_;
+};
+
+class RunningV3 final : public RunningPlugin {
+public:
+    RunningV3(nvinfer1::IPluginCreatorV3One& creator, const tk_trt_recipe& recipe) : tactic_(recipe.tactic) {
+        std::vector<OwnField> fields;
+        for (const tk_trt_field* field = recipe.fields; field != recipe.fields + recipe.field_count; ++field)
+            fields.push_back(
+                {field->name, fieldTypeNamed(field->type), {static_cast<const char*>(field->data), field->size}});
+        fields_ = std::make_shared<const std::vector<OwnField>>(std::move(fields));
+        plugin_ = withCollection(*fields_, [&](const nvinfer1::PluginFieldCollection* collection) {
+            return ownPlugin(creator.createPlugin(recipe.layer, collection, nvinfer1::TensorRTPhase::kRUNTIME),
+                             "createPlugin");
+        });
+    }
+
+    RunningPlugin* copy() const override {
+        static nvinfer1::IPluginResourceContext resources;
+        std::unique_ptr<RunningV3> other(new RunningV3(*this));
+        nvinfer1::IPluginV3* attached = runtimeOf(*plugin_).attachToContext(&resources);
+        other->original_ = plugin_;
+        if (attached != plugin_.get()) other->plugin_ = ownPlugin(attached, "attachToContext");
+        requireZero(runtimeOf(*attached).setTactic(tactic_), "setTactic");
+        return other.release();
+    }
+
+private:
+    void reshape(int32_t inputs, int32_t outputs) override {
+        requireZero(runtimeOf(*plugin_).onShapeChange(descs_.data(), inputs, descs_.data() + inputs, outputs),
+                    "onShapeChange");
+    }
+
+    int32_t enqueue(int32_t inputs, void* workspace, cudaStream_t stream) override {
+        return runtimeOf(*plugin_).enqueue(descs_.data(), descs_.data() + inputs, addresses_.data(),
+                                           addresses_.data() + inputs, workspace, stream);
+    }
+
+    int32_t tactic_;
+    // A plugin may keep pointers into them.
+    std::shared_ptr<const std::vector<OwnField>> fields_;
+    PluginV3 original_, plugin_;
+};
+
+// The same, as C functions.
+class PluginRunner {
+public:
+    static tk_trt_plugins callbacks() noexcept { return {load, copy, run, release}; }
+
+private:
+    template <class Work>
+    static const char* problemOf(const Work& work) noexcept {
+        static thread_local char problem[1024];
+        try {
+            work();
+            return nullptr;
+        } catch (...) {
+            problem[caught().copy(problem, sizeof problem - 1)] = '\0';
+            return problem;
+        }
+    }
+
+    static RunningPlugin* create(const tk_trt_recipe& recipe) {
+        nvinfer1::IPluginCreatorInterface* creator =
+            getPluginRegistry()->getCreator(recipe.name, recipe.version, recipe.name_space);
+        if (creator == nullptr || creator->tensorkilnIsV3() != (recipe.field_count >= 0)) {
+            throw std::runtime_error(std::string("there is no creator for the plugin '") + recipe.name +
+                                     "', version '" + recipe.version + "', in the namespace '" + recipe.name_space +
+                                     "'. Register one first, compiled against this release of tensorkiln's headers; a "
+                                     "plugin in Python runs only in Python");
+        }
+        if (creator->tensorkilnIsV3())
+            return new RunningV3(static_cast<nvinfer1::IPluginCreatorV3One&>(*creator), recipe);
+        return new RunningV2(static_cast<nvinfer1::IPluginCreator&>(*creator), recipe);
+    }
+
+    static const char* load(const tk_trt_recipe* recipe, void** result) {
+        return problemOf([&] { *result = create(*recipe); });
+    }
+
+    static const char* copy(void* plugin, void** result) {
+        return problemOf([&] { *result = static_cast<RunningPlugin*>(plugin)->copy(); });
+    }
+
+    static const char* run(void* plugin, const tk_trt_operand* operands, int32_t inputs, int32_t outputs,
+                           void* workspace, void* stream) {
+        return problemOf([&] {
+            static_cast<RunningPlugin*>(plugin)->run(operands, inputs, outputs, workspace,
+                                                     static_cast<cudaStream_t>(stream));
+        });
+    }
+
+    static void release(void* plugin) { delete static_cast<RunningPlugin*>(plugin); }
 };
 
 }  // namespace tensorkiln

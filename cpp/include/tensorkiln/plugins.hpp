@@ -1,4 +1,4 @@
-// The classes that plugins and their creators derive from, and the process's registry of creators.
+// The classes that plugins derive from.
 
 #pragma once
 
@@ -48,6 +48,7 @@ class IDimensionExpr {
 public:
     virtual ~IDimensionExpr() = default;
     virtual bool isConstant() const noexcept = 0;
+    virtual bool isSizeTensor() const noexcept = 0;
     virtual tensorkiln::Extent getConstantValue() const noexcept = 0;
 };
 
@@ -57,6 +58,9 @@ public:
     virtual const IDimensionExpr* constant(int64_t value) = 0;
     virtual const IDimensionExpr* operation(DimensionOperation op, const IDimensionExpr& first,
                                             const IDimensionExpr& second) = 0;
+    // A size that a version 3 plugin finds as it runs, and writes to that output.
+    virtual const IDimensionExpr* declareSizeTensor(int32_t outputIndex, const IDimensionExpr& opt,
+                                                    const IDimensionExpr& upper) = 0;
 };
 
 class DimsExprs {
@@ -153,96 +157,76 @@ public:
     tensorkiln::PluginKind tensorkilnKind() const noexcept final { return tensorkiln::PluginKind::dynamicExt; }
 };
 
-class IPluginCreator {
-public:
-    virtual ~IPluginCreator() = default;
+class IPluginCapability : public IVersionedInterface {};
 
-    virtual int32_t getTensorRTVersion() const { return NV_TENSORRT_VERSION; }
+class IPluginV3 : public IVersionedInterface {
+public:
+    InterfaceInfo getInterfaceInfo() const override { return {"PLUGIN", 1, 0}; }
+    virtual IPluginCapability* getCapabilityInterface(PluginCapabilityType type) = 0;
+    virtual IPluginV3* clone() = 0;
+};
+
+class IPluginV3OneCore : public IPluginCapability {
+public:
+    InterfaceInfo getInterfaceInfo() const override { return {"PLUGIN_V3ONE_CORE", 1, 0}; }
     virtual const char* getPluginName() const = 0;
     virtual const char* getPluginVersion() const = 0;
-    virtual const PluginFieldCollection* getFieldNames() = 0;
-    virtual IPluginV2* createPlugin(const char* name, const PluginFieldCollection* fc) = 0;
-    virtual IPluginV2* deserializePlugin(const char* name, const void* serialData, size_t serialLength) = 0;
-    virtual void setPluginNamespace(const char* pluginNamespace) = 0;
     virtual const char* getPluginNamespace() const = 0;
 };
 
-using IPluginCreatorInterface = IPluginCreator;
-
-class IPluginRegistry {
+// In this and the runtime's, a status other than 0 is a failure.
+class IPluginV3OneBuild : public IPluginCapability {
 public:
-    // False if one of that name, version and namespace is there already.
-    bool registerCreator(IPluginCreator& creator, const char* pluginNamespace,
-                         int32_t compiledFor = NV_TENSORRT_MAJOR) noexcept {
-        const char* name = creator.getPluginName();
-        if (tk_trt_add_creator(&creator, name, creator.getPluginVersion(), pluginNamespace, compiledFor) == 0)
-            return false;
-        creator.setPluginNamespace(tensorkiln::orEmpty(pluginNamespace));
-        return true;
-    }
+    static constexpr int32_t kDEFAULT_FORMAT_COMBINATION_LIMIT = 100;
 
-    bool deregisterCreator(const IPluginCreator& creator) noexcept { return tk_trt_remove_creator(&creator) != 0; }
-
-    IPluginCreator* getPluginCreator(const char* name, const char* version, const char* pluginNamespace = "") noexcept {
-        return static_cast<IPluginCreator*>(tk_trt_find_creator(name, version, pluginNamespace));
+    InterfaceInfo getInterfaceInfo() const override { return {"PLUGIN_V3ONE_BUILD", 1, 0}; }
+    virtual int32_t getNbOutputs() const = 0;
+    virtual int32_t getOutputDataTypes(DataType* outputTypes, int32_t nbOutputs, const DataType* inputTypes,
+                                       int32_t nbInputs) const = 0;
+    virtual int32_t getOutputShapes(const DimsExprs* inputs, int32_t nbInputs, const DimsExprs* shapeInputs,
+                                    int32_t nbShapeInputs, DimsExprs* outputs, int32_t nbOutputs,
+                                    IExprBuilder& exprBuilder) = 0;
+    virtual bool supportsFormatCombination(int32_t pos, const DynamicPluginTensorDesc* inOut, int32_t nbInputs,
+                                           int32_t nbOutputs) = 0;
+    virtual int32_t configurePlugin(const DynamicPluginTensorDesc* in, int32_t nbInputs,
+                                    const DynamicPluginTensorDesc* out, int32_t nbOutputs) = 0;
+    virtual size_t getWorkspaceSize(const DynamicPluginTensorDesc*, int32_t, const DynamicPluginTensorDesc*,
+                                    int32_t) const {
+        return 0;
     }
+    // The first is used.
+    virtual int32_t getNbTactics() { return 0; }
+    virtual int32_t getValidTactics(int32_t* /*tactics*/, int32_t /*nbTactics*/) { return 0; }
+    // These are never called.
+    virtual const char* getTimingCacheID() { return nullptr; }
+    virtual const char* getMetadataString() { return nullptr; }
+    virtual int32_t getFormatCombinationLimit() { return kDEFAULT_FORMAT_COMBINATION_LIMIT; }
+};
 
-    IPluginCreator* getCreator(const char* name, const char* version, const char* pluginNamespace = "") noexcept {
-        return getPluginCreator(name, version, pluginNamespace);
-    }
+class IPluginV3OneBuildV2 : public IPluginV3OneBuild {
+public:
+    InterfaceInfo getInterfaceInfo() const override { return {"PLUGIN_V3ONE_BUILD", 2, 0}; }
+    // The input that the plugin changes in place to make this output, or -1.
+    virtual int32_t getAliasedInput(int32_t /*outputIndex*/) { return -1; }
+};
 
-    // The list lasts until this thread's next call.
-    IPluginCreator* const* getPluginCreatorList(int32_t* numCreators) const noexcept {
-        enum : int32_t { room = 1024 };
-        static thread_local IPluginCreator* creators[room];
-        void* found[room];
-        *numCreators = (std::min)(tk_trt_creators(found, room), int32_t{room});
-        for (int32_t at = 0; at < *numCreators; ++at) creators[at] = static_cast<IPluginCreator*>(found[at]);
-        return creators;
-    }
+class IPluginResourceContext {
+public:
+    IGpuAllocator* getGpuAllocator() const noexcept { return nullptr; }
+    IErrorRecorder* getErrorRecorder() const noexcept { return nullptr; }
+};
 
-    IPluginCreator* const* getAllCreators(int32_t* numCreators) const noexcept {
-        return getPluginCreatorList(numCreators);
-    }
+class IPluginV3OneRuntime : public IPluginCapability {
+public:
+    InterfaceInfo getInterfaceInfo() const override { return {"PLUGIN_V3ONE_RUNTIME", 1, 0}; }
+    virtual const PluginFieldCollection* getFieldsToSerialize() = 0;
+    // A copy, which the context owns.
+    virtual IPluginV3* attachToContext(IPluginResourceContext* context) = 0;
+    virtual int32_t setTactic(int32_t /*tactic*/) { return 0; }
+    virtual int32_t onShapeChange(const PluginTensorDesc* in, int32_t nbInputs, const PluginTensorDesc* out,
+                                  int32_t nbOutputs) = 0;
+    virtual int32_t enqueue(const PluginTensorDesc* inputDesc, const PluginTensorDesc* outputDesc,
+                            const void* const* inputs, void* const* outputs, void* workspace, cudaStream_t stream) = 0;
 };
 
 }  // namespace nvinfer1
-
-inline nvinfer1::IPluginRegistry* getPluginRegistry() noexcept {
-    static nvinfer1::IPluginRegistry registry;
-    return &registry;
-}
-
-namespace tensorkiln {
-
-// Dims differs between versions, so such a plugin would read and write the wrong bytes.
-inline void warnOfOtherVersions(nvinfer1::ILogger& logger) noexcept {
-    const std::string name = tk_trt_odd_creator(NV_TENSORRT_MAJOR);
-    if (name.empty()) return;
-    tell(logger, nvinfer1::ILogger::Severity::kWARNING,
-         "The plugin '" + name + "' is compiled with another TENSORKILN_TRT_MAJOR than this program's " +
-             std::to_string(NV_TENSORRT_MAJOR) +
-             ", so using it may crash. Compile every file, CUDA's too, with the same.");
-}
-
-}  // namespace tensorkiln
-
-namespace nvinfer1 {
-
-inline IPluginRegistry* getBuilderPluginRegistry(EngineCapability) noexcept { return getPluginRegistry(); }
-
-// The version is an argument, so that the linker never takes another version's constructor for this one's.
-template <class Creator, int32_t version = NV_TENSORRT_MAJOR>
-class PluginRegistrar {
-public:
-    PluginRegistrar() { getPluginRegistry()->registerCreator(creator_, "", version); }
-    ~PluginRegistrar() { getPluginRegistry()->deregisterCreator(creator_); }
-
-private:
-    Creator creator_{};
-};
-
-}  // namespace nvinfer1
-
-#define REGISTER_TENSORRT_PLUGIN(name) \
-    static nvinfer1::PluginRegistrar<name> pluginRegistrar##name {}

@@ -48,7 +48,7 @@ public:
     }
 
     ILogger* getLogger() const noexcept { return &logger_; }
-    IPluginRegistry& getPluginRegistry() noexcept { return *::getPluginRegistry(); }
+    IPluginRegistry& getPluginRegistry() noexcept { return registry_; }
 
     int32_t getNbDLACores() const noexcept { return 0; }
     int32_t getDLACore() const noexcept { return -1; }
@@ -88,6 +88,7 @@ private:
     void ignore(const char* call, bool isChange) const noexcept { tensorkiln::warnOfNoEffect(logger_, call, isChange); }
 
     ILogger& logger_;
+    IPluginRegistry registry_{&logger_};
 };
 
 inline IRuntime* createInferRuntime(ILogger& logger) noexcept { return new IRuntime(logger); }

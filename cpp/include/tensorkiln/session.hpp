@@ -30,12 +30,24 @@ public:
             const std::string& action = message[0].text;
             if (action == "return") return std::move(message.items.at(1));
             if (action == "raise") throw std::runtime_error(message[1].text);
-            if (action == "release") {
-                objects_.erase(message[1].integer);
-            } else {
-                send(answer(std::move(message.items)));
-            }
+            std::vector<Value> reply = handle(std::move(message.items));
+            if (!reply.empty()) send(std::move(reply));
         }
+    }
+
+    // The reply to one of Python's calls, or nothing to a release.
+    std::vector<Value> handle(std::vector<Value> message) {
+        if (message.at(0).text != "release") return answer(std::move(message));
+        objects_.erase(message.at(1).integer);
+        return {};
+    }
+
+    static std::string framed(std::vector<Value> message) {
+        std::string bytes(sizeof(uint64_t), '\0');
+        Value::of('l', {}, std::move(message)).write(bytes);
+        const uint64_t size = bytes.size() - sizeof size;
+        std::memcpy(&bytes[0], &size, sizeof size);
+        return bytes;
     }
 
     // If Python has ended, there is nothing left to release.
@@ -67,10 +79,7 @@ private:
     }
 
     void send(std::vector<Value> message) {
-        std::string bytes(sizeof(uint64_t), '\0');
-        Value::of('l', {}, std::move(message)).write(bytes);
-        const uint64_t size = bytes.size() - sizeof size;
-        std::memcpy(&bytes[0], &size, sizeof size);
+        const std::string bytes = framed(std::move(message));
         throwUnlessOk(tk_trt_builder_send(builder_.get(), bytes.data(), bytes.size()));
     }
 

@@ -21,10 +21,20 @@ TK_API const char* tk_trt_full_path(const char* path);
 
 /* Plugins. Their callbacks return NULL, or a phrase for what went wrong. */
 
+typedef struct tk_trt_field {
+    /* The type is a PluginFieldType's name, such as "INT32". */
+    const char *name, *type;
+    const void* data;
+    size_t size;
+} tk_trt_field;
+
+/* A version 2 plugin has a state, and a field count of -1. A version 3 plugin has fields and a tactic. */
 typedef struct tk_trt_recipe {
     const char *layer, *name, *version, *name_space;
     const void* state;
     size_t state_size;
+    const tk_trt_field* fields;
+    int32_t field_count, tactic;
 } tk_trt_recipe;
 
 typedef struct tk_trt_operand {
@@ -50,6 +60,23 @@ TK_API void* tk_trt_find_creator(const char* name, const char* version, const ch
 TK_API int32_t tk_trt_creators(void** creators, int32_t room);
 /* The name of one that was added with another `trt_major`, or "". */
 TK_API const char* tk_trt_odd_creator(int32_t trt_major);
+
+/* How code that is not C++ uses a creator: functions that were compiled into the creator's own module. */
+typedef struct tk_trt_host {
+    tk_trt_plugins running;
+    /* Takes a message of the builder's protocol, and gives `reply` the answer, which may be an empty list. */
+    void (*answer)(const void* message, size_t size, void (*reply)(const void* bytes, size_t size));
+    /* Registers the creator in its own namespace. */
+    void (*enrol)(void* creator);
+} tk_trt_host;
+
+/* Each creator has one for as long as it lives. It is copied, and NULL forgets it. */
+TK_API void tk_trt_set_host(const void* creator, const tk_trt_host* host);
+TK_API const tk_trt_host* tk_trt_find_host(const void* creator);
+
+/* These add and remove the creators that a library's getCreators lists, if it has that. It is never unloaded. */
+TK_API tk_status tk_trt_add_library(const char* path, void** library);
+TK_API void tk_trt_remove_library(void* library);
 
 /* Engines */
 

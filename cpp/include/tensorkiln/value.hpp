@@ -1,4 +1,5 @@
-// The values that go to and from the Python process, and their bytes. src/tensorkiln/cpp_bridge/wire.py has the format.
+// The values that go to and from the Python process, and their bytes, as in
+// src/tensorkiln/trt/plugins/compiled/wire.py.
 
 #pragma once
 

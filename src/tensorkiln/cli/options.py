@@ -126,6 +126,11 @@ def _parse_ranges(_context: click.Context, _option: click.Parameter, flags: Sequ
 
 def run_plugins(paths: Sequence[str]) -> Sequence[str]:
     for path in paths:
+        from tensorkiln.trt.plugins.compiled import libraries  # Most commands need none of TensorRT's API.
+
+        if libraries.is_library(path):
+            libraries.load(path)
+            continue
         if not Path(path).is_file():
             raise PluginError(f"Can't read the plugins {path!r}: there is no such file. Check the path.")
         try:
@@ -161,8 +166,8 @@ def plugins_option(where: str = "", *, expose_value: bool = True) -> Callable[[C
         multiple=True,
         callback=lambda _context, _option, paths: run_plugins(paths),
         expose_value=expose_value,
-        metavar="FILE.py",
-        help=f"Run this file first, {where}to register custom operators.",
+        metavar="FILE",
+        help=f"Run this Python file or load this plugin library first, {where}to register custom operators.",
     )
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -13,13 +13,7 @@ from tensorkiln.trt.building.calibrators import IInt8LegacyCalibrator
 from tensorkiln.trt.building.monitor import IProgressMonitor
 from tensorkiln.trt.enums import CalibrationAlgoType, Severity
 from tensorkiln.trt.logger import ILogger
-
-
-class Foreign:
-    """`call(method, *arguments)` is answered by the C++ object, which is released once `call` is dropped."""
-
-    def __init__(self, call: Callable[..., Any]) -> None:
-        self.call = call
+from tensorkiln.trt.plugins.compiled.wire import Foreign
 
 
 class Logger(Foreign, ILogger):

@@ -25,31 +25,24 @@ from typing import Any, BinaryIO, cast
 import numpy as np
 
 from tensorkiln._version import __version__
-from tensorkiln.cpp_bridge import foreign, plugins, wire
+from tensorkiln.cpp_bridge import foreign
 from tensorkiln.cpp_bridge.dialect import ENUMERATIONS
 from tensorkiln.cpp_bridge.services import Services
 from tensorkiln.cpp_bridge.weights import Mirror
-from tensorkiln.cpp_bridge.wire import Record
 from tensorkiln.errors import Error, PluginError
 from tensorkiln.trt.enums import Enum
 from tensorkiln.trt.network import ILayer, LayerType
 from tensorkiln.trt.network.layers import class_of
+from tensorkiln.trt.plugins.compiled import proxies, wire
+from tensorkiln.trt.plugins.compiled.wire import Record
 from tensorkiln.trt.running.engine import ICudaEngine
 from tensorkiln.trt.values import Dims
 
-_FOREIGN: dict[str, Callable[..., foreign.Foreign]] = {
+_FOREIGN: dict[str, Callable[..., wire.Foreign]] = {
     kind.__name__: kind
-    for kind in (
-        foreign.Logger,
-        foreign.Calibrator,
-        foreign.Selector,
-        foreign.Monitor,
-        foreign.CaffeFactory,
-        plugins.Plugin,
-        plugins.Creator,
-    )
-}
-_MADE: dict[str, Callable[..., Any]] = {"Field": plugins.field, "BuiltIn": plugins.built_in, "Path": os.fsdecode}
+    for kind in (foreign.Logger, foreign.Calibrator, foreign.Selector, foreign.Monitor, foreign.CaffeFactory)
+} | proxies.PROXIES
+_MADE: dict[str, Callable[..., Any]] = {**proxies.MADE, "Path": os.fsdecode}
 
 
 class _Gone(BaseException):
@@ -142,7 +135,7 @@ class Server:
                 return self._mirrors[scope].give(value)
             case ICudaEngine():
                 return value.serialize()
-            case foreign.Foreign(call=_Caller(number=number)):
+            case wire.Foreign(call=_Caller(number=number)):
                 return Record("Foreign", [number])
             case ILayer() if type(value) is ILayer:
                 value = class_of(value._layer.graph, cast("LayerType", value._layer.kind.type))(value._layer)

@@ -8,12 +8,11 @@ from typing import Any
 
 from tensorkiln import trt, trt8
 from tensorkiln.cpp_bridge import dialect
-from tensorkiln.cpp_bridge.plugins import Creator
 from tensorkiln.plan import archive
 from tensorkiln.trt import devices
 from tensorkiln.trt.logger import ILogger
 from tensorkiln.trt.network import ILayer
-from tensorkiln.trt.plugins import get_plugin_registry
+from tensorkiln.trt.plugins import IPluginCreatorInterface, get_plugin_registry
 from tensorkiln.trt.refitter import Refitter
 from tensorkiln.trt.running.engine import ICudaEngine
 
@@ -36,7 +35,9 @@ class Services:
         parser.plugin_factory_v2 = factory
         return (parser.parse_buffer if isinstance(deploy, bytes) else parser.parse)(deploy, model, network, dtype)
 
-    def create_refitter(self, logger: ILogger, plan: bytes, device: str, creators: list[Creator]) -> Refitter:
+    def create_refitter(
+        self, logger: ILogger, plan: bytes, device: str, creators: list[IPluginCreatorInterface]
+    ) -> Refitter:
         self.use_device(device)
         self.use_creators(creators)
         return Refitter(ICudaEngine(logger, archive.read_from(io.BytesIO(plan), "The engine")), logger)
@@ -57,7 +58,7 @@ class Services:
             os.environ[devices.VARIABLE] = device
         return True
 
-    def use_creators(self, creators: list[Creator]) -> None:
+    def use_creators(self, creators: list[IPluginCreatorInterface]) -> None:
         registry = get_plugin_registry()
         for known in registry.all_creators:
             registry.deregister_creator(known)

@@ -6,9 +6,9 @@ from collections.abc import Callable
 
 import numpy as np
 
-from tensorkiln.cpp_bridge.wire import Record
 from tensorkiln.dtypes import Array, DType
 from tensorkiln.trt.network import INetworkDefinition
+from tensorkiln.trt.plugins.compiled.wire import Record
 from tensorkiln.trt.values import DataType, Weights, data_type_of, own_type
 
 

@@ -15,6 +15,7 @@ from tensorkiln import EngineError, PluginError, load
 from tensorkiln.ray.placement import Placement, place, usable_devices
 from tensorkiln.ray.runner import Runner
 from tensorkiln.ray.signature import Signature
+from tensorkiln.trt.plugins.compiled import libraries
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +31,10 @@ class Shipment:
     def unpack(self, *, with_plugins: bool = True) -> Runner:
         for path, source in self.plugins.items() if with_plugins else ():
             try:
-                exec(compile(source, path, "exec"), {"__name__": Path(path).stem, "__file__": path})
+                if libraries.is_library(path):
+                    libraries.load(path)  # Where it lies, as it needs other libraries.
+                else:
+                    exec(compile(source, path, "exec"), {"__name__": Path(path).stem, "__file__": path})
             except Exception as error:
                 raise PluginError(f"Running the plugins {path!r} on a worker raised {error!r}.") from None
         return Runner(ray.get(self.engine), self.signature)
@@ -53,7 +57,7 @@ class Model:
             )
         if (needed := report["plugins"]) and not plugins:
             raise PluginError(f"This engine needs the plugins {', '.join(needed)}. Name their file with --plugins.")
-        self._plugins = {each: Path(each).read_bytes() for each in plugins}
+        self._plugins = {str(Path(each).absolute()): Path(each).read_bytes() for each in plugins}
         self.signature = Signature(engine, batch_size, vouched=vouched)
 
     def digest(self) -> str:

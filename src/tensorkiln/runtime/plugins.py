@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import json
 import math
 from collections.abc import Callable, Sequence
@@ -76,8 +77,8 @@ class Registration:
 
 
 registrations: dict[str, Registration] = {}
-loaders: dict[str, Callable[[Plugin], Callee]] = {}
-"""Callee factories by domain, for the families of plugins that have a registry of their own."""
+FAMILIES = {"tensorrt": "tensorkiln.trt.plugins.running"}
+"""By domain, for plugins with a registry of their own, which a library can fill: the module that `load`s a step."""
 
 
 def split_name(name: str) -> tuple[str, str]:
@@ -117,8 +118,9 @@ def register_plugin(name: str, *, shapes: Callable[..., Any], on_gpu: bool = Fal
 def find(step: Plugin) -> Callee:
     if step.name in registrations:
         return registrations[step.name]
-    if loader := loaders.get(step.name.partition("::")[0]):
-        return loader(step)
+    if module := FAMILIES.get(step.name.partition("::")[0]):
+        callee: Callee = importlib.import_module(module).load(step)
+        return callee
     raise PluginError(
         f"Layer {step.layer!r} of this engine needs the plugin {step.name!r}. Import the module that registers it "
         "before loading the engine; on the command line, give its file with --plugins."

@@ -17,7 +17,7 @@ _INDENT = 20
 
 @click.command(short_help="Check that this machine can build and run engines.")
 @click.argument("engine_path", metavar="[ENGINE]", required=False)
-@click.option("--plugins", multiple=True, metavar="FILE.py", help="Run this file before loading the engine.")
+@click.option("--plugins", multiple=True, metavar="FILE", help="A Python file or plugin library that the engine needs.")
 @click.option(
     "--timeout",
     type=click.IntRange(1, 86400),

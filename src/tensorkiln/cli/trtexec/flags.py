@@ -56,7 +56,7 @@ class General:
     skips_running: bool = _switch("skipInference buildOnly", "Don't run the engine.")
     gpu: int | None = _flag("device", spelled.INDEX, None, "The GPU. TENSORKILN_DEVICE=cpu picks the CPU.")
     plugins: Sequence[str] = _flag(
-        "staticPlugins plugins dynamicPlugins", spelled.FILES, (), "Python files that register plugins."
+        "staticPlugins plugins dynamicPlugins", spelled.FILES, (), "Plugin libraries, or Python files."
     )
     is_verbose: bool = _switch("verbose", "Log every tactic too.")
     dumps_layers: bool = _switch("dumpLayerInfo", "Print the engine's layers, which are its kernels.")
@@ -170,7 +170,7 @@ _WITHOUT_EFFECT = _by_flag(
         "allowWeightStreaming weightStreamingBudget": "all weights stay on the device",
         "layerDeviceTypes uint8AsymmetricQuantizationDLA": NO_DLA,
         "pluginInstanceNorm pi": "the plugin is the same code as the layer",
-        "setPluginsToSerialize ignoreParsedPluginLibs": "there are no plugin libraries",
+        "setPluginsToSerialize ignoreParsedPluginLibs": "give the libraries with --staticPlugins",
         "tempdir tempfileControls": "loading writes no files",
         "maxAuxStreams": "an engine uses one stream",
         "markDebug markUnfusedTensorsAsDebugTensors saveDebugTensors saveAllDebugTensors": (

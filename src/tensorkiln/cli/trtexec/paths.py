@@ -30,7 +30,7 @@ def sources(settings: Settings) -> list[tuple[str, str]]:
     given = [("onnx", general.onnx), ("loadEngine", general.engine), ("calib", settings.building.calibration)]
     given += [("deploy", general.deploy), ("model", general.deploy and settings.caffe.weights)]
     given += [("loadInputs", path) for path in settings.running.inputs.values()]
-    given += [("staticPlugins", path) for path in general.plugins if path.endswith(".py")]
+    given += [("staticPlugins", path) for path in general.plugins]
     return [(flag, path) for flag, path in given if path]
 
 

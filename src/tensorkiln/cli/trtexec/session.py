@@ -84,11 +84,7 @@ def _prepare(trt: Any, general: General, console: Console) -> None:
         else:
             console.no_effect("device", f"the device is {name}")
     trt.init_libnvinfer_plugins(console, "")
-    for path in general.plugins:
-        if path.endswith(".py"):
-            run_plugins([path])
-        else:
-            console.no_effect(f"staticPlugins={path}", "only Python files that register plugins can be loaded")
+    run_plugins(general.plugins)
 
 
 def _build(trt: Any, model: str, settings: Settings, console: Console) -> bytes:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import inspect
 import json
 import operator
@@ -9,6 +10,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
+import onnx
 
 from tensorkiln.dtypes import DType
 from tensorkiln.errors import ModelError
@@ -19,6 +21,7 @@ from tensorkiln.ir.ops import core
 from tensorkiln.runtime import plugins
 
 T = TypeVar("T")
+_CREATORS = "tensorkiln.trt.parser.plugin_nodes"
 
 formulas: dict[tuple[str, str], Lowering] = {}
 
@@ -40,6 +43,12 @@ def find(domain: str, op_type: str) -> Lowering | None:
         return core.perform(control.Plugin(_checked(given), name, text), inputs)
 
     return Lowering(lower, inspect.signature(lower))
+
+
+def from_creator(node: onnx.NodeProto) -> Lowering | None:
+    """For a node that nothing else knows: the plugin of a creator with its name, in the registry of TensorRT's API."""
+    lowering: Lowering | None = importlib.import_module(_CREATORS).lowering_of(node)
+    return lowering
 
 
 def reporting(role: str, call: Callable[[], T]) -> T:

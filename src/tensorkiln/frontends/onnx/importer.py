@@ -150,6 +150,8 @@ class _Importer:
                 function = self._functions.get((node.domain, node.op_type, node.overload))
                 lowering = custom.find(domain, node.op_type) if self._takes_custom else None
                 lowering = lowering or registry.find(domain, node.op_type, frame.opsets.get(domain, 1))
+                if self._takes_custom and not (lowering or function or onnx.defs.has(node.op_type, domain)):
+                    lowering = custom.from_creator(node)
                 if lowering is not None:
                     operator = Operator(node.op_type, lowering, _has_effects(node))
                     yield self._layer(Layer(name, operator, inputs, outputs), node, frame)

@@ -50,7 +50,7 @@ class IBuilderConfig(Logged, Scoped, Closed):
     l2_limit_for_tiling = Unused(-1)
     max_aux_streams = Unused(-1, "an engine uses one stream")
     max_num_tactics = Unused(-1, "builder_optimization_level sets how many are timed")
-    plugins_to_serialize = Unused[Any]([], "there are no plugin libraries")
+    plugins_to_serialize = Unused[Any]([], "load the libraries wherever the engine runs")
     profile_stream = Unused(0, "tactics are timed in another process")
     quantization_flags = Unused(0, "calibration sees the tensors that are quantised")
     tiling_optimization_level = Unused(enums.TilingOptimizationLevel.NONE)
@@ -105,7 +105,7 @@ class IBuilderConfig(Logged, Scoped, Closed):
         self._features.discard(expect(feature, self._FEATURES, "A feature"))
         if enable:
             self._features.add(feature)
-        if enable != (feature in self._USUAL_FEATURES):
+        if enable != (feature in self._USUAL_FEATURES) and feature.name != "ALIASED_PLUGIN_IO_10_03":
             self._warn(f"{feature} has no effect.")
 
     def get_preview_feature(self, feature: Enum) -> bool:

@@ -2,21 +2,26 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Iterator, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import onnx
 
 from tensorkiln.errors import ModelError
+from tensorkiln.frontends.onnx.registry import Lowering
 from tensorkiln.frontends.onnx.tensors import read_array
+from tensorkiln.ir.graph import Value
 from tensorkiln.trt.network import plugin_layers
 from tensorkiln.trt.network.core import NetworkCore
+from tensorkiln.trt.plugins import lowering
 from tensorkiln.trt.plugins.fields import NUMBER_TYPES, PluginField, PluginFieldCollection, PluginFieldType
 from tensorkiln.trt.plugins.interfaces import (
     IPluginCreatorInterface,
     IPluginCreatorV3One,
     IPluginV2,
+    IPluginV2DynamicExt,
     IPluginV3,
     TensorRTPhase,
     ask_for,
@@ -42,6 +47,35 @@ def creator_of(node: onnx.NodeProto) -> IPluginCreatorInterface | None:
 
 def make_plugin(node: onnx.NodeProto, creator: IPluginCreatorInterface, network: NetworkCore) -> Made:
     """Change the node to stand for a new plugin."""
+    plugin, (places, shape_inputs) = _create(node, creator), _input_order(node)
+    node.input[:] = [node.input[place] for place in places]
+    plugin_layers.stand_for(node, plugin, network, shape_inputs)
+    return Made(plugin, range(len(places) - shape_inputs, len(places)))
+
+
+def lowering_of(node: onnx.NodeProto) -> Lowering | None:
+    """The same fallback, for a model that is built without this parser."""
+    if (creator := creator_of(node)) is None:
+        return None
+    if not isinstance(plugin := _create(node, creator), IPluginV2DynamicExt | IPluginV3):
+        raise ModelError(f"{type(plugin).__name__} must derive from IPluginV2DynamicExt or IPluginV3")
+    handle, (places, shape_inputs) = lowering.PluginHandle(plugin), _input_order(node)
+
+    def lower(*inputs: Value | None, output_count: int, **_: Any) -> list[Value]:
+        operands = (value for place in places if (value := inputs[place]) is not None)
+        return lowering.lower_plugin(*operands, handle=handle.key, shape_inputs=shape_inputs)[:output_count]
+
+    return Lowering(lower, inspect.signature(lower))
+
+
+def _input_order(node: onnx.NodeProto) -> tuple[list[int], int]:
+    """The places of its inputs, with the shape inputs last, and how many of those there are."""
+    shaping = {place for attribute in node.attribute if attribute.name == _SHAPE_INPUTS for place in attribute.ints}
+    places = sorted((place for place, tensor in enumerate(node.input) if tensor), key=shaping.__contains__)
+    return places, len(shaping.intersection(places))
+
+
+def _create(node: onnx.NodeProto, creator: IPluginCreatorInterface) -> IPluginV2 | IPluginV3:
     attributes = {attribute.name: attribute for attribute in node.attribute}
     if any(attribute.ref_attr_name for attribute in node.attribute):
         raise ModelError("a plugin's fields can't come from a function's attributes. Inline it with onnx.inliner")
@@ -54,12 +88,7 @@ def make_plugin(node: onnx.NodeProto, creator: IPluginCreatorInterface, network:
             plugin = ask_for(IPluginV2, creator.create_plugin, name, fields)
     if len(node.output) > (count := plugin_layers.output_count(plugin)):
         raise ModelError(f"it has {len(node.output)} outputs, but its plugin has {count}")
-    shaping = set(attributes[_SHAPE_INPUTS].ints if _SHAPE_INPUTS in attributes else ())
-    places = sorted((place for place, tensor in enumerate(node.input) if tensor), key=shaping.__contains__)
-    node.input[:] = [node.input[place] for place in places]
-    shape_inputs = len(shaping.intersection(places))
-    plugin_layers.stand_for(node, plugin, network, shape_inputs)
-    return Made(plugin, range(len(places) - shape_inputs, len(places)))
+    return plugin
 
 
 def _fields(attributes: Mapping[str, onnx.AttributeProto], creator: IPluginCreatorInterface) -> Iterator[PluginField]:

@@ -1,7 +1,5 @@
-"""Plugins written in Python. Importing this is enough to run them; only building them needs the compiler."""
+"""TensorRT's plugins. Only building them needs the compiler."""
 
-from tensorkiln.runtime.plugins import loaders
-from tensorkiln.trt.plugins import recipes, running
 from tensorkiln.trt.plugins.fields import PluginField, PluginFieldCollection, PluginFieldCollection_, PluginFieldType
 from tensorkiln.trt.plugins.interfaces import (
     DynamicPluginTensorDesc,
@@ -56,5 +54,3 @@ __all__ = [
     "get_plugin_registry",
     "init_libnvinfer_plugins",
 ]
-
-loaders[recipes.FAMILY] = running.load

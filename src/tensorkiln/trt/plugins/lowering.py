@@ -1,4 +1,4 @@
-"""Lowering a Python plugin to a step of the engine, by asking it for its types, shapes, workspace and state."""
+"""Lowering a plugin to a step of the engine, by asking it for its types, shapes, workspace and state."""
 
 from __future__ import annotations
 
@@ -56,14 +56,14 @@ class PluginHandle:
     """Lets a node, which is plain data, stand for a plugin for as long as the handle is kept."""
 
     def __init__(self, plugin: PythonPlugin) -> None:
-        self.plugin, self._key = plugin, uuid.uuid4().hex
-        _live[self._key] = self
+        self.plugin, self.key = plugin, uuid.uuid4().hex
+        _live[self.key] = self
 
     def attributes(self) -> dict[str, Any]:
         """With a recipe, for a refit once the plugin has gone; but some can't give one until they are configured."""
         with contextlib.suppress(PluginError):
-            return {"handle": self._key, "recipe": json.dumps(recipes.recipe_of(self.plugin))}
-        return {"handle": self._key}
+            return {"handle": self.key, "recipe": json.dumps(recipes.recipe_of(self.plugin))}
+        return {"handle": self.key}
 
 
 class _Questions(abc.ABC):
@@ -84,6 +84,9 @@ class _Questions(abc.ABC):
     @abc.abstractmethod
     def configure(self, inputs: DynamicDescs, outputs: DynamicDescs) -> tuple[int, int]:
         """Returns the workspace's size in bytes, and the tactic."""
+
+    def aliased_input(self, output: int) -> int:
+        return -1
 
 
 class _Version2(_Questions):
@@ -122,12 +125,13 @@ class _Version3(_Questions):
     def supports(self, descs: DynamicDescs, input_count: int) -> bool:
         return all(ask(self._build.supports_format_combination, at, descs, input_count) for at in range(len(descs)))
 
+    def aliased_input(self, output: int) -> int:
+        if not isinstance(self._build, IPluginV3OneBuildV2):
+            return -1
+        return _whole(ask(self._build.get_aliased_input, output), "an aliased input")
+
     def configure(self, inputs: DynamicDescs, outputs: DynamicDescs) -> tuple[int, int]:
         build = self._build
-        if isinstance(build, IPluginV3OneBuildV2) and any(
-            ask(build.get_aliased_input, at) >= 0 for at in range(len(outputs))
-        ):
-            raise PluginError("a plugin can't change an input in place. Have it write the whole of its output instead")
         ask(build.configure_plugin, inputs, outputs)
         tactic = next(iter(ask(build.get_valid_tactics)), 0)
         return _whole(ask(build.get_workspace_size, inputs, outputs), "the workspace's size"), _whole(
@@ -165,6 +169,7 @@ def _lower(questions: _Questions, inputs: Sequence[Value], held: Sequence[Shape]
         recipe=recipes.recipe_of(questions.plugin),
         tactic=tactic,
         open_axes=[[axis for axis, size in enumerate(shape) if sizes.symbols(size) & set(uppers)] for shape in shapes],
+        aliases=_aliases(questions, inputs, list(zip(types, shapes, strict=True))),
     )
     results = (*zip(types, bounds, strict=True), (DType.UINT8, (max(workspace_bytes, 1),)))
     name = full_name(recipes.FAMILY, call["recipe"]["name"])
@@ -211,6 +216,16 @@ def _agree_on_types(
         if questions.supports(descs, len(inputs)):
             return offered, types, descs
     raise PluginError("its plugin's supports_format_combination takes no TensorFormat.LINEAR form of these types")
+
+
+def _aliases(questions: _Questions, inputs: Sequence[Value], outputs: Sequence[tuple[DType, Shape]]) -> list[int]:
+    aliases = [max(questions.aliased_input(place), -1) for place in range(len(outputs))]
+    for place, source in enumerate(aliases):
+        if source >= 0 and (source >= len(inputs) or (inputs[source].dtype, inputs[source].shape) != outputs[place]):
+            raise PluginError(f"its output {place} is aliased to input {source}, so it must have that type and shape")
+        if source >= 0 and source in aliases[:place]:
+            raise PluginError(f"its input {source} is aliased to two outputs, but may be to only one")
+    return aliases
 
 
 def _describe(dtype: DType, shape: Shape) -> DynamicPluginTensorDesc:

@@ -9,6 +9,7 @@ from tensorkiln.errors import PluginError
 from tensorkiln.trt.plugins.fields import PluginField, PluginFieldCollection, PluginFieldType
 from tensorkiln.trt.plugins.interfaces import (
     IPluginCreator,
+    IPluginCreatorInterface,
     IPluginCreatorV3One,
     IPluginV2DynamicExt,
     IPluginV3,
@@ -45,6 +46,8 @@ class PluginCall(TypedDict):
     tactic: int
     open_axes: list[list[int]]
     """For each output, those whose sizes the plugin finds. The step has their bounds."""
+    aliases: NotRequired[list[int]]
+    """For each output, the input that the plugin changes in place, or -1. It is given a copy, in the output."""
 
 
 def recipe_of(plugin: PythonPlugin) -> PluginRecipe:
@@ -74,17 +77,23 @@ def _encoded(buffer: Any) -> str:
         raise PluginError(f"serialize must return bytes, not {buffer!r}") from None
 
 
-def recreate(recipe: PluginRecipe, layer: str, phase: TensorRTPhase) -> PythonPlugin:
+def creator_for(recipe: PluginRecipe) -> IPluginCreatorInterface:
     key = (recipe["name"], recipe["version"], recipe["namespace"])
-    creator = get_plugin_registry().get_creator(*key)
+    kind = IPluginCreator if "state" in recipe else IPluginCreatorV3One
+    if isinstance(creator := get_plugin_registry().get_creator(*key), kind):
+        return creator
+    raise PluginError(
+        f"there is no {kind.__name__} for {describe(*key)}. Give one to get_plugin_registry().register_creator() "
+        "first, or load its library, which must be compiled against tensorkiln's headers. On the command line, give "
+        "either file with --plugins"
+    )
+
+
+def recreate(recipe: PluginRecipe, layer: str, phase: TensorRTPhase) -> PythonPlugin:
+    creator = creator_for(recipe)
     if "state" in recipe and isinstance(creator, IPluginCreator):
         return ask_for(IPluginV2DynamicExt, creator.deserialize_plugin, layer, base64.b64decode(recipe["state"]))
-    if "fields" in recipe and isinstance(creator, IPluginCreatorV3One):
-        fields = PluginFieldCollection(
-            PluginField(name, base64.b64decode(data), PluginFieldType[kind]) for name, kind, data in recipe["fields"]
-        )
-        return ask_for(IPluginV3, creator.create_plugin, layer, fields, phase)
-    kind = IPluginCreator if "state" in recipe else IPluginCreatorV3One
-    raise PluginError(
-        f"there is no {kind.__name__} for {describe(*key)}. Give one to get_plugin_registry().register_creator() first"
+    fields = PluginFieldCollection(
+        PluginField(name, base64.b64decode(data), PluginFieldType[kind]) for name, kind, data in recipe["fields"]
     )
+    return ask_for(IPluginV3, creator.create_plugin, layer, fields, phase)

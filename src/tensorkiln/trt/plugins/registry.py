@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import functools
+import os
 
+from tensorkiln.errors import PluginError
 from tensorkiln.trt.enums import Severity
 from tensorkiln.trt.error_policy import expect
 from tensorkiln.trt.logger import ILogger, Logger, tell
 from tensorkiln.trt.plugins import built_in
+from tensorkiln.trt.plugins.compiled import libraries
 from tensorkiln.trt.plugins.interfaces import IPluginCreator, IPluginCreatorInterface
 
 
@@ -19,21 +22,27 @@ class IPluginRegistry:
         self._creators: dict[tuple[str, str, str], IPluginCreatorInterface] = {}
         self._logger: ILogger = Logger()
 
+    def _all(self) -> dict[tuple[str, str, str], IPluginCreatorInterface]:
+        """A library's come before the built-in ones of the same name."""
+        return self._creators | {
+            (own.name, own.plugin_version, own.plugin_namespace): own for own in libraries.creators()
+        }
+
     @property
     def all_creators(self) -> list[IPluginCreatorInterface]:
-        return list(self._creators.values())
+        return list(self._all().values())
 
     all_creators_recursive = all_creators
 
     @property
     def plugin_creator_list(self) -> list[IPluginCreator]:
-        return [creator for creator in self._creators.values() if isinstance(creator, IPluginCreator)]
+        return [creator for creator in self.all_creators if isinstance(creator, IPluginCreator)]
 
     def register_creator(self, creator: IPluginCreatorInterface, plugin_namespace: str = "") -> bool:
         """False if one of that name, version and namespace is there already."""
         expect(creator, IPluginCreatorInterface, "A creator")
         key = (creator.name, creator.plugin_version, plugin_namespace)
-        if key in self._creators:
+        if key in self._all():
             self._complain(f"A creator of {describe(*key)} is registered already. Deregister that one first.")
             return False
         creator.plugin_namespace = plugin_namespace
@@ -44,19 +53,24 @@ class IPluginRegistry:
         keys = [key for key, known in self._creators.items() if known is creator]
         for key in keys:
             del self._creators[key]
-        return bool(keys)
+        return bool(keys) or libraries.deregister_creator(creator)
 
     def get_creator(self, type: str, version: str, plugin_namespace: str = "") -> IPluginCreatorInterface | None:
-        return self._creators.get((type, version, plugin_namespace))
+        return self._all().get((type, version, plugin_namespace))
 
     def get_plugin_creator(self, type: str, version: str, plugin_namespace: str = "") -> IPluginCreator | None:
         creator = self.get_creator(type, version, plugin_namespace)
         return creator if isinstance(creator, IPluginCreator) else None
 
-    def load_library(self, plugin_path: str) -> None:
-        self._complain(
-            f"{plugin_path!r} can't be loaded: a compiled plugin needs NVIDIA's own library. Write it in Python."
-        )
+    def load_library(self, plugin_path: str | os.PathLike[str]) -> int | None:
+        try:
+            return libraries.load(os.fspath(plugin_path))
+        except PluginError as error:
+            self._complain(str(error))
+            return None
+
+    def deregister_library(self, handle: int) -> None:
+        libraries.deregister(handle)
 
     def _complain(self, problem: str) -> None:
         tell(self._logger, Severity.ERROR, f"IPluginRegistry: {problem}")

@@ -1,4 +1,4 @@
-"""The wire format of the protocol's values. `cpp/include/tensorkiln/value.hpp` is the same in C++."""
+"""The wire format of what C++ and Python say to each other. `cpp/include/tensorkiln/value.hpp` mirrors it."""
 
 from __future__ import annotations
 
@@ -15,6 +15,13 @@ _PLAIN = {b"n": None, b"t": True, b"f": False}
 class Record:
     kind: str
     items: list[Any]
+
+
+class Foreign:
+    """`call(method, *arguments)` is answered by the C++ object, which is released once `call` is dropped."""
+
+    def __init__(self, call: Callable[..., Any]) -> None:
+        self.call = call
 
 
 def write(stream: BinaryIO, message: list[Any], simplify: Callable[[Any], Any]) -> None:
