@@ -65,6 +65,11 @@ public:
     const nvinfer1::ITensor* getLayerOutputTensor(const char* name, int64_t index) noexcept {
         return call<nvinfer1::ITensor*>("get_layer_output_tensor", name, index);
     }
+    // An engine holds no plugin's library.
+    const char* const* getUsedVCPluginLibraries(int64_t& nbPluginLibs) const noexcept {
+        nbPluginLibs = 0;
+        return nullptr;
+    }
 
 private:
     // A node that is no known operator becomes a plugin, if a creator has its name.

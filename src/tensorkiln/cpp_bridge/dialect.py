@@ -44,7 +44,7 @@ class INetworkDefinition(old_network.INetworkDefinition):
     flags, get_flag = _OWN.flags, _OWN.get_flag
     mark_debug, unmark_debug, is_debug_tensor = _OWN.mark_debug, _OWN.unmark_debug, _OWN.is_debug_tensor
     add_cumulative, add_squeeze, add_unsqueeze = _OWN.add_cumulative, _OWN.add_squeeze, _OWN.add_unsqueeze
-    add_wide_shape = _OWN.add_shape
+    add_plugin_v3, add_wide_shape = _OWN.add_plugin_v3, _OWN.add_shape
 
     def __init__(self, builder: Builder, flags: int, *, has_implicit_batch: bool) -> None:
         self._has_implicit_batch = has_implicit_batch
