@@ -422,7 +422,6 @@ def test_tf32_follows_each_of_torchs_switches(compiled, monkeypatch, tf32_switch
 @pytest.mark.parametrize(
     ("function", "reason"),
     [
-        (lambda x: x.add_(1) * 2, "changes its input 'x' in place"),
         (lambda x: torch.special.bessel_j0(x) * 2, "bessel_j0"),
         (lambda x: x + torch.rand_like(x), "random numbers"),
         (lambda x: torch.view_as_complex(x * 2), "complex"),
@@ -515,3 +514,60 @@ def test_torch_is_imported_only_for_a_module():
         [sys.executable, "-c", code + "print(*sys.modules)", model], capture_output=True, check=True
     )
     assert b"torch" not in result.stdout.split()
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_arguments_and_buffers_are_changed_in_place(mode, device, compiled, said):
+    class Counter(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("count", torch.zeros((), device=device))
+
+        def forward(self, x, y):
+            before = x.sum()
+            self.count += 1
+            x[1:].mul_(y)
+            return before * self.count, x
+
+    fast, eager = compiled(Counter()), Counter()
+    with mode():
+        mine, y = torch.randn(3, 8, device=device), torch.randn(4, device=device)
+        theirs = mine.clone()
+        for _ in range(3):
+            got = fast(mine[:, ::2], y)
+            close((got, mine, fast.count), (eager(theirs[:, ::2], y), theirs, eager.count))
+            assert got[1].data_ptr() == mine.data_ptr()
+    assert said() == (1, 0, [])
+
+
+def test_a_change_in_place_counts_as_a_write_and_reaches_overlapping_arguments(compiled, said):
+    def function(x, y):
+        x += 1
+        return y * 2
+
+    fast, x = compiled(function), torch.zeros(4)
+    copy, version = torch._lazy_clone(x), x._version
+    fast(x, torch.zeros(4))
+    assert (x.tolist(), copy.tolist(), x._version > version) == ([1] * 4, [0] * 4, True)
+    whole = torch.zeros(6)
+    assert fast(whole[:4], whole[2:]).tolist() == [2, 2, 0, 0]
+    built, _, (warning,) = said()
+    assert built == 1
+    assert "shares memory with another" in warning
+
+
+@pytest.mark.parametrize("cache", ["static", "dynamic"])
+def test_generation_takes_one_engine_for_the_prompt_and_one_for_the_tokens(cache, device, compiled, said, monkeypatch):
+    pytest.importorskip("transformers")
+    from tests.language.support import tiny
+
+    model, ids = tiny("llama").to(device), torch.tensor([[0, 0, 5, 6, 7], [9, 8, 7, 6, 5]], device=device)
+    options = {"max_new_tokens": 36, "min_new_tokens": 36, "cache_implementation": cache, "disable_compile": True}
+    wanted = model.generate(ids, attention_mask=ids > 0, **options)
+    engines, contexts = [], compiling.Contexts
+    monkeypatch.setattr(compiling, "Contexts", lambda engine: (engines.append(engine), contexts(engine))[1])
+    model.forward = compiled(model.forward)
+    assert model.generate(ids, attention_mask=ids > 0, **options).tolist() == wanted.tolist()
+    assert said() == (2, 0, [])
+    if cache == "static":  # Neither the keys nor the values are copied.
+        assert len(engines[-1]._load().tables[0].shareable) == 2

@@ -19,7 +19,7 @@ from tensorkiln.frontends.torch.assumptions import Assumptions
 from tensorkiln.frontends.torch.tf32 import Switches
 from tensorkiln.pytorch.engines import EngineFactory, Ranges
 from tensorkiln.pytorch.graphs import Graph
-from tensorkiln.pytorch.running import Contexts, Run
+from tensorkiln.pytorch.running import Contexts, OverlapError, Run
 from tensorkiln.pytorch.weights import Watch, exposed, locations
 
 log = logging.getLogger(__name__)
@@ -90,6 +90,7 @@ class _Compiled:
         self._changes: collections.Counter[int] = collections.Counter()
         self._unfrozen: set[int] = set()
         self._is_refused = False
+        self._is_worth_building = not graph.will_be_replaced
         self._divide()
 
     def _divide(self) -> None:
@@ -99,6 +100,9 @@ class _Compiled:
         self._division = weights, [at for at in self._graph.tensors if at not in weights], instances
 
     def __call__(self, *args: Any) -> Any:
+        if not self._is_worth_building:
+            self._is_worth_building = True  # If it is ever called again.
+            return self._module.forward(*args)
         places, inputs, instances = self._division
         weights = [args[at] for at in places]
         instance = instances.get(locations(weights))
@@ -111,9 +115,11 @@ class _Compiled:
         if run is not None:
             try:
                 return run(args)
+            except OverlapError:
+                _warn(self._module, "runs in torch", "It changes an argument that shares memory with another.")
             except tk.InputError:
                 # On the CPU it is this call's error, so torch raises what the caller expects in its place.
-                if self._graph.device.type != "cpu":
+                if self._graph.device.type != "cpu" or self._graph.changed:
                     raise
         return self._module.forward(*args)
 
@@ -191,10 +197,10 @@ class _Compiled:
                 return built.contexts
         if self._is_refused:
             return None
-        profiles = [graph.profile(at, args[at].shape) for at in inputs]
+        profiles = [graph.profile(at, args) for at in inputs]
         names = [graph.names[at] for at in inputs]
         names = [name if names.count(name) == 1 else f"{name}:{at}" for name, at in zip(names, inputs, strict=True)]
-        outputs = [f"result:{at}" for at in graph.computed]
+        outputs = [f"result:{at}" for at in graph.computed] + [f"changed:{at}" for at in graph.changed]
         shapes = dict(zip(names, profiles, strict=True))
         program = graph.trace(args, inputs)
         engine, assumptions = self._store.engine(program, instance.watch.digests, shapes, outputs, graph.device)

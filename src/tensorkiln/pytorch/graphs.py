@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 
+from tensorkiln.pytorch.caches import growing_caches, room_for
 from tensorkiln import ModelError
 from tensorkiln.frontends.torch import exporting
 
@@ -62,7 +63,11 @@ class Graph:
         }
         self.tensors = {at: Layout.of(value) for at, value in tensors.items()}
         self._bounds = {at: list(map(_bounds, value.shape)) for at, value in tensors.items()}
-        self.weights = [at for at in tensors if _is_weight(nodes[at]) and not self._dynamic_axes(at)]
+        self.changed = [at for at, value in tensors.items() if not value.is_inference() and value._version]
+        """The arguments that it changes in place. Their new contents are the engine's last outputs."""
+        constant = (at for at in tensors if at not in self.changed and not self._dynamic_axes(at))
+        self.weights = [at for at in constant if _is_weight(nodes[at])]
+        self._caches = growing_caches(module, results)
         self.computed = _computed(results, tensors)
         """By place among the results."""
         bases = tensors | {len(nodes) + order: results[at] for order, at in enumerate(self.computed)}
@@ -72,14 +77,41 @@ class Graph:
         ]
         """Each is an Alias, a size or a constant."""
 
-    def profile(self, at: int, shape: Sequence[int]) -> list[list[int]]:
-        """Min, opt and max. Dynamic sizes get room up to the next power of two, so growing ones seldom need a build."""
-        bounds = list(zip(shape, self._bounds[at], strict=True))
+    @property
+    def will_be_replaced(self) -> bool:
+        """Whether it has a cache at a fixed length. The next token has another, for which torch makes a dynamic graph."""
+        return any(cache.axis not in self._dynamic_axes(at) for at, cache in self._caches.items())
+
+    def profile(self, at: int, args: Sequence[Any]) -> list[list[int]]:
+        """Min, opt and max. Dynamic sizes get room up to the next power of two, so growing ones seldom need a build.
+
+        A cache gets far more, and so does a mask that is as long as the cache becomes.
+        """
+        shape = args[at].shape
+        rooms = [max(1 << size.bit_length(), _LEAST_CAPACITY) for size in shape]
+        if at in self._caches:
+            rooms[self._caches[at].axis] = room_for(shape[self._caches[at].axis])
+        elif len(shape) > 1 and any(shape[-1] == self._longer(own, args) for own in self._caches):
+            rooms[-1] = room_for(shape[-1])
         return [
-            [min(size, least) for size, (least, _) in bounds],
+            [min(size, least) for size, (least, _) in zip(shape, self._bounds[at], strict=True)],
             list(shape),
-            [int(min(max(1 << size.bit_length(), _LEAST_CAPACITY), most)) for size, (_, most) in bounds],
+            [int(min(room, most)) for room, (_, most) in zip(rooms, self._bounds[at], strict=True)],
         ]
+
+    def sizes_in(self, args: Sequence[Any]) -> dict[Any, int]:
+        """What the graph's symbols are in this call."""
+        sizes = {size: args[at] for at, size in self.sizes.items()}
+        sizes |= {
+            size: own
+            for at, layout in self.tensors.items()
+            for size, own in zip(layout.shape, args[at].shape, strict=True)
+        }
+        return {size: value for size, value in sizes.items() if not isinstance(size, int)}
+
+    def _longer(self, at: int, args: Sequence[Any]) -> Any:
+        length = Layout.of(self._caches[at].longer).shape[self._caches[at].axis]
+        return length if isinstance(length, int) else length.xreplace(self.sizes_in(args))
 
     def trace(self, args: Sequence[Any], inputs: Sequence[int]) -> ExportedProgram:
         """As a function of the tensors at `inputs`, with the other tensors as its weights."""
@@ -90,9 +122,15 @@ class Graph:
 
         def function(*tensors: torch.Tensor) -> list[torch.Tensor]:
             given = dict(zip(inputs, tensors, strict=True)) | {at: getattr(holder, name) for at, name in held.items()}
+            given |= {at: given[at].clone() for at in self.changed}
+            lengths: dict[int, Any] = {}
+            for at, (axis, _) in self._caches.items():  # With one symbol for their lengths, layers share kernels.
+                if axis in self._dynamic_axes(at):
+                    length = given[at].shape[axis]
+                    torch._check(length == lengths.setdefault(args[at].shape[axis], length))  # type: ignore[no-untyped-call]
             sizes = {at: given[source].shape[axis] for at, (source, axis) in self._numbers.items()}
             results = self._module.forward(*(given.get(at, sizes.get(at, value)) for at, value in enumerate(args)))
-            return [results[at] for at in self.computed]
+            return [*(results[at] for at in self.computed), *(given[at] for at in self.changed)]
 
         return exporting.trace(holder, function, [args[at] for at in inputs], list(map(self._dynamic_axes, inputs)))
 

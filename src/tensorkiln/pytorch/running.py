@@ -9,7 +9,11 @@ import torch
 
 import tensorkiln as tk
 from tensorkiln.pytorch.graphs import Alias, Graph, Layout
-from tensorkiln.pytorch.weights import address
+from tensorkiln.pytorch.weights import address, span_bytes
+
+
+class OverlapError(Exception):
+    """An input that is changed in place shares memory with another. Nothing has run."""
 
 
 class Contexts:
@@ -32,20 +36,18 @@ class Run:
     def __init__(self, graph: Graph, contexts: Contexts, inputs: Sequence[int], args: Sequence[Any]) -> None:
         self._contexts, self._inputs, self._device = contexts, inputs, graph.device
         self._gpu = graph.device.index if graph.device.type == "cuda" else None
-        sizes = {size: args[at] for at, size in graph.sizes.items()}
-        sizes |= {
-            pair[0]: pair[1] for at in inputs for pair in zip(graph.tensors[at].shape, args[at].shape, strict=True)
-        }
-        sizes = {size: value for size, value in sizes.items() if not isinstance(size, int)}
+        self._changed, sizes = graph.changed, graph.sizes_in(args)
         outputs = [_dense(_settled(layout, sizes)) for layout in graph.computed.values()]
         self._outputs = [(tuple(tensor.shape), tensor.stride(), tensor.dtype) for tensor in outputs]
         self._results = [_settled(result, sizes) for result in graph.results]
         self._is_plain = self._results == [Alias(len(args) + order, None) for order in range(len(outputs))]
-        engine, tensors = contexts.engine, [*(args[at] for at in inputs), *outputs]
+        engine, tensors = contexts.engine, [*(args[at] for at in inputs), *outputs, *(args[at] for at in graph.changed)]
+        self._spans = [(span_bytes(args[at]), at in graph.changed) for at in inputs]
         self._ports = [
             (port.name, self._described(tensor))
             for port, tensor in zip(engine.inputs + engine.outputs, tensors, strict=True)
         ]
+        self._apart: list[int] = []
         self._check(engine)
 
     def __call__(self, args: Sequence[Any]) -> list[Any]:
@@ -54,7 +56,12 @@ class Run:
         outputs = [
             torch.empty_strided(shape, steps, dtype=dtype, device=device) for shape, steps, dtype in self._outputs
         ]
-        addresses = [*(address(args[at]) for at in self._inputs), *map(address, outputs)]
+        # Asking for these addresses counts as a write, which may move a tensor that is copy-on-write.
+        written = [args[at].data_ptr() for at in self._changed]
+        addresses = [*(address(args[at]) for at in self._inputs), *map(address, outputs), *written]
+        if written:
+            self._check_apart(addresses[:count])
+            torch.autograd.graph.increment_version([args[at] for at in self._changed])
         context, bound = self._contexts.take()
         # torch's allocator tends to hand out the same memory again.
         binding = (self._ports, addresses)
@@ -72,6 +79,16 @@ class Run:
             return outputs
         bases = [*args, *outputs]
         return [_found(result, bases) if isinstance(result, Alias) else result for result in self._results]
+
+    def _check_apart(self, addresses: list[int]) -> None:
+        """The trace took the inputs to be apart, so one would not see a change to another."""
+        if addresses != self._apart:
+            end = changed_end = 0
+            for start, (size_bytes, is_changed) in sorted(zip(addresses, self._spans, strict=True)):
+                if size_bytes and start < (end if is_changed else changed_end):
+                    raise OverlapError
+                end, changed_end = max(end, start + size_bytes), max(changed_end, is_changed * (start + size_bytes))
+            self._apart = addresses
 
     def _described(self, tensor: torch.Tensor) -> tuple[Any, ...]:
         """A TensorView but for its address. It needs no owner, as torch reuses memory only in the stream's order."""

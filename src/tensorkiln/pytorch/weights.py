@@ -136,11 +136,15 @@ class Watch:
         self._marked = [place not in copies for place in range(len(tensors))]
 
 
-def _memory(tensor: torch.Tensor) -> memoryview:
-    """From its first element to its last, on the CPU. It does not keep the tensor alive."""
+def span_bytes(tensor: torch.Tensor) -> int:
+    """From its first element to the end of its last."""
     last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    size_bytes = (last + 1) * tensor.itemsize if tensor.numel() else 0
-    return memoryview((ctypes.c_char * size_bytes).from_address(address(tensor)))
+    return (last + 1) * tensor.itemsize if tensor.numel() else 0
+
+
+def _memory(tensor: torch.Tensor) -> memoryview:
+    """On the CPU. It does not keep the tensor alive."""
+    return memoryview((ctypes.c_char * span_bytes(tensor)).from_address(address(tensor)))
 
 
 def digest(tensor: torch.Tensor) -> bytes:

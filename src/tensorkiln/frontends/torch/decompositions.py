@@ -313,6 +313,15 @@ def _within_each_plane(operator: Any, data: Tensor, index: Tensor, size: list[in
     return torchs[operator](data, index, size, *args)
 
 
+@decomposes(aten.index_copy.default)
+def index_copy(data: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
+    """As one scatter, which an engine can do in place. torch's own goes through transposes of all of `data`."""
+    if 0 in (data.ndim, source.ndim):
+        return _without_negative_indices(aten.index_copy.default, data, dim, index, source)  # type: ignore[no-any-return]
+    places = index.view([-1 if axis == dim % data.ndim else 1 for axis in range(data.ndim)])
+    return data.scatter(dim, places.expand(source.shape), source)
+
+
 @decomposes(aten.one_hot.default)
 def one_hot(classes: Tensor, count: int = -1) -> Tensor:
     if count == -1:
@@ -325,7 +334,7 @@ for _function, _operators in (
     (_reduce_after_casting, (aten.mean.dim, aten.prod.dim_int)),
     (_without_ignored_term, (aten.addmm.default, aten.addmv.default, aten.addbmm.default, aten.baddbmm.default)),
     (_after_promotion, (aten.cat.default, aten.concat.default, aten.concatenate.default, aten.stack.default)),
-    (_without_negative_indices, (aten.index_add.default, aten.index_copy.default)),
+    (_without_negative_indices, (aten.index_add.default,)),
     (_within_each_plane, (aten.max_unpool2d.default, aten.max_unpool3d.default)),
 ):
     TABLE |= {operator: functools.partial(_function, operator) for operator in _operators}
