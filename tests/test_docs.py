@@ -19,6 +19,7 @@ from tensorkiln.frontends.onnx import custom, ops_elementwise
 from tensorkiln.ir.ops import core
 from tensorkiln.passes.graph import simplify
 from tensorkiln.runtime import plugins
+from tests.runtime.test_refit import change
 from tests.support.api_page import api_page
 from tests.support.onnx_models import Net, assert_matches, reference
 from tests.support.paths import ROOT
@@ -95,6 +96,16 @@ def test_state(given):
     assert given["outputs"]["y"].shape == (1, 1, 64)
 
 
+def test_refitting(given):
+    fix_the_batch()
+    model = onnx.load("model.onnx")
+    tk.build(model, optimization_level=0).save("model.engine")
+    np.savez("finetuned.npz", **change(model))
+    exec(*blocks("weights.md", "python"), given)
+    (inputs,) = given["batches"]
+    assert_matches(tk.load("refitted.engine").run(inputs), reference(model)(inputs), 1e-2)
+
+
 def test_custom_operators(given):
     with contextlib.ExitStack() as stack:
         for registry in (custom.formulas, plugins.registrations):
@@ -124,6 +135,7 @@ def test_the_rest_of_the_python_defines_what_it_shows():
         *(f"{name}.md" for name in covered),
         *WITH_THEIR_OWN_TESTS,
         "state.md",
+        "weights.md",
     }
 
 

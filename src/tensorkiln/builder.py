@@ -215,7 +215,7 @@ def _import(model: Any, example_inputs: Any, config: BuildConfig) -> tuple[Netwo
             f"example_inputs are for a torch.nn.Module, but the model is a {type(model).__name__}. "
             "Wrap a function in a module, or for an ONNX model give shapes instead."
         )
-    return import_model(*read_model(model)), config
+    return import_model(*read_model(model, skim=True)), config
 
 
 @dataclass(frozen=True)

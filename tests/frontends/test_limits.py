@@ -3,6 +3,8 @@
 import inspect
 import subprocess
 import sys
+import tracemalloc
+import weakref
 
 import numpy as np
 import onnx
@@ -13,6 +15,7 @@ import tensorkiln as tk
 from tensorkiln import trt
 from tensorkiln.backends.base import Packing
 from tensorkiln.constants import packing
+from tensorkiln.plan import blob
 from tests.support import targets
 from tests.support.large_graphs import FORMS
 from tests.support.onnx_models import Net, assert_matches, reference
@@ -183,3 +186,31 @@ def test_large_weights_are_packed_in_parts_to_the_same_bytes(device, precision, 
     monkeypatch.setattr(Packing, "apply", lambda self, array: (sizes.append(array.size), apply(self, array))[1])
     np.testing.assert_array_equal(tk.build(model, **options)._bundle.weights, whole)
     assert max(sizes) < 520 * 1001 / 3
+
+
+def test_a_build_holds_few_of_its_weights_at_once(tmp_path, monkeypatch):
+    net, count, width = Net(), 16, 1024
+    x = net.input(1, width)
+    for _ in range(count):
+        x = net.MatMul(x, net.Transpose(net.Cast(net.rng.random((width, width), np.float32).astype("f2"), to=1)))
+    onnx.save(net.model(x), tmp_path / "m.onnx", save_as_external_data=True)
+    monkeypatch.setattr(blob, "_MOST_BYTES_IN_MEMORY", 1 << 20)
+    monkeypatch.setattr(blob, "_CHUNK_BYTES", 1 << 20)
+    monkeypatch.setattr(packing, "_STRIP_BYTES", 1 << 18)
+    mapped, most, memmap = weakref.WeakValueDictionary(), [], np.memmap
+
+    def mapping(*arguments):
+        mapped[len(most)] = array = memmap(*arguments)
+        most.append(len(mapped))
+        return array
+
+    tk.build(tmp_path / "m.onnx", device="cpu", optimization_level=0)
+    monkeypatch.setattr(np, "memmap", mapping)
+    tracemalloc.start()
+    try:
+        tk.build(tmp_path / "m.onnx", device="cpu", optimization_level=0).save(tmp_path / "m.engine")
+        peak_bytes = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak_bytes < count * width**2 * 2 / 3
+    assert max(most) <= packing.MOST_THREADS

@@ -7,6 +7,7 @@ import pytest
 from onnx import TensorProto
 
 import tensorkiln as tk
+from tensorkiln.frontends.onnx import reader
 from tests.support import targets
 from tests.support.onnx_models import Net, assert_matches, reference
 
@@ -115,3 +116,17 @@ def test_a_concatenation_of_mixed_floats_promotes_them_as_torch_does():
     engine = tk.build(onnx.parser.parse_model(f'<ir_version: 9, opset_import: ["": 18]> {text}'), device="cpu")
     joined = engine.run({"a": np.float16([1, 2]), "b": np.float32([1e6 + 1])})["c"]
     assert (joined.dtype, joined.tolist()) == (np.float32, [1, 2, 1e6 + 1])
+
+
+def test_a_large_files_weights_are_left_in_it(tmp_path, monkeypatch):
+    monkeypatch.setattr(reader, "_FEWEST_SKIMMED_BYTES", 0)
+    net, path = Net(), tmp_path / "m.onnx"
+    model = net.model(net.Gemm(net.input(2, 200), net.weights(200, 100), net.weights(100)))
+    model.graph.initializer[0].data_location = TensorProto.DEFAULT
+    onnx.save(model, path)
+    assert reader.read_model(path, skim=True)[0].ByteSize() < 1000
+    (inputs,) = net.feeds()
+    assert_matches(targets.build_on("cpu", path).run(inputs), reference(model)(inputs), 1e-5)
+    path.write_bytes(path.read_bytes()[:-5000])
+    with pytest.raises(tk.ModelError, match="cut short"):
+        targets.build_on("cpu", path)

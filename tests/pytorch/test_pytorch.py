@@ -441,6 +441,28 @@ def test_other_graphs_run_in_torch_with_one_warning(function, reason, compiled, 
     assert re.search(rf"test_pytorch.py:\d+ runs in torch.*{reason}", warning)
 
 
+def test_running_statistics_are_left_to_torch(compiled, said):
+    (mine, theirs), x = (nn.InstanceNorm1d(3, track_running_stats=True) for _ in range(2)), torch.randn(4, 3, 5)
+    close((compiled(nn.Sequential(mine))(x), mine.state_dict()), (theirs(x), theirs.state_dict()))
+    assert "running statistics" in said()[2][0]
+
+
+def test_a_module_is_refitted_from_its_state_dict():
+    def make():
+        module = nn.Sequential(nn.Embedding(70, 64), nn.BatchNorm1d(64), nn.Linear(64, 70)).eval().bfloat16()
+        module[2].weight, module[1].running_mean = module[0].weight, torch.randn(64).bfloat16()
+        return module
+
+    ids, other = torch.arange(5), make()
+    engine = build(make(), ids)
+    assert {"0.weight", "1.running_var", "2.bias"} < {own.name for own in engine.weights}
+    engine.refit(other.state_dict())
+    got = torch.from_numpy(engine.run({"input": ids})["output"].astype(np.float32))
+    torch.testing.assert_close(got, other.float()(ids), rtol=2e-2, atol=0.2)
+    with pytest.raises(tk.InputError, match="one weight with several names"):
+        engine.refit({"0.weight": torch.zeros(70, 64), "2.weight": torch.ones(70, 64)})
+
+
 def test_training_runs_in_torch(compiled, said):
     module, x = nn.Linear(4, 1), torch.randn(1, 4)
     with torch.enable_grad():

@@ -155,13 +155,16 @@ def _without_computing(node: Applied) -> Array | None:
     return None
 
 
-def _run(node: Applied, values: Mapping[Node, Any]) -> Any:
-    def filled(item: Any) -> Any:
-        return values[item] if isinstance(item, Node) else tuple(map(filled, item)) if isinstance(item, tuple) else item
+def _filled(item: Any, values: Mapping[Node, Any]) -> Any:
+    if isinstance(item, tuple):
+        return tuple(_filled(part, values) for part in item)
+    return values[item] if isinstance(item, Node) else item
 
-    keywords = {name: filled(item) for name, item in node.keywords.items()}
+
+def _run(node: Applied, values: Mapping[Node, Any]) -> Any:
+    keywords = {name: _filled(item, values) for name, item in node.keywords.items()}
     with np.errstate(all="ignore"):
-        result = operations.find(node.operation)(*filled(node.arguments), **keywords)
+        result = operations.find(node.operation)(*_filled(node.arguments, values), **keywords)
     return result if isinstance(result, tuple) else np.asarray(result)
 
 

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 
-from tensorkiln.pytorch.caches import growing_caches, room_for
 from tensorkiln import ModelError
 from tensorkiln.frontends.torch import exporting
+from tensorkiln.pytorch.caches import growing_caches, room_for
 
 _LEAST_CAPACITY = 16
 
@@ -79,7 +79,7 @@ class Graph:
 
     @property
     def will_be_replaced(self) -> bool:
-        """Whether it has a cache at a fixed length. The next token has another, for which torch makes a dynamic graph."""
+        """Whether it has a cache at a fixed length. The next token has another, so torch makes a dynamic graph."""
         return any(cache.axis not in self._dynamic_axes(at) for at, cache in self._caches.items())
 
     def profile(self, at: int, args: Sequence[Any]) -> list[list[int]]:

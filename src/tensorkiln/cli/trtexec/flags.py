@@ -185,7 +185,7 @@ _WITHOUT_EFFECT = _by_flag(
         "threads": "one thread queues the work of every stream",
         "separateProfileRun": "layers are always timed in runs of their own",
         "asyncFileReader timeDeserialize": "an engine is read in one piece, and the time is always printed",
-        "timeRefit": "a refit builds the engine again, with the same tactics",
+        "timeRefit": "refits are not timed",
     }
 )
 _REFUSED = _by_flag(

@@ -28,7 +28,7 @@ def read_decoder(folder: Path) -> Decoder:
         facts = settings["vocab_size"], token_list(settings.get("eos_token_id")), settings["context_length"]
     except (OSError, ValueError, LookupError, TypeError) as error:
         raise ModelError(f"Can't read {str(folder / CONFIG_FILE)!r}: {error!r}. Write the folder again.") from None
-    network = import_model(*read_model(path))
+    network = import_model(*read_model(path, skim=True))
     caches = [own.tensor.name for own in network.inputs if own.tensor.name.endswith((".key", ".value"))]
     ports = {own.name for own in (*(entry.tensor for entry in network.inputs), *network.outputs)}
     needed = {INPUT_IDS, LOGITS, *caches, *(PRESENT + name.removeprefix(PAST) for name in caches or ["0.key"])}

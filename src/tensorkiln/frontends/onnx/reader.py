@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,6 +13,7 @@ from google.protobuf.message import DecodeError
 
 from tensorkiln import files
 from tensorkiln.errors import ModelError
+from tensorkiln.frontends.onnx.skimming import skimmed
 from tensorkiln.ir import limits
 
 ModelSource: TypeAlias = "str | os.PathLike[str] | bytes | bytearray | memoryview | onnx.ModelProto"
@@ -23,10 +25,11 @@ _LOOK_ALIKES = (
     (b"\x89HDF", "an HDF5 file, not an ONNX model. Export the model to ONNX"),
 )
 _IR_VERSION_TAG = b"\x08"
+_FEWEST_SKIMMED_BYTES = 16 << 20
 
 
-def read_model(source: ModelSource) -> tuple[onnx.ModelProto, Path | None]:
-    """The model, and its path if it has one."""
+def read_model(source: ModelSource, *, skim: bool = False) -> tuple[onnx.ModelProto, Path | None]:
+    """The model, and its path if it has one. With `skim`, a large file's weights are left in it, as external data."""
     if isinstance(source, onnx.ModelProto):
         if not source.HasField("graph"):
             raise ModelError("The ModelProto has no graph.")
@@ -41,7 +44,7 @@ def read_model(source: ModelSource) -> tuple[onnx.ModelProto, Path | None]:
             f"{str(path)!r} is a PyTorch program, for `build`, `inspect` and `verify`. Give an ONNX model here."
         )
     try:
-        contents = path.read_bytes()
+        contents = (skim and _skimmed(path)) or path.read_bytes()
     except OSError as error:
         hint = " `build` also takes a language model: OWNER/NAME on the hub, or a folder with a config.json."
         raise ModelError(
@@ -50,11 +53,19 @@ def read_model(source: ModelSource) -> tuple[onnx.ModelProto, Path | None]:
     return _parse(contents, repr(str(path))), path
 
 
+def _skimmed(path: Path) -> bytes | None:
+    """None for a small file, a pipe, or a file that is left to the parser to explain."""
+    if path.stat().st_size >= _FEWEST_SKIMMED_BYTES and path.resolve().is_file():
+        with path.open("rb") as stream, contextlib.suppress(ValueError):
+            return skimmed(stream, path.name)
+    return None
+
+
 def weight_files(path: files.PathLike) -> set[Path]:
     """The files that hold a model's external data. A pipe is left alone, as what is read from it is gone."""
     if files.is_pt2(path) or not os.path.isfile(path):  # noqa: PTH113  (Path's raises for a name that is too long.)
         return set()
-    entries = (entry for tensor in external_tensors(read_model(path)[0]) for entry in tensor.external_data)
+    entries = (entry for tensor in external_tensors(read_model(path, skim=True)[0]) for entry in tensor.external_data)
     return {Path(path).parent / os.fsdecode(entry.value) for entry in entries if entry.key == "location"}
 
 

@@ -162,13 +162,24 @@ def _check_losses(program: ExportedProgram) -> None:
             raise ModelError(f"torch traces {found[0]} as something that differs from eager. Compute it outside.")
 
 
+def _arguments(node: torch.fx.Node) -> dict[str, Any]:
+    operator: Any = node.target
+    given = {item.name: item.default_value for item in operator._schema.arguments}
+    return given | dict(zip(given, node.args, strict=False)) | node.kwargs
+
+
+def _check_statistics(program: ExportedProgram) -> None:
+    """A norm's schema does not say that it writes to them, so the change would be dropped."""
+    for given in map(_arguments, operator_nodes(program)):
+        if given.get("running_mean") is not None and (given.get("training") or given.get("use_input_stats")):
+            raise ModelError("It changes a norm's running statistics as it runs. Call eval() on the module.")
+
+
 def _check_deterministic(program: ExportedProgram) -> None:
     for node in operator_nodes(program):
         operator: Any = node.target
         if torch.Tag.nondeterministic_seeded in operator.tags:
-            arguments = operator._schema.arguments
-            given = {item.name: item.default_value for item in arguments}
-            given |= dict(zip(given, node.args, strict=False)) | node.kwargs
+            given = _arguments(node)
             is_dropout = "dropout" in str(operator)
             rate = given.get("p") if is_dropout else given.get("dropout_p", given.get("dropout"))
             if rate != 0 and given.get("train", given.get("training")) is not False:
@@ -245,8 +256,9 @@ def _converted(
     check_strides(operator_nodes(program))
     _check_dynamic(program, inputs)
     with in_torch("torch.export can't trace it"):
-        program = converting.decompose(program)
+        traced, program = program, converting.decompose(program)
     _check_effects(program, list(inputs))
+    _check_statistics(traced)
     check_strides(operator_nodes(program))
     with in_torch(_NO_CONVERSION):
         exported = converting.translate(program)
