@@ -53,7 +53,7 @@ class Repeats:
         def marked(place: int, forward: Callable[..., Any], hidden: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
             entering = hidden.clone()
             leaving = (entering if place in self._originals else forward(entering, *args, **kwargs)).clone()
-            marks.extend([entering, leaving, *(own.clone() for own in self._own_weights(place))])
+            marks.extend([entering, leaving, *self._own_weights(place)])
             return leaving
 
         return [*self._run(marked, self._marked, inputs), *marks]
