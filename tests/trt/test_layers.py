@@ -182,7 +182,7 @@ def test_matmuls(sheet):
 def test_reductions(sheet):
     x = sheet.random(2, 4, 3, 5)
     data, network = sheet.input(x), sheet.network
-    formulas = zip(trt.ReduceOperation, (np.sum, np.prod, np.max, np.min, np.mean), strict=True)
+    formulas = zip(list(trt.ReduceOperation)[:-1], (np.sum, np.prod, np.max, np.min, np.mean), strict=True)
     expect_stacked(sheet, [(network.add_reduce(data, op, 0b1010, False), rule(x, (1, 3))) for op, rule in formulas])
     sheet.expect(network.add_reduce(data, trt.ReduceOperation.SUM, 1, True), x.sum(0, keepdims=True))
     sheet.expect(network.add_softmax(data), reference("Softmax", x, axis=1))

@@ -187,7 +187,7 @@ def test_mistakes_are_logged_or_raised(sheet):
     layer = network.add_shuffle(data)
     for call, complaint in [
         (lambda: network.add_input("data", trt.float32, (1,)), "another input has it"),
-        (lambda: network.add_input("other", trt.int4, (1,)), "DataType.INT4 is not supported"),
+        (lambda: network.add_input("other", trt.int4, (1,)), "DataType.INT4 is only for weights"),
         (lambda: network.add_identity(foreign), "belongs to another network"),
         (lambda: network.add_concatenation([]), "needs at least one input"),
         (lambda: network.add_constant((2, 3), np.float32([1] * 5)), "has 5 weights, but its shape (2, 3) needs 6"),

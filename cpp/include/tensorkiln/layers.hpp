@@ -114,14 +114,25 @@ public:
 
 class IQuantizeLayer : public ILayer {
 public:
+    TENSORKILN_ATTRIBUTE(Dims, BlockShape, "block_shape")
     TENSORKILN_ATTRIBUTE(int32_t, Axis, "axis")
     TENSORKILN_ATTRIBUTE(DataType, ToType, "to_type")
 };
 
 class IDequantizeLayer : public ILayer {
 public:
+    TENSORKILN_ATTRIBUTE(Dims, BlockShape, "block_shape")
     TENSORKILN_ATTRIBUTE(int32_t, Axis, "axis")
     TENSORKILN_ATTRIBUTE(DataType, ToType, "to_type")
+};
+
+class IDynamicQuantizeLayer : public ILayer {
+public:
+    TENSORKILN_ATTRIBUTE(int32_t, Axis, "axis")
+    TENSORKILN_ATTRIBUTE(int32_t, BlockSize, "block_size")
+    TENSORKILN_ATTRIBUTE(Dims, BlockShape, "block_shape")
+    TENSORKILN_ATTRIBUTE(DataType, ToType, "to_type")
+    TENSORKILN_ATTRIBUTE(DataType, ScaleType, "scale_type")
 };
 
 class IReduceLayer : public ILayer {
@@ -151,10 +162,12 @@ public:
     TENSORKILN_ATTRIBUTE(float, Epsilon, "epsilon")
     TENSORKILN_ATTRIBUTE(tensorkiln::Extent, NbGroups, "num_groups")
     TENSORKILN_ATTRIBUTE(DataType, ComputePrecision, "compute_precision")
+    bool isV2() const noexcept { return get<bool>("is_v2"); }
 };
 
 class ITopKLayer : public ILayer {
 public:
+    TENSORKILN_ATTRIBUTE(DataType, IndicesType, "indices_type")
     TENSORKILN_ATTRIBUTE(TopKOperation, Operation, "op")
     TENSORKILN_ATTRIBUTE(int32_t, K, "k")
     TENSORKILN_ATTRIBUTE(uint32_t, ReduceAxes, "axes")
@@ -274,10 +287,14 @@ public:
     TENSORKILN_ATTRIBUTE(int32_t, SequenceAxis, "sequence_axis")
 };
 
-class INonZeroLayer : public ILayer {};
+class INonZeroLayer : public ILayer {
+public:
+    TENSORKILN_ATTRIBUTE(DataType, IndicesType, "indices_type")
+};
 
 class INMSLayer : public ILayer {
 public:
+    TENSORKILN_ATTRIBUTE(DataType, IndicesType, "indices_type")
     TENSORKILN_ATTRIBUTE(BoundingBoxFormat, BoundingBoxFormat, "bounding_box_format")
     TENSORKILN_ATTRIBUTE(int32_t, TopKBoxLimit, "topk_box_limit")
 };

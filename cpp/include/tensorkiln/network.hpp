@@ -4,6 +4,7 @@
 
 #include "control.hpp"
 #include "layers.hpp"
+#include "transformer.hpp"
 
 namespace nvuffparser {
 class IUffParser;
@@ -29,9 +30,11 @@ inline Remote* makeLayer(const std::string& className) {
     TENSORKILN_LAYER(RNNv2)
     TENSORKILN_LAYER(TripLimit) TENSORKILN_LAYER(Recurrence) TENSORKILN_LAYER(Iterator) TENSORKILN_LAYER(LoopOutput)
     TENSORKILN_LAYER(Condition) TENSORKILN_LAYER(IfConditionalInput) TENSORKILN_LAYER(IfConditionalOutput)
+    TENSORKILN_LAYER(DynamicQuantize) TENSORKILN_LAYER(AttentionInput) TENSORKILN_LAYER(AttentionOutput)
+    TENSORKILN_LAYER(RotaryEmbedding) TENSORKILN_LAYER(KVCacheUpdate) TENSORKILN_LAYER(MoE)
     // clang-format on
 #undef TENSORKILN_LAYER
-                                                                            return new nvinfer1::ILayer();
+                                                                return new nvinfer1::ILayer();
 }
 
 }  // namespace tensorkiln
@@ -148,8 +151,9 @@ public:
     INormalizationLayer* addNormalization(ITensor& input, ITensor& scale, ITensor& bias, uint32_t axesMask) noexcept {
         return call<INormalizationLayer*>("add_normalization", &input, &scale, &bias, axesMask);
     }
-    ITopKLayer* addTopK(ITensor& input, TopKOperation op, int32_t k, uint32_t reduceAxes) noexcept {
-        return call<ITopKLayer*>("add_topk", &input, op, k, reduceAxes);
+    ITopKLayer* addTopK(ITensor& input, TopKOperation op, int32_t k, uint32_t reduceAxes,
+                        DataType indicesType = DataType::kINT32) noexcept {
+        return call<ITopKLayer*>("add_topk", &input, op, k, reduceAxes, indicesType);
     }
     IFillLayer* addFill(const Dims& dimensions, FillOperation op) noexcept {
         return call<IFillLayer*>("add_fill", dimensions, op);
@@ -195,9 +199,48 @@ public:
     IReverseSequenceLayer* addReverseSequence(ITensor& input, ITensor& sequenceLens) noexcept {
         return call<IReverseSequenceLayer*>("add_reverse_sequence", &input, &sequenceLens);
     }
-    INonZeroLayer* addNonZero(ITensor& input) noexcept { return call<INonZeroLayer*>("add_non_zero", &input); }
-    INMSLayer* addNMS(ITensor& boxes, ITensor& scores, ITensor& maxOutputBoxesPerClass) noexcept {
-        return call<INMSLayer*>("add_nms", &boxes, &scores, &maxOutputBoxesPerClass);
+    INonZeroLayer* addNonZero(ITensor& input, DataType indicesType = DataType::kINT32) noexcept {
+        return call<INonZeroLayer*>("add_non_zero", &input, indicesType);
+    }
+    INMSLayer* addNMS(ITensor& boxes, ITensor& scores, ITensor& maxOutputBoxesPerClass,
+                      DataType indicesType = DataType::kINT32) noexcept {
+        return call<INMSLayer*>("add_nms", &boxes, &scores, &maxOutputBoxesPerClass, indicesType);
+    }
+    INormalizationLayer* addNormalizationV2(ITensor& input, ITensor& scale, ITensor& bias, uint32_t axesMask) noexcept {
+        return call<INormalizationLayer*>("add_normalization_v2", &input, &scale, &bias, axesMask);
+    }
+    IDynamicQuantizeLayer* addDynamicQuantize(ITensor& input, int32_t axis, int32_t blockSize, DataType outputType,
+                                              DataType scaleType) noexcept {
+        return call<IDynamicQuantizeLayer*>("add_dynamic_quantize", &input, axis, blockSize, outputType, scaleType);
+    }
+    IDynamicQuantizeLayer* addDynamicQuantizeV2(ITensor& input, const Dims& blockShape, DataType outputType,
+                                                DataType scaleType) noexcept {
+        return call<IDynamicQuantizeLayer*>("add_dynamic_quantize_v2", &input, blockShape, outputType, scaleType);
+    }
+    IAttention* addAttention(ITensor& query, ITensor& key, ITensor& value, AttentionNormalizationOp normOp,
+                             bool causal) noexcept {
+        return call<IAttention*>("add_attention", &query, &key, &value, normOp, causal);
+    }
+    IAttention* addAttentionV2(ITensor& query, ITensor& key, ITensor& value, AttentionNormalizationOp normOp,
+                               CausalMaskKind causalKind) noexcept {
+        return call<IAttention*>("add_attention_v2", &query, &key, &value, normOp, causalKind);
+    }
+    IRotaryEmbeddingLayer* addRotaryEmbedding(ITensor& input, ITensor& cosCache, ITensor& sinCache, bool interleaved,
+                                              int32_t rotaryEmbeddingDim) noexcept {
+        return call<IRotaryEmbeddingLayer*>("add_rotary_embedding", &input, &cosCache, &sinCache, interleaved,
+                                            rotaryEmbeddingDim);
+    }
+    IKVCacheUpdateLayer* addKVCacheUpdate(ITensor& cache, ITensor& update, ITensor& writeIndices,
+                                          KVCacheMode cacheMode) noexcept {
+        return call<IKVCacheUpdateLayer*>("add_kv_cache_update", &cache, &update, &writeIndices, cacheMode);
+    }
+    IMoELayer* addMoE(ITensor& hiddenStates, ITensor& selectedExperts, ITensor& scores) noexcept {
+        return call<IMoELayer*>("add_moe", &hiddenStates, &selectedExperts, &scores);
+    }
+    // It is refused, with an error that names the collective.
+    ILayer* addDistCollective(ITensor& input, CollectiveOperation op, ReduceOperation reduceOp, int64_t root, int64_t*,
+                              int64_t) noexcept {
+        return call<ILayer*>("add_dist_collective", &input, op, reduceOp, root, Dims{});
     }
     ILoop* addLoop() noexcept { return call<ILoop*>("add_loop"); }
     IIfConditional* addIfConditional() noexcept { return call<IIfConditional*>("add_if_conditional"); }

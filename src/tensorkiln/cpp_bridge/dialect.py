@@ -41,6 +41,7 @@ class INetworkDefinition(old_network.INetworkDefinition):
     """Its flags are version 10's, so whether the batch is implicit is given apart."""
 
     _OWN: ClassVar[type[network.INetworkDefinition]] = network.INetworkDefinition
+    _NUMBERS_OUTPUTS = False
     flags, get_flag = _OWN.flags, _OWN.get_flag
     mark_debug, unmark_debug, is_debug_tensor = _OWN.mark_debug, _OWN.unmark_debug, _OWN.is_debug_tensor
     add_cumulative, add_squeeze, add_unsqueeze = _OWN.add_cumulative, _OWN.add_squeeze, _OWN.add_unsqueeze

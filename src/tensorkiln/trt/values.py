@@ -32,7 +32,7 @@ class DataType(Enum):
 
     @property
     def itemsize(self) -> float:
-        return _DTYPES[self].itemsize if self in _DTYPES else 1 if self is DataType.E8M0 else 0.5
+        return 1 if self is DataType.E8M0 else 0.5 if self in NIBBLE_TYPES else _DTYPES[self].itemsize
 
 
 _DTYPES = {
@@ -46,7 +46,8 @@ _DTYPES = {
     DataType.BF16: DType.BFLOAT16,
     DataType.INT64: DType.INT64,
 }
-_DATA_TYPES = {dtype: data_type for data_type, dtype in _DTYPES.items()}
+NIBBLE_TYPES = {DataType.INT4: DType.INT4, DataType.FP4: DType.FLOAT4}
+_DATA_TYPES = {dtype: data_type for data_type, dtype in (_DTYPES | NIBBLE_TYPES).items()}
 NEAREST_TYPES = {
     DType.FLOAT64: DType.FLOAT32,
     **dict.fromkeys((DType.INT16, DType.UINT16), DType.INT32),
@@ -57,7 +58,7 @@ NEAREST_TYPES = {
 
 def own_type(data_type: DataType) -> DType:
     if expect(data_type, DataType, "A type") not in _DTYPES:
-        raise ModelError(f"{data_type} is not supported. Use a type of 8 bits or more.")
+        raise ModelError(f"{data_type} is only for weights and quantising layers, on their way to add_dequantize.")
     return _DTYPES[data_type]
 
 
@@ -151,19 +152,17 @@ class Permutation(Dims):
 
 
 class Weights:
-    """An array that is used in place, so a change to it shows until the build. An empty one stands for none."""
+    """An array that is used in place, so a change to it shows until the build. An empty one stands for none.
+
+    INT4, FP4 and E8M0 are the exceptions: they are decoded at once, to an element for each number.
+    """
 
     def __init__(self, *arguments: Any, **named: Any) -> None:
         given: list[Any] = [*arguments, *(named[key] for key in ("a", "type", "ptr", "count") if key in named)]
         first, *others = given or [DataType.FLOAT]
+        self._dtype = first if isinstance(first, DataType) else None
         if isinstance(first, DataType):
-            address, count = others or (0, 0)
-            dtype = own_type(first).numpy
-            first = (
-                array_at(address, (count,), f"u{dtype.itemsize}", None, None).view(dtype)
-                if count
-                else np.empty(0, dtype)
-            )
+            first = _weights_at(first, *(others or (0, 0)))
         if not expect(first, np.ndarray, "Weights").flags.c_contiguous:
             raise ValueError("Weights must be contiguous. Pass them through numpy.ascontiguousarray first.")
         if first.dtype.name not in [dtype.value for dtype in _DATA_TYPES] or not first.dtype.isnative:
@@ -172,7 +171,7 @@ class Weights:
 
     @property
     def dtype(self) -> DataType:
-        return _DATA_TYPES[DType.of(self._array.dtype)]
+        return self._dtype or _DATA_TYPES[DType.of(self._array.dtype)]
 
     @property
     def size(self) -> int:
@@ -180,13 +179,23 @@ class Weights:
 
     @property
     def nbytes(self) -> int:
-        return self._array.nbytes
+        return math.ceil(self.size * self.dtype.itemsize)
 
     def numpy(self) -> Array:
         return self._array
 
     def __len__(self) -> int:
         return self._array.size
+
+
+def _weights_at(data_type: DataType, address: int, count: int) -> Array:
+    size_bytes = math.ceil(count * data_type.itemsize)
+    raw = array_at(address, (size_bytes,), "u1", None, None) if count else np.empty(0, np.uint8)
+    if data_type is DataType.E8M0:
+        return np.ldexp(np.float32(1), raw.astype(np.int32) - 127)
+    if data_type in NIBBLE_TYPES:
+        return np.stack([raw & 15, raw >> 4], -1).ravel()[:count].view(NIBBLE_TYPES[data_type].numpy)
+    return raw.view(own_type(data_type).numpy)
 
 
 def flat_weights(given: Weights | Array | None) -> Array:

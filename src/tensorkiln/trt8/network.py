@@ -9,16 +9,14 @@ from typing import Any, ClassVar, NoReturn
 import numpy as np
 
 from tensorkiln.dtypes import Array
-from tensorkiln.errors import ModelError
 from tensorkiln.trt import network
 from tensorkiln.trt.enums import WeightsRole
 from tensorkiln.trt.error_policy import expect, reported
 from tensorkiln.trt.network import ILayer, ITensor, ResizeCoordinateTransformation, inference
 from tensorkiln.trt.network.definition import GivenWeights
-from tensorkiln.trt.network.handles import handle_of, tensor_in
 from tensorkiln.trt.network.layers import add_layer
 from tensorkiln.trt.network.lowering.recurrent import FIRST_PARAMETER, GATES, parameter_place
-from tensorkiln.trt.network.settings import Attribute, Fixed, Held, choice, integer
+from tensorkiln.trt.network.settings import Attribute, Fixed, Held, OptionalInput, choice, integer
 from tensorkiln.trt.network.state import Kind, LayerState, TensorState
 from tensorkiln.trt.values import DataType, Dims, DimsHW
 from tensorkiln.trt8.enums import NetworkDefinitionCreationFlag
@@ -117,24 +115,6 @@ class IFullyConnectedLayer(ILayer):
     bias = Held(2, WeightsRole.BIAS)
 
 
-class _OptionalInput(Attribute[ITensor | None]):
-    def __init__(self, place: int) -> None:
-        self._place = place
-
-    def checked(self, given: Any) -> ITensor:
-        return expect(given, ITensor, f"The attribute {self.name!r}")
-
-    def read(self, layer: LayerState) -> ITensor | None:
-        tensor = layer.input(self._place)
-        return handle_of(tensor) if tensor else None
-
-    def write(self, layer: LayerState, stored: ITensor) -> None:
-        try:
-            layer.connect(self._place, tensor_in(layer.graph, stored))
-        except ModelError as error:
-            layer.graph.complain(f"IRNNv2Layer.{self.name}", error)
-
-
 class _Operation(Attribute[RNNOperation]):
     """An LSTM has a third output, its last cell state."""
 
@@ -158,9 +138,9 @@ class IRNNv2Layer(ILayer):
     op = _Operation()
     direction = choice(RNNDirection.UNIDIRECTION)
     input_mode = choice(RNNInputMode.LINEAR)
-    hidden_state = _OptionalInput(1)
-    cell_state = _OptionalInput(2)
-    seq_lengths = _OptionalInput(3)
+    hidden_state = OptionalInput(1)
+    cell_state = OptionalInput(2)
+    seq_lengths = OptionalInput(3)
 
     @property
     def data_length(self) -> int:
@@ -203,6 +183,8 @@ class INetworkDefinition(network.INetworkDefinition):
             *(LayerType, PaddingMode, SampleMode),
         )
     }
+
+    _NUMBERS_OUTPUTS = True
 
     def _modes(self) -> tuple[bool, bool]:
         return not super().get_flag(NetworkDefinitionCreationFlag.EXPLICIT_BATCH), False

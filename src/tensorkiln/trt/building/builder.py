@@ -157,6 +157,7 @@ class Builder(Logged, Scoped, Closed):
             verbosity=config.profiling_verbosity.name,
             tactic_sources=config.get_tactic_sources() & OWN_SOURCES,
             formats=recipe.formats,
+            aliases=network._aliases(),
             shape_outputs={own.name: list(own.shape) for own in outputs if own.name in recipe.shape_outputs},
             value_profiles=[{name: own._values[name] for name in blueprint.shape_inputs} for own in config._profiles],
         )

@@ -60,7 +60,7 @@ class IIfConditionalInputLayer(IIfConditionalBoundaryLayer):
 
 
 class IIfConditionalOutputLayer(IIfConditionalBoundaryLayer):
-    _kind = Kind(LayerType.CONDITIONAL_OUTPUT, "ConditionalOutput", 2)
+    _kind = Kind(LayerType.CONDITIONAL_OUTPUT, "ConditionalOutput", 2, label="Output")
 
 
 class _Boundaries(Logged):

@@ -34,10 +34,12 @@ class NetworkCore(Logged, Scoped):
     _classes: ClassVar[Mapping[str, type]] = {}
     """By name, what this version of the API has in the place of version 10's classes and enumerations."""
 
+    _NUMBERS_OUTPUTS: ClassVar[bool] = False
+
     def __init__(self, logger: ILogger, flags: int = 0, builder: Any = None) -> None:
         super().__init__(logger)
         self._flags = operator.index(flags)
-        self._graph = NetworkState(logger, *self._modes(), self._classes)
+        self._graph = NetworkState(logger, *self._modes(), self._classes, self._NUMBERS_OUTPUTS)
         self._refittable: set[str] = set()
         self._builder = builder
         self.name = f"Unnamed Network {next(_network_numbers)}"
@@ -189,6 +191,12 @@ class NetworkCore(Logged, Scoped):
     @reported(False)
     def is_debug_tensor(self, tensor: ITensor) -> bool:
         return tensor_in(self._graph, tensor).is_debug
+
+    def _aliases(self) -> dict[str, str]:
+        """By output, the input that is the cache which it updates."""
+        updates = {own.name: own.producer for own in self._graph.outputs if own.producer and own.producer.node is None}
+        caches = {name: own.input(0) for name, own in updates.items() if own.kind.type is LayerType.KV_CACHE_UPDATE}
+        return {name: cache.name for name, cache in caches.items() if cache and cache.declared}
 
     def _blueprint(self) -> Blueprint:
         graph = self._graph

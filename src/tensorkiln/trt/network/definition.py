@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 from tensorkiln.dtypes import Array
 from tensorkiln.errors import ModelError
 from tensorkiln.trt.error_policy import reported
-from tensorkiln.trt.network import enums, layers, plugin_layers
+from tensorkiln.trt.network import enums, layers, plugin_layers, transformer
 from tensorkiln.trt.network.control import IIfConditional, ILoop
 from tensorkiln.trt.network.core import NetworkCore
 from tensorkiln.trt.network.handles import ILayer, ITensor
@@ -159,6 +159,72 @@ class INetworkDefinition(NetworkCore):
         return self._add(layers.IDequantizeLayer, [input, scale], **_typed(output_type))
 
     @reported(None)
+    def add_dynamic_quantize(
+        self, input: ITensor, axis: int, block_size: int, output_type: DataType, scale_type: DataType
+    ) -> layers.IDynamicQuantizeLayer:
+        types = {"to_type": output_type, "scale_type": scale_type}
+        return self._add(layers.IDynamicQuantizeLayer, [input], axis=axis, block_size=block_size, **types)
+
+    @reported(None)
+    def add_dynamic_quantize_v2(
+        self, input: ITensor, block_shape: Iterable[int], output_type: DataType, scale_type: DataType
+    ) -> layers.IDynamicQuantizeLayer:
+        types = {"to_type": output_type, "scale_type": scale_type}
+        return self._add(layers.IDynamicQuantizeLayer, [input], block_shape=block_shape, **types)
+
+    @reported(None)
+    def add_attention(
+        self, query: ITensor, key: ITensor, value: ITensor, norm_op: enums.AttentionNormalizationOp, causal: bool
+    ) -> transformer.IAttention:
+        kind = enums.CausalMaskKind.UPPER_LEFT if causal else enums.CausalMaskKind.NONE
+        return transformer.IAttention(self._graph, [query, key, value], norm_op, kind)
+
+    @reported(None)
+    def add_attention_v2(
+        self,
+        query: ITensor,
+        key: ITensor,
+        value: ITensor,
+        norm_op: enums.AttentionNormalizationOp,
+        causal_kind: enums.CausalMaskKind,
+    ) -> transformer.IAttention:
+        return transformer.IAttention(self._graph, [query, key, value], norm_op, causal_kind)
+
+    @reported(None)
+    def add_rotary_embedding(
+        self, input: ITensor, cos_cache: ITensor, sin_cache: ITensor, interleaved: bool, rotary_embedding_dim: int
+    ) -> transformer.IRotaryEmbeddingLayer:
+        settings = {"interleaved": interleaved, "rotary_embedding_dim": rotary_embedding_dim}
+        return self._add(transformer.IRotaryEmbeddingLayer, [input, cos_cache, sin_cache], **settings)
+
+    @reported(None)
+    def add_kv_cache_update(
+        self, cache: ITensor, update: ITensor, write_indices: ITensor, cache_mode: enums.KVCacheMode
+    ) -> transformer.IKVCacheUpdateLayer:
+        return self._add(transformer.IKVCacheUpdateLayer, [cache, update, write_indices], cache_mode=cache_mode)
+
+    @reported(None)
+    def add_moe(
+        self, hidden_states: ITensor, selected_experts_for_tokens: ITensor, scores_for_selected_experts: ITensor
+    ) -> transformer.IMoELayer:
+        inputs = [hidden_states, selected_experts_for_tokens, scores_for_selected_experts]
+        return self._add(transformer.IMoELayer, inputs)
+
+    @reported(None)
+    def add_dist_collective(
+        self,
+        input: ITensor,
+        dist_collective_op: enums.CollectiveOperation,
+        reduce_op: enums.ReduceOperation,
+        root: int,
+        groups: Sequence[int],
+    ) -> ILayer:
+        raise ModelError(
+            f"The collective {dist_collective_op.name} is not supported, as an engine runs on one device. Build an "
+            "engine for each side of it, and call NCCL between them."
+        )
+
+    @reported(None)
     def add_reduce(self, input: ITensor, op: enums.ReduceOperation, axes: int, keep_dims: bool) -> layers.IReduceLayer:
         return self._add(layers.IReduceLayer, [input], op=op, axes=axes, keep_dims=keep_dims)
 
@@ -183,8 +249,17 @@ class INetworkDefinition(NetworkCore):
         return self._add(layers.INormalizationLayer, [input, scale, bias], axes=axesMask)
 
     @reported(None)
-    def add_topk(self, input: ITensor, op: enums.TopKOperation, k: int, axes: int) -> layers.ITopKLayer:
-        return self._add(layers.ITopKLayer, [input], op=op, k=k, axes=axes)
+    def add_normalization_v2(
+        self, input: ITensor, scale: ITensor, bias: ITensor, axesMask: int
+    ) -> layers.INormalizationLayer:
+        inputs, kind = [input, scale, bias], layers.NORMALIZATION_V2
+        return layers.add_layer(self._graph, layers.INormalizationLayer, inputs, {"axes": axesMask}, kind=kind)
+
+    @reported(None)
+    def add_topk(
+        self, input: ITensor, op: enums.TopKOperation, k: int, axes: int, indices_type: DataType = DataType.INT32
+    ) -> layers.ITopKLayer:
+        return self._add(layers.ITopKLayer, [input], op=op, k=k, axes=axes, indices_type=indices_type)
 
     @reported(None)
     def add_fill(
@@ -262,12 +337,18 @@ class INetworkDefinition(NetworkCore):
         return self._add(layers.IReverseSequenceLayer, [input, sequence_lens])
 
     @reported(None)
-    def add_non_zero(self, input: ITensor) -> layers.INonZeroLayer:
-        return self._add(layers.INonZeroLayer, [input])
+    def add_non_zero(self, input: ITensor, indices_type: DataType = DataType.INT32) -> layers.INonZeroLayer:
+        return self._add(layers.INonZeroLayer, [input], indices_type=indices_type)
 
     @reported(None)
-    def add_nms(self, boxes: ITensor, scores: ITensor, max_output_boxes_per_class: ITensor) -> layers.INMSLayer:
-        return self._add(layers.INMSLayer, [boxes, scores, max_output_boxes_per_class])
+    def add_nms(
+        self,
+        boxes: ITensor,
+        scores: ITensor,
+        max_output_boxes_per_class: ITensor,
+        indices_type: DataType = DataType.INT32,
+    ) -> layers.INMSLayer:
+        return self._add(layers.INMSLayer, [boxes, scores, max_output_boxes_per_class], indices_type=indices_type)
 
     @reported(None)
     def add_loop(self) -> ILoop:

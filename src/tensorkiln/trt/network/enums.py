@@ -57,6 +57,12 @@ class LayerType(Enum):
     UNSQUEEZE = 48
     CUMULATIVE = 49
     DYNAMIC_QUANTIZE = 50
+    ATTENTION_INPUT = 51
+    ATTENTION_OUTPUT = 52
+    ROTARY_EMBEDDING = 53
+    KV_CACHE_UPDATE = 54
+    MOE = 55
+    DIST_COLLECTIVE = 56
 
 
 class ActivationType(Enum):
@@ -152,6 +158,7 @@ class ReduceOperation(Enum):
     MAX = 2
     MIN = 3
     AVG = 4
+    NONE = 5
 
 
 class CumulativeOperation(Enum):
@@ -226,3 +233,39 @@ class LoopOutput(Enum):
     LAST_VALUE = 0
     CONCATENATE = 1
     REVERSE = 2
+
+
+class AttentionNormalizationOp(Enum):
+    NONE = 0
+    SOFTMAX = 1
+
+
+class CausalMaskKind(Enum):
+    NONE = 0
+    UPPER_LEFT = 1
+    LOWER_RIGHT = 2
+
+
+class AttentionIOForm(Enum):
+    PADDED_BHND = 0
+    PACKED_NHD = 1
+
+
+class KVCacheMode(Enum):
+    LINEAR = 0
+
+
+class MoEActType(Enum):
+    NONE = 0
+    SILU = 1
+
+
+class CollectiveOperation(Enum):
+    ALL_REDUCE = 0
+    ALL_GATHER = 1
+    BROADCAST = 2
+    REDUCE = 3
+    REDUCE_SCATTER = 4
+    ALL_TO_ALL = 5
+    GATHER = 6
+    SCATTER = 7

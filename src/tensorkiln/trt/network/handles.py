@@ -248,6 +248,15 @@ class ILayer:
         self._layer.metadata = expect(metadata, str, "Metadata")
 
     @property
+    def num_ranks(self) -> int:
+        return 1
+
+    @num_ranks.setter
+    def num_ranks(self, count: int) -> None:
+        if count != 1:
+            self._complain("num_ranks", f"An engine runs on one device, so it must be 1, not {count}.")
+
+    @property
     def type(self) -> Any:
         """A LayerType, except in the subclasses that have a `type` of their own."""
         return self._layer.graph.own(self._layer.kind.type)

@@ -50,7 +50,11 @@ def type_of(tensor: TensorState) -> DataType:
         return DataType.FLOAT
     if value.dtype.is_float and tensor.producer is not None and tensor.producer.code_scale:
         return DataType.INT8
-    return data_type_of(NEAREST_TYPES.get(value.dtype, value.dtype))
+    quantised = tensor.producer and tensor.producer.quantised_type(tensor)
+    is_narrow = value.dtype is DType.FLOAT8 or quantised in (DataType.INT4, DataType.E8M0)
+    if is_narrow and tensor.is_output and not tensor.graph.is_strongly_typed:
+        return DataType.FLOAT
+    return quantised or data_type_of(NEAREST_TYPES.get(value.dtype, value.dtype))
 
 
 def infer(last: LayerState) -> ModelError | None:

@@ -39,10 +39,11 @@ def add_layer(
     inputs: Sequence[ITensor],
     attributes: Mapping[str, Any],
     fixed: Mapping[str, Any] | None = None,
+    kind: Kind | None = None,
 ) -> Handle:
     """Nothing is added unless all the arguments are good. `fixed` are settings that the class has no setter for."""
     handle_class = cast("type[Handle]", graph.classes.get(handle_class.__name__, handle_class))
-    kind = handle_class._kind
+    kind = kind or handle_class._kind
     assert kind is not None
     if graph.has_implicit_batch and not kind.takes_implicit_batch:
         raise ModelError(f"A layer of type {kind.type.name} needs a network with the EXPLICIT_BATCH flag.")
@@ -195,6 +196,7 @@ class ICastLayer(ILayer):
 class _Quantising(ILayer):
     axis = integer(None, shown=lambda _: -1)
     to_type = choice(DataType.INT8, is_optional=True, shown=_output_type)
+    block_shape = dims()
 
 
 class IQuantizeLayer(_Quantising):
@@ -203,6 +205,15 @@ class IQuantizeLayer(_Quantising):
 
 class IDequantizeLayer(_Quantising):
     _kind = Kind(LayerType.DEQUANTIZE, "Dequantize", 3, takes_implicit_batch=False)
+
+
+class IDynamicQuantizeLayer(ILayer):
+    _kind = Kind(LayerType.DYNAMIC_QUANTIZE, "DynamicQuantize", 2, 2, takes_implicit_batch=False, second_output="_1")
+    axis = integer(-1)
+    block_size = integer(None, shown=lambda _: -1, clears="block_shape")
+    block_shape = dims(clears="block_size")
+    to_type = choice(DataType.FP4)
+    scale_type = choice(DataType.FP8)
 
 
 class IReduceLayer(ILayer):
@@ -225,7 +236,7 @@ class ISoftMaxLayer(ILayer):
 
 
 class IRaggedSoftMaxLayer(ILayer):
-    _kind = Kind(LayerType.RAGGED_SOFTMAX, "Ragged Softmax", 2)
+    _kind = Kind(LayerType.RAGGED_SOFTMAX, "Ragged Softmax", 2, label="Ragged SoftMax")
 
 
 class INormalizationLayer(ILayer):
@@ -235,9 +246,20 @@ class INormalizationLayer(ILayer):
     num_groups = integer(1)
     compute_precision = choice(DataType.FLOAT)
 
+    @property
+    def is_v2(self) -> bool:
+        return self._layer.kind.label == NORMALIZATION_V2.label
 
-class ITopKLayer(ILayer):
-    _kind = Kind(LayerType.TOPK, "TopK", 2, outputs=2, shape_inputs=[1])
+
+NORMALIZATION_V2 = Kind(LayerType.NORMALIZATION, "Normalization", 3, label="NormalizationV2")
+
+
+class _Indexing(ILayer):
+    indices_type = choice(DataType.INT32)
+
+
+class ITopKLayer(_Indexing):
+    _kind = Kind(LayerType.TOPK, "TopK", 2, outputs=2, shape_inputs=[1], second_output=" (1)")
     op = choice(enums.TopKOperation.MAX)
     k = integer()
     axes = integer()
@@ -349,12 +371,12 @@ class IReverseSequenceLayer(ILayer):
     sequence_axis = integer(0)
 
 
-class INonZeroLayer(ILayer):
+class INonZeroLayer(_Indexing):
     _kind = Kind(LayerType.NON_ZERO, "NonZero", takes_implicit_batch=False)
 
 
-class INMSLayer(ILayer):
-    _kind = Kind(LayerType.NMS, "NMS", 5, outputs=2, takes_implicit_batch=False)
+class INMSLayer(_Indexing):
+    _kind = Kind(LayerType.NMS, "NMS", 5, outputs=2, takes_implicit_batch=False, second_output=" (1)")
     bounding_box_format = choice(enums.BoundingBoxFormat.CORNER_PAIRS)
     topk_box_limit = integer(5000)
 

@@ -9,9 +9,10 @@ from typing import Any, Generic, Self, TypeVar, overload
 import numpy as np
 
 from tensorkiln.dtypes import Array
+from tensorkiln.errors import ModelError
 from tensorkiln.trt.enums import Enum, WeightsRole
 from tensorkiln.trt.error_policy import expect
-from tensorkiln.trt.network.handles import ILayer
+from tensorkiln.trt.network.handles import ILayer, ITensor, handle_of, tensor_in
 from tensorkiln.trt.network.state import LayerState, WeightsSlot, key_of
 from tensorkiln.trt.values import Dims, Permutation, Weights, flat_weights
 
@@ -124,6 +125,32 @@ class Held(Attribute[Array]):
         layer.graph.weights_names.setdefault(key_of(stored), None)
 
 
+class OptionalInput(Attribute[ITensor | None]):
+    def __init__(self, place: int) -> None:
+        self._place = place
+
+    def checked(self, given: Any) -> ITensor | None:
+        return None if given is None else expect(given, ITensor, f"The attribute {self.name!r}")
+
+    def read(self, layer: LayerState) -> ITensor | None:
+        tensor = layer.input(self._place)
+        return handle_of(tensor) if tensor else None
+
+    def write(self, layer: LayerState, stored: ITensor | None) -> None:
+        try:
+            layer.connect(self._place, None if stored is None else tensor_in(layer.graph, stored))
+        except ModelError as error:
+            layer.graph.complain(self.name, error)
+
+
+class _Number(Setting[float]):
+    def __set__(self, handle: ILayer, given: Any) -> None:
+        if isinstance(given, list | tuple):
+            handle._layer.graph.warn(f"Setting {self.name} to {given} has no effect, as in TensorRT. Give a number.")
+        else:
+            super().__set__(handle, given)
+
+
 def defaults_of(handle_class: type[ILayer]) -> dict[str, Any]:
     found = (item for owner in handle_class.__mro__[::-1] for item in vars(owner).values())
     return {item.name: item.default for item in found if isinstance(item, Setting) and item.default is not None}
@@ -146,7 +173,7 @@ def real(default: float | None = 0.0, **options: Any) -> Setting[float]:
 
 def number(default: float) -> Setting[float]:
     """A whole one stays exact."""
-    return Setting(lambda given: int(given) if hasattr(given, "__index__") else _real(given), lambda x: x, default)
+    return _Number(lambda given: int(given) if hasattr(given, "__index__") else _real(given), lambda x: x, default)
 
 
 def reals(**options: Any) -> Setting[list[float]]:

@@ -44,12 +44,16 @@ class Kind:
 
     type: Enum
     op_type: str
-    """Of its nodes. Default names have it too."""
+    """Of its nodes."""
     most_inputs: int = 1
     outputs: int = 1
     shape_inputs: Sequence[int] = ()
     """The places of the inputs whose elements are sizes."""
     takes_implicit_batch: bool = True
+    label: str = ""
+    """What default names have in the place of `op_type`."""
+    second_output: str = ""
+    """How that one's default name ends, where outputs are not simply numbered."""
 
 
 @dataclass(eq=False, repr=False)
@@ -111,6 +115,8 @@ class LayerState:
     is_stale: bool = True
     problem: ModelError | None = None
     """Why its outputs have no values."""
+    attention: Any = None
+    """The IAttention that it is a boundary of."""
 
     @property
     def is_entry(self) -> bool:
@@ -134,6 +140,12 @@ class LayerState:
         if not is_cast or self.settings.get("to_type") is not DataType.INT8 or self.graph.is_strongly_typed:
             return None
         return next(filter(None, self.outputs)).code_scale or None
+
+    def quantised_type(self, output: TensorState) -> DataType | None:
+        """What a quantising layer is asked to make. The graph holds INT4, FP4 and E8M0 in wider types."""
+        if self.node is not None or self.kind.type not in (LayerType.QUANTIZE, LayerType.DYNAMIC_QUANTIZE):
+            return None
+        return self.settings.get(("to_type", "scale_type")[self.outputs.index(output)])
 
     def input(self, place: int) -> TensorState | None:
         return self.inputs[place] if place < len(self.inputs) else None
@@ -188,8 +200,12 @@ class NetworkState:
     is_strongly_typed: bool
     classes: Mapping[str, type]
     """By name, the classes and enumerations that its version of the API has in the place of version 10's."""
+    numbers_outputs: bool = False
+    """Whether default names end in 1, 2 and so on for every layer that has several outputs, as in version 8."""
     layers: list[LayerState] = field(default_factory=list)
     constructs: list[Construct] = field(default_factory=list)
+    attentions: list[object] = field(default_factory=list)
+    """Each takes a number among the layers' default names."""
     inputs: list[TensorState] = field(default_factory=list)
     outputs: list[TensorState] = field(default_factory=list)
     opsets: dict[str, int] = field(default_factory=lambda: {"": onnx.defs.onnx_opset_version(), DOMAIN: 1})
@@ -209,11 +225,13 @@ class NetworkState:
 
     def next_names(self, op_type: str, outputs: int) -> tuple[str, list[str]]:
         """What the next layer and its outputs are called until the user names them."""
-        name = f"(Unnamed Layer* {len(self.layers)}) [{op_type}]"
+        name = f"(Unnamed Layer* {len(self.layers) + len(self.attentions)}) [{op_type}]"
         return name, [f"{name}_output" + f"_{place + 1}" * (outputs > 1) for place in range(outputs)]
 
     def add_layer(self, kind: Kind, inputs: Sequence[TensorState | None], settings: Mapping[str, Any]) -> LayerState:
-        name, output_names = self.next_names(kind.op_type, kind.outputs)
+        name, output_names = self.next_names(kind.label or kind.op_type, kind.outputs)
+        if kind.second_output and not self.numbers_outputs:
+            output_names = [f"{name}_output", f"{name}_output{kind.second_output}"]
         layer = LayerState(self, kind, name, settings=dict(settings))
         for place, tensor in enumerate(inputs):
             layer.connect(place, tensor)

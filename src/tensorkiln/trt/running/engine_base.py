@@ -41,6 +41,8 @@ class Description:
     """Their own shapes. In the plan, each is empty, with its elements as its other dimensions."""
     value_profiles: Sequence[Mapping[str, Sequence[Sequence[int]]]] = ()
     """Each profile's ranges for the shape inputs. The plan has one range for all."""
+    aliases: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    """By output, the input whose memory it is meant to be given."""
 
     @property
     def extras(self) -> dict[str, bytes]:
@@ -223,6 +225,9 @@ class EngineBase(Logged, Scoped):
     @reported(False)
     def is_shape_inference_io(self, name: str) -> bool:
         return self._holds_sizes(self._place(name)) or name in self._description.shape_outputs
+
+    def get_aliased_input_tensor(self, name: str) -> str | None:
+        return self._description.aliases.get(name)
 
     def get_tensor_location(self, name: str) -> TensorLocation:
         return TensorLocation.HOST if self.is_shape_inference_io(name) else TensorLocation.DEVICE

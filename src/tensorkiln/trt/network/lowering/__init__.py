@@ -10,9 +10,22 @@ from tensorkiln.trt.network.lowering import (
     elementwise,
     indexing,
     linear,
+    quantised,
     recurrent,
     reductions,
     tensors,
+    transformer,
 )
 
-__all__ = ["control", "detection", "elementwise", "indexing", "linear", "recurrent", "reductions", "tensors"]
+__all__ = [
+    "control",
+    "detection",
+    "elementwise",
+    "indexing",
+    "linear",
+    "quantised",
+    "recurrent",
+    "reductions",
+    "tensors",
+    "transformer",
+]

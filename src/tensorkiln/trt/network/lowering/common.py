@@ -34,6 +34,12 @@ def named_type(name: str) -> DType:
     return own_type(DataType[name])
 
 
+def as_indices(places: Value, indices_type: str) -> Value:
+    if indices_type not in ("INT32", "INT64"):
+        raise ModelError(f"its indices_type must be INT32 or INT64, not {indices_type}")
+    return arithmetic.cast(places, named_type(indices_type))
+
+
 def alike(values: Sequence[Value], strongly_typed: int) -> list[Value]:
     """In one type. Under weak typing, floats of different widths meet in float32, and integers in the widest."""
     types = list(dict.fromkeys(value.dtype for value in values))

@@ -8,7 +8,6 @@ from collections.abc import Callable, Mapping
 
 from tensorkiln.dtypes import DType
 from tensorkiln.errors import ModelError
-from tensorkiln.ir import sizes
 from tensorkiln.ir.graph import Value
 from tensorkiln.ir.ops import arithmetic, core, quantising, views
 from tensorkiln.trt.network.lowering.common import (
@@ -157,6 +156,8 @@ def lower_cast(data: Value, *, to_type: str, code_scale: float | None = None) ->
     if code_scale is not None and data.dtype.is_float:
         scale = core.constant(code_scale, DType.FLOAT32)
         return quantising.dequantise(quantising.quantise(data, scale, None, DType.INT8), scale, None)
+    if to_type == "UINT8" and data.dtype.is_float:
+        data = arithmetic.cast(data, DType.UINT32)  # What is too large wraps around, as in TensorRT.
     return arithmetic.cast(data, named_type(to_type))
 
 
@@ -169,62 +170,10 @@ def lower_reformat(
     dtype = DType(to) if to else data.dtype
     if batched is not None:
         data, _ = in_one_batch([data, batched], 1)
+    if data.dtype is DType.FLOAT8 and dtype is not DType.FLOAT8:
+        data = quantising.dequantise(data, 1)
     if scale is not None and data.dtype is DType.INT8 and dtype.is_float:
         data = quantising.dequantise(data, core.constant(scale, DType.FLOAT32), None)
     elif scale is not None and data.dtype.is_float:
         data = quantising.quantise(data, core.constant(scale, DType.FLOAT32), None, dtype)
     return arithmetic.cast(data, dtype)
-
-
-def _spread(parameter: Value, data: Value, axis: int | None) -> Value:
-    """A scale or zero point for the whole tensor, for each position along `axis`, or for blocks along one."""
-    if all(extent == 1 for extent in parameter.shape):
-        return views.reshape(parameter, ())
-    if parameter.rank == data.rank > 1:
-        pairs = enumerate(zip(data.shape, parameter.shape, strict=True))
-        blocked = next((place for place, (whole, count) in pairs if whole != count), 0)
-        whole, count = core.static([data.shape[blocked], parameter.shape[blocked]], "a dimension that has blocks")
-        return quantising.spread(parameter, data, blocked, sizes.ceil_divide(whole, max(count, 1)))
-    if axis is None:
-        raise ModelError("it has a scale for each channel, so its axis must be set")
-    return quantising.spread(parameter, data, axis)
-
-
-def _zero_point(zero: Value | None, data: Value, axis: int | None, dtype: DType) -> Value | None:
-    if zero is None or (zero.array is not None and not zero.array.any()):
-        return None
-    return arithmetic.cast(_spread(zero, data, axis), dtype)
-
-
-@lowers("Quantize")
-def lower_quantize(
-    data: Value,
-    scale: Value,
-    zero: Value | None = None,
-    *,
-    axis: int | None = None,
-    to_type: str = "",
-    output_type: str = "",
-) -> Value:
-    dtype = named_type(to_type or ("FP8" if output_type == "FP8" else "INT8"))
-    if dtype not in (DType.INT8, DType.UINT8, DType.FLOAT8):
-        raise ModelError(f"it can make INT8, UINT8 or FP8, not {to_type}")
-    divisor = arithmetic.cast(_spread(scale, data, axis), DType.FLOAT32)
-    return quantising.quantise(data, divisor, _zero_point(zero, data, axis, dtype), dtype)
-
-
-@lowers("Dequantize")
-def lower_dequantize(
-    data: Value,
-    scale: Value,
-    zero: Value | None = None,
-    *,
-    axis: int | None = None,
-    to_type: str = "",
-    output_type: str = "FLOAT",
-) -> Value:
-    if data.dtype.is_float and data.dtype is not DType.FLOAT8:
-        raise ModelError(f"its input must be quantised, not {data.dtype}")
-    real = quantising.dequantise(data, _spread(scale, data, axis), _zero_point(zero, data, axis, data.dtype))
-    dtype = named_type(to_type or output_type)
-    return arithmetic.cast(real, dtype if dtype.is_float else DType.FLOAT32)

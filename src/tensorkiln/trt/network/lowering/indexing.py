@@ -13,7 +13,7 @@ from tensorkiln.ir import primitives, sizes
 from tensorkiln.ir.graph import Value, axes_of
 from tensorkiln.ir.ops import arithmetic, core, indexing, sorting, views
 from tensorkiln.ir.sizes import Size
-from tensorkiln.trt.network.lowering.common import alike, check_floats, in_one_batch, lowers, own_axis
+from tensorkiln.trt.network.lowering.common import alike, as_indices, check_floats, in_one_batch, lowers, own_axis
 
 
 @lowers("Gather")
@@ -78,8 +78,8 @@ def lower_reverse_sequence(data: Value, lengths: Value, *, batch_axis: int, sequ
 
 
 @lowers("NonZero")
-def lower_non_zero(data: Value) -> Value:
-    return arithmetic.cast(ops_indexing.lower_non_zero(data), DType.INT32)
+def lower_non_zero(data: Value, *, indices_type: str = "INT32") -> Value:
+    return as_indices(ops_indexing.lower_non_zero(data), indices_type)
 
 
 @lowers("NMS")
@@ -92,6 +92,7 @@ def lower_nms(
     *,
     bounding_box_format: str,
     topk_box_limit: int,
+    indices_type: str = "INT32",
 ) -> list[Value]:
     """ONNX's operator, with its rows then put in order of image and score."""
     if scores.rank != 3 or boxes.rank not in (3, 4) or topk_box_limit < 1:
@@ -117,7 +118,8 @@ def lower_nms(
     order = sorting.sorted_places(views.gather(scores, (kept,), (image, box, label)), 0, kept, descending=True)
     if images != 1:
         order = views.take(order, sorting.sorted_places(views.take(image, order, 0), 0, kept, descending=False), 0)
-    return [views.take(views.stack([image, label, box], 1), order, 0), core.size_scalar(kept, DType.INT32)]
+    rows = views.take(views.stack([image, label, box], 1), order, 0)
+    return [as_indices(rows, indices_type), core.size_scalar(kept, DType.INT32)]
 
 
 def _best(scores: Value, limit: int) -> Value:

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import math
 
-from tensorkiln.dtypes import DType
 from tensorkiln.errors import ModelError
 from tensorkiln.frontends.onnx.ops_indexing import lower_top_k
 from tensorkiln.ir import sizes
 from tensorkiln.ir.graph import Value
 from tensorkiln.ir.ops import arithmetic, core, reductions, views
 from tensorkiln.trt.network.lowering.common import (
+    as_indices,
     axes_in,
     axis_in,
     check_equal_ranks,
@@ -24,6 +24,8 @@ from tensorkiln.trt.network.lowering.common import (
 
 @lowers("Reduce")
 def lower_reduce(data: Value, *, op: str, axes: int, keep_dims: int, implicit_batch: int) -> Value:
+    if op == "NONE":
+        raise ModelError("ReduceOperation.NONE is only for collectives")
     reduce = onnx_op("ReduceMean" if op == "AVG" else f"Reduce{op.title()}")
     result: Value = reduce(data, axes=axes_in(axes, data, implicit_batch), keepdims=keep_dims, noop_with_empty_axes=1)
     return result
@@ -89,8 +91,15 @@ def lower_normalization(
 
 @lowers("TopK")
 def lower_topk(
-    data: Value, given_k: Value | None = None, *, op: str, k: int, axes: int, implicit_batch: int
+    data: Value,
+    given_k: Value | None = None,
+    *,
+    op: str,
+    k: int,
+    axes: int,
+    implicit_batch: int,
+    indices_type: str = "INT32",
 ) -> list[Value]:
     axis = axis_in(axes, data, implicit_batch)
     values, places = lower_top_k(data, given_k or core.constant(k), axis=axis, largest=op == "MAX")
-    return [values, arithmetic.cast(places, DType.INT32)]
+    return [values, as_indices(places, indices_type)]
