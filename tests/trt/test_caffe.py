@@ -374,6 +374,7 @@ FC = layer("InnerProduct", "x", "y", "inner_product_param { num_output: 2 bias_t
         (layer("Pooling", "x", "y"), None, "kernel_size and stride must be positive"),
         (layer("Slice", "x", "y z"), None, "an axis of 3 can't be cut into 2 parts"),
         (layer("BatchNorm", "x", "y", "batch_norm_param { use_global_stats: false }"), None, "use_global_stats: true"),
+        (layer("BatchNorm", "x", "y", "batch_norm_param { eps: -9 }"), None, "must be positive"),
         (FC, {"other": [MATRIX]}, "the caffemodel lacks its weights"),
         (FC, {"y": [BIAS]}, "needs weights of shape [2, 3], but the caffemodel's are 2 numbers"),
         (FC, {"y": [MATRIX, BIAS]}, "Check its bias_term"),
@@ -419,6 +420,7 @@ def test_trtexec_builds_and_runs_one():
     line = "--deploy=old.prototxt --model=old.caffemodel --builderOptimizationLevel=0 --batch=4"
     trtexec(f"{line} --output=y --loadInputs=x:x.raw --exportOutput=out.json")
     np.testing.assert_allclose(exported()["y"].reshape(4, 2), OLD_RESULT, atol=1e-5)
+    assert "--batch has no effect" not in trtexec(f"{line} --output=y --skipInference")
     assert "no blob 'z'" in trtexec(f"{line} --output=y --output=z", 1)
     assert "that this command reads" in trtexec(f"{line} --output=y --saveEngine=old.caffemodel", 1)
 

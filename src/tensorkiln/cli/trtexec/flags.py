@@ -284,7 +284,7 @@ def _check_stages(general: General, given: Mapping[str, type], console: Console)
             console.no_effect(name, "the engine is loaded, not built")
         elif section is Caffe and not general.deploy:
             console.no_effect(name, "it is for a Caffe model, which --deploy gives")
-        elif general.skips_running and section is Running:
+        elif general.skips_running and section is Running and not (general.deploy and name == "batch"):
             console.no_effect(name, "the engine is not run")
 
 

@@ -30,7 +30,7 @@ def _normalize(site: Site, given: Any, data: Blob) -> Blob:
     axes = range(1, len(data.shape) if given.across_spatial else 2)
     norms = standard.reduce(site, "SUM", standard.elementwise(site, "PROD", data, data), axes)
     unit = standard.elementwise(site, "DIV", data, standard.power(site, norms, shift=given.eps, exponent=0.5))
-    shape = [] if given.channel_shared else [data.shape[1]]
+    shape = [] if given.channel_shared else [data.shape[data.axis(1)]]
     return standard.affine(site, unit, 1, shape, site.take(*shape), None)
 
 

@@ -54,7 +54,7 @@ def read_deploy(source: Source) -> Deploy:
     if unknown[None]:
         raise ModelError(f"{subject} has the field {unknown[None][0]!r}, which a network for inference does not.")
     if bool(net.layer) == bool(net.layers):
-        raise ModelError(f"{subject} must have either `layer` or `layers` entries.")
+        raise ModelError(f"{subject} must have either `layer` or `layers` entries, and not both.")
     layers = [
         Layer(layer, layer.type if net.layer else schema.member(layer, "type"), unknown[place])
         for place, layer in enumerate(net.layer or net.layers)

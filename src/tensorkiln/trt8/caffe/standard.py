@@ -170,7 +170,9 @@ def _batch_norm(site: Site, given: Any, data: Blob) -> Blob:
         factor, gain, bias = 1.0, site.take(channels), site.take(channels)
     else:
         factor, gain, bias = 1 / count[0] if count[0] else 0.0, np.ones(1), np.zeros(1)
-    scale = gain / np.sqrt(variance * factor + given.eps)
+    if not ((variance := variance * factor + given.eps) > 0).all():
+        raise ModelError("its variances, with eps, must be positive")
+    scale = gain / np.sqrt(variance)
     return affine(
         site, data, 1, [channels], scale.astype(np.float32), (bias - mean * factor * scale).astype(np.float32)
     )

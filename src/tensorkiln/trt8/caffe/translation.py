@@ -17,6 +17,8 @@ from tensorkiln.trt8.caffe import detection, standard  # noqa: F401  They fill R
 from tensorkiln.trt8.caffe.reader import Deploy, Layer
 from tensorkiln.trt8.caffe.site import RULES, Blob, Site
 
+_DEPLOY = "Give the deploy file, which has an Input layer in place of data layers"
+
 
 class Translation:
     """`weights` are made up if they are None. `plugin_for` gives a layer's plugin, if it is to be one."""
@@ -68,9 +70,8 @@ class Translation:
                 self._add_input(top, shapes[place % len(shapes)].dim)
             return
         if absent := [bottom for bottom in message.bottom if bottom not in self.blobs]:
-            raise ModelError(
-                f"no earlier layer makes its bottom {absent[0]!r}. There are {first_few(list(self.blobs))}"
-            )
+            advice = f"There are {first_few(list(self.blobs))}" if self.blobs else _DEPLOY
+            raise ModelError(f"no earlier layer makes its bottom {absent[0]!r}. {advice}")
         bottoms = [self.blobs[bottom] for bottom in message.bottom]
         stored = None if self._weights is None else list(self._weights.get(name, ()))
         site = Site(self._network, name, bottoms, len(message.top), stored, self._weights_type, self._batch)
@@ -91,9 +92,7 @@ def _translate(site: Site, layer: Layer) -> Sequence[Blob]:
     if layer.type == "NONE":
         raise ModelError("it has no type, as in Caffe's oldest format. Convert it with upgrade_net_proto_text")
     if (rule := RULES.get(layer.type)) is None:
-        advice = "Replace it, or have the parser's plugin factory make it"
-        if not site.bottoms:
-            advice = "Give the deploy file, which has an Input layer in place of data layers"
+        advice = "Replace it, or have the parser's plugin factory make it" if site.bottoms else _DEPLOY
         raise ModelError(f"this type is not supported. {advice}")
     # Caffe does not look at the parameters of other types, if it knows them.
     for path in layer.unknown:
