@@ -125,9 +125,21 @@ CASE(every_layer) {
     s.expect(branch->addOutput(inside, *n.addElementWise(inside, inside, ElementWiseOperation::kPROD)->getOutput(0)),
              {1, 4, 9, 16});
 
+    IAttention* attention = n.addAttention(x, x, x, AttentionNormalizationOp::kNONE, true);
+    CHECK(attention->getCausalKind() == CausalMaskKind::kUPPER_LEFT && attention->getMask() == nullptr);
+    s.expect(n.addIdentity(*attention->getOutput(0)), {5, 10, 86, 122});
+    s.expect(n.addRotaryEmbedding(x, s.floats(shape({1, 2, 1}), {1, 0}), s.floats(shape({1, 2, 1}), {0, 1}), false, 0),
+             {1, 2, -4, 3});
+    ITensor& row = s.floats(shape({1, 1, 1, 2}), {8, 9});
+    s.expect(n.addKVCacheUpdate(x, row, s.integers(shape({1}), {1}), KVCacheMode::kLINEAR), {1, 2, 8, 9});
+    ITensor& same = s.floats(shape({1, 2, 2}), {1, 0, 0, 1});
+    s.expect(n.addMoE(rows, s.integers(shape({1, 2, 1}), {0, 0}), s.floats(shape({1, 2, 1}), {1, 2})), {1, 4, 18, 32})
+        ->setGatedWeights(same, same, same, MoEActType::kNONE);
+    s.expect(n.addDynamicQuantize(x, 3, 2, DataType::kFP4, DataType::kFLOAT), {2 / 6.F, 4 / 6.F}, 1);
+
     std::set<LayerType> types;
     for (int32_t at = 0; at < n.getNbLayers(); ++at) types.insert(n.getLayer(at)->getType());
-    // All but the three kinds of plugin, and dynamic quantising.
+    // All but the three kinds of plugin, and collectives.
     CHECK(int32_t(types.size()) == EnumMax<LayerType>() - 4);
     CHECK(n.getLayer(2) == conv && dynamic_cast<IConvolutionLayer*>(n.getLayer(2)) != nullptr &&
           conv->getInput(0) == &x);
