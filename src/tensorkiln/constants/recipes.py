@@ -69,7 +69,11 @@ def gathered(weights: Sequence[Weight], aliases: Mapping[str, str | None], regio
         guards[weight] = Guard(nodes.checksum(nodes.evaluate(weight)), _TOO_LARGE)
     guards = {node: guard for node, guard in guards.items() if node not in too_large}
     regions = {offset: own for offset, own in regions.items() if own.node not in too_large}
-    mixed = [*guards, *(node for own in regions.values() for node in _mixed(own))]
+    readable = {own.node.weights for own in regions.values() if own.can_be_read_back}
+    mixed = [
+        *(node for node in guards if node.weights not in readable),
+        *(node for own in regions.values() for node in _mixed(own)),
+    ]
     wanted = nodes.ordered(node for node in mixed if len(node.weights) > 1)
     kept = {own: nodes.evaluate(own) for own in wanted if isinstance(own, Weight) and _is_small(own)}
     return Recipes({weight.name: weight for weight in every}, aliases, regions, guards, dict(kept.items()))

@@ -8,7 +8,7 @@ import itertools
 import math
 from collections.abc import Sequence
 
-from tensorkiln.constants.tracing import node_of
+from tensorkiln.constants.tracing import node_of, peek
 from tensorkiln.dtypes import Array, DType
 from tensorkiln.ir import float_sizes, limits, primitives, sizes
 from tensorkiln.ir.evaluate import evaluate, has_fixed_sizes, source_elements
@@ -149,7 +149,9 @@ def _ratios(value: Value) -> list[_Ratio] | None:
         return None
     if not value.dtype.is_float:
         return [(int(element), 1) for element in value.array.flat]
-    if not all(math.isfinite(element) and float(element * _FLOAT_GRAIN).is_integer() for element in value.array.flat):
+    if not all(
+        math.isfinite(element) and float(element * _FLOAT_GRAIN).is_integer() for element in peek(value.array).flat
+    ):
         return None
     return [float(element).as_integer_ratio() for element in value.array.flat]
 
