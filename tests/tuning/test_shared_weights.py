@@ -49,6 +49,19 @@ def test_warp_specialised_gemms_share_with_gemvs(target, prefill):
         assert_matches(engine.run(inputs), reference(model)(inputs), 1e-2)
 
 
+@pytest.mark.parametrize("target", ["interpreter", targets.CARD], indirect=True)
+def test_gemvs_read_rows_that_were_padded_for_a_gemm(target):
+    net = Net()
+    model = gated_mlp(net, 136, 200)
+    shapes = [{"rows": (3, 512, 512)}, {"rows": 2}]
+    engine = targets.build_on(target, model, shapes=shapes, precision="fp16", tactic_sources="-chains")
+    many, few = ({own for own in program.regions if own.space == "weights"} for program in engine._bundle.plan.programs)
+    assert many == few
+    assert any("-pitch" in note.tactic for note in engine._bundle.plan.programs[1].kernels)
+    inputs = {"x0": net.sample((2, 136))}
+    assert_matches(targets.run_guarded(engine, inputs), reference(model)(inputs), 1e-2)
+
+
 def tied(net, *, is_duplicated):
     table = net.weights(301, 128)
     name = net.Identity(table)

@@ -14,7 +14,7 @@ from tensorkiln.backends.cuda.attention import flash, flash_sm90
 from tensorkiln.backends.cuda.fused import b2b_gemm, b2b_gemm_sm90, conv_maxpool, gated_gemm, recurrent_cell
 from tensorkiln.backends.cuda.gemm import mixed_input, multistage, persistent, warp_specialised
 from tensorkiln.backends.cuda.gemm.expanding import ExpandingGemm, with_expanded_weights
-from tensorkiln.backends.cuda.gemv import fma, tensor_cores
+from tensorkiln.backends.cuda.gemv import fma, padded_rows, tensor_cores
 from tensorkiln.backends.cuda.gemv.streaming import StreamingGemv
 from tensorkiln.backends.cuda.loops.blocked import loop_tactics
 from tensorkiln.backends.cuda.loops.scatter_add import bucketed
@@ -129,12 +129,13 @@ class CudaBackend(Backend):
         gemv = GemvKernel.of(kernel, any_rows=isinstance(kernel, Contraction) and kernel.packed is not None)
         streaming = _fitting([*fma.tactics(gemv, arch), *tensor_cores.tactics(gemv, arch)]) if gemv else []
         if isinstance(kernel, GemvKernel):
-            return Choices(fma.reference(kernel, arch), streaming)
+            return Choices(fma.reference(kernel, arch), streaming, unlisted=padded_rows.tactics(streaming))
         if isinstance(kernel, Contraction) and gemv and kernel.packed:
             mixed = _ranked(mixed_input.tactics(gemv, arch))
             plain = self.tactics(with_expanded_weights(kernel))
             gemms = (
-                [own for own in each if not isinstance(own, StreamingGemv)] for each in (plain.others, plain.unlisted)
+                [own for own in each if not isinstance(own, StreamingGemv | padded_rows.PaddedRows)]
+                for each in (plain.others, plain.unlisted)
             )
             expanding, unlisted = ([ExpandingGemm(gemv, arch, own) for own in each] for each in gemms)
             return Choices(
@@ -148,7 +149,12 @@ class CudaBackend(Backend):
             return Choices(
                 multistage.reference(kernel, arch),
                 listed,
-                unlisted=[*specialised, *warp_specialised.reading_rows(specialised), *large],
+                unlisted=[
+                    *specialised,
+                    *warp_specialised.reading_rows(specialised),
+                    *large,
+                    *padded_rows.tactics(streaming),
+                ],
             )
         if isinstance(kernel, AttentionKernel):
             any_gpu, sm90 = _fitting(flash.tactics(kernel, arch)), _ranked(flash_sm90.tactics(kernel, arch))
