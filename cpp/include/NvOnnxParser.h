@@ -19,7 +19,8 @@ TENSORKILN_ENUM(ErrorCode, 15, kSUCCESS, kINTERNAL_ERROR, kMEM_ALLOC_FAILED, kMO
                 kINVALID_GRAPH, kINVALID_NODE, kUNSUPPORTED_GRAPH, kUNSUPPORTED_NODE, kUNSUPPORTED_NODE_ATTR,
                 kUNSUPPORTED_NODE_INPUT, kUNSUPPORTED_NODE_DATATYPE, kUNSUPPORTED_NODE_DYNAMIC, kUNSUPPORTED_NODE_SHAPE,
                 kREFIT_FAILED)
-TENSORKILN_ENUM(OnnxParserFlag, 2, kNATIVE_INSTANCENORM, kENABLE_UINT8_AND_ASYMMETRIC_QUANTIZATION_DLA)
+TENSORKILN_ENUM(OnnxParserFlag, 5, kNATIVE_INSTANCENORM, kENABLE_UINT8_AND_ASYMMETRIC_QUANTIZATION_DLA,
+                kREPORT_CAPABILITY_DLA, kENABLE_PLUGIN_OVERRIDE, kADJUST_FOR_DLA)
 using OnnxParserFlags = uint32_t;
 
 class IParserError : public tensorkiln::Remote {
@@ -34,7 +35,14 @@ public:
     const char* nodeOperator() const noexcept { return call<const char*>("node_operator"); }
 };
 
-class IParser : public tensorkiln::Root {
+class ParserErrors : public tensorkiln::Root {
+public:
+    int getNbErrors() const noexcept { return get<int>("num_errors"); }
+    const IParserError* getError(int index) const noexcept { return call<IParserError*>("get_error", index); }
+    void clearErrors() noexcept { call("clear_errors"); }
+};
+
+class IParser : public ParserErrors {
 public:
     bool parse(const void* model, size_t size, const char* modelPath = nullptr) noexcept {
         announceCreators();
@@ -53,10 +61,6 @@ public:
         return call<bool>("supports_operator", name);
     }
 
-    int getNbErrors() const noexcept { return get<int>("num_errors"); }
-    const IParserError* getError(int index) const noexcept { return call<IParserError*>("get_error", index); }
-    void clearErrors() noexcept { call("clear_errors"); }
-
     TENSORKILN_ATTRIBUTE(OnnxParserFlags, Flags, "flags")
     void setFlag(OnnxParserFlag flag) noexcept { call("set_flag", flag); }
     void clearFlag(OnnxParserFlag flag) noexcept { call("clear_flag", flag); }
@@ -65,6 +69,9 @@ public:
     const nvinfer1::ITensor* getLayerOutputTensor(const char* name, int64_t index) noexcept {
         return call<nvinfer1::ITensor*>("get_layer_output_tensor", name, index);
     }
+    // It is only for DLA.
+    bool setBuilderConfig(const nvinfer1::IBuilderConfig*) noexcept { return true; }
+
     // An engine holds no plugin's library.
     const char* const* getUsedVCPluginLibraries(int64_t& nbPluginLibs) const noexcept {
         nbPluginLibs = 0;
@@ -80,7 +87,24 @@ inline IParser* createParser(nvinfer1::INetworkDefinition& network, nvinfer1::IL
     return tensorkiln::Root::beside<IParser>(network, "create_parser", &network, &logger, NV_TENSORRT_MAJOR >= 10);
 }
 
+class IParserRefitter : public ParserErrors {
+public:
+    bool refitFromBytes(const void* model, size_t size, const char* modelPath = nullptr) noexcept {
+        return call<bool>("refit_from_bytes", tensorkiln::Bytes{model, size}, tensorkiln::Path{modelPath});
+    }
+    bool refitFromFile(const char* path) noexcept { return call<bool>("refit_from_file", tensorkiln::Path{path}); }
+};
+
+inline IParserRefitter* createParserRefitter(nvinfer1::IRefitter& refitter, nvinfer1::ILogger& logger) noexcept {
+    return tensorkiln::Root::beside<IParserRefitter>(refitter, "create_parser_refitter", &refitter, &logger);
+}
+
 }  // namespace nvonnxparser
+
+inline void* createNvOnnxParserRefitter_INTERNAL(void* refitter, void* logger, int /*version*/) noexcept {
+    return nvonnxparser::createParserRefitter(*static_cast<nvinfer1::IRefitter*>(refitter),
+                                              *static_cast<nvinfer1::ILogger*>(logger));
+}
 
 inline void* createNvOnnxParser_INTERNAL(void* network, void* logger, int /*version*/) noexcept {
     return nvonnxparser::createParser(*static_cast<nvinfer1::INetworkDefinition*>(network),

@@ -37,6 +37,26 @@ CASE(a_refit_reaches_the_contexts_that_there_are) {
     CHECK(input == std::string("x") && b.engine->isRefittable());
 }
 
+CASE(an_onnx_model_refits_its_engine) {
+    Build b;
+    // The test has put a convolution there that triples its input.
+    const std::unique_ptr<nvonnxparser::IParser> parser(nvonnxparser::createParser(*b.network, logger));
+    CHECK(parser->parseFromFile("modèle 模型.onnx", 0));
+    b.config->setFlag(BuilderFlag::kREFIT);
+    b.finish();
+    const char *output = b.engine->getIOTensorName(1), *name = nullptr;
+    CHECK(b.engine->getTensorFormatDesc(output) == std::string("float32 (kLINEAR)"));
+
+    const std::unique_ptr<IRefitter> refitter(createInferRefitter(*b.engine, logger));
+    CHECK(refitter->getAllWeights(1, &name) == 1 && refitter->setNamedWeights(name, b.weights(Floats{5})));
+    CHECK(refitter->refitCudaEngine() && isClose(b.run({1, 2})[output], {5, 10}) && refitter->unsetNamedWeights(name));
+    const std::unique_ptr<nvonnxparser::IParserRefitter> reader(nvonnxparser::createParserRefitter(*refitter, logger));
+    CHECK(!reader->refitFromFile("total.onnx") && reader->getNbErrors() == 1 &&
+          logger.said("none of the engine's weights"));
+    CHECK(reader->refitFromFile("modèle 模型.onnx") && refitter->refitCudaEngine() &&
+          isClose(b.run({1, 2})[output], {3, 6}));
+}
+
 CASE(weights_are_rearranged) {
     Floats values{1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12}, moved(12);
     const int32_t sizes[] = {3, 2, 2}, order[] = {2, 0, 1}, repeated[] = {0, 0, 1};

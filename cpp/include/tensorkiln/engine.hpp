@@ -126,13 +126,17 @@ public:
 
     Dims getTensorShape(const char* name) const noexcept { return own_->shape(named(name)); }
     DataType getTensorDataType(const char* name) const noexcept { return own_->type(named(name)); }
+    const char* getAliasedInputTensor(const char* name) const noexcept {
+        const char* input = own_->note({"aliases", tensorkiln::orEmpty(name)});
+        return *input != '\0' ? input : nullptr;
+    }
     bool isShapeInferenceIO(const char* name) const noexcept { return own_->isOnHost(named(name)); }
     TensorLocation getTensorLocation(const char* name) const noexcept { return location(named(name)); }
     TensorFormat getTensorFormat(const char* name, int32_t /*profile*/ = 0) const noexcept {
         return own_->format(named(name));
     }
     const char* getTensorFormatDesc(const char* name, int32_t /*profile*/ = 0) const noexcept {
-        return own_->layout(named(name)).name;
+        return own_->formatDescription(named(name));
     }
     int32_t getTensorVectorizedDim(const char* name, int32_t /*profile*/ = 0) const noexcept {
         return own_->vectorizedDim(named(name));
@@ -177,7 +181,7 @@ public:
     bool isExecutionBinding(int32_t binding) const noexcept { return !isShapeBinding(binding); }
     TensorLocation getLocation(int32_t binding) const noexcept { return location(bound(binding)); }
     TensorFormat getBindingFormat(int32_t binding) const noexcept { return own_->format(bound(binding)); }
-    const char* getBindingFormatDesc(int32_t binding) const noexcept { return own_->layout(bound(binding)).name; }
+    const char* getBindingFormatDesc(int32_t binding) const noexcept { return own_->formatDescription(bound(binding)); }
     int32_t getBindingVectorizedDim(int32_t binding) const noexcept { return own_->vectorizedDim(bound(binding)); }
     int32_t getBindingComponentsPerElement(int32_t binding) const noexcept {
         return own_->layout(bound(binding)).components;

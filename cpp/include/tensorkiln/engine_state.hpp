@@ -37,6 +37,7 @@ public:
         for (int32_t at = 0; at < count(); ++at) {
             if (*note({"shape_outputs", tensors[at].name}) != '\0') shapeOutputs.push_back(at);
             tensors[at].name = bindingNames[at].c_str();
+            descriptions_.push_back(tensors[at].dtype + std::string(" (k") + layout(at).name + ")");
         }
     }
 
@@ -112,6 +113,10 @@ public:
         return layouts()[0];
     }
 
+    const char* formatDescription(int32_t index) const noexcept {
+        return index < 0 ? "" : descriptions_[index].c_str();
+    }
+
     int32_t vectorizedDim(int32_t index) const noexcept {
         return layout(index).components == 1 ? -1 : shape(index).nbDims - 1 - layout(index).spatialRank;
     }
@@ -170,6 +175,8 @@ private:
             {"DHWC", 3, 1, true}};
         return table;
     }
+
+    std::vector<std::string> descriptions_;
 };
 
 }  // namespace tensorkiln

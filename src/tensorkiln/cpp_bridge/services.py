@@ -42,6 +42,9 @@ class Services:
         self.use_creators(creators)
         return Refitter(ICudaEngine(logger, archive.read_from(io.BytesIO(plan), "The engine")), logger)
 
+    def create_parser_refitter(self, refitter: Refitter, logger: ILogger) -> Any:
+        return trt.OnnxParserRefitter(refitter, logger)
+
     def refit_roles(self, refitter: Refitter, column: int) -> Any:
         return refitter.get_all()[column]
 

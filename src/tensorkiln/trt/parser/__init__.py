@@ -2,5 +2,6 @@
 
 from tensorkiln.trt.parser.errors import ErrorCode, ParserError
 from tensorkiln.trt.parser.parser import OnnxParser, OnnxParserFlag
+from tensorkiln.trt.parser.refitter import OnnxParserRefitter
 
-__all__ = ["ErrorCode", "OnnxParser", "OnnxParserFlag", "ParserError"]
+__all__ = ["ErrorCode", "OnnxParser", "OnnxParserFlag", "OnnxParserRefitter", "ParserError"]

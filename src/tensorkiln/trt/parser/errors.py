@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from tensorkiln.trt.enums import Enum
+from tensorkiln.trt.error_policy import Logged, Scoped, pick
+from tensorkiln.trt.logger import ILogger
 
 
 class ErrorCode(Enum):
@@ -69,3 +71,21 @@ class ParserError:
         if self._node < 0:
             return problem
         return f"In node {self._node} with name: {self._node_name} and operator: {self._node_operator} {problem}"
+
+
+class ParserErrors(Logged, Scoped):
+    """The list of errors that a parser and a parser's refitter keep."""
+
+    def __init__(self, logger: ILogger) -> None:
+        super().__init__(logger)
+        self._errors: list[ParserError] = []
+
+    @property
+    def num_errors(self) -> int:
+        return len(self._errors)
+
+    def get_error(self, index: int) -> ParserError:
+        return pick(self._errors, index, "error")
+
+    def clear_errors(self) -> None:
+        self._errors.clear()

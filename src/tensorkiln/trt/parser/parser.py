@@ -16,12 +16,13 @@ from tensorkiln.frontends.onnx import composites, custom, read_model, registry
 from tensorkiln.interfaces import Interface, using
 from tensorkiln.runtime.plugins import registrations, split_name
 from tensorkiln.text import first_few
+from tensorkiln.trt.devices import NO_DLA
 from tensorkiln.trt.enums import Enum, mask_of
-from tensorkiln.trt.error_policy import Logged, Scoped, expect, pick
+from tensorkiln.trt.error_policy import expect, pick
 from tensorkiln.trt.logger import ILogger
 from tensorkiln.trt.network.core import NetworkCore
 from tensorkiln.trt.network.handles import ILayer, ITensor
-from tensorkiln.trt.parser.errors import ErrorCode, ParserError
+from tensorkiln.trt.parser.errors import ErrorCode, ParserError, ParserErrors
 from tensorkiln.trt.parser.translation import Translation
 from tensorkiln.trt.plugins.registry import get_plugin_registry
 from tensorkiln.trt.values import NEAREST_TYPES
@@ -30,15 +31,17 @@ from tensorkiln.trt.values import NEAREST_TYPES
 class OnnxParserFlag(Enum):
     NATIVE_INSTANCENORM = 0
     ENABLE_UINT8_AND_ASYMMETRIC_QUANTIZATION_DLA = 1
+    REPORT_CAPABILITY_DLA = 2
+    ENABLE_PLUGIN_OVERRIDE = 3
+    ADJUST_FOR_DLA = 4
 
 
-class OnnxParser(Logged, Scoped):
+class OnnxParser(ParserErrors):
     _OUTER_TYPES: ClassVar[Mapping[DType, DType]] = NEAREST_TYPES
 
     def __init__(self, network: NetworkCore, logger: ILogger) -> None:
         super().__init__(logger)
         self._network = expect(network, NetworkCore, "The network")
-        self._errors: list[ParserError] = []
         self._subgraphs: list[tuple[list[int], bool]] = []
         self._layers: dict[str, ILayer] = {}
         self.flags = mask_of([OnnxParserFlag.NATIVE_INSTANCENORM])
@@ -92,16 +95,6 @@ class OnnxParser(Logged, Scoped):
             or any(creator.name == op_name for creator in get_plugin_registry().all_creators)
         )
 
-    @property
-    def num_errors(self) -> int:
-        return len(self._errors)
-
-    def get_error(self, index: int) -> ParserError:
-        return pick(self._errors, index, "error")
-
-    def clear_errors(self) -> None:
-        self._errors.clear()
-
     def get_layer_output_tensor(self, name: str, i: int) -> ITensor | None:
         """Of the layer that the node of that name has become."""
         layer = self._layers.get(name)
@@ -143,6 +136,11 @@ class OnnxParser(Logged, Scoped):
             self._warn(
                 "OnnxParserFlag.ENABLE_UINT8_AND_ASYMMETRIC_QUANTIZATION_DLA has no effect: both are always taken."
             )
+        for flag in (OnnxParserFlag.REPORT_CAPABILITY_DLA, OnnxParserFlag.ADJUST_FOR_DLA):
+            if self.get_flag(flag):
+                self._warn(f"{flag} has no effect, as {NO_DLA}.")
+        if self.get_flag(OnnxParserFlag.ENABLE_PLUGIN_OVERRIDE):
+            self._warn(f"{OnnxParserFlag.ENABLE_PLUGIN_OVERRIDE} has no effect: a standard operator is never a plugin.")
 
     def _report(self, errors: list[ParserError]) -> bool:
         """Each error is kept, but those that differ only in their node are logged as one."""
