@@ -38,6 +38,23 @@ public:
                                               int32_t nbWeights, const char* libNamespace = "") = 0;
 };
 
+// The same, for the plugins that version 8 dropped.
+class IPluginFactory {
+public:
+    virtual ~IPluginFactory() = default;
+
+    virtual bool isPlugin(const char* layerName) = 0;
+    virtual nvinfer1::IPlugin* createPlugin(const char* layerName, const nvinfer1::Weights* weights,
+                                            int32_t nbWeights) = 0;
+};
+
+class IPluginFactoryExt : public IPluginFactory {
+public:
+    virtual int32_t getVersion() const { return NV_TENSORRT_VERSION; }
+    // It is never called: `isPlugin` decides.
+    virtual bool isPluginExt(const char* layerName) = 0;
+};
+
 // What `parse` returns lasts as long as the parser. It logs to the network's logger.
 class ICaffeParser {
 public:
@@ -69,6 +86,11 @@ public:
 
     void setProtobufBufferSize(size_t /*size*/) noexcept {}
     void setPluginFactoryV2(IPluginFactoryV2* factory) noexcept { factory_ = factory; }
+    void setPluginFactoryExt(IPluginFactoryExt* factory) noexcept { setPluginFactory(factory); }
+    void setPluginFactory(IPluginFactory* factory) noexcept {
+        legacy_.factory = factory;
+        factory_ = factory != nullptr ? &legacy_ : nullptr;
+    }
     void setPluginNamespace(const char* name) noexcept { namespace_ = name != nullptr ? name : ""; }
     void setErrorRecorder(nvinfer1::IErrorRecorder* recorder) noexcept { recorder_ = recorder; }
     nvinfer1::IErrorRecorder* getErrorRecorder() const noexcept { return recorder_; }
@@ -94,6 +116,18 @@ private:
     template <class Deploy, class Model>
     const IBlobNameToTensor* translate(const Deploy& deploy, const Model& model, nvinfer1::INetworkDefinition& network,
                                        nvinfer1::DataType weightType) noexcept;
+
+    struct LegacyFactory final : IPluginFactoryV2 {
+        IPluginFactory* factory = nullptr;
+        std::list<tensorkiln::LegacyPlugin> made;
+
+        bool isPluginV2(const char* layerName) override { return factory->isPlugin(layerName); }
+        nvinfer1::IPluginV2* createPlugin(const char* layerName, const nvinfer1::Weights* weights, int32_t count,
+                                          const char*) override {
+            nvinfer1::IPlugin* plugin = factory->createPlugin(layerName, weights, count);
+            return plugin != nullptr ? &*made.emplace(made.end(), *plugin) : nullptr;
+        }
+    } legacy_;
 
     IPluginFactoryV2* factory_ = nullptr;
     nvinfer1::IErrorRecorder* recorder_ = nullptr;

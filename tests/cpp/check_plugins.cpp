@@ -118,6 +118,44 @@ CASE(a_plugin_of_another_version_is_warned_of) {
           logger.said("'Total' is compiled with another TENSORKILN_TRT_MAJOR than this program's 10"));
 }
 
+// It negates one number for each sample.
+struct Negation final : IPlugin, IPluginFactory {
+    std::string layer;
+
+    int getNbOutputs() const override { return 1; }
+    Dims getOutputDimensions(int, const Dims* inputs, int) override { return inputs[0]; }
+    void configure(const Dims*, int, const Dims*, int, int) override {}
+    int initialize() override { return 0; }
+    void terminate() override {}
+    size_t getWorkspaceSize(int) const override { return 0; }
+    size_t getSerializationSize() override { return 0; }
+    void serialize(void*) override {}
+    int enqueue(int batch, const void* const* inputs, void** outputs, void*, cudaStream_t) override {
+        const auto* values = static_cast<const float*>(inputs[0]);
+        std::transform(values, values + batch, static_cast<float*>(outputs[0]), std::negate<>());
+        return 0;
+    }
+    IPlugin* createPlugin(const char* name, const void*, size_t) override {
+        layer = name;
+        return this;
+    }
+};
+
+CASE(a_plugin_of_version_7_comes_from_a_factory) {
+    Negation negation;
+    Build b(true);
+    ITensor* x = b.network->addInput("x", DataType::kFLOAT, shape({1}));
+    IPluginLayer* layer = b.network->addPlugin(&x, 1, negation);
+    layer->setName("minus");
+    b.output(layer, "y");
+    const std::unique_ptr<IHostMemory> plan(b.builder->buildSerializedNetwork(*b.network, *b.config));
+    IRuntime runtime(logger);
+    CHECK(plan && !runtime.deserializeCudaEngine(plan->data(), plan->size()) && logger.said("needs a factory"));
+    b.engine.reset(runtime.deserializeCudaEngine(plan->data(), plan->size(), &negation));
+    b.context.reset(b.engine->createExecutionContext());
+    CHECK(negation.layer == "minus" && isClose(b.run({3})["y"], {-3}));
+}
+
 CASE(a_version_3_plugin_from_a_library) {
     Build b;
     IPluginRegistry& registry = b.builder->getPluginRegistry();

@@ -311,6 +311,8 @@ private:
     tensorkiln::BuiltInPlugin none_{"", "", {}};
 };
 
+using IPluginLayer = IPluginV2Layer;
+
 class IPluginV3Layer : public ILayer {
 public:
     // The network's own copy. If the builder has ended, one with no capabilities stands for it.

@@ -282,6 +282,14 @@ public:
                                             Weights biasWeights) noexcept {
         return call<IFullyConnectedLayer*>("add_fully_connected", &input, nbOutputs, kernelWeights, biasWeights);
     }
+    // The plugin must last until the build.
+    IPluginLayer* addPlugin(ITensor* const* inputs, int32_t nbInputs, IPlugin& plugin) noexcept {
+        tensorkiln::LegacyPlugin adapted(plugin);
+        return addPluginV2(inputs, nbInputs, adapted);
+    }
+    IPluginLayer* addPluginExt(ITensor* const* inputs, int32_t nbInputs, IPluginExt& plugin) noexcept {
+        return addPlugin(inputs, nbInputs, plugin);
+    }
     IRNNv2Layer* addRNNv2(ITensor& input, int32_t layerCount, int32_t hiddenSize, int32_t maxSeqLen,
                           RNNOperation op) noexcept {
         return call<IRNNv2Layer*>("add_rnn_v2", &input, layerCount, hiddenSize, maxSeqLen, op);

@@ -5,6 +5,7 @@
 #include <memory>
 
 #include "fields.hpp"
+#include "legacy_plugins.hpp"
 #include "registry.hpp"
 
 namespace tensorkiln {
@@ -76,9 +77,7 @@ private:
 
 class RunningV2 final : public RunningPlugin {
 public:
-    RunningV2(nvinfer1::IPluginCreator& creator, const tk_trt_recipe& recipe) {
-        const Plugin made =
-            ownPlugin(creator.deserializePlugin(recipe.layer, recipe.state, recipe.state_size), "deserializePlugin");
+    explicit RunningV2(const Plugin& made) {
         requireZero(made->initialize(), "initialize");
         plugin_ = Plugin(made.get(), [made](nvinfer1::IPluginV2* own) { own->terminate(); });
     }
@@ -187,7 +186,17 @@ private:
         }
     }
 
+    static RunningPlugin* createLegacy(const tk_trt_recipe& recipe) {
+        nvinfer1::IPluginFactory* factory = LegacyPlugin::factory();
+        if (factory == nullptr)
+            throw std::runtime_error(
+                "an IPlugin needs a factory. Serialise the engine, and give one to deserializeCudaEngine");
+        nvinfer1::IPlugin* made = factory->createPlugin(recipe.layer, recipe.state, recipe.state_size);
+        return new RunningV2(std::make_shared<LegacyPlugin>(*nonNull(made, "createPlugin")));
+    }
+
     static RunningPlugin* create(const tk_trt_recipe& recipe) {
+        if (std::strcmp(recipe.name, LegacyPlugin::type()) == 0) return createLegacy(recipe);
         nvinfer1::IPluginCreatorInterface* creator =
             getPluginRegistry()->getCreator(recipe.name, recipe.version, recipe.name_space);
         if (creator == nullptr || creator->tensorkilnIsV3() != (recipe.field_count >= 0)) {
@@ -198,7 +207,9 @@ private:
         }
         if (creator->tensorkilnIsV3())
             return new RunningV3(static_cast<nvinfer1::IPluginCreatorV3One&>(*creator), recipe);
-        return new RunningV2(static_cast<nvinfer1::IPluginCreator&>(*creator), recipe);
+        auto& old = static_cast<nvinfer1::IPluginCreator&>(*creator);
+        return new RunningV2(
+            ownPlugin(old.deserializePlugin(recipe.layer, recipe.state, recipe.state_size), "deserializePlugin"));
     }
 
     static const char* load(const tk_trt_recipe* recipe, void** result) {

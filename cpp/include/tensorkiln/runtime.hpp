@@ -6,8 +6,6 @@
 
 namespace nvinfer1 {
 
-class IPluginFactory;
-
 class IStreamReader {
 public:
     virtual ~IStreamReader() = default;
@@ -29,9 +27,13 @@ public:
     explicit IRuntime(ILogger& logger) noexcept : logger_(logger) {}
     void destroy() noexcept { delete this; }
 
-    ICudaEngine* deserializeCudaEngine(const void* blob, size_t size, IPluginFactory* /*unused*/ = nullptr) noexcept {
+    ICudaEngine* deserializeCudaEngine(const void* blob, size_t size, IPluginFactory* factory = nullptr) noexcept {
         tensorkiln::warnOfOtherVersions(logger_);
-        return ICudaEngine::tensorkilnLoad(logger_, "IRuntime::deserializeCudaEngine", blob, size, false);
+        tensorkiln::LegacyPlugin::factory() = factory;
+        ICudaEngine* engine =
+            ICudaEngine::tensorkilnLoad(logger_, "IRuntime::deserializeCudaEngine", blob, size, false);
+        tensorkiln::LegacyPlugin::factory() = nullptr;
+        return engine;
     }
 
     ICudaEngine* deserializeCudaEngine(IStreamReader& reader) noexcept {
