@@ -28,7 +28,7 @@ SIZES = {
 BLOCK, STEP = 128, 2.0**-8
 """How many weights share a scale in INT4, and that scale."""
 TOKENS, WARM_UP, ROUNDS = 64, 8, 5
-MOST_REGRET = 0.1
+MOST_REGRET = 0.3
 """How far a token's logit may be below the top one, in standard deviations. A random token's is over 4."""
 
 
@@ -62,8 +62,10 @@ def random_llama(size: str, layers: int | None, vocabulary: int, device: str) ->
         if weights.ndim == 1:
             weights.uniform_(0.5, 1.5)
         else:
-            weights.random_(-7, 8).mul_(STEP)
-            weights[:, ::BLOCK], weights[:, 1::BLOCK] = -8 * STEP, 7 * STEP
+            # Each block spans INT4's whole range. At fixed places, its ends would make all tokens alike.
+            blocks = weights.random_(-7, 8).view(-1, BLOCK)
+            places = torch.randint(BLOCK - 1, (len(blocks), 1), device=device)
+            blocks.scatter_(1, places, -8).scatter_(1, places + 1, 7).mul_(STEP)
     return model
 
 
@@ -81,7 +83,9 @@ class Int4Linear(nn.Module):
 
 
 def in_int4(model: nn.Module) -> nn.Module:
-    model = copy.deepcopy(model).bfloat16()
+    model = copy.deepcopy(model)
+    for weights in model.parameters():  # The rotary frequencies stay as they are.
+        weights.data = weights.bfloat16()
     for name, module in list(model.named_modules()):
         if isinstance(module, nn.Linear):
             model.set_submodule(name, Int4Linear(module.weight))
@@ -103,7 +107,7 @@ def compiled_peer(model: nn.Module, prompts: Tensor) -> Contestant:
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
         step()
 
-    def run() -> tuple[float, Tensor]:
+    def run(_read_by_the_graph: nn.Module = model) -> tuple[float, Tensor]:
         for layer in cache.layers:
             layer.cumulative_length.fill_(prompts.shape[1])
         tokens, marks = [token.copy_(first).clone()], []

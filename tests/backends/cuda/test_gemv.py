@@ -28,10 +28,9 @@ GPUS = pytest.mark.parametrize("target", ["interpreter", targets.CARD], indirect
 TACTICS = {
     "fma-1": lambda kernel, arch: FmaGemv(kernel, arch, 1, 16, warps=4),
     "fma-2": lambda kernel, arch: FmaGemv(kernel, arch, 2, 16, warps=2),
-    "mma-1": lambda kernel, arch: TensorCoreGemv(kernel, arch, 1, 32, warps=2, stages=1),
+    "mma-1": lambda kernel, arch: TensorCoreGemv(kernel, arch, 1, 16, warps=2, stages=1 + (kernel.k.extent > 64)),
     "mma-8": lambda kernel, arch: TensorCoreGemv(kernel, arch, 8, 16, warps=4, stages=1),
-    "copied-1": lambda kernel, arch: TensorCoreGemv(kernel, arch, 1, 16, 2, 1 + (kernel.k.extent > 64), is_copied=True),
-    "copied-16": lambda kernel, arch: TensorCoreGemv(kernel, arch, 16, 32, warps=2, stages=2, is_copied=True),
+    "mma-16": lambda kernel, arch: TensorCoreGemv(kernel, arch, 16, 32, warps=2, stages=2),
 }
 
 
@@ -98,27 +97,26 @@ def check(target, net, *outputs, precision="fp16", **options):
         ("fma-1", 1, rms_norm, {}),
         ("fma-2", ("rows", 1, 3, 3), layer_norm, {"precision": "fp32"}),
         ("mma-1", ("rows", 1, 1, 2), layer_norm, {}),
-        ("copied-1", 1, rms_norm, {}),
         ("mma-8", 5, rms_norm, {"precision": "fp32", "tf32": True}),
-        ("copied-16", ("rows", 1, 16, 16), rms_norm, {"precision": "bf16"}),
+        ("mma-16", ("rows", 1, 16, 16), rms_norm, {"precision": "bf16"}),
     ],
 )
 def test_a_layer_is_fused_into_its_gemvs(name, rows, norm, options, target, monkeypatch):
     force(monkeypatch, name)
     net = Net(opset=23)
-    outputs, x = projections(net, rows, norm=norm, interleaved=int(norm is layer_norm)), net.input(rows, 104)
-    inner = gated(net, norm(net, x, 104), lambda data: linear(net, data, 104, 72))
-    assert check(target, net, *outputs, net.Add(x, linear(net, inner, 72, 104)), **options) == ["matmul"] * 3
+    outputs, x = projections(net, rows, norm=norm, interleaved=int(norm is layer_norm)), net.input(rows, 100)
+    inner = gated(net, norm(net, x, 100), lambda data: linear(net, data, 100, 72))
+    assert check(target, net, *outputs, net.Add(x, linear(net, inner, 72, 100)), **options) == ["matmul"] * 3
 
 
 @GPUS
 @pytest.mark.parametrize(
     ("name", "dtype", "block", "zeros", "precision"),
     [
-        ("copied-1", UINT4, 32, True, "fp16"),
+        ("mma-1", UINT4, 32, True, "fp16"),
         ("mma-8", UINT4, 128, True, "bf16"),
-        ("copied-16", UINT4, 128, True, "fp16"),
-        ("copied-16", FP4, 16, False, "fp16"),
+        ("mma-16", UINT4, 128, True, "fp16"),
+        ("mma-16", FP4, 16, False, "fp16"),
         ("mma-8", np.uint8, 32, True, "fp16"),
         ("mma-1", FP8, 0, False, "fp16"),
         ("fma-2", UINT4, 12, True, "fp32"),
@@ -182,7 +180,7 @@ def test_what_stays_apart(reader, kinds, fake_driver):
 
 @GPUS
 def test_a_cache_is_written_where_data_say(target, monkeypatch):
-    force(monkeypatch, "copied-1")
+    force(monkeypatch, "mma-1")
     net, model = stateful.genai_decoder(do_rotary=1)
     engine = stateful.build(net, model, target, precision="fp16")
     stateful.check(engine, model, with_masks(net, [3, 3], 1), engine.context(), 2e-2)

@@ -118,7 +118,7 @@ def test_every_family_compiles(worker):
     assert families == FAMILIES.keys() - CPU_FAMILIES
 
 
-@pytest.mark.parametrize(("rows", "wanted"), [(1, "gemv-fma"), (1, "-copied"), (16, "-copied"), (32, "mixed")])
+@pytest.mark.parametrize(("rows", "wanted"), [(1, "gemv-fma"), (1, "gemv-mma"), (16, "gemv-mma"), (32, "mixed")])
 def test_tactics_for_packed_weights_compile(rows, wanted, worker):
     def make(net):
         weights = net.DequantizeLinear(

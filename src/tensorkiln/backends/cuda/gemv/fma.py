@@ -71,7 +71,7 @@ class FmaGemv(StreamingGemv):
         weights, columns = self._loads * self.vector, len(self.kernel.matrices) * self.block_n
         row = weights + self._terms * self._prologue_instructions + 16 * columns + 100
         instructions = weights * decoding_instructions(self.kernel, rounded=False) + self.block_m * row
-        return self._streaming_us(instructions * self._threads, self._loads)
+        return self._streaming_us(instructions * self._threads, self._loads, memory_factor=1.1)
 
     def _multiply(self, printer: GluonPrinter, first_m: Size, first_unit: Size) -> None:
         kernel, shape = self.kernel, (self.block_n, self._width)

@@ -21,10 +21,14 @@ from tensorkiln.ir.sizes import Size, ceil_divide
 _MOST_HELD_TERMS = 64
 """Of a norm, by each thread."""
 _MOST_CTAS, _MOST_THREADS = 32, 2048
-_INSTRUCTIONS_PER_CYCLE = 80
+_INSTRUCTIONS_PER_CYCLE = 92
 """Of all an SM's threads, for a mix of integer, conversion and float instructions."""
-_DATA_BYTES_PER_CYCLE = 48
-_LOAD_CYCLES, _REDUCTION_CYCLES = 1200, 250
+_DATA_BYTES_PER_CYCLE = 100
+_LOAD_CYCLES, _REDUCTION_CYCLES = 1030, 60
+_HIDDEN_CYCLES = 700
+"""Of a launch, by loading before the PDL wait."""
+_MOST_IN_FLIGHT = 64 << 10
+"""More bytes than this gain an SM nothing."""
 
 
 @dataclass(frozen=True)
@@ -148,14 +152,18 @@ class StreamingGemv(cost.TileTactic[GemvKernel]):
         return 1 + sum(isinstance(node, Apply) and len(node.variables - {self.kernel.m}) > 0 for node in nodes)
 
     def _streaming_us(self, instructions: float, loads_in_flight: int, memory_factor: float = 1) -> float:
-        """From one CTA's instructions, and each thread's vector loads."""
-        kernel, sums = self.kernel, len(self.kernel.matrices)
-        m = kernel.typical_extents[1]
-        ctas = ceil_divide(kernel.units, self.block_n) * ceil_divide(m, self.block_m)
-        per_sm, cta_bytes = ceil_divide(ctas, self.arch.sms), sums * self.block_n * self._depth * kernel.weight_bits / 8
+        """From one CTA's instructions, and each thread's vector loads. Fitted to a decoder's layers on an H200."""
+        kernel, m = self.kernel, self.kernel.typical_extents[1]
+        per_sm = ceil_divide(ceil_divide(kernel.units, self.block_n) * ceil_divide(m, self.block_m), self.arch.sms)
+        weight_bytes = len(kernel.matrices) * self.block_n * self._depth * kernel.weight_bits / 8
         data_bytes = min(self.block_m, m) * self._depth * self.dtype.itemsize * len(scalars.loads(kernel.operands[0]))
-        busy = max(instructions / _INSTRUCTIONS_PER_CYCLE, (data_bytes + cta_bytes) / _DATA_BYTES_PER_CYCLE)
-        trips = max(cta_bytes / (loads_in_flight * VECTOR_BYTES * self._threads), 1)
-        alone = max(busy, instructions / self._threads * 3) + _REDUCTION_CYCLES * (1 + len(kernel.reductions))
-        latency = ceil_divide(per_sm, self._occupancy) * (trips * _LOAD_CYCLES + alone)
-        return self.roofline_us(per_sm * busy, latency, setup=-_LOAD_CYCLES, memory_factor=memory_factor, sharpness=3)
+        busy = max(instructions / _INSTRUCTIONS_PER_CYCLE, data_bytes / _DATA_BYTES_PER_CYCLE)
+        in_flight = min(loads_in_flight * VECTOR_BYTES * self._threads, _MOST_IN_FLIGHT // min(per_sm, self._occupancy))
+        code_length = instructions / self._threads
+        alone = max(busy, 2.3 * code_length) + _REDUCTION_CYCLES * (1 + len(kernel.reductions))
+        latency = ceil_divide(per_sm, self._occupancy) * (max(weight_bytes / in_flight, 1) * _LOAD_CYCLES + alone)
+        # Memory idles while a lone CTA computes or fetches code, and until the next kernel finds shared memory.
+        idle = 0.35 * per_sm * busy / self._occupancy + 0.4 * code_length + self.shared_bytes / 1000
+        return self.roofline_us(
+            per_sm * busy, latency, setup=idle - _HIDDEN_CYCLES, memory_factor=memory_factor, sharpness=3
+        )

@@ -51,13 +51,12 @@ def tactics(kernel: GemvKernel, arch: Arch) -> Iterator[TensorCoreGemv]:
         tactic = TensorCoreGemv(kernel, arch, block_m, columns // len(kernel.matrices), warps, stages=1)
         is_filled = tactic.steps <= 4 if warps == 2 else tactic.block_k < 2 * sizes.high(kernel.k.extent)
         if mma.MIN_TILE <= tactic.block_n <= 64 and is_filled and tactic.steps <= _MOST_STEPS:
-            counts = [(loads * 8 // columns, False) for loads in (8, 16)]
-            counts += [
-                ((kib << 10) // tactic.stage_bytes, True) for kib in (32, 64, 96) if _is_aligned(kernel, kernel.right)
-            ]
-            for stages, is_copied in dict.fromkeys((min(count, tactic.steps), own) for count, own in counts):
-                if stages >= min(1 + is_copied, tactic.steps):
-                    yield dataclasses.replace(tactic, stages=stages, is_copied=is_copied)
+            counts = (
+                [(kib << 10) // tactic.stage_bytes for kib in (32, 64, 96)] if tactic.is_copied else [64 // columns]
+            )
+            for stages in dict.fromkeys(min(count, tactic.steps) for count in counts):
+                if stages >= min(1 + tactic.is_copied, tactic.steps):
+                    yield dataclasses.replace(tactic, stages=stages)
 
 
 def _is_aligned(kernel: GemvKernel, load: Load) -> bool:
@@ -70,16 +69,19 @@ def _is_aligned(kernel: GemvKernel, load: Load) -> bool:
 class TensorCoreGemv(StreamingGemv):
     stages: int
     """How many steps' weights are in flight."""
-    is_copied: bool = False
-    """Whether they come through shared memory."""
 
     @property
     def settings(self) -> str:
-        return f"gemv-mma-{self.block_m}x{self.block_n}-w{self.warps}-s{self.stages}" + "-copied" * self.is_copied
+        return f"gemv-mma-{self.block_m}x{self.block_n}-w{self.warps}-s{self.stages}"
 
     @property
     def group(self) -> str:
-        return f"gemv-mma-{self.block_n}-{self.is_copied}"
+        return f"gemv-mma-{self.block_n}-{self.warps}"
+
+    @property
+    def is_copied(self) -> bool:
+        """Whether its weights come through shared memory, which is up to twice as fast."""
+        return _is_aligned(self.kernel, self.kernel.right)
 
     @property
     def block_k(self) -> int:
@@ -153,7 +155,7 @@ class TensorCoreGemv(StreamingGemv):
         instructions = columns * depth * (decoding + self._rows / 32)
         instructions += depth * (self._rows / 2 + self.block_m * self._prologue_instructions)
         instructions += 4 * self.warps * columns * self._rows + 100 * self._threads
-        return self._streaming_us(instructions, self.stages * columns // 8, 1.05 if self.is_copied else 1.25)
+        return self._streaming_us(instructions, self.stages * columns // 8, 1 if self.is_copied else 1.4)
 
     def _multiply(self, printer: GluonPrinter, first_m: Size, first_unit: Size) -> None:
         kernel, shape, places = self.kernel, (self.block_n, self.block_k), range(len(self.kernel.matrices))
