@@ -1,7 +1,7 @@
 """tensorkiln turns a trained network into a fused, tuned engine for an NVIDIA GPU or the CPU.
 
 The names in `__all__` are the public interface; so are those of `tensorkiln.ops`, `tensorkiln.backend`,
-`tensorkiln.trt` and `tensorkiln.trt8`. Every other submodule is private.
+`tensorkiln.trt`, `tensorkiln.trt8` and `tensorkiln.trt11`. Every other submodule is private.
 """
 
 import importlib

@@ -283,7 +283,7 @@ def test_every_flag_takes_effect_or_says_that_it_has_none(api):
     ]
     builder, network, config = convolutions(api)
     others = [flag for flag in api.BuilderFlag if flag.name not in effective]
-    others = [flag for flag in others if not flag.name.startswith(("REFIT", "DISABLE_", "OBEY_", "PREFER_"))]
+    others = [flag for flag in others if not flag.name.startswith(("REFIT", "STRIP_", "DISABLE_", "OBEY_", "PREFER_"))]
     config.flags = sum(1 << int(flag) for flag in others)
     config.max_aux_streams = 2
     assert builder.is_network_supported(network, config)

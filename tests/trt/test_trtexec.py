@@ -319,7 +319,7 @@ def test_version_8_has_its_own_flags_and_an_implicit_batch():
         ("--onnx=net.onnx --duration=nan", "--duration can't be 'nan'. Write --duration=SECONDS."),
         ("--onnx=net.onnx --avgRuns=0", "--avgRuns can't be '0'"),
         ("--onnx=net.onnx --memPoolSize=work:1", "Write --memPoolSize=workspace:512"),
-        ("--onnx=net.onnx --inputIOFormats=fp16:hwc8", "chw is the only layout"),
+        ("--onnx=net.onnx --inputIOFormats=fp16:whc8", "hwc8"),
         ("--onnx=net.onnx --inputIOFormats=fp16:chw,fp32:chw", "has 2 types for 1 tensors"),
         ("--onnx=net.onnx --profile=2", "with no gaps"),
         ("--onnx=net.onnx --useDLACore=0", "add --allowGPUFallback"),
@@ -398,3 +398,16 @@ main()
     assert (loaded.returncode, loaded.stderr) == (0, "")
     assert_matches(exported(), WANTED, 2e-5)
     assert "Building needs the package" in run("--onnx=net.onnx").stderr
+
+
+def test_version_11_layouts_and_stripped_weights():
+    IMAGE.transpose(0, 2, 3, 1).tofile("last.raw")
+    feed = FEED.replace("image.raw", "last.raw")
+    text = trtexec(f"--trt 11 --onnx=net.onnx {feed} --inputIOFormats=hwc --stripWeights --saveEngine=bare.plan")
+    assert "[TensorRT v110100]" in text
+    assert_matches(exported(), WANTED, 1e-5)
+    assert "Add --refitFromOnnx" in trtexec("--loadEngine=bare.plan", 1)
+    Path("out.json").unlink()
+    trtexec(f"--loadEngine=bare.plan --refitFromOnnx --onnx=net.onnx {feed}")
+    assert_matches(exported(), WANTED, 1e-5)
+    assert "TensorRT 11 has no --fp16" in trtexec("--trt 11 --onnx=net.onnx --fp16", 1)

@@ -41,9 +41,15 @@ threads_option = click.option(
     "--threads", type=click.IntRange(min=1), help="For a CPU engine. The default is every core."
 )
 
-TRT_APIS = {"10": "tensorkiln.trt", "8": "tensorkiln.trt8"}
+TRT_APIS = {"10": "tensorkiln.trt", "8": "tensorkiln.trt8", "11": "tensorkiln.trt11"}
 trt_option = click.option(
-    "--trt", type=click.Choice(list(TRT_APIS)), default="10", show_default=True, help="The version of TensorRT."
+    "--trt",
+    type=click.Choice(list(TRT_APIS)),
+    default="10",
+    envvar="TENSORKILN_TRT_MAJOR",
+    show_default=True,
+    show_envvar=True,
+    help="The version of TensorRT.",
 )
 
 

@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 from tensorkiln import trt, trt8
 from tensorkiln.trt import enums, network
 from tensorkiln.trt.enums import Enum
+from tensorkiln.trt.error_policy import Unused
 from tensorkiln.trt8 import building
 from tensorkiln.trt8 import network as old_network
 
@@ -45,6 +46,15 @@ class INetworkDefinition(old_network.INetworkDefinition):
     flags, get_flag = _OWN.flags, _OWN.get_flag
     mark_debug, unmark_debug, is_debug_tensor = _OWN.mark_debug, _OWN.unmark_debug, _OWN.is_debug_tensor
     add_cumulative, add_squeeze, add_unsqueeze = _OWN.add_cumulative, _OWN.add_squeeze, _OWN.add_unsqueeze
+    add_attention = _OWN.add_attention
+    add_attention_v2 = _OWN.add_attention_v2
+    add_rotary_embedding = _OWN.add_rotary_embedding
+    add_kv_cache_update = _OWN.add_kv_cache_update
+    add_moe = _OWN.add_moe
+    add_dist_collective = _OWN.add_dist_collective
+    add_dynamic_quantize = _OWN.add_dynamic_quantize
+    add_dynamic_quantize_v2 = _OWN.add_dynamic_quantize_v2
+    add_normalization_v2 = _OWN.add_normalization_v2
     add_plugin_v3, add_wide_shape = _OWN.add_plugin_v3, _OWN.add_shape
 
     def __init__(self, builder: Builder, flags: int, *, has_implicit_batch: bool) -> None:
@@ -57,3 +67,5 @@ class INetworkDefinition(old_network.INetworkDefinition):
 
 class Builder(building.Builder):
     _CONFIG = IBuilderConfig
+    _STRIPS = False  # The C++ runtime loads only whole engines.
+    error_recorder: Any = Unused[Any](None, "errors go to the logger")

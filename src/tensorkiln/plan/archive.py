@@ -33,6 +33,8 @@ from tensorkiln.plan.schema import BUFFER_ALIGNMENT, FORMAT_VERSION, Bundle, Pla
 from tensorkiln.plan.validation import validate
 
 _PLAN, _KERNELS, _WEIGHTS, _EXTRAS = "plan.json", "kernels/", "weights.bin", "extras/"
+STRIPPED = "stripped"
+"""An extra that has, in decimal, the size of the weights that were left out."""
 _TENSORRT_TAGS = (b"ptrt", b"ftrt")
 _ONNX_TAG = b"\x08"
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
@@ -112,7 +114,8 @@ def read_engine(path: files.PathLike) -> Bundle:
         raise EngineError(f"Can't read the engine {subject}: {files.explain(error)}. Check the path.") from None
 
 
-def read_from(stream: BinaryIO, subject: str) -> Bundle:
+def read_from(stream: BinaryIO, subject: str, *, may_be_stripped: bool = False) -> Bundle:
+    """A stripped engine gets zeros for its weights."""
     start = stream.read(_START_BYTES)
     if not start:
         raise EngineError(f"{subject} is empty. {_REBUILD}")
@@ -136,6 +139,14 @@ def read_from(stream: BinaryIO, subject: str) -> Bundle:
             {name.removeprefix(folder): data.tobytes() for name, data in members.items() if name.startswith(folder)}
             for folder in (_KERNELS, _EXTRAS)
         )
+        if STRIPPED in extras:
+            if not may_be_stripped:
+                raise EngineError(
+                    f"{subject} was saved without its weights. Refit it with TensorRT's API and serialize it again, "
+                    "or build it without STRIP_PLAN."
+                )
+            members[_WEIGHTS] = aligned_bytes(int(extras[STRIPPED]))
+            members[_WEIGHTS].fill(0)
         bundle = Bundle(plan, modules, members[_WEIGHTS], extras)
         validate(bundle)
     except (zipfile.BadZipFile, NotImplementedError, struct.error, OSError):

@@ -11,20 +11,23 @@ from tensorkiln.trt.values import DataType
 __version__ = "10.13.3"
 
 _NAMES = {
-    "logger": "ILogger Logger",
+    "logger": "IErrorRecorder ILogger Logger",
     "values": "DataType Dims Dims2 Dims3 Dims4 DimsHW IHostMemory Permutation Weights nptype volume",
     "enums": """BuilderFlag CalibrationAlgoType DeviceType EngineCapability ExecutionContextAllocationStrategy
         HardwareCompatibilityLevel LayerInformationFormat MemoryPoolType NetworkDefinitionCreationFlag PreviewFeature
         ProfilingVerbosity QuantizationFlag RuntimePlatform SeekPosition TacticSource TempfileControlFlag TensorFormat
-        TensorIOMode TensorLocation TilingOptimizationLevel WeightsRole""",
-    "running.runtime": "IErrorRecorder IGpuAllocator IGpuAsyncAllocator IStreamReader IStreamReaderV2 Runtime",
-    "running.engine": "ICudaEngine",
+        TensorIOMode TensorLocation TilingOptimizationLevel WeightsRole AllocatorFlag EngineStat ErrorCodeTRT
+        SerializationFlag""",
+    "running.runtime": "IStreamReader IStreamReaderV2 Runtime",
+    "running.allocators": "IGpuAllocator IGpuAsyncAllocator",
+    "running.stripping": "ISerializationConfig",
+    "running.engine": "ICudaEngine IRuntimeConfig",
     "running.context": "IExecutionContext IOutputAllocator IProfiler Profiler",
     "running.inspector": "EngineInspector",
     "building.builder": "Builder IStreamWriter",
     "building.config": "IBuilderConfig",
     "building.profile": "IOptimizationProfile",
-    "building.timing": "ITimingCache",
+    "building.timing": "ITimingCache TimingCacheKey TimingCacheValue",
     "building.monitor": "IProgressMonitor",
     "building.calibrators": """IInt8Calibrator IInt8EntropyCalibrator IInt8EntropyCalibrator2 IInt8LegacyCalibrator
         IInt8MinMaxCalibrator""",

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import onnx
@@ -40,3 +40,7 @@ class Blueprint:
     shape_outputs: Sequence[str] = ()
     """The outputs whose elements are sizes, and which the host is to know."""
     is_strongly_typed: bool = False
+    is_parsed: bool = False
+    """Whether it has layers from an ONNX model."""
+    missing: Collection[str] = ()
+    """The weights that a stripped engine lacks. Zeros stand for them."""

@@ -6,11 +6,11 @@ import functools
 import operator
 import traceback
 from collections.abc import Callable, Sequence
-from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar
+from typing import Any, Concatenate, Generic, NoReturn, ParamSpec, Self, TypeVar
 
 from tensorkiln.errors import Error
 from tensorkiln.trt.enums import Severity
-from tensorkiln.trt.logger import ILogger, tell
+from tensorkiln.trt.logger import IErrorRecorder, ILogger, RecordingLogger, tell
 
 T = TypeVar("T")
 Failure = TypeVar("Failure")
@@ -32,6 +32,22 @@ class Logged:
     def __init__(self, logger: ILogger) -> None:
         self._logger = expect(logger, ILogger, "The logger")
 
+    @property
+    def _own_logger(self) -> ILogger:
+        return self._logger.logger if isinstance(self._logger, RecordingLogger) else self._logger
+
+    @property
+    def error_recorder(self) -> IErrorRecorder | None:
+        return self._logger.recorder if isinstance(self._logger, RecordingLogger) else None
+
+    @error_recorder.setter
+    def error_recorder(self, recorder: IErrorRecorder | None) -> None:
+        own = self._own_logger
+        self._log_to(own if recorder is None else RecordingLogger(own, expect(recorder, IErrorRecorder, "A recorder")))
+
+    def _log_to(self, logger: ILogger) -> None:
+        self._logger = logger
+
     def _warn(self, message: str) -> None:
         tell(self._logger, Severity.WARNING, message)
 
@@ -51,6 +67,15 @@ class Closed:
         if is_ours and not (name.startswith("_") or hasattr(type(self), name) or name in declared):
             raise AttributeError(f"{type(self).__name__} has no attribute {name!r} in this version of the API.")
         super().__setattr__(name, value)
+
+
+def absent(advice: str) -> Any:
+    """In the place of what a version of the API lacks, as clients take it for a sign of the version."""
+
+    def refuse(*_: object) -> NoReturn:
+        raise AttributeError(advice)
+
+    return property(refuse, refuse)
 
 
 class Unused(Generic[T]):

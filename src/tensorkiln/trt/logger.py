@@ -14,6 +14,7 @@ from typing import Self
 
 from tensorkiln.interfaces import Interface, using
 from tensorkiln.text import printable_lines
+from tensorkiln.trt.enums import ErrorCodeTRT
 from tensorkiln.trt.enums import Severity as _Severity
 
 _SEVERITIES = ((logging.ERROR, _Severity.ERROR), (logging.WARNING, _Severity.WARNING), (logging.INFO, _Severity.INFO))
@@ -45,6 +46,28 @@ class Logger(ILogger):
             text = printable_lines(str(msg)).encode(encoding, "backslashreplace").decode(encoding)
             sys.stdout.write(f"{time_mark()} [TRT] {severity_mark(severity)} {text}\n")
             sys.stdout.flush()
+
+
+class IErrorRecorder:
+    """Subclass it. Only `report_error` is ever called."""
+
+    MAX_DESC_LENGTH = 127
+
+    def report_error(self, val: ErrorCodeTRT, desc: str) -> bool:
+        raise NotImplementedError(f"{type(self).__name__} must define report_error(val, desc).")
+
+
+class RecordingLogger(ILogger):
+    """Errors go to the recorder, and all else to the logger. What is made with it so inherits the recorder."""
+
+    def __init__(self, logger: ILogger, recorder: IErrorRecorder) -> None:
+        self.logger, self.recorder = logger, recorder
+
+    def log(self, severity: _Severity, msg: str) -> None:
+        if severity <= _Severity.ERROR:
+            self.recorder.report_error(ErrorCodeTRT.UNSPECIFIED_ERROR, msg)
+        else:
+            self.logger.log(severity, msg)
 
 
 def time_mark() -> str:

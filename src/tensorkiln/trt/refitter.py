@@ -5,15 +5,16 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 import numpy as np
 
 from tensorkiln.constants.refitting import RebuildNeededError
 from tensorkiln.dtypes import Array, DType
 from tensorkiln.errors import EngineError, InputError
+from tensorkiln.plan.archive import STRIPPED
 from tensorkiln.quantisation.calibration import ranges
 from tensorkiln.runtime.tensors import view_of
+from tensorkiln.text import first_few
 from tensorkiln.trt.blueprint import Blueprint
 from tensorkiln.trt.building import refit_data
 from tensorkiln.trt.building.calibrators import KeptCache
@@ -30,7 +31,6 @@ from tensorkiln.tuning.progress import Progress
 
 class Refitter(Logged, Scoped):
     max_threads = Unused(1)
-    error_recorder = Unused[Any](None, "errors go to the logger")
     weights_validation = Unused(True)
 
     def __init__(self, engine: ICudaEngine, logger: ILogger) -> None:
@@ -49,7 +49,7 @@ class Refitter(Logged, Scoped):
 
     @property
     def logger(self) -> ILogger:
-        return self._logger
+        return self._own_logger
 
     def get_all(self) -> tuple[list[str], list[WeightsRole]]:
         return [layer for layer, _ in self._blueprint.roles], [role for _, role in self._blueprint.roles]
@@ -58,11 +58,17 @@ class Refitter(Logged, Scoped):
         return list(self._blueprint.named_weights)
 
     def get_missing(self) -> tuple[list[str], list[WeightsRole]]:
-        """None ever are, as the engine keeps them all."""
-        return [], []
+        """Only a stripped engine lacks any."""
+        missing = self._missing()
+        keys = [key for key, name in self._blueprint.roles.items() if name in missing]
+        return [layer for layer, _ in keys], [role for _, role in keys]
 
     def get_missing_weights(self) -> list[str]:
-        return []
+        missing = self._missing()
+        return [name for name, own in self._blueprint.named_weights.items() if missing.intersection(own)]
+
+    def _missing(self) -> set[str]:
+        return set(self._blueprint.missing).difference(self._given) if self._engine._is_stripped else set()
 
     @reported(False)
     def set_weights(self, layer_name: str, role: WeightsRole, weights: Weights | Array) -> bool:
@@ -143,9 +149,11 @@ class Refitter(Logged, Scoped):
 
     @reported(False)
     def refit_cuda_engine(self) -> bool:
+        if missing := self._missing():
+            raise InputError(f"The engine is stripped, and still lacks the weights {first_few(sorted(missing))}.")
         blueprint, recipe, _ = refit_data.unpack(self._engine._bundle.extras)
         given = {name: self._contents(name) for name in self._given}
-        if recipe.config.magnitudes == self._recipe.config.magnitudes:
+        if recipe.config.magnitudes == self._recipe.config.magnitudes and not self._engine._is_stripped:
             with contextlib.suppress(RebuildNeededError):
                 self._engine._engine._refit(given, blueprint.weights, refit_data.pack_weights(blueprint, given))
                 return True
@@ -161,6 +169,7 @@ class Refitter(Logged, Scoped):
             cache = KeptCache(self._ranges, network) if self._ranges else None
             new = recipe.build(network, cache, BuildCache(None, ()), Progress(shown=False), RefitPolicy(old.plan))
         extras = {**old.extras, **new.extras, **refit_data.pack(blueprint, self._recipe, cache)}
+        extras.pop(STRIPPED, None)
         self._engine._replace(
             dataclasses.replace(new, plan=dataclasses.replace(old.plan, programs=new.plan.programs), extras=extras)
         )

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Mapping
-from typing import Any, ClassVar, NoReturn
+from typing import Any, ClassVar
 
 import numpy as np
 
 from tensorkiln.dtypes import Array
 from tensorkiln.trt import network
 from tensorkiln.trt.enums import WeightsRole
-from tensorkiln.trt.error_policy import expect, reported
+from tensorkiln.trt.error_policy import absent, expect, reported
 from tensorkiln.trt.network import ILayer, ITensor, ResizeCoordinateTransformation, inference
 from tensorkiln.trt.network.definition import GivenWeights
 from tensorkiln.trt.network.layers import add_layer
@@ -52,6 +52,7 @@ __all__ = [
 
 ResizeMode = network.InterpolationMode
 SliceMode = SampleMode
+_ABSENT = absent("TensorRT 8 has no such attribute. Use tensorkiln.trt, which is version 10.")
 
 
 def _planar(name: str) -> property:
@@ -62,15 +63,6 @@ def _planar(name: str) -> property:
         return DimsHW(sizes) if len(sizes) == 2 else sizes
 
     return property(read, lambda layer, sizes: setattr(layer, name, sizes))
-
-
-def _absent() -> Any:
-    """In the place of what version 8 lacks, as clients take it for a sign of the version."""
-
-    def refuse(_: object) -> NoReturn:
-        raise AttributeError("TensorRT 8 has no such attribute. Use tensorkiln.trt, which is version 10.")
-
-    return property(refuse)
 
 
 class IConvolutionLayer(network.IConvolutionLayer):
@@ -193,8 +185,10 @@ class INetworkDefinition(network.INetworkDefinition):
     def has_explicit_precision(self) -> bool:
         return super().get_flag(NetworkDefinitionCreationFlag.EXPLICIT_PRECISION)
 
-    flags = get_flag = mark_debug = unmark_debug = is_debug_tensor = _absent()
-    add_cumulative = add_plugin_v3 = add_squeeze = add_unsqueeze = _absent()
+    flags = get_flag = mark_debug = unmark_debug = is_debug_tensor = _ABSENT
+    add_cumulative = add_plugin_v3 = add_squeeze = add_unsqueeze = _ABSENT
+    add_attention = add_attention_v2 = add_rotary_embedding = add_kv_cache_update = add_moe = _ABSENT
+    add_dist_collective = add_dynamic_quantize = add_dynamic_quantize_v2 = add_normalization_v2 = _ABSENT
 
     add_convolution = network.INetworkDefinition.add_convolution_nd
     add_deconvolution = network.INetworkDefinition.add_deconvolution_nd

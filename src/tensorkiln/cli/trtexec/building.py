@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from tensorkiln.cli.trtexec import paths
 from tensorkiln.cli.trtexec.console import Console, required
 from tensorkiln.cli.trtexec.flags import BUILDER_FLAGS, Building, Profile, Settings
-from tensorkiln.cli.trtexec.grammar import TYPE_NAMES, Shape, for_inputs, look_up, matches, shape_text
+from tensorkiln.cli.trtexec.grammar import TYPE_NAMES, Format, Shape, for_inputs, look_up, matches, shape_text
 from tensorkiln.errors import BuildError
 from tensorkiln.network.bounds import parse_bound
 from tensorkiln.trt.building.builder import Builder
@@ -46,7 +46,7 @@ def build(trt: Any, model: str, settings: Settings, console: Console) -> bytes:
     own, config = settings.building, builder.create_builder_config()
     network = (_parse_caffe if settings.general.deploy else _parse)(trt, builder, model, settings, console)
     _set_flags(trt, config, settings, console)
-    _set_limits(config, own)
+    _set_limits(trt, config, own)
     for number, profile in enumerate(settings.profiles):
         shapes = _profile(builder, network, profile, settings.general.shapes, console)
         for name, given in own.bounds:
@@ -54,10 +54,10 @@ def build(trt: Any, model: str, settings: Settings, console: Console) -> bytes:
             shapes.set_shape_input(name, bound.low, bound.typical, bound.high)
         config.add_optimization_profile(shapes)
         _show_profile(network, shapes, number, console)
-    _set_types("inputIOFormats", own.input_types, _inputs(network))
-    _set_types("outputIOFormats", own.output_types, _outputs(network))
+    _set_formats("inputIOFormats", own.input_formats, _inputs(network))
+    _set_formats("outputIOFormats", own.output_formats, _outputs(network))
     _set_precisions(network, own, console)
-    _set_ranges(network, config, own.calibration, config.get_flag(trt.BuilderFlag.INT8), console)
+    _set_ranges(network, config, own.calibration, "INT8" in config._flag_names(), console)
     timings = _read_timings(own.timing_cache, console) if own.timing_cache else None
     if timings:
         config.set_timing_cache(timings, ignore_mismatch=False)
@@ -126,7 +126,7 @@ def _set_flags(trt: Any, config: IBuilderConfig, settings: Settings, console: Co
         config.default_device_type = DeviceType.DLA
 
 
-def _set_limits(config: IBuilderConfig, own: Building) -> None:
+def _set_limits(trt: Any, config: IBuilderConfig, own: Building) -> None:
     if own.verbosity is not None:
         config.profiling_verbosity = own.verbosity
     if own.level is not None:
@@ -136,7 +136,10 @@ def _set_limits(config: IBuilderConfig, own: Building) -> None:
     for pool, size_bytes in own.pools.items():
         config.set_memory_pool_limit(pool, size_bytes)
     if own.sources:
-        added, removed = (mask_of(source for source, is_on in own.sources if is_on is side) for side in (True, False))
+        known = [
+            (trt.TacticSource[item.name], is_on) for item, is_on in own.sources if hasattr(trt.TacticSource, item.name)
+        ]
+        added, removed = (mask_of(source for source, is_on in known if is_on is side) for side in (True, False))
         config.set_tactic_sources((config.get_tactic_sources() | added) & ~removed)
 
 
@@ -196,10 +199,12 @@ def _for_each(flag: str, given: Sequence[T], count: int) -> list[T]:
     return [given[place % len(given)] for place in range(count)]
 
 
-def _set_types(flag: str, types: Sequence[DataType], tensors: Sequence[ITensor]) -> None:
-    for tensor, data_type in zip(tensors, _for_each(flag, types, len(tensors)) if types else (), strict=False):
-        tensor.dtype = data_type
-        required(tensor.dtype is data_type, f"--{flag} could not be applied to {tensor.name!r}")
+def _set_formats(flag: str, formats: Sequence[Format], tensors: Sequence[ITensor]) -> None:
+    for tensor, own in zip(tensors, _for_each(flag, formats, len(tensors)) if formats else (), strict=False):
+        tensor.allowed_formats = own.layouts
+        if own.dtype is not None:
+            tensor.dtype = own.dtype
+            required(tensor.dtype is own.dtype, f"--{flag} could not be applied to {tensor.name!r}")
 
 
 def _set_precisions(network: INetworkDefinition, own: Building, console: Console) -> None:

@@ -1,4 +1,4 @@
-"""trtexec's flags, of versions 10 and 8.6 together. One table serves the parser and the help."""
+"""trtexec's flags, of versions 11, 10 and 8.6 together. One table serves the parser and the help."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 from tensorkiln.cli.trtexec import grammar as spelled
 from tensorkiln.cli.trtexec.console import Console
-from tensorkiln.cli.trtexec.grammar import Shape, Syntax
+from tensorkiln.cli.trtexec.grammar import Format, Shape, Syntax
 from tensorkiln.config import HIGHEST_LEVEL, BoundOrRange
 from tensorkiln.errors import Error
 from tensorkiln.trt.devices import NO_DLA
@@ -50,6 +50,7 @@ class General:
     onnx: str | None = _file("onnx", "The model to build an engine from.")
     deploy: str | None = _file("deploy", "Or a Caffe prototxt, which gets an implicit batch and implies --trt 8.")
     engine: str | None = _file("loadEngine", "An engine to run instead.")
+    refits: bool = _switch("refitFromOnnx", "Give the loaded engine the weights of --onnx.")
     shapes: Mapping[str, Shape] = _flag(
         "shapes", spelled.SHAPES, {}, "The shapes to run with, and to build for. For a shape tensor, its values."
     )
@@ -66,7 +67,8 @@ class General:
 
     @property
     def model(self) -> str | None:
-        return self.onnx or self.deploy
+        """The one to build from."""
+        return None if self.engine else self.onnx or self.deploy
 
 
 @dataclass(frozen=True)
@@ -92,8 +94,8 @@ class Building:
     is_strongly_typed: bool = _switch("stronglyTyped", "Keep the model's own types throughout.")
     has_no_tf32: bool = _switch("noTF32", "Keep FP32 GEMMs out of TF32.")
     calibration: str | None = _file("calib", "A calibration cache for --int8, which otherwise has dummy ranges.")
-    input_types: Sequence[DataType] = _flag("inputIOFormats", spelled.FORMATS, (), "For all inputs, or for each.")
-    output_types: Sequence[DataType] = _flag("outputIOFormats", spelled.FORMATS, (), "For all outputs, or for each.")
+    input_formats: Sequence[Format] = _flag("inputIOFormats", spelled.FORMATS, (), "For all inputs, or for each.")
+    output_formats: Sequence[Format] = _flag("outputIOFormats", spelled.FORMATS, (), "For all outputs, or for each.")
     constraints: str | None = _flag("precisionConstraints", _CONSTRAINTS, None, "How far the next two bind.")
     layer_precisions: Mapping[str, DataType] = _flag("layerPrecisions", spelled.PRECISIONS, {}, "Names may have a *.")
     layer_output_types: Mapping[str, Sequence[DataType]] = _flag(
@@ -121,6 +123,7 @@ class Running:
     idle_ms: float = _flag("idleTime", spelled.MILLISECONDS, 0.0, "Sleep between runs.")
     streams: int = _flag("infStreams streams", spelled.COUNT, 1, "How many contexts run side by side.")
     skips_copies: bool = _switch("noDataTransfers", "Copy the inputs in, and the outputs out, only once.")
+    includes_copies: bool = _switch("includeDataTransfers", "Under --trt 11, copy them for each run.")
     exposes_copies: bool = _switch("exposeDMA", "Don't let one run's copies overlap another run.")
     runs_per_average: int = _flag("avgRuns", spelled.COUNT, 10, "How many runs each line of the trace covers (10).")
     percents: Sequence[float] = _flag("percentile", spelled.PERCENTS, (90, 95, 99), "Those in the summary.")
@@ -158,9 +161,9 @@ _WITHOUT_EFFECT = _by_flag(
     {
         "explicitBatch": "an ONNX model always has an explicit batch, and a Caffe model an implicit one",
         "explicitPrecision": "Q/DQ layers need no flag",
-        "int4": "there is no INT4 arithmetic",
+        "int4": "INT4 weights need no flag",
         "sparsity": "zeros are multiplied like any weights",
-        "directIO": "inputs and outputs are always linear",
+        "directIO": "an input or output is copied only where that is needed or faster",
         "minShapesCalib optShapesCalib maxShapesCalib calibProfile": "--calib reads ranges, and runs no data",
         "avgTiming minTiming": "each tactic is timed until its time is steady",
         "heuristic maxTactics tilingOptimizationLevel l2LimitForTiling": "--builderOptimizationLevel sets the effort",
@@ -168,7 +171,7 @@ _WITHOUT_EFFECT = _by_flag(
         "excludeLeanRuntime useRuntime leanDLLPath": "there is one runtime, and no engine holds it",
         "hardwareCompatibilityLevel runtimePlatform": "an engine is for the device that TENSORKILN_DEVICE names",
         "allowWeightStreaming weightStreamingBudget": "all weights stay on the device",
-        "layerDeviceTypes uint8AsymmetricQuantizationDLA": NO_DLA,
+        "layerDeviceTypes uint8AsymmetricQuantizationDLA adjustForDLA reportCapabilityDLA": NO_DLA,
         "pluginInstanceNorm pi": "the plugin is the same code as the layer",
         "setPluginsToSerialize ignoreParsedPluginLibs": "give the libraries with --staticPlugins",
         "tempdir tempfileControls": "loading writes no files",
@@ -180,8 +183,10 @@ _WITHOUT_EFFECT = _by_flag(
             "tensorkiln has no such feature"
         ),
         "useManagedMemory allocationStrategy": "each context has one block of device memory, planned by the build",
-        "useCudaGraph": "on a GPU, runs that repeat are always replayed from a CUDA graph",
-        "useSpinWait sleepTime": "the driver decides how the host waits",
+        "decomposableAttentions": "attention is one kernel where it can be, and else several",
+        "enablePluginOverride": "ONNX's own operators always come before plugins",
+        "useCudaGraph noCudaGraph": "on a GPU, runs that repeat are always replayed from a CUDA graph",
+        "useSpinWait noSpinWait sleepTime": "the driver decides how the host waits",
         "threads": "one thread queues the work of every stream",
         "separateProfileRun": "layers are always timed in runs of their own",
         "asyncFileReader timeDeserialize": "an engine is read in one piece, and the time is always printed",
@@ -191,10 +196,17 @@ _WITHOUT_EFFECT = _by_flag(
 _REFUSED = _by_flag(
     {
         "uff uffInput uffNHWC": "it is for UFF. Convert the model, and give --onnx=FILE",
-        "safe safetyPlugins dumpKernelText remoteAutoTuningConfig": "tensorkiln is not certified for safety. Drop it",
+        "safe safetyPlugins dumpKernelText remoteAutoTuningConfig cpuOnly": "there is no safety runtime. Drop it",
         "buildDLAStandalone": f"{NO_DLA}. Drop it",
+        "loadRefOutputs refPair accuracyAlgorithm accuracyThreshold atol rtol": "`tensorkiln verify` checks outputs",
+        "setBuildRoute helpBuildRoute tuneBuildRoutes tuneBuildRouteFile tuningSearch tuningTimeOut tuningCacheFile "
+        "tuningResultFile saveAllEngines dryRun continue": "there are no build routes. Use --builderOptimizationLevel",
         "getPlanVersionOnly": "an engine has no TensorRT version. Use `tensorkiln inspect`",
     }
+)
+_GONE_IN_11 = (
+    *("fp16", "bf16", "int8", "fp8", "int4", "best", "calib", "weightless"),
+    *("precisionConstraints", "layerPrecisions", "layerOutputTypes"),
 )
 _NEXT_PROFILE = Flag(["profile"], spelled.INDEX, "Start this profile. The shapes that follow are its own.")
 _FLAGS: dict[str, tuple[type, str, Flag]] = {
@@ -216,12 +228,14 @@ class Settings:
     running: Running
 
 
-def parse(arguments: Sequence[str], console: Console) -> Settings:
+def parse(arguments: Sequence[str], console: Console, *, is_11: bool = False) -> Settings:
     """Raises Error for a wrong flag, and warns of each that has no effect."""
     fields: dict[type, dict[str, Any]] = {General: {}, Caffe: {}, Profile: {}, Building: {}, Running: {}}
     profiles, switches, given = {0: fields[Profile]}, list[str](), dict[str, type]()
     for argument in arguments:
         name, text = _split(argument)
+        if is_11 and name in _GONE_IN_11:
+            raise Error(f"TensorRT 11 has no --{name}, as it keeps the model's own types. Drop it, or use --trt 10.")
         if name in _WITHOUT_EFFECT:
             console.no_effect(name, _WITHOUT_EFFECT[name])
         elif name in BUILDER_FLAGS:
@@ -237,6 +251,9 @@ def parse(arguments: Sequence[str], console: Console) -> Settings:
             )
     if max(profiles) >= len(profiles):
         raise Error(f"--profile gives the numbers {sorted(profiles)}. Number the profiles from 0, with no gaps.")
+    if is_11:
+        fields[Building]["is_strongly_typed"] = True
+        fields[Running].setdefault("skips_copies", not fields[Running].get("includes_copies"))
     settings = Settings(
         General(**fields[General]),
         Caffe(**fields[Caffe]),
@@ -273,7 +290,9 @@ def _value(name: str, syntax: Syntax[T], text: str) -> T:
 
 
 def _check_stages(general: General, given: Mapping[str, type], console: Console) -> None:
-    if [general.onnx, general.deploy, general.engine].count(None) != 2:
+    if general.refits and not (general.onnx and general.engine):
+        raise Error("--refitFromOnnx needs both --loadEngine=FILE and --onnx=FILE.")
+    if [general.onnx, general.deploy, general.engine].count(None) != 2 - general.refits:
         raise Error("Give either --onnx=FILE or --deploy=FILE to build an engine, or --loadEngine=FILE to run one.")
     if general.deploy and "output" not in given:
         raise Error("--deploy needs the names of the outputs. Add --output=BLOB.")
@@ -302,7 +321,7 @@ def help_lines() -> Iterator[str]:
             others = "".join(f" Also --{name}." for name in flag.names[1:])
             yield f"  {_usage(flag.names[0], flag.syntax):<42}  {flag.summary}{others}"
 
-    yield "Usage: tensorkiln trtexec [--trt 8] --flag=value..."
+    yield "Usage: tensorkiln trtexec [--trt 8|10|11] --flag=value..."
     yield from ("", "=== General ===", *described(General))
     yield from ("", "=== Caffe ===", *described(Caffe))
     yield from ("", "=== Building ===", *described(Profile, Building, also=[_NEXT_PROFILE]))

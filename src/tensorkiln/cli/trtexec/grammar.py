@@ -6,11 +6,11 @@ import math
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Generic, TypeAlias, TypeVar
+from typing import Generic, NamedTuple, TypeAlias, TypeVar
 
 from tensorkiln.config import BoundOrRange
 from tensorkiln.errors import InputError
-from tensorkiln.trt.enums import Enum, MemoryPoolType, ProfilingVerbosity, TacticSource
+from tensorkiln.trt.enums import Enum, MemoryPoolType, ProfilingVerbosity, TacticSource, TensorFormat, mask_of
 from tensorkiln.trt.values import DataType
 
 T = TypeVar("T")
@@ -111,11 +111,17 @@ def _pools(text: str) -> dict[MemoryPoolType, int]:
     return {_one_of(_POOLS, name): size for name, size in _by_name(_size_bytes)(text).items()}
 
 
-def _format(text: str) -> DataType:
-    name, layouts = _match(r"(\w+):([\w+]+)", text).groups()
-    if "chw" not in layouts.split("+"):
-        raise ValueError("chw is the only layout that this command takes; the Python API has the others")
-    return _one_of(TYPES, name)
+class Format(NamedTuple):
+    dtype: DataType | None
+    layouts: int
+    """A mask of those allowed."""
+
+
+def _format(text: str) -> Format:
+    """Version 11 gives no type."""
+    name, layouts = _match(r"(?:(\w+):)?([\w+]+)", text).groups()
+    known = {"chw": TensorFormat.LINEAR} | {own.name.lower(): own for own in TensorFormat if int(own)}
+    return Format(_one_of(TYPES, name) if name else None, mask_of(_one_of(known, own) for own in layouts.split("+")))
 
 
 def _source(text: str) -> tuple[Enum, bool]:
@@ -142,7 +148,7 @@ POOLS = Syntax("workspace:512[B|K|M|G],...", _pools)
 SHAPES = Syntax("NAME:1x3x224x224,...", _by_name(_shape))
 BOUND = Syntax("NAME=MAX|NAME=MIN:OPT:MAX", _bound)
 INPUTS = Syntax("NAME:FILE,...", _by_name(str))
-FORMATS = Syntax("fp16:chw,...", _list(_format))
+FORMATS = Syntax("[fp16:]chw[+hwc8],...", _list(_format))
 PRECISIONS = Syntax("LAYER:fp32,...", _by_name(_TYPE.parse))
 OUTPUT_TYPES = Syntax("LAYER:fp32[+fp16],...", _by_name(_list(_TYPE.parse, "+")))
 SOURCES = Syntax("-CUBLAS_LT,+CUDNN,...", _list(_source))

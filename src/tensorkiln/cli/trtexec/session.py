@@ -8,7 +8,7 @@ import time
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from tensorkiln import trt8
+from tensorkiln import trt8, trt11
 from tensorkiln._version import __version__
 from tensorkiln.cli.options import run_plugins
 from tensorkiln.cli.text import echo
@@ -26,7 +26,7 @@ from tensorkiln.trt.enums import LayerInformationFormat, TensorIOMode
 from tensorkiln.trt.logger import listening
 from tensorkiln.trt.running.engine import ICudaEngine
 
-_VERSION_TAGS = {"10.13.3": "[TensorRT v101303] [b9]", "8.6.1": "[TensorRT v8601]"}
+_VERSION_TAGS = {"11.1.0": "[TensorRT v110100]", "10.13.3": "[TensorRT v101303] [b9]", "8.6.1": "[TensorRT v8601]"}
 
 
 def run(trt: Any, arguments: Sequence[str]) -> bool:
@@ -53,7 +53,7 @@ def _carry_out(trt: Any, arguments: Sequence[str], console: Console) -> None:
         for line in flags.help_lines():
             echo(line)
         return
-    settings = flags.parse(arguments, console)
+    settings = flags.parse(arguments, console, is_11=trt is trt11)
     general = settings.general
     trt = trt8 if general.deploy else trt
     console.is_verbose = general.is_verbose
@@ -68,6 +68,8 @@ def _carry_out(trt: Any, arguments: Sequence[str], console: Console) -> None:
         engine = required(trt.Runtime(console).deserialize_cuda_engine(plan), "The engine could not be loaded")
         console.info(f"Engine deserialized in {time.perf_counter() - started:g} sec.")
         del plan
+        if general.refits or (general.onnx and engine._is_stripped and not general.skips_running):
+            _refit(trt, engine, general.onnx, console)
         _describe(trt, engine, general, console)
     if general.skips_running:
         console.info("Skipped inference phase since --skipInference is added.")
@@ -106,6 +108,15 @@ def _load(path: str, console: Console) -> bytes:
     return plan
 
 
+def _refit(trt: Any, engine: ICudaEngine, model: str | None, console: Console) -> None:
+    if not engine.refittable:
+        raise EngineError("The engine is not refittable. Build it with --refit or --stripWeights.")
+    started, refitter = time.perf_counter(), trt.Refitter(engine, console)
+    is_read = trt.OnnxParserRefitter(refitter, console).refit_from_file(model)
+    required(is_read and refitter.refit_cuda_engine(), "The engine could not be refitted")
+    console.info(f"Engine refitted in {time.perf_counter() - started:g} sec.")
+
+
 def _describe(trt: Any, engine: ICudaEngine, general: General, console: Console) -> None:
     if general.dumps_layers:
         console.info("Layer Information:")
@@ -130,11 +141,13 @@ def _describe(trt: Any, engine: ICudaEngine, general: General, console: Console)
 
 def _time(engine: ICudaEngine, settings: Settings, console: Console) -> None:
     own, device = settings.running, engine._loaded.device
+    if engine._is_stripped:
+        raise EngineError("The engine was saved without its weights. Add --refitFromOnnx --onnx=FILE.")
     console.info(f"Selected Device: {device.name}")
     inputs = make_inputs(engine, settings, console)
     with device.active():
         lanes = [Lane(engine, inputs, own) for _ in range(own.streams)]
-        console.info(f"Created execution context with device memory size: {engine.device_memory_size / 2**20:g} MiB")
+        console.info(f"Created execution context with device memory size: {engine.device_memory_size_v2 / 2**20:g} MiB")
         outputs = lanes[0].results()
         for role, arrays in (("Input", inputs), ("Output", outputs)):
             for name, array in arrays.items():

@@ -51,10 +51,11 @@ class Builder(Logged, Scoped, Closed):
     _CONFIG: ClassVar[type[IBuilderConfig]] = IBuilderConfig
     _ENGINE: ClassVar[type[ICudaEngine]] = ICudaEngine
 
+    _STRIPS: ClassVar[bool] = True
+
     num_DLA_cores = max_DLA_batch_size = 0
     max_threads = Unused(1, "kernels are compiled on every core")
-    gpu_allocator = Unused[Any](None)
-    error_recorder = Unused[Any](None, "errors go to the logger")
+    gpu_allocator = Unused[Any](None, "tactics are timed in another process")
 
     def __init__(self, logger: ILogger) -> None:
         super().__init__(logger)
@@ -62,7 +63,7 @@ class Builder(Logged, Scoped, Closed):
 
     @property
     def logger(self) -> ILogger:
-        return self._logger
+        return self._own_logger
 
     @property
     def platform_has_tf32(self) -> bool:
@@ -108,13 +109,13 @@ class Builder(Logged, Scoped, Closed):
 
     @reported(None)
     def build_serialized_network(self, network: INetworkDefinition, config: IBuilderConfig) -> IHostMemory:
-        return serialised(self._build(network, config))
+        return self._plan(network, config)
 
     @reported(False)
     def build_serialized_network_to_stream(
         self, network: INetworkDefinition, config: IBuilderConfig, writer: IStreamWriter
     ) -> bool:
-        plan = serialised(self._build(network, config))
+        plan = self._plan(network, config)
         if called_back(None, writer.write, plan) != len(plan):
             raise EngineError(f"The writer did not take all of the engine's {len(plan):,} bytes.")
         return True
@@ -122,6 +123,12 @@ class Builder(Logged, Scoped, Closed):
     @reported(None)
     def build_engine_with_config(self, network: INetworkDefinition, config: IBuilderConfig) -> ICudaEngine:
         return self._ENGINE(self._logger, self._build(network, config))
+
+    def _plan(self, network: INetworkDefinition, config: IBuilderConfig) -> IHostMemory:
+        bundle, strips = self._build(network, config), "STRIP_PLAN" in config._flag_names()
+        if strips and not self._STRIPS:
+            self._warn("BuilderFlag.STRIP_PLAN has no effect but to allow refitting: the weights stay in the engine.")
+        return serialised(bundle, strips=strips and self._STRIPS)
 
     def _read(self, network: INetworkDefinition, config: IBuilderConfig) -> tuple[Blueprint, Network, Recipe]:
         blueprint = expect(network, INetworkDefinition, "The network")._blueprint()
@@ -155,7 +162,7 @@ class Builder(Logged, Scoped, Closed):
             name=network.name,
             has_implicit_batch=network.has_implicit_batch_dimension,
             verbosity=config.profiling_verbosity.name,
-            tactic_sources=config.get_tactic_sources() & OWN_SOURCES,
+            tactic_sources=config._tactic_sources & OWN_SOURCES,
             formats=recipe.formats,
             aliases=network._aliases(),
             shape_outputs={own.name: list(own.shape) for own in outputs if own.name in recipe.shape_outputs},
@@ -179,7 +186,7 @@ def _profiles(recipe: Recipe) -> Sequence[Ranges]:
 def _calibration(
     config: IBuilderConfig, blueprint: Blueprint, network: Network, recipe: Recipe, parsed: Callable[[], Network | None]
 ) -> tuple[KeptCache | None, _Data | None]:
-    if config.int8_calibrator is None:
+    if getattr(config, "int8_calibrator", None) is None:
         return None, None
     calibrator = expect(config.int8_calibrator, IInt8Calibrator, "The calibrator")
     if recipe.config.precision != "int8":

@@ -18,6 +18,7 @@ from tensorkiln.trt.building.algorithms import IAlgorithmSelector, Selecting
 from tensorkiln.trt.building.config import UNLIMITED, IBuilderConfig
 from tensorkiln.trt.building.profile import IOptimizationProfile
 from tensorkiln.trt.building.recipe import Ranges, Recipe, tensorrt_config
+from tensorkiln.trt.building.timing import CachedChoices
 from tensorkiln.trt.enums import DeviceType, MemoryPoolType, TensorFormat, mask_of
 from tensorkiln.trt.error_policy import expect
 from tensorkiln.trt.formats import LAYOUTS
@@ -35,14 +36,12 @@ _WITHOUT_EFFECT = {
     "DIRECT_IO": ": an input or output is copied only where that is needed or faster",
     "VERSION_COMPATIBLE": ": every engine opens in later releases",
     "EXCLUDE_LEAN_RUNTIME": ": an engine holds no runtime",
-    "STRIP_PLAN": " but to allow refitting: the weights stay in the engine",
     "WEIGHT_STREAMING": ": all weights stay on the device",
-    "INT4": "",
-    "FP4": "",
+    "INT4": ": INT4 weights need no flag",
+    "FP4": ": FP4 weights need no flag",
     "FP8": ": FP8 Q/DQ layers need no flag",
     "STRICT_NANS": ": NaNs always propagate",
     "MONITOR_MEMORY": "",
-    "EDITABLE_TIMING_CACHE": ": an algorithm selector pins tactics",
     "DISTRIBUTIVE_INDEPENDENCE": "",
     "ENABLE_TACTIC_HEURISTIC": ": builder_optimization_level sets how much is timed",
 }
@@ -60,7 +59,7 @@ def read_recipe(config: IBuilderConfig, blueprint: Blueprint, network: Network, 
     floats = "fp16" if "FP16" in flags else "bf16" if "BF16" in flags else "fp32"
     profiles = config._profiles or [IOptimizationProfile(config._logger)]
     workspace = config.get_memory_pool_limit(MemoryPoolType.WORKSPACE)
-    level, selector = min(max(config.builder_optimization_level, 0), HIGHEST_LEVEL), config.algorithm_selector
+    level, selector = min(max(config.builder_optimization_level, 0), HIGHEST_LEVEL), _selector(config)
     translated = tensorrt_config(
         device=device,
         precision="int8" if "INT8" in flags else floats,
@@ -78,6 +77,16 @@ def read_recipe(config: IBuilderConfig, blueprint: Blueprint, network: Network, 
     )
     formats = {name: own for name, mask in blueprint.formats.items() if (own := _format(name, mask)) != "LINEAR"}
     return Recipe(translated, formats, blueprint.shape_outputs)
+
+
+def _selector(config: IBuilderConfig) -> IAlgorithmSelector | None:
+    selector: IAlgorithmSelector | None = getattr(config, "algorithm_selector", None)
+    if "EDITABLE_TIMING_CACHE" not in config._flag_names():
+        return selector
+    if selector or config._timing_cache is None:
+        log.warning("BuilderFlag.EDITABLE_TIMING_CACHE has no effect without a timing cache, or with a selector.")
+        return selector
+    return CachedChoices(config._timing_cache)
 
 
 def _check_devices(config: IBuilderConfig) -> None:

@@ -43,7 +43,9 @@ class NetworkCore(Logged, Scoped):
         self._refittable: set[str] = set()
         self._builder = builder
         self.name = f"Unnamed Network {next(_network_numbers)}"
-        self.error_recorder: Any = None
+
+    def _log_to(self, logger: ILogger) -> None:
+        self._logger = self._graph.logger = logger
 
     def _modes(self) -> tuple[bool, bool]:
         """Whether the flags ask for an implicit batch, and for strong typing."""

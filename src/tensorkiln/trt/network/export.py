@@ -94,6 +94,7 @@ class _Exporter:
             },
             [tensor.name for tensor in graph.outputs if tensor.is_shape_output],
             graph.is_strongly_typed,
+            graph.parsed is not None,
         )
 
     def _precisions(self) -> dict[str, DataType]:

@@ -15,6 +15,7 @@ from tensorkiln.runtime.tensors import TensorView, array_at, host_array
 from tensorkiln.trt.enums import ProfilingVerbosity
 from tensorkiln.trt.error_policy import Logged, Scoped, Unused, called_back, expect, reported
 from tensorkiln.trt.naming import kernel_names
+from tensorkiln.trt.running.allocators import allocate
 from tensorkiln.trt.running.engine_base import EngineBase
 from tensorkiln.trt.running.pointers import PointerContext
 from tensorkiln.trt.values import Dims
@@ -51,7 +52,6 @@ class IExecutionContext(Logged, Scoped):
     persistent_cache_limit = Unused(0)
     nvtx_verbosity = Unused(ProfilingVerbosity.LAYER_NAMES_ONLY, "there are no NVTX ranges")
     temporary_allocator = Unused[Any](None, "a run needs no temporary memory")
-    error_recorder = Unused[Any](None, "errors go to the logger")
 
     def __init__(self, engine: EngineBase, *, owns_memory: bool) -> None:
         super().__init__(engine._logger)
@@ -60,6 +60,8 @@ class IExecutionContext(Logged, Scoped):
         self.enqueue_emits_profile = True
         self._engine, self._profile = engine, 0
         self._arena = None if owns_memory else _NO_MEMORY
+        if owns_memory and engine._allocator and (size_bytes := engine.device_memory_size_v2):
+            self._arena = allocate(engine._allocator, engine._loaded.device, size_bytes)
         self._runner = PointerContext(engine._loaded, self._arena)
         self._fixed = [tuple(engine._fixed_shape(place)) for place in range(len(engine._ports))]
         self._shapes = self._pinned_shapes()
@@ -222,7 +224,7 @@ class IExecutionContext(Logged, Scoped):
 
     @device_memory.setter
     def device_memory(self, memory: int) -> None:
-        self.set_device_memory(memory, self._engine.device_memory_size)
+        self.set_device_memory(memory, self._engine.device_memory_size_v2)
 
     def set_aux_streams(self, aux_streams: Sequence[int]) -> None:
         self._warn("Auxiliary streams have no effect, as an engine uses one stream.")
@@ -291,6 +293,8 @@ class IExecutionContext(Logged, Scoped):
 
     def _bind(self, runner: PointerContext) -> None:
         program = self._program
+        if self._engine._is_stripped:
+            raise InputError("The engine was saved without its weights. Give them to a Refitter, and refit it first.")
         if (unset := self._unset()) and self._engine.has_implicit_batch_dimension:
             raise ShapeError("The engine has an implicit batch. Run it with execute(batch_size, bindings).")
         if unset:

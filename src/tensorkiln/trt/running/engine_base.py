@@ -8,7 +8,6 @@ import io
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from tensorkiln.errors import EngineError, InputError
 from tensorkiln.plan import archive
@@ -22,9 +21,10 @@ from tensorkiln.trt.enums import TensorFormat, TensorIOMode, TensorLocation
 from tensorkiln.trt.error_policy import Logged, Scoped, Unused, pick, reported
 from tensorkiln.trt.formats import LAYOUTS, FormatLayout
 from tensorkiln.trt.logger import ILogger
+from tensorkiln.trt.running.allocators import IGpuAllocator
+from tensorkiln.trt.running.stripping import REFIT_INDEX, ISerializationConfig, stripped
 from tensorkiln.trt.values import DataType, Dims, IHostMemory, data_type_of
 
-REFIT_INDEX = "refit/index.json"
 _DESCRIPTION = "tensorrt.json"
 
 
@@ -56,9 +56,9 @@ class Description:
             raise EngineError("The engine's description is damaged. Build it again.") from None
 
 
-def serialised(bundle: Bundle) -> IHostMemory:
+def serialised(bundle: Bundle, *, strips: bool = False) -> IHostMemory:
     stream = io.BytesIO()
-    archive.write_to(stream, bundle)
+    archive.write_to(stream, stripped(bundle) if strips or archive.STRIPPED in bundle.extras else bundle)
     return IHostMemory(stream.getbuffer())
 
 
@@ -68,7 +68,6 @@ class EngineBase(Logged, Scoped):
     num_aux_streams = streamable_weights_size = weight_streaming_scratch_memory_size = 0
     weight_streaming_budget_v2 = Unused(0, "all weights stay on the device")
     weight_streaming_budget = Unused(0, "all weights stay on the device")
-    error_recorder = Unused[Any](None, "errors go to the logger")
 
     def __init__(self, logger: ILogger, bundle: Bundle) -> None:
         super().__init__(logger)
@@ -78,6 +77,11 @@ class EngineBase(Logged, Scoped):
         self._ports = first.inputs + first.outputs
         self._places = {port.name: place for place, port in enumerate(self._ports)}
         self._input_count = len(first.inputs)
+        self._allocator: IGpuAllocator | None = None
+
+    @property
+    def _is_stripped(self) -> bool:
+        return archive.STRIPPED in self._bundle.extras
 
     @property
     def _bundle(self) -> Bundle:
@@ -265,3 +269,16 @@ class EngineBase(Logged, Scoped):
 
     def serialize(self) -> IHostMemory:
         return serialised(self._bundle)
+
+    def create_serialization_config(self) -> ISerializationConfig:
+        return ISerializationConfig(enums.mask_of([enums.SerializationFlag.EXCLUDE_WEIGHTS] * self._is_stripped))
+
+    @reported(None)
+    def serialize_with_config(self, config: ISerializationConfig) -> IHostMemory:
+        strips = config.get_flag(enums.SerializationFlag.EXCLUDE_WEIGHTS)
+        if self._is_stripped and not strips:
+            raise EngineError("The engine has no weights to include. Refit it first.")
+        return serialised(self._bundle, strips=strips)
+
+    def get_engine_stat(self, stat: enums.EngineStat) -> int:
+        return self._bundle.weights.size if stat is enums.EngineStat.TOTAL_WEIGHTS_SIZE or self._is_stripped else 0

@@ -11,6 +11,7 @@ from tensorkiln.trt.enums import SeekPosition
 from tensorkiln.trt.error_policy import Logged, Scoped, Unused, called_back, reported
 from tensorkiln.trt.logger import ILogger
 from tensorkiln.trt.plugins import get_plugin_registry
+from tensorkiln.trt.running.allocators import IGpuAllocator
 from tensorkiln.trt.running.engine import ICudaEngine
 
 _PIECE_BYTES = 1 << 24
@@ -30,40 +31,29 @@ class IStreamReaderV2:
         return False
 
 
-class IGpuAllocator:
-    """Programs may subclass it, but it is never called."""
-
-
-class IGpuAsyncAllocator(IGpuAllocator):
-    """Programs may subclass it, but it is never called."""
-
-
-class IErrorRecorder:
-    """Programs may subclass it, but it is never called."""
-
-
 class Runtime(Logged, Scoped):
     _ENGINE: ClassVar[type[ICudaEngine]] = ICudaEngine
 
     num_DLA_cores = 0
     DLA_core = Unused(0, NO_DLA)
     max_threads = Unused(1)
-    gpu_allocator = Unused[Any](None)
-    error_recorder = Unused[Any](None, "errors go to the logger")
+    gpu_allocator: IGpuAllocator | None = None
     temporary_directory = Unused("", "loading writes no files")
     tempfile_control_flags = Unused(3, "loading writes no files")
     engine_host_code_allowed = Unused(True, "every engine is trusted")
 
     @property
     def logger(self) -> ILogger:
-        return self._logger
+        return self._own_logger
 
     def get_plugin_registry(self) -> Any:
         return get_plugin_registry()
 
     @reported(None)
     def deserialize_cuda_engine(self, serialized_engine: Any) -> ICudaEngine:
-        engine = self._ENGINE(self._logger, archive.read_from(_stream_of(serialized_engine), "The serialized engine"))
+        bundle = archive.read_from(_stream_of(serialized_engine), "The serialized engine", may_be_stripped=True)
+        engine = self._ENGINE(self._logger, bundle)
+        engine._allocator = self.gpu_allocator
         _ = engine._loaded
         return engine
 
