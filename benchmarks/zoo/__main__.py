@@ -2,7 +2,7 @@
 
 By default it needs no GPU: it fuses each model and generates its code for sm_90 and sm_86, and flags what would be
 wrong or slow. With --card or --cpu it builds engines and peers, several entries at a time, and then checks and times
-each entry alone on the device. It runs on Linux, takes up where it stopped, and fails if a model crashes, is wrong
+the entries one by one. It runs on Linux, takes up where it stopped, and fails if a model crashes, is wrong
 or has an index that may overflow.
 """
 

@@ -1,6 +1,6 @@
-"""One entry on a device: its engines and peers are built beside other entries', and then checked and timed alone.
+"""One entry on a device: its engines and peers are built beside other entries', and then checked and timed.
 
-Only timing and tuning take turns on the device. The rest uses it for moments, which medians don't feel.
+Only timing and tuning take turns on the device. The rest uses it for moments, even while another entry is timed.
 """
 
 import contextlib
