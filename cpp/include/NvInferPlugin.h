@@ -19,6 +19,21 @@ inline bool initLibNvInferPlugins(void* logger, const char* libNamespace) noexce
         {"InstanceNormalization_TRT", "relu", "epsilon scales bias alpha"},
         {"ROIAlign_TRT", "coordinate_transformation_mode mode output_height output_width sampling_ratio",
          "spatial_scale"},
+        {"EfficientNMS_ONNX_TRT", "max_output_boxes_per_class center_point_box", "score_threshold iou_threshold"},
+        {"GroupNormalizationPlugin", "num_groups", "eps"},
+        {"MultiscaleDeformableAttnPlugin_TRT", "", ""},
+        {"ModulatedDeformConv2d", "stride padding dilation group deformable_group", ""},
+        {"PillarScatterPlugin", "dense_shape", ""},
+        {"ScatterElements", "axis", "", "reduction"},
+        {"CropAndResize", "crop_width crop_height", ""},
+        {"CropAndResizeDynamic", "crop_width crop_height", ""},
+        {"CustomEmbLayerNormPluginDynamic", "output_fp16 full_mask mha_type_id",
+         "bert_embeddings_layernorm_beta bert_embeddings_layernorm_gamma bert_embeddings_word_embeddings "
+         "bert_embeddings_token_type_embeddings bert_embeddings_position_embeddings"},
+        {"CustomSkipLayerNormPluginDynamic", "ld type_id", "beta gamma bias"},
+        {"CustomQKVToContextPluginDynamic", "type_id hidden_size num_heads has_mask", "dq_probs"},
+        {"CustomGeluPluginDynamic", "type_id", "bias"},
+        {"CustomFCPluginDynamic", "out_dims type_id", "W"},
     };
     static_cast<void>(logger);
     for (BuiltInCreator& creator : creators) getPluginRegistry()->registerCreator(creator, libNamespace);

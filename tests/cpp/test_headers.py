@@ -113,7 +113,8 @@ def test_built_in_plugins_have_pythons_fields():
     found = {
         name: dict.fromkeys(integers.split(), trt.PluginFieldType.INT32)
         | dict.fromkeys(floats.split(), trt.PluginFieldType.FLOAT32)
-        for name, integers, floats in re.findall(r'\{"(\w+_TRT)",\s*"([^"]*)",\s*"([^"]*)"\}', text)
+        | dict.fromkeys(texts.split(), trt.PluginFieldType.CHAR)
+        for name, integers, floats, texts in re.findall(r'\{"(\w+)",\s*"(.*?)",\s*"(.*?)"(?:, "(\w+)")?\}', text)
     }
     assert found == FIELDS
 

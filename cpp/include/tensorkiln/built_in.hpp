@@ -20,7 +20,10 @@ public:
     PluginKind tensorkilnKind() const noexcept override { return PluginKind::builtIn; }
     const char* getPluginType() const override { return type.c_str(); }
     const char* getPluginVersion() const override { return "1"; }
-    int32_t getNbOutputs() const override { return type.find("NMS") != std::string::npos ? 4 : 1; }
+    int32_t getNbOutputs() const override {
+        if (type == "CustomEmbLayerNormPluginDynamic") return 2;
+        return type == "EfficientNMS_TRT" || type.find("BatchedNMS") == 0 ? 4 : 1;
+    }
     IPluginV2* clone() const override { return new BuiltInPlugin(*this); }
     void destroy() override { delete this; }
     void setPluginNamespace(const char* name) override { namespace_ = orEmpty(name); }
@@ -44,9 +47,10 @@ private:
 class BuiltInCreator final : public nvinfer1::IPluginCreator {
 public:
     // The names of its fields of each type, with spaces between them.
-    BuiltInCreator(const char* name, const char* integers, const char* floats) : name_(name) {
+    BuiltInCreator(const char* name, const char* integers, const char* floats, const char* texts = "") : name_(name) {
         declare(integers, nvinfer1::PluginFieldType::kINT32);
         declare(floats, nvinfer1::PluginFieldType::kFLOAT32);
+        declare(texts, nvinfer1::PluginFieldType::kCHAR);
         for (const auto& field : types_) fields_.emplace_back(field.first.c_str(), nullptr, field.second, 1);
         collection_ = {static_cast<int32_t>(fields_.size()), fields_.data()};
     }
@@ -66,7 +70,7 @@ public:
 
 private:
     void declare(const std::string& names, nvinfer1::PluginFieldType type) {
-        for (size_t start = 0, end = 0; end != std::string::npos; start = end + 1) {
+        for (size_t start = 0, end = 0; !names.empty() && end != std::string::npos; start = end + 1) {
             end = names.find(' ', start);
             types_[names.substr(start, end - start)] = type;
         }

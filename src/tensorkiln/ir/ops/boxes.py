@@ -168,6 +168,12 @@ class Detections:
     boxes: Value
     scores: Value
     classes: Value
+    places: Value
+    """Which of the image's boxes each is."""
+
+    @property
+    def are_real(self) -> Value:
+        return op.less(op.cast(core.positions(self.classes.shape, 1), DType.INT32), self.count)
 
 
 @dataclass(frozen=True)
@@ -204,7 +210,7 @@ class _Candidates:
             return op.where(op.less(slots, found), views.take_along(source, chosen, 1), 0)
 
         corners = views.stack([picked(side) for side in self.boxes], 2)
-        return Detections(found, corners, picked(self.scores), picked(self.classes))
+        return Detections(found, corners, picked(self.scores), picked(self.classes), picked(self.places))
 
 
 def detect(

@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import onnx
+from onnx.numpy_helper import from_array
 
 from tensorkiln.errors import ModelError
 from tensorkiln.trt.blueprint import DOMAIN
@@ -56,7 +58,8 @@ def stand_for(node: onnx.NodeProto, plugin: IPluginV2 | IPluginV3, network: Netw
     """Give a node of this network the plugin's operator and attributes. Its last inputs are the shape inputs."""
     attributes: dict[str, Any]
     if isinstance(plugin, BuiltInPlugin):
-        node.op_type, attributes = plugin.plugin_type, dict(plugin.attributes)
+        tables = {key: from_array(own) for key, own in plugin.attributes.items() if isinstance(own, np.ndarray)}
+        node.op_type, attributes = plugin.plugin_type, {**plugin.attributes, **tables}
     elif isinstance(plugin, IPluginV2DynamicExt | IPluginV3):
         handle = lowering.PluginHandle(plugin)
         network._graph.plugins.append(handle)

@@ -366,7 +366,7 @@ def _constant(site: ParsedNode) -> Equivalent:
     return Equivalent({"shape": value.shape, "weights": value.array}, value.rank <= 8)
 
 
-@_becomes(LayerType.PLUGIN_V2, *FIELDS)
+@_becomes(LayerType.PLUGIN_V2, *FIELDS.keys() - {"ScatterElements"})  # That one is ONNX's own in a model.
 def _built_in_plugin(site: ParsedNode) -> Equivalent:
     fields = {name: given for name, given in site.attributes.items() if name in FIELDS[site.op_type]}
     return Equivalent({"plugin": BuiltInPlugin(site.op_type, fields)}, is_exact=False)

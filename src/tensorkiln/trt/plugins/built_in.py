@@ -9,11 +9,13 @@ from typing import Any
 from tensorkiln.trt.plugins.fields import PluginField, PluginFieldCollection, PluginFieldType
 from tensorkiln.trt.plugins.interfaces import IPluginCreator, IPluginV2Ext
 
-_INTEGER, _FLOAT = PluginFieldType.INT32, PluginFieldType.FLOAT32
+_INTEGER, _FLOAT, _TEXT = PluginFieldType.INT32, PluginFieldType.FLOAT32, PluginFieldType.CHAR
 
 
-def _fields(integers: str, floats: str) -> dict[str, PluginFieldType]:
-    return dict.fromkeys(integers.split(), _INTEGER) | dict.fromkeys(floats.split(), _FLOAT)
+def _fields(integers: str, floats: str, texts: str = "") -> dict[str, PluginFieldType]:
+    return {
+        key: kind for keys, kind in ((integers, _INTEGER), (floats, _FLOAT), (texts, _TEXT)) for key in keys.split()
+    }
 
 
 _BATCHED_NMS = _fields(
@@ -30,21 +32,57 @@ FIELDS = {
     "ROIAlign_TRT": _fields(
         "coordinate_transformation_mode mode output_height output_width sampling_ratio", "spatial_scale"
     ),
+    "EfficientNMS_ONNX_TRT": _fields("max_output_boxes_per_class center_point_box", "score_threshold iou_threshold"),
+    "GroupNormalizationPlugin": _fields("num_groups", "eps"),
+    "MultiscaleDeformableAttnPlugin_TRT": _fields("", ""),
+    "ModulatedDeformConv2d": _fields("stride padding dilation group deformable_group", ""),
+    "PillarScatterPlugin": _fields("dense_shape", ""),
+    "ScatterElements": _fields("axis", "", "reduction"),
+    "CropAndResize": _fields("crop_width crop_height", ""),
+    "CropAndResizeDynamic": _fields("crop_width crop_height", ""),
+    "CustomEmbLayerNormPluginDynamic": _fields(
+        "output_fp16 full_mask mha_type_id",
+        "bert_embeddings_layernorm_beta bert_embeddings_layernorm_gamma bert_embeddings_word_embeddings "
+        "bert_embeddings_token_type_embeddings bert_embeddings_position_embeddings",
+    ),
+    "CustomSkipLayerNormPluginDynamic": _fields("ld type_id", "beta gamma bias"),
+    "CustomQKVToContextPluginDynamic": _fields("type_id hidden_size num_heads has_mask", "dq_probs"),
+    "CustomGeluPluginDynamic": _fields("type_id", "bias"),
+    "CustomFCPluginDynamic": _fields("out_dims type_id", "W"),
 }
 _DEFAULTS = {"EfficientNMS_TRT": {"score_threshold": 0.5, "iou_threshold": 0.5, "max_output_boxes": 100}}
-_LISTS = ("scales", "bias")
+_LISTS = ("scales", "bias", "beta", "gamma", "stride", "padding", "dilation", "dense_shape")
+_OUTPUTS = {
+    "EfficientNMS_TRT": 4,
+    "BatchedNMS_TRT": 4,
+    "BatchedNMSDynamic_TRT": 4,
+    "CustomEmbLayerNormPluginDynamic": 2,
+}
+
+
+def _is_table(key: str) -> bool:
+    """Weights that are too many for a list."""
+    return key == "W" or key.startswith("bert_embeddings")
+
+
+def _contents(field: PluginField) -> Any:
+    if field.type is _TEXT:
+        return field.data.tobytes().partition(b"\0")[0].decode(errors="replace")
+    if _is_table(field.name):
+        return field.data.copy()
+    return field.data.tolist() if field.name in _LISTS else field.data[0].item()
 
 
 class BuiltInPlugin(IPluginV2Ext):
     def __init__(self, plugin_type: str, attributes: Mapping[str, Any]) -> None:
         self.plugin_type, self.attributes = plugin_type, attributes
-        self.num_outputs = 4 if "NMS" in plugin_type else 1
+        self.num_outputs = _OUTPUTS.get(plugin_type, 1)
 
     def clone(self) -> BuiltInPlugin:
         return BuiltInPlugin(self.plugin_type, self.attributes)
 
     def serialize(self) -> bytes:
-        return json.dumps(self.attributes).encode()
+        return json.dumps(self.attributes, default=lambda table: table.tolist()).encode()
 
 
 class BuiltInCreator(IPluginCreator):
@@ -58,10 +96,11 @@ class BuiltInCreator(IPluginCreator):
             kind = FIELDS[self.name].get(field.name)
             if kind is None:
                 continue  # TensorRT's creators pass over them too, so programs give such fields as plugin_version.
-            if field.type is not kind or not field.size:
+            is_half = field.type is PluginFieldType.FLOAT16 and kind is _FLOAT
+            if not (field.type is kind or is_half) or not field.size:
                 self._complain(f"The field {field.name!r} of {self.name} {name!r} must hold {kind}, unlike {field}.")
                 return None
-            attributes[field.name] = field.data.tolist() if field.name in _LISTS else field.data[0].item()
+            attributes[field.name] = _contents(field)
         return BuiltInPlugin(self.name, attributes)
 
     def deserialize_plugin(self, name: str, serialized_plugin: bytes) -> BuiltInPlugin | None:

@@ -1,0 +1,181 @@
+"""TensorRT's and mmdeploy's plugins, each against a NumPy or torch statement of its definition."""
+
+import itertools
+
+import numpy as np
+import onnx
+import pytest
+import torch
+from torch.nn import functional
+
+import tensorkiln as tk
+import tensorkiln.trt as trt
+from tests.trt.sheet import Sheet
+
+RANDOM = np.random.default_rng(0)
+
+
+def normal(*shape):
+    return RANDOM.standard_normal(shape).astype(np.float32)
+
+
+def add(sheet, name, *inputs, **fields):
+    trt.init_libnvinfer_plugins(None, "")
+    creator = trt.get_plugin_registry().get_creator(name, "1")
+    kinds = {field.name: field.type for field in creator.field_names}
+    given = [
+        trt.PluginField(key, own if isinstance(own, bytes) else np.array(own), kinds[key])
+        for key, own in fields.items()
+    ]
+    tensors = [own if isinstance(own, trt.ITensor) else sheet.input(own) for own in inputs]
+    return sheet.network.add_plugin_v2(tensors, creator.create_plugin(name, trt.PluginFieldCollection(given)))
+
+
+def run_node(op_type, *arrays, outputs=1, **attributes):
+    """As mmdeploy exports it."""
+    feeds = {f"x{at}": array for at, array in enumerate(arrays)}
+    node = onnx.helper.make_node(op_type, feeds, [f"y{at}" for at in range(outputs)], domain="mmdeploy", **attributes)
+    inputs = [
+        onnx.helper.make_tensor_value_info(name, onnx.helper.np_dtype_to_tensor_dtype(array.dtype), array.shape)
+        for name, array in feeds.items()
+    ]
+    graph = onnx.helper.make_graph([node], "one", inputs, [onnx.ValueInfoProto(name=name) for name in node.output])
+    opsets = [onnx.helper.make_opsetid("", 13), onnx.helper.make_opsetid("mmdeploy", 1)]
+    engine = tk.build(onnx.helper.make_model(graph, opset_imports=opsets), device="cpu", optimization_level=0)
+    return list(engine.run(feeds).values())
+
+
+def sampled(image, grid, **options):
+    return functional.grid_sample(torch.tensor(image), torch.tensor(grid, dtype=torch.float32), **options).numpy()
+
+
+def test_deformable_attention():
+    shapes, starts = np.int32([[4, 6], [2, 3]]), np.int32([0, 24])
+    values, points, weights = normal(2, 30, 3, 8), normal(2, 5, 3, 2, 4, 2) / 2 + 0.5, normal(2, 5, 3, 2, 4)
+    want = np.zeros((2, 5, 3, 8), np.float32)
+    for level, head in itertools.product(range(2), range(3)):
+        image = values[:, starts[level] :, head][:, : shapes[level].prod()].swapaxes(1, 2).reshape(2, 8, *shapes[level])
+        samples = sampled(image, 2 * points[:, :, head, level] - 1, align_corners=False)
+        want[:, :, head] += np.einsum("bcqp,bqp->bqc", samples, weights[:, :, head, level])
+    sheet = Sheet()
+    sheet.expect(add(sheet, "MultiscaleDeformableAttnPlugin_TRT", values, shapes, starts, points, weights), want)
+    sheet.check()
+    (got,) = run_node("MMCVMultiScaleDeformableAttention", values, shapes, starts, points, weights, im2col_step=64)
+    np.testing.assert_allclose(got, want.reshape(2, 5, 24), atol=1e-5)
+
+
+def deformed(image, offsets, mask, weights):
+    """3x3, with stride (2, 1), padding (1, 2) and two groups of offsets."""
+    result, (rows, columns) = 0, np.indices(offsets.shape[2:])
+    for half, (tap, (down, across)) in itertools.product(range(2), enumerate(np.ndindex(3, 3))):
+        at, own = half * 9 + tap, slice(2 * half, 2 * half + 2)
+        y, x = rows * 2 - 1 + down + offsets[:, 2 * at], columns - 2 + across + offsets[:, 2 * at + 1]
+        grid = np.stack([x / (image.shape[3] - 1), y / (image.shape[2] - 1)], -1) * 2 - 1
+        samples = sampled(image[:, own], grid, align_corners=True) * mask[:, at, None]
+        result = result + np.einsum("bchw,kc->bkhw", samples, weights[:, own, down, across])
+    return result
+
+
+def test_deformable_convolutions_and_grid_sampler():
+    image, offsets, mask, weights = normal(2, 4, 6, 5), normal(2, 36, 3, 7), normal(2, 18, 3, 7), normal(3, 4, 3, 3)
+    bias, sheet, window = normal(3), Sheet(), {"stride": [2, 1], "padding": [1, 2], "dilation": [1, 1]}
+    inputs, want = (image, offsets, mask, weights, bias), deformed(image, offsets, mask, weights) + bias[:, None, None]
+    sheet.expect(add(sheet, "ModulatedDeformConv2d", *inputs, group=1, deformable_group=2, **window), want)
+    sheet.check()
+    np.testing.assert_allclose(
+        *run_node("MMCVModulatedDeformConv2d", *inputs, deform_groups=2, **window), want, atol=1e-4
+    )
+    (got,) = run_node("MMCVDeformConv2d", image, offsets, weights, deform_groups=2, stride=[2, 1], padding=[1, 1, 2, 2])
+    np.testing.assert_allclose(got, deformed(image, offsets, np.ones_like(mask), weights), atol=1e-4)
+    (got,) = run_node("grid_sampler", image, grid := normal(2, 3, 4, 2), padding_mode=2, align_corners=1)
+    np.testing.assert_allclose(got, sampled(image, grid, padding_mode="reflection", align_corners=True), atol=1e-5)
+
+
+def test_norm_scatters_and_crops():
+    sheet, image, scale, shift = Sheet(), normal(2, 6, 4, 5), normal(6), normal(6)
+    want = functional.group_norm(torch.tensor(image), 3, torch.tensor(scale), torch.tensor(shift), 0.1)
+    sheet.expect(add(sheet, "GroupNormalizationPlugin", image, scale, shift, num_groups=3, eps=0.1), want)
+
+    data, places, updates = normal(3, 4), RANDOM.integers(0, 4, (3, 6)), normal(3, 6)
+    for name, reduction in {b"add": "sum", b"max\0": "amax", b"mean": "mean"}.items():
+        want = torch.tensor(data).scatter_reduce(1, torch.tensor(places), torch.tensor(updates), reduction)
+        sheet.expect(add(sheet, "ScatterElements", data, places, updates, axis=1, reduction=name), want)
+
+    pillars, want = normal(2, 3, 4), np.zeros((2, 4, 2, 5), np.float32)
+    spots = np.int32([[[0, 0, 1, 4], [0, 0, 0, 2], [9, 9, 9, 9]], [[1, 0, 0, 0], [1, 0, 1, 1], [1, 0, 1, 3]]])
+    for frame, pillar in [(0, 0), (0, 1), (1, 0), (1, 1), (1, 2)]:
+        want[frame, :, spots[frame, pillar, 2], spots[frame, pillar, 3]] = pillars[frame, pillar]
+    sheet.expect(add(sheet, "PillarScatterPlugin", pillars, spots, np.int32([2, 3]), dense_shape=[2, 5]), want)
+
+    regions = np.float32([[[0, 0, 1, 1], [0.9, -0.3, 0.2, 0.8]], [[0.1, 0.2, 1, 0.7], [0.5, 0.5, 1.4, 1]]])
+    for height in (3, 1):
+        want = np.zeros((2, 2, 6, height, 4), np.float32)
+        for frame, box, row, column in np.ndindex(2, 2, height, 4):
+            top, left, bottom, right = regions[frame, box].tolist()
+            y, x = top + (bottom - top) * (row / 2 if height > 1 else 0.5), left + (right - left) * column / 3
+            if 0 <= min(y, x) <= max(y, x) <= 1:
+                down, across = (np.maximum(1 - abs(np.arange(n) - at * (n - 1)), 0) for n, at in ((4, y), (5, x)))
+                want[frame, box, :, row, column] = down @ image[frame] @ across
+        sheet.expect(
+            add(sheet, "CropAndResizeDynamic", image, regions[..., None], crop_height=height, crop_width=4), want
+        )
+    sheet.check()
+
+
+def survivors(boxes, scores, least, most):
+    """Of one image, the best first: class and box. Boxes clash from an IoU of 0.3."""
+    kept = []
+    for box, label in zip(*np.unravel_index(np.argsort(-scores, None), scores.shape), strict=True):
+        others = boxes[[own for kind, own in kept if kind == label]]
+        shared = (np.minimum(others[:, 2:], boxes[box, 2:]) - np.maximum(others[:, :2], boxes[box, :2])).clip(0).prod(1)
+        union = (others[:, 2:] - others[:, :2]).prod(1) + (boxes[box, 2:] - boxes[box, :2]).prod() - shared
+        if scores[box, label] > least and (shared / union < 0.3).all():
+            kept.append((label, box))
+    return kept[:most]
+
+
+@pytest.mark.parametrize("least", [0.5, 9.0])
+def test_suppression(least):
+    corners, scores = normal(2, 12, 2), normal(2, 12, 2) - np.float32([1, 0])[:, None, None]
+    boxes = np.concatenate([corners, corners + 3], 2)
+    kept = [survivors(*pair, least, 7) for pair in zip(boxes, scores, strict=True)]
+    rows = [(image, *own) for image in range(2) for own in kept[image]] or [(-1, -1, -1)]
+    assert len(rows) < 14
+    sheet, thresholds = Sheet(), {"score_threshold": least, "iou_threshold": 0.3}
+    layer = add(sheet, "EfficientNMS_ONNX_TRT", boxes, scores, max_output_boxes_per_class=7, **thresholds)
+    sheet.expect(layer, np.int32(rows + rows[-1:] * (14 - len(rows))))
+    sheet.check()
+    settings = {"num_classes": 2, "keep_topk": 7, "topk": -1, "clip_boxes": 0, "return_index": 1, **thresholds}
+    found, labels, places = run_node("TRTBatchedNMS", boxes[:, :, None], scores, outputs=3, **settings)
+    for image, own in enumerate(kept):
+        assert list(zip(labels[image], places[image], strict=True)) == own + [(-1, -1)] * (7 - len(own))
+        want = [[*boxes[image, box], scores[image, box, label]] for label, box in own] + [[0] * 5] * (7 - len(own))
+        np.testing.assert_array_equal(found[image], want)
+
+
+def test_a_bert_layer():
+    sheet, tokens, segments = Sheet(), RANDOM.integers(0, 9, (5, 2), np.int32), RANDOM.integers(0, 2, (5, 2), np.int32)
+    mask, gamma, beta, bias = np.int32(np.arange(5)[:, None] < [5, 3]), normal(8), normal(8), normal(8)
+    words, kinds, positions, matrix = normal(9, 8), normal(2, 8), normal(7, 8), normal(8, 24) / 3
+    tables = {"word_embeddings": words, "token_type_embeddings": kinds, "position_embeddings": positions}
+    fields = {
+        f"bert_embeddings_{key}": own
+        for key, own in (tables | {"layernorm_gamma": gamma, "layernorm_beta": beta}).items()
+    }
+    ids = [sheet.input(own, dynamic=[0, 1]) for own in (tokens, segments, mask)]
+    embedded = add(sheet, "CustomEmbLayerNormPluginDynamic", *ids, **fields)
+    hidden, lengths = embedded.get_output(0), embedded.get_output(1)
+    packed = add(sheet, "CustomFCPluginDynamic", hidden, out_dims=24, W=matrix, type_id=0).get_output(0)
+    context = add(sheet, "CustomQKVToContextPluginDynamic", packed, lengths, hidden_size=8, num_heads=2, has_mask=1)
+    active = add(sheet, "CustomGeluPluginDynamic", context.get_output(0), bias=bias).get_output(0)
+    result = add(sheet, "CustomSkipLayerNormPluginDynamic", active, hidden, ld=8, gamma=gamma, beta=beta, bias=bias)
+
+    def normalised(x):
+        return (x - x.mean(2, keepdims=True)) / x.std(2, keepdims=True) * gamma + beta
+
+    x = normalised(words[tokens] + kinds[segments] + positions[:5, None])
+    q, k, v = torch.tensor(x @ matrix).reshape(5, 2, 2, 3, 4).permute(3, 1, 2, 0, 4)
+    y = functional.scaled_dot_product_attention(q, k, v, torch.tensor(mask.T == 1)[:, None, None])
+    y = functional.gelu(y.permute(2, 0, 1, 3).reshape(5, 2, 8) + torch.tensor(bias), approximate="tanh").numpy()
+    sheet.expect(result, normalised(y + x + bias)[..., None, None], (-1, -1, 8, 1, 1))
+    sheet.check()
