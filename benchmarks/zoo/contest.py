@@ -17,7 +17,7 @@ import tensorkiln as tk
 
 from . import engines, peers, profiling, timing
 from .catalogue import TOLERANCES, Entry, Settings
-from .processes import Process, reason, turn
+from .processes import Process, deadline, reason, turn
 from .subject import Subject, floats_as
 
 _CALIBRATION_ROWS = 32
@@ -60,7 +60,7 @@ class _Contest:
         ours = {name: self._bind(name, inputs, [tuple(own.shape) for own in wanted]) for name in self.notes}
         form, prepared = peers.form_of(subject.model, inputs), {}
         for name in (own for own in entry.peers if own != "fixed"):
-            with self._attempt(name):
+            with self._attempt(name), deadline():
                 if name == "onnxruntime":
                     prepared[name] = functools.partial(peers.in_onnxruntime, self.folder / "model.onnx", inputs)
                 else:

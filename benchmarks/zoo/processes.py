@@ -56,15 +56,22 @@ def reason(error: Exception) -> str:
 
 
 @contextlib.contextmanager
+def deadline() -> Iterator[None]:
+    """Ends a process that hangs."""
+    faulthandler.dump_traceback_later(_DEADLINE_S, exit=True, file=sys.__stderr__)
+    try:
+        yield
+    finally:
+        faulthandler.cancel_dump_traceback_later()
+
+
+@contextlib.contextmanager
 def turn(lock: Path, *, alone: bool = False) -> Iterator[None]:
-    """Any number of processes work at once, unless one is `alone`. One that hangs in its turn is ended."""
+    """Any number of processes work at once, unless one is `alone`."""
     with lock.open("w") as file:
         fcntl.flock(file, fcntl.LOCK_EX if alone else fcntl.LOCK_SH)
-        faulthandler.dump_traceback_later(_DEADLINE_S, exit=True, file=sys.__stderr__)
-        try:
+        with deadline():
             yield
-        finally:
-            faulthandler.cancel_dump_traceback_later()
 
 
 def _serve(line: Connection) -> None:
