@@ -278,6 +278,8 @@ Program program(const Json& item) {
     program.entries = list(at(item, "entries"), entry);
     program.steps = list(at(item, "steps"), step);
     program.kernel_names = list(at(item, "kernels"), kernel_name);
+    program.kernel_tactics = list(
+        at(item, "kernels"), +[](const Json& note) { return words(at(note, "tactic")); });
     program.arena_bytes = natural(at(item, "arena_bytes"));
     program.errors = list(at(item, "errors"), words);
     if (item.contains("state")) program.state = list(at(item, "state"), state_tensor);

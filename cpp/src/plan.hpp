@@ -171,7 +171,7 @@ struct Program {
     std::vector<Region> regions;
     std::vector<Entry> entries;
     std::vector<Step> steps;
-    std::vector<std::string> kernel_names;
+    std::vector<std::string> kernel_names, kernel_tactics;
     size_t arena_bytes;
     // For each error word, what it means that a kernel has set it.
     std::vector<std::string> errors;

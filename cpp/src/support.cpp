@@ -46,6 +46,14 @@ const char* lasting(std::array<char, size>& room, const Make& make) noexcept {
     return room.data();
 }
 
+const char* kernel_text(const tk_engine& engine, size_t place, std::vector<std::string> Program::*texts) {
+    for (const Program& program : engine.shared->settled_programs()) {
+        if (place < (program.*texts).size()) return (program.*texts)[place].c_str();
+        place -= (program.*texts).size();
+    }
+    return nullptr;
+}
+
 }  // namespace
 
 const char* tk_trt_device() {
@@ -110,12 +118,11 @@ tk_status tk_trt_program(const tk_engine* engine, int32_t profile, int64_t* aren
 }
 
 const char* tk_trt_kernel(const tk_engine* engine, int32_t index) {
-    auto place = static_cast<size_t>(index);
-    for (const Program& program : engine->shared->settled_programs()) {
-        if (place < program.kernel_names.size()) return program.kernel_names[place].c_str();
-        place -= program.kernel_names.size();
-    }
-    return nullptr;
+    return kernel_text(*engine, index, &Program::kernel_names);
+}
+
+const char* tk_trt_tactic(const tk_engine* engine, int32_t index) {
+    return kernel_text(*engine, index, &Program::kernel_tactics);
 }
 
 tk_status tk_trt_create_bare_context(const tk_engine* engine, tk_context** context) {

@@ -65,11 +65,12 @@ public:
 
     TENSORKILN_ATTRIBUTE(int32_t, MaxBatchSize, "max_batch_size")
     TENSORKILN_ATTRIBUTE(int32_t, MaxThreads, "max_threads")
-    void setErrorRecorder(IErrorRecorder* recorder) noexcept { ignore("error_recorder", recorder); }
-    IErrorRecorder* getErrorRecorder() const noexcept { return nullptr; }
-    void setGpuAllocator(IGpuAllocator* allocator) noexcept { ignore("gpu_allocator", allocator); }
+    TENSORKILN_RECORDER(logger())
+    void setGpuAllocator(IGpuAllocator* allocator) noexcept {
+        tensorkiln::warnOfNoEffect(logger(), "IBuilder::setGpuAllocator", allocator != nullptr);
+    }
     void reset() noexcept { call("reset"); }
-    ILogger* getLogger() const noexcept { return &logger(); }
+    ILogger* getLogger() const noexcept { return logger().logger(); }
     IPluginRegistry& getPluginRegistry() noexcept { return registry_ = IPluginRegistry(&logger()); }
 
     // In version 7 it has settings of its own, which only buildCudaEngine uses.
@@ -96,11 +97,6 @@ private:
 
     bool platformHas(const char* attribute) const noexcept {
         return serve<bool>("use_device", tk_trt_device()) && get<bool>(attribute);
-    }
-
-    // Python says that it has no effect.
-    void ignore(const char* attribute, const void* object) noexcept {
-        if (object != nullptr) set(attribute, true);
     }
 
     ICudaEngine* engineOf(IHostMemory* built) const noexcept {

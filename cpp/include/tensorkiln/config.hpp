@@ -8,6 +8,16 @@
 
 namespace nvinfer1 {
 
+struct TimingCacheKey {
+    uint8_t data[16];
+};
+
+struct TimingCacheValue {
+    static constexpr uint64_t kINVALID_TACTIC_HASH = UINT64_MAX;
+    uint64_t tacticHash;
+    float timingMSec;
+};
+
 class ITimingCache : public tensorkiln::Root {
 public:
     IHostMemory* serialize() const noexcept { return call<IHostMemory*>("serialize"); }
@@ -15,6 +25,24 @@ public:
         return call<bool>("combine", &inputCache, ignoreMismatch);
     }
     bool reset() noexcept { return call<bool>("reset"); }
+
+    // It fills up to `capacity` places, and returns how many there are.
+    int64_t queryKeys(TimingCacheKey* keyBuffer, int64_t capacity) const noexcept {
+        const std::string keys = serve<tensorkiln::Value>("cache_keys", this).text;
+        if (keyBuffer != nullptr && capacity > 0)
+            keys.copy(reinterpret_cast<char*>(keyBuffer), capacity * sizeof *keyBuffer);
+        return static_cast<int64_t>(keys.size() / sizeof *keyBuffer);
+    }
+    TimingCacheValue query(const TimingCacheKey& key) const noexcept {
+        TimingCacheValue value{TimingCacheValue::kINVALID_TACTIC_HASH, -1};
+        serve<tensorkiln::Value>("query_cache", this, tensorkiln::Bytes{&key, sizeof key})
+            .text.copy(reinterpret_cast<char*>(&value), sizeof value);
+        return value;
+    }
+    bool update(const TimingCacheKey& key, const TimingCacheValue& value) noexcept {
+        return serve<bool>("update_cache", this, tensorkiln::Bytes{&key, sizeof key},
+                           tensorkiln::Bytes{&value, sizeof value});
+    }
 };
 
 class IBuilderConfig : public tensorkiln::Root {

@@ -210,10 +210,7 @@ public:
     }
     // There are no NVTX ranges.
     bool setNvtxVerbosity(ProfilingVerbosity) noexcept { return true; }
-    IErrorRecorder* getErrorRecorder() const noexcept { return nullptr; }
-    void setErrorRecorder(IErrorRecorder* recorder) noexcept {
-        ignore("IExecutionContext::setErrorRecorder", recorder != nullptr);
-    }
+    TENSORKILN_RECORDER(logger_)
 
 private:
     friend class ICudaEngine;
@@ -237,7 +234,7 @@ private:
     bool open() noexcept {
         tk_context* context = nullptr;
         const auto create = ownsMemory_ ? tk_context_create : tk_trt_create_bare_context;
-        if (!tensorkiln::succeeded(own_->logger, "ICudaEngine::createExecutionContext",
+        if (!tensorkiln::succeeded(logger_, "ICudaEngine::createExecutionContext",
                                    create(own_->handle.get(), &context)))
             return false;
         handle_.reset(context);
@@ -288,9 +285,7 @@ private:
         }
     }
 
-    void ignore(const char* call, bool isChange) const noexcept {
-        tensorkiln::warnOfNoEffect(own_->logger, call, isChange);
-    }
+    void ignore(const char* call, bool isChange) const noexcept { tensorkiln::warnOfNoEffect(logger_, call, isChange); }
 
     bool refuseDebugging(bool isAsked) const noexcept {
         return !isAsked || complain("There are no debug tensors. Mark the tensor as an output instead.");
@@ -300,10 +295,10 @@ private:
     int32_t named(const char* name) const noexcept { return own_->named("IExecutionContext", name); }
     int32_t bound(int32_t binding) const noexcept { return own_->bound("IExecutionContext", binding); }
     bool succeeded(tk_status status) const noexcept {
-        return tensorkiln::succeeded(own_->logger, "IExecutionContext", status);
+        return tensorkiln::succeeded(logger_, "IExecutionContext", status);
     }
     bool complain(const std::string& problem) const noexcept {
-        return tensorkiln::complain(own_->logger, "IExecutionContext", problem);
+        return tensorkiln::complain(logger_, "IExecutionContext", problem);
     }
 
     template <class Test>
@@ -335,14 +330,14 @@ private:
         tk_numbers found{};
         const bool isKnown =
             index >= 0 && !own_->isShapeOutput(index) && tk_context_shape(handle(), index, &found, nullptr) == TK_OK;
-        return isKnown ? tensorkiln::dimsOf(found, own_->batchAxes) : own_->shape(index);
+        return isKnown ? own_->shown(index, found) : own_->shape(index);
     }
 
     // In vectors.
     Dims strides(int32_t index) const noexcept {
         const tensorkiln::EngineState::Layout& layout = own_->layout(index);
-        const Dims dims = shape(index);
-        const int32_t channels = dims.nbDims - 1 - layout.spatialRank;
+        const Dims dims = index < 0 ? shape(index) : own_->padded(index, shape(index));
+        const int32_t channels = own_->channelAxis(index, dims);
         const bool isKnown = std::count(dims.d, dims.d + Dims::MAX_DIMS, -1) == 0;
         Dims result = dims;
         tensorkiln::Extent stride = 1;
@@ -361,7 +356,8 @@ private:
         if (index < 0) return false;
         if (dims.nbDims < 0 || dims.nbDims > Dims::MAX_DIMS) return complain("A shape has from 0 to 8 dimensions.");
         int64_t sizes[Dims::MAX_DIMS + 1] = {batch};
-        std::copy_n(dims.d, dims.nbDims, sizes + own_->batchAxes);
+        const Dims whole = own_->padded(index, dims);
+        std::copy_n(whole.d, dims.nbDims, sizes + own_->batchAxes);
         if (!succeeded(tk_context_set_shape(handle(), index, dims.nbDims + own_->batchAxes, sizes))) return false;
         lacksBatch_ = false;
         return true;
@@ -422,6 +418,7 @@ private:
 
     const ICudaEngine& engine_;
     std::shared_ptr<const tensorkiln::EngineState> own_;
+    mutable tensorkiln::Reporter logger_{own_->logger};
     std::unique_ptr<tk_context, void (*)(tk_context*)> handle_;
     std::vector<Tensor> tensors_;
     bool ownsMemory_;

@@ -23,7 +23,7 @@ private:
 class ICudaEngine {
 public:
     // A deferred one takes its device only when a context is made.
-    static ICudaEngine* tensorkilnLoad(ILogger& logger, const char* call, const void* plan, size_t size,
+    static ICudaEngine* tensorkilnLoad(tensorkiln::Reporter& logger, const char* call, const void* plan, size_t size,
                                        bool isDeferred) noexcept {
         tk_engine* engine = tensorkiln::EngineState::load(logger, call, plan, size, isDeferred);
         return engine != nullptr ? new ICudaEngine(logger, engine) : nullptr;
@@ -69,7 +69,9 @@ public:
     }
     int32_t getNbAuxStreams() const noexcept { return 0; }
     bool isRefittable() const noexcept { return *own_->note({"refittable"}) != '\0'; }
-    ProfilingVerbosity getProfilingVerbosity() const noexcept { return ProfilingVerbosity::kLAYER_NAMES_ONLY; }
+    ProfilingVerbosity getProfilingVerbosity() const noexcept {
+        return own_->isDetailed() ? ProfilingVerbosity::kDETAILED : ProfilingVerbosity::kLAYER_NAMES_ONLY;
+    }
     HardwareCompatibilityLevel getHardwareCompatibilityLevel() const noexcept {
         return HardwareCompatibilityLevel::kNONE;
     }
@@ -85,10 +87,7 @@ public:
     bool isDebugTensor(const char* /*name*/) const noexcept { return false; }
     // It is part of the device memory.
     size_t getWorkspaceSize() const noexcept { return 0; }
-    IErrorRecorder* getErrorRecorder() const noexcept { return nullptr; }
-    void setErrorRecorder(IErrorRecorder* recorder) noexcept {
-        tensorkiln::warnOfNoEffect(own_->logger, "ICudaEngine::setErrorRecorder", recorder != nullptr);
-    }
+    TENSORKILN_RECORDER(own_->logger)
 
     // Its layers are kernels.
     int32_t getNbLayers() const noexcept {
@@ -198,7 +197,8 @@ public:
 private:
     friend class IRefitter;
 
-    ICudaEngine(ILogger& logger, tk_engine* engine) : own_(std::make_shared<tensorkiln::EngineState>(logger, engine)) {}
+    ICudaEngine(const tensorkiln::Reporter& logger, tk_engine* engine)
+        : own_(std::make_shared<tensorkiln::EngineState>(logger, engine)) {}
 
     tk_engine* handle() const noexcept { return own_->handle.get(); }
     int32_t named(const char* name) const noexcept { return own_->named("ICudaEngine", name); }

@@ -26,7 +26,7 @@ public:
                                                                                                        : nullptr;
     }
 
-    EngineState(nvinfer1::ILogger& log, tk_engine* own)
+    EngineState(const Reporter& log, tk_engine* own)
         : logger(log), handle(own, tk_engine_free), tensors(tk_engine_tensor_count(own)) {
         for (int32_t at = 0; at < count(); ++at) tk_engine_tensor(own, at, &tensors[at]);
         batchAxes = std::strcmp(note({"has_implicit_batch"}), "true") == 0 ? 1 : 0;
@@ -37,6 +37,7 @@ public:
         for (int32_t at = 0; at < count(); ++at) {
             if (*note({"shape_outputs", tensors[at].name}) != '\0') shapeOutputs.push_back(at);
             tensors[at].name = bindingNames[at].c_str();
+            channels_.push_back(std::atoi(note({"channels", tensors[at].name})));
             descriptions_.push_back(tensors[at].dtype + std::string(" (k") + layout(at).name + ")");
         }
     }
@@ -59,6 +60,8 @@ public:
     const char* note(std::initializer_list<const char*> path) const noexcept {
         return orEmpty(tk_trt_note(handle.get(), path.begin(), static_cast<int32_t>(path.size())));
     }
+
+    bool isDetailed() const noexcept { return std::strcmp(note({"verbosity"}), "DETAILED") == 0; }
 
     // These two log the call and give -1 if there is no such tensor.
     int32_t named(const char* call, const char* name) const noexcept {
@@ -84,9 +87,27 @@ public:
         return index >= 0 && (tensors[index].holds_sizes != 0 || isShapeOutput(index));
     }
 
+    // A shape in the plan, without an implicit batch or the padding of its channels.
+    nvinfer1::Dims shown(int32_t index, const tk_numbers& numbers) const noexcept {
+        nvinfer1::Dims dims = dimsOf(numbers, batchAxes);
+        if (channels_[index] > 0 && channelAxis(index, dims) >= 0) dims.d[channelAxis(index, dims)] = channels_[index];
+        return dims;
+    }
+
+    nvinfer1::Dims padded(int32_t index, nvinfer1::Dims dims) const noexcept {
+        const int32_t axis = channels_[index] > 0 ? channelAxis(index, dims) : -1;
+        if (axis >= 0 && dims.d[axis] == channels_[index])
+            dims.d[axis] += layout(index).components - channels_[index] % layout(index).components;
+        return dims;
+    }
+
+    int32_t channelAxis(int32_t index, const nvinfer1::Dims& dims) const noexcept {
+        return dims.nbDims - 1 - layout(index).spatialRank;
+    }
+
     nvinfer1::Dims shape(int32_t index) const noexcept {
         if (index < 0) return noDims();
-        if (!isShapeOutput(index)) return dimsOf(tensors[index].shape, batchAxes);
+        if (!isShapeOutput(index)) return shown(index, tensors[index].shape);
         const int64_t length = tensors[index].shape.count - 1;
         return dimsOf({std::atoi(note({"shape_outputs", tensors[index].name})), &length});
     }
@@ -118,7 +139,7 @@ public:
     }
 
     int32_t vectorizedDim(int32_t index) const noexcept {
-        return layout(index).components == 1 ? -1 : shape(index).nbDims - 1 - layout(index).spatialRank;
+        return layout(index).components == 1 ? -1 : channelAxis(index, shape(index));
     }
 
     nvinfer1::Dims profileShape(const char* call, int32_t index, int32_t profile,
@@ -126,7 +147,7 @@ public:
         tk_range range{};
         if (index < 0 || !succeeded(logger, call, tk_engine_range(handle.get(), profile, index, &range, nullptr)))
             return noDims();
-        return dimsOf(chosen(range, select), batchAxes);
+        return shown(index, chosen(range, select));
     }
 
     // Each profile's own are in the description, as the plan has one range for all.
@@ -151,7 +172,7 @@ public:
         return hasBatch ? static_cast<int32_t>(range.max.values[0]) : 1;
     }
 
-    nvinfer1::ILogger& logger;
+    mutable Reporter logger;
     std::unique_ptr<tk_engine, void (*)(tk_engine*)> handle;
     std::vector<tk_tensor> tensors;
     std::vector<std::string> bindingNames;
@@ -177,6 +198,8 @@ private:
     }
 
     std::vector<std::string> descriptions_;
+    // Of each tensor whose format pads them, and else 0.
+    std::vector<int32_t> channels_;
 };
 
 }  // namespace tensorkiln

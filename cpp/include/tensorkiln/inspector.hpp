@@ -1,4 +1,4 @@
-// The engine inspector. Its layers are the engine's kernels, of which it gives only the names.
+// The engine inspector. Its layers are the engine's kernels, of which it gives the names and, in detail, the tactics.
 
 #pragma once
 
@@ -24,17 +24,19 @@ public:
                                      std::to_string(layers_.size()) + ", numbered from 0.");
             return nullptr;
         }
-        text_ = format == LayerInformationFormat::kJSON ? asJson(layers_[index]) : layers_[index];
+        text_ = described(index, format);
         return text_.c_str();
     }
 
     const char* getEngineInformation(LayerInformationFormat format) const noexcept {
-        Names tensors;
-        for (const tk_tensor& tensor : own_->tensors) tensors.emplace_back(tensor.name);
+        Names layers, tensors;
+        for (size_t at = 0; at < layers_.size(); ++at) layers.push_back(described(static_cast<int32_t>(at), format));
+        for (const tk_tensor& tensor : own_->tensors)
+            tensors.push_back(format == LayerInformationFormat::kJSON ? asJson(tensor.name) : tensor.name);
         if (format == LayerInformationFormat::kJSON) {
-            text_ = "{\"Layers\": " + asJson(layers_) + ",\n\"Bindings\": " + asJson(tensors) + "}";
+            text_ = "{\"Layers\": " + asList(layers) + ",\n\"Bindings\": " + asList(tensors) + "}";
         } else {
-            text_ = "Layers:\n" + asLines(layers_) + "\nBindings:\n" + asLines(tensors);
+            text_ = "Layers:\n" + asLines(layers) + "\nBindings:\n" + asLines(tensors);
         }
         return text_.c_str();
     }
@@ -49,6 +51,15 @@ private:
             layers_.emplace_back(name);
     }
 
+    std::string described(int32_t index, LayerInformationFormat format) const {
+        const bool isJson = format == LayerInformationFormat::kJSON;
+        const std::string& name = layers_[index];
+        if (!own_->isDetailed()) return isJson ? asJson(name) : name;
+        const std::string tactic = tensorkiln::orEmpty(tk_trt_tactic(own_->handle.get(), index));
+        return isJson ? "{\"Name\": " + asJson(name) + ", \"TacticName\": " + asJson(tactic) + "}"
+                      : "Name: " + name + ", TacticName: " + tactic;
+    }
+
     static std::string asJson(const std::string& name) {
         std::string json = "\"";
         for (const char letter : name) {
@@ -61,9 +72,9 @@ private:
         return json + '"';
     }
 
-    static std::string asJson(const Names& names) {
+    static std::string asList(const Names& names) {
         std::string json = "[";
-        for (const std::string& name : names) json.append(json.size() > 1 ? ",\n" : "").append(asJson(name));
+        for (const std::string& name : names) json.append(json.size() > 1 ? ",\n" : "").append(name);
         return json + ']';
     }
 

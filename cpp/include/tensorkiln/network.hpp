@@ -48,6 +48,8 @@ public:
     NetworkDefinitionCreationFlags getFlags() const noexcept { return get<NetworkDefinitionCreationFlags>("flags"); }
     bool getFlag(NetworkDefinitionCreationFlag flag) const noexcept { return call<bool>("get_flag", flag); }
 
+    TENSORKILN_RECORDER(logger())
+
     int32_t getNbLayers() const noexcept { return get<int32_t>("num_layers"); }
     int32_t getNbInputs() const noexcept { return get<int32_t>("num_inputs"); }
     int32_t getNbOutputs() const noexcept { return get<int32_t>("num_outputs"); }

@@ -4,6 +4,7 @@
 
 #include <vector>
 
+#include "reporter.hpp"
 #include "unused.hpp"
 
 namespace tensorkiln {

@@ -88,11 +88,8 @@ public:
 
     TENSORKILN_ATTRIBUTE(int32_t, MaxThreads, "max_threads")
     TENSORKILN_ATTRIBUTE(bool, WeightsValidation, "weights_validation")
-    ILogger* getLogger() const noexcept { return &logger(); }
-    IErrorRecorder* getErrorRecorder() const noexcept { return nullptr; }
-    void setErrorRecorder(IErrorRecorder* recorder) noexcept {
-        tensorkiln::warnOfNoEffect(logger(), "IRefitter::setErrorRecorder", recorder != nullptr);
-    }
+    ILogger* getLogger() const noexcept { return logger().logger(); }
+    TENSORKILN_RECORDER(logger())
 
 private:
     using Names = std::vector<const char*>;

@@ -99,7 +99,7 @@ protected:
     }
 
     bool refreshWeights() const noexcept { return request<bool>("refresh", number_, "weights"); }
-    nvinfer1::ILogger& logger() const noexcept { return scope_->session->logger; }
+    Reporter& logger() const noexcept { return scope_->session->logger; }
 
 private:
     friend class Scope;
@@ -144,8 +144,9 @@ public:
         if (!succeeded(logger, call, tk_trt_builder_start(&process))) return nullptr;
         try {
             const auto session = std::make_shared<Session>(logger, process);
+            nvinfer1::ILogger* const reporter = &session->logger;
             return from<T>(session,
-                           session->ask(listed(*session, "call", 0, 0, function, &logger, arguments...).items));
+                           session->ask(listed(*session, "call", 0, 0, function, reporter, arguments...).items));
         } catch (...) {
             complain(logger, call, caught());
             return nullptr;

@@ -49,16 +49,13 @@ public:
         return nullptr;
     }
 
-    ILogger* getLogger() const noexcept { return &logger_; }
+    ILogger* getLogger() const noexcept { return logger_.logger(); }
     IPluginRegistry& getPluginRegistry() noexcept { return registry_; }
 
     int32_t getNbDLACores() const noexcept { return 0; }
     int32_t getDLACore() const noexcept { return -1; }
     void setDLACore(int32_t core) noexcept { ignore("IRuntime::setDLACore", core >= 0); }
-    void setErrorRecorder(IErrorRecorder* recorder) noexcept {
-        ignore("IRuntime::setErrorRecorder", recorder != nullptr);
-    }
-    IErrorRecorder* getErrorRecorder() const noexcept { return nullptr; }
+    TENSORKILN_RECORDER(logger_)
     void setGpuAllocator(IGpuAllocator* allocator) noexcept {
         ignore("IRuntime::setGpuAllocator", allocator != nullptr);
     }
@@ -89,7 +86,7 @@ private:
 
     void ignore(const char* call, bool isChange) const noexcept { tensorkiln::warnOfNoEffect(logger_, call, isChange); }
 
-    ILogger& logger_;
+    mutable tensorkiln::Reporter logger_;
     IPluginRegistry registry_{&logger_};
 };
 

@@ -7,6 +7,7 @@
 #include <memory>
 #include <mutex>
 
+#include "reporter.hpp"
 #include "value.hpp"
 
 namespace tensorkiln {
@@ -18,7 +19,7 @@ public:
 
     Session(nvinfer1::ILogger& log, tk_trt_builder* builder) : logger(log), builder_(builder, tk_trt_builder_stop) {}
 
-    nvinfer1::ILogger& logger;
+    Reporter logger;
     // Held for a whole exchange, in which callbacks may start others.
     std::recursive_mutex mutex;
 

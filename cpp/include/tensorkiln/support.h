@@ -93,6 +93,8 @@ TK_API const char* tk_trt_note(const tk_engine* engine, const char* const* path,
 TK_API tk_status tk_trt_program(const tk_engine* engine, int32_t profile, int64_t* arena_bytes, int32_t* kernels);
 /* The name of a kernel, counting through all profiles, or NULL past the last. It lasts as long as the engine. */
 TK_API const char* tk_trt_kernel(const tk_engine* engine, int32_t index);
+/* The same for the id of its tactic. */
+TK_API const char* tk_trt_tactic(const tk_engine* engine, int32_t index);
 
 /* Contexts */
 

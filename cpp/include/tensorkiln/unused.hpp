@@ -6,38 +6,6 @@
 
 namespace nvinfer1 {
 
-enum class ErrorCode : int32_t {
-    kSUCCESS,
-    kUNSPECIFIED_ERROR,
-    kINTERNAL_ERROR,
-    kINVALID_ARGUMENT,
-    kINVALID_CONFIG,
-    kFAILED_ALLOCATION,
-    kFAILED_INITIALIZATION,
-    kFAILED_EXECUTION,
-    kFAILED_COMPUTATION,
-    kINVALID_STATE,
-    kUNSUPPORTED_STATE
-};
-
-class IErrorRecorder {
-public:
-    using ErrorDesc = const char*;
-    using RefCount = int32_t;
-    static constexpr size_t kMAX_DESC_LENGTH = 127;
-
-    virtual ~IErrorRecorder() = default;
-
-    virtual bool reportError(ErrorCode code, ErrorDesc description) = 0;
-    virtual int32_t getNbErrors() const = 0;
-    virtual ErrorCode getErrorCode(int32_t index) const = 0;
-    virtual ErrorDesc getErrorDesc(int32_t index) const = 0;
-    virtual bool hasOverflowed() const = 0;
-    virtual void clear() = 0;
-    virtual RefCount incRefCount() = 0;
-    virtual RefCount decRefCount() = 0;
-};
-
 enum class AllocatorFlag : int32_t { kRESIZABLE };
 using AllocatorFlags = uint32_t;
 

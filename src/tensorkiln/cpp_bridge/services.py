@@ -4,17 +4,22 @@ from __future__ import annotations
 
 import io
 import os
+import struct
 from typing import Any
 
 from tensorkiln import trt, trt8
 from tensorkiln.cpp_bridge import dialect
 from tensorkiln.plan import archive
 from tensorkiln.trt import devices
+from tensorkiln.trt.building.timing import ITimingCache, TimingCacheKey, TimingCacheValue
 from tensorkiln.trt.logger import ILogger
 from tensorkiln.trt.network import ILayer
 from tensorkiln.trt.plugins import IPluginCreatorInterface, get_plugin_registry
 from tensorkiln.trt.refitter import Refitter
 from tensorkiln.trt.running.engine import ICudaEngine
+
+_CACHE_VALUE = struct.Struct("<Qf")
+"""C++'s TimingCacheValue, whose hash is too large for the protocol's integers."""
 
 
 class Services:
@@ -54,6 +59,16 @@ class Services:
 
     def refit(self, refitter: Refitter) -> ICudaEngine | None:
         return refitter._engine if refitter.refit_cuda_engine() else None
+
+    def cache_keys(self, cache: ITimingCache) -> bytes:
+        return b"".join(bytes.fromhex(str(key).removeprefix("0x")) for key in cache.queryKeys())
+
+    def query_cache(self, cache: ITimingCache, key: bytes) -> bytes:
+        value = cache.query(TimingCacheKey.parse("0x" + key.hex()))
+        return _CACHE_VALUE.pack(value.tacticHash, value.timingMSec)
+
+    def update_cache(self, cache: ITimingCache, key: bytes, value: bytes) -> bool:
+        return cache.update(TimingCacheKey.parse("0x" + key.hex()), TimingCacheValue(*_CACHE_VALUE.unpack_from(value)))
 
     def use_device(self, device: str) -> bool:
         """The one that the program's thread has made current, unless the environment names another."""
