@@ -1,4 +1,4 @@
-// The refitter, and the functions that rearrange weights.
+// The refitter, error recorders, the editable timing cache, and the functions that rearrange weights.
 
 #include <NvUtils.h>
 
@@ -55,6 +55,48 @@ CASE(an_onnx_model_refits_its_engine) {
           logger.said("none of the engine's weights"));
     CHECK(reader->refitFromFile("modèle 模型.onnx") && refitter->refitCudaEngine() &&
           isClose(b.run({1, 2})[output], {3, 6}));
+}
+
+CASE(errors_go_to_a_recorder_and_formats_are_padded_and_tactics_can_be_edited) {
+    struct : IErrorRecorder {
+        std::string last;
+        RefCount references = 0;
+        bool reportError(ErrorCode, ErrorDesc text) override { return (last = text).empty(); }
+        int32_t getNbErrors() const override { return 0; }
+        ErrorCode getErrorCode(int32_t) const override { return ErrorCode::kSUCCESS; }
+        ErrorDesc getErrorDesc(int32_t) const override { return ""; }
+        bool hasOverflowed() const override { return false; }
+        void clear() override {}
+        RefCount incRefCount() override { return ++references; }
+        RefCount decRefCount() override { return --references; }
+    } recorder;
+    {
+        Build b;
+        b.builder->setErrorRecorder(&recorder);
+        ITensor* x = b.network->addInput("x", DataType::kFLOAT, shape({-1, 1, 1, 2}));
+        CHECK(!b.network->addInput("x", DataType::kFLOAT, shape({1})) && !recorder.last.empty() &&
+              logger.problems.empty());
+        x->setAllowedFormats(1U << uint32_t(TensorFormat::kCHW2));
+        b.output(b.network->addUnary(*x, UnaryOperation::kNEG), "y");
+        b.range("x", shape({1, 1, 1, 2}), shape({2, 1, 1, 2}));
+        const std::unique_ptr<ITimingCache> cache(b.config->createTimingCache(nullptr, 0));
+        b.config->setTimingCache(*cache, false);
+        b.config->setFlag(BuilderFlag::kEDITABLE_TIMING_CACHE);
+        b.config->setProfilingVerbosity(ProfilingVerbosity::kDETAILED);
+        CHECK(!b.finish().setInputShape("x", shape({3, 1, 1, 2})) &&
+              recorder.last.find("accepts 1 to 2") != std::string::npos);
+        CHECK(b.context->setInputShape("x", shape({1, 1, 1, 2})) &&
+              b.context->getTensorShape("x") == shape({1, 1, 1, 2}));
+        CHECK(isClose(b.run({1, 9, 2, 9})["y"], {-1, -2}));
+
+        const std::unique_ptr<IEngineInspector> inspector(b.engine->createEngineInspector());
+        CHECK(std::strstr(inspector->getLayerInformation(0, LayerInformationFormat::kONELINE), ", TacticName: ") !=
+              nullptr);
+        TimingCacheKey key{};
+        CHECK(cache->query(key).tacticHash == UINT64_MAX && cache->queryKeys(&key, 1) == 1);
+        CHECK(cache->update(key, {UINT64_MAX - 1, 2}) && cache->query(key).tacticHash == UINT64_MAX - 1);
+    }
+    CHECK(recorder.references == 0);
 }
 
 CASE(weights_are_rearranged) {

@@ -145,9 +145,6 @@ def test_a_calibration_profile_may_lie_outside_the_others(wanted):
 @pytest.mark.parametrize("is_calibrated", [False, True])
 def test_formats_of_inputs_and_outputs(is_calibrated, wanted):
     builder, network, config = convolutions()
-    network.get_input(0).allowed_formats = 1 << int(trt.TensorFormat.CHW4)
-    assert not builder.is_network_supported(network, config)
-    assert "whole vectors of 4" in builder.logger.errors
     network.get_input(0).allowed_formats = 1 << int(trt.TensorFormat.HWC)
     network.get_output(0).allowed_formats = 1 << int(trt.TensorFormat.CHW16)
     if is_calibrated:
@@ -159,6 +156,33 @@ def test_formats_of_inputs_and_outputs(is_calibrated, wanted):
     assert 1e-3 < error < 0.05 if is_calibrated else error < 1e-6
     assert (engine.get_tensor_vectorized_dim("y"), engine.get_tensor_components_per_element("y")) == (1, 16)
     assert list(map(engine.create_execution_context().get_tensor_strides, "xy")) == [(432, 1, 36, 3), (128, 64, 8, 1)]
+
+
+def test_formats_pad_the_channels_to_whole_vectors():
+    builder, network, config = convolutions()
+    network.unmark_output(network.get_output(0))
+    x, y = network.get_input(0), network.add_unary(network.get_input(0), trt.UnaryOperation.NEG).get_output(0)
+    y.name, x.allowed_formats = "negated", 1 << int(trt.TensorFormat.CHW2)
+    network.mark_output(y)
+    y.allowed_formats = 1 << int(trt.TensorFormat.HWC8)
+    assert builder.is_network_supported(network, config)
+    engine = reloaded(builder, network, config)
+    context, image = engine.create_execution_context(), IMAGES[0]
+    assert context.set_input_shape("x", image.shape)
+    assert engine.get_tensor_shape("x") == context.get_tensor_shape("negated") == image.shape
+    padded = np.pad(image, ((0, 0), (0, 1), (0, 0), (0, 0)), constant_values=np.nan)
+    given, got = padded.reshape(2, 2, 2, 12, 12).transpose(0, 1, 3, 4, 2).copy(), np.ones((2, 12, 12, 8), np.float32)
+    assert context.execute_v2([given.ctypes.data, got.ctypes.data])
+    np.testing.assert_array_equal(got, np.pad(-image.transpose(0, 2, 3, 1), ((0, 0), (0, 0), (0, 0), (0, 5))))
+
+
+def test_a_format_needs_its_dimensions():
+    builder, network, config = convolutions()
+    flat = network.add_input("flat", trt.float32, (2, 3))
+    flat.allowed_formats = 1 << int(trt.TensorFormat.CHW4)
+    network.mark_output(network.add_identity(flat).get_output(0))
+    assert not builder.is_network_supported(network, config)
+    assert "CHW4 needs 3 dimensions or more" in builder.logger.errors
 
 
 def test_dynamic_ranges_need_no_calibrator(wanted):

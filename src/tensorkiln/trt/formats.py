@@ -1,4 +1,4 @@
-"""The layouts that inputs and outputs may have in memory. None is padded, so a tensor's size never changes."""
+"""The layouts that inputs and outputs may have in memory."""
 
 from __future__ import annotations
 
@@ -18,6 +18,19 @@ class FormatLayout:
 
     def channel_axis(self, rank: int) -> int:
         return rank - 1 - self.spatial_rank
+
+    def channels_to_pad(self, shape: Sequence[Any]) -> int | None:
+        """The channels, if they are fixed and don't fill whole vectors."""
+        count = shape[axis] if (axis := self.channel_axis(len(shape))) >= 0 else None
+        return count if isinstance(count, int) and count > 0 and count % self.components else None
+
+    def with_channels(self, shape: Sequence[Any], count: int | None) -> tuple[Any, ...]:
+        axis = self.channel_axis(len(shape))
+        return tuple(shape) if count is None else (*shape[:axis], count, *shape[axis + 1 :])
+
+    def padded(self, shape: Sequence[Any]) -> tuple[Any, ...]:
+        count = self.channels_to_pad(shape)
+        return self.with_channels(shape, count and count + -count % self.components)
 
     def split(self, shape: Sequence[Any]) -> tuple[list[Any], list[int]]:
         """The shape with the channels as vectors by components, and the order of those dimensions in memory."""

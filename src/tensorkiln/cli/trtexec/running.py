@@ -104,10 +104,13 @@ class Lane:
         self._inputs: list[tuple[TensorView, Memory]] = []
         self._outputs: dict[str, _Output] = {}
         for name, array in inputs.items():
-            self._bind_input(name, array, on_host=engine.is_shape_inference_io(name))
+            whole = engine._padded(name, array.shape)  # A format's padding is never read, so it may hold anything.
+            self._bind_input(name, np.resize(array, whole), on_host=engine.is_shape_inference_io(name))
         for name in names_in(engine, TensorIOMode.OUTPUT):
             shape = self._batch + tuple(required(self._context.get_tensor_shape(name), "The inputs don't fit"))
-            output = self._outputs[name] = _Output(device, own_type(type_of(engine, name)).numpy, shape)
+            output = self._outputs[name] = _Output(
+                device, own_type(type_of(engine, name)).numpy, engine._padded(name, shape)
+            )
             self._context.set_tensor_address(name, output.memory.address)
             if -1 in shape:
                 self._context.set_output_allocator(name, _Allocator(self._outputs))

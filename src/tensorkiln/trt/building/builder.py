@@ -6,7 +6,7 @@ import contextlib
 import dataclasses
 import itertools
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple, cast
 
 from tensorkiln.backends.selection import select_backends
@@ -30,6 +30,7 @@ from tensorkiln.trt.building.recipe import Ranges, Recipe, network_of
 from tensorkiln.trt.building.timing import BuildCache
 from tensorkiln.trt.building.to_config import REFITTING, read_recipe, shapes_in
 from tensorkiln.trt.error_policy import Closed, Logged, Scoped, Unused, called_back, expect, reported
+from tensorkiln.trt.formats import LAYOUTS
 from tensorkiln.trt.logger import ILogger, listening
 from tensorkiln.trt.network import INetworkDefinition
 from tensorkiln.trt.plugins import get_plugin_registry
@@ -103,8 +104,9 @@ class Builder(Logged, Scoped, Closed):
     def is_network_supported(self, network: INetworkDefinition, config: IBuilderConfig) -> bool:
         with listening(self._logger):
             _, own, recipe = self._read(network, config)
-            profiles = [input_shapes(own, shapes) for shapes in recipe.config.profiles]
-            lower_profiles(recipe.with_ports(own), profiles, parse_bounds(own, recipe.config.bounds or {}))
+            whole = recipe.with_ports(own)
+            profiles = [input_shapes(whole, shapes) for shapes in recipe.padded_config.profiles]
+            lower_profiles(whole, profiles, parse_bounds(own, recipe.config.bounds or {}))
         return True
 
     @reported(None)
@@ -164,12 +166,21 @@ class Builder(Logged, Scoped, Closed):
             verbosity=config.profiling_verbosity.name,
             tactic_sources=config._tactic_sources & OWN_SOURCES,
             formats=recipe.formats,
+            channels=_padded_channels(network, recipe.formats),
             aliases=network._aliases(),
             shape_outputs={own.name: list(own.shape) for own in outputs if own.name in recipe.shape_outputs},
             value_profiles=[{name: own._values[name] for name in blueprint.shape_inputs} for own in config._profiles],
         )
         kept = refit_data.pack(blueprint, recipe, store) if flags & REFITTING else {}
         return dataclasses.replace(bundle, extras={**bundle.extras, **description.extras, **kept})
+
+
+def _padded_channels(network: INetworkDefinition, formats: Mapping[str, str]) -> dict[str, int]:
+    ports = *map(network.get_input, range(network.num_inputs)), *map(network.get_output, range(network.num_outputs))
+    counts = {
+        own.name: LAYOUTS[formats[own.name]].channels_to_pad(list(own.shape)) for own in ports if own.name in formats
+    }
+    return {name: count for name, count in counts.items() if count}
 
 
 class _Data(NamedTuple):

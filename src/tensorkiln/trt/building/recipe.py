@@ -18,6 +18,7 @@ from tensorkiln.plan.schema import Bundle
 from tensorkiln.trt.blueprint import Blueprint
 from tensorkiln.trt.building.calibrators import KeptCache
 from tensorkiln.trt.building.reformatting import with_formats, with_sizes_as_shapes
+from tensorkiln.trt.formats import LAYOUTS
 from tensorkiln.tuning.cache import TuningCache
 from tensorkiln.tuning.policies.base import Policy
 from tensorkiln.tuning.progress import Progress
@@ -47,6 +48,16 @@ class Recipe:
     def with_ports(self, network: Network) -> Network:
         return with_sizes_as_shapes(with_formats(network, self.formats), self.shape_outputs)
 
+    @property
+    def padded_config(self) -> BuildConfig:
+        """For the network `with_ports`, whose inputs' channels fill whole vectors."""
+
+        def padded(name: str, ends: Any) -> Any:
+            return list(map(LAYOUTS[self.formats[name]].padded, ends)) if name in self.formats else ends
+
+        shapes = [{name: padded(name, ends) for name, ends in own.items()} for own in self.config.profiles]
+        return dataclasses.replace(self.config, shapes=shapes)
+
     def build(
         self,
         network: Network,
@@ -55,4 +66,4 @@ class Recipe:
         progress: Progress,
         policy: Policy | None = None,
     ) -> Bundle:
-        return build_network(self.with_ports(network), self.config, cache, progress, store=store, policy=policy)
+        return build_network(self.with_ports(network), self.padded_config, cache, progress, store=store, policy=policy)

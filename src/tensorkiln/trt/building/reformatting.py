@@ -4,32 +4,39 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any
 
 from tensorkiln.errors import ModelError
 from tensorkiln.ir.graph import Value
 from tensorkiln.ir.ops import core, data_dependent_sizes, views
-from tensorkiln.network.network import Layer, Network, Operator, Tensor
+from tensorkiln.network.network import Layer, Network, NetworkInput, Operator, Tensor
 from tensorkiln.trt.formats import LAYOUTS
 
 
 def with_formats(network: Network, formats: Mapping[str, str]) -> Network:
-    """A port keeps its name and shape, but its elements are in the format's order."""
+    """A port keeps its name and its shape, padded to whole vectors, but its elements are in the format's order."""
     layers = list(network.layers)
 
-    def port(tensor: Tensor, *, is_input: bool) -> Tensor:
+    def with_input(entry: NetworkInput) -> NetworkInput:
+        if (name := formats.get(entry.tensor.name)) is None:
+            return entry
+        outer, shape = Tensor(entry.tensor.name), entry.dimensions
+        add(functools.partial(_from_format, name, LAYOUTS[name].channels_to_pad(shape or ())), outer, entry.tensor)
+        return dataclasses.replace(entry, tensor=outer, dimensions=shape and LAYOUTS[name].padded(shape))
+
+    def with_output(tensor: Tensor) -> Tensor:
         if tensor.name not in formats:
             return tensor
-        outer = Tensor(tensor.name)
-        operator = Operator("Reformat", functools.partial(_reformat, formats[tensor.name], is_input))
-        source, result = (outer, tensor) if is_input else (tensor, outer)
-        layers.append(Layer(f"Reformatting {tensor.name}", operator, [source], [result]))
+        add(functools.partial(_to_format, formats[tensor.name]), tensor, outer := Tensor(tensor.name))
         return outer
 
-    inputs = [dataclasses.replace(entry, tensor=port(entry.tensor, is_input=True)) for entry in network.inputs]
-    return dataclasses.replace(
-        network, inputs=inputs, layers=layers, outputs=[port(own, is_input=False) for own in network.outputs]
-    )
+    def add(reformat: Callable[[Value], Value], source: Tensor, result: Tensor) -> None:
+        operator = Operator("Reformat", lambda _, operands: [reformat(data) for data in operands if data is not None])
+        layers.append(Layer(f"Reformatting {source.name}", operator, [source], [result]))
+
+    inputs, outputs = list(map(with_input, network.inputs)), list(map(with_output, network.outputs))
+    return dataclasses.replace(network, inputs=inputs, layers=layers, outputs=outputs)
 
 
 def with_sizes_as_shapes(network: Network, names: Collection[str]) -> Network:
@@ -49,16 +56,26 @@ def _as_shape(_: Layer, operands: Sequence[Value | None]) -> list[Value]:
     return [views.expand(core.constant(0, data.dtype), (0, *data_dependent_sizes.extents(data, "a shape output")))]
 
 
-def _reformat(name: str, is_input: bool, _: Layer, operands: Sequence[Value | None]) -> list[Value]:
-    (data,), layout = operands, LAYOUTS[name]
-    assert data is not None
+def _from_format(name: str, channels: int | None, data: Value) -> Value:
+    parts, order = _split(name, data)
+    stored = views.reshape(data, [parts[place] for place in order])
+    linear = views.reshape(views.transpose(stored, sorted(order, key=order.__getitem__)), data.shape)
+    return linear if channels is None else views.narrow(linear, LAYOUTS[name].channel_axis(data.rank), 0, channels)
+
+
+def _to_format(name: str, data: Value) -> Value:
+    padding = [whole - size for whole, size in zip(LAYOUTS[name].padded(data.shape), data.shape, strict=True)]
+    data = views.pad(data, [0] * data.rank, padding)
+    parts, order = _split(name, data)
+    return views.reshape(views.transpose(views.reshape(data, parts), order), data.shape)
+
+
+def _split(name: str, data: Value) -> tuple[list[Any], list[int]]:
+    layout = LAYOUTS[name]
     axis = layout.channel_axis(data.rank)
     if axis < 0 or data.shape[axis] % layout.components != 0:
         raise ModelError(
-            f"TensorFormat.{name} needs {layout.spatial_rank + 1} dimensions or more, and channels in whole vectors of "
-            f"{layout.components}. Allow TensorFormat.LINEAR too"
+            f"TensorFormat.{name} needs {layout.spatial_rank + 1} dimensions or more, and channels that are fixed or "
+            f"in whole vectors of {layout.components}. Allow TensorFormat.LINEAR too"
         )
-    parts, order = layout.split(data.shape)
-    if is_input:
-        parts, order = [parts[place] for place in order], sorted(order, key=order.__getitem__)
-    return [views.reshape(views.transpose(views.reshape(data, parts), order), data.shape)]
+    return layout.split(data.shape)

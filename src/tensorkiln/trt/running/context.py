@@ -102,7 +102,7 @@ class IExecutionContext(Logged, Scoped):
     def set_input_shape(self, name: str, shape: Iterable[int]) -> bool:
         place = self._engine._input(name)
         batch = self._shapes[place][: self._engine.has_implicit_batch_dimension]
-        self._set_shape(place, (*batch, *map(operator.index, shape)))
+        self._set_shape(place, self._engine._padded(name, (*batch, *map(operator.index, shape))))
         return True
 
     def _set_shape(self, place: int, shape: tuple[int, ...]) -> None:
@@ -166,7 +166,7 @@ class IExecutionContext(Logged, Scoped):
 
     @reported(None)
     def get_tensor_shape(self, name: str) -> Dims:
-        return self._engine._shown(self._shape(name))
+        return self._engine._unpadded(name, self._shape(name))
 
     @reported(None)
     def get_tensor_strides(self, name: str) -> Dims:
@@ -289,7 +289,7 @@ class IExecutionContext(Logged, Scoped):
         if self._shape_outputs:
             self._tell_sizes({name: view.shape for name, view in outputs.items()})
         for name, allocator in self._allocators.items():
-            called_back(None, allocator.notify_shape, name, self._engine._shown(outputs[name].shape))
+            called_back(None, allocator.notify_shape, name, self._engine._unpadded(name, outputs[name].shape))
 
     def _bind(self, runner: PointerContext) -> None:
         program = self._program

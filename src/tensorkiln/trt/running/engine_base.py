@@ -37,6 +37,8 @@ class Description:
     verbosity: str = "DETAILED"
     tactic_sources: int = 0
     formats: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    channels: Mapping[str, int] = dataclasses.field(default_factory=dict)
+    """Of the tensors whose formats pad them. The plan has the padded shapes."""
     shape_outputs: Mapping[str, Sequence[int]] = dataclasses.field(default_factory=dict)
     """Their own shapes. In the plan, each is empty, with its elements as its other dimensions."""
     value_profiles: Sequence[Mapping[str, Sequence[Sequence[int]]]] = ()
@@ -142,6 +144,13 @@ class EngineBase(Logged, Scoped):
             raise RuntimeError(f"There is no profile {profile}: the engine has {len(programs)}, numbered from 0.")
         return programs[profile]
 
+    def _padded(self, name: str, shape: Sequence[int]) -> tuple[int, ...]:
+        layout, channels = self._layout(name), self._description.channels.get(name)
+        return layout.padded(shape) if layout.channels_to_pad(shape) == channels else tuple(shape)
+
+    def _unpadded(self, name: str, shape: Sequence[int]) -> Dims:
+        return self._shown(self._layout(name).with_channels(shape, self._description.channels.get(name)))
+
     def _shown(self, shape: Sequence[int]) -> Dims:
         return Dims(shape[self._description.has_implicit_batch :])
 
@@ -220,7 +229,7 @@ class EngineBase(Logged, Scoped):
 
     @reported(None)
     def get_tensor_shape(self, name: str) -> Dims:
-        return self._shown(self._fixed_shape(self._place(name)))
+        return self._unpadded(name, self._fixed_shape(self._place(name)))
 
     @reported(None)
     def get_tensor_dtype(self, name: str) -> DataType:
@@ -259,7 +268,8 @@ class EngineBase(Logged, Scoped):
 
     @reported(None)
     def get_tensor_profile_shape(self, name: str, profile_index: int) -> list[Dims]:
-        return list(map(self._shown, dataclasses.astuple(self._program(profile_index).profile[self._input(name)])))
+        ends = dataclasses.astuple(self._program(profile_index).profile[self._input(name)])
+        return [self._unpadded(name, end) for end in ends]
 
     @reported(None)
     def get_tensor_profile_values(self, name: str, profile_index: int) -> list[list[int]]:
