@@ -67,7 +67,7 @@ def test_an_edited_timing_cache_decides_the_tactic():
 
     cache, text, _ = build(b"")
     key, table = re.search(r"(?s)Autotuning op first[^(]*\(key: (\w+)\):\n(.*?)\nThe selected", text).groups()
-    key, offers = trt.TimingCacheKey.parse(key), dict(row.strip().rsplit(", ", 1) for row in table.splitlines())
+    key, offers = trt.TimingCacheKey.parse(key), dict(row.split(", ")[4:] for row in table.splitlines()[1:])
     assert key in cache.queryKeys()
     other = next(name for name, number in offers.items() if int(number, 16) != cache.query(key).tacticHash)
     assert not cache.update(key, trt.TimingCacheValue(1, float("nan")))

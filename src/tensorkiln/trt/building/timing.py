@@ -128,8 +128,12 @@ class CachedChoices(IAlgorithmSelector):
             key, choice = _key_of(context), (winner.algorithm_variant.tactic, winner.timing_msec)
             self._cache._choices[str(key)] = choice
             log.info("Autotuning op %s(key: %s):", context.name, key)
-            for own in self._offers[context]:
-                log.info("  %s, %#x", own._tactic.id, own.algorithm_variant.tactic)
+            # Programs parse TensorRT's table. Only the winner's cost is known here.
+            log.info("tactic_id, cost(in ms), cost/fastest_cost, prediction_correlation, kernel_name, tactic_hash")
+            for place, own in enumerate(self._offers[context]):
+                number = own.algorithm_variant.tactic
+                costs = (winner.timing_msec, 1) if number == choice[0] else (math.nan, math.nan)
+                log.info("%d, %g, %g, nan, %s, %#x", place, *costs, own._tactic.id, number)
             log.info("The selected tactic is (tactic hash, cost(in ms)):%#x, %g", *choice)
 
 
