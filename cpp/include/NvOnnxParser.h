@@ -69,6 +69,15 @@ public:
     const nvinfer1::ITensor* getLayerOutputTensor(const char* name, int64_t index) noexcept {
         return call<nvinfer1::ITensor*>("get_layer_output_tensor", name, index);
     }
+    int64_t getNbSubgraphs() noexcept { return get<int64_t>("num_subgraphs"); }
+    bool isSubgraphSupported(int64_t index) noexcept { return call<bool>("is_subgraph_supported", index); }
+    // They last until the next call.
+    int64_t* getSubgraphNodes(int64_t index, int64_t& length) noexcept {
+        nodes_ = call<std::vector<int64_t>>("get_subgraph_nodes", index);
+        length = static_cast<int64_t>(nodes_.size());
+        return nodes_.data();
+    }
+
     // It is only for DLA.
     bool setBuilderConfig(const nvinfer1::IBuilderConfig*) noexcept { return true; }
 
@@ -81,6 +90,8 @@ public:
 private:
     // A node that is no known operator becomes a plugin, if a creator has its name.
     void announceCreators() const noexcept { serve("use_creators", tensorkiln::registeredCreators()); }
+
+    std::vector<int64_t> nodes_;
 };
 
 inline IParser* createParser(nvinfer1::INetworkDefinition& network, nvinfer1::ILogger& logger) noexcept {

@@ -42,6 +42,8 @@ CASE(an_onnx_model_refits_its_engine) {
     // The test has put a convolution there that triples its input.
     const std::unique_ptr<nvonnxparser::IParser> parser(nvonnxparser::createParser(*b.network, logger));
     CHECK(parser->parseFromFile("modèle 模型.onnx", 0));
+    int64_t nodes = 0;
+    CHECK(parser->getNbSubgraphs() == 1 && parser->isSubgraphSupported(0) && *parser->getSubgraphNodes(0, nodes) == 0);
     b.config->setFlag(BuilderFlag::kREFIT);
     b.finish();
     const char *output = b.engine->getIOTensorName(1), *name = nullptr;

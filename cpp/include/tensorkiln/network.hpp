@@ -45,6 +45,7 @@ class INetworkDefinition : public tensorkiln::Root {
 public:
     TENSORKILN_ATTRIBUTE(const char*, Name, "name")
     bool hasImplicitBatchDimension() const noexcept { return get<bool>("has_implicit_batch_dimension"); }
+    bool hasExplicitPrecision() const noexcept { return get<bool>("has_explicit_precision"); }
     NetworkDefinitionCreationFlags getFlags() const noexcept { return get<NetworkDefinitionCreationFlags>("flags"); }
     bool getFlag(NetworkDefinitionCreationFlag flag) const noexcept { return call<bool>("get_flag", flag); }
 
@@ -72,6 +73,11 @@ public:
     void removeTensor(ITensor& tensor) noexcept { call("remove_tensor", &tensor); }
     bool setWeightsName(Weights weights, const char* name) noexcept {
         return call<bool>("set_weights_name", weights, name);
+    }
+    bool markWeightsRefittable(const char* name) noexcept { return call<bool>("mark_weights_refittable", name); }
+    bool unmarkWeightsRefittable(const char* name) noexcept { return call<bool>("unmark_weights_refittable", name); }
+    bool areWeightsMarkedRefittable(const char* name) const noexcept {
+        return call<bool>("are_weights_marked_refittable", name);
     }
 
     ITensor* addInput(const char* name, DataType type, const Dims& dimensions) noexcept {
