@@ -23,6 +23,7 @@ inline bool initLibNvInferPlugins(void* logger, const char* libNamespace) noexce
         {"GroupNormalizationPlugin", "num_groups", "eps"},
         {"MultiscaleDeformableAttnPlugin_TRT", "", ""},
         {"ModulatedDeformConv2d", "stride padding dilation group deformable_group", ""},
+        {"CoordConvAC", "", ""},
         {"PillarScatterPlugin", "dense_shape", ""},
         {"ScatterElements", "axis", "", "reduction"},
         {"CropAndResize", "crop_width crop_height", ""},

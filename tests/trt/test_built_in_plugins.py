@@ -101,6 +101,9 @@ def test_norm_scatters_and_crops():
         want = torch.tensor(data).scatter_reduce(1, torch.tensor(places), torch.tensor(updates), reduction)
         sheet.expect(add(sheet, "ScatterElements", data, places, updates, axis=1, reduction=name), want)
 
+    square, ramp = normal(2, 1, 3, 3), np.broadcast_to(np.float32([-1, 0, 1]), (2, 1, 3, 3))
+    sheet.expect(add(sheet, "CoordConvAC", square), np.concatenate([square, ramp.swapaxes(2, 3), ramp], 1))
+
     pillars, want = normal(2, 3, 4), np.zeros((2, 4, 2, 5), np.float32)
     spots = np.int32([[[0, 0, 1, 4], [0, 0, 0, 2], [9, 9, 9, 9]], [[1, 0, 0, 0], [1, 0, 1, 1], [1, 0, 1, 3]]])
     for frame, pillar in [(0, 0), (0, 1), (1, 0), (1, 1), (1, 2)]:

@@ -201,6 +201,18 @@ def lower_scatter_elements_plugin(
     return lower_scatter_elements(data, positions, updates, axis=axis, reduction=reduction)
 
 
+@plugin("CoordConvAC")
+def lower_coordinate_channels(data: Value) -> Value:
+    """Two more channels, which run from -1 to 1 down and across a square image."""
+    check_ranks(data=(data, 4))
+    batch, _, height, width = data.shape
+    if not isinstance(height, int) or height != width or height < 2:
+        raise ModelError("its images must be squares of a fixed size, of 2 or more")
+    steps = np.linspace(-1, 1, height)
+    planes = core.constant(np.stack(np.meshgrid(steps, steps, indexing="ij")), data.dtype)
+    return views.concat([data, views.broadcast_to(planes, (batch, 2, height, width))], 1)
+
+
 @plugin("PillarScatterPlugin")
 def lower_pillar_scatter(pillars: Value, places: Value, counts: Value, *, dense_shape: Sequence[int]) -> Value:
     """Each frame's first `counts` pillars, at their places (frame, z, y, x) in an image of zeros."""

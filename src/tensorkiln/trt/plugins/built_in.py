@@ -36,6 +36,7 @@ FIELDS = {
     "GroupNormalizationPlugin": _fields("num_groups", "eps"),
     "MultiscaleDeformableAttnPlugin_TRT": _fields("", ""),
     "ModulatedDeformConv2d": _fields("stride padding dilation group deformable_group", ""),
+    "CoordConvAC": _fields("", ""),
     "PillarScatterPlugin": _fields("dense_shape", ""),
     "ScatterElements": _fields("axis", "", "reduction"),
     "CropAndResize": _fields("crop_width crop_height", ""),
