@@ -63,6 +63,8 @@ def test_logits_and_tokens_are_those_of_transformers(built):
     assert tk.generate(engine, PROMPTS, max_tokens=10, stop_tokens=[stop]) == [
         own[: [*own, stop].index(stop)] for own in wanted
     ]
+    for stops in (stop, {stop}, torch.tensor([stop]), [torch.tensor(stop)]):
+        assert tk.generate(engine, PROMPTS[0], stop_tokens=stops) == wanted[0][: wanted[0].index(stop)]
     assert len(tk.generate(engine, PROMPTS[0], stop_tokens=())) == CONTEXT - len(PROMPTS[0])
     assert (tk.generate(engine, [1], max_tokens=0), tk.generate(engine, [])) == ([], [])
     assert engine._bundle.plan.build_flags[2:6] == ("--context", "48", "--max-batch", "64")
@@ -98,6 +100,14 @@ def test_pieces_are_whole_characters_and_keep_their_spaces(built):
         prompt, whole = tokeniser.encode("a日本語"), tokeniser.encode("a日本語 a🙂 é a")
         reader = Detokeniser(tokeniser, prompt)
         assert "".join(map(reader.add, whole[len(prompt) :])) == " a🙂 é a"
+
+
+def test_whole_characters_do_not_wait_for_one_that_their_token_starts():
+    letters = ByteLevel(add_prefix_space=False, use_regex=False).pre_tokenize_str("a日本語")[0][0]
+    vocabulary = {letters[start:stop]: token for token, (start, stop) in enumerate([(0, 2), (2, 3), (3, 8), (8, 10)])}
+    definition = transformers.Qwen2Tokenizer(vocab=vocabulary, merges=[]).backend_tokenizer.to_str()
+    reader = Detokeniser(Tokeniser(definition.encode(), Vocabulary(0, [])), ())
+    assert [reader.add(token) for token in (0, 1, 2, 3, 0)] == ["a", "", "日本", "語", "a"]
 
 
 @pytest.mark.parametrize(
@@ -150,6 +160,8 @@ def test_a_sliding_window_across_chunks(built):
         ([{"text": "x"}], {}, "must be like"),
         ([{"role": "tool", "content": "x"}], {}, "refuses these messages: no tools"),
         ([1], {"temperature": float("nan")}, "`temperature` must be"),
+        ([1], {"stop_tokens": ["\n"]}, "`stop_tokens` must be token ids"),
+        ([1], {"stop_tokens": "."}, "`stop_tokens` must be token ids"),
         ([1], {"top_k": 0}, "`top_k` must be"),
         ([1], {"top_p": 0}, "`top_p` must be"),
         ([1], {"max_tokens": -1}, "`max_tokens` must be"),

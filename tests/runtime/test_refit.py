@@ -15,6 +15,7 @@ import tensorkiln as tk
 from tensorkiln.backends.cpu.gemm.winograd import Winograd
 from tensorkiln.plan import blob
 from tensorkiln.tuning.compiling import Compiler
+from tests.quantisation.test_packed_weights import codes, contrib_model, nbits, scales
 from tests.support import targets
 from tests.support.onnx_models import Net, assert_matches, reference
 from tests.support.paths import FORMATS
@@ -87,6 +88,11 @@ def quantised_weights(net):
     return net.MatMul(net.input(1, 64), net.DequantizeLinear(codes, scales, axis=0, block_size=32))
 
 
+def expanded_weights(net):
+    weights = net.DequantizeLinear(codes(net, ml_dtypes.int4, 6, 3, 8), scales(net, 6, 3, 2), axis=2, block_size=4)
+    return net.Conv(net.input(1, 3, 9), weights)
+
+
 FOLDS = [
     conv_and_norm,
     attention,
@@ -96,6 +102,7 @@ FOLDS = [
     lora_of_constants,
     quantised_convolution,
     quantised_weights,
+    expanded_weights,
 ]
 
 
@@ -121,6 +128,24 @@ def test_q_and_v_change_alone_in_a_merged_matmul(target, options):
     for names in (["w0", "w6"], ["w4"], ["w3"]):
         engine.refit(change(model, *names))
         assert_as_if_built(engine, targets.build_on(target, model, precision="fp16", **options))
+
+
+def test_onnxruntimes_low_bit_weights():
+    net = Net(21)
+    x, groups = net.input(2, 64), net.rng.permutation(np.arange(64, dtype=np.int32) // 32)
+    table = codes(net, np.uint8, 9, 32), net.integers(0, 9, 3), scales(net, 9, 2), codes(net, np.uint8, 9, 1)
+    model = contrib_model(
+        net,
+        nbits(net, x, 64, 20, zeros=np.uint8),
+        nbits(net, x, 64, 20, bits=2),
+        nbits(net, x, 64, 20, bits=8),
+        nbits(net, x, 64, 20, groups=groups),
+        nbits(net, x, 64, 20, zeros=np.float32),
+        net.GatherBlockQuantized(*table, block_size=32, domain="com.microsoft"),
+    )
+    engine, (inputs,) = targets.build_on("cpu", model), net.feeds()
+    engine.refit(change(model, *(name for name, own in arrays_of(model).items() if own.dtype != np.int32)))
+    assert_matches(engine.run(inputs), reference(model)(inputs), 2e-5)
 
 
 def test_winograds_weights_are_transformed_again(monkeypatch):

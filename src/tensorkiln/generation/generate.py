@@ -66,7 +66,7 @@ def generate(
     given = [[{"role": "user", "content": own}] if chat and isinstance(own, str) else own for own in given]
     prompts = [model.encode(own) for own in given]
     readers = [model.reader(own, tokens) for own, tokens in zip(given, prompts, strict=True)]
-    stops = frozenset(model.description.vocabulary.stop_tokens if stop_tokens is None else stop_tokens)
+    stops = _stops(model.description.vocabulary.stop_tokens if stop_tokens is None else stop_tokens)
     tokens = model.continuations(engine, prompts, sampling, max_tokens, stops)
     pieces = ((row, piece) for row, token in tokens if (piece := readers[row](token)))
     if stream:
@@ -161,6 +161,15 @@ class _Model:
 
 
 _models = weakref.WeakKeyDictionary[Engine, _Model]()
+
+
+def _stops(tokens: Any) -> frozenset[int]:
+    """One id will do, as that is what a configuration's `eos_token_id` often is."""
+    tokens = _plain(tokens)
+    ids = list(map(_plain, tokens)) if isinstance(tokens, Collection) and not isinstance(tokens, str) else [tokens]
+    if not _is_ids(ids):
+        raise InputError(f"{option('stop_tokens')} must be token ids, not {tokens!r:.60}.")
+    return frozenset(ids)
 
 
 def _plain(prompt: Any) -> Any:

@@ -58,16 +58,21 @@ class Detokeniser:
     def __init__(self, tokeniser: Tokeniser, earlier: Sequence[int]) -> None:
         self._decode = tokeniser.decode
         self._shown, self._held = list(earlier[-_LOOKBACK:]), list[int]()
+        self._given = 0
+        """Characters of the held tokens' text."""
 
     def add(self, token: int) -> str:
         """The text that is now complete."""
         self._held.append(token)
         before, after = self._decode(self._shown), self._decode(self._shown + self._held)
-        if after.endswith("\N{REPLACEMENT CHARACTER}"):
-            return ""
         # Half of a character at the start would spoil the bytes after it.
-        piece = after[len(before) :] if after.startswith(before) else self._decode(self._held)
-        self._shown, self._held = self._held if piece else self._shown, []
+        text = after[len(before) :] if after.startswith(before) else self._decode(self._held)
+        whole = text.rstrip("\N{REPLACEMENT CHARACTER}")
+        piece = whole[self._given :]
+        if whole == text:
+            self._shown, self._held, self._given = self._held if text else self._shown, [], 0
+        else:
+            self._given += len(piece)
         return piece
 
 

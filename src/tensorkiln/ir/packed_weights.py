@@ -163,14 +163,17 @@ def unpacked(encoding: Encoding, parts: Parts[Array], shape: Sequence[int]) -> A
     """The real numbers, in float32."""
     (rows, depth), code = shape, encoding.code
     plain = parts.map(lambda part: part.transpose(0, 2, 1).reshape(-1, part.shape[1])[:rows])
-    codes = np.ascontiguousarray(plain.words).view(np.uint8)
+    codes = contiguous(plain.words).view(np.uint8)
     if code.bits == 4:
         codes = np.stack([codes & 15, codes >> 4], -1).reshape(rows, -1)
-    blocks = np.arange(depth) // encoding.block
-    real = code.numbers[codes[:, :depth]]
-    real -= code.usual_zero if plain.zeros is None else plain.zeros.astype(np.float32)[:, blocks]
-    real *= plain.scales.astype(np.float32)[:, blocks]
-    return np.asarray(real)
+
+    def for_each_weight(part: Array) -> Array:
+        return np.repeat(part.astype(np.float32), encoding.block, 1)[:, :depth]
+
+    real = codes[:, :depth].view(code.value.numpy).astype(np.float32)
+    real -= code.usual_zero if plain.zeros is None else for_each_weight(plain.zeros)
+    real *= for_each_weight(plain.scales)
+    return as_array(real)
 
 
 def part_indices(encoding: Encoding, width: int, row: Size, k: Size) -> Parts[Shape]:

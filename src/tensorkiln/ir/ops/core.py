@@ -199,7 +199,7 @@ def known_floats(value: Value, role: str) -> tuple[float, ...]:
 def known_array(value: Value, role: str) -> Array:
     if not is_fixed(value):
         raise NotKnownError(f"{role} must be constant", value)
-    return np.asarray(fixed_contents(value))
+    return fixed_contents(value)
 
 
 def static(extents: Sequence[Size], role: str) -> tuple[int, ...]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from tensorkiln.constants.tracing import as_array
 from tensorkiln.dtypes import Array, DType
 from tensorkiln.errors import ModelError
 from tensorkiln.frontends.onnx.contrib.fused import plus
@@ -124,10 +125,10 @@ def _matrix(
 def _split(packed: Array, bits: int) -> Array:
     """A byte for each code, from the low bits up."""
     shifts = np.arange(0, 8, bits, dtype=np.uint8)
-    return np.asarray(packed[..., None] >> shifts & np.uint8((1 << bits) - 1)).reshape(len(packed), -1)
+    return as_array(packed[..., None] >> shifts & np.uint8((1 << bits) - 1)).reshape(len(packed), -1)
 
 
 def _joined(codes: Array, bits: int) -> Array:
     shifts = np.arange(0, 8, bits, dtype=np.uint8)
     whole = np.pad(codes, ((0, 0), (0, -codes.shape[1] % len(shifts))))
-    return np.asarray((whole.reshape(len(codes), -1, len(shifts)) << shifts).sum(-1, np.uint8))
+    return as_array((whole.reshape(len(codes), -1, len(shifts)) << shifts).sum(-1, np.uint8))
