@@ -43,6 +43,7 @@ def test_inspect_run_and_bench(decoder):
     assert "State:   [1, 2, 6, 16] before each run" in tensorkiln("bench e --seconds 0")
     assert "[2, 2, 11, 16]" in tensorkiln("bench e --seconds 0 --layers --shape past=11 --shape batch=2")
     assert "past its capacity of 12" in tensorkiln("bench e --shape past=12", 1)
+    assert "Use `tensorkiln bench`" in tensorkiln("trtexec --loadEngine=e", 1)
     tensorkiln(f"build m.onnx --device cpu -o again {shlex.join(tk.load('e')._bundle.plan.build_flags)}")
     assert tk.load("again").inspect()["state"] == tk.load("e").inspect()["state"]
 

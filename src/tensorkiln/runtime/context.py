@@ -309,9 +309,12 @@ class Context:
     def _execute(self, binding: Binding, stream: int) -> None:
         execution = binding.execution
         execution.addresses = binding.addresses
-        execution.run(stream)
+        self._launch(binding, stream)
         if self._program.state:
             self._state.advance(execution.shapes, execution.last_lengths())
+
+    def _launch(self, binding: Binding, stream: int) -> None:
+        binding.execution.run(stream)
 
     def _fetch(self, binding: Binding, stream: int) -> dict[str, Any]:
         execution, addresses, count = binding.execution, binding.addresses, len(self._program.inputs)

@@ -110,6 +110,21 @@ def time_kernels(execution: Execution, device: Device, stream: int, seconds: flo
     return [statistics.median(_repeat(own, device, stream, seconds / len(launches))) / copies for own in launch_lists]
 
 
+def time_one_run(execution: Execution, device: Device, stream: int) -> list[float]:
+    """Each kernel's microseconds in a run that can't be repeated. They include the cost of a lone launch."""
+    times_us = [0.0] * len(execution.program.kernels)
+    start, stop = device.new_timing_event(), device.new_timing_event()
+    for segment in execution.segments(stream):
+        for step, launch in enumerate(segment.launches):
+            alone = device.launch_list([segment.launch_list.current(step)])
+            start.record(stream)
+            alone.run(stream)
+            stop.record(stream)
+            stop.wait()
+            times_us[launch.kernel] += stop.ms_since(start) * 1000
+    return times_us
+
+
 def _waiting(launch: Launch, dispatch: Dispatch) -> Dispatch:
     """With its PDL wait forced on, so that its repeats do not run concurrently."""
     pairs = zip(launch.arguments, dispatch.arguments, strict=True)

@@ -143,6 +143,8 @@ def _time(engine: ICudaEngine, settings: Settings, console: Console) -> None:
     own, device = settings.running, engine._loaded.device
     if engine._is_stripped:
         raise EngineError("The engine was saved without its weights. Add --refitFromOnnx --onnx=FILE.")
+    if engine._loaded.programs[0].lengths:
+        raise EngineError("The engine's state grows with each run, so no two are alike. Use `tensorkiln bench`.")
     console.info(f"Selected Device: {device.name}")
     inputs = make_inputs(engine, settings, console)
     with device.active():

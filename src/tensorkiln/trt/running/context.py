@@ -274,14 +274,14 @@ class IExecutionContext(Logged, Scoped):
             self._complain("execute_async_v3", error)
         runner.place = self._place_output
         try:
-            is_stale = not self._is_bound or self._allocators or self._size_inputs
+            is_stale = not self._is_bound or self._allocators or self._size_inputs or self._program.lengths
             if is_stale or (self._has_moved and not runner.move(self._addresses)):
                 self._bind(runner)
             self._has_moved = False
-            outputs = runner.enqueue(stream)
-            if self.profiler is not None and not runner._device.is_capturing(stream):
-                self._times_us = runner.kernels_us(stream)
+            if self.profiler is None or runner._device.is_capturing(stream):
                 outputs = runner.enqueue(stream)
+            else:
+                outputs, self._times_us = runner.enqueue_timed(stream)
                 if self.enqueue_emits_profile:
                     self.report_to_profiler()
         finally:

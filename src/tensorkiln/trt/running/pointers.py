@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from tensorkiln.plan.schema import Port
-from tensorkiln.runtime.context import Context
+from tensorkiln.runtime.context import Binding, Context
 from tensorkiln.runtime.device import Memory
 from tensorkiln.runtime.loaded import LoadedEngine
-from tensorkiln.runtime.probe import time_kernels
+from tensorkiln.runtime.probe import time_kernels, time_one_run
 from tensorkiln.runtime.tensors import TensorView
 
 _SOMEWHERE = 256
@@ -21,6 +22,8 @@ class PointerContext(Context):
     def __init__(self, loaded: LoadedEngine, arena: Memory | None) -> None:
         super().__init__(loaded, arena)
         self.place: Callable[[Port, tuple[int, ...]], int] | None = None
+        self._times_us: list[float] | None = None
+        """Of each kernel, while a run is being profiled."""
 
     def use(self, profile: int, arena: Memory | None) -> None:
         self._profile = profile
@@ -52,8 +55,20 @@ class PointerContext(Context):
         assert self.place is not None
         return self.view(port, self.place(port, shape), shape)
 
-    def kernels_us(self, stream: int) -> list[float]:
-        """For the tensors of the last run, whose outputs this spoils."""
-        assert self._binding is not None
-        with self._lock, self._device.active():
-            return time_kernels(self._binding.execution, self._device, stream, 0)
+    def enqueue_timed(self, stream: int) -> tuple[dict[str, Any], list[float]]:
+        """The outputs, and each kernel's time in microseconds."""
+        self._replay, self._times_us = None, []
+        try:
+            return self.enqueue(stream), self._times_us
+        finally:
+            self._times_us = None
+
+    def _launch(self, binding: Binding, stream: int) -> None:
+        """What updates its state or its inputs must run exactly once."""
+        if self._times_us is None:
+            super()._launch(binding, stream)
+        elif self._program.state or binding.sizes.shared:
+            self._times_us = time_one_run(binding.execution, self._device, stream)
+        else:
+            self._times_us = time_kernels(binding.execution, self._device, stream, 0)
+            super()._launch(binding, stream)
