@@ -102,6 +102,8 @@ class Lane:
         self._context: Any = required(engine.create_execution_context(), "No context could be made")
         self._context.set_optimization_profile_async(own.profile, self.stream)
         self._inputs: list[tuple[TensorView, Memory]] = []
+        self._sizes: list[Array] = []
+        """The context has only their addresses."""
         self._outputs: dict[str, _Output] = {}
         for name, array in inputs.items():
             whole = engine._padded(name, array.shape)  # A format's padding is never read, so it may hold anything.
@@ -120,7 +122,9 @@ class Lane:
 
     def _bind_input(self, name: str, array: Array, *, on_host: bool) -> None:
         view = view_of(array, "", None)
-        if not on_host:
+        if on_host:
+            self._sizes.append(array)
+        else:
             self._inputs.append((view, self.device.allocate(view.bytes)))
         self._context.set_tensor_address(name, view.address if on_host else self._inputs[-1][1].address)
         if not self._batch:
