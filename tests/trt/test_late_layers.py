@@ -1,7 +1,10 @@
 """The layers that TensorRT 10 gained late, each against a NumPy statement of its definition."""
 
+import functools
+
 import ml_dtypes
 import numpy as np
+import onnx
 import pytest
 
 import tensorkiln.trt as trt
@@ -181,6 +184,42 @@ def test_weights_of_four_bits_stay_packed(dtype, numbers):
     engine = support.build(network)
     assert engine._bundle.weights.size < codes.size
     np.testing.assert_allclose(*support.execute(engine, sheet.feeds).values(), want, atol=1e-3)
+
+
+def test_the_parser_takes_nvfp4_and_mxfp8():
+    sheet, node, random = Sheet(), functools.partial(onnx.helper.make_node, axis=-1), np.random.default_rng(0)
+    x, codes, exponents = (
+        sheet.random(3, 64),
+        sheet.random(64, 16).astype(FP8),
+        random.integers(124, 128, (2, 16), np.uint8),
+    )
+    nodes = [
+        node("TRT_FP4DynamicQuantize", ["x", "g"], ["q", "s"], domain="trt", block_size=16, scale_type=17),
+        node("DequantizeLinear", ["s", "g"], ["steps"]),
+        node("DequantizeLinear", ["q", "steps"], ["nv"], block_size=16),
+        node("TRT_MXFP8DynamicQuantize", ["x"], ["m", "powers"], domain="trt", block_size=32, output_dtype=17),
+        node("TRT_MXFP8DequantizeLinear", ["m", "powers"], ["a"], domain="trt", block_size=32, output_dtype=1),
+        node("TRT_MXFP8DequantizeLinear", ["w", "e"], ["b"], domain="trt", axis=0, block_size=32, output_dtype=1),
+        onnx.helper.make_node("MatMul", ["a", "b"], ["mx"]),
+    ]
+    stored = [
+        onnx.numpy_helper.from_array(own, name)
+        for name, own in {"g": np.float32(0.5), "w": codes, "e": exponents}.items()
+    ]
+    ports = [
+        onnx.helper.make_tensor_value_info(name, 1, (3, size)) for name, size in {"x": 64, "nv": 64, "mx": 16}.items()
+    ]
+    graph = onnx.helper.make_graph(nodes, "blocks", ports[:1], ports[1:], stored)
+    model = onnx.helper.make_model(
+        graph, opset_imports=[onnx.helper.make_opsetid(*own) for own in (("", 23), ("trt", 1))]
+    )
+    assert trt.OnnxParser(sheet.network, sheet.log).parse(model.SerializeToString()), sheet.log.errors
+    got = support.run(sheet.network, {"x": x})
+    steps = np.repeat(through(abs(x).reshape(3, 4, 16).max(2) / 3, FP8) / 2, 16, 1)
+    np.testing.assert_array_equal(got["nv"], through(x / steps, FP4) * steps)
+    steps = np.repeat(2 ** np.ceil(np.log2(abs(x).reshape(3, 2, 32).max(2) / 448)), 32, 1)
+    weights = codes.astype(np.float32) * (2.0 ** (exponents - 127.0)).repeat(32, 0)
+    np.testing.assert_allclose(got["mx"], through(x / steps, FP8) * steps @ weights, atol=1e-4)
 
 
 def test_default_names():

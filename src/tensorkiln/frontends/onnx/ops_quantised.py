@@ -14,7 +14,7 @@ from tensorkiln.ir.fold import fixed_contents
 from tensorkiln.ir.functions import Function
 from tensorkiln.ir.graph import Value
 from tensorkiln.ir.ops import arithmetic as op
-from tensorkiln.ir.ops import core, linear, quantising, reductions, views
+from tensorkiln.ir.ops import block_scaling, core, linear, quantising, reductions, views
 
 
 @lowers("QuantizeLinear")
@@ -67,6 +67,31 @@ def lower_fp8_dequantize_linear(data: Value, scale: Value, *, axis: int = 1) -> 
     if data.dtype is not DType.FLOAT8:
         raise ModelError(f"it takes {DType.FLOAT8}, not {data.dtype}")
     return lower_dequantize_linear(data, scale, axis=axis)
+
+
+@lowers("TRT_FP4DynamicQuantize", domain=ANY_DOMAIN)
+def lower_fp4_dynamic_quantize(
+    data: Value, scale: Value, *, axis: int = -1, block_size: int = 16, scale_type: int = onnx.TensorProto.FLOAT8E4M3FN
+) -> list[Value]:
+    blocks, scales = block_scaling.blocks_along(data, axis, block_size), element_type(scale_type, quantised=True)
+    return block_scaling.quantise_dynamically(data, scale, blocks, DType.FLOAT4, scales)
+
+
+@lowers("TRT_MXFP8DynamicQuantize", domain=ANY_DOMAIN)
+def lower_mxfp8_dynamic_quantize(
+    data: Value, *, axis: int = -1, block_size: int = 32, output_dtype: int = onnx.TensorProto.FLOAT8E4M3FN
+) -> list[Value]:
+    blocks, dtype = block_scaling.blocks_along(data, axis, block_size), element_type(output_dtype, quantised=True)
+    return block_scaling.quantise_dynamically(data, None, blocks, dtype, None)
+
+
+@lowers("TRT_MXFP8DequantizeLinear", domain=ANY_DOMAIN)
+def lower_mxfp8_dequantize_linear(
+    data: Value, scale: Value, *, axis: int = -1, block_size: int = 32, output_dtype: int = onnx.TensorProto.FLOAT
+) -> Value:
+    """Stored scales are the bytes of E8M0."""
+    scale = block_scaling.from_exponents(scale) if scale.dtype is DType.UINT8 else scale
+    return lower_dequantize_linear(data, scale, axis=axis, block_size=block_size, output_dtype=output_dtype)
 
 
 @lowers("DynamicQuantizeLinear")

@@ -17,28 +17,34 @@ from tensorkiln.ir.graph import Value, axes_of
 from tensorkiln.ir.ops import arithmetic as op
 from tensorkiln.ir.ops import core, reductions, views
 
+_MOST_PIXELS = 1 << 24
+"""Up to here, float32 holds every place exactly."""
 _INTERPOLATIONS, _BORDERS = ("linear", "nearest", "cubic"), ("zeros", "border", "reflection")
 
 
 def _neighbours(fraction: Value, extent: Value) -> list[tuple[Value, Value, Value]]:
     """The two pixels around a position from 0 to 1 over `extent`: each one's place, weight, and whether it exists."""
-    position = op.subtract(op.multiply(fraction, op.cast(extent, fraction.dtype)), 0.5)
+    position = op.subtract(op.multiply(fraction, extent), 0.5)
     below = op.floor(position)
-    place, weight = op.cast(op.clip(below, -2, 2.0**30), DType.INT32), op.subtract(position, below)
-    taps = (place, op.subtract(1, weight)), (op.add(place, 1), weight)
+    weight = op.subtract(position, below)
+    taps = (below, op.subtract(1, weight)), (op.add(below, 1), weight)
     return [(at, share, op.both(op.less_equal(0, at), op.less(at, extent))) for at, share in taps]
 
 
 @plugin("MultiscaleDeformableAttnPlugin_TRT", versions=("1", "2"))
 def lower_deformable_attention(values: Value, shapes: Value, starts: Value, points: Value, weights: Value) -> Value:
-    """A weighted sum of bilinear samples, from images that lie end to end in `values` and whose shapes are data."""
+    """A weighted sum of bilinear samples, from images that lie end to end in `values` and whose shapes are data.
+
+    Places are floats until they are looked up, so that fusion takes this for a sampler and makes it one kernel.
+    """
     core.keep_precision()
     check_ranks(values=(values, 4), shapes=(shapes, 2), starts=(starts, 1), locations=(points, 6), weights=(weights, 5))
     (batch, _, heads, size), (_, queries, _, levels, count) = values.shape, weights.shape
+    core.require_at_least(_MOST_PIXELS, values.shape[1], "it takes up to {left} pixels, not {right}")
     spread, shape = (batch, queries, heads, levels, count), (batch, queries, heads, levels, count, size)
     points, shapes = op.widen(views.broadcast_to(points, (*spread, 2))), views.broadcast_to(shapes, (levels, 2))
     height, width, start = (
-        views.reshape(op.cast(own, DType.INT32), (levels, 1, 1))
+        views.reshape(op.cast(own, points.dtype), (levels, 1, 1))
         for own in (views.select(shapes, 1, 0), views.select(shapes, 1, 1), starts)
     )
     rows, columns = (
@@ -48,9 +54,10 @@ def lower_deformable_attention(values: Value, shapes: Value, starts: Value, poin
     image, _, head, _, _, channel = axes_of(shape)
     terms = []
     for (row, down, has_row), (column, across, has_column) in itertools.product(rows, columns):
-        place = op.add(op.add(op.multiply(row, width), column), start)
+        is_inside = op.both(has_row, has_column)
+        place = op.cast(op.where(is_inside, op.add(op.add(op.multiply(row, width), column), start), 0), DType.INT32)
         pixel = op.widen(views.gather(values, shape, (image, place, head, channel)))
-        terms.append(op.where(op.both(has_row, has_column), op.multiply(pixel, op.multiply(down, across)), 0))
+        terms.append(op.where(is_inside, op.multiply(pixel, op.multiply(down, across)), 0))
     shares = views.unsqueeze(op.widen(views.broadcast_to(weights, spread)), [5])
     total = reductions.total(op.multiply(functools.reduce(op.add, terms), shares), [3, 4])
     return op.cast(views.squeeze(total, [3, 4]), values.dtype)

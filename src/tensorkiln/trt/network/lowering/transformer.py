@@ -10,7 +10,7 @@ from tensorkiln.errors import ModelError
 from tensorkiln.frontends.onnx import ops_attention
 from tensorkiln.frontends.onnx.ops_indexing import lower_tensor_scatter
 from tensorkiln.frontends.onnx.ops_vision import check_ranks
-from tensorkiln.ir import sizes
+from tensorkiln.ir import primitives, sizes
 from tensorkiln.ir.fold import sketching
 from tensorkiln.ir.graph import Value, axes_of
 from tensorkiln.ir.ops import arithmetic as op
@@ -224,8 +224,9 @@ def lower_mixture_of_experts(
         if not is_sparse:
             result = linear.matmul(data, weights)
             return op.add(result, views.unsqueeze(bias, [1])) if bias else result
-        terms = op.multiply(views.unsqueeze(op.widen(data), [3]), op.widen(views.take(weights, chosen, 0)))
-        result = op.cast(views.squeeze(reductions.total(terms, [2]), [2]), hidden.dtype)
+        picked = views.take(views.move_axis(weights, 1, 2), chosen, 0)
+        terms = op.multiply(views.unsqueeze(op.widen(data), [2]), op.widen(picked))
+        result = op.cast(views.squeeze(reductions.total(terms, [3]), [3]), hidden.dtype)
         return op.add(result, views.take(bias, chosen, 0)) if bias else result
 
     rows = views.reshape(hidden, (1, tokens, hidden.shape[2]))
@@ -240,6 +241,8 @@ def lower_mixture_of_experts(
             raise ModelError("to quantise, it needs a scale, and any blocks must lie along the last dimension alone")
         block_shape = quantization_block_shape and (1, 1, quantization_block_shape[-1])
         inner = rounded(inner, scale, quantization_to_type, block_shape, dyn_q_output_scale_type)
+    if is_sparse:  # Unless it is stored, its kernel would go on to store each product with a weight.
+        inner = core.make(primitives.Copy(), [inner], inner.dtype, inner.shape)
     results = projected(inner, down, down_bias)
     if not is_sparse:
         shape = (picks, *results.shape[1:])
