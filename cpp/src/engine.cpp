@@ -43,6 +43,11 @@ Engine::Engine(Bytes file, const std::string& subject, Opening opening, const st
         members_ = read_archive(file_.view(), subject);
         require(members_.count("plan.json") > 0 && members_.count("weights.bin") > 0, "a part is missing");
         plan_ = decode_plan(members_["plan.json"], subject);
+        if (members_.count("extras/stripped") > 0) {
+            fail(TK_ERROR_ENGINE, subject,
+                 " was saved without its weights. Refit it in Python and serialize it again, or build it without "
+                 "STRIP_PLAN.");
+        }
         validate(plan_, members_);
         if (const auto found = members_.find("extras/tensorrt.json"); found != members_.end()) {
             notes_ = decode_notes(found->second);

@@ -146,6 +146,17 @@ CASE(every_layer) {
     s.check();
 }
 
+CASE(weights_of_four_bits) {
+    Sheet s;
+    s.network->addInput("x", DataType::kFLOAT, Dims4{1, 1, 2, 2});
+    const uint8_t pairs[] = {0x81, 0x07};
+    auto* codes = s.network->addConstant(shape({3}), {DataType::kINT4, pairs, 3});
+    const Weights back = codes->getWeights();
+    CHECK(back.type == DataType::kINT4 && back.count == 3 && *static_cast<const uint8_t*>(back.values) == pairs[0]);
+    s.expect(s.network->addDequantize(*codes->getOutput(0), s.floats(shape({}), {2}), DataType::kFLOAT), {2, -16, 14});
+    s.check();
+}
+
 CASE(weights_are_read_at_the_build) {
     Build b;
     auto replaced = std::make_unique<Floats>(1, 7.F);

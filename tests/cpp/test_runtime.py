@@ -4,6 +4,7 @@ import json
 import os
 import pickle
 import sys
+import zipfile
 
 import numpy as np
 import pytest
@@ -163,7 +164,11 @@ def test_wrong_files_and_devices_are_explained(path, tmp_path):
         (tmp_path / name).write_bytes(contents)
     (newer := tmp_path / "newer").write_bytes(path.read_bytes())
     rewrite_plan(newer, lambda plan: plan.update(format_version=FORMAT_VERSION + 1))
+    (stripped := tmp_path / "stripped").write_bytes(path.read_bytes())
+    with zipfile.ZipFile(stripped, "a") as archive:
+        archive.writestr("extras/stripped", b"0")
     wanted = {
+        (stripped, ""): "was saved without its weights",
         (tmp_path / "absent", ""): "No such file",
         (tmp_path, ""): "Is a directory",
         (tmp_path / "empty", ""): "is empty",

@@ -149,7 +149,7 @@ struct Codec<nvinfer1::Weights> {
                                      " but no values, or a negative count.");
         }
         const Bytes bytes{weights.values, bytesOf(weights.type, weights.count)};
-        Value record = listed(session, weights.type, reinterpret_cast<intptr_t>(weights.values), bytes);
+        Value record = listed(session, weights.type, reinterpret_cast<intptr_t>(weights.values), bytes, weights.count);
         return Value::of('r', "Weights", std::move(record.items));
     }
 

@@ -9,7 +9,7 @@ import numpy as np
 from tensorkiln.dtypes import Array, DType
 from tensorkiln.trt.network import INetworkDefinition
 from tensorkiln.trt.plugins.compiled.wire import Record
-from tensorkiln.trt.values import DataType, Weights, data_type_of, own_type
+from tensorkiln.trt.values import NIBBLE_TYPES, DataType, Weights, data_type_of, own_type
 
 
 class Mirror:
@@ -18,8 +18,15 @@ class Mirror:
         """By the original's address and size, as weights that share memory share their name too."""
         self._originals: dict[int, int] = {}
         """The address of each copy's."""
+        self._decoded: dict[tuple[int, int, DataType], Weights] = {}
+        """Those of INT4, FP4 and E8M0, which are read only when they are given."""
 
-    def take(self, data_type: DataType, address: int, data: bytes) -> Weights:
+    def take(self, data_type: DataType, address: int, data: bytes, count: int) -> Weights:
+        if data_type in (*NIBBLE_TYPES, DataType.E8M0):
+            fresh = Weights(data_type, np.frombuffer(data, np.uint8).ctypes.data, count)
+            kept = self._decoded.setdefault((address, count, data_type), fresh)
+            kept.numpy()[:] = fresh.numpy()
+            return kept
         copy = self._copies.setdefault((address, len(data)), np.empty(len(data), np.uint8))
         copy[:] = np.frombuffer(data, np.uint8)
         self._originals[copy.ctypes.data] = address
@@ -27,7 +34,11 @@ class Mirror:
 
     def give(self, array: Array) -> Record:
         """Those of a parsed model have no original, so they go as bytes."""
-        place = self._originals.get(array.ctypes.data) or array.tobytes()
+        stored = array
+        if DType.of(array.dtype).bits == 4:
+            nibbles = np.pad(array.view(np.uint8) & 15, (0, array.size % 2))
+            stored = nibbles[::2] | nibbles[1::2] << 4
+        place = self._originals.get(array.ctypes.data) or stored.tobytes()
         return Record("Weights", [data_type_of(DType.of(array.dtype)), array.size, place])
 
     def refresh(self, network: INetworkDefinition, fetch: Callable[[int, int], bytes]) -> None:
