@@ -9,7 +9,7 @@ import zipfile
 import ml_dtypes
 import numpy as np
 import pytest
-from onnx import numpy_helper
+from onnx import helper, numpy_helper
 
 import tensorkiln as tk
 from tensorkiln.backends.cpu.gemm.winograd import Winograd
@@ -146,6 +146,23 @@ def test_onnxruntimes_low_bit_weights():
     engine, (inputs,) = targets.build_on("cpu", model), net.feeds()
     engine.refit(change(model, *(name for name, own in arrays_of(model).items() if own.dtype != np.int32)))
     assert_matches(engine.run(inputs), reference(model)(inputs), 2e-5)
+
+
+@pytest.mark.parametrize("target", ["cpu", "interpreter"], indirect=True)
+def test_onnxruntimes_int4_changes_in_a_merged_matmul(target):
+    net = Net(21)
+    x, sizes = net.input(1, 128), {"K": 128, "N": 320, "bits": 4, "block_size": 32, "domain": "com.microsoft"}
+
+    def product():
+        codes, zeros = (net.rng.integers(0, 256, shape, np.uint8) for shape in ((320, 4, 16), 640))
+        return net.Reshape(net.MatMulNBits(x, codes, abs(net.weights(1280)) / 9, zeros, **sizes), [2, 160])
+
+    model = net.model(net.Mul(product(), product()))
+    model.opset_import.append(helper.make_opsetid("com.microsoft", 1))
+    engine = targets.build_on(target, model, precision="fp16")
+    for names in (["w0"], ["w1", "w6"]):
+        engine.refit(change(model, *names))
+        assert_as_if_built(engine, targets.build_on(target, model, precision="fp16"))
 
 
 def test_winograds_weights_are_transformed_again(monkeypatch):

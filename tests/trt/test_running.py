@@ -158,8 +158,9 @@ def test_a_profiler_gets_each_kernels_time():
 
 
 @pytest.mark.parametrize("new", [WEIGHTS[::-1].copy(), np.ones_like(WEIGHTS)])
-def test_a_refit_reaches_contexts_and_the_serialised_engine(new):
+def test_a_refit_reaches_contexts_and_the_serialised_engine(new, monkeypatch):
     engine, (x, _) = dense(trt, trt.BuilderFlag.REFIT), tensors(2)
+    monkeypatch.delattr(trt.Refitter, "_rebuild")
     context, refitter = engine.create_execution_context(), trt.Refitter(engine, log := Log())
     assert_right(x, execute(engine, {"x": x}, context)["y"])
     assert (refitter.get_all(), refitter.get_all_weights()) == ((["w"], [trt.WeightsRole.CONSTANT]), ["matrix"])

@@ -19,7 +19,7 @@ def tie_duplicates(network: Network) -> None:
     """Each duplicate becomes a view of the first. Blank matrices, such as a new LoRA's, are not duplicates."""
     alike: dict[Hashable, list[Array]] = {}
     for tensor in dict.fromkeys(network.reads):
-        if (array := tensor.weights) is None or array.ndim < 2 or array.size < _FEWEST_ELEMENTS:
+        if (array := tensor.weights) is None or array.size < _FEWEST_ELEMENTS:
             continue
         contents = peek(array)
         sample = (contents.diagonal() if array.ndim == 2 else contents).flat[:_SAMPLED_ELEMENTS]
