@@ -5,6 +5,7 @@ import pickle
 import subprocess
 import sys
 import zipfile
+from unittest import mock
 
 import ml_dtypes
 import numpy as np
@@ -14,6 +15,7 @@ from onnx import helper, numpy_helper
 import tensorkiln as tk
 from tensorkiln.backends.cpu.gemm.winograd import Winograd
 from tensorkiln.plan import blob
+from tensorkiln.quantisation.weight_only import rounding
 from tensorkiln.tuning.compiling import Compiler
 from tests.quantisation.test_packed_weights import codes, contrib_model, nbits, scales
 from tests.support import targets
@@ -128,6 +130,15 @@ def test_q_and_v_change_alone_in_a_merged_matmul(target, options):
     for names in (["w0", "w6"], ["w4"], ["w3"]):
         engine.refit(change(model, *names))
         assert_as_if_built(engine, targets.build_on(target, model, precision="fp16", **options))
+
+
+def test_each_matrix_is_quantised_once():
+    net = Net()
+    model = net.model(net.MatMul(net.input(2, 64), net.weights(64, 64)))
+    engine = targets.build_on("cpu", model, weights="int4")
+    with mock.patch.object(rounding, "_searched_ranges", wraps=rounding._searched_ranges) as search:
+        engine.refit(change(model))
+    assert search.call_count == 1
 
 
 def test_onnxruntimes_low_bit_weights():

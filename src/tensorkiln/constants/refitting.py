@@ -56,7 +56,8 @@ def refitted(
     """
     replay = _Replay(recipes, frozenset(new), {**spare, **recipes.kept, **new}, blob)
     with ThreadPoolExecutor(MOST_THREADS) as threads:
-        list(threads.map(replay.check, (node for node in recipes.guards if node.weights & replay.changed)))
+        replay.given |= dict(threads.map(replay.computed, replay.steps_with_several_results()))
+        list(threads.map(replay.check, replay.guards))
         strips = dict(zip(replay.regions, threads.map(replay.pack, replay.regions), strict=True))
     if replay.lacking:
         raise InputError(
@@ -69,13 +70,24 @@ def refitted(
 class _Replay:
     """What can't be computed is passed over, so that all the weights that are lacking are found."""
 
-    def __init__(self, recipes: Recipes, changed: frozenset[Node], given: Mapping[Node, Array], blob: Array) -> None:
-        self.changed, self.given, self._blob, self._guards = changed, given, blob, recipes.guards
+    def __init__(self, recipes: Recipes, changed: frozenset[Node], given: dict[Node, Array], blob: Array) -> None:
+        self.changed, self.given, self._blob = changed, given, blob
+        self.guards = {node: own for node, own in recipes.guards.items() if node.weights & changed}
         self.regions = {offset: own for offset, own in recipes.regions.items() if own.node.weights & changed}
         self.lacking, self.blamed = set[Node](), set[Node]()
 
+    def steps_with_several_results(self) -> list[Node]:
+        """Such as quantising, which the codes, scales, zero points and guards would otherwise each repeat."""
+        below = nodes.ordered([*self.guards, *(own.node for own in self.regions.values())])
+        parts = (own for own in below if isinstance(own, Applied) and own.operation == "getitem")
+        wholes = (own.operands[0] for own in parts if isinstance(own.arguments[1], int) and not own.operands[0].shape)
+        return [own for own in dict.fromkeys(wholes) if own.weights <= self.given.keys()]
+
+    def computed(self, node: Node) -> tuple[Node, Array]:
+        return node, nodes.evaluate(node, self.given)
+
     def check(self, node: Node) -> None:
-        guard = self._guards[node]
+        guard = self.guards[node]
         known = self._known(node, (offset for offset, own in self.regions.items() if own.node.weights == node.weights))
         if known is not None and nodes.checksum(nodes.evaluate(node, known)) != guard.checksum:
             raise RebuildNeededError(
