@@ -301,6 +301,10 @@ void Context::execute(Stream stream) {
 }
 
 void Context::start(Stream stream, bool is_on_host) {
+    if (!loaded_.weights) {
+        fail(TK_ERROR_ENGINE,
+             "The engine was saved without its weights. Give them to an IRefitter, and refit it first.");
+    }
     check_earlier_runs();
     if (!lengths_.empty() && device_.is_capturing(stream)) {
         fail(TK_ERROR_INPUT, "This engine's state grows with each run, so it can't be captured in a CUDA graph. ",

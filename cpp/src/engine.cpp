@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cerrno>
+#include <charconv>
 
 #include "system.hpp"
 
@@ -19,6 +20,13 @@ Numbers fixed_shape_of(const Programs& programs, size_t port) {
         for (size_t axis = 0; axis < own.size(); ++axis) shape[axis] = shape[axis] == own[axis] ? own[axis] : -1;
     }
     return shape;
+}
+
+size_t size_in(std::string_view digits) {
+    size_t size = 0;
+    require(std::from_chars(digits.data(), digits.data() + digits.size(), size).ec == std::errc(),
+            "the size of its stripped weights is not a number");
+    return size;
 }
 
 }  // namespace
@@ -43,16 +51,19 @@ Engine::Engine(Bytes file, const std::string& subject, Opening opening, const st
         members_ = read_archive(file_.view(), subject);
         require(members_.count("plan.json") > 0 && members_.count("weights.bin") > 0, "a part is missing");
         plan_ = decode_plan(members_["plan.json"], subject);
-        if (members_.count("extras/stripped") > 0) {
+        is_stripped_ = members_.count("extras/stripped") > 0;
+        // Only TensorRT's interface, which is what hosts plugins, has a refitter.
+        if (is_stripped_ && !host_) {
             fail(TK_ERROR_ENGINE, subject,
-                 " was saved without its weights. Refit it in Python and serialize it again, or build it without "
-                 "STRIP_PLAN.");
+                 " was saved without its weights. Refit it through TensorRT's interface and serialize it again, or "
+                 "build it without STRIP_PLAN.");
         }
-        validate(plan_, members_);
+        validate(plan_, members_, is_stripped_ ? size_in(members_["extras/stripped"]) : members_["weights.bin"].size());
         if (const auto found = members_.find("extras/tensorrt.json"); found != members_.end()) {
             notes_ = decode_notes(found->second);
         }
         if (members_.count("extras/refit/index.json") > 0) notes_[{"refittable"}] = "true";
+        if (is_stripped_) notes_[{"stripped"}] = "true";
     } catch (const Damage& damage) {
         fail(TK_ERROR_ENGINE, subject, " is damaged: ", damage.what(),
              ". Copy it again, or rebuild it with `tensorkiln build`.");
@@ -82,7 +93,7 @@ const Loaded& Engine::load() {
             loaded->port_bytes[port] = std::max(loaded->port_bytes[port], program.regions[port].bytes);
         }
     }
-    loaded->weights.emplace(file_, members_["weights.bin"], *loaded->programs, *loaded->device);
+    if (!is_stripped_) loaded->weights.emplace(file_, members_["weights.bin"], *loaded->programs, *loaded->device);
     members_.clear();
     programs_ = loaded->programs;
     loaded_ = std::move(loaded);
@@ -122,7 +133,7 @@ bool Engine::holds_sizes(size_t port) const {
 
 void Engine::write_file(char* bytes) {
     const std::lock_guard lock(loading_);
-    if (loaded_) {
+    if (loaded_ && loaded_->weights) {
         loaded_->weights->write_file(bytes);
     } else {
         std::copy_n(file_.data(), file_.size(), bytes);

@@ -21,6 +21,7 @@ struct Loaded {
     std::vector<std::vector<Function>> functions;
     // For each port, the most that any profile needs.
     std::vector<size_t> port_bytes;
+    // A stripped engine has none.
     std::optional<Weights> weights;
     Callees callees;
 };
@@ -59,6 +60,7 @@ public:
 private:
     Bytes file_;
     size_t file_size_;
+    bool is_stripped_ = false;
     Members members_;
     Plan plan_;
     Notes notes_;

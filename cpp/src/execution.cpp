@@ -170,7 +170,7 @@ char* Execution::address(size_t region, const std::vector<char*>& ports) const {
         case Region::Space::arena: return workspace_.arena.get() + own.offset;
         case Region::Space::state: return workspace_.state.get() + own.offset;
         case Region::Space::errors: return errors_ + own.offset;
-        case Region::Space::weights: return loaded_.weights->address(own.offset);
+        case Region::Space::weights: return loaded_.weights ? loaded_.weights->address(own.offset) : nullptr;
         default: return ports[region];
     }
 }

@@ -200,6 +200,6 @@ using Notes = std::map<std::vector<std::string>, std::string>;
 // These throw Damage.
 Plan decode_plan(std::string_view json, const std::string& subject);
 Notes decode_notes(std::string_view json);
-void validate(const Plan& plan, const Members& members);
+void validate(const Plan& plan, const Members& members, size_t weights_bytes);
 
 }  // namespace tk

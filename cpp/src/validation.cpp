@@ -75,7 +75,7 @@ void validate_state(const Program& program, const Program& first) {
     }
 }
 
-void validate_memory(const Program& program, const Members& members) {
+void validate_memory(const Program& program, const Members& members, size_t weights_bytes) {
     constexpr const char* no_ports = "its buffers don't match its inputs and outputs";
     require(program.regions.size() >= program.ports.size(), no_ports);
     for (size_t place = 0; place < program.regions.size(); ++place) {
@@ -88,7 +88,7 @@ void validate_memory(const Program& program, const Members& members) {
         }
         require(region.space != Space::input && region.space != Space::output, no_ports);
         size_t limit = region.space == Space::arena ? program.arena_bytes : program.state_bytes;
-        if (region.space == Space::weights) limit = members.at("weights.bin").size();
+        if (region.space == Space::weights) limit = weights_bytes;
         const size_t alignment = region.space == Space::arena ? pointer_alignment : buffer_alignment;
         const bool is_word = region.space == Space::errors;
         if (is_word) limit = error_word_bytes * program.errors.size();
@@ -186,7 +186,7 @@ void require_same_interface(const Program& one, const Program& other) {
 
 }  // namespace
 
-void validate(const Plan& plan, const Members& members) try {
+void validate(const Plan& plan, const Members& members, size_t weights_bytes) try {
     require(!plan.targets.empty(), "it has no program");
     for (const Programs& programs : plan.targets) {
         require(programs.size() == plan.targets[0].size(), "its targets differ in their profiles");
@@ -194,7 +194,7 @@ void validate(const Plan& plan, const Members& members) try {
             validate_profile(program);
             validate_sizes(program);
             validate_state(program, programs[0]);
-            validate_memory(program, members);
+            validate_memory(program, members, weights_bytes);
             for (const Step& step : program.steps) std::visit(StepValidator{program}, step);
             require_same_interface(program, plan.targets[0][0]);
         }

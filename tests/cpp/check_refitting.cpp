@@ -1,4 +1,4 @@
-// The refitter, error recorders, the editable timing cache, and the functions that rearrange weights.
+// The refitter, stripped plans, error recorders, the editable timing cache, and the functions that rearrange weights.
 
 #include <NvUtils.h>
 
@@ -57,6 +57,67 @@ CASE(an_onnx_model_refits_its_engine) {
           logger.said("none of the engine's weights"));
     CHECK(reader->refitFromFile("modèle 模型.onnx") && refitter->refitCudaEngine() &&
           isClose(b.run({1, 2})[output], {3, 6}));
+}
+
+// It takes the place of the build's engine.
+void load(Build& b, IHostMemory* serialized) {
+    const std::unique_ptr<IHostMemory> plan(serialized);
+    CHECK(plan);
+    b.context.reset();
+    b.engine.reset(
+        std::unique_ptr<IRuntime>(createInferRuntime(logger))->deserializeCudaEngine(plan->data(), plan->size()));
+    CHECK(b.engine);
+    b.context.reset(b.engine->createExecutionContext());
+    CHECK(b.context);
+}
+
+CASE(a_stripped_plan_runs_only_after_a_refit) {
+    Build b;
+    ITensor* x = b.network->addInput("x", DataType::kFLOAT, shape({1, 1, 1, 2}));
+    const Weights kernel = b.weights(Floats{2}), bias = b.weights(Floats{0.5F});
+    IConvolutionLayer* layer = b.network->addConvolutionNd(*x, 1, shape({1, 1}), kernel, bias);
+    layer->setName("conv");
+    b.output(layer, "y");
+    b.config->setFlag(BuilderFlag::kSTRIP_PLAN);
+    load(b, b.builder->buildSerializedNetwork(*b.network, *b.config));
+    Floats input{1, 2}, output(2);
+    void* bindings[] = {input.data(), output.data()};
+    CHECK(b.context->getTensorShape("y") == shape({1, 1, 1, 2}) && b.context->inferShapes(0, nullptr) == 0);
+    CHECK(logger.problems.empty() && !b.context->executeV2(bindings) && logger.said("refit it first"));
+
+    const std::unique_ptr<ISerializationConfig> options(b.engine->createSerializationConfig());
+    CHECK(options->getFlags() == 1 && options->clearFlag(SerializationFlag::kEXCLUDE_WEIGHTS));
+    CHECK(!b.engine->serializeWithConfig(*options) && logger.said("no weights to include"));
+
+    const std::unique_ptr<IRefitter> refitter(createInferRefitter(*b.engine, logger));
+    const char* name = nullptr;
+    WeightsRole role{};
+    CHECK(refitter->getMissing(0, nullptr, nullptr) == 2 && refitter->setWeights("conv", WeightsRole::kKERNEL, kernel));
+    CHECK(refitter->getMissing(1, &name, &role) == 1 && name == std::string("conv") && role == WeightsRole::kBIAS);
+    CHECK(!refitter->refitCudaEngine() && logger.said("still lacks"));
+    CHECK(refitter->setWeights("conv", WeightsRole::kBIAS, bias) && refitter->refitCudaEngine());
+    CHECK(b.context->executeV2(bindings) && isClose(output, {2.5, 4.5}));
+    load(b, b.engine->serializeWithConfig(*options));
+    CHECK(isClose(b.run({3, 4})["y"], {6.5, 8.5}));
+}
+
+CASE(an_engine_is_stripped_as_it_is_serialized_and_its_model_refits_it) {
+    Build b;
+    const std::unique_ptr<nvonnxparser::IParser> parser(nvonnxparser::createParser(*b.network, logger));
+    CHECK(parser->parseFromFile("modèle 模型.onnx", 0));
+    b.finish();
+    const std::unique_ptr<ISerializationConfig> options(b.engine->createSerializationConfig());
+    CHECK(options->getFlags() == 0 && options->setFlag(SerializationFlag::kEXCLUDE_WEIGHTS));
+    CHECK(!b.engine->serializeWithConfig(*options) && logger.said("Only a refittable engine"));
+    b.config->setFlag(BuilderFlag::kREFIT);
+    b.finish();
+    load(b, b.engine->serializeWithConfig(*options));
+
+    const std::unique_ptr<IRefitter> refitter(createInferRefitter(*b.engine, logger));
+    const std::unique_ptr<nvonnxparser::IParserRefitter> reader(nvonnxparser::createParserRefitter(*refitter, logger));
+    CHECK(refitter->getMissingWeights(0, nullptr) == 1 && reader->refitFromFile("modèle 模型.onnx"));
+    CHECK(refitter->getMissingWeights(0, nullptr) == 0 && refitter->refitCudaEngine());
+    CHECK(isClose(b.run({1, 2})[b.engine->getIOTensorName(1)], {3, 6}));
 }
 
 CASE(errors_go_to_a_recorder_and_formats_are_padded_and_tactics_can_be_edited) {

@@ -6,6 +6,7 @@
 #include <set>
 
 #include "inspector.hpp"
+#include "stripping.hpp"
 
 namespace nvinfer1 {
 
@@ -55,6 +56,24 @@ public:
             tensorkiln::complain(own_->logger, "ICudaEngine::serialize", "This machine is out of memory.");
         }
         return nullptr;
+    }
+
+    ISerializationConfig* createSerializationConfig() const noexcept {
+        auto* config = new ISerializationConfig();
+        if (isStripped()) config->setFlag(SerializationFlag::kEXCLUDE_WEIGHTS);
+        return config;
+    }
+
+    IHostMemory* serializeWithConfig(const ISerializationConfig& config) const noexcept {
+        const char* call = "ICudaEngine::serializeWithConfig";
+        const bool strips = config.getFlag(SerializationFlag::kEXCLUDE_WEIGHTS);
+        if (strips == isStripped()) return serialize();
+        if (!strips) {
+            tensorkiln::complain(own_->logger, call, "The engine has no weights to include. Refit it first.");
+            return nullptr;
+        }
+        const std::unique_ptr<IHostMemory> whole(serialize());
+        return whole ? tensorkiln::Stripper::strip(own_->logger, call, *whole) : nullptr;
     }
 
     const char* getName() const noexcept {
@@ -201,6 +220,7 @@ private:
         : own_(std::make_shared<tensorkiln::EngineState>(logger, engine)) {}
 
     tk_engine* handle() const noexcept { return own_->handle.get(); }
+    bool isStripped() const noexcept { return *own_->note({"stripped"}) != '\0'; }
     int32_t named(const char* name) const noexcept { return own_->named("ICudaEngine", name); }
     int32_t bound(int32_t binding) const noexcept { return own_->bound("ICudaEngine", binding); }
     int32_t elementBytes(int32_t index) const noexcept { return index < 0 ? 0 : own_->tensors[index].element_bytes; }

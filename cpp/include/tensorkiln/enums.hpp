@@ -21,6 +21,7 @@ constexpr int32_t EnumMax() noexcept {
 TENSORKILN_ENUM(DataType, 12, kFLOAT, kHALF, kINT8, kINT32, kBOOL, kUINT8, kFP8, kBF16, kINT64, kINT4, kFP4, kE8M0)
 TENSORKILN_ENUM(TensorFormat, 13, kLINEAR, kCHW2, kHWC8, kCHW4, kCHW16, kCHW32, kDHWC8, kCDHW32, kHWC, kDLA_LINEAR,
                 kDLA_HWC4, kHWC16, kDHWC, kNCHW = kLINEAR, kNC2HW2 = kCHW2, kNHWC8 = kHWC8)
+TENSORKILN_ENUM(SerializationFlag, 3, kEXCLUDE_WEIGHTS, kEXCLUDE_LEAN_RUNTIME, kINCLUDE_REFIT)
 TENSORKILN_ENUM(TensorIOMode, 3, kNONE, kINPUT, kOUTPUT)
 TENSORKILN_ENUM(TensorLocation, 2, kDEVICE, kHOST)
 TENSORKILN_ENUM(EngineCapability, 3, kSTANDARD, kSAFETY, kDLA_STANDALONE, kDEFAULT = kSTANDARD, kSAFE_GPU = kSAFETY,
@@ -121,6 +122,7 @@ using SliceMode = SampleMode;
 using BuilderFlags = uint32_t;
 using NetworkDefinitionCreationFlags = uint32_t;
 using QuantizationFlags = uint32_t;
+using SerializationFlags = uint32_t;
 using TacticSources = uint32_t;
 using TempfileControlFlags = uint32_t;
 using TensorFormats = uint32_t;

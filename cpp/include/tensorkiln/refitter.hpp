@@ -30,8 +30,7 @@ public:
 
     // These fill up to `size` places, and return how many there are.
     int32_t getAll(int32_t size, const char** layerNames, WeightsRole* roles) noexcept {
-        fill(size, roles, serve<std::vector<WeightsRole>>("refit_roles", this, 1));
-        return fill(size, layerNames, serve<Names>("refit_roles", this, 0));
+        return fillRoles(false, size, layerNames, roles);
     }
     int32_t getAllWeights(int32_t size, const char** names) noexcept {
         return fill(size, names, call<Names>("get_all_weights"));
@@ -39,9 +38,13 @@ public:
     int32_t getTensorsWithDynamicRange(int32_t size, const char** names) const noexcept {
         return fill(size, names, call<Names>("get_tensors_with_dynamic_range"));
     }
-    // None ever are, as the engine keeps them all.
-    int32_t getMissing(int32_t, const char**, WeightsRole*) noexcept { return 0; }
-    int32_t getMissingWeights(int32_t, const char**) noexcept { return 0; }
+    // Only a stripped engine lacks any.
+    int32_t getMissing(int32_t size, const char** layerNames, WeightsRole* roles) noexcept {
+        return fillRoles(true, size, layerNames, roles);
+    }
+    int32_t getMissingWeights(int32_t size, const char** names) noexcept {
+        return fill(size, names, call<Names>("get_missing_weights"));
+    }
 
     bool setWeights(const char* layerName, WeightsRole role, Weights weights) noexcept {
         return give({tensorkiln::orEmpty(layerName), false, role, weights, TensorLocation::kHOST, {}});
@@ -110,6 +113,11 @@ private:
         const auto count = static_cast<int32_t>(items.size());
         if (places != nullptr) std::copy_n(items.begin(), (std::min)(size, count), places);
         return count;
+    }
+
+    int32_t fillRoles(bool onlyMissing, int32_t size, const char** layerNames, WeightsRole* roles) const noexcept {
+        fill(size, roles, serve<std::vector<WeightsRole>>("refit_roles", this, onlyMissing, 1));
+        return fill(size, layerNames, serve<Names>("refit_roles", this, onlyMissing, 0));
     }
 
     std::vector<Given>::const_iterator named(const char* name) const noexcept {

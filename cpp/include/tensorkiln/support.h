@@ -87,7 +87,7 @@ TK_API size_t tk_trt_file_size(const tk_engine* engine);
 TK_API tk_status tk_trt_write_file(const tk_engine* engine, void* bytes);
 
 /* What is at this path in extras/tensorrt.json: text as it is, a number, true or false, or the length of a list or an
- * object. NULL if there is nothing. The path "refittable" has something if the engine is that. */
+ * object. NULL if there is nothing. The paths "refittable" and "stripped" have something if the engine is that. */
 TK_API const char* tk_trt_note(const tk_engine* engine, const char* const* path, int32_t length);
 
 TK_API tk_status tk_trt_program(const tk_engine* engine, int32_t profile, int64_t* arena_bytes, int32_t* kernels);

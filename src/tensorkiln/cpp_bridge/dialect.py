@@ -67,5 +67,4 @@ class INetworkDefinition(old_network.INetworkDefinition):
 
 class Builder(building.Builder):
     _CONFIG = IBuilderConfig
-    _STRIPS = False  # The C++ runtime loads only whole engines.
     error_recorder: Any = Unused[Any](None, "errors go to the logger")

@@ -10,6 +10,7 @@ from typing import Any
 from tensorkiln import trt, trt8
 from tensorkiln.cpp_bridge import dialect
 from tensorkiln.plan import archive
+from tensorkiln.plan.schema import Bundle
 from tensorkiln.trt import devices
 from tensorkiln.trt.building.timing import ITimingCache, TimingCacheKey, TimingCacheValue
 from tensorkiln.trt.logger import ILogger
@@ -17,9 +18,14 @@ from tensorkiln.trt.network import ILayer
 from tensorkiln.trt.plugins import IPluginCreatorInterface, get_plugin_registry
 from tensorkiln.trt.refitter import Refitter
 from tensorkiln.trt.running.engine import ICudaEngine
+from tensorkiln.trt.running.engine_base import serialised
 
 _CACHE_VALUE = struct.Struct("<Qf")
 """C++'s TimingCacheValue, whose hash is too large for the protocol's integers."""
+
+
+def _bundle_of(plan: bytes) -> Bundle:
+    return archive.read_from(io.BytesIO(plan), "The engine", may_be_stripped=True)
 
 
 class Services:
@@ -45,13 +51,19 @@ class Services:
     ) -> Refitter:
         self.use_device(device)
         self.use_creators(creators)
-        return Refitter(ICudaEngine(logger, archive.read_from(io.BytesIO(plan), "The engine")), logger)
+        return Refitter(ICudaEngine(logger, _bundle_of(plan)), logger)
+
+    def read_plan(self, logger: ILogger, plan: bytes) -> Bundle:
+        return _bundle_of(plan)
+
+    def strip(self, bundle: Bundle) -> trt.IHostMemory:
+        return serialised(bundle, strips=True)
 
     def create_parser_refitter(self, refitter: Refitter, logger: ILogger) -> Any:
         return trt.OnnxParserRefitter(refitter, logger)
 
-    def refit_roles(self, refitter: Refitter, column: int) -> Any:
-        return refitter.get_all()[column]
+    def refit_roles(self, refitter: Refitter, only_missing: bool, column: int) -> Any:
+        return (refitter.get_missing() if only_missing else refitter.get_all())[column]
 
     def weights_prototype(self, refitter: Refitter, name: str) -> Any:
         weights = refitter.get_weights_prototype(name)

@@ -52,8 +52,6 @@ class Builder(Logged, Scoped, Closed):
     _CONFIG: ClassVar[type[IBuilderConfig]] = IBuilderConfig
     _ENGINE: ClassVar[type[ICudaEngine]] = ICudaEngine
 
-    _STRIPS: ClassVar[bool] = True
-
     num_DLA_cores = max_DLA_batch_size = 0
     max_threads = Unused(1, "kernels are compiled on every core")
     gpu_allocator = Unused[Any](None, "tactics are timed in another process")
@@ -127,10 +125,7 @@ class Builder(Logged, Scoped, Closed):
         return self._ENGINE(self._logger, self._build(network, config))
 
     def _plan(self, network: INetworkDefinition, config: IBuilderConfig) -> IHostMemory:
-        bundle, strips = self._build(network, config), "STRIP_PLAN" in config._flag_names()
-        if strips and not self._STRIPS:
-            self._warn("BuilderFlag.STRIP_PLAN has no effect but to allow refitting: the weights stay in the engine.")
-        return serialised(bundle, strips=strips and self._STRIPS)
+        return serialised(self._build(network, config), strips="STRIP_PLAN" in config._flag_names())
 
     def _read(self, network: INetworkDefinition, config: IBuilderConfig) -> tuple[Blueprint, Network, Recipe]:
         blueprint = expect(network, INetworkDefinition, "The network")._blueprint()
