@@ -22,6 +22,12 @@ int64_t element(const char* elements, size_t at, const DType& dtype) {
     return static_cast<int64_t>((bits ^ sign) - sign);
 }
 
+size_t most_arena_bytes(const Programs& programs) {
+    size_t most = 0;
+    for (const Program& program : programs) most = std::max(most, program.arena_bytes);
+    return most;
+}
+
 }  // namespace
 
 Context::Context(std::shared_ptr<Engine> engine, bool owns_memory)
@@ -36,7 +42,7 @@ Context::Context(std::shared_ptr<Engine> engine, bool owns_memory)
     own_stream_ = device_.new_stream();
     last_stream_ = own_stream_.get();
     if (owns_memory) {
-        for (const Program& program : engine_->programs()) arena_bytes_ = std::max(arena_bytes_, program.arena_bytes);
+        arena_bytes_ = most_arena_bytes(engine_->programs());
         workspace_.arena = device_.allocate(arena_bytes_);
     }
     for (const auto& [step, callee] : loaded_.callees) workspace_.callees.emplace(step, callee.copy());
@@ -114,6 +120,25 @@ void Context::set_memory(char* address, int64_t size) {
     workspace_.arena = Memory(Memory(), address);
     executions_.clear();
     execution_.reset();
+}
+
+void Context::take_memory(const tk_trt_pool& pool) {
+    const size_t size = most_arena_bytes(engine_->programs());
+    if (size == 0) return;
+    const Active active(device_);
+    auto* address = static_cast<char*>(pool.take(pool.user, size, buffer_alignment));
+    if (address == nullptr) fail(TK_ERROR_MEMORY, "The GPU allocator gave no memory for ", size, " bytes.");
+    Memory memory(address, [pool, &device = device_](char* own) {
+        guarded([&] {
+            const Active freeing(device);
+            // The caller's streams may be gone by now. After a fault nothing runs, so it still goes back.
+            guarded([&] { device.synchronize_all(); });
+            pool.give_back(pool.user, own);
+        });
+    });
+    device_.synchronize(nullptr);
+    set_memory(address, static_cast<int64_t>(size));
+    workspace_.arena = std::move(memory);
 }
 
 // The caller may change them between runs without telling the context.

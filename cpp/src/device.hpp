@@ -58,6 +58,7 @@ public:
     virtual std::shared_ptr<void> new_stream() { return nullptr; }
     virtual bool is_capturing(Stream /*stream*/) { return false; }
     virtual void synchronize(Stream /*stream*/) {}
+    virtual void synchronize_all() {}
     virtual void record(void* /*event*/, Stream /*stream*/) {}
 
     virtual Memory allocate(size_t size) = 0;

@@ -74,6 +74,7 @@ struct Driver {
     Call<void**, unsigned> create_stream{"cuStreamCreate"};
     Call<void*> destroy_stream{"cuStreamDestroy_v2"};
     Call<void*> synchronize{"cuStreamSynchronize"};
+    Call<> synchronize_all{"cuCtxSynchronize"};
     Call<void*, int*> is_capturing{"cuStreamIsCapturing"};
     Call<void*, int> begin_capture{"cuStreamBeginCapture_v2"};
     Call<void*, void**> end_capture{"cuStreamEndCapture"};

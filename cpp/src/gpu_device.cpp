@@ -86,6 +86,7 @@ public:
     }
 
     void synchronize(Stream stream) override { api.synchronize(stream); }
+    void synchronize_all() override { api.synchronize_all(); }
     void record(void* event, Stream stream) override { api.record_event(event, stream); }
 
     Memory allocate(size_t size) override {

@@ -133,6 +133,10 @@ tk_status tk_trt_set_memory(tk_context* context, void* address, int64_t size) {
     return guarded([&] { context_of(context).set_memory(static_cast<char*>(address), size); });
 }
 
+tk_status tk_trt_take_memory(tk_context* context, const tk_trt_pool* pool) {
+    return guarded([&] { context_of(context).take_memory(required(pool, "the pool")); });
+}
+
 tk_status tk_trt_check_earlier_runs(tk_context* context) {
     return guarded([&] { context_of(context).check_earlier_runs(); });
 }

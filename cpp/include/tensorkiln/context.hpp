@@ -233,11 +233,16 @@ private:
 
     bool open() noexcept {
         tk_context* context = nullptr;
-        const auto create = ownsMemory_ ? tk_context_create : tk_trt_create_bare_context;
-        if (!tensorkiln::succeeded(logger_, "ICudaEngine::createExecutionContext",
-                                   create(own_->handle.get(), &context)))
-            return false;
-        handle_.reset(context);
+        const char* call = "ICudaEngine::createExecutionContext";
+        const bool isPooled = ownsMemory_ && own_->allocator != nullptr;
+        const auto create = ownsMemory_ && !isPooled ? tk_context_create : tk_trt_create_bare_context;
+        if (!tensorkiln::succeeded(logger_, call, create(own_->handle.get(), &context))) return false;
+        decltype(handle_) fresh(context, tk_context_free);
+        if (isPooled) {
+            const tk_trt_pool pool = tensorkiln::poolOf(*own_->allocator);
+            if (!tensorkiln::succeeded(logger_, call, tk_trt_take_memory(context, &pool))) return false;
+        }
+        handle_ = std::move(fresh);
         refits_ = own_->refits;
         return setOptimizationProfile(profile_);
     }

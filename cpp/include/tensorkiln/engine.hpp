@@ -25,9 +25,9 @@ class ICudaEngine {
 public:
     // A deferred one takes its device only when a context is made.
     static ICudaEngine* tensorkilnLoad(tensorkiln::Reporter& logger, const char* call, const void* plan, size_t size,
-                                       bool isDeferred) noexcept {
+                                       bool isDeferred, IGpuAllocator* allocator = nullptr) noexcept {
         tk_engine* engine = tensorkiln::EngineState::load(logger, call, plan, size, isDeferred);
-        return engine != nullptr ? new ICudaEngine(logger, engine) : nullptr;
+        return engine != nullptr ? new ICudaEngine(logger, engine, allocator) : nullptr;
     }
 
     void destroy() noexcept { delete this; }
@@ -216,8 +216,10 @@ public:
 private:
     friend class IRefitter;
 
-    ICudaEngine(const tensorkiln::Reporter& logger, tk_engine* engine)
-        : own_(std::make_shared<tensorkiln::EngineState>(logger, engine)) {}
+    ICudaEngine(const tensorkiln::Reporter& logger, tk_engine* engine, IGpuAllocator* allocator)
+        : own_(std::make_shared<tensorkiln::EngineState>(logger, engine)) {
+        own_->allocator = allocator;
+    }
 
     tk_engine* handle() const noexcept { return own_->handle.get(); }
     bool isStripped() const noexcept { return *own_->note({"stripped"}) != '\0'; }

@@ -180,6 +180,7 @@ public:
     // 1 if the batch is implicit.
     int32_t batchAxes = 0;
     int64_t refits = 0;
+    nvinfer1::IGpuAllocator* allocator = nullptr;
 
 private:
     static const tk_numbers& chosen(const tk_range& range, nvinfer1::OptProfileSelector select) noexcept {

@@ -4,6 +4,7 @@
 
 #include <vector>
 
+#include "allocators.hpp"
 #include "reporter.hpp"
 #include "unused.hpp"
 

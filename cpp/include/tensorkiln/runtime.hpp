@@ -31,7 +31,7 @@ public:
         tensorkiln::warnOfOtherVersions(logger_);
         tensorkiln::LegacyPlugin::factory() = factory;
         ICudaEngine* engine =
-            ICudaEngine::tensorkilnLoad(logger_, "IRuntime::deserializeCudaEngine", blob, size, false);
+            ICudaEngine::tensorkilnLoad(logger_, "IRuntime::deserializeCudaEngine", blob, size, false, allocator_);
         tensorkiln::LegacyPlugin::factory() = nullptr;
         return engine;
     }
@@ -56,9 +56,8 @@ public:
     int32_t getDLACore() const noexcept { return -1; }
     void setDLACore(int32_t core) noexcept { ignore("IRuntime::setDLACore", core >= 0); }
     TENSORKILN_RECORDER(logger_)
-    void setGpuAllocator(IGpuAllocator* allocator) noexcept {
-        ignore("IRuntime::setGpuAllocator", allocator != nullptr);
-    }
+    // For the engines that it reads from now on. It must outlive their contexts.
+    void setGpuAllocator(IGpuAllocator* allocator) noexcept { allocator_ = allocator; }
     void setEngineHostCodeAllowed(bool isAllowed) noexcept { ignore("IRuntime::setEngineHostCodeAllowed", !isAllowed); }
     bool getEngineHostCodeAllowed() const noexcept { return true; }
     int32_t getMaxThreads() const noexcept { return 1; }
@@ -88,6 +87,7 @@ private:
 
     mutable tensorkiln::Reporter logger_;
     IPluginRegistry registry_{&logger_};
+    IGpuAllocator* allocator_ = nullptr;
 };
 
 inline IRuntime* createInferRuntime(ILogger& logger) noexcept { return new IRuntime(logger); }

@@ -102,6 +102,15 @@ TK_API const char* tk_trt_tactic(const tk_engine* engine, int32_t index);
 TK_API tk_status tk_trt_create_bare_context(const tk_engine* engine, tk_context** context);
 TK_API tk_status tk_trt_set_memory(tk_context* context, void* address, int64_t size);
 
+/* Takes a bare context's working memory from a pool, which must outlive it. `give_back` is called once the device has
+ * finished its work. Both are called with the context's device current, and may use its default stream. */
+typedef struct tk_trt_pool {
+    void* (*take)(void* user, size_t size, size_t alignment);
+    void (*give_back)(void* user, void* address);
+    void* user;
+} tk_trt_pool;
+TK_API tk_status tk_trt_take_memory(tk_context* context, const tk_trt_pool* pool);
+
 /* Fails, once, if the data of a run that has ended failed a check. It does not wait. */
 TK_API tk_status tk_trt_check_earlier_runs(tk_context* context);
 
