@@ -9,7 +9,7 @@ import pytest
 import tensorkiln as tk
 import tensorkiln.trt as trt
 from tensorkiln import trt11
-from tests.trt.support import Log, execute, reloaded
+from tests.trt.support import Log, execute, reloaded, start
 from tests.trt.test_building import FIRST, IMAGES, SECOND, convolutions
 
 FEEDS = {"x": IMAGES[0]}
@@ -55,6 +55,24 @@ def test_a_stripped_plan_runs_only_after_a_refit(tmp_path):
     np.testing.assert_array_equal(tk.load(path).run(FEEDS)["y"], want)
     options.set_flag(trt.SerializationFlag.EXCLUDE_WEIGHTS)
     assert len(engine.serialize_with_config(options)) < path.stat().st_size - 2 * FIRST.nbytes
+
+
+@pytest.mark.parametrize("dtype", [np.int32, np.int64])
+def test_a_stripped_plan_keeps_its_shapes(dtype):
+    (builder, network, config), weights = start(), np.arange(6, dtype=np.float32)
+    terms, shape = (network.add_constant(own.shape, own) for own in (weights, np.array([2, 3], dtype)))
+    total = network.add_elementwise(
+        network.add_input("x", trt.float32, (6,)), terms.get_output(0), trt.ElementWiseOperation.SUM
+    )
+    (shuffle := network.add_shuffle(total.get_output(0))).set_input(1, shape.get_output(0))
+    network.mark_output(shuffle.get_output(0))
+    config.set_flag(trt.BuilderFlag.STRIP_PLAN)
+    refitter = trt.Refitter(engine := reloaded(builder, network, config), builder.logger)
+    assert refitter.get_missing() == ([terms.name], [trt.WeightsRole.CONSTANT])
+    assert refitter.set_weights(terms.name, trt.WeightsRole.CONSTANT, weights)
+    assert refitter.refit_cuda_engine()
+    (result,) = execute(engine, {"x": weights}).values()
+    np.testing.assert_array_equal(result, 2 * weights.reshape(2, 3))
 
 
 def test_an_edited_timing_cache_decides_the_tactic():

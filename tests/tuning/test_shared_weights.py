@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from tensorkiln.tuning import tied_tables
 from tests.runtime.test_refit import change
 from tests.support import targets
 from tests.support.onnx_models import Net, assert_matches, reference
@@ -83,6 +84,30 @@ def test_a_tied_embedding_is_read_from_the_heads_matrix(target, is_duplicated, p
             assert_matches(targets.run_guarded(engine, inputs), reference(model)(inputs), 1e-2 if is_half else 2e-5)
         if not is_duplicated:
             engine.refit(change(model, "w0"))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"tf32": True},
+        {"layer_precisions": {"head": "fp16"}},
+        {"precision": "fp16", "layer_precisions": {"rows": "fp32"}},
+    ],
+)
+@pytest.mark.parametrize("target", ["interpreter", targets.CARD], indirect=True)
+def test_a_codebooks_rows_lack_the_rounding_of_its_head(target, options):
+    net = Net()
+    table, x = net.weights(64, 64), net.input(20, 64)
+    nearest = net.ArgMax(net.MatMul(x, table.T.copy(), name="head"), axis=1, keepdims=0)
+    engine = targets.build_on(target, net.model(net.Gather(table, nearest, name="rows")), **options)
+    (rows,) = engine.run({"x0": table[:20]}).values()
+    np.testing.assert_array_equal(rows, table[:20])
+
+
+def test_a_large_embedding_is_stored_once_with_tf32(monkeypatch):
+    monkeypatch.setattr(tied_tables, "_LEAST_ROUNDED_BYTES", 301 * 128 * 4)
+    engine = targets.build_on("sm_90", tied(Net(), is_duplicated=False), shapes={"rows": 20}, tf32=True)
+    assert stored_bytes(engine) < 1.3 * 301 * 128 * 4
 
 
 def test_matrices_that_differ_in_one_element_are_not_tied():

@@ -153,6 +153,10 @@ class Routine:
     """Over all the versions of the model, if it has several."""
     lengths: frozenset[Symbol] = frozenset()
     """Of the state, whose buffers have its capacity in their place."""
+    float_type: DType = DType.FLOAT32
+    """The build's precision."""
+    fp32_layers: frozenset[str] = frozenset()
+    """Those that the build holds to FP32."""
 
     @property
     def calls(self) -> list[Call]:

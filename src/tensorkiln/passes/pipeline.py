@@ -75,7 +75,12 @@ def compile_graph(graph: ModelGraph, target_info: TargetInfo) -> Routine:
     if any(STATE in buffers_of(step) for step in steps):
         steps.append(_count_the_run())
     doubtful = sizes.symbols(*(step.left - step.right for step in steps if _fails_typically(step)))
-    return dataclasses.replace(routine, steps=[_untimed_if_it_uses(doubtful, step) for step in steps])
+    return dataclasses.replace(
+        routine,
+        steps=[_untimed_if_it_uses(doubtful, step) for step in steps],
+        float_type=target_info.float_type,
+        fp32_layers=frozenset(layer for layer, dtype in target_info.layer_types.items() if dtype is DType.FLOAT32),
+    )
 
 
 def _with_state_written_back(routine: Routine, graph: ModelGraph) -> Routine:

@@ -1,7 +1,7 @@
 """Tied embeddings: the gather reads its rows from the packed matrix of the language-model head.
 
-A gather reads a few rows and the head reads them all, so the head's layout is the one to keep. The rows then have the
-head's rounding, where that is to half precision or TF32.
+A gather reads a few rows and the head reads them all, so the head's layout is the one to keep. Where that would round
+the rows, to half precision or TF32, the table may keep its own copy.
 """
 
 from __future__ import annotations
@@ -20,6 +20,9 @@ from tensorkiln.linker.weights import Identities
 from tensorkiln.tuning.shared_weights import in_network_us, packings_of
 from tensorkiln.tuning.tuner import Tuner
 
+_LEAST_ROUNDED_BYTES = 32 << 20
+"""A vocabulary's table is larger. A codebook's is smaller, and subtracting its rows would magnify their rounding."""
+
 
 def with_tied_tables(tuner: Tuner, routines: Sequence[Routine]) -> list[Routine]:
     """It comes before any timing, so that a tactic file or a selector finds the same kernels."""
@@ -32,7 +35,8 @@ def with_tied_tables(tuner: Tuner, routines: Sequence[Routine]) -> list[Routine]
         for call, matrix in _matrices(calls, table.slot):
             if (identity := identities.of(matrix)) == identities.of(Buffer(matrix.slot, table.contents)):
                 heads[identity].append(call)
-        if heads and (found := _packed(tuner, next(iter(heads.values())))):
+        found = _packed(tuner, next(iter(heads.values()))) if heads else None
+        if found and not (_rounds(found, table) and any(_needs_exact_rows(own, table) for own in routines)):
             packed[table] = found
     return [
         dataclasses.replace(
@@ -40,6 +44,16 @@ def with_tied_tables(tuner: Tuner, routines: Sequence[Routine]) -> list[Routine]
         )
         for own in routines
     ]
+
+
+def _rounds(packed: PackedBuffer, table: Buffer) -> bool:
+    return packed.packing.round_to_tf32 or packed.slot.dtype.bits < table.slot.dtype.bits
+
+
+def _needs_exact_rows(routine: Routine, table: Buffer) -> bool:
+    if not routine.float_type.is_half and table.slot.most_bytes < _LEAST_ROUNDED_BYTES:
+        return True
+    return any(routine.fp32_layers.intersection(call.layers) for call in routine.calls if table in call.buffers)
 
 
 def _matrices(calls: Sequence[Call], table: Slot) -> Iterator[tuple[Call, Buffer]]:

@@ -56,4 +56,5 @@ def with_fallbacks(graph: ModelGraph, main: Routine, fallbacks: Sequence[tuple[S
             for axis, usual in enumerate(graph.outputs[name].shape)
         )
 
-    return Routine([*steps, end], main.inputs, outputs, {name: shape(name) for name in outputs}, main.lengths)
+    shapes = {name: shape(name) for name in outputs}
+    return dataclasses.replace(main, steps=[*steps, end], outputs=outputs, output_shapes=shapes)
