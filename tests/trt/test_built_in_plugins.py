@@ -87,8 +87,23 @@ def test_deformable_convolutions_and_grid_sampler():
     )
     (got,) = run_node("MMCVDeformConv2d", image, offsets, weights, deform_groups=2, stride=[2, 1], padding=[1, 1, 2, 2])
     np.testing.assert_allclose(got, deformed(image, offsets, np.ones_like(mask), weights), atol=1e-4)
+    of_mmcv = {"deform_groups": 2, "bias": 0, "im2col_step": 32, **window}
+    np.testing.assert_array_equal(*run_node("MMCVDeformConv2d", image, offsets, weights, **of_mmcv), got)
     (got,) = run_node("grid_sampler", image, grid := normal(2, 3, 4, 2), padding_mode=2, align_corners=1)
     np.testing.assert_allclose(got, sampled(image, grid, padding_mode="reflection", align_corners=True), atol=1e-5)
+
+
+def test_what_mmdeploy_exports_in_place_of_standard_operators():
+    data, places, scale, shift = normal(2, 5, 4), np.array([[4, 0, 0], [1, 3, 2]]), normal(5), normal(5)
+    np.testing.assert_array_equal(*run_node("GatherTopk", data, places), data[[[0], [1]], places])
+    np.testing.assert_array_equal(*run_node("GatherTopk", data[0], places[0]), data[0, places[0]])
+    np.testing.assert_array_equal(*run_node("ScatterND", data, np.array([[1]]), data[:1]), data[[0, 0]])
+    want = (data - data.mean(2, keepdims=True)) / np.sqrt(data.var(2, keepdims=True) + 0.1)
+    (got,) = run_node("TRTInstanceNormalization", data, scale, shift, epsilon=0.1)
+    np.testing.assert_allclose(got, want * scale[:, None] + shift[:, None], atol=1e-5)
+    (got,) = run_node("GridPriorsTRT", data[0], np.zeros(2, np.int64), np.zeros(3, np.int64), stride_h=8, stride_w=16)
+    moved = [data[0] + np.float32([x, y, x, y]) for y in (0, 8) for x in (0, 16, 32)]
+    np.testing.assert_array_equal(got, np.concatenate(moved))
 
 
 def test_norm_scatters_and_crops():

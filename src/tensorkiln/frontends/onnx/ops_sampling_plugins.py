@@ -127,12 +127,17 @@ def lower_mmcv_deform_conv(
     offsets: Value,
     weights: Value,
     *,
+    bias: int = 0,
     deform_groups: int = 1,
     dilation: Sequence[int] = (),
     groups: int = 1,
+    im2col_step: int = 0,
     padding: Sequence[int] = (),
     stride: Sequence[int] = (),
 ) -> Value:
+    del im2col_step
+    if bias:
+        raise ModelError("it has no input for a bias, so its attribute bias must be 0")
     return lower_mmcv_modulated_deform_conv(
         *(data, offsets, None, weights),
         deform_groups=deform_groups,
