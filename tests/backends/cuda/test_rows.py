@@ -39,6 +39,13 @@ def test_runs_are_merged_whole_and_then_cut_to_what_is_kept(target, monkeypatch)
     assert check(target, net, places) == ["loops/sort-1x64-w1-merge32-w1"]
 
 
+def test_a_merge_of_one_tile_compiles_and_runs(target, monkeypatch):
+    force(monkeypatch, SortKernel, MergeSort, 1, 64, 1, 32, 1)
+    net = Net()
+    _, places = net.TopK(net.input(2, 200), [20], outputs=2)
+    assert check(target, net, places) == ["loops/sort-1x64-w1-merge32-w1"]
+
+
 def test_ctas_share_the_rows_of_a_scan(target, monkeypatch):
     force(monkeypatch, ScanKernel, TiledScan, 2, 4, 1, 5)
     net = Net()

@@ -161,7 +161,8 @@ class _Launch:
                 rival, inside = diagonal - 1 - probe, [source.run - 1 - probe, diagonal - 1 - probe]
                 keys = key(left + probe, *inside), key(right + rival, source.run - 1 - rival, *inside)
                 goes_first = scalars.cast(scalars.apply(Function.LESS_EQUAL, *keys), DType.INT32)
-                votes = printer.scalar(scalars.choose(inside, goes_first, scalars.literal(0, DType.INT32)))
+                vote = printer.scalar(scalars.choose(inside, goes_first, scalars.literal(0, DType.INT32)))
+                votes = printer.spread(vote, (1, WARP_THREADS))
                 total = f"{printer.size32(taken)} + gl.sum({votes}) * {stride}"
                 taken = printer.index(total, source.run + 1, "taken")
             return taken
