@@ -86,9 +86,10 @@ def _with_band(scores: Value, band: _Band) -> Value:
     (inside, *beside), (bias, *fills) = (
         [Region(scores, *own, with_dots=with_dots).scores for own in (band, *sides)] for with_dots in (True, False)
     )
-    if all(map(sizes.is_nonnegative, _margins(scores, band))):  # As for the one query of a decoding step.
+    margins = _margins(scores, band)
+    if all(map(sizes.is_nonnegative, margins)):  # As for the one query of a decoding step.
         return inside
-    within, fill = views.where_all_hold(scores, _margins(scores, band)), functools.reduce(op.maximum, fills)
+    within, fill = views.where_all_hold(scores, margins), functools.reduce(op.maximum, fills)
     overlaps = [] if first is None else [keys - queries - first]
     overlaps += [] if last is None else [last, last - (last if first is None else first)]
     always_leads = all(map(sizes.is_nonnegative, overlaps)) and _bounds(bias)[0] - _bounds(fill)[1] > _NEGLIGIBLE_BY
@@ -100,7 +101,7 @@ def _with_band(scores: Value, band: _Band) -> Value:
     result = op.where(within, inside, beside[0])
     if sizes.typical(keys) < _FEWEST_MEASURED_KEYS:
         return result
-    margins, overhang = _margins(scores, band), Axis("lookup0", queries + keys)
+    overhang = Axis("lookup0", queries + keys)
     beyond = _positions(scores, -functools.reduce(sizes.minimum, margins))
     furthest = reductions.largest(op.where(_needed(op.where(within, bias, fill)), beyond, 0), [-1])
     widened = views.where_all_hold(

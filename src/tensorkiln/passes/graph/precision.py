@@ -56,7 +56,11 @@ def operand_type(dtype: DType, chosen: DType | None, target_info: TargetInfo) ->
 
 
 def overflows_float16(array: Array) -> bool:
-    return not assume(~(magnitude(array) > _LARGEST_FLOAT16), _IN_RANGE)
+    return _is_too_large(magnitude(array))
+
+
+def _is_too_large(largest: Array) -> bool:
+    return not assume(~(largest > _LARGEST_FLOAT16), _IN_RANGE)
 
 
 def _is_lost_in_float16(value: Value) -> bool:
@@ -64,5 +68,6 @@ def _is_lost_in_float16(value: Value) -> bool:
     array = value.array if source is None else matrix_of(source).largest
     if array is None:
         return False
-    is_tiny = (magnitude(array) > 0) & (magnitude(array) < _SMALLEST_NORMAL_FLOAT16)
-    return overflows_float16(array) or not assume(~is_tiny, _IN_RANGE)
+    largest = magnitude(array)
+    is_tiny = (largest > 0) & (largest < _SMALLEST_NORMAL_FLOAT16)
+    return _is_too_large(largest) or not assume(~is_tiny, _IN_RANGE)
