@@ -130,8 +130,12 @@ def _by_class(
     real, (top_k, most) = op.widen(scores), limits
     passing = op.both(op.less(thresholds[0], real), op.invert(op.equal(core.positions(real.shape, 2), background)))
     corners = [views.broadcast_to(side, real.shape) for side in boxes.corners(boxes.coordinates(given), centred=False)]
-    above = float(np.nextafter(np.float32(thresholds[1]), np.float32(math.inf)))
-    return boxes.detect_by_class(corners, real, passing, most, above, top_k, rims)
+    return boxes.detect_by_class(corners, real, passing, most, next_above(thresholds[1]), top_k, rims)
+
+
+def next_above(threshold: float) -> float:
+    """The next float32, so that `>=` with it is `>` with the threshold."""
+    return float(np.nextafter(np.float32(threshold), np.float32(math.inf)))
 
 
 @plugin("TRTBatchedNMS")

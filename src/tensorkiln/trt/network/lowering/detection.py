@@ -2,23 +2,18 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 
 import numpy as np
 
-from tensorkiln.dtypes import DType
 from tensorkiln.errors import ModelError
+from tensorkiln.frontends.onnx.ops_plugins import next_above
 from tensorkiln.frontends.onnx.ops_vision import check_ranks, lower_max_roi_pool
 from tensorkiln.ir import sizes
 from tensorkiln.ir.graph import Value
 from tensorkiln.ir.ops import arithmetic as op
 from tensorkiln.ir.ops import boxes, core, views
 from tensorkiln.trt.network.lowering.common import Integers, lowers
-
-
-def _above(threshold: float) -> float:
-    return float(np.nextafter(np.float32(threshold), np.float32(math.inf)))
 
 
 def _moved(centres: Sequence[Value], extents: Sequence[Value], offsets: Sequence[Value]) -> list[Value]:
@@ -66,9 +61,9 @@ def lower_detection_output(
     passing = op.both(op.less(least_score, real), op.invert(op.equal(core.positions(real.shape, 2), background)))
     top_k = top_k if top_k > 0 else count
     most = keep_top_k if keep_top_k > 0 else min(top_k, count) * classes
-    found = boxes.detect_by_class(corners, real, passing, most, _above(overlap), top_k, (0, 0))
+    found = boxes.detect_by_class(corners, real, passing, most, next_above(overlap), top_k, (0, 0))
     shape = found.classes.shape
-    labels = op.where(op.less(op.cast(core.positions(shape, 1), DType.INT32), found.count), found.classes, -1)
+    labels = op.where(found.are_real, found.classes, -1)
     columns = [op.cast(views.broadcast_to(own, shape), real.dtype) for own in (core.positions(shape, 0), labels)]
     rows = views.concat([views.stack([*columns, found.scores], 2), op.clip(found.boxes, 0, 1)], 2)
     return [op.cast(views.unsqueeze(rows, [1]), scores.dtype), views.reshape(found.count, (images, 1, 1, 1))]
@@ -110,7 +105,7 @@ def lower_region_proposals(
     *corners, real, passing = (
         views.reshape(own, (images, sizes.product(own.shape[1:]), 1)) for own in (*corners, real, passing)
     )
-    found = boxes.detect_by_class(corners, real, passing, most, _above(overlap), top_k, (1, 1)).boxes
+    found = boxes.detect_by_class(corners, real, passing, most, next_above(overlap), top_k, (1, 1)).boxes
     owners = views.broadcast_to(op.cast(core.positions((images, most, 1), 0), found.dtype), (images, most, 1))
     regions = views.reshape(views.concat([owners, found], 2), (images * most, 5))
     pooled = lower_max_roi_pool(maps, regions, pooled_shape=pooled_shape, spatial_scale=spatial_scale)

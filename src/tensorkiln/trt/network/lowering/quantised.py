@@ -24,7 +24,7 @@ def _blocks(parameter: Value, data: Value, block_shape: Integers) -> dict[int, i
         return block_scaling.blocks_of(data, block_shape)
     pairs = enumerate(zip(data.shape, parameter.shape, strict=True))
     highs = {axis: (sizes.high(whole), sizes.high(count)) for axis, (whole, count) in pairs if whole != count}
-    return {axis: -(-whole // max(count, 1)) for axis, (whole, count) in highs.items()}
+    return {axis: sizes.ceil_divide(whole, max(count, 1)) for axis, (whole, count) in highs.items()}
 
 
 def _spread(parameter: Value, data: Value, axis: int | None, block_shape: Integers) -> Value:
