@@ -12,7 +12,6 @@ from tests.support.onnx_models import Net
 from tests.support.stateful import build, hub_decoder, scattering_decoder, tokens
 
 pytestmark = pytest.mark.usefixtures("lasting_compilers")
-everywhere = pytest.mark.parametrize("target", ["cpu", "interpreter", targets.CARD], indirect=True)
 
 
 def results_of(job, engine, target, request, calls=None):
@@ -20,7 +19,7 @@ def results_of(job, engine, target, request, calls=None):
     return job.results(platform_for(engine), start)[1:]
 
 
-@everywhere
+@targets.on_each_backend
 def test_a_cache_grows_on_one_graph_and_survives_refusals(target, tmp_path, request):
     net, model = hub_decoder()
     engine, calls = build(net, model, target), {}

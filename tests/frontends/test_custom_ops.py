@@ -15,7 +15,6 @@ from tests.support.onnx_models import Net
 from tests.support.paths import ROOT
 
 pytestmark = pytest.mark.usefixtures("lasting_compilers")
-everywhere = pytest.mark.parametrize("target", ["cpu", "interpreter", targets.CARD], indirect=True)
 X = np.random.default_rng(0).uniform(0.5, 2, (3, 4)).astype(np.float32)
 
 
@@ -65,7 +64,7 @@ def test_a_formula_means_what_it_does_in_numpy(name):
     np.testing.assert_allclose(got, -FORMULAS[name](np, X), 1e-5, strict=True)
 
 
-@everywhere
+@targets.on_each_backend
 def test_a_formula_is_fused_and_not_needed_to_run(target, tmp_path):
     @tk.register_op("my::Mine")
     def mine(x, absent=None, *, count, scale=1.0):
@@ -100,7 +99,7 @@ def test_a_wrong_formula(formula, cause):
         build()
 
 
-@everywhere
+@targets.on_each_backend
 def test_a_plugin_is_called_between_kernels_and_needed_to_load(target, tmp_path):
     @tk.register_plugin("my::Mine", shapes=lambda x, **_: [(x.dtype, (2 * x.shape[0], 4)), ("int64", ())])
     def mine(x, *, offsets, label):

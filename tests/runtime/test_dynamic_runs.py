@@ -14,7 +14,6 @@ from tests.support import targets
 from tests.support.onnx_models import Net, assert_matches, reference
 
 pytestmark = pytest.mark.usefixtures("lasting_compilers")
-everywhere = pytest.mark.parametrize("target", ["cpu", "interpreter", targets.CARD], indirect=True)
 
 
 def build(net, *outputs, target="cpu", **options):
@@ -25,7 +24,7 @@ def floats(*numbers):
     return np.array(numbers, np.float32)
 
 
-@everywhere
+@targets.on_each_backend
 def test_an_output_whose_shape_depends_on_data(target):
     net = Net()
     x = net.input(4)
@@ -143,7 +142,7 @@ def test_branches_of_different_ranks():
         build(net, control.branch(net, net.input(dtype=bool), *branches))
 
 
-@everywhere
+@targets.on_each_backend
 def test_several_profiles(target, tmp_path):
     net = Net(11)
     model = net.model(transformers.old_encoder(net, 1))
@@ -168,7 +167,7 @@ def test_profiles_share_their_weights():
     assert [kernel["profile"] for kernel in both["kernels"]] == [0, 1]
 
 
-@everywhere
+@targets.on_each_backend
 def test_random_numbers(target):
     net, shape = Net(), [40, 100]
     chances = np.log(floats(0.1, 0, 0.6, 0.3) + 1e-30)[None]
@@ -216,7 +215,7 @@ def greedy_detections(boxes, scores, most, overlap, across_classes):
     return len(kept), np.array(kept + [[0] * 6] * (most - len(kept)))
 
 
-@everywhere
+@targets.on_each_backend
 @pytest.mark.parametrize("variant", ["plain", "everything else"])
 def test_efficient_nms(variant, target):
     net, special = Net(), variant != "plain"

@@ -20,7 +20,6 @@ from tests.support.stateful import (
 )
 
 pytestmark = pytest.mark.usefixtures("lasting_compilers")
-everywhere = pytest.mark.parametrize("target", ["cpu", "interpreter", targets.CARD], indirect=True)
 
 
 def scatters(net, *steps):
@@ -47,7 +46,7 @@ def assert_no_kernel_passes_over(engine, length):
     assert not [kernel for kernel in engine._program.kernels if kernel.kind != "scatter" and length in kernel.result]
 
 
-@everywhere
+@targets.on_each_backend
 @pytest.mark.parametrize("attributes", [{"is_causal": 1}, {}, {"is_causal": 1, "left_window_size": 3}], ids=str)
 def test_a_scattered_cache_is_read_only_where_it_is_valid(target, attributes):
     net, model = scattering_decoder(**attributes)
@@ -57,7 +56,7 @@ def test_a_scattered_cache_is_read_only_where_it_is_valid(target, attributes):
     check(engine, model, scatters(net, (19, [0, 0]), (1, [19, 4]), (2, [20, 5])), context)
 
 
-@everywhere
+@targets.on_each_backend
 def test_a_scatter_outside_the_cache_fails_the_run_and_loses_nothing(target):
     net, model = scattering_decoder(capacity=20, batch=1)
     engine, runs = build(net, model, target), scatters(net, (20, [0]), (1, [7]))
@@ -68,7 +67,7 @@ def test_a_scatter_outside_the_cache_fails_the_run_and_loses_nothing(target):
     assert_runs_match([context.run(runs[1])], wanted_outputs(engine, model, runs)[1:])
 
 
-@everywhere
+@targets.on_each_backend
 @pytest.mark.parametrize(
     "options",
     [
@@ -122,7 +121,7 @@ def test_a_cache_that_is_bound_to_its_input_is_not_copied():
     assert_runs_match([given], [wanted], 0)
 
 
-@everywhere
+@targets.on_each_backend
 @pytest.mark.parametrize("pasts", [("past_key", "past_value"), ("past_value", "past_key")])
 def test_tensorrts_api_updates_a_cache_that_has_one_address(target, pasts, tmp_path):
     net, model = scattering_decoder(batch=1)

@@ -10,7 +10,7 @@ from unittest import mock
 import ml_dtypes
 import numpy as np
 import pytest
-from onnx import helper, numpy_helper
+from onnx import numpy_helper
 
 import tensorkiln as tk
 from tensorkiln.backends.cpu.gemm.winograd import Winograd
@@ -168,8 +168,7 @@ def test_onnxruntimes_int4_changes_in_a_merged_matmul(target):
         codes, zeros = (net.rng.integers(0, 256, shape, np.uint8) for shape in ((320, 4, 16), 640))
         return net.Reshape(net.MatMulNBits(x, codes, abs(net.weights(1280)) / 9, zeros, **sizes), [2, 160])
 
-    model = net.model(net.Mul(product(), product()))
-    model.opset_import.append(helper.make_opsetid("com.microsoft", 1))
+    model = contrib_model(net, net.Mul(product(), product()))
     engine = targets.build_on(target, model, precision="fp16")
     for names in (["w0"], ["w1", "w6"]):
         engine.refit(change(model, *names))

@@ -18,7 +18,6 @@ from tests.support.stateful import (
 )
 
 pytestmark = pytest.mark.usefixtures("lasting_compilers")
-everywhere = pytest.mark.parametrize("target", ["cpu", "interpreter", targets.CARD], indirect=True)
 
 
 @pytest.fixture(scope="module")
@@ -27,7 +26,7 @@ def decoder():
     return net, model, build(net, model)
 
 
-@everywhere
+@targets.on_each_backend
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
 def test_a_cache_grows_in_place_and_nothing_beyond_it_is_read(target, precision):
     net, model = hub_decoder()
@@ -176,7 +175,7 @@ def scattered_but_read_as_it_was(net):
     return net.Sub(new, old), named(net, "present", new)
 
 
-@everywhere
+@targets.on_each_backend
 @pytest.mark.parametrize(
     "write",
     [

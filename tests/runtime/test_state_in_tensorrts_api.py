@@ -10,7 +10,6 @@ from tests.support.onnx_models import Net
 from tests.support.stateful import assert_runs_match, build, named, wanted_outputs
 
 pytestmark = pytest.mark.usefixtures("lasting_compilers")
-everywhere = pytest.mark.parametrize("target", ["cpu", "interpreter", targets.CARD], indirect=True)
 
 
 class Times(trt.IProfiler):
@@ -34,7 +33,7 @@ def read(context, name):
     return array
 
 
-@everywhere
+@targets.on_each_backend
 def test_each_run_moves_the_state_once_with_or_without_a_profiler(target, tmp_path):
     net = Net()
     x, total = net.input(8, name="x"), net.input(8, name="past_total")
@@ -57,7 +56,7 @@ def test_each_run_moves_the_state_once_with_or_without_a_profiler(target, tmp_pa
     assert len(times.seen) == 2 * len(built.inspect()["kernels"])
 
 
-@everywhere
+@targets.on_each_backend
 @pytest.mark.parametrize("is_scatter", [False, True])
 def test_a_profiler_updates_an_input_once(target, is_scatter, tmp_path):
     net, ones = Net(), np.ones(8, np.float32)

@@ -46,6 +46,7 @@ CARD = pytest.param("cuda", marks=pytest.mark.gpu)
 EVERYWHERE = [*CPUS, "interpreter", CARD]
 EVERYWHERE_IN_INT8 = [*VNNI_CPUS, *EVERYWHERE]
 OLDER_GPUS = [pytest.param(f"ptx:{capability}", marks=pytest.mark.gpu) for capability in (61, 75, 80, 86, 89)]
+on_each_backend = pytest.mark.parametrize("target", ["cpu", "interpreter", CARD], indirect=True)
 
 
 @dataclasses.dataclass(frozen=True)
