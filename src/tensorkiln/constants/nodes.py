@@ -21,6 +21,7 @@ import numpy as np
 
 from tensorkiln.constants import operations
 from tensorkiln.dtypes import Array
+from tensorkiln.traversal import post_order
 
 _MOST_REMEMBERED_BYTES = 64 << 10
 
@@ -168,23 +169,8 @@ def _run(node: Applied, values: Mapping[Node, Any]) -> Any:
     return result if isinstance(result, tuple) else np.asarray(result)
 
 
-def ordered(roots: Iterable[Node], stop: Callable[[Node], bool] = lambda _: False) -> list[Node]:
-    """The roots and what they are made from, operands first. It does not look below those that `stop` holds for."""
-    result: list[Node] = []
-    seen: set[Node] = set()
-    stack = [(root, False) for root in reversed(list(roots))]
-    while stack:
-        node, finished = stack.pop()
-        if finished:
-            result.append(node)
-        elif node not in seen:
-            seen.add(node)
-            stack += [(node, True), *((operand, False) for operand in reversed(() if stop(node) else node.operands))]
-    return result
-
-
 def needed(roots: Iterable[Node], given: Container[Node] = ()) -> list[Node]:
-    return ordered(roots, lambda node: node in given or node.value is not None)
+    return post_order(roots, lambda node: node in given or node.value is not None)
 
 
 def evaluate(node: Node, given: Mapping[Node, Array] = {}) -> Array:

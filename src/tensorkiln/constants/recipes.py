@@ -21,6 +21,7 @@ from tensorkiln.constants.nodes import Applied, Guard, Node, Weight
 from tensorkiln.constants.packing import Packing, packed_strips
 from tensorkiln.dtypes import Array, DType
 from tensorkiln.errors import EngineError
+from tensorkiln.traversal import post_order
 
 INDEX, _VALUES = "recipes/index.json", "recipes/values.bin"
 _MOST_KEPT_BYTES, _MOST_KEPT_VECTOR_BYTES = 16 << 10, 256 << 10
@@ -61,11 +62,11 @@ class Recipes:
 def gathered(weights: Sequence[Weight], aliases: Mapping[str, str | None], regions: Mapping[int, Recipe]) -> Recipes:
     """At the end of a build. It takes the guards off the weights, so that no cycle keeps those in memory."""
     guards = {node: guard for weight in weights for node, guard in weight.guards.items()}
-    every = dict.fromkeys(own for own in nodes.ordered([*weights, *guards]) if isinstance(own, Weight))
+    every = dict.fromkeys(own for own in post_order([*weights, *guards]) if isinstance(own, Weight))
     for weight in every:
         weight.guards.clear()
     too_large = [root for root in (*guards, *(own.node for own in regions.values())) if _needs_large_literals(root)]
-    for weight in (own for own in nodes.ordered(too_large) if isinstance(own, Weight)):
+    for weight in (own for own in post_order(too_large) if isinstance(own, Weight)):
         guards[weight] = Guard(nodes.checksum(nodes.evaluate(weight)), _TOO_LARGE)
     guards = {node: guard for node, guard in guards.items() if node not in too_large}
     regions = {offset: own for offset, own in regions.items() if own.node not in too_large}
@@ -74,13 +75,13 @@ def gathered(weights: Sequence[Weight], aliases: Mapping[str, str | None], regio
         *(node for node in guards if node.weights not in readable),
         *(node for own in regions.values() for node in _mixed(own)),
     ]
-    wanted = nodes.ordered(node for node in mixed if len(node.weights) > 1)
+    wanted = post_order(node for node in mixed if len(node.weights) > 1)
     kept = {own: nodes.evaluate(own) for own in wanted if isinstance(own, Weight) and _is_small(own)}
     return Recipes({weight.name: weight for weight in every}, aliases, regions, guards, dict(kept.items()))
 
 
 def _needs_large_literals(root: Node) -> bool:
-    below = nodes.ordered([root])
+    below = post_order([root])
     literal_bytes = sum(own.nbytes for own in below if type(own) is Node)
     return literal_bytes > max(_MOST_KEPT_BYTES, sum(own.nbytes for own in root.weights) // _LITERAL_SHARE)
 
@@ -91,7 +92,7 @@ def _mixed(recipe: Recipe) -> Iterator[Node]:
     def is_mixed(node: Node) -> bool:
         return not (recipe.can_be_read_back and isinstance(node, Applied) and node.operation in INVERSES)
 
-    return filter(is_mixed, nodes.ordered([recipe.node], is_mixed))
+    return filter(is_mixed, post_order([recipe.node], is_mixed))
 
 
 def _is_small(weight: Weight) -> bool:
@@ -104,7 +105,7 @@ def encode(recipes: Recipes) -> dict[str, bytes]:
     if not recipes.weights:
         return {}
     roots = [*recipes.weights.values(), *(own.node for own in recipes.regions.values()), *recipes.guards]
-    numbers, values = {node: number for number, node in enumerate(nodes.ordered(roots))}, bytearray()
+    numbers, values = {node: number for number, node in enumerate(post_order(roots))}, bytearray()
 
     def entry(node: Node) -> dict[str, Any]:
         own: dict[str, Any] = {"shape": node.shape, "dtype": node.dtype.name}

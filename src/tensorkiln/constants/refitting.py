@@ -17,6 +17,7 @@ from tensorkiln.constants.recipes import Recipe, Recipes
 from tensorkiln.dtypes import Array
 from tensorkiln.errors import InputError
 from tensorkiln.text import first_few
+from tensorkiln.traversal import post_order
 
 
 class RebuildNeededError(InputError):
@@ -78,7 +79,7 @@ class _Replay:
 
     def steps_with_several_results(self) -> list[Node]:
         """Such as quantising, which the codes, scales, zero points and guards would otherwise each repeat."""
-        below = nodes.ordered([*self.guards, *(own.node for own in self.regions.values())])
+        below = post_order([*self.guards, *(own.node for own in self.regions.values())])
         parts = (own for own in below if isinstance(own, Applied) and own.operation == "getitem")
         wholes = (own.operands[0] for own in parts if isinstance(own.arguments[1], int) and not own.operands[0].shape)
         return [own for own in dict.fromkeys(wholes) if own.weights <= self.given.keys()]

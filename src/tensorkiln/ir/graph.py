@@ -16,6 +16,7 @@ from tensorkiln.ir.assumptions import Assumptions
 from tensorkiln.ir.primitives import Aggregate, Constant, Primitive
 from tensorkiln.ir.sizes import Axis, Shape, Size
 from tensorkiln.ir.state import ModelState
+from tensorkiln.traversal import post_order
 
 next_serial = itertools.count().__next__
 
@@ -179,15 +180,4 @@ def remembered(function: Callable[[Value], T]) -> Callable[[Value], T]:
 
 def ordered(roots: Iterable[Value], *, stop: Callable[[Value], bool] = lambda _: False) -> list[Value]:
     """The roots and what they depend on, operands first, leaving out the values that `stop` holds for."""
-    result: list[Value] = []
-    seen: set[Value] = set()
-    stack = [(root, False) for root in reversed(list(roots))]
-    while stack:
-        value, finished = stack.pop()
-        if finished:
-            result.append(value)
-        elif value not in seen and not stop(value):
-            seen.add(value)
-            stack.append((value, True))
-            stack.extend((operand, False) for operand in reversed(value.operands))
-    return result
+    return [value for value in post_order(roots, stop) if not stop(value)]

@@ -6,10 +6,11 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
-from tensorkiln.constants.nodes import Weight, ordered
+from tensorkiln.constants.nodes import Weight
 from tensorkiln.constants.tracing import node_of
 from tensorkiln.dtypes import Array, DType
 from tensorkiln.ir.graph import Value
+from tensorkiln.traversal import post_order
 
 
 @dataclass(eq=False)
@@ -73,7 +74,7 @@ class Network:
     @property
     def weights(self) -> list[Weight]:
         found = (node_of(tensor.weights) for tensor in dict.fromkeys(self.reads))
-        return [node for node in ordered(filter(None, found)) if isinstance(node, Weight)]
+        return [node for node in post_order(filter(None, found)) if isinstance(node, Weight)]
 
     @property
     def reads(self) -> list[Tensor]:
