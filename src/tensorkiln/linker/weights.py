@@ -111,10 +111,6 @@ class WeightPacker:
                     else packed_strips(_shaped(entry.buffer), entry.buffer.slot.dtype, entry.packing),
                 )
 
-        with BlobWriter(self._end) as blob:
-            threads = ThreadPoolExecutor(MOST_THREADS)
-            try:
-                list(threads.map(write, self._regions))
-            finally:
-                threads.shutdown(cancel_futures=True)
+        with BlobWriter(self._end) as blob, ThreadPoolExecutor(MOST_THREADS) as threads:
+            list(threads.map(write, self._regions))
             return blob.finish()

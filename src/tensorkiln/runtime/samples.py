@@ -20,10 +20,6 @@ class Sample(NamedTuple):
     """Of the state."""
 
 
-def random_inputs(programs: Sequence[Program], given: Mapping[str, tuple[int, ...]]) -> dict[str, Array]:
-    return random_sample(programs, given).inputs
-
-
 def random_sample(programs: Sequence[Program], given: Mapping[str, tuple[int, ...]]) -> Sample:
     """Of the shapes and lengths that are given, as `--shape` names them, or else tuned for.
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
@@ -158,6 +157,6 @@ def _tolerance(programs: Sequence[Program], wanted: Mapping[str, Array], flags: 
         _STRICT_TOLERANCE,
         *(_TOLERANCES.get(kernel.precision, 0) for program in programs for kernel in program.kernels),
         *(_TOLERANCES["int8"] for own in programs for kernel in own.kernels if kernel.tactic.startswith("dots/")),
-        *(_TOLERANCES[value] for flag, value in itertools.pairwise(flags) if flag == "--weights"),
+        *(_TOLERANCES[value] for value in ports.flag_values("--weights", flags)),
         *(_PORT_TOLERANCES.get(dtype, 0) for dtype in narrowed),
     )

@@ -45,7 +45,7 @@ def model_inputs(
         name = entry.tensor.name
         array = inputs[name]
         if name in ports and (preprocess := ports[name].preprocess):
-            spellings = (own.rpartition("=") for own in _values("--shape", flags))
+            spellings = (own.rpartition("=") for own in flag_values("--shape", flags))
             least = [text.partition(":")[0] for owner, _, text in spellings if owner == name][profile]
             steps, shape = Preprocess.parse(preprocess), tuple(map(int, least.split("x")))
             array = np.stack([steps.prepare(frame, entry.dtype, shape) for frame in array])
@@ -64,10 +64,10 @@ def _rounded_alike(prepared: Array, name: str, steps: Preprocess, probe: Probe) 
 
 
 def max_detections(flags: Sequence[str]) -> int | None:
-    return next(map(int, _values("--max-detections", flags)), None)
+    return next(map(int, flag_values("--max-detections", flags)), None)
 
 
-def _values(flag: str, flags: Sequence[str]) -> list[str]:
+def flag_values(flag: str, flags: Sequence[str]) -> list[str]:
     return [value for own, value in itertools.pairwise(flags) if own == flag]
 
 

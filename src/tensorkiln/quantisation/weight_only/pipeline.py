@@ -67,11 +67,8 @@ def quantise_weights(
     def pack(matrix: Matrix) -> PackedMatrix | None:
         return _packed(matrix.array, encodings[matrix], moments.of(matrix) if moments else None)
 
-    threads = ThreadPoolExecutor(min(usable_cores(), _MOST_THREADS))
-    try:
+    with ThreadPoolExecutor(min(usable_cores(), _MOST_THREADS)) as threads:
         packed = dict(zip(encodings, threads.map(pack, encodings), strict=True))
-    finally:
-        threads.shutdown(cancel_futures=True)
     with core.within(core.Scope()):
         operands = dict(pair for matrix, own in packed.items() if own for pair in _operands(matrix, own))
     return QuantisedWeights(
@@ -127,8 +124,8 @@ def _notes(graph: ModelGraph, packed: Mapping[Matrix, PackedMatrix | None]) -> I
     warnings = [
         f"Weights that are not quantised, as {why}: {listed(layers)}." for why, layers in left.items() if layers
     ]
-    for warning in warnings or ["The model has no large float weights of matmuls or embeddings to quantise."] * (
-        not done
-    ):
+    if not (warnings or done):
+        warnings.append("The model has no large float weights of matmuls or embeddings to quantise.")
+    for warning in warnings:
         log.warning("%s", warning)
         yield warning

@@ -74,7 +74,7 @@ class Replicas:
 
 @contextlib.contextmanager
 def deployed(name: str, shipments: Mapping[str, Shipment]) -> Iterator[dict[str, Replicas]]:
-    """By model. Those for GPUs are one application, and those for CPUs another."""
+    """By model. Those for GPUs are one application, and those for CPUs one for each number of threads."""
     kinds: dict[int | None, dict[str, Shipment]] = {}
     for model, shipment in shipments.items():
         kinds.setdefault(shipment.placement.threads, {})[model] = shipment

@@ -23,7 +23,7 @@ class IPluginRegistry:
         self._logger: ILogger = Logger()
 
     def _all(self) -> dict[tuple[str, str, str], IPluginCreatorInterface]:
-        """A library's come before the built-in ones of the same name."""
+        """A library's replace any others of the same name, version and namespace."""
         return self._creators | {
             (own.name, own.plugin_version, own.plugin_namespace): own for own in libraries.creators()
         }
