@@ -20,6 +20,7 @@ namespace nvinfer1 {
 namespace utils {
 
 // A transposition into `data`. `shape` is the result's, whose axis i is the input's axis `shapeOrder[i]`.
+// Elements narrower than a byte are refused.
 inline bool reshapeWeights(const Weights& input, const int32_t* shape, const int32_t* shapeOrder, void* data,
                            int32_t nbDims) {
     if (input.values == nullptr || data == nullptr || nbDims < 1 || !tensorkiln::isPermutation(shapeOrder, nbDims))
@@ -31,7 +32,7 @@ inline bool reshapeWeights(const Weights& input, const int32_t* shape, const int
         for (int32_t other = 0; other < nbDims; ++other)
             strides[axis] *= shapeOrder[other] > shapeOrder[axis] ? shape[other] : 1;
     }
-    if (count != input.count) return false;
+    if (count != input.count || tensorkiln::bytesOf(input.type, 2) < 2) return false;
     const size_t width = tensorkiln::bytesOf(input.type, 1);
     const std::string source(static_cast<const char*>(input.values), count * width);
     for (int64_t place = 0; place < count; ++place) {

@@ -169,6 +169,7 @@ CASE(weights_are_rearranged) {
     CHECK(isClose(moved, {1, 4, 7, 10, 2, 5, 8, 11, 3, 6, 9, 12}));
     CHECK(utils::transposeSubBuffers(values.data(), DataType::kFLOAT, 2, 2, 3));
     CHECK(isClose(values, {1, 4, 2, 5, 3, 6, 7, 10, 8, 11, 9, 12}));
+    CHECK(!utils::reshapeWeights({DataType::kINT4, values.data(), 12}, sizes, order, moved.data(), 3));
     CHECK(!utils::reorderSubBuffers(moved.data(), repeated, 3, 16) &&
           utils::reorderSubBuffers(moved.data(), order, 3, 16));
     CHECK(isClose(moved, {2, 5, 8, 11, 3, 6, 9, 12, 1, 4, 7, 10}));
