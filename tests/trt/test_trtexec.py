@@ -319,7 +319,7 @@ def test_version_8_has_its_own_flags_and_an_implicit_batch():
         ("--onnx=net.onnx --duration=nan", "--duration can't be 'nan'. Write --duration=SECONDS."),
         ("--onnx=net.onnx --avgRuns=0", "--avgRuns can't be '0'"),
         ("--onnx=net.onnx --memPoolSize=work:1", "Write --memPoolSize=workspace:512"),
-        ("--onnx=net.onnx --inputIOFormats=fp16:whc8", "hwc8"),
+        ("--onnx=net.onnx --inputIOFormats=fp16:whc8", "Write --inputIOFormats=[fp16:]chw[+hwc8]"),
         ("--onnx=net.onnx --inputIOFormats=fp16:chw,fp32:chw", "has 2 types for 1 tensors"),
         ("--onnx=net.onnx --profile=2", "with no gaps"),
         ("--onnx=net.onnx --useDLACore=0", "add --allowGPUFallback"),
