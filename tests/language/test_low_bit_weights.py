@@ -8,7 +8,7 @@ import tensorkiln as tk
 from tensorkiln.frontends.language.calibration import text_batches
 from tensorkiln.generation.interface import Description, Vocabulary
 from tensorkiln.network.network import Network
-from tests.language.support import PROMPTS, stepped, tiny
+from tests.language.support import PROMPTS, check_logits, stepped, tiny
 from tests.support import targets
 from tests.support.onnx_models import relative_error
 
@@ -23,6 +23,16 @@ def test_int4_that_is_fitted_to_tokens():
     for prompt, logits in zip(PROMPTS, stepped(engine, PROMPTS, 1)[1], strict=True):
         with torch.no_grad():
             assert relative_error(logits, model(torch.tensor([prompt])).logits[0, -1:].numpy()) < 0.2
+
+
+def test_fp8_differs_from_transformers_only_by_the_rounding_of_its_weights():
+    model = tiny("mixtral", num_local_experts=3, num_key_value_heads=4, tie_word_embeddings=False)
+    engine = targets.build_on("cpu", model, weights="fp8", context=32)
+    for name, weights in model.named_parameters():
+        if weights.ndim > 1 and not name.endswith("gate.weight"):  # The router keeps its floats.
+            scales = weights.data.abs().amax(-1, keepdim=True) / 448
+            weights.data = (weights.data / scales).to(torch.float8_e4m3fn).float() * scales
+    check_logits(engine, model, PROMPTS[:1], count=3)
 
 
 def test_text_is_cut_into_windows(tmp_path):
