@@ -236,7 +236,7 @@ class _Noise:
         if value in self._quantised:
             result = self._disturbed(result, value)
         adds = isinstance(primitive, primitives.Reduce) and primitive.function is Function.ADD
-        rounding = _ROUNDS | {Function.SQRT} if self._precision == "half" else _ROUNDS
+        rounding = _ROUNDS | {Function.SQRT, Function.SIN} if self._precision == "half" else _ROUNDS
         rounds = isinstance(primitive, primitives.Anchor) or getattr(primitive, "function", None) in rounding
         if adds or rounds or not self._rounded.isdisjoint(value.operands):
             self._rounded.add(value)
