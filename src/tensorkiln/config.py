@@ -18,7 +18,7 @@ from typing import Any, TypeAlias
 from tensorkiln import files
 from tensorkiln.dtypes import Array, DType
 from tensorkiln.errors import BuildError
-from tensorkiln.interfaces import option
+from tensorkiln.interfaces import check_count, option
 from tensorkiln.selector import Selector
 from tensorkiln.shape_names import EVERY_INPUT
 
@@ -149,8 +149,7 @@ class BuildConfig:
         if self.padding_mask is not None and self.state:
             raise BuildError(f"{option('padding_mask')} is for whole sequences, not for state or a KV cache.")
         for name, least in (("max_detections", 1), ("context", 2), ("max_batch", 1)):
-            if (given := getattr(self, name)) is not None and (type(given) is not int or given < least):
-                raise BuildError(f"{name} must be a whole number from {least} up, not {given!r}.")
+            object.__setattr__(self, name, check_count(name, getattr(self, name), least, BuildError))
 
     def _check_precision(self) -> None:
         for precision in self.precisions:

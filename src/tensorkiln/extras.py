@@ -1,4 +1,4 @@
-"""Checking for the optional packages that text needs."""
+"""Checking for the optional packages of an extra."""
 
 from __future__ import annotations
 

@@ -5,7 +5,10 @@ from __future__ import annotations
 import contextlib
 import contextvars
 import enum
+import numbers
 from collections.abc import Iterator
+
+from tensorkiln.errors import Error
 
 
 class Interface(enum.Enum):
@@ -54,3 +57,12 @@ def option(keyword: str, value: str | int | None = None) -> str:
         return flag
     spellings = _TENSORRT_SPELLINGS.get(keyword if value is None else f"{keyword}={value}")
     return spellings[interface is Interface.TENSORRT] if spellings else f"`tensorkiln build {flag}`"
+
+
+def check_count(keyword: str, count: object, least: int, kind: type[Error]) -> int | None:
+    """For an option that is None or a whole number, which may be NumPy's."""
+    if count is None:
+        return None
+    if isinstance(count, bool) or not isinstance(count, numbers.Integral) or int(count) < least:
+        raise kind(f"{option(keyword)} must be a whole number from {least} up, not {count!r}.")
+    return int(count)

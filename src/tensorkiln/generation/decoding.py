@@ -16,7 +16,7 @@ from tensorkiln.dtypes import Array
 from tensorkiln.errors import InputError
 from tensorkiln.generation import interface as names
 from tensorkiln.generation.interface import Description
-from tensorkiln.interfaces import option
+from tensorkiln.interfaces import check_count, option
 from tensorkiln.runtime.context import Context
 
 _COLDEST = 1e-5
@@ -36,8 +36,8 @@ class Sampling:
             raise InputError(f"{option('temperature')} must be a number from 0 up, not {temperature!r}.")
         if top_p is not None and not (isinstance(top_p, numbers.Real) and 0 < top_p <= 1):
             raise InputError(f"{option('top_p')} must be above 0 and at most 1, not {top_p!r}.")
-        check_count("top_k", self.top_k, 1)
-        check_count("seed", self.seed, 0)
+        check_count("top_k", self.top_k, 1, InputError)
+        check_count("seed", self.seed, 0, InputError)
 
     def inputs(self, vocabulary_size: int, first_row: int) -> dict[str, Array]:
         """The engine numbers its own rows, so each batch of a longer list gets another seed."""
@@ -55,11 +55,6 @@ class Sampling:
             names.TEMPERATURE: np.array(temperature, np.float32),
             names.SEED: np.array(seed % 2**63, np.int64),
         }
-
-
-def check_count(keyword: str, count: object, least: int) -> None:
-    if count is not None and not (isinstance(count, numbers.Integral) and int(count) >= least):
-        raise InputError(f"{option(keyword)} must be a whole number from {least} up, not {count!r}.")
 
 
 def runs(description: Description, prompts: Sequence[Sequence[int]]) -> Iterator[dict[str, Array]]:

@@ -9,11 +9,11 @@ import weakref
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from tensorkiln import files
+from tensorkiln import extras, files
 from tensorkiln.errors import EngineError, InputError
-from tensorkiln.generation import decoding, extras
+from tensorkiln.generation import decoding
 from tensorkiln.generation.interface import DESCRIPTION_FILE, TOKENISER_FILE, Description
-from tensorkiln.interfaces import option
+from tensorkiln.interfaces import check_count, option
 from tensorkiln.runtime.context import Context
 from tensorkiln.runtime.engine import Engine, load
 
@@ -57,7 +57,7 @@ def generate(
         InputError: a prompt or a setting is wrong, or a prompt does not fit in the context.
     """
     sampling = decoding.Sampling(temperature, top_k, top_p, seed)
-    decoding.check_count("max_tokens", max_tokens, 0)
+    check_count("max_tokens", max_tokens, 0, InputError)
     engine = engine if isinstance(engine, Engine) else load(engine)
     model = _models.get(engine) or _models.setdefault(engine, _Model(engine))
     prompt = _plain(prompt)

@@ -52,8 +52,8 @@ def choices(kernel: Kernel, arch: Arch) -> Choices:
 def _contraction(kernel: Contraction, arch: Arch) -> Choices:
     gemv, reference = GemvKernel.of(kernel, any_rows=kernel.packed is not None), multistage.reference(kernel, arch)
     streaming = _streaming(gemv, arch) if gemv else []
-    if streaming and kernel.demand != 1:
-        return Choices(reference, list(map(ExpertGemv, streaming)))
+    if experts := _experts(kernel, streaming, arch):
+        return experts
     if gemv and kernel.packed and kernel.demand == 1:
         mixed, plain = _ranked(mixed_input.tactics(gemv, arch)), choices(with_expanded_weights(kernel), arch)
         expanding, unlisted = (
@@ -78,8 +78,8 @@ def _contraction(kernel: Contraction, arch: Arch) -> Choices:
 @choices.register
 def _gemv(kernel: GemvKernel, arch: Arch) -> Choices:
     streaming = _streaming(kernel, arch)
-    if streaming and kernel.demand != 1:
-        return Choices(multistage.reference(kernel, arch), list(map(ExpertGemv, streaming)))
+    if experts := _experts(kernel, streaming, arch):
+        return experts
     return Choices(fma.reference(kernel, arch), streaming, unlisted=padded_rows.tactics(streaming))
 
 
@@ -133,6 +133,13 @@ def _loops(kernel: LoopKernel, arch: Arch) -> Choices:
 
 def _streaming(gemv: GemvKernel, arch: Arch) -> list[StreamingGemv]:
     return _fitting(own for each in _GEMVS for own in each(gemv, arch))
+
+
+def _experts(kernel: Contraction, streaming: list[StreamingGemv], arch: Arch) -> Choices | None:
+    """Where only some sums are in demand, as in a mixture of experts, reading no idle weights beats every other way."""
+    if not streaming or kernel.demand == 1:
+        return None
+    return Choices(multistage.reference(kernel, arch), list(map(ExpertGemv, streaming)))
 
 
 def _unfused(kernel: FusedKernel, arch: Arch) -> Unfused:

@@ -11,12 +11,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from tensorkiln import extras
 from tensorkiln.config import DEFAULT_CONTEXT, BuildConfig
 from tensorkiln.errors import BuildError, Error, ModelError
 from tensorkiln.frontends.language import genai, steps
 from tensorkiln.frontends.language.calibration import text_batches
 from tensorkiln.frontends.language.decoder import Decoder
-from tensorkiln.generation import extras
 from tensorkiln.generation.interface import DESCRIPTION_FILE, TOKENISER_FILE, Description, Vocabulary
 from tensorkiln.interfaces import option
 from tensorkiln.network.network import Network

@@ -5,7 +5,6 @@ from __future__ import annotations
 import ast
 import contextlib
 import dataclasses
-import importlib.util
 import logging
 import re
 import tempfile
@@ -20,6 +19,7 @@ from torch.export import Dim, ExportedProgram
 from torch.export import _patches as patches
 from torch.export.graph_signature import OutputKind
 
+from tensorkiln import extras
 from tensorkiln.constants import tracing
 from tensorkiln.dtypes import Array
 from tensorkiln.errors import BuildError, ModelError
@@ -246,8 +246,7 @@ def network_of(program: ExportedProgram, inputs: Mapping[str, Collection[int]], 
 def _converted(
     program: ExportedProgram, inputs: Mapping[str, Collection[int]], outputs: Sequence[str]
 ) -> tuple[torch.onnx.ONNXProgram, ExportedProgram]:
-    if importlib.util.find_spec("onnxscript") is None:
-        raise BuildError("Exporting from PyTorch needs onnxscript. Install tensorkiln's `torch` extra.")
+    extras.require("onnxscript", extra="torch", purpose="Exporting from PyTorch", kind=BuildError)
     from tensorkiln.frontends.torch import converting
 
     _check_real(program)

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import importlib.util
 import sys
 from typing import TYPE_CHECKING, Any
 
+from tensorkiln import extras
 from tensorkiln.errors import BuildError
 from tensorkiln.files import is_pt2
 
@@ -18,8 +18,7 @@ def exported_program(model: Any) -> Program | None:
     torch = sys.modules.get("torch")
     if not is_pt2(model) and not (torch and isinstance(model, torch.export.ExportedProgram)):
         return None
-    if importlib.util.find_spec("torch") is None:
-        raise BuildError("Reading a .pt2 file needs PyTorch. Install tensorkiln's `torch` extra.")
+    extras.require("torch", extra="torch", purpose="Reading a .pt2 file", kind=BuildError)
     from tensorkiln.frontends.torch.programs import Program, load_program
 
     return Program(load_program(model) if is_pt2(model) else model)
