@@ -1,6 +1,7 @@
 """A padding mask: real tokens keep the model's results, padded ones give zeros, and their work is skipped."""
 
 import dataclasses
+import functools
 import itertools
 
 import numpy as np
@@ -9,7 +10,7 @@ import pytest
 from click.testing import CliRunner
 
 import tensorkiln as tk
-from tensorkiln.backends.cuda.attention.flash_sm90 import WarpSpecialisedAttention
+from tensorkiln.backends.cuda.attention.varlen_sm90 import VarlenAttention
 from tensorkiln.backends.cuda.gemm import specialised_tiles
 from tensorkiln.backends.selection import select_backend
 from tensorkiln.cli import command
@@ -33,8 +34,8 @@ GEMMS = families.GEMMS | {
     }.items()
 }
 ATTENTIONS = families.ATTENTIONS | {
-    "four": lambda kernel, arch: WarpSpecialisedAttention(kernel, arch, consumers=4, block_n=32),
-    "small": lambda kernel, arch: WarpSpecialisedAttention(kernel, arch, consumers=1, block_n=64, ctas_per_sm=4),
+    name: functools.partial(VarlenAttention, consumers=consumers, block_n=block_n, overlaps=name == "overlap")
+    for name, (consumers, block_n) in {"wgmma": (2, 64), "overlap": (2, 64), "four": (4, 32), "one": (1, 128)}.items()
 }
 LOWEST = np.finfo(np.float32).min
 
@@ -359,6 +360,38 @@ def test_every_family_of_tactics_stops_at_the_count(gemm, attention, target, mon
     engine = build(net, model := net.model(net.layer()), target, precision="fp16")
     for kind in ("empty", "none"):
         check(engine, model, masks(3, 90)[kind], 5e-3)
+
+
+BANDS = (None, (-99, 0), (-9, 9))
+
+
+@pytest.mark.parametrize(
+    ("target", "attention", "band"),
+    [
+        *(("cpu", None, band) for band in BANDS),
+        *(("interpreter", *own) for own in zip(ATTENTIONS, itertools.cycle(BANDS), strict=False)),
+        *(pytest.param("cuda", *own, marks=pytest.mark.gpu) for own in itertools.product(ATTENTIONS, BANDS)),
+    ],
+    indirect=["target"],
+    ids=str,
+)
+def test_a_nan_or_an_infinity_stays_in_its_own_sequence(target, attention, band, monkeypatch):
+    def pick(tactics):
+        if attention and isinstance(kernel := tactics[0].kernel, AttentionKernel):
+            return ATTENTIONS[attention](kernel, dataclasses.replace(tactics[0].arch, sms=3))
+        return min(tactics, key=lambda tactic: tactic.estimate_us())
+
+    targets.pick_tactics(monkeypatch, pick)
+    net, mask = Encoder(5, 140), np.arange(140) < np.array([[9], [140], [3], [20], [70]])
+    net.x = net.Add(net.x, net.input(5, 140, WIDTH, name="added"))
+    engine = build(net, model := net.model(net.layer(band and net.banded(*band))), target, precision="fp16")
+    inputs = feed(mask) | {"added": np.zeros((5, 140, WIDTH), np.float32)}
+    inputs["added"][0, 0, 0], inputs["added"][3, 19, 5] = np.nan, np.inf
+    (got,), (wanted,) = targets.run_guarded(engine, inputs).values(), reference(model)(inputs).values()
+    assert packed(engine, "attention") == [True]
+    assert relative_error(got[[1, 2, 4]], (wanted * mask[..., None])[[1, 2, 4]]) <= 5e-3
+    assert np.isnan(got[0, :9]).all()
+    assert np.isnan(got[3, 19 if band else 0 : 20]).all()
 
 
 def test_it_is_one_graph_whose_first_reader_of_the_count_does_not_overlap(fake_driver):

@@ -68,6 +68,19 @@ def test_attention():
     sheet.check()
 
 
+def test_a_nan_among_packed_values_stays_in_its_own_sequence():
+    sheet, ends = Sheet(), np.int32([0, 4, 9, 12])
+    q, k, v = (sheet.random(12, 1, 8) / 2 for _ in range(3))
+    v[6, 0, 2] = np.nan
+    tensors, lengths = [sheet.input(own) for own in (q, k, v)], sheet.input(ends)
+    forms = {"query_form": PACKED, "key_value_form": PACKED, "query_lengths": lengths, "key_value_lengths": lengths}
+    for op in (SOFTMAX, trt.AttentionNormalizationOp.NONE):
+        each = ([own[None, a:b, 0] for own in (q, k, v)] for a, b in itertools.pairwise(ends))
+        want = np.concatenate([attend(*own, softmax=op == SOFTMAX)[0] for own in each])
+        sheet.expect(configured(sheet.network.add_attention(*tensors, op, False), **forms), want[:, None])
+    sheet.check()
+
+
 def test_packed_attention_on_a_gpu_goes_through_only_each_sequences_keys(fake_driver, monkeypatch):
     monkeypatch.setenv("TENSORKILN_DEVICE", "sm_90")
     sheet, ends = Sheet(), np.int32([0, 70, 70, 75, 150])

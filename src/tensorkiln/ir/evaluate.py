@@ -237,7 +237,12 @@ def _suppress(rounds: int, clashes: Array, start: Array) -> Array:
     return states
 
 
-def _attend(attention: primitives.Attention, scores: Array, values: Array) -> Any:
+def _attend(attention: primitives.Attention, scores: Array, values: Array, spans: Array | None = None) -> Any:
+    if spans is not None:
+        result = np.zeros_like(scores[..., :1] * values[..., :1, :])
+        for rows, keys in ((slice(*own[:2]), slice(*own[2:])) for own in spans if own[2] < own[3]):
+            result[..., rows, :] = _attend(attention, scores[..., rows, keys], values[..., keys, :])
+        return result
     exponentials = np.exp(scores - scores.max(-1, keepdims=True))
     weights = exponentials / exponentials.sum(-1, keepdims=True)
     return (np.nan_to_num(weights) if attention.zeroes_undefined_rows else weights) @ values

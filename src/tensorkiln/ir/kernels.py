@@ -534,13 +534,15 @@ class AttentionKernel(Kernel):
     skip those. Neither falls as `m` grows.
     """
     sequences: Sequences | None = None
+    spans: tuple[Load, ...] = ()
+    """Along an axis of the sequences, the start and stop of each one's queries, and of its keys."""
 
     @functools.cached_property
     def typical_extents(self) -> tuple[int, ...]:
         """With packed sequences, the keys are those that one query sees."""
         batch, m, keys, depth, n = (max(sizes.typical(axis.extent), 1) for axis in self.all_axes)
         if own := self.sequences:
-            keys = min(sizes.ceil_divide(keys, sizes.typical(own.count)), sizes.typical(own.longest))
+            keys = min(sizes.ceil_divide(keys, sizes.typical(own.count)), sizes.typical(own.most_keys))
         return batch, m, keys, depth, n
 
     def keys_for(self, batch: Size, first: Size, count: int) -> tuple[Size, Size]:
@@ -559,12 +561,13 @@ class AttentionKernel(Kernel):
     @property
     def expressions(self) -> tuple[Scalar, ...]:
         bounds = (scalars.Index(DType.INT64, bound) for bound in self.key_range or ())
-        return (self.queries, self.keys, self.values, self.score, *bounds, *super().expressions)
+        return (self.queries, self.keys, self.values, self.score, *bounds, *self.spans, *super().expressions)
 
     @property
     def _form(self) -> object:
         form = self.arithmetic, self.zeroes_undefined_rows
-        return (*form, sizes.fingerprint(own.count, own.longest)) if (own := self.sequences) else form
+        own = self.sequences
+        return (*form, sizes.fingerprint(own.count, own.most_queries, own.most_keys), own.is_whole) if own else form
 
 
 def joined(name: str, axes: Sequence[Size]) -> tuple[Axis, dict[sizes.Atom, Size]]:

@@ -237,13 +237,18 @@ class Scores(Primitive):
 
 @dataclass(frozen=True)
 class Sequences:
-    """Queries and keys are the tokens of `count` sequences, end to end. A query sees a run of up to `longest` keys.
+    """Queries and keys are the tokens of `count` sequences, end to end. A query sees a run of its own one's keys.
 
     The score's outermost selection has the start and the stop of that run as lookups, and neither ever falls.
     """
 
     count: Size
-    longest: Size
+    most_queries: Size
+    """Of one sequence. More only take longer."""
+    most_keys: Size
+    """That one query sees."""
+    is_whole: bool
+    """Whether each query sees all of its sequence's keys."""
 
 
 @dataclass(frozen=True)
@@ -253,3 +258,5 @@ class Attention(Anchor):
     zeroes_undefined_rows: bool
     """Whether a row whose softmax is NaN, as when all of it is masked, gives zeros."""
     sequences: Sequences | None = None
+    """With these, operand 2 has a row for each: the start and stop of its queries, and of its keys. Its queries never
+    meet another's values, so a NaN stays in its own sequence."""

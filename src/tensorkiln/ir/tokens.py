@@ -229,7 +229,7 @@ def operand_indices(value: Value, at: Shape) -> list[Shape] | None:
             indices = [across(dimensions, shapes[0])]
         case primitives.Concat(dimension) | primitives.RowWise(dimension):
             indices = [across([dimension], shape) for shape in shapes]
-        case primitives.MatMul() | primitives.Scores() | primitives.Attention():
+        case primitives.MatMul() | primitives.Scores() | primitives.Attention(sequences=None):
             indices = [across([value.rank - 1], shapes[0]), across([value.rank - 2], shapes[1])]
         case primitives.Convolution() if set(shapes[1][2:]) == {1} and shapes[0][2:] == value.shape[2:]:
             indices = [across([1], shapes[0]), axes_of(shapes[1], "term")]

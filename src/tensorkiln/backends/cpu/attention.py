@@ -12,6 +12,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from tensorkiln.backends import varlen
 from tensorkiln.backends.base import Choices, Implementation, Invocation, Tactic
 from tensorkiln.backends.cpu.gemm.bf16 import DOT_LATENCY, PAIR, multiplies_pairs, paired
 from tensorkiln.backends.cpu.gemm.tiled import CYCLES_PER_US, FMA_LATENCY
@@ -60,13 +61,18 @@ class QueryTile(Tactic):
         return f"{self.vectors * self.lanes}x{self.held}" + "-pairs" * self.in_pairs
 
     def estimate_us(self) -> float:
-        batch, m, keys, depth, n = self.kernel.typical_extents
+        batch, _, keys, depth, n = self.kernel.typical_extents
         terms, latency = (PAIR, DOT_LATENCY) if self.in_pairs else (1, FMA_LATENCY)
         step = (max(self.vectors * self.held / 2, latency) + (self.vectors + self.held) / 8) / terms
         multiplying = (sizes.ceil_divide(keys, self.held) * depth + sizes.ceil_divide(n, self.held) * keys) * step
         others = self.vectors * (20 * keys + 2 * self.lanes * (depth + n))
         others += self.in_pairs * keys * (depth + n) // self.lanes
-        return batch * sizes.ceil_divide(m, self.vectors * self.lanes) * (multiplying + others) / CYCLES_PER_US
+        return (
+            batch
+            * varlen.typical_tiles(self.kernel, self.vectors * self.lanes)
+            * (multiplying + others)
+            / CYCLES_PER_US
+        )
 
     def implement(self) -> Implementation:
         return Implementation(((_PairWriter if self.in_pairs else _Writer)(self).finish(),))
@@ -88,14 +94,17 @@ class _Writer:
     _terms_per_step = 1
 
     def __init__(self, tactic: QueryTile) -> None:
-        kernel = self._kernel = tactic.kernel
+        kernel = tactic.kernel
         self._held, self._width = tactic.held, tactic.vectors * tactic.lanes
         printer = self._printer = LlvmPrinter(tactic.lanes, has_bf16=tactic.in_pairs)
         self._lanes = [vector * tactic.lanes + printer.lane for vector in range(tactic.vectors)]
-        counts = (kernel.batch.extent, sizes.ceil_divide(kernel.m.extent, self._width))
+        shares = varlen.expected_tiles(kernel, self._width)
+        counts = (kernel.batch.extent, varlen.sequence_count(kernel), shares)
         self._piece = Axis("piece", sizes.product(counts))
-        self._batch, tile = sizes.split_index(self._piece, counts)
-        self._first = tile * self._width
+        self._batch, sequence, share = sizes.split_index(self._piece, counts)
+        self._kernel = varlen.one_sequence(kernel, sequence).kernel
+        self._turn = Axis("turn", varlen.turns(self._kernel, self._width, share, shares))
+        self._first = (share + self._turn * shares * bool(kernel.sequences)) * self._width
         self._columns = sizes.round_up(sizes.high(kernel.n.extent), self._held)
         self._queries, self._weights, self._accumulators = (
             printer.stack_buffer(_FLOAT, rows * self._width)
@@ -106,7 +115,7 @@ class _Writer:
         printer, kernel = self._printer, self._kernel
         block = Axis("block", sizes.ceil_divide(kernel.key.extent, _KEYS_PER_BLOCK))
         start, stop = kernel.keys_for(self._batch, self._first, self._width)
-        with printer.pieces(self._piece):
+        with printer.pieces(self._piece), printer.loop(self._turn):
             self._put_queries()
             with printer.loop(column := Axis("cleared", self._columns)):
                 self._put(self._accumulators, column, self._filled(0))

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from tensorkiln.backends.base import Choices
 from tensorkiln.backends.cuda.arch import Arch
-from tensorkiln.backends.cuda.attention import flash, flash_sm90
+from tensorkiln.backends.cuda.attention import flash, flash_sm90, varlen_sm90
 from tensorkiln.backends.cuda.fused import b2b_gemm, b2b_gemm_sm90, conv_maxpool, gated_gemm, recurrent_cell
 from tensorkiln.backends.cuda.gemm import mixed_input, multistage, persistent, specialised_tiles
 from tensorkiln.backends.cuda.gemm.expanding import ExpandingGemm, with_expanded_weights
@@ -90,7 +90,8 @@ def _cell(kernel: CellKernel, arch: Arch) -> Choices:
 
 @choices.register
 def _attention(kernel: AttentionKernel, arch: Arch) -> Choices:
-    any_gpu, sm90 = _fitting(flash.tactics(kernel, arch)), _ranked(flash_sm90.tactics(kernel, arch))
+    kind = varlen_sm90.VarlenAttention if kernel.sequences else flash_sm90.WarpSpecialisedAttention
+    any_gpu, sm90 = _fitting(flash.tactics(kernel, arch)), _ranked(flash_sm90.tactics(kernel, arch, kind))
     return Choices(flash.reference(kernel, arch), [*any_gpu, *sm90[:2]], unlisted=sm90[2:])
 
 

@@ -172,7 +172,8 @@ def _attend_packed(apart: Value, others: Sequence[Value]) -> Value:
     by_head = views.unsqueeze(views.move_axis(apart, 0, 1), [0])
     queries, keys, values = (views.select(by_head, 3, at) for at in range(3))
     starts, stops = (views.take(ends, op.add(own.owners, step), 0) for step in (0, 1))
-    sequences = primitives.Sequences(sizes.maximum(ends.shape[0] - 1, 1), others[-1].shape[0])
+    (longest,) = others[-1].shape
+    sequences = primitives.Sequences(sizes.maximum(ends.shape[0] - 1, 1), longest, longest, is_whole=True)
     _, weights = packed_sequences.masked(scaled_products(queries, keys, None), starts, stops, sequences)
     return views.move_axis(linear.matmul(weights, values), 2, 1)
 

@@ -14,7 +14,7 @@ from tensorkiln.dtypes import DType
 from tensorkiln.ir import primitives, sizes
 from tensorkiln.ir.functions import Function
 from tensorkiln.ir.graph import Graph, Value, binding, ordered
-from tensorkiln.ir.ops import arithmetic, views
+from tensorkiln.ir.ops import arithmetic, packed_sequences, views
 from tensorkiln.ir.ops.packing import packed_source
 from tensorkiln.passes.graph.rewriting import RewriteContext, rewrite
 from tensorkiln.passes.target_info import TargetInfo
@@ -70,7 +70,8 @@ def fuse_attention(value: Value, context: RewriteContext) -> Value | None:
     mask = scores.operands[0].primitive if _is(scores, Function.WHERE) else None
     sequences = mask.sequences if isinstance(mask, primitives.Reindex) else None
     attention = primitives.Attention(shared, weights.zeroes_undefined_rows, sequences)
-    result = Value(attention, (scores, values), value.dtype, value.shape, layers)
+    spans = [packed_sequences.spans_of_mask(scores.operands[0], sequences.count)] if sequences else []
+    result = Value(attention, (scores, values, *spans), value.dtype, value.shape, layers)
     for condition in weights.dropped_rows:
         result = arithmetic.where(condition, 0, result)
     return result

@@ -43,7 +43,7 @@ def bound_keys(attention: Value, _: RewriteContext) -> Value | None:
     products differ by thousands. The second is taken not to happen. Where data decide the first, or which keys are
     masked at all, the bounds are measured in each run, for each entry of the batch.
     """
-    if not isinstance(attention.primitive, primitives.Attention):
+    if not isinstance(attention.primitive, primitives.Attention) or attention.primitive.sequences:
         return None
     scores, values = attention.operands
     if _is_bounded(scores):

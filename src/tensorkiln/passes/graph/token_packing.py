@@ -1,7 +1,7 @@
 """Skipping padding: the real tokens of all sequences are packed into one sequence, whose length comes from the mask.
 
-A tensor whose padded tokens are dead is computed in that form. Attention becomes block-diagonal, with a range of keys
-for each query. Tensors are gathered into that form and out of it where they meet the rest of the graph.
+A tensor whose padded tokens are dead is computed in that form. Attention takes each sequence apart, with a range of
+keys for each query. Tensors are gathered into that form and out of it where they meet the rest of the graph.
 """
 
 from __future__ import annotations
@@ -23,12 +23,12 @@ from tensorkiln.ir.tokens import Role, TokenAxes, Tokens, operand_indices, undiv
 from tensorkiln.passes.graph.attention import score_values
 from tensorkiln.passes.graph.simplify import share_equal_values
 from tensorkiln.passes.graph.token_liveness import Liveness
-from tensorkiln.passes.graph.token_rows import Rows, row_count
+from tensorkiln.passes.graph.token_rows import WHOLE, Rows, row_count
 from tensorkiln.passes.target_info import TargetInfo
 
 
 def pack_tokens(graph: Graph, target_info: TargetInfo) -> Graph:
-    """Changes rounding, as attention takes its keys in other blocks. A NaN may reach the sequences beside its own."""
+    """Changes rounding, as attention takes its keys in other blocks."""
     if not isinstance(graph, ModelGraph) or graph.padding_mask is None or (tokens := Tokens(graph)).mask.shape[1] == 1:
         return graph
     name, liveness = graph.padding_mask.name, Liveness(graph, tokens)
@@ -233,11 +233,12 @@ class _Packer:
         ends = zip((start, stop), self._rows.key_range(hidden.band), strict=True)
         lookups = {lookup: self._by_row(own, axes) for lookup, own in ends}
         scores = op.where(views.where_all_hold(scores, [key - start, stop - 1 - key], lookups), scores, -math.inf)
-        (first, last), (sequences, longest) = hidden.band, tokens.mask.shape
-        longest = longest if first is None or last is None else sizes.minimum(longest, last - first + 1)
-        packed = primitives.Attention(attention.arithmetic, False, primitives.Sequences(sequences, longest))
+        (first, last), (number, length) = hidden.band, tokens.mask.shape
+        seen = length if first is None or last is None else sizes.minimum(length, last - first + 1)
+        sequences = primitives.Sequences(number, length, seen, is_whole=hidden.band == WHOLE)
         values = self._matrices(value.operands[1], tokens.element(axes)[:-2], axes)
-        return Value(packed, (scores, values), value.dtype, axes.shape(self._extents), value.layers)
+        packed, spans = primitives.Attention(attention.arithmetic, False, sequences), self._rows.spans(hidden.band)
+        return Value(packed, (scores, values, spans), value.dtype, axes.shape(self._extents), value.layers)
 
     def _score(self, value: Value, index: Shape, work: Sequence[Value], axes: TokenAxes) -> Value:
         """A part of the scores, over the packed attention's own batch."""

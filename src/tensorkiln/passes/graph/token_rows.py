@@ -9,12 +9,14 @@ from tensorkiln.ir import control, sizes
 from tensorkiln.ir.functions import Function
 from tensorkiln.ir.graph import ModelGraph, Value, axes_of
 from tensorkiln.ir.ops import arithmetic as op
-from tensorkiln.ir.ops import core, indexing, reductions, views
+from tensorkiln.ir.ops import core, indexing, packed_sequences, reductions, views
 from tensorkiln.ir.row_independence import next_symbol_number
 from tensorkiln.ir.sizes import Size
 from tensorkiln.ir.tokens import Role, Tokens
 from tensorkiln.passes.graph.attention_masks import Band
 from tensorkiln.passes.target_info import TargetInfo
+
+WHOLE: Band = (None, None)
 
 
 def row_count(graph: ModelGraph, mask: Value, target_info: TargetInfo) -> sizes.Symbol:
@@ -50,14 +52,24 @@ class Rows:
         self.places = self._kept_before(self._mask.axes[1])
         """For each token that is kept, its row."""
         self._ranges: dict[Band, list[Value]] = {}
+        self._spans: dict[bool, Value] = {}
 
     def key_range(self, band: Band) -> list[Value]:
-        """For each row, the start and stop of the real tokens that it sees. One that sees none sees itself."""
+        """For each row, the start and stop of the real tokens that it sees."""
         if band not in self._ranges:
             with core.building(*self._layers):
                 flat = map(views.flatten, self._seen(band))
                 self._ranges[band] = [core.stored(views.take(own, self.sources, 0)) for own in flat]
         return self._ranges[band]
+
+    def spans(self, band: Band) -> Value:
+        """For each sequence, the start and stop of its rows, and of those that they may see."""
+        if (is_whole := band == WHOLE) not in self._spans:
+            with core.building(*self._layers):
+                rows = [self._kept_before(0), self._kept_before(self._mask.shape[1])]
+                ends = [views.select(own, 1, 0) for own in (*rows, *(self._seen(band) if is_whole else rows))]
+                self._spans[is_whole] = packed_sequences.spans(ends, self.count)
+        return self._spans[is_whole]
 
     def or_empty(self, flags: Value) -> Value:
         """True also throughout the sequences that have no real token."""
@@ -68,13 +80,15 @@ class Rows:
         return views.reindex(self._totals, self._mask.shape, [self._mask.axes[0] * self._mask.shape[1] + position])
 
     def _seen(self, band: Band) -> list[Value]:
+        """A token that sees no real one sees itself, or with no band all the rows of its sequence."""
         (first, last), length, position = band, self._mask.shape[1], self._mask.axes[1]
         start = self._kept_before(0 if first is None else sizes.clamp(position + first, 0, length))
         stop = self._kept_before(length if last is None else sizes.clamp(position + last + 1, 0, length))
+        instead = (start, stop) if band == WHOLE else (self.places, op.add(self.places, 1))
         if 0 in self._ends:
             start = op.where(views.narrow(self.is_real, 1, 0, 1), start, op.maximum(start, self._kept_before(1)))
         if length - 1 in self._ends:
             is_real = views.narrow(self.is_real, 1, length - 1, 1)
             stop = op.where(is_real, stop, op.minimum(stop, self._kept_before(length - 1)))
         sees_any = op.less(start, stop)
-        return [op.where(sees_any, start, self.places), op.where(sees_any, stop, op.add(self.places, 1))]
+        return [op.where(sees_any, start, instead[0]), op.where(sees_any, stop, instead[1])]

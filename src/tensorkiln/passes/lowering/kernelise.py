@@ -171,7 +171,7 @@ def _joined_roles(**roles: Sequence[Size]) -> tuple[list[Axis], Substitution]:
 
 
 def _attention(group: Group, anchor: Value, attention: primitives.Attention, inliner: Inliner) -> AttentionKernel:
-    scores, values = anchor.operands
+    scores, values, *spans = anchor.operands
     index = axes_of(anchor.shape, "p")
     *outer, row, column = index
     (key,) = axes_of(scores.shape[-1:], "q")
@@ -189,6 +189,7 @@ def _attention(group: Group, anchor: Value, attention: primitives.Attention, inl
         )
     ]
     axes, rename = _joined_roles(batch=outer, m=[row], key=[key], depth=[depth], n=[column])
+    ends = [inliner.load(own, (Axis("sequence", own.shape[0]), end), ()) for own in spans for end in range(4)]
     inliner.credit(anchor)
     store = rename.store(_store(group, index, inliner))
     (batch, m, keyed, deep, n), (query_load, key_load, value_load) = axes, map(rename.load, loads)
@@ -202,6 +203,7 @@ def _attention(group: Group, anchor: Value, attention: primitives.Attention, inl
         attention.zeroes_undefined_rows,
         _key_range(score, m, keyed, is_packed=attention.sequences is not None),
         attention.sequences,
+        tuple(ends),
     )
 
 

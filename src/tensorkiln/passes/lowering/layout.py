@@ -286,12 +286,13 @@ class _Planner:
         return gather.with_operands([self._copy(source, order, self.layout.types[source], gather), *positions])
 
     def _with_readable_operands(self, anchor: Value, dtype: DType) -> Value:
-        left, right = anchor.operands
+        left, right, *tables = anchor.operands
         if isinstance(anchor.primitive, primitives.Scores):
             left = self._readable(left, [left.rank - 1], dtype)
             return anchor.with_operands([left, self._readable(right, [right.rank - 2, right.rank - 1], dtype)])
         if isinstance(anchor.primitive, primitives.Attention):
-            return anchor.with_operands([left, self._readable(right, [right.rank - 1], dtype)])
+            tables = [self._readable(own, [1], own.dtype) for own in tables]
+            return anchor.with_operands([left, self._readable(right, [right.rank - 1], dtype), *tables])
         if isinstance(anchor.primitive, primitives.Convolution):
             left_depth, right_depth, columns = 1, 1, 0
         else:

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from tensorkiln.backends import varlen
 from tensorkiln.backends.base import LATE, WAITS, Backend, Implementation, Packing, SizeArgument
 from tensorkiln.backends.code import Binary
 from tensorkiln.dtypes import Array, DType
@@ -141,16 +142,31 @@ def _whole_steps_pattern(dtype: DType) -> Array:
 
 
 def _sequence_patterns(kernel: Kernel) -> dict[int, Array]:
-    """The starts and stops of sequences of uneven lengths, around the typical one."""
-    if not isinstance(kernel, AttentionKernel) or kernel.sequences is None or kernel.key_range is None:
+    """Sequences of uneven lengths around the typical one, longest first. Where they are not whole, they are causal."""
+    if not isinstance(kernel, AttentionKernel) or (own := kernel.sequences) is None or kernel.key_range is None:
         return {}
-    _, tokens, usual, _, _ = kernel.typical_extents
-    spread = min(usual // 2, sizes.typical(kernel.sequences.longest) - usual)
-    borders = np.cumsum([0, *np.random.default_rng(0).integers(usual - spread, usual + spread + 1, tokens)])
-    after = np.searchsorted(borders, np.arange(tokens), side="right")
+    queries, keys, count, most = map(sizes.typical, (kernel.m.extent, kernel.key.extent, own.count, own.most_keys))
+    filled = max(min(count, queries, keys), 1)
+    room = min(sizes.typical(own.most_queries) / queries, most / keys if own.is_whole else 1) * filled
+    spread = max(min(0.5, room - 1, min(queries, keys) / filled - 1), 0) * (filled > 1)
+    shares = (
+        np.cumsum(
+            [
+                0,
+                *np.linspace(1 + spread, 1 - spread, filled),
+                *[0] * (sizes.typical(varlen.sequence_count(kernel)) - filled),
+            ]
+        )
+        / filled
+    )
+    rows, seen = (np.floor(shares * whole + 0.501).astype(np.int32) for whole in (queries, keys))
+    after = np.searchsorted(rows, np.arange(queries), side="right")
+    ahead = 0 if own.is_whole else rows[after] - 1 - np.arange(queries)
+    stops = np.maximum(seen[after] - ahead, seen[after - 1] + 1)
+    ends = np.maximum(seen[after - 1], stops - most), stops
     loads = (scalars.loads(scalars.Index(DType.INT32, bound))[0] for bound in kernel.key_range)
-    ends = borders[after - 1], np.minimum(borders[after], tokens)
-    return {load.buffer: own.astype(load.dtype.numpy) for load, own in zip(loads, ends, strict=True)}
+    patterns = {load.buffer: end.astype(load.dtype.numpy) for load, end in zip(loads, ends, strict=True)}
+    return patterns | {kernel.spans[0].buffer: np.stack([rows[:-1], rows[1:], seen[:-1], seen[1:]], 1).ravel()}
 
 
 def _packed_patterns(kernel: Kernel) -> dict[int, Array]:

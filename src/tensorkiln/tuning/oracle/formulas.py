@@ -126,7 +126,7 @@ def _gate(kernel: CellKernel, number: int) -> Scalar:
 
 def _attention(kernel: AttentionKernel) -> Scalar:
     if kernel.sequences and kernel.key_range:  # Only the keys that a query may see are gone through.
-        key = Axis("seen", kernel.sequences.longest)
+        key = Axis("seen", kernel.sequences.most_keys)
         moved = Substitution({kernel.key: kernel.key_range[0] + key})
         left, right = moved.load(kernel.keys), moved.load(kernel.values)
         kernel = dataclasses.replace(kernel, key=key, keys=left, values=right, score=moved.scalar(kernel.score))

@@ -8,6 +8,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from tensorkiln.backends import varlen
 from tensorkiln.backends.base import Implementation
 from tensorkiln.backends.cuda.arch import WARP_THREADS, Arch, Copy, Mma
 from tensorkiln.backends.cuda.attention.split_keys import Partials, prefetch_keys, with_groups_as_rows
@@ -75,8 +76,13 @@ class MultistageAttention(cost.TileTactic[AttentionKernel]):
     @property
     def _counts(self) -> tuple[Size, ...]:
         kernel = self.kernel
-        tiles = ceil_divide(kernel.m.extent, self.block_m), ceil_divide(kernel.n.extent, self._widths[1])
-        return kernel.batch.extent, *tiles, self.parts
+        tiles = varlen.expected_tiles(kernel, self.block_m), ceil_divide(kernel.n.extent, self._widths[1])
+        return varlen.sequence_count(kernel), kernel.batch.extent, *tiles, self.parts
+
+    @property
+    def _busy_ctas(self) -> int:
+        _, batch, _, *others = map(sizes.typical, self._counts)
+        return max(batch * varlen.typical_tiles(self.kernel, self.block_m) * math.prod(others), 1)
 
     @property
     def shared_bytes(self) -> int:
@@ -85,7 +91,7 @@ class MultistageAttention(cost.TileTactic[AttentionKernel]):
 
     def splits(self) -> list[int]:
         """The numbers of parts that fill the GPU, where the tiles are too few to."""
-        tiles, keys = max(sizes.typical(sizes.product(self._counts)), 1), self.kernel.typical_extents[2]
+        tiles, keys = self._busy_ctas, self.kernel.typical_extents[2]
         most = min(keys // max(self.block_n, 64), _MOST_PARTS) if 2 * tiles <= self.arch.sms and keys >= 512 else 1
         counts = {min(waves * self.arch.sms // tiles, most) for waves in (1, 2, 4)} - {0, 1}
         if self._may_cluster:  # A cluster is faster than up to twice its CTAs with a launch that merges them.
@@ -105,7 +111,7 @@ class MultistageAttention(cost.TileTactic[AttentionKernel]):
     @property
     def _prefetched_keys(self) -> int:
         """A part's whole share, unless that would hold up the weights of the GEMVs around it."""
-        step_bytes = sizes.typical(sizes.product(self._counts)) * self.block_n * sum(self._widths) * self.dtype.itemsize
+        step_bytes = self._busy_ctas * self.block_n * sum(self._widths) * self.dtype.itemsize
         blocks = math.ceil(scheduler.mean_key_blocks(self.kernel, self.block_m, self.block_n) / self.parts)
         return self.block_n * sizes.next_power_of_two(max(min(blocks, _MOST_PREFETCHED_BYTES // max(step_bytes, 1)), 1))
 
@@ -117,19 +123,37 @@ class MultistageAttention(cost.TileTactic[AttentionKernel]):
         steps = math.ceil(scheduler.mean_key_blocks(self.kernel, self.block_m, self.block_n) / self.parts)
         latency = steps * (step * max(4 / self.warps, 1) + 600) * (0.73 if self.block_m >= 64 else 1) + 2700
         occupancy = self.occupancy(self.warps, (area + self.block_m * width) // (WARP_THREADS * self.warps))
-        ctas = max(sizes.typical(sizes.product(self._counts)), 1)
+        ctas = self._busy_ctas
         waiting = _CLUSTER_CYCLES if self._is_cluster else _MERGING_CYCLES
         merging = waiting + ctas * self.block_m * self._widths[1] / _MERGED_PER_CYCLE if self.parts > 1 else 0
-        streamed = self.block_n * width * max(self.stages - 1, 1) if self._counts[1] == 1 else None
+        streamed = self.block_n * width * max(self.stages - 1, 1) if self._counts[2] == 1 else None
         return self.grid_us(
             ctas, occupancy, latency, steps * step * (0.46 if self.block_m >= 64 else 1), merging, streamed
         )
 
     def implement(self) -> Implementation:
-        kernel, partials, (depth, columns) = self.kernel, Partials(self.kernel, self.parts), self._widths
+        kernel, partials = self.kernel, Partials(self.kernel, self.parts)
         workspace = partials.workspace if self.parts > 1 else ()
         printer = TritonPrinter(dataclasses.replace(kernel, slots=(*kernel.slots, *workspace)), self.arch)
-        grid, (batch, m_tile, n_tile, part) = scheduler.longest_first(printer, kernel, self._counts)
+        grid, (sequence, batch, share, n_tile, part) = scheduler.longest_first(printer, kernel, self._counts)
+        own, shares = varlen.one_sequence(kernel, sequence), self._counts[2]
+        if kernel.sequences:
+            printer.wait_for_inputs()
+        with printer.loop(varlen.turns(own.kernel, self.block_m, share, shares)) as turn:
+            scale = self._tile(printer, own, batch, share + turn * shares, n_tile, part)
+        launches = printer.finish(grid, self.warps, self.stages).invocations
+        if self.parts > 1 and not self._is_cluster:
+            merged = partials.merging(scale)
+            shared = Rows(merged, self.arch, 32, sizes.next_power_of_two(self.parts), warps=4)
+            merging = shared if self.parts > _MOST_UNROLLED_PARTS else Tiles.of(merged, self.arch, 256, warps=2)
+            launches += merging.implement().invocations
+        return Implementation(launches, workspace=workspace)
+
+    def _tile(
+        self, printer: TritonPrinter, own: varlen.OneSequence, batch: Size, m_tile: Size, n_tile: Size, part: Size
+    ) -> float:
+        """Gives the scale that the scores still lack."""
+        kernel, partials, (depth, columns) = own.kernel, Partials(self.kernel, self.parts), self._widths
         rows = Run.of(printer, m_tile * self.block_m, self.block_m, down=True)
         m, n = rows.places, n_tile * columns + printer.lanes(columns, down=False)
 
@@ -163,21 +187,17 @@ class MultistageAttention(cost.TileTactic[AttentionKernel]):
             attend(first + step * self.block_n, self.block_n)
         if self.parts == 1:
             printer.run(epilogue.store_at(printer, kernel, m, n, softmax.normalised(), {kernel.batch: batch}))
-            return printer.finish(grid, self.warps, self.stages)
+            return softmax.scale
         here = operands.tile_at({kernel.m: m, kernel.n: n}, {kernel.batch: batch})
         states = softmax.largest, softmax.total, softmax.accumulator
-        for address, state in zip(map(here.load, partials.addresses(part)), states, strict=True):
+        for address, state in zip(map(here.load, map(own.moved.load, partials.addresses(part))), states, strict=True):
             printer.run(Store(address.buffer, address.offset, printer.held(printer.current(state)), address.conditions))
-        merged = partials.merging(softmax.scale)
         if self._is_cluster:
             cluster.synchronise(printer, self.parts)
             height = min(sizes.next_power_of_two(sizes.high(kernel.m.extent)), self.block_m)
             m = m_tile * self.block_m + printer.lanes(height, down=True)
             n = n_tile * columns + part * (width := columns // self.parts) + printer.lanes(width, down=False)
             here = operands.tile_at({kernel.m: m, kernel.n: n}, {kernel.batch: batch})
-            printer.run(here.store(scalars.unrolled(merged.store, self.parts)))
-            return Implementation(printer.finish(grid, self.warps, self.stages).invocations, workspace=workspace)
-        shared = Rows(merged, self.arch, 32, sizes.next_power_of_two(self.parts), warps=4)
-        merging = shared if self.parts > _MOST_UNROLLED_PARTS else Tiles.of(merged, self.arch, 256, warps=2)
-        launches = printer.finish(grid, self.warps, self.stages).invocations + merging.implement().invocations
-        return Implementation(launches, workspace=workspace)
+            merged = scalars.unrolled(partials.merging(softmax.scale).store, self.parts)
+            printer.run(here.store(own.moved.store(merged)))
+        return softmax.scale

@@ -22,7 +22,7 @@ from tensorkiln.dtypes import DType
 from tensorkiln.ir import sizes
 from tensorkiln.ir.kernels import AttentionKernel
 from tensorkiln.ir.scalars import Lookup
-from tensorkiln.ir.sizes import Size, ceil_divide
+from tensorkiln.ir.sizes import Shape, Size, ceil_divide
 
 _MOST_STAGES = 6
 _WIDEST_HEAD = 256
@@ -32,10 +32,6 @@ _LONG_KEYS = 384
 """From here on, a tile takes enough steps to overlap them, and to pay for a CTA's start."""
 # Consumer warpgroups, and keys in a step.
 _SHAPES = ((2, 128), (3, 128), (4, 64), (2, 256), (2, 64), (3, 64), (1, 128))
-_SMALL_CTAS = ((2, 2), (1, 3), (1, 4))
-"""For packed sequences: consumer warpgroups, and CTAs on an SM."""
-_L2_BYTES_PER_CYCLE = 28
-"""For each SM, while they all read."""
 _Pieces = Sequence[tuple[int, int]]
 
 
@@ -49,7 +45,14 @@ def tensors_of(kernel: AttentionKernel) -> dict[str, tma.TmaTensor]:
     return {name: own for name, own in found.items() if own and own.start.dtype is kernel.arithmetic.operands}
 
 
-def tactics(kernel: AttentionKernel, arch: Arch) -> Iterator[WarpSpecialisedAttention]:
+def outer(tensor: tma.TmaTensor, batch: Size) -> Shape:
+    """The coordinates of one of its matrices."""
+    return sizes.split_index(batch, tensor.extents[:-2])
+
+
+def tactics(
+    kernel: AttentionKernel, arch: Arch, kind: type[WarpSpecialisedAttention]
+) -> Iterator[WarpSpecialisedAttention]:
     """For half precision, where keys are many or each SM gets several tiles of queries."""
     batch, m, keys, depth, n = kernel.typical_extents
     is_long = keys >= _LONG_KEYS
@@ -57,17 +60,18 @@ def tactics(kernel: AttentionKernel, arch: Arch) -> Iterator[WarpSpecialisedAtte
     is_plain = kernel.arithmetic.operands.is_half and max(depth, n) <= _WIDEST_HEAD and sizes.low(kernel.key.extent) > 0
     if is_large and is_plain and wgmma.suits(kernel, arch) and len(tensors_of(kernel)) == 3:
         for consumers, block_n in (shape for shape in _SHAPES if shape[1] < 2 * max(keys, 64)):
-            yield WarpSpecialisedAttention(kernel, arch, consumers, block_n)
+            yield kind(kernel, arch, consumers, block_n)
             if is_long:
-                yield WarpSpecialisedAttention(kernel, arch, consumers, block_n, overlaps=True)
-        for consumers, ctas_per_sm in _SMALL_CTAS if kernel.sequences else ():
-            yield WarpSpecialisedAttention(kernel, arch, consumers, 64, ctas_per_sm=ctas_per_sm)
+                yield kind(kernel, arch, consumers, block_n, overlaps=True)
 
 
-class _Work(NamedTuple):
+class Work(NamedTuple):
+    """A tile of queries, and the blocks of keys that they see."""
+
     turn: Size
+    """The tile's position in the queries' pipeline."""
     batch: Size
-    m_tile: Size
+    first_query: Size
     first_key: Size
     steps: Size
     position: Size
@@ -83,21 +87,15 @@ class WarpSpecialisedAttention(pipeline.WarpgroupRows[AttentionKernel]):
 
     overlaps: bool = False
     """Whether a step's softmax runs while the step before is still being multiplied by its values."""
-    ctas_per_sm: int = 1
 
     @property
     def settings(self) -> str:
-        return super().settings + "-overlap" * self.overlaps + f"-c{self.ctas_per_sm}" * (self.ctas_per_sm > 1)
+        return super().settings + "-overlap" * self.overlaps
 
     @property
     def _joins(self) -> bool:
         """Whether a step's keys and values share a stage, which halves its barriers."""
-        return self.kernel.sequences is not None and not self.overlaps
-
-    @property
-    def _skips(self) -> bool:
-        """Whether a consumer passes over the blocks of keys that only the others' queries see."""
-        return self.kernel.sequences is not None and self.consumers > 1
+        return False
 
     @property
     def _m_tiles(self) -> Size:
@@ -107,12 +105,10 @@ class WarpSpecialisedAttention(pipeline.WarpgroupRows[AttentionKernel]):
     def _pairs_tiles(self) -> bool:
         """Under a causal mask, a tile from each end of the queries make an even share of the work."""
         is_many = sizes.typical(self.kernel.batch.extent * self._m_tiles) > self.arch.sms
-        return self.kernel.key_range is not None and not self.kernel.sequences and is_many
+        return self.kernel.key_range is not None and is_many
 
     @property
     def _tiles(self) -> scheduler.Persistent:
-        if self.kernel.sequences:  # All the heads of some tokens go together, as they lie in memory.
-            return scheduler.Persistent((self._m_tiles, self.kernel.batch.extent), self.ctas_per_sm * self.arch.sms)
         counts = self.kernel.batch.extent, ceil_divide(self._m_tiles, 1 + self._pairs_tiles)
         # The middle tile has no partner. Those must not all fall to the same CTAs.
         period = sizes.typical(counts[1]) if self._pairs_tiles and self._m_tiles % 2 != 0 else 1
@@ -130,18 +126,21 @@ class WarpSpecialisedAttention(pipeline.WarpgroupRows[AttentionKernel]):
         rest = 0 if self.overlaps else scheduler.short_last_block(self.kernel, self.block_n)
         return mma.binary_pieces(sizes.round_up(rest, mma.MIN_TILE))
 
+    @property
+    def _stage_bytes(self) -> tuple[int, int, int]:
+        """For all stages, for a tile of queries, and for a step. The epilogue needs room to change its layout."""
+        (depth, columns), size = head_sizes(self.kernel), self.dtype.itemsize
+        result_bytes = min(columns * self.kernel.store.value.dtype.itemsize, _LONGEST_CONVERTED_ROW_BYTES)
+        room = pipeline.stage_room(self.arch) - self._block_m * result_bytes
+        return room, self._block_m * depth * size, self.block_n * (depth + columns) * size
+
     @functools.cached_property
     def _pipelines(self) -> dict[str, Pipeline]:
-        """The epilogue needs room to change its layout."""
-        (depth, columns), size = head_sizes(self.kernel), self.dtype.itemsize
-        query_bytes, step_bytes = self._block_m * depth * size, self.block_n * (depth + columns) * size
-        result_bytes = min(columns * self.kernel.store.value.dtype.itemsize, _LONGEST_CONVERTED_ROW_BYTES)
-        room = pipeline.stage_room(self.arch, self.ctas_per_sm) - self._block_m * result_bytes
+        room, query_bytes, step_bytes = self._stage_bytes
         tiles = min(max(room // (query_bytes + step_bytes * sizes.typical(self._most_steps)), 2), _MOST_STAGES)
         tiles = tiles if tiles * query_bytes + 2 * step_bytes <= room else 1
-        steps = min((room - tiles * query_bytes) // step_bytes, _MOST_STAGES * (1 + self._skips))
-        rings = {name: Pipeline("both" if self._joins else name, steps) for name in ("keys", "values")}
-        return {"queries": Pipeline("queries", tiles)} | rings
+        steps = min((room - tiles * query_bytes) // step_bytes, _MOST_STAGES)
+        return {"queries": Pipeline("queries", tiles)} | {name: Pipeline(name, steps) for name in ("keys", "values")}
 
     def fits(self) -> bool:
         """A bias takes half as many registers as the scores, and so do the weights of the step before.
@@ -155,16 +154,18 @@ class WarpSpecialisedAttention(pipeline.WarpgroupRows[AttentionKernel]):
         lookups = (own for load in score_loads(self.kernel) for own in load.variables if isinstance(own, Lookup))
         halves += 2 * sum({self.kernel.m, self.kernel.key} <= own.variables for own in lookups)
         columns = int(scores * (1 + halves / 2)) + head_sizes(self.kernel)[1]
-        spare = pipeline.spare_registers(self.consumers, columns, working=32, ctas_per_sm=self.ctas_per_sm)
+        spare = pipeline.spare_registers(self.consumers, columns, working=32)
         return spare >= 0 and self._pipelines["keys"].stages > 1
+
+    @property
+    def _typical_work(self) -> tuple[float, float]:
+        """The tiles of the busiest CTA, and a consumer's steps in each."""
+        tiles = sizes.typical(self._tiles.turns) * (1 + self._pairs_tiles)
+        return tiles, scheduler.mean_key_blocks(self.kernel, self._block_m, self.block_n)
 
     def estimate_us(self) -> float:
         """A consumer's own steps bound it, or else all consumers' share of the tensor cores and of the exponentials."""
-        kernel, loads = self.kernel, score_loads(self.kernel)
-        tiles = sizes.typical(self._tiles.turns) * (1 + self._pairs_tiles)
-        steps = (
-            scheduler.mean_key_blocks(kernel, wgmma.M if self._skips else self._block_m, self.block_n) + self._skips / 2
-        )
+        kernel, loads, (tiles, steps) = self.kernel, score_loads(self.kernel), self._typical_work
         keys = (steps - 1) * self.block_n + (sum(width for _, width in self._last_pieces) or self.block_n)
         products = self.mma_cycles(wgmma.M * keys * sum(kernel.typical_extents[3:]))
         dense = sum(kernel.m in own.variables and sizes.stride_along(own.offset, kernel.key) == 1 for own in loads)
@@ -174,105 +175,90 @@ class WarpSpecialisedAttention(pipeline.WarpgroupRows[AttentionKernel]):
         else:
             alone += products + steps * 700 * bool(loads) + 700
         shared = 0.93 * products + keys * (2.3 + 2.3 * dense + 0.5 * len(loads)) + steps * 140 + 480
-        blocks = scheduler.mean_key_blocks(kernel, self._block_m, self.block_n) if kernel.sequences else 0
-        loading = blocks * self.block_n * sum(head_sizes(kernel)) * self.dtype.itemsize / _L2_BYTES_PER_CYCLE
-        per_sm = tiles * self.ctas_per_sm
-        return self.roofline_us(tiles * alone, per_sm * self.consumers * shared, per_sm * loading, setup=5700)
+        return self.roofline_us(tiles * alone, tiles * self.consumers * shared, setup=5700)
 
     def implement(self) -> Implementation:
         printer, rings = GluonPrinter(self.kernel, self.arch), self._pipelines
-        (depth, columns), queries = head_sizes(self.kernel), rings["queries"]
-        tensors, widths = tensors_of(self.kernel), {"keys": depth, "values": columns}
-
-        def load(name: str, work: _Work, row: Size, box: tuple[int, int], stage: Size, barrier: str) -> None:
-            corner = (*sizes.split_index(work.batch, tensors[name].extents[:-2]), row, 0)
-            tensors[name].load(printer, corner, box, name, stage * box[0], barrier)
-
+        depth, queries, tensors = head_sizes(self.kernel)[0], rings["queries"], tensors_of(self.kernel)
         printer.allocate_operand("queries", self.dtype, queries.stages * self._block_m, depth)
-        for name, width in widths.items():
-            printer.allocate_operand(name, self.dtype, rings[name].stages * self.block_n, width)
-        for ring, producers in collections.Counter(rings.values()).items():
-            ring.allocate(printer, producers, consumers=self.consumers)
+        queries.allocate(printer, 1, consumers=self.consumers)
+        self._allocate_steps(printer)
         self._order.allocate(printer, 1)
-        with printer.consumers(self.consumers, self.ctas_per_sm) as consumer, self._each_tile(printer) as work:
-            if self._skips:
-                self._consume_own_blocks(printer, consumer, work)
-            else:
-                _Consumer(self, printer, consumer, work).run()
+        with printer.consumers(self.consumers) as consumer, self._each_tile(printer) as work:
+            own = work._replace(first_query=work.first_query + consumer * wgmma.M)
+            Consumer(
+                self, self.kernel, printer, consumer, own, work.turn % queries.stages * self.consumers + consumer
+            ).run()
         with printer.producer("queries"), self._each_tile(printer) as work:
             barrier = queries.producer_acquire(printer, work.turn, self._block_m * depth * self.dtype.itemsize)
-            for own in range(self.consumers):
-                row, stage = (tile * self.consumers + own for tile in (work.m_tile, work.turn % queries.stages))
-                load("queries", work, row * wgmma.M, (wgmma.M, depth), stage, barrier)
-        for name, width in widths.items():
-            with printer.producer(name), self._each_tile(printer) as work, printer.loop(work.steps) as step:
-                position, ring = work.position + step, rings[name]
-                barrier = ring.producer_acquire(printer, position, self.block_n * width * self.dtype.itemsize)
-                first = work.first_key + step * self.block_n
-                load(name, work, first, (self.block_n, width), position % ring.stages, barrier)
+            for first in range(0, self._block_m, wgmma.M):
+                corner = (*outer(tensors["queries"], work.batch), work.first_query + first, 0)
+                row = work.turn % queries.stages * self._block_m + first
+                tensors["queries"].load(printer, corner, (wgmma.M, depth), "queries", row, barrier)
+        for name in ("keys", "values"):
+            with printer.producer(name), self._each_tile(printer) as work:
+                self._load_steps(printer, name, tensors[name], outer(tensors[name], work.batch), work)
         return printer.finish(self._tiles.grid)
 
-    def _consume_own_blocks(self, printer: GluonPrinter, consumer: Size, work: _Work) -> None:
-        def pass_over(first: Size, count: Size) -> None:
-            rings = dict.fromkeys(self._pipelines[name] for name in ("keys", "values"))
-            with printer.loop(count) as step:
-                for ring in rings:
-                    ring.consumer_wait(printer, work.position + first + step)
-                printer.synchronise()  # A warp that lags must see this phase before the stage is filled again.
-                for ring in rings:
-                    ring.consumer_release(printer, work.position + first + step)
+    def _allocate_steps(self, printer: GluonPrinter) -> None:
+        rings = [self._pipelines[name] for name in ("keys", "values")]
+        for name, ring, width in zip(("keys", "values"), rings, head_sizes(self.kernel), strict=True):
+            printer.allocate_operand(name, self.dtype, ring.stages * self.block_n, width)
+        for ring, producers in collections.Counter(rings).items():
+            ring.allocate(printer, producers, consumers=self.consumers)
 
-        def blocks(count: Size) -> Size:
-            return printer.index(printer.size32(count), self._most_steps + 1, "blocks")
-
-        row = sizes.minimum((work.m_tile * self.consumers + consumer) * wgmma.M, self.kernel.m.extent - 1)
-        start, stop = (sizes.maximum(own - work.first_key, 0) for own in self.kernel.keys_for(work.batch, row, wgmma.M))
-        before = blocks(sizes.minimum(start // self.block_n, work.steps - 1))
-        through = blocks(sizes.clamp(ceil_divide(stop, self.block_n), before + 1, work.steps))
-        pass_over(0, before)
-        first_key, steps = work.first_key + before * self.block_n, 1 + blocks(through - before - 1)
-        own = work._replace(first_key=first_key, steps=steps, position=work.position + before)
-        _Consumer(self, printer, consumer, own).run()
-        pass_over(through, blocks(work.steps - through))
+    def _load_steps(self, printer: GluonPrinter, name: str, tensor: tma.TmaTensor, matrix: Shape, work: Work) -> None:
+        ring, box = self._pipelines[name], (self.block_n, head_sizes(self.kernel)[name == "values"])
+        with printer.loop(work.steps) as step:
+            barrier = ring.producer_acquire(printer, work.position + step, math.prod(box) * self.dtype.itemsize)
+            corner, stage = (*matrix, work.first_key + step * self.block_n, 0), (work.position + step) % ring.stages
+            tensor.load(printer, corner, box, name, stage * self.block_n, barrier)
 
     @property
     def _order(self) -> OrderedBarrier:
-        """Consumers that overlap their own steps, or take different ones, gain nothing by taking turns."""
-        return OrderedBarrier(1 if self.overlaps or self._skips else self.consumers)
+        """Consumers that overlap their own steps gain nothing by taking turns."""
+        return OrderedBarrier(1 if self.overlaps else self.consumers)
 
     @contextlib.contextmanager
-    def _each_tile(self, printer: GluonPrinter) -> Iterator[_Work]:
+    def _each_tile(self, printer: GluonPrinter) -> Iterator[Work]:
         """With a key range, tiles differ in their steps, so each role counts the tiles and steps that it has taken."""
         kernel, most_tiles = self.kernel, 2 * self._tiles.turns
         if kernel.key_range is None:
             with self._tiles.loop(printer) as (turn, (batch, m_tile)):
-                yield _Work(turn, batch, m_tile, 0, self._most_steps, turn * self._most_steps)
+                yield Work(turn, batch, m_tile * self._block_m, 0, self._most_steps, turn * self._most_steps)
             return
         tiles_taken, steps_taken = (printer.variable(0, DType.INT32, ()) for _ in range(2))
-        with self._tiles.loop(printer) as (_, place):
-            batch, near = place[::-1] if kernel.sequences else place
-            far = near if kernel.sequences else self._m_tiles - 1 - near
+        with self._tiles.loop(printer) as (_, (batch, near)):
+            far = self._m_tiles - 1 - near
             with printer.loop(1 + self._pairs_tiles * sizes.clamp(far - near, 0, 1)) as second:
                 m_tile = printer.index(printer.size32(far + second * (near - far)), self._m_tiles, "tile")
                 first, steps = scheduler.key_blocks(kernel, batch, m_tile, self._block_m, self.block_n)
                 position = printer.index(steps_taken, most_tiles * self._most_steps + 1)
-                yield _Work(printer.index(tiles_taken, most_tiles + 1), batch, m_tile, first, steps, position)
+                turn = printer.index(tiles_taken, most_tiles + 1)
+                yield Work(turn, batch, m_tile * self._block_m, first, steps, position)
                 printer.write(f"{tiles_taken} += 1", f"{steps_taken} += {printer.size32(steps)}")
 
 
-class _Consumer:
-    """What one warpgroup does for one tile."""
+class Consumer:
+    """What one warpgroup does for its 64 queries, which are that `slot` of their buffer."""
 
-    def __init__(self, tactic: WarpSpecialisedAttention, printer: GluonPrinter, number: Size, work: _Work) -> None:
+    def __init__(
+        self,
+        tactic: WarpSpecialisedAttention,
+        kernel: AttentionKernel,
+        printer: GluonPrinter,
+        number: Size,
+        work: Work,
+        slot: Size,
+    ) -> None:
         self._tactic, self._printer, self._number, self._work = tactic, printer, number, work
-        self._kernel, self._rings = tactic.kernel, tactic._pipelines
-        self._depth, self._columns = head_sizes(tactic.kernel)
+        self._kernel, self._rings = kernel, tactic._pipelines
+        self._depth, self._columns = head_sizes(kernel)
         # Accumulators of every width have this layout, under names of their own.
         printer.use_layout(wgmma.accumulator_layout(mma.MIN_TILE, tactic.dtype))
-        self._rows = Run.of(printer, (work.m_tile * tactic.consumers + number) * wgmma.M, wgmma.M, down=True)
-        self._softmax = OnlineSoftmax(printer, tactic.kernel, work.batch, self._rows, self._columns)
-        row = (work.turn % self._rings["queries"].stages * tactic.consumers + number) * wgmma.M
-        self._queries = printer.shared_tile("queries", row, (wgmma.M, self._depth))
+        self._rows = Run.of(printer, work.first_query, wgmma.M, down=True)
+        self._softmax = OnlineSoftmax(printer, kernel, work.batch, self._rows, self._columns)
+        self._queries = printer.shared_tile("queries", slot * wgmma.M, (wgmma.M, self._depth))
         self._whole = [(0, tactic.block_n)]
 
     def run(self) -> None:

@@ -126,14 +126,12 @@ class OnlineSoftmax:
             return at(query, key).size(edge)
 
         def at(query: Size, key: Size) -> Substitution:
-            """The edges of packed sequences are loaded, so rows beyond the last take its own."""
-            query = sizes.minimum(query, kernel.m.extent - 1) if kernel.sequences else query
             return Substitution({kernel.batch: self._batch, kernel.m: query, kernel.key: key})
 
         if not (crossing := [edge for edge in self._edges if not sizes.is_nonnegative(at_worst(edge))]):
             return scores
         masked = printer.current(printer.spread(scores, (self._queries.length, keys.length)))
-        # Most tiles of packed sequences are crossed by one edge, and few by both.
+        # In packed sequences each edge is loaded, and few tiles are crossed by both.
         for edges in [[edge] for edge in crossing] if kernel.sequences else [crossing]:
             with printer.if_negative(operands.joint_margin(*map(at_worst, edges))):
                 start = printer.size(keys.first)

@@ -126,7 +126,7 @@ def short_last_block(kernel: AttentionKernel, block_n: int) -> int:
 def key_blocks(kernel: AttentionKernel, batch: Size, m_tile: Size, block_m: int, block_n: int) -> tuple[Size, Size]:
     """The first key of the blocks that any query of a tile attends to, and how many those are: at least one.
 
-    Blocks are aligned so that biases load in vectors. Packed sequences gather theirs, and so start at the first key.
+    Blocks are aligned, so that biases load in vectors.
     """
     if kernel.key_range is None:
         return 0, sizes.ceil_divide(kernel.key.extent, block_n)
@@ -135,16 +135,18 @@ def key_blocks(kernel: AttentionKernel, batch: Size, m_tile: Size, block_m: int,
         Substitution({kernel.batch: batch, kernel.m: row}).size(bound)
         for bound, row in zip(kernel.key_range, rows, strict=True)
     )
-    first = sizes.maximum(sizes.minimum(start, kernel.key.extent - 1), 0)
-    first = first if kernel.sequences else first // block_n * block_n
+    first = sizes.maximum(sizes.minimum(start, kernel.key.extent - 1), 0) // block_n * block_n
     return first, sizes.maximum(sizes.ceil_divide(sizes.clamp(stop, 0, kernel.key.extent) - first, block_n), 1)
 
 
 def mean_key_blocks(kernel: AttentionKernel, block_m: int, block_n: int) -> float:
     """Of some tiles from the first to the last, for cost models."""
     _, queries, keys, _, _ = kernel.typical_extents
-    if kernel.sequences:  # A tile's first and last queries each reach half of a sequence beyond it.
-        return min((block_m + keys) / block_n + 0.5, sizes.ceil_divide(queries, block_n))
+    if kernel.sequences:
+        length = (
+            kernel.typical_extents[2] if kernel.sequences.is_whole else queries / sizes.typical(kernel.sequences.count)
+        )
+        return max(min(length, block_m + keys) / block_n + 0.5, 1)
     last = sizes.ceil_divide(queries, block_m) - 1
     tiles = {last * quarter // 4 for quarter in range(5)} if kernel.key_range else {0}
     counts = [sizes.typical(key_blocks(kernel, 0, tile, block_m, block_n)[1]) for tile in tiles]
@@ -152,11 +154,14 @@ def mean_key_blocks(kernel: AttentionKernel, block_m: int, block_n: int) -> floa
 
 
 def longest_first(printer: TritonPrinter, kernel: AttentionKernel, counts: Sequence[Size]) -> tuple[Size, Shape]:
-    """A `grid` over the batch, the tiles of queries and more. Under a causal mask, the last queries start first."""
+    """A `grid` over the sequences, the batch, the tiles of queries and more.
+
+    Under a causal mask, the last queries start first. Packed sequences come in the order that suits already.
+    """
     if kernel.key_range is None:
         ctas, _, place = grid(printer, counts)
         return ctas, place
-    batches, m_tiles, *others = counts
+    sequences, batches, m_tiles, *others = counts
     cta = printer.index("tl.program_id(0)", ctas := sizes.product(counts), "block")
-    from_end, batch, *rest = sizes.split_index(cta, (m_tiles, batches, *others))
-    return ctas, (batch, printer.index(printer.size32(m_tiles - 1 - from_end), m_tiles, "tile"), *rest)
+    sequence, from_end, batch, *rest = sizes.split_index(cta, (sequences, m_tiles, batches, *others))
+    return ctas, (sequence, batch, printer.index(printer.size32(m_tiles - 1 - from_end), m_tiles, "tile"), *rest)

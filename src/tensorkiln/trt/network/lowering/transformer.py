@@ -20,6 +20,8 @@ from tensorkiln.trt.network.lowering.common import Integers, alike, check_floats
 from tensorkiln.trt.network.lowering.quantised import rounded
 
 _PACKED = "PACKED_NHD"
+_MOST_MEAN_LENGTHS = 4
+"""How long the longest of some packed sequences is guessed to be."""
 _SCORES, _WEIGHTS = 2, 3
 """The stages that ONNX's Attention can also give."""
 
@@ -43,8 +45,11 @@ def _end_to_end(data: Value, form: str) -> Value:
 
 def _attend_packed(
     queries: Value, keys: Value, values: Value, lengths: Sequence[Value | None], forms: Sequence[str], causal_kind: str
-) -> tuple[Value, Value, Value]:
-    """The scores, their softmax and the values, with all sequences end to end. `lengths` and `forms` are pairs."""
+) -> tuple[Value, Value, Value, tuple[Value, Value]]:
+    """The scores, their softmax, the values and each query's range of those, with all sequences end to end.
+
+    `lengths` and `forms` are pairs.
+    """
     asking, own = _tokens(queries, lengths[0], forms[0]), _tokens(keys, lengths[1], forms[1])
     if forms[1] == _PACKED:
         ends = packed_sequences.boundaries(lengths[1])
@@ -63,8 +68,10 @@ def _attend_packed(
     queries, keys, values = _end_to_end(queries, forms[0]), _end_to_end(keys, forms[1]), _end_to_end(values, forms[1])
     values = op.where(views.unsqueeze(op.less(own.places, own.lengths), [1]), values, 0)
     products = ops_attention.scaled_products(queries, ops_attention.repeated(keys, queries.shape[1]), 1.0)
-    sequences = primitives.Sequences(sizes.maximum(count, 1), keys.shape[2])
-    return *packed_sequences.masked(products, starts, stops, sequences), values
+    count, asked = sizes.maximum(count, 1), queries.shape[2]
+    longest = sizes.minimum(asked, _MOST_MEAN_LENGTHS * sizes.ceil_divide(asked, count))
+    sequences = primitives.Sequences(count, longest, keys.shape[2], is_whole=causal_kind == "NONE")
+    return *packed_sequences.masked(products, starts, stops, sequences), values, (starts, stops)
 
 
 def _attend_padded(
@@ -116,7 +123,7 @@ def lower_attention(
     heads = queries.shape[1]
     if is_packed:
         pair, forms = (query_lengths if query_rank == 3 else None, lengths), (query_form, key_value_form)
-        scores, weights, values = _attend_packed(queries, keys, values, pair, forms, causal_kind)
+        scores, weights, values, seen = _attend_packed(queries, keys, values, pair, forms, causal_kind)
         result = linear.matmul(weights, ops_attention.repeated(values, heads))
         stage = scores if norm_op == "NONE" else weights
     else:
@@ -126,7 +133,8 @@ def lower_attention(
     if norm_op == "NONE" or is_quantised:
         weights = op.where(op.equal(stage, -math.inf), 0, stage) if norm_op == "NONE" else stage
         weights = rounded(weights, scale, normalization_quantize_to_type) if scale and is_quantised else weights
-        result = linear.matmul(weights, ops_attention.repeated(values, heads))
+        values = ops_attention.repeated(values, heads)
+        result = packed_sequences.weighed(weights, values, *seen) if is_packed else linear.matmul(weights, values)
     if not is_packed:
         return result
     tokens = queries.shape[:1] if query_rank == 3 else (queries.shape[0], queries.shape[2])

@@ -1,0 +1,181 @@
+"""Variable-length attention for sm_90: a sequence's tiles of queries are dealt to consumers that share its keys.
+
+Tiles and blocks are aligned with a sequence's end. Only the first block is then masked, and TMA fills its empty places
+with zeros, where they would hold the values of the sequence before.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from tensorkiln.backends import varlen
+from tensorkiln.backends.base import Implementation
+from tensorkiln.backends.cuda.attention.flash_sm90 import Consumer, WarpSpecialisedAttention, Work, outer, tensors_of
+from tensorkiln.backends.cuda.printers.gluon_printer import GluonPrinter
+from tensorkiln.backends.cuda.tile import scheduler, tma, wgmma
+from tensorkiln.backends.cuda.tile.online_softmax import head_sizes
+from tensorkiln.backends.cuda.tile.pipeline import OrderedBarrier, Pipeline
+from tensorkiln.dtypes import DType
+from tensorkiln.ir import sizes
+from tensorkiln.ir.sizes import Size, ceil_divide
+
+_MOST_STAGES = 12
+_FEWEST_TURNS = 4
+"""With fewer for each CTA, the sequences are shared out as finely as they can be."""
+
+
+class _Hand(NamedTuple):
+    """Up to a tile of one sequence's queries for each consumer."""
+
+    sequence: varlen.OneSequence
+    work: Work
+    """Its `turn` is the first tile's."""
+    tiles: Size
+
+
+def _ragged(tensor: tma.TmaTensor) -> tma.TmaTensor:
+    """With its rows counted from an origin that is a coordinate too. Those before the origin are out of bounds."""
+    *matrices, rows, columns = tensor.extents
+    rows = sizes.on_host(rows)
+    return tma.TmaTensor(tensor.start, (*matrices, rows, rows, columns), (*tensor.strides, tensor.strides[-1]))
+
+
+@dataclass(frozen=True)
+class VarlenAttention(WarpSpecialisedAttention):
+    """The deal goes on from one sequence to the next, so no consumer idles because a sequence is short."""
+
+    @property
+    def _joins(self) -> bool:
+        return not self.overlaps
+
+    @property
+    def _order(self) -> OrderedBarrier:
+        return OrderedBarrier(1)
+
+    @property
+    def _last_pieces(self) -> list[tuple[int, int]]:
+        return []
+
+    @property
+    def _tiles(self) -> scheduler.Persistent:
+        """Of shares of a sequence's hands, sequences and heads. Most sequences are too short for a second share."""
+        counts = varlen.sequence_count(self.kernel), self.kernel.batch.extent
+        is_many = sizes.typical(sizes.product(counts)) >= _FEWEST_TURNS * self.arch.sms
+        shares = varlen.expected_tiles(self.kernel, self._block_m * (1 + is_many))
+        return scheduler.Persistent((shares, *counts), self.arch.sms)
+
+    @functools.cached_property
+    def _pipelines(self) -> dict[str, Pipeline]:
+        """Each stage of the queries belongs to one consumer."""
+        room, query_bytes, step_bytes = self._stage_bytes
+        hands = 2 if 2 * query_bytes + 3 * step_bytes <= room else 1
+        steps = min((room - hands * query_bytes) // step_bytes, _MOST_STAGES)
+        rings = {name: Pipeline("both" if self._joins else name, steps) for name in ("keys", "values")}
+        return {"queries": Pipeline("queries", hands * self.consumers)} | rings
+
+    @property
+    def _typical_work(self) -> tuple[float, float]:
+        tiles = sizes.typical(self.kernel.batch.extent) * varlen.typical_tiles(self.kernel, wgmma.M)
+        busy = min(sizes.typical(self._tiles.tiles), self.arch.sms) * self.consumers
+        return math.ceil(tiles / busy), scheduler.mean_key_blocks(self.kernel, wgmma.M, self.block_n)
+
+    def implement(self) -> Implementation:
+        printer, ring, tensors = (
+            GluonPrinter(self.kernel, self.arch),
+            self._pipelines["queries"],
+            tensors_of(self.kernel),
+        )
+        box = wgmma.M, head_sizes(self.kernel)[0]
+        printer.allocate_operand("queries", self.dtype, ring.stages * box[0], box[1])
+        ring.allocate(printer, 1, consumers=1)
+        self._allocate_steps(printer)
+        with printer.consumers(self.consumers) as consumer, self._each_hand(printer) as hand:
+            self._consume(printer, consumer, hand)
+        with printer.producer("queries"), self._each_hand(printer) as (own, work, tiles), printer.loop(tiles) as tile:
+            barrier = ring.producer_acquire(printer, work.turn + tile, math.prod(box) * self.dtype.itemsize)
+            row = work.first_query + tile * wgmma.M - own.queries.lead
+            corner, stage = (
+                (*outer(tensors["queries"], work.batch), own.queries.start, row, 0),
+                (work.turn + tile) % ring.stages,
+            )
+            _ragged(tensors["queries"]).load(printer, corner, box, "queries", stage * wgmma.M, barrier)
+        for name in ("keys", "values"):
+            with printer.producer(name), self._each_hand(printer) as (own, work, _):
+                matrix, first = (*outer(tensors[name], work.batch), own.keys.start), work.first_key - own.keys.lead
+                self._load_steps(printer, name, _ragged(tensors[name]), matrix, work._replace(first_key=first))
+        return printer.finish(self._tiles.grid)
+
+    def _consume(self, printer: GluonPrinter, consumer: Size, hand: _Hand) -> None:
+        """It passes over the blocks of keys that only the others' queries see: all of them, if it is dealt no tile."""
+        kernel, work = hand.sequence.kernel, hand.work
+
+        def pass_over(first: Size, stop: Size) -> None:
+            rings = dict.fromkeys(self._pipelines[name] for name in ("keys", "values"))
+            with printer.loop(stop - first) as step:
+                for ring in rings:
+                    ring.consumer_wait(printer, work.position + first + step)
+                printer.synchronise()  # A warp that lags must see this phase before the stage is filled again.
+                for ring in rings:
+                    ring.consumer_release(printer, work.position + first + step)
+
+        tile = _known(printer, (consumer - work.turn) % self.consumers)
+        own = work._replace(turn=work.turn + tile, first_query=work.first_query + tile * wgmma.M)
+        with printer.if_negative(hand.tiles - 1 - tile):
+            pass_over(0, work.steps)
+        with printer.if_negative(tile - hand.tiles):
+            if is_banded := kernel.key_range is not None and self.consumers > 1:
+                seen = (
+                    sizes.maximum(end - work.first_key, 0)
+                    for end in kernel.keys_for(work.batch, own.first_query, wgmma.M)
+                )
+                before = _known(printer, sizes.minimum(next(seen) // self.block_n, work.steps - 1))
+                steps = 1 + _known(
+                    printer, sizes.clamp(ceil_divide(next(seen), self.block_n), 0, work.steps) - before - 1
+                )
+                pass_over(0, before)
+                own = own._replace(
+                    first_key=work.first_key + before * self.block_n, steps=steps, position=work.position + before
+                )
+            Consumer(self, kernel, printer, consumer, own, own.turn % self._pipelines["queries"].stages).run()
+            if is_banded:
+                pass_over(before + steps, work.steps)
+
+    @contextlib.contextmanager
+    def _each_hand(self, printer: GluonPrinter) -> Iterator[_Hand]:
+        """Each role counts the tiles and the steps that have been taken, as far as two laps of their pipelines."""
+        laps = [2 * self._pipelines[name].stages for name in ("queries", "keys")]
+        counters, shares = [printer.variable(0, DType.INT32, ()) for _ in laps], self._tiles.counts[0]
+        with self._each_share(printer) as (share, number, batch):
+            own = varlen.one_sequence(self.kernel, number, (wgmma.M, self.block_n))
+            with printer.loop(varlen.turns(own.kernel, self._block_m, share, shares)) as turn:
+                hand = _known(printer, sizes.minimum(share + turn * shares, sizes.high(self._m_tiles)))
+                first, steps = scheduler.key_blocks(own.kernel, batch, hand, self._block_m, self.block_n)
+                steps = 1 + _known(printer, steps - 1)
+                tiles = 1 + _known(
+                    printer, sizes.minimum(own.kernel.m.extent // wgmma.M - hand * self.consumers, self.consumers) - 1
+                )
+                dealt, position = (printer.index(*pair) for pair in zip(counters, laps, strict=True))
+                yield _Hand(own, Work(dealt, batch, hand * self._block_m, first, steps, position), tiles)
+                for counter, taken, lap in zip(counters, (dealt + tiles, position + steps), laps, strict=True):
+                    printer.write(f"{counter} = {printer.size32(taken % lap)}")
+
+    @contextlib.contextmanager
+    def _each_share(self, printer: GluonPrinter) -> Iterator[sizes.Shape]:
+        """The longest sequences come first, so the CTAs take them to and fro."""
+        tiles, cta = self._tiles, self._tiles.cta(printer)
+        with printer.loop(tiles.turns) as turn:
+            place = cta + turn % 2 * (tiles.ctas - 1 - 2 * cta)
+            number = turn * tiles.ctas + _known(printer, place)
+            with printer.if_negative(number - tiles.tiles):
+                yield sizes.split_index(printer.index(printer.size32(number), tiles.tiles, "tile"), tiles.counts)
+
+
+def _known(printer: GluonPrinter, size: Size) -> Size:
+    """Computed here, once, and no less than 0."""
+    size = sizes.maximum(size, 0)
+    return size if isinstance(size, int) else printer.index(printer.size32(size), sizes.high(size) + 1)
