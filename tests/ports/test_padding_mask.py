@@ -281,6 +281,20 @@ def test_dimensions_with_no_names_are_the_masks_if_their_ranges_are():
         build(net, model)
 
 
+@pytest.mark.parametrize("length", [12, ("length", 2, 12, 20)], ids=["fixed", "dynamic"])
+def test_a_decoders_tokens_are_not_the_masks_though_they_are_as_many(length, caplog):
+    net, mask = Encoder(3, length), masks(3, 12)["right"]
+    net.x = net.Add(net.x, net.input(3, length, WIDTH, name="kinds"))
+    queries, encoded = net.linear(net.input(3, length, WIDTH, name="decoder")), net.layer()
+    scores = net.Unsqueeze(net.MatMul(queries, net.Transpose(encoded, perm=[0, 2, 1])), [1])
+    model = net.model(net.linear(net.MatMul(net.Squeeze(net.Softmax(net.adding(scores)), [1]), encoded)), encoded)
+    inputs = feed(mask) | {name: net.sample((3, 12, WIDTH)) for name in ("kinds", "decoder")}
+    got, wanted = (list(run(inputs).values()) for run in (build(net, model).run, reference(model)))
+    assert relative_error(got[0], wanted[0]) <= 1e-5
+    assert relative_error(got[1], wanted[1] * mask[..., None]) <= 1e-5
+    assert "still take work" not in caplog.text
+
+
 def test_a_width_that_equals_the_length_is_not_taken_for_it():
     net = Encoder(WIDTH, WIDTH)
     model = net.model(net.layer(), net.mean(), net.token(0))

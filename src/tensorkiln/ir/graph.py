@@ -151,6 +151,8 @@ class PaddingMask:
     name: str
     real: int = 1
     """What it holds for the tokens that are not padding."""
+    unmasked: frozenset[str] = frozenset()
+    """The inputs whose tokens are not its own, whatever their shapes, such as a decoder's beside an encoder's mask."""
 
 
 @dataclass(frozen=True)

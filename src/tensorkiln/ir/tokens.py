@@ -72,6 +72,7 @@ class Tokens:
     def __init__(self, graph: ModelGraph) -> None:
         assert graph.padding_mask is not None
         self.input, self.real = graph.inputs[graph.padding_mask.name], graph.padding_mask.real
+        self._unmasked = {graph.inputs[name] for name in graph.padding_mask.unmasked}
         with core.building(graph.padding_mask.name):
             self.mask = views.reshape(self.input, (self.input.shape[0], self.input.shape[-1]))
         self.extents = dict(zip(Role, self.mask.shape, strict=True))
@@ -170,7 +171,7 @@ class Tokens:
         """They can't be followed into a body or a scatter, where a dynamic length or a loop's steps must tell."""
         match value.primitive:
             case primitives.Input():
-                return [axes] == self.candidates(value.shape)[:1]
+                return value not in self._unmasked and [axes] == self.candidates(value.shape)[:1]
             case control.Result(place) if isinstance(loop := value.operands[0].primitive, control.Loop):
                 return place >= loop.carried and axes.factors[0] == (Role.POSITION,)
             case control.Result() | primitives.Update():

@@ -9,10 +9,10 @@ from collections.abc import Mapping
 from tensorkiln.errors import BuildError
 from tensorkiln.interfaces import option
 from tensorkiln.ir import primitives, sizes
-from tensorkiln.ir.graph import ModelGraph, PaddingMask
+from tensorkiln.ir.graph import ModelGraph, PaddingMask, Value
 from tensorkiln.ir.ops import arithmetic as op
 from tensorkiln.ir.ops import core, indexing
-from tensorkiln.ir.tokens import Tokens, without_padding
+from tensorkiln.ir.tokens import TokenAxes, Tokens, without_padding
 from tensorkiln.passes.graph.attention import recognise_attention
 from tensorkiln.passes.graph.simplify import simplify
 from tensorkiln.passes.graph.token_liveness import hidden_keys
@@ -48,13 +48,16 @@ def with_padding_mask(graph: ModelGraph, name: str) -> ModelGraph:
         raise BuildError(f"{option('padding_mask')} needs an input of [sequences, positions], but {name!r} is {mask}.")
     if sizes.low(sizes.product(mask.shape)) < 1:
         raise BuildError(f"With {option('padding_mask')}, the min shape of {name!r} must have at least one token.")
-    graph = dataclasses.replace(graph, padding_mask=PaddingMask(name, _real_number(graph, name)))
-    tokens = Tokens(graph)
-    if not any(tokens.candidates(value.shape) for own, value in graph.inputs.items() if own != name):
+    tokens = _tokens(graph, PaddingMask(name))
+    if not (alike := {own for own, value in graph.inputs.items() if own != name and tokens.candidates(value.shape)}):
         raise BuildError(
             f"The padding mask {name!r} is {mask}, but no other input has those sequences and positions. "
             f"Give it and the tokens the same {option('shapes')}."
         )
+    fused = recognise_attention(simplify(graph, TargetInfo()), TargetInfo())
+    assert isinstance(fused, ModelGraph)
+    unmasked = _unmasked_inputs(fused, name, alike) if len(alike) > 1 else frozenset()
+    graph = dataclasses.replace(graph, padding_mask=PaddingMask(name, _real_number(fused, name), unmasked))
     outputs = without_padding(graph, graph.outputs)
     names = {value: own for value, own in graph.names.items() if own not in outputs or outputs[own] is value}
     names |= {value: own for own, value in outputs.items()}
@@ -64,13 +67,29 @@ def with_padding_mask(graph: ModelGraph, name: str) -> ModelGraph:
     return dataclasses.replace(graph, outputs=outputs, names=names, effects=(*graph.effects, *scope.effects))
 
 
+def _tokens(graph: ModelGraph, mask: PaddingMask) -> Tokens:
+    return Tokens(dataclasses.replace(graph, padding_mask=mask))
+
+
 def _real_number(graph: ModelGraph, name: str) -> int:
     """1, unless the model's attention hides the keys that have it, as with PyTorch's `key_padding_mask`."""
-    fused = recognise_attention(simplify(graph, TargetInfo()), TargetInfo())
-    assert isinstance(fused, ModelGraph)
-    attentions = (value for value in fused.values() if isinstance(value.primitive, primitives.Attention))
-    either = [Tokens(dataclasses.replace(fused, padding_mask=PaddingMask(name, real))) for real in (1, 0)]
+    attentions = (value for value in graph.values() if isinstance(value.primitive, primitives.Attention))
+    either = [_tokens(graph, PaddingMask(name, real)) for real in (1, 0)]
     with core.within(core.Scope()):
         return next(
             (own.real for attention in attentions for own in either if hidden_keys(own, attention.operands[0])), 1
         )
+
+
+def _unmasked_inputs(graph: ModelGraph, name: str, alike: set[str]) -> frozenset[str]:
+    """Those of the inputs with the mask's sizes whose tokens the model never applies it to, if it does to others."""
+    followed = {
+        own: _tokens(graph, PaddingMask(name, unmasked=frozenset(graph.inputs) - {own})) for own in (name, *alike)
+    }
+    mask, from_mask, meetings = followed[name], {graph.inputs[name]}, list[tuple[Value, TokenAxes]]()
+    for value in graph.values():
+        if not from_mask.isdisjoint(value.operands) and not isinstance(value.primitive, primitives.Anchor):
+            from_mask.add(value)
+            meetings += [(value, axes) for axes in mask.candidates(value.shape) if mask.leads_to_input(value, axes)]
+    masked = {own for own in alike if any(itertools.starmap(followed[own].leads_to_input, meetings))}
+    return frozenset(alike - masked if masked else ())
