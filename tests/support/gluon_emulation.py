@@ -274,6 +274,19 @@ class _TmaDescriptor:
         return loaded.handle.data[: inside.size].reshape(self.box)
 
 
+def passed_descriptor(start, words, row_length, swizzle_bytes):
+    """From the words after its address. Rows that are longer than the swizzle are copied in several strips."""
+    fields, itemsize = np.array(words, np.int64).view(np.uint32).tolist(), start.dtype.element_ty.itemsize
+    rank, kind, swizzle = (fields[0] >> 4 & 7) + 1, fields[0] >> 7 & 15, fields[0] >> 13
+    strip, *sides = (side + 1 for side in np.array(words, np.int64).tobytes()[47:52])
+    assert 1 << kind == itemsize
+    assert strip * itemsize == 16 << swizzle == swizzle_bytes
+    assert not any(fields[13:])
+    strides = [1, *(own * _GRAIN_BYTES // itemsize for own in fields[1:rank])]
+    extents = [own + 1 for own in fields[6 : 6 + rank]]
+    return _TmaDescriptor(start, extents[::-1], strides[::-1], [row_length, *sides][:rank][::-1])
+
+
 def gluon_names(partitions, as_float):
     """`as_float` gives the numbers that a handle holds."""
 

@@ -1,6 +1,8 @@
 """Running generated kernels in Triton's interpreter, with its gaps mended and every access bounds-checked."""
 
+import functools
 import inspect
+import itertools
 import os
 import re
 import types
@@ -17,7 +19,7 @@ with mock.patch.dict(os.environ, TRITON_INTERPRET="1"):
     import triton.language as tl
     from triton.runtime import interpreter
 
-    from tests.support.gluon_emulation import Partitions, gluon_names
+    from tests.support.gluon_emulation import Partitions, gluon_names, passed_descriptor
     from tests.support.translating import translated
 
 _KEPT_AS_BITS = {"bf16": ml_dtypes.bfloat16, "fp8e4nv": ml_dtypes.float8_e4m3fn}
@@ -173,6 +175,16 @@ _take_over_the_language(_builder)
 _partitions = Partitions(lambda block: _builder.set_grid_idx(block, 0, 0))
 
 
+def _argument(values, kind):
+    if found := re.match(r"tensordesc<(\w+)\[.*?(\d+)],NVMMASharedLayout\((\d+),", kind):
+        start = _argument(values, f"*{found[1]}")
+        return passed_descriptor(start, list(itertools.islice(values, 15)), int(found[2]), int(found[3]))
+    dtype, value = tl.str_to_ty(kind, None), next(values)
+    data = np.array([value], np.uint64 if kind[0] == "*" else np.int64).astype(interpreter._get_np_dtype(dtype))
+    assert kind[0] != "*" or value % 16 == 0, "misaligned buffer"
+    return tl.tensor(interpreter.TensorHandle(data, dtype), dtype)
+
+
 class Kernel:
     def __init__(self, text):
         libdevice = types.SimpleNamespace(
@@ -185,15 +197,12 @@ class Kernel:
         names |= gluon_names(_partitions, _as_float)
         self._function = define_kernel(text, names | {"gdc_launch_dependents": lambda: None})
         self._cluster = int(found[1]) if (found := re.search(r"cluster_of (\d+)", text)) else 1
-        self.names, self.types = map(list, zip(*self._function.__annotations__.items(), strict=True))
+        self.names, self._kinds = map(list, zip(*self._function.__annotations__.items(), strict=True))
+        self.types = [own for kind in self._kinds for own in (["i64"] * 16 if "tensordesc" in kind else [kind])]
 
     def launch(self, grid, values, is_mapped):
-        arguments = []
-        for kind, value in zip(self.types, values, strict=True):
-            dtype = tl.str_to_ty(kind, None)
-            data = np.array([value], np.uint64 if kind[0] == "*" else np.int64).astype(interpreter._get_np_dtype(dtype))
-            assert kind[0] != "*" or value % 16 == 0, "misaligned buffer"
-            arguments.append(tl.tensor(interpreter.TensorHandle(data, dtype), dtype))
+        assert len(values) == len(self.types)
+        arguments = list(map(functools.partial(_argument, iter(values)), self._kinds))
         assert grid % self._cluster == 0, "a part of a cluster"
         _builder.is_mapped = is_mapped
         _builder.set_grid_dim(grid, 1, 1)

@@ -68,7 +68,7 @@ def test_a_launch_waits_in_place_of_one_that_is_skipped(rows, sizes, fake_driver
     assert fake_driver.group_sizes == sizes
 
 
-def test_descriptors_that_are_made_early_lie_clear_of_the_launch_before():
+def test_specialised_gemms_wait_late_and_need_no_memory_for_descriptors():
     net = Net()
     x = net.input(2048, 1024, dtype=np.float16)
     for shape in itertools.pairwise((1024, 2048, 512, 1024, 1024)):
@@ -76,11 +76,8 @@ def test_descriptors_that_are_made_early_lie_clear_of_the_launch_before():
     (program,) = tk.build(net.model(x), device="sm_90", tactic_sources="-products,-chains")._bundle.plan.programs
     launches = [step for step in program.steps if isinstance(step, Launch)]
     waits = [program.sizes[own.value].a for step in launches for own in step.arguments if own.type == "waits"]
-    assert waits == [1, LATE, LATE, LATE]
-    regions = [[program.regions[own.value] for own in step.arguments if own.type == "buffer"] for step in launches]
-    for before, (*_, descriptors) in itertools.pairwise(regions):
-        for own in (own for own in before if own.space == "arena"):
-            assert own.offset + own.bytes <= descriptors.offset or descriptors.offset + descriptors.bytes <= own.offset
+    assert waits == [LATE] * 4
+    assert not any(kernel.workspace_bytes for kernel in program.kernels)
 
 
 @pytest.mark.gpu

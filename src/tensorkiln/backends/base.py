@@ -8,7 +8,7 @@ import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 from tensorkiln._version import __version__
 from tensorkiln.backends.code import Binary, Source, Toolchain, digest
@@ -35,6 +35,8 @@ def generator_id() -> str:
 
 @dataclass(frozen=True)
 class SizeArgument:
+    """A `DeviceSize` by itself is passed by its address. As part of another size, it is taken at its most."""
+
     size: sizes.Size
     wide: bool
 
@@ -48,19 +50,31 @@ BACKWARDS = SizeArgument(sizes.Symbol(-1, "backwards", 0, 0, 1), wide=False)
 """1 if a launch is to take its blocks last first. It then starts on what the launch before left in the cache."""
 
 
+class Address(NamedTuple):
+    slot: int
+    offset_bytes: int = 0
+
+
+LaunchArgument = Address | SizeArgument | None
+"""None is a null pointer."""
+
+
 @dataclass(frozen=True)
 class Invocation:
-    """One launch. An argument is a slot's number, a size, or None for a null pointer."""
+    """One launch."""
 
     source: Source
     grid: sizes.Size
-    arguments: tuple[int | SizeArgument | None, ...]
+    arguments: tuple[LaunchArgument, ...]
     can_start_early: bool = False
-    """Whether it can be told to wait `LATE`. Its last slot then holds its TMA descriptors."""
+    """Whether it can be told to wait `LATE`."""
 
     def shifted(self, first: int, count: int) -> Invocation:
         """With the slots from `first` on, which are its workspace, moved past that many others."""
-        arguments = (item + count if isinstance(item, int) and item >= first else item for item in self.arguments)
+        arguments = (
+            item._replace(slot=item.slot + count) if isinstance(item, Address) and item.slot >= first else item
+            for item in self.arguments
+        )
         return dataclasses.replace(self, arguments=tuple(arguments))
 
 
@@ -69,7 +83,7 @@ WAITS = SizeArgument(sizes.Symbol(-2, "waits", 0, 1, 1), wide=False)
 LEADS = 2
 """As that argument, it lets the next launch start even before this one has waited. The next must then wait too."""
 LATE = 3
-"""As that argument, it has a launch make its TMA descriptors and start to load its weights before it waits."""
+"""As that argument, it has a launch set itself up and start to load its weights before it waits."""
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from tensorkiln.backends import quantise_emulation
-from tensorkiln.backends.base import SizeArgument
+from tensorkiln.backends.base import Address, LaunchArgument, SizeArgument
 from tensorkiln.backends.index_ranges import IndexRange, hull, result_range
 from tensorkiln.dtypes import DType
 from tensorkiln.ir import scalars, sizes
@@ -156,6 +156,10 @@ class Printer(abc.ABC):
             if (known := scope.known.get(key)) is not None:
                 return known
         return None
+
+    @property
+    def launch_arguments(self) -> tuple[LaunchArgument, ...]:
+        return tuple(Address(item) if isinstance(item, int) else item for item in self.arguments)
 
     def buffer(self, slot: int, dtype: DType) -> Operand:
         if slot not in self.arguments:

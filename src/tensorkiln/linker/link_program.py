@@ -13,8 +13,10 @@ from tensorkiln.backends.base import (
     LATE,
     LEADS,
     WAITS,
+    Address,
     Backend,
     Invocation,
+    LaunchArgument,
     Packing,
     SizeArgument,
 )
@@ -92,12 +94,10 @@ class _Launch:
     leads: bool = False
     is_fenced: bool = False
     """Whether it must not start before the launches before it have ended."""
-    overlaps_from: int | None = None
-    """If it waits late, the first step that may still be running as it starts."""
 
     @property
     def buffers(self) -> list[Buffer]:
-        return [self.slots[item] for item in self.invocation.arguments if isinstance(item, int)]
+        return [self.slots[item.slot] for item in self.invocation.arguments if isinstance(item, Address)]
 
 
 class _ProgramLinker:
@@ -122,7 +122,6 @@ class _ProgramLinker:
         self._spell_out()
         self._group_ends = self._form_groups()
         self._let_gemvs_start_early()
-        self._let_launches_wait_late()
         self._regions: dict[Buffer, Region] = {}
         words = (own for call in self._calls for own in call.buffers if isinstance(own, steps.ErrorWord))
         self._errors = list(dict.fromkeys(word.message for word in words))
@@ -210,20 +209,6 @@ class _ProgramLinker:
                 leads = any(is_gemv[step.kernel + 1 : step.kernel + 1 + _MOST_LED_CALLS])
                 self._steps[place] = dataclasses.replace(step, leads=leads)
 
-    def _let_launches_wait_late(self) -> None:
-        """Once a call has waited, all before it have ended. After a jump it is not known which was the last."""
-        entered, running = set(self._labels.values()), None
-        for _, group in itertools.groupby(enumerate(self._steps), lambda pair: getattr(pair[1], "kernel", None)):
-            places = dict(group)
-            running = running if entered.isdisjoint(places) else None
-            launches = {place: step for place, step in places.items() if isinstance(step, _Launch)}
-            waiting = {place: step for place, step in launches.items() if not (step.beside or step.leads)}
-            for place, step in waiting.items():
-                if step.invocation.can_start_early:
-                    self._steps[place] = dataclasses.replace(step, overlaps_from=running)
-            if waiting == launches and any(sizes.low(step.invocation.grid) > 0 for step in waiting.values()):
-                running = min(places)
-
     def _lives(self) -> dict[Buffer, memory.Block]:
         lives: dict[Buffer, memory.Block] = {}
         loops: list[tuple[int, int]] = []
@@ -233,9 +218,6 @@ class _ProgramLinker:
                     # Only a loop's state that starts empty is read before it is written. It must outlast each turn.
                     first = lives[buffer].first if buffer in lives else 0 if self._reads(step, buffer) else place
                     lives[buffer] = memory.Block(max(buffer.slot.most_bytes, 1), first, self._group_ends[place])
-            if isinstance(step, _Launch) and step.overlaps_from is not None:
-                descriptors = lives[step.buffers[-1]]
-                lives[step.buffers[-1]] = dataclasses.replace(descriptors, first=step.overlaps_from)
             if isinstance(step, steps.JumpTo) and self._labels[step.label] <= place:
                 loops.append((self._labels[step.label], place))
         return {buffer: memory.through_loops(block, loops) for buffer, block in lives.items()}
@@ -351,20 +333,21 @@ class _ProgramLinker:
                 return schema.Plugin(step.name, step.attributes, operands[:count], operands[count:], step.layer)
         raise AssertionError(f"{step} is not spelled out")
 
-    def _argument(self, launch: _Launch, item: int | SizeArgument | None) -> Argument:
+    def _argument(self, launch: _Launch, item: LaunchArgument) -> Argument:
         if item == WAITS and launch.is_fenced:
             return Argument("int32", self._table.refer(1))
         if item == WAITS:  # A launch with an empty grid is skipped, and the next takes its place.
-            waits = LEADS if launch.leads else 1 - sizes.minimum(sizes.total(launch.beside), 1)
-            return Argument("waits", self._table.refer(waits if launch.overlaps_from is None else LATE))
+            is_first = 1 - sizes.minimum(sizes.total(launch.beside), 1)
+            waits = is_first * (LATE if launch.invocation.can_start_early else 1)
+            return Argument("waits", self._table.refer(LEADS if launch.leads else waits))
         if isinstance(item, SizeArgument):
             size = int(launch.backwards) if item == BACKWARDS else item.size
             return Argument("int64" if item.wide else "int32", self._table.refer(size))
         if item is None:
             return Argument("null")
-        call = self._calls[launch.kernel]
-        skipped_bytes = call.starts[item] * call.kernel.slots[item].dtype.itemsize if item < len(call.starts) else 0
-        return Argument("buffer", self._region(launch.slots[item], skipped_bytes))
+        call, slot = self._calls[launch.kernel], item.slot
+        skipped_bytes = call.starts[slot] * call.kernel.slots[slot].dtype.itemsize if slot < len(call.starts) else 0
+        return Argument("buffer", self._region(launch.slots[slot], skipped_bytes + item.offset_bytes))
 
     def _input_checks(self) -> Iterator[schema.Check]:
         first_seen: dict[sizes.Size, str] = {}
@@ -391,7 +374,9 @@ def _with_holders(
 ) -> tuple[Invocation, list[Buffer]]:
     """With a slot in the place of each size that it loads."""
     loaded = _device_sizes(launch)
-    places: dict[object, int] = {item: place for place, item in enumerate(loaded.values(), len(slots))}
+    places: dict[LaunchArgument, Address] = {
+        item: Address(place) for place, item in enumerate(loaded.values(), len(slots))
+    }
     arguments = tuple(places.get(item, item) for item in launch.arguments)
     return dataclasses.replace(launch, arguments=arguments), [*slots, *(holders[size] for size in loaded)]
 

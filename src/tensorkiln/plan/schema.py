@@ -132,7 +132,7 @@ class Argument:
     """A pointer to region `value`, a null pointer, or size `value` as an integer.
 
     "waits" is an int32 that is 0 if the launch may skip its PDL wait, in a concurrent group, and 2 if the next
-    launch may start before that wait. With 3 it makes its TMA descriptors before it waits. 1 is always safe.
+    launch may start before that wait. With 3 it starts to load weights before it waits. 1 is always safe.
     """
 
     type: Literal["buffer", "null", "int32", "int64", "waits"]

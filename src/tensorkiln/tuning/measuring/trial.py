@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tensorkiln.backends import varlen
-from tensorkiln.backends.base import LATE, WAITS, Backend, Implementation, Packing, SizeArgument
+from tensorkiln.backends.base import LATE, WAITS, Address, Backend, Implementation, LaunchArgument, Packing
 from tensorkiln.backends.code import Binary
 from tensorkiln.dtypes import Array, DType
 from tensorkiln.ir import scalars, sizes
@@ -70,12 +70,6 @@ def _weight_scales(kernel: Kernel) -> dict[int, float]:
         member.right.buffer: 2.0 ** -min(math.prod(member.typical_extents[-2:]).bit_length() // 2, _MOST_HALVINGS)
         for member in members
     }
-
-
-def _descriptor_slots(implementation: Implementation) -> list[int]:
-    """Those that a launch may write while the one before it still runs."""
-    early = (own.arguments for own in implementation.invocations if own.can_start_early)
-    return [[item for item in arguments if isinstance(item, int)][-1] for arguments in early]
 
 
 def run_witness(setup: TrialSetup, witness: Witness) -> None:
@@ -251,7 +245,7 @@ class _Bench:
         # In a network each kernel finds its weights cold, so each launch that is timed gets a copy of its own.
         is_small = all(result.bytes < 16 << 20 for result in got.values())
         copies = _MOST_WEIGHT_COPIES if device.gpu is not None and is_small else 1
-        apart = (*implementation.packings, *self._packed_patterns, *_descriptor_slots(implementation))
+        apart = (*implementation.packings, *self._packed_patterns)
         weights = {place: self._copies(memory[place], copies) for place in apart}
         versions = [
             [weights[place][copy] if place in weights else item for place, item in enumerate(memory)]
@@ -305,9 +299,11 @@ class _Bench:
         def number(size: sizes.Size) -> int:
             return sizes.typical(sizes.with_symbols(size, known) if known else size)
 
-        def argument(item: int | SizeArgument | None, addresses: Sequence[int], *, is_late: bool) -> int:
-            if not isinstance(item, SizeArgument):
-                return 0 if item is None else addresses[item]
+        def argument(item: LaunchArgument, addresses: Sequence[int], *, is_late: bool) -> int:
+            if item is None:
+                return 0
+            if isinstance(item, Address):
+                return addresses[item.slot] + item.offset_bytes
             if item == WAITS and is_late:
                 return LATE
             return self._holder(item.size).address if item.is_address else number(item.size)

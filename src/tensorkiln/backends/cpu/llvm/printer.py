@@ -105,7 +105,7 @@ class LlvmPrinter(Printer):
             + "".join(f"{declaration}\n" for declaration in self._declarations)
             + f"define void @kernel(ptr %arguments, i64 %begin, i64 %end) {ATTRIBUTES} {{\n{body}\n  ret void\n}}\n"
         )
-        return Invocation(Source(text), grid, tuple(self.arguments))
+        return Invocation(Source(text), grid, self.launch_arguments)
 
     def emit(self, expression: str, dtype: DType, shape: tuple[int, ...], *operands: Operand) -> Operand:
         level = max((operand.level for operand in operands), default=0)

@@ -10,13 +10,14 @@ from typing import Protocol
 
 from tensorkiln.backends.base import LATE, Implementation, Packing
 from tensorkiln.backends.cuda.arch import SM_REGISTERS, VECTOR_BYTES, WARP_THREADS, Arch
-from tensorkiln.backends.cuda.printers.triton_printer import TritonPrinter, side_effect, type_of
+from tensorkiln.backends.cuda.printers import tensor_maps
+from tensorkiln.backends.cuda.printers.triton_printer import TritonPrinter, side_effect, signature_type, type_of
 from tensorkiln.backends.cuda.toolchain.compiler import GLUON_OPTION
 from tensorkiln.backends.printer import Operand, Scope
 from tensorkiln.dtypes import DType
 from tensorkiln.ir.kernels import Kernel
 from tensorkiln.ir.scalars import Load, unproved
-from tensorkiln.ir.sizes import Axis, Size, next_power_of_two
+from tensorkiln.ir.sizes import Axis, Shape, Size, is_on_device, next_power_of_two, variables
 
 WARPGROUP_WARPS, WARPGROUP_THREADS = 4, 128
 SWIZZLE_ROWS = 8
@@ -38,7 +39,7 @@ def consumer_registers(count: int, ctas_per_sm: int = 1) -> int:
 
 def _swizzled(dtype: DType, shape: Sequence[int]) -> str:
     """The layout in shared memory that TMA writes and wgmma reads."""
-    return f"gl.NVMMASharedLayout({min(shape[-1] * dtype.itemsize, 128)}, {dtype.bits}, {len(shape)})"
+    return f"NVMMASharedLayout({tensor_maps.swizzle_bytes(dtype, shape)}, {dtype.bits}, {len(shape)})"
 
 
 def _declared(shape: Sequence[int]) -> list[int]:
@@ -109,11 +110,12 @@ class GluonPrinter(TritonPrinter):
         self.multicast: Operand | None = None
         """A bit for each CTA of the cluster that TMA loads now write to."""
         self._tables: dict[int, tuple[str, int]] = {}
+        self._descriptor_names: dict[object, str] = {}
 
     def finish(
         self, grid: Size, warps: int = WARPGROUP_WARPS, stages: int = 1, packings: Mapping[int, Packing] = {}
     ) -> Implementation:
-        names = ", ".join((*map(str, self.arguments.values()), *self._shared))
+        names = ", ".join((*map(str, self.arguments.values()), *self._descriptor_names.values(), *self._shared))
         for name, lines in self._functions.items():
             self._define_function(name, f"{names}, number: gl.constexpr", lines)
         if self._roles:
@@ -130,7 +132,7 @@ class GluonPrinter(TritonPrinter):
     def consumers(self, count: int, ctas_per_sm: int = 1) -> Iterator[Size]:
         """What each of that many warpgroups does. Gives its number. It must come before the producers.
 
-        Each role does the PDL wait itself, once it has made its TMA descriptors and read what constants it can.
+        Each role does the PDL wait itself, once it has read what constants it can.
         """
         self._may_wait_late = True
         self._wait_unless_late()
@@ -164,7 +166,7 @@ class GluonPrinter(TritonPrinter):
     def shared_tile(self, name: str, row: Size, shape: Sequence[int]) -> str:
         """Rows of an `allocate_operand` buffer, as a tile or a TMA box."""
         layout = _swizzled(self._shared[name], shape)
-        return f"smem.rows({name}, {self.size32(row // SWIZZLE_ROWS)}, {_declared(shape)}, {layout})"
+        return f"smem.rows({name}, {self.size32(row // SWIZZLE_ROWS)}, {_declared(shape)}, gl.{layout})"
 
     def allocate(self, name: str, dtype: DType, shape: Sequence[int], layout: str = _UNSWIZZLED) -> None:
         """`at` indexes its first axis."""
@@ -207,9 +209,26 @@ class GluonPrinter(TritonPrinter):
         row = f"{self.at(name, load.offset // width)}.load(gl.SliceLayout(0, {self._layout}))[None, :]"
         return self.current(Operand(row, load.dtype, (1, width)))
 
-    def _tma_descriptor(self, geometry: str, dtype: DType, box: Sequence[int]) -> str:
-        """The outermost side that is longer than 1 need not be a power of two."""
-        made = f"tma.make_tensor_descriptor({geometry}, {_declared(box)}, {_swizzled(dtype, box)})"
+    def tma_descriptor(
+        self, start: Load, extents: Shape, strides: Shape, box: Sequence[int], *, may_overrun: bool = False
+    ) -> str:
+        """A parameter, if the host knows it. The outermost side that is longer than 1 need not be a power of two.
+
+        It `may_overrun` if rows beyond an extent that only the device knows need not be zeros.
+        """
+        exact = strides if may_overrun else (*extents, *strides)
+        is_known = not any(map(variables, (*extents, *strides))) and not any(map(is_on_device, exact))
+        if not (is_known and isinstance(start.offset, int)):
+            return super().tma_descriptor(start, extents, strides, box)
+        kind = f"tensordesc<{signature_type(start.dtype)}{_declared(box)},{_swizzled(start.dtype, box)}>"
+        words = tensor_maps.arguments_for(start, extents, strides, box)
+        if (key := (kind, words)) not in self._descriptor_names:
+            self._descriptor_names[key] = name = f"descriptor_{len(self._descriptor_names)}"
+            self._passed_descriptors[f'{name}: "{kind}"'] = words
+        return self._descriptor_names[key]
+
+    def _made_descriptor(self, geometry: str, dtype: DType, box: Sequence[int]) -> str:
+        made = f"tma.make_tensor_descriptor({geometry}, {_declared(box)}, gl.{_swizzled(dtype, box)})"
         for axis, side in enumerate(reversed(box)):
             if side != next_power_of_two(side):
                 return f"({side_effect(f'box_side {axis}, {side};')}, {made})[1]"

@@ -13,8 +13,10 @@ from tensorkiln.backends.base import (
     LATE,
     LEADS,
     WAITS,
+    Address,
     Implementation,
     Invocation,
+    LaunchArgument,
     Packing,
     SizeArgument,
 )
@@ -107,7 +109,7 @@ def side_effect(assembly: str, *numbers: object) -> str:
     return f'tl.inline_asm_elementwise("{assembly}", "{constraints}", [{listed}], tl.int32, False, 1)'
 
 
-def _signature_type(dtype: DType) -> str:
+def signature_type(dtype: DType) -> str:
     if dtype.is_float:
         return dtype.value.replace("bfloat", "bf").replace("float", "fp").replace("_e4m3fn", "e4nv")
     return f"{'i' if dtype.is_signed else 'u'}{dtype.bits}"
@@ -125,6 +127,9 @@ class TritonPrinter(Printer):
         """The slots that are read just once, and so should be the first to leave the caches."""
         self._definitions: dict[str, str] = {}
         self._descriptors: set[str] = set()
+        """Those that are made on the device."""
+        self._passed_descriptors: dict[str, tuple[LaunchArgument, ...]] = {}
+        """The parameter of each of the others, and its words."""
         self.round_as(kernel)
         self._size_loads: list[str] = []
         self._may_wait_late = False
@@ -132,7 +137,7 @@ class TritonPrinter(Printer):
         """The outermost that anything but constants may be read at."""
 
     def finish(self, grid: Size, warps: int, stages: int = 1, packings: Mapping[int, Packing] = {}) -> Implementation:
-        """Triton passes two scratch pointers after a kernel's own parameters. TMA descriptors go in the first."""
+        """Triton passes two scratch pointers after a kernel's own parameters. It makes descriptors in the first."""
         if WAITS in self.arguments:  # The next launch waits only for this one, which must not end before the last.
             self._wait_if(f"(tl.program_id(0) == {self.cta_count(grid)} - 1).to(tl.int32)")
         body = self.close_scope()
@@ -140,14 +145,15 @@ class TritonPrinter(Printer):
             self.open_scope()
             self.write(f"if tl.program_id(0) >= {self.cta_count(grid)}:", "    return")
             body, grid = [*self.close_scope(), *body], sizes.on_host(grid)
-        self._define_function(ENTRY, ", ".join(self._parameters), [*self._size_loads, *body])
+        parameters = ", ".join((*self._parameters, *self._passed_descriptors))
+        self._define_function(ENTRY, parameters, [*self._size_loads, *body])
         scratch_bytes = len(self._descriptors) * _DESCRIPTOR_BYTES
         options = {"num_warps": warps, SCRATCH_OPTION: scratch_bytes} | self._dialect_options(stages)
         source = Source("\n".join(self._definitions.values()), tuple(options.items()))
         workspace = (Slot(DType.UINT8, (sizes.high(grid), scratch_bytes)),) if scratch_bytes else ()
-        arguments = (*self.arguments, len(self._slots) if workspace else None, None)
-        invocation = Invocation(source, grid, arguments, self._may_wait_late and bool(workspace))
-        return Implementation((invocation,), packings, workspace)
+        words = (word for own in self._passed_descriptors.values() for word in own)
+        arguments = (*self.launch_arguments, *words, Address(len(self._slots)) if workspace else None, None)
+        return Implementation((Invocation(source, grid, arguments, self._may_wait_late),), packings, workspace)
 
     def _dialect_options(self, stages: int) -> dict[str, int]:
         constants = [at for at, own in enumerate(self.arguments) if isinstance(own, int) and self._slots[own].constant]
@@ -165,7 +171,7 @@ class TritonPrinter(Printer):
     def _declare(self, number: int, dtype: DType, *, pointer: bool) -> Operand:
         name = f"{'buffer' if pointer else 'size'}{number}"
         declared = DType.UINT8 if dtype is DType.FLOAT8 and not self.has_float8 else dtype
-        self._parameters.append(f'{name}: "{"*" * pointer}{_signature_type(declared)}"')
+        self._parameters.append(f'{name}: "{"*" * pointer}{signature_type(declared)}"')
         return Operand(name, dtype)
 
     def _size_argument(self, size: Size) -> Operand:
@@ -227,10 +233,7 @@ class TritonPrinter(Printer):
         return axis
 
     def wait_for_inputs(self) -> None:
-        """The PDL wait: from here on the kernels that this one needs have finished, and the next may start.
-
-        TMA descriptors must come after it, as the kernel before may still be using the workspace that holds them.
-        """
+        """The PDL wait: from here on the kernels that this one needs have finished, and the next may start."""
         if self.arch.has_pdl and WAITS not in self.arguments:
             self._wait_unless_late()
             self.write("gdc_launch_dependents()")
@@ -300,15 +303,18 @@ class TritonPrinter(Printer):
         body = self.close_scope()
         self.write(*(body if condition is None else (f"if {condition} < 0:", *indented(body))))
 
-    def tma_descriptor(self, start: scalars.Load, extents: Shape, strides: Shape, box: Sequence[int]) -> str:
+    def tma_descriptor(
+        self, start: scalars.Load, extents: Shape, strides: Shape, box: Sequence[int], *, may_overrun: bool = False
+    ) -> str:
+        """Made after the PDL wait, as the kernel before may still be using the workspace that holds it."""
         listed = "".join(f"{self.size32(stride)}, " for stride in strides)
         pointer, _ = self._access(start)
-        text = self._tma_descriptor(f"{pointer}, {self.sizes32(extents)}, [{listed}1]", start.dtype, box)
-        level = max(own.level for own in (pointer, *map(self.size, (*extents, *strides))))
+        text = self._made_descriptor(f"{pointer}, {self.sizes32(extents)}, [{listed}1]", start.dtype, box)
+        level = max(self._input_level, *(own.level for own in (pointer, *map(self.size, (*extents, *strides)))))
         self._descriptors.add(name := self.define(self.fresh_name("descriptor"), text, start.dtype, (), level).text)
         return name
 
-    def _tma_descriptor(self, geometry: str, dtype: DType, box: Sequence[int]) -> str:
+    def _made_descriptor(self, geometry: str, dtype: DType, box: Sequence[int]) -> str:
         return f"tl.make_tensor_descriptor({geometry}, {list(box)})"
 
     def variable(self, value: float, dtype: DType, shape: tuple[int, ...]) -> Operand:

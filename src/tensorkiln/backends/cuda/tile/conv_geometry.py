@@ -14,6 +14,7 @@ import operator
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from tensorkiln.backends.cuda.printers.tensor_maps import MOST_DIMENSIONS
 from tensorkiln.backends.cuda.tile import tma
 from tensorkiln.ir import sizes
 from tensorkiln.ir.kernels import Contraction
@@ -140,6 +141,6 @@ def _suits_tma(window: Window, kernel: Contraction) -> bool:
     sides = [side for view in views for side in view.extents]
     if len(views) > _MOST_VIEWS or any(sizes.low(size) <= 0 or sizes.variables(size) for size in (*strides, *sides)):
         return False
-    if sizes.low(window.group_offset) < 0 or len(strides) + 1 + (window.group_offset != 0) > tma.MOST_DIMENSIONS:
+    if sizes.low(window.group_offset) < 0 or len(strides) + 1 + (window.group_offset != 0) > MOST_DIMENSIONS:
         return False
     return tma.is_aligned((*strides, sizes.divisor(window.group_offset), *(view.origin for view in views)), dtype)

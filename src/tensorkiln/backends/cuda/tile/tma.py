@@ -14,8 +14,6 @@ from tensorkiln.ir import sizes
 from tensorkiln.ir.scalars import Load
 from tensorkiln.ir.sizes import Axis, Shape, Size
 
-MOST_DIMENSIONS = 5
-
 
 @dataclass(frozen=True)
 class TmaTensor:
@@ -25,11 +23,13 @@ class TmaTensor:
     extents: Shape
     strides: Shape
     """For all but the last axis. An axis with none is broadcast, and the descriptor leaves it out."""
+    may_overrun: bool = False
+    """Whether loads beyond an extent that only the device knows may give stale rows, and not zeros."""
 
     def descriptor(self, printer: TritonPrinter, box: Sequence[int]) -> str:
         """For boxes of that shape along the last axes."""
         extents, strides = self._kept(self.extents), tuple(filter(None, self.strides))
-        return printer.tma_descriptor(self.start, extents, strides, self._whole(box))
+        return printer.tma_descriptor(self.start, extents, strides, self._whole(box), may_overrun=self.may_overrun)
 
     def load(
         self, printer: GluonPrinter, corner: Sequence[Size], box: Sequence[int], buffer: str, row: Size, barrier: str

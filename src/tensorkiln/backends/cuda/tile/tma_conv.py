@@ -88,7 +88,8 @@ class ConvLoader:
         layers = sizes.floor_divide(window.group_offset, step)
         extents = (sizes.high(layers) + 1, *self._mapped(first.view.extents), kernel.k.extent)
         strides = (step, *self._mapped(window.strides))
-        view = tma.TmaTensor(Load(left.dtype, left.buffer, first.view.origin), extents, strides)
+        start = Load(left.dtype, left.buffer, first.view.origin)
+        view = tma.TmaTensor(start, extents, strides, may_overrun=not left.conditions)
         layer, *moved = (sizes.substitute(own, {kernel.batch: batch}) for own in (layers, *first.view.drift))
         shape = (*self._mapped((*self.box[:_HEIGHT], self.box[_HEIGHT] + max(group), self.box[-1])), self.block_k)
         for box in range(self._boxes):

@@ -12,6 +12,8 @@ any that is missed. A kernel's cluster size is in its cubin, so the runtime laun
 | `box_side AXIS, N` | Shortens one side of the next TMA descriptor's box. Axes count from the innermost. |
 
 `MAILBOX` is the address of those BYTES of shared memory, which lie after Triton's own.
+
+A parameter that is a TMA descriptor becomes one for each of its words, without the sizes that Triton passes beside it.
 """
 
 from __future__ import annotations
@@ -20,6 +22,8 @@ import functools
 import itertools
 import re
 
+DESCRIPTOR_WORDS = 16
+_PARAMETER = re.compile(r"\.param \.align 64 \.b8 (\w+)\[128\],((?:\s*\.param \.u32 \w+,)+(?:\s*\.param \.u64 \w+,)+)")
 _CLUSTER = re.compile(r"cluster_of (\d+), (\d+);")
 _ENTRY = re.compile(r"(\.entry [^{]*)\{")
 _UNTIL = r"(?s:(?!\$L__BB).)*?"
@@ -46,8 +50,8 @@ _MAILBOX_ALIGNMENT = 16
 
 
 def expanded(ptx: str, shared_bytes: int) -> tuple[str, int]:
-    """Real PTX, and the shared memory that it needs. Each new TMA descriptor is also fetched into the SM's cache."""
-    ptx = _BETWEEN_INITS.sub(r"\1", ptx)
+    """Real PTX, and the shared memory that it needs. Each TMA descriptor is also fetched into the SM's cache."""
+    ptx = _BETWEEN_INITS.sub(r"\1", _with_descriptors_in_words(ptx))
     ptx = _DESCRIPTOR.sub(r"\g<0> \1prefetch.tensormap \2;", ptx)
     ptx = _BOX_SIDE.sub(r"\3 \2;", ptx)
     ptx = _SHAPE.sub(_cut_down, ptx)
@@ -62,6 +66,20 @@ def expanded(ptx: str, shared_bytes: int) -> tuple[str, int]:
     ptx = _MULTICAST.sub(r"cvt.u16.u32 ctas, \1;\2\3.shared::cluster\4.multicast::cluster\5, ctas;", ptx)
     ptx = _ARRIVAL.sub(functools.partial(_in_every_cta, ctas), ptx)
     return ptx.replace("MAILBOX", f"global_smem+{mailbox}"), mailbox + int(cluster[2])
+
+
+def _with_descriptors_in_words(ptx: str) -> str:
+    if not (names := [name for name, _ in _PARAMETER.findall(ptx)]):
+        return ptx
+    others = "".join(f"\n\t.param .u64 \\1_{word}," for word in range(1, DESCRIPTOR_WORDS))
+    ptx = _PARAMETER.sub(rf".param .align 64 .b8 \1[8],{others}", ptx)
+    fetches = " ".join(
+        f"mov.b64 map, {name}; cvta.param.u64 map, map; @first prefetch.tensormap [map];" for name in names
+    )
+    first = f"mov.u32 thread, %tid.x; setp.eq.u32 first, thread, {_FORKING_THREADS};"
+    return _ENTRY.sub(
+        rf"\g<0>\n{{ .reg .b32 thread; .reg .b64 map; .reg .pred first; {first} {fetches} }}", ptx, count=1
+    )
 
 
 def _cut_down(group: re.Match[str]) -> str:
