@@ -112,6 +112,7 @@ class _Cta:
     def __init__(self, block):
         self.block, self.allocations, self.calls, self.running = block, [], [], 0
         self.mailbox, self.awaited_bytes, self.has_arrived = {}, 0, False
+        self.consumers, self.started = 1, 0
 
 
 class _ArrivalError(Exception):
@@ -146,7 +147,8 @@ class Partitions:
             kernel()
 
     def fork(self, calls, *_):
-        self.cta.calls, self.cta.running = calls, len(calls)
+        self.cta.calls = calls[:1] * self.cta.consumers + calls[1:]
+        self.cta.running = len(self.cta.calls)
 
     def in_reach(self, *shared):
         """Those of its own CTA, or after `multicast` or `in_every_cta` their twins in the cluster."""
@@ -167,6 +169,11 @@ class Partitions:
             if not self.cta.has_arrived:
                 self.cta.has_arrived = True
                 raise _ArrivalError
+        elif found := re.match(r"consumers (\d+)", text):
+            self.cta.consumers = int(found[1])
+        elif text.startswith("start_consumer"):
+            self.cta.started += 1
+            return tl.full((), self.cta.consumers - self.cta.started, tl.int32)
         elif "barrier.cluster.wait" in text:
             self._own.has_awaited_peers = True
         elif found := re.match(r"wgmma_shape (\d+), (\d+)", text):

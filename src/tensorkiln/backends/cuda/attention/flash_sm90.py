@@ -27,7 +27,7 @@ from tensorkiln.ir.sizes import Shape, Size, ceil_divide
 _MOST_STAGES = 6
 _WIDEST_HEAD = 256
 _FEWEST_TILES_PER_SM = 6
-_LONGEST_CONVERTED_ROW_BYTES = 256
+_LONGEST_CONVERTED_ROW_BYTES = 128
 _LONG_KEYS = 384
 """From here on, a tile takes enough steps to overlap them, and to pay for a CTA's start."""
 # Consumer warpgroups, and keys in a step.
@@ -361,8 +361,9 @@ class Consumer:
         n = printer.lanes(columns, down=False)
         value = epilogue.store_at(printer, kernel, self._rows.places, n, self._softmax.normalised(), fixed).value
         computed = printer.spread(printer.scalar(value), (wgmma.M, columns))
-        wgmma.use_vector_layout(printer, wgmma.vector_width(kernel, columns), columns)
-        result = printer.held(printer.laid_out(computed, moves=True))
-        m, n = self._rows.first + printer.lanes(wgmma.M, down=True), printer.lanes(columns, down=False)
-        store = dataclasses.replace(kernel.store, value=result)
-        printer.run(operands.tile_at({kernel.m: m, kernel.n: n}, fixed).store(store))
+        width = min(columns, _LONGEST_CONVERTED_ROW_BYTES // value.dtype.itemsize)
+        wgmma.use_vector_layout(printer, wgmma.vector_width(kernel, width), width)
+        m, n = self._rows.first + printer.lanes(wgmma.M, down=True), printer.lanes(width, down=False)
+        for place, part in enumerate(printer.split_columns(computed, columns // width)):
+            store = dataclasses.replace(kernel.store, value=printer.held(printer.laid_out(part, moves=True)))
+            printer.run(operands.tile_at({kernel.m: m, kernel.n: place * width + n}, fixed).store(store))

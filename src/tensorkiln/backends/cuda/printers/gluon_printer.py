@@ -102,8 +102,10 @@ class GluonPrinter(TritonPrinter):
         super().__init__(kernel, arch)
         self._shared: dict[str, DType] = {}
         self._functions: dict[str, list[str]] = {}
-        self._roles: list[tuple[str, int, int, int]] = []
-        """The function, the role's number among those that run it, its warps and its registers."""
+        self._setup = self._scopes[0]
+        self._consumer: tuple[Size, int] | None = None
+        """Inside that role, if several warpgroups run its code: the number of one, and how many they are."""
+        self._staging: dict[tuple[DType, tuple[int, ...]], str] = {}
         self._layout = ""
         self.most_registers = 0
         """Of a thread, if that is limited."""
@@ -117,12 +119,10 @@ class GluonPrinter(TritonPrinter):
     ) -> Implementation:
         names = ", ".join((*map(str, self.arguments.values()), *self._descriptor_names.values(), *self._shared))
         for name, lines in self._functions.items():
-            self._define_function(name, f"{names}, number: gl.constexpr", lines)
-        if self._roles:
-            calls = ", ".join(f"({function}, ({names}, {number}))" for function, number, *_ in self._roles)
-            # The first role gets the registers that the others leave.
-            _, _, role_warps, registers = map(list, zip(*self._roles[1:], strict=True))
-            self.write(f"gl.warp_specialize([{calls}], {role_warps}, {registers})")
+            self._define_function(name, names, lines)
+        if self._functions:  # The first role gets the registers that the others leave.
+            calls, producers = ", ".join(f"({name}, ({names}))" for name in self._functions), len(self._functions) - 1
+            self.write(f"gl.warp_specialize([{calls}], {[1] * producers}, {[_PRODUCER_REGISTERS] * producers})")
         return super().finish(grid, warps, stages, packings)
 
     def _dialect_options(self, stages: int) -> dict[str, int]:
@@ -136,15 +136,21 @@ class GluonPrinter(TritonPrinter):
         """
         self._may_wait_late = True
         self._wait_unless_late()
-        self.most_registers = launch_registers(count, ctas_per_sm) * (ctas_per_sm > 1)
-        registers = consumer_registers(count, ctas_per_sm)
-        self._roles += [("consume", number, WARPGROUP_WARPS, registers) for number in range(count)]
+        if count == 1:
+            self.most_registers = launch_registers(count, ctas_per_sm) * (ctas_per_sm > 1)
+        else:
+            self.instruction(f"consumers {count}, {launch_registers(count, ctas_per_sm)};")
         with self._role("consume", waits=True):
-            yield self.index("tl.cast(number, tl.int32)", count, "number")
+            number: Size = 0
+            if count > 1:
+                start = side_effect(f"start_consumer $0, {consumer_registers(count, ctas_per_sm)};")
+                self._scopes[0].lines.append(f"consumer = {start}")
+                self._consumer = (number := self.index("consumer", count, "number")), count
+            yield number
+        self._consumer = None
 
     def producer(self, name: str, *, of_weights: bool = False) -> contextlib.AbstractContextManager[None]:
         """What a single warp does, with few registers. One that loads only weights does not wait."""
-        self._roles.append((f"load_{name}", 0, 1, _PRODUCER_REGISTERS))
         return self._role(f"load_{name}", waits=not of_weights)
 
     @contextlib.contextmanager
@@ -174,7 +180,7 @@ class GluonPrinter(TritonPrinter):
 
     def _allocate(self, name: str, dtype: DType, expression: str) -> None:
         self._shared[name] = dtype
-        self.write(f"{name} = {expression}")
+        self._setup.lines.append(f"{name} = {expression}")
 
     def at(self, name: str, index: Size) -> str:
         return f"{name}.index({self.size32(index)})"
@@ -270,7 +276,19 @@ class GluonPrinter(TritonPrinter):
 
     def laid_out(self, tile: Operand, *, moves: bool = False) -> Operand:
         """The tile in the layout in use. Unless it `moves` values, that must leave each where it is."""
+        if moves and self._consumer:
+            return self._staged(tile, *self._consumer)
         return self.emit(f"gl.convert_layout({tile}, {self._layout}, {not moves})", tile.dtype, tile)
+
+    def _staged(self, tile: Operand, consumer: Size, count: int) -> Operand:
+        """Consumers share their code, so they would all use Triton's scratch memory at once."""
+        if (key := (tile.dtype, tile.shape)) not in self._staging:
+            vectors = min(max(tile.shape[1] * tile.dtype.itemsize // VECTOR_BYTES, 1), SWIZZLE_ROWS)
+            swizzle = VECTOR_BYTES // tile.dtype.itemsize, SWIZZLE_ROWS // vectors, vectors, [1, 0]
+            self._staging[key] = self.fresh_name("staging")
+            self.allocate(self._staging[key], tile.dtype, (count, *tile.shape), f"gl.SwizzledSharedLayout{swizzle}")
+        self.write(f"{self.at(self._staging[key], consumer)}.store({tile})")
+        return self.load_shared(self.at(self._staging[key], consumer), tile.dtype, (tile.shape[0], tile.shape[1]))
 
     def lanes(self, count: int, *, down: bool) -> Axis:
         """What is computed from these stays in the loop that is open now, as registers are scarce."""

@@ -34,6 +34,7 @@ WEIGHTS_OPTION = "weights"
 """Among them, a bit for each parameter that points to constants. With it, work is moved above the kernel's wait."""
 _TURING, _AMPERE, _HOPPER = 75, 80, 90
 _TMEM_COLUMNS = 512
+_THREADS = re.compile(r"\.reqntid (\d+)")
 _COMPLAINT = re.compile(r"^ptxas .*?(error|fatal) *: (.+)", re.MULTILINE)
 
 
@@ -174,4 +175,4 @@ def compile_triton(source: Source, capability: int) -> Compiled:
             if complaint[1] == "error":  # It is the code, not a full disk, so the failure may be cached.
                 error.__context__ = None
         raise
-    return Compiled(ptx, cubin, 32 * metadata.get("num_warps", options.num_warps), shared_bytes)
+    return Compiled(ptx, cubin, int(_THREADS.findall(ptx)[0]), shared_bytes)

@@ -5,6 +5,8 @@ any that is missed. A kernel's cluster size is in its cubin, so the runtime laun
 
 | Instruction | Does |
 |---|---|
+| `consumers COUNT, REGISTERS` | Has that many warpgroups run the first role's code. Threads start with REGISTERS. |
+| `start_consumer NUMBER, REGISTERS` | Gives one of those warpgroups its number, and raises its registers |
 | `cluster_of CTAS, BYTES` | Sets the cluster's size and, as the CTA's mbarriers are now ready, arrives at its barrier |
 | `multicast MASK` | Makes the next TMA load write to the CTAs whose bits are set |
 | `in_every_cta` | Makes the next mbarrier arrival in every CTA of the cluster |
@@ -24,6 +26,10 @@ import re
 
 DESCRIPTOR_WORDS = 16
 _PARAMETER = re.compile(r"\.param \.align 64 \.b8 (\w+)\[128\],((?:\s*\.param \.u32 \w+,)+(?:\s*\.param \.u64 \w+,)+)")
+_CONSUMERS = re.compile(r"consumers (\d+), (\d+);")
+_START = re.compile(r"start_consumer (\S+), (\d+);")
+_REALLOCATION = re.compile(r"setmaxnreg\.(?!dec\S*\s+24;)[^;]*;")
+"""All but the producers' giving up of their registers."""
 _CLUSTER = re.compile(r"cluster_of (\d+), (\d+);")
 _ENTRY = re.compile(r"(\.entry [^{]*)\{")
 _UNTIL = r"(?s:(?!\$L__BB).)*?"
@@ -44,14 +50,17 @@ _BETWEEN_INITS = re.compile(
 
 Before the first they must, as some may still be reading what its memory held.
 """
-_FORKING_THREADS = 128
-"""The warpgroup that sets a CTA up. The others wait to be given their roles."""
+_WARPGROUP_THREADS = 128
+_FIRST_FREE_BARRIER = 8
 _MAILBOX_ALIGNMENT = 16
 
 
 def expanded(ptx: str, shared_bytes: int) -> tuple[str, int]:
     """Real PTX, and the shared memory that it needs. Each TMA descriptor is also fetched into the SM's cache."""
-    ptx = _BETWEEN_INITS.sub(r"\1", _with_descriptors_in_words(ptx))
+    forking_threads = _WARPGROUP_THREADS * (
+        int(found[1]) if (found := _CONSUMERS.search(ptx)) else 1
+    )  # They set a CTA up. Others wait for their roles.
+    ptx = _with_shared_role(_BETWEEN_INITS.sub(r"\1", _with_descriptors_in_words(ptx, forking_threads)))
     ptx = _DESCRIPTOR.sub(r"\g<0> \1prefetch.tensormap \2;", ptx)
     ptx = _BOX_SIDE.sub(r"\3 \2;", ptx)
     ptx = _SHAPE.sub(_cut_down, ptx)
@@ -59,7 +68,7 @@ def expanded(ptx: str, shared_bytes: int) -> tuple[str, int]:
         return ptx, shared_bytes
     ctas, mailbox = int(cluster[1]), shared_bytes + -shared_bytes % _MAILBOX_ALIGNMENT
     arrival = "barrier.cluster.arrive.relaxed.aligned;"
-    parked = f"mov.u32 thread, %tid.x; setp.ge.u32 parked, thread, {_FORKING_THREADS}; @parked {arrival}"
+    parked = f"mov.u32 thread, %tid.x; setp.ge.u32 parked, thread, {forking_threads}; @parked {arrival}"
     start = f".reg .b16 ctas; {{ .reg .b32 thread; .reg .pred parked; {parked} }}"
     ptx = _ENTRY.sub(rf"\1.reqnctapercluster {ctas}\n{{\n{start}", ptx, count=1)
     ptx = _CLUSTER.sub(f"fence.mbarrier_init.release.cluster; {arrival}", ptx)
@@ -68,7 +77,30 @@ def expanded(ptx: str, shared_bytes: int) -> tuple[str, int]:
     return ptx.replace("MAILBOX", f"global_smem+{mailbox}"), mailbox + int(cluster[2])
 
 
-def _with_descriptors_in_words(ptx: str) -> str:
+def _with_shared_role(ptx: str) -> str:
+    """Triton would compile a role anew for each warpgroup, which takes longer and overflows the instruction cache.
+
+    So it is given one consumer. Each then takes itself for the first warpgroup, but has a named barrier of its own,
+    and the producers take themselves for the second.
+    """
+    if not (found := _CONSUMERS.search(ptx)):
+        return ptx
+    count, registers, threads = int(found[1]), found[2], _WARPGROUP_THREADS
+    start = (
+        ".reg .b32 own_thread, own_warpgroup, own_barrier; .reg .pred is_producer; mov.u32 own_thread, %tid.x; "
+        "shr.u32 own_warpgroup, own_thread, 7; shfl.sync.idx.b32 own_warpgroup, own_warpgroup, 0, 31, -1; "
+        f"setp.ge.u32 is_producer, own_thread, {count * threads}; and.b32 own_thread, own_thread, {threads - 1}; "
+        f"@is_producer or.b32 own_thread, own_thread, {threads}; "
+        f"add.u32 own_barrier, own_warpgroup, {_FIRST_FREE_BARRIER};"
+    )
+    ptx = re.sub(r"(?m)^(\s*mov\.u32\s+%r\d+,) %tid\.x;$", r"\1 own_thread;", _CONSUMERS.sub("", ptx))
+    ptx = re.sub(r"(bar(?:rier)?\.sync\s+)0,", r"\1own_barrier,", _REALLOCATION.sub("", ptx))
+    ptx = _START.sub(r"setmaxnreg.inc.sync.aligned.u32 \2; mov.u32 \1, own_warpgroup;", ptx)
+    ptx = re.sub(r"\.reqntid \d+\s+\.maxnreg \d+", f".reqntid {(count + 1) * threads}\n.maxnreg {registers}", ptx)
+    return _ENTRY.sub(rf"\g<0>\n{start}", ptx, count=1)
+
+
+def _with_descriptors_in_words(ptx: str, fetching_thread: int) -> str:
     if not (names := [name for name, _ in _PARAMETER.findall(ptx)]):
         return ptx
     others = "".join(f"\n\t.param .u64 \\1_{word}," for word in range(1, DESCRIPTOR_WORDS))
@@ -76,7 +108,7 @@ def _with_descriptors_in_words(ptx: str) -> str:
     fetches = " ".join(
         f"mov.b64 map, {name}; cvta.param.u64 map, map; @first prefetch.tensormap [map];" for name in names
     )
-    first = f"mov.u32 thread, %tid.x; setp.eq.u32 first, thread, {_FORKING_THREADS};"
+    first = f"mov.u32 thread, %tid.x; setp.eq.u32 first, thread, {fetching_thread};"
     return _ENTRY.sub(
         rf"\g<0>\n{{ .reg .b32 thread; .reg .b64 map; .reg .pred first; {first} {fetches} }}", ptx, count=1
     )
