@@ -63,10 +63,11 @@ def test_no_rival_shares_its_workspace_with_a_call_that_runs_beside_it(monkeypat
     monkeypatch.setattr(in_place, "link_code", lambda *given: linked.append(link_code(*given)) or linked[-1])
     net = Net()
     products = [
-        net.MatMul(net.input(256, depth, dtype=np.float16), net.weights(depth, 1024, dtype=np.float16))
-        for depth in (1024, 2048)
+        net.MatMul(net.input(64, depth, dtype=np.float16), net.weights(depth, 256, dtype=np.float16))
+        for depth in (4096, 6144)
     ]
-    tk.build(net.model(*products), device="cuda", optimization_level=2, cache_dir=tmp_path)
+    splitting = {"tactic_sources": "-specialised", "optimization_level": 2}  # Split-K is what needs a workspace.
+    tk.build(net.model(*products), device="cuda", cache_dir=tmp_path, **splitting)
     (program,), offsets = linked[0][0], [set(), set()]
     for step in program.steps:
         regions = (program.regions[own.value] for own in step.arguments if own.type == "buffer")

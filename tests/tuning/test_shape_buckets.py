@@ -107,7 +107,7 @@ def test_a_replay_says_when_it_drops_an_end(hindrance, end, tmp_path, caplog):
     tk.build(MODEL, save_tactics=(path := tmp_path / "tactics"), **WIDE)
     data = json.loads(path.read_text())
     gemm = data["profiles"][0]["kernels"][-1]
-    gemm["tactic"] = tactics_of(tk.build(MODEL, workspace=0, **WIDE))[-1][0]
+    gemm["tactic"] = tactics_of(tk.build(MODEL, workspace=0, tactic_sources="-specialised", **WIDE))[-1][0]
     path.write_text(json.dumps(data))
     assert tk.build(MODEL, load_tactics=path, **hindrance, **WIDE).inspect()["kernels"][-1][end] is None
     assert any(f"{gemm[end]['tactic']!r} {end}" in line for line in caplog.messages)

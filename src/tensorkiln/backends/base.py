@@ -8,7 +8,7 @@ import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import ClassVar, NamedTuple
+from typing import ClassVar
 
 from tensorkiln._version import __version__
 from tensorkiln.backends.code import Binary, Source, Toolchain, digest
@@ -50,7 +50,8 @@ BACKWARDS = SizeArgument(sizes.Symbol(-1, "backwards", 0, 0, 1), wide=False)
 """1 if a launch is to take its blocks last first. It then starts on what the launch before left in the cache."""
 
 
-class Address(NamedTuple):
+@dataclass(frozen=True)
+class Address:
     slot: int
     offset_bytes: int = 0
 
@@ -72,7 +73,7 @@ class Invocation:
     def shifted(self, first: int, count: int) -> Invocation:
         """With the slots from `first` on, which are its workspace, moved past that many others."""
         arguments = (
-            item._replace(slot=item.slot + count) if isinstance(item, Address) and item.slot >= first else item
+            Address(item.slot + count, item.offset_bytes) if isinstance(item, Address) and item.slot >= first else item
             for item in self.arguments
         )
         return dataclasses.replace(self, arguments=tuple(arguments))
