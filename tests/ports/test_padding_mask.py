@@ -452,6 +452,15 @@ def test_calibration_sees_only_real_tokens(target, precision, tolerance):
     check(engine, model, mask, tolerance)
 
 
+def test_zeroing_the_outputs_leaves_the_residuals_in_8_bits():
+    net = Encoder(width=64)
+    net.layer()
+    model, data = net.model(net.layer()), [feed(masks(3, 12)["right"])]
+    kernels = build(net, model, precision="int8", calibration=data).inspect()["kernels"]
+    norms = [own["result"] for own in kernels if own["kind"] == "reduce" and "tokens" in own["result"]]
+    assert norms[:2] == ["int8[1, tokens, 64]"] * 2
+
+
 @pytest.mark.parametrize("target", ["cpu", targets.CARD])
 def test_the_tuner_times_and_checks_packed_kernels(target, monkeypatch):
     monkeypatch.setattr(specialised_tiles, "_FEWEST_MACS", 1)

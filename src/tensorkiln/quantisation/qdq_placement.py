@@ -27,7 +27,7 @@ from tensorkiln.passes.graph.weights import WeightAxes, reads_quantised
 
 _LONGEST_ROUTE = 64
 _PIECEWISE_LINEAR = frozenset({Function.ADD, Function.MAXIMUM, Function.MINIMUM})
-_FORGIVING = _PIECEWISE_LINEAR | {Function.SUBTRACT, Function.MULTIPLY, Function.NEGATE, Function.CAST}
+_FORGIVING = _PIECEWISE_LINEAR | {Function.SUBTRACT, Function.MULTIPLY, Function.NEGATE, Function.CAST, Function.WHERE}
 """The functions that make no more of their operands' rounding than a GEMM would."""
 
 

@@ -231,7 +231,8 @@ class _Packer:
         scores = self._score(hidden.scores, index, score_values(hidden.scores), axes)
         key, (start, stop) = scores.axes[-1], (Axis(f"lookup{place}", count + 1) for place in range(2))
         ends = zip((start, stop), self._rows.key_range(hidden.band), strict=True)
-        lookups = {lookup: self._by_row(own, axes) for lookup, own in ends}
+        with core.building(*tokens.mask.layers):  # All layers come to share it.
+            lookups = {lookup: self._by_row(own, axes) for lookup, own in ends}
         scores = op.where(views.where_all_hold(scores, [key - start, stop - 1 - key], lookups), scores, -math.inf)
         (first, last), (number, length) = hidden.band, tokens.mask.shape
         seen = length if first is None or last is None else sizes.minimum(length, last - first + 1)
