@@ -325,6 +325,21 @@ def test_a_mask_in_the_form_of_the_scores(is_added):
         assert packed(engine, "attention") == [True]
 
 
+@pytest.mark.parametrize("length", [12, ("length", 2, 12, 20)], ids=["fixed", "dynamic"])
+@pytest.mark.parametrize("extra", [0, 1], ids=["lengths", "longer"])
+def test_a_model_that_reduces_the_mask_to_lengths_needs_padding_on_the_right(length, extra):
+    net = Encoder(3, length)
+    lengths = net.ReduceSum(net.Cast(net.Equal(net.mask, 1), to=onnx.TensorProto.INT32), [1])
+    lengths = net.Cast(net.Unsqueeze(lengths, [1, 2]), to=onnx.TensorProto.INT64)
+    is_seen = net.Less(net.Range(0, net.Squeeze(net.length), 1), net.Add(lengths, extra) if extra else lengths)
+    engine = build(net, model := net.model(net.layer(lambda scores: net.Add(scores, net.Where(is_seen, 0.0, -1e4)))))
+    assert packed(engine, "attention") == [not extra]
+    check(engine, model, masks(3, 12)["empty"])
+    if not extra:
+        with pytest.raises(tk.InputError, match="a real token comes after a padded one"):
+            engine.run(feed(masks(3, 12)["left"]))
+
+
 def test_a_token_that_data_pick_must_be_real():
     net = Encoder()
     last = net.Sub(net.ReduceSum(net.mask, [1]), 1)

@@ -17,6 +17,7 @@ from tensorkiln.passes.graph.attention import recognise_attention
 from tensorkiln.passes.graph.simplify import simplify
 from tensorkiln.passes.graph.token_liveness import hidden_keys
 from tensorkiln.passes.target_info import TargetInfo
+from tensorkiln.ports.mask_lengths import with_lengths_as_the_mask
 from tensorkiln.text import first_few
 
 
@@ -54,6 +55,7 @@ def with_padding_mask(graph: ModelGraph, name: str) -> ModelGraph:
             f"The padding mask {name!r} is {mask}, but no other input has those sequences and positions. "
             f"Give it and the tokens the same {option('shapes')}."
         )
+    graph = with_lengths_as_the_mask(graph, name)
     fused = recognise_attention(simplify(graph, TargetInfo()), TargetInfo())
     assert isinstance(fused, ModelGraph)
     unmasked = _unmasked_inputs(fused, name, alike) if len(alike) > 1 else frozenset()
