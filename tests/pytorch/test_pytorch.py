@@ -105,10 +105,11 @@ def test_a_module_builds_with_named_ports_and_dynamic_shapes():
 @pytest.mark.parametrize(
     ("function", "message"),
     [
-        (lambda x: x + 1 if x.shape[0] != 7 else x, r"another path for 'x' \[7, 2\]"),
+        (lambda x: x + 1 if x.shape[0] != 7 else x, r"another path for 'x' \[7, 2\].* at .*test_pytorch.py:\d+"),
         (lambda x: x + 1 if x.shape[0] > 1 else x, r"another path for 'x' \[1, 2\]"),
-        (lambda x: x * len(x), "Axis 0 of 'x' can't vary"),
-        (lambda x: x if x.sum() > 0 else -x, "torch.export can't trace it"),
+        (lambda x: x * len(x) if len(x) != 7 else x, "Axis 0 of 'x' can't vary"),
+        (lambda x: sum(x[row] for row in range(len(x))), "Axis 0 of 'x' can't vary"),
+        (lambda x: x if x.sum() > 0 else -x, r"torch.export can't trace it.*, at .*test_pytorch.py:\d+ in <lambda>"),
         (lambda x: (x, "label"), "'output_1' is a str"),
         (lambda x: (x.t() * 2).as_strided((2,), (1,)), "as_strided on a tensor that is permuted"),
         (lambda x: (x * 2)[1:].as_strided((2,), (1,), 1), "as_strided on a tensor that is permuted or part"),
@@ -119,6 +120,42 @@ def test_a_module_builds_with_named_ports_and_dynamic_shapes():
 def test_a_module_that_would_give_other_answers_is_refused(function, message):
     with pytest.raises(tk.ModelError, match=message):
         build(Function(function), torch.ones(3, 2), shapes={"x": [(1, 2), (3, 2), (9, 2)]})
+
+
+class Counting(nn.Module):
+    def __init__(self, count):
+        super().__init__()
+        self.count, self.linear = count, nn.Linear(2, 3)
+
+    def forward(self, x):
+        return {"rows": self.linear(x)[: self.count(x)]}
+
+
+@pytest.mark.parametrize("count", [lambda x: len(x) // 2, lambda x: int(x.shape[0] // 2)])
+def test_a_size_varies_through_int_and_len(count):
+    module = Counting(count)
+    engine = build(module, torch.ones(6, 2), shapes={"x": [(4, 2), (6, 2), (20, 2)]})
+    assert engine.inputs[0].shape == ("x[0]", 2)
+    module.linear.bias.data += 1
+    engine.refit(module.state_dict())
+    for x in (torch.randn(5, 2), torch.randn(20, 2)):
+        close(torch.from_numpy(engine.run({"x": x})["rows"]), module(x)["rows"])
+
+
+class Masked(nn.Module):
+    """Like transformers' models, it would broadcast a mask of one row, which its trace does not."""
+
+    def forward(self, x, mask):
+        return x * (mask if not torch.compiler.is_exporting() else mask[torch.arange(x.shape[0])])
+
+
+def test_sizes_with_one_range_are_held_equal_if_the_trace_needs_that():
+    shapes = {"*": [(1, 2), (3, 2), (9, 2)]}
+    engine = build(Masked(), (torch.ones(3, 2), torch.ones(3, 2)), shapes=shapes)
+    for x in (torch.randn(1, 2), torch.randn(9, 2)):
+        close(torch.from_numpy(engine.run({"x": x, "mask": x})["output"]), x * x)
+    with pytest.raises(tk.ShapeError, match=r"mask.shape\[0\] must equal x.shape\[0\]"):
+        engine.run({"x": x, "mask": x[:1]})
 
 
 def test_a_module_with_a_path_for_multiples_takes_those_sizes():

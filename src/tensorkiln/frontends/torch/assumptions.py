@@ -12,11 +12,12 @@ import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
+import sympy
 import torch
 from torch.export import ExportedProgram
 
 from tensorkiln.errors import ModelError
-from tensorkiln.frontends.torch.exporting import traced_shapes
+from tensorkiln.frontends.torch.exporting import FixedSizeError, traced_shapes
 
 
 class Extent(NamedTuple):
@@ -42,8 +43,9 @@ class Assumptions:
         values = [node.meta["val"] for node in program.graph.find_nodes(op="placeholder")]
         sizes = (size for value in values for size in value.shape if not isinstance(size, int))
         environment = next((size.node.shape_env for size in sizes), None)
-        guards = [environment.replace(guard.expr) for guard in environment.guards] if environment else []
-        self.guards = list(dict.fromkeys(guards))
+        guards = {environment.replace(guard.expr): guard.sloc for guard in environment.guards} if environment else {}
+        self.guards: dict[Any, Any] = guards
+        """Each with the place in the code that assumed it."""
 
     def hold_for(self, shapes: Sequence[Sequence[int]]) -> bool:
         pairs = [pair for own in zip(self.shapes, shapes, strict=True) for pair in zip(*own, strict=True)]
@@ -72,7 +74,7 @@ def check_assumptions(
     """Most assumptions only chose a stride, so the trace and the module are compared where each first breaks.
 
     Gives those that each run must be checked for, with their complaints: what the module itself insists on, and what
-    the trace needs of the shapes between min, opt and max, such as being multiples of 8.
+    the trace needs of the shapes between min, opt and max, such as being multiples of 8, or a mask's being its ids'.
     """
     assumptions = Assumptions(program)
     shapes = assumptions.shapes
@@ -101,38 +103,63 @@ def check_assumptions(
             return ""
         return None if _agrees(unchecked.run, inputs, wanted) else _ANOTHER_PATH
 
-    corners = [{symbol: extent[place] for symbol, extent in ranges.items()} for place in range(3)]
     names = {
         size: f"{name}.shape[{axis}]"
         for name, shape in zip(examples, shapes, strict=True)
         for axis, size in enumerate(shape)
     }
-    conditions: dict[Any, str] = {}
-    for guard, broken in _doubtful(assumptions.guards, ranges):
-        points = [point for point in broken if all(_holds(known, point) for known in conditions)]
-        points, refusals = points[:: len(points) // _MOST_TRIALS + 1], list[str]()
-        for point in points:
-            if (outcome := refusal(tuple(point.items()))) is None:
-                break
-            if outcome == _ANOTHER_PATH:
-                if guard is None or not _is_divisibility(guard) or not all(_holds(guard, own) for own in corners):
-                    raise _another_path(dict(zip(examples, shapes_at(point), strict=True)), guard, names)
-                conditions[guard] = f"{_ANOTHER_PATH} without {_spelled(guard, names)}"
-                break
-            refusals.append(outcome)
-        if guard is not None and len(refusals) == len(points) and (message := next(filter(None, refusals), None)):
-            conditions[guard] = message
-    return conditions
+    twins, ties = _twins(shapes, ranges), dict[Any, Any]()
+
+    def conditions_with_ties() -> dict[Any, str] | None:
+        """None if more sizes had to be tied to their twins."""
+        free = {symbol: extent for symbol, extent in ranges.items() if symbol not in ties}
+        corners = [{symbol: extent[place] for symbol, extent in free.items()} for place in range(3)]
+        conditions: dict[Any, str] = {}
+        places = {guard.xreplace(ties): place for guard, place in assumptions.guards.items()}
+        for guard, broken in _doubtful(list(places), free):
+            points = [point for point in broken if all(_holds(known, point) for known in conditions)]
+            points, refusals = points[:: len(points) // _MOST_TRIALS + 1], list[str]()
+            for point in (own | {symbol: own[twin] for symbol, twin in ties.items()} for own in points):
+                if (outcome := refusal(tuple(point.items()))) is None:
+                    break
+                if outcome == _ANOTHER_PATH:
+                    if apart := {symbol: twin for symbol, twin in twins.items() if point[symbol] != point[twin]}:
+                        ties.update(apart)
+                        return None
+                    if guard is None or not _is_divisibility(guard) or not all(_holds(guard, own) for own in corners):
+                        given = dict(zip(examples, shapes_at(point), strict=True))
+                        raise _another_path(given, guard, places.get(guard), names)
+                    conditions[guard] = f"{_ANOTHER_PATH} without {_spelled(guard, names)}"
+                    break
+                refusals.append(outcome)
+            if guard is not None and len(refusals) == len(points) and (message := next(filter(None, refusals), None)):
+                conditions[guard] = message
+        return conditions
+
+    while (found := conditions_with_ties()) is None:
+        pass
+    return found | {sympy.Eq(*pair): f"{names[pair[0]]} must equal {names[pair[1]]}" for pair in ties.items()}
 
 
-def _another_path(given: Mapping[str, Sequence[int]], guard: Any, names: Mapping[Any, str]) -> ModelError:
+def _twins(shapes: Sequence[Sequence[Any]], ranges: Mapping[Any, Extent]) -> dict[Any, Any]:
+    """For a size with the same axis and range as one of an earlier input, that one. They are likely always equal."""
+    firsts: dict[tuple[int, Extent], Any] = {}
+    twins: dict[Any, Any] = {}
+    for axis, size in (pair for shape in shapes for pair in enumerate(shape) if _is_symbol(pair[1])):
+        twins.setdefault(size, firsts.setdefault((axis, ranges[size]), twins.get(size, size)))
+    return {size: twin for size, twin in twins.items() if size != twin}
+
+
+def _another_path(given: Mapping[str, Sequence[int]], guard: Any, place: Any, names: Mapping[Any, str]) -> ModelError:
     listed = ", ".join(f"{name!r} {shape}" for name, shape in given.items())
     way_out = "Narrow shapes"
     if guard is not None and _is_divisibility(guard):
         way_out = f"Give min, opt and max shapes with {_spelled(guard, names)}"
-    return ModelError(
-        f"The module takes another path for {listed} than for the shapes that it was traced with, in its "
-        f"code or in an operator such as adaptive pooling. {way_out}, or branch with torch.cond."
+    is_fixed = guard is not None and guard.is_Equality and guard.rhs.is_Integer and not _is_divisibility(guard)
+    where = f"at {place}" if place else "in its code or in an operator such as adaptive pooling"
+    return (FixedSizeError if is_fixed else ModelError)(
+        f"The module takes another path for {listed} than for the shapes that it was traced with, {where}. "
+        f"{way_out}, or branch with torch.cond."
     )
 
 

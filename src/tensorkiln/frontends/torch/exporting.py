@@ -7,7 +7,9 @@ import contextlib
 import dataclasses
 import logging
 import re
+import sys
 import tempfile
+import traceback
 import warnings
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -42,8 +44,13 @@ _ADVICE = {
     "_native_multi_head_attention": "Call torch.backends.mha.set_fastpath_enabled(False) first.",
     "returns only tensors": "Leave it out of the result, as use_cache=False does for a transformer's cache.",
 }
+_TOOLS = ("torch", "sympy", "onnx", "onnx_ir", "onnxscript", "tensorkiln")
 _NO_CONVERSION = "torch.onnx can't convert it"
 _TERMINAL_COLOURS = re.compile(r"\x1b\[[\d;]*m")
+
+
+class FixedSizeError(ModelError):
+    """A trace holds for only one value of a size that must vary."""
 
 
 class _Flat(torch.nn.Module):
@@ -74,13 +81,18 @@ def trace(
     function: Callable[..., Sequence[torch.Tensor]],
     examples: Sequence[torch.Tensor],
     dynamic_axes: Sequence[Collection[int]],
+    *,
+    strict: bool = False,
 ) -> ExportedProgram:
-    """`module` holds the weights that `function` uses. An axis may come out fixed, if the function needs it to be."""
+    """`module` holds the weights that `function` uses. An axis may come out fixed, if the function needs it to be.
+
+    With `strict`, Dynamo reads the bytecode. It is slower and knows less Python, but sees through int() and len().
+    """
     # A tensor that is given twice would be traced as one input.
     copies = tuple(tensor.detach().clone() for tensor in examples)
     shapes = (tuple(dict.fromkeys(axes, Dim.AUTO) for axes in dynamic_axes),) if any(dynamic_axes) else None
     with in_torch("torch.export can't trace it"):
-        return torch.export.export(_Flat(module, function), copies, dynamic_shapes=shapes, strict=False)
+        return torch.export.export(_Flat(module, function), copies, dynamic_shapes=shapes, strict=strict)
 
 
 def traced_shapes(program: ExportedProgram) -> list[tuple[Any, ...]]:
@@ -140,7 +152,7 @@ def _check_effects(program: ExportedProgram, inputs: Sequence[str]) -> None:
 def _check_dynamic(program: ExportedProgram, inputs: Mapping[str, Collection[int]]) -> None:
     for (name, axes), shape in zip(inputs.items(), traced_shapes(program), strict=True):
         if fixed := [axis for axis in axes if isinstance(shape[axis], int)]:
-            raise ModelError(
+            raise FixedSizeError(
                 f"Axis {fixed[0]} of {name!r} can't vary, as torch's exporter fixes it at {shape[fixed[0]]}. Let "
                 "every input that shares this size vary, and keep it out of Python's int(), len() and range()."
             )
@@ -306,7 +318,16 @@ def in_torch(failure: str, way_out: str = REWRITE_ADVICE) -> Iterator[None]:
             root = root.__cause__
         summary = _TERMINAL_COLOURS.sub("", str(root)).strip().partition("\n")[0].rstrip(".")
         advice = next((text for word, text in _ADVICE.items() if word in summary), way_out)
-        raise ModelError(f"{failure}: {type(root).__name__}: {summary}. {advice}") from error
+        raise ModelError(f"{failure}: {type(root).__name__}: {summary}{_in_the_model(root)}. {advice}") from error
     finally:
         for logger, level in levels.items():
             logger.setLevel(level)
+
+
+def _in_the_model(error: BaseException) -> str:
+    """The last line of the model's own code that led to it, if there is one."""
+    for frame, line in reversed(list(traceback.walk_tb(error.__traceback__))):
+        package = frame.f_globals.get("__name__", "torch").partition(".")[0]
+        if package not in _TOOLS and package not in sys.stdlib_module_names:
+            return f", at {frame.f_code.co_filename}:{line} in {frame.f_code.co_name}"
+    return ""

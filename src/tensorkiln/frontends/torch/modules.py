@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import onnx
 import torch
 from torch.utils import _pytree as pytree
 
@@ -109,13 +111,32 @@ def import_call(call: Call, profiles: Sequence[Profile]) -> Network:
         for extents in zip(*ranges, strict=True)
     ]
     examples = _fitted(list(call.examples.values()), ranges[0], varying)
-    program = exporting.trace(call.module, call, examples, varying)
-    exported, converted = exporting.in_memory(program, dict(zip(names, varying, strict=True)), call.output_names)
-    conditions: dict[Any, str] = {}
-    for extents in ranges:
-        conditions |= check_assumptions(converted, call, dict(zip(names, examples, strict=True)), extents)
-    add_conditions(exported.model, exporting.traced_shapes(converted), conditions)
-    return exported.network()
+
+    def traced(*, strict: bool) -> Network:
+        program = exporting.trace(call.module, call, examples, varying, strict=strict)
+        exported, converted = exporting.in_memory(program, dict(zip(names, varying, strict=True)), call.output_names)
+        conditions: dict[Any, str] = {}
+        for extents in ranges:
+            conditions |= check_assumptions(converted, call, dict(zip(names, examples, strict=True)), extents)
+        add_conditions(exported.model, exporting.traced_shapes(converted), conditions)
+        _name_dimensions(exported.model)
+        return exported.network()
+
+    try:
+        return traced(strict=False)
+    except exporting.FixedSizeError:
+        with contextlib.suppress(ModelError):
+            return traced(strict=True)
+        raise
+
+
+def _name_dimensions(model: onnx.ModelProto) -> None:
+    """After the first input and axis that has each, as torch's symbols mean nothing to the user."""
+    names: dict[str, str] = {}
+    for port in model.graph.input:
+        for axis, size in enumerate(port.type.tensor_type.shape.dim):
+            if size.dim_param:
+                size.dim_param = names.setdefault(size.dim_param, f"{port.name}[{axis}]")
 
 
 def torchs_tf32(network: Network, precision: str, layer_precisions: Mapping[str, str] | None) -> dict[str, Any]:
