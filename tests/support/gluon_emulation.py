@@ -87,6 +87,9 @@ class _Barrier:
     def within(self, allocation):
         return allocation[self._place]
 
+    def with_next_three(self, allocation):
+        return [allocation[self._place + warp] for warp in range(4)]
+
     def signal(self, arrivals, size_bytes):
         self.waiting, self.bytes = self.waiting - arrivals, self.bytes + size_bytes
         assert self.waiting >= 0, "too many arrivals"
@@ -186,11 +189,13 @@ class Partitions:
             owner, (tile, place) = self._peer(int(found[1])), operands
             owner.mailbox[self.cluster.index(self.cta) * int(found[2]) + _number(place)] = tile
             owner.awaited_bytes -= tile.handle.data.nbytes * (owner is not self.cta)
+        elif "%clock" in text:
+            return tl.full((), 0, tl.int32)
         elif "try_wait" in text:
             self.pause(lambda cta=self.cta: cta.awaited_bytes == 0)
         elif "MAILBOX" in text:
             return self.cta.mailbox.pop(_number(operands[1]))
-        elif not text.startswith("cluster_of"):
+        elif not text.startswith(("cluster_of", "in_every_warp", "no_barrier")):
             return NotImplemented
         return None
 
@@ -306,7 +311,8 @@ def gluon_names(partitions, as_float):
         return allocations[-1]
 
     def init(barrier, arrivals):
-        barrier.arrivals = barrier.waiting = arrivals
+        for own in barrier.with_next_three(partitions.cta.allocations[barrier.number]):
+            own.arrivals = own.waiting = arrivals
 
     def arrive(barrier, pred=True):
         reached = partitions.in_reach(barrier)

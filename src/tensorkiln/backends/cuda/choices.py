@@ -92,7 +92,7 @@ def _cell(kernel: CellKernel, arch: Arch) -> Choices:
 def _attention(kernel: AttentionKernel, arch: Arch) -> Choices:
     kind = varlen_sm90.VarlenAttention if kernel.sequences else flash_sm90.WarpSpecialisedAttention
     any_gpu, sm90 = _fitting(flash.tactics(kernel, arch)), _ranked(flash_sm90.tactics(kernel, arch, kind))
-    return Choices(flash.reference(kernel, arch), [*any_gpu, *sm90[:2]], unlisted=sm90[2:])
+    return Choices(flash.reference(kernel, arch), [*any_gpu, *sm90[:3]], unlisted=sm90[3:])
 
 
 @choices.register

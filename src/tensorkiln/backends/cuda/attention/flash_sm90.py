@@ -26,12 +26,13 @@ from tensorkiln.ir.sizes import Shape, Size, ceil_divide
 
 _MOST_STAGES = 6
 _WIDEST_HEAD = 256
-_FEWEST_TILES_PER_SM = 6
 _LONGEST_CONVERTED_ROW_BYTES = 128
 _LONG_KEYS = 384
-"""From here on, a tile takes enough steps to overlap them, and to pay for a CTA's start."""
+"""From here on, a tile takes enough steps to overlap them."""
 # Consumer warpgroups, and keys in a step.
-_SHAPES = ((2, 128), (3, 128), (4, 64), (2, 256), (2, 64), (3, 64), (1, 128))
+_SHAPES = ((2, 128), (3, 128), (4, 64), (2, 256), (2, 64), (3, 64), (1, 128), (1, 256), (1, 64))
+_SMALL_CTAS = ((128, 2), (64, 3), (64, 2))
+"""For few keys and a single consumer: keys in a step, and CTAs on an SM."""
 _Pieces = Sequence[tuple[int, int]]
 
 
@@ -53,16 +54,17 @@ def outer(tensor: tma.TmaTensor, batch: Size) -> Shape:
 def tactics(
     kernel: AttentionKernel, arch: Arch, kind: type[WarpSpecialisedAttention]
 ) -> Iterator[WarpSpecialisedAttention]:
-    """For half precision, where keys are many or each SM gets several tiles of queries."""
-    batch, m, keys, depth, n = kernel.typical_extents
-    is_long = keys >= _LONG_KEYS
-    is_large = m > wgmma.M / 2 and (is_long or batch * ceil_divide(m, wgmma.M) >= _FEWEST_TILES_PER_SM * arch.sms)
+    """For half precision, where queries fill most of a tile."""
+    _, m, keys, depth, n = kernel.typical_extents
     is_plain = kernel.arithmetic.operands.is_half and max(depth, n) <= _WIDEST_HEAD and sizes.low(kernel.key.extent) > 0
-    if is_large and is_plain and wgmma.suits(kernel, arch) and len(tensors_of(kernel)) == 3:
+    if m > wgmma.M / 2 and is_plain and wgmma.suits(kernel, arch) and len(tensors_of(kernel)) == 3:
         for consumers, block_n in (shape for shape in _SHAPES if shape[1] < 2 * max(keys, 64)):
             yield kind(kernel, arch, consumers, block_n)
-            if is_long:
+            if keys >= _LONG_KEYS:
                 yield kind(kernel, arch, consumers, block_n, overlaps=True)
+        for block_n, ctas_per_sm in _SMALL_CTAS if keys < _LONG_KEYS and not kernel.sequences else ():
+            if block_n < 2 * max(keys, 64):
+                yield kind(kernel, arch, 1, block_n, ctas_per_sm=ctas_per_sm)
 
 
 class Work(NamedTuple):
@@ -87,10 +89,11 @@ class WarpSpecialisedAttention(pipeline.WarpgroupRows[AttentionKernel]):
 
     overlaps: bool = False
     """Whether a step's softmax runs while the step before is still being multiplied by its values."""
+    ctas_per_sm: int = 1
 
     @property
     def settings(self) -> str:
-        return super().settings + "-overlap" * self.overlaps
+        return super().settings + "-overlap" * self.overlaps + f"-c{self.ctas_per_sm}" * (self.ctas_per_sm > 1)
 
     @property
     def _joins(self) -> bool:
@@ -112,9 +115,8 @@ class WarpSpecialisedAttention(pipeline.WarpgroupRows[AttentionKernel]):
         counts = self.kernel.batch.extent, ceil_divide(self._m_tiles, 1 + self._pairs_tiles)
         # The middle tile has no partner. Those must not all fall to the same CTAs.
         period = sizes.typical(counts[1]) if self._pairs_tiles and self._m_tiles % 2 != 0 else 1
-        return scheduler.Persistent(
-            counts, next(own for own in range(self.arch.sms, 0, -1) if math.gcd(own, period) == 1)
-        )
+        ctas = range(self.arch.sms * self.ctas_per_sm, 0, -1)
+        return scheduler.Persistent(counts, next(own for own in ctas if math.gcd(own, period) == 1))
 
     @property
     def _most_steps(self) -> Size:
@@ -131,7 +133,7 @@ class WarpSpecialisedAttention(pipeline.WarpgroupRows[AttentionKernel]):
         """For all stages, for a tile of queries, and for a step. The epilogue needs room to change its layout."""
         (depth, columns), size = head_sizes(self.kernel), self.dtype.itemsize
         result_bytes = min(columns * self.kernel.store.value.dtype.itemsize, _LONGEST_CONVERTED_ROW_BYTES)
-        room = pipeline.stage_room(self.arch) - self._block_m * result_bytes
+        room = pipeline.stage_room(self.arch, self.ctas_per_sm) - self._block_m * result_bytes
         return room, self._block_m * depth * size, self.block_n * (depth + columns) * size
 
     @functools.cached_property
@@ -154,8 +156,12 @@ class WarpSpecialisedAttention(pipeline.WarpgroupRows[AttentionKernel]):
         lookups = (own for load in score_loads(self.kernel) for own in load.variables if isinstance(own, Lookup))
         halves += 2 * sum({self.kernel.m, self.kernel.key} <= own.variables for own in lookups)
         columns = int(scores * (1 + halves / 2)) + head_sizes(self.kernel)[1]
-        spare = pipeline.spare_registers(self.consumers, columns, working=32)
-        return spare >= 0 and self._pipelines["keys"].stages > 1
+        spare = pipeline.spare_registers(
+            self.consumers, columns, working=pipeline.LEAST_WORKING_REGISTERS, ctas_per_sm=self.ctas_per_sm
+        )
+        widest = max(width for _, width in self._last_pieces) if self._most_steps == 1 and self._last_pieces else scores
+        starts = pipeline.can_start(self.consumers, max(widest, head_sizes(self.kernel)[1]), self.ctas_per_sm)
+        return spare >= 0 and starts and self._pipelines["keys"].stages > (self.ctas_per_sm == 1)
 
     @property
     def _typical_work(self) -> tuple[float, float]:
@@ -175,7 +181,10 @@ class WarpSpecialisedAttention(pipeline.WarpgroupRows[AttentionKernel]):
         else:
             alone += products + steps * 700 * bool(loads) + 700
         shared = 0.93 * products + keys * (2.3 + 2.3 * dense + 0.5 * len(loads)) + steps * 140 + 480
-        return self.roofline_us(tiles * alone, tiles * self.consumers * shared, setup=5700)
+        per_sm = ceil_divide(sizes.typical(self._tiles.tiles), self.arch.sms) * (1 + self._pairs_tiles)
+        busy = shared * (per_sm if self.ctas_per_sm > 1 else tiles * self.consumers)
+        staggered = 0.6 * (self.consumers - 1) * min(shared, 2500)
+        return self.roofline_us(tiles * alone, busy, setup=400 + staggered)
 
     def implement(self) -> Implementation:
         printer, rings = GluonPrinter(self.kernel, self.arch), self._pipelines
@@ -184,7 +193,7 @@ class WarpSpecialisedAttention(pipeline.WarpgroupRows[AttentionKernel]):
         queries.allocate(printer, 1, consumers=self.consumers)
         self._allocate_steps(printer)
         self._order.allocate(printer, 1)
-        with printer.consumers(self.consumers) as consumer, self._each_tile(printer) as work:
+        with printer.consumers(self.consumers, self.ctas_per_sm) as consumer, self._each_tile(printer) as work:
             own = work._replace(first_query=work.first_query + consumer * wgmma.M)
             Consumer(
                 self, self.kernel, printer, consumer, own, work.turn % queries.stages * self.consumers + consumer

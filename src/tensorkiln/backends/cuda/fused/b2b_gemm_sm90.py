@@ -190,7 +190,7 @@ class WarpSpecialisedChain(pipeline.WarpgroupRows[Chain]):
         ring, (tiles, n, k) = self._pipeline(member), self._weights(member)
         weights = tma.packed_tiles(member.right, self._chunks * tiles * n, k)
         turns = self._tiles.loop(printer, once=ring.stages == self._chunks)
-        with printer.producer(ring.name, of_weights=True), turns as (turn, _), printer.loop(self._chunks) as chunk:
+        with printer.producer(ring.name), turns as (turn, _), printer.loop(self._chunks) as chunk:
             position = turn * self._chunks + chunk
             barrier = ring.producer_acquire(printer, position, tiles * n * k * self.dtype.itemsize)
             for tile in range(tiles):

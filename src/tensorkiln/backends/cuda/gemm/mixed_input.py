@@ -100,7 +100,7 @@ class MixedInputGemm(cost.TileTactic[GemvKernel]):
     @property
     def _ring(self) -> Pipeline:
         room = pipeline.stage_room(self.arch) - _BLOCK_N * self._stored_rows * wgmma.WORD_BYTES
-        return Pipeline("both", min(room // self._stage_bytes, _MOST_STAGES))
+        return Pipeline("both", min(room // self._stage_bytes, _MOST_STAGES), only_wgmma_reads=False)
 
     @functools.cached_property
     def _tiles(self) -> scheduler.Persistent:

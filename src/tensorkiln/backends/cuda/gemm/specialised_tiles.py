@@ -17,7 +17,7 @@ from tensorkiln.ir.kernels import Contraction
 from tensorkiln.ir.scalars import Load
 from tensorkiln.ir.sizes import ceil_divide
 
-_FEWEST_MACS, _LARGE_MACS = 1 << 26, 1 << 29
+_FEWEST_MACS, _LARGE_MACS = 1 << 22, 1 << 29
 # block_m, block_n, warpgroups that cooperate on a tile, and ping-pong consumers.
 _USUAL_TILES = (
     *((192, 128, 1, 2), (128, 128, 1, 2), (64, 128, 1, 2), (64, 256, 1, 2)),
@@ -29,7 +29,7 @@ _WIDEST = {(64, 1, 1): 256, (128, 1, 1): 192, (128, 1, 2): 192, (128, 2, 1): 256
 _WIDTHS = (32, 48, 64, 80, 96, 128, 144, 160, 192, 224, 256)
 _CLUSTER_SPLITS = (2, 3, 4, 6, 8)
 _FEWEST_PART_STEPS, _FEWEST_MULTICAST_STEPS = 3, 8
-_FITTED_TILES, _FITTED_SPLITS = 7, 4
+_FITTED_TILES, _FITTED_SPLITS = 10, 5
 
 Loaders = Callable[[int], Sequence[ConvLoader]]
 

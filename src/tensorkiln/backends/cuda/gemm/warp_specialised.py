@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import itertools
 import math
 import operator
 from collections.abc import Iterator, Sequence
@@ -12,12 +13,11 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from tensorkiln.backends.base import Implementation, Packing
+from tensorkiln.backends.cuda.arch import VECTOR_BYTES
 from tensorkiln.backends.cuda.gemm.multistage import then_adding
 from tensorkiln.backends.cuda.printers.gluon_printer import (
     WARPGROUP_THREADS,
     GluonPrinter,
-    consumer_registers,
-    launch_registers,
 )
 from tensorkiln.backends.cuda.tile import cluster, cost, epilogue, operands, pipeline, scheduler, tma, wgmma
 from tensorkiln.backends.cuda.tile.conv_geometry import Tap
@@ -31,7 +31,12 @@ from tensorkiln.ir.sizes import Axis, Size, ceil_divide
 
 _FEWEST_STAGES, _MOST_STAGES = 3, 12
 _FEWEST_SPLIT_STEPS = 12
-_LEAST_WORKING_REGISTERS = 32
+_PACE = 0.95
+"""Of the time that a stage's MMAs take."""
+_PEAK_BYTES_PER_CYCLE = 64
+"""That an SM takes in."""
+_LAP_CYCLES = 768
+"""The MMAs of a loop's body should take about this long, as finding a stage takes 200 cycles."""
 
 
 def has_one_shape(kernel: Contraction) -> bool:
@@ -172,6 +177,10 @@ class WarpSpecialisedGemm(cost.TileTactic[Contraction]):
         return self._k_tiles * len(self.loader.window.taps)
 
     @property
+    def _step_cycles(self) -> float:
+        return self.mma_cycles(self.loader.block_m * self.block_n * self.loader.block_k)
+
+    @property
     def fills_one_wave(self) -> bool:
         return sizes.typical(self._tiles.tiles) <= self.arch.sms
 
@@ -197,7 +206,26 @@ class WarpSpecialisedGemm(cost.TileTactic[Contraction]):
         return scheduler.Persistent((self.split_k, *counts), ctas - ctas % grain)
 
     @functools.cached_property
+    def _unrolled(self) -> int:
+        """How many stages of data a loop's body takes. The pipeline holds whole bodies, so theirs are neighbours."""
+        loader, stages = self.loader, self._deepest_pipelines[0].stages
+        if loader.has_halo or self._phases > 1:
+            return 1
+        most = min(_LAP_CYCLES // self._step_cycles, 4, stages // 2)
+        counts = range(2, int(most) + 1)
+        return max((own for own in counts if self.steps % own == 0 and stages % own <= stages / 6), default=1)
+
+    @functools.cached_property
     def _pipelines(self) -> tuple[Pipeline, Pipeline]:
+        data, weights = self._deepest_pipelines
+        whole = dataclasses.replace(data, stages=data.stages - data.stages % self._unrolled)
+        if self.keeps_weights or data == weights:
+            return whole, weights if self.keeps_weights else whole
+        spare = weights.stages % sum(map(len, _repeating(self.loader.groups)))
+        return whole, dataclasses.replace(weights, stages=weights.stages - spare * (spare <= weights.stages / 6))
+
+    @functools.cached_property
+    def _deepest_pipelines(self) -> tuple[Pipeline, Pipeline]:
         """For data and for weights, as far ahead as shared memory lets both be. Where they keep pace, they are one."""
         scratch_bytes = self.warpgroups * self.consumers * epilogue.scratch_bytes(self._gemm, self._stored_width)
         scratch_bytes += self._exchange.shared_bytes if self._exchange else 0
@@ -229,13 +257,9 @@ class WarpSpecialisedGemm(cost.TileTactic[Contraction]):
 
     @property
     def _has_registers(self) -> bool:
-        """ptxas also wants each wgmma to fit in those that a thread starts with."""
-        warpgroups, each = self.warpgroups * self.consumers, self.block_n // 2
-        spare = min(
-            consumer_registers(warpgroups, self.ctas_per_sm) - self._accumulators * each,
-            launch_registers(warpgroups, self.ctas_per_sm) - each,
-        )
-        return spare >= _LEAST_WORKING_REGISTERS
+        warpgroups, columns = self.warpgroups * self.consumers, self._accumulators * self.block_n
+        spare = pipeline.spare_registers(warpgroups, columns, pipeline.LEAST_WORKING_REGISTERS, self.ctas_per_sm)
+        return spare >= 0 and pipeline.can_start(warpgroups, self.block_n, self.ctas_per_sm)
 
     def fits(self) -> bool:
         """Kept weights must be used again, and leave no more than a tenth of the SMs idle."""
@@ -261,36 +285,37 @@ class WarpSpecialisedGemm(cost.TileTactic[Contraction]):
         turns, k_tiles = ceil_divide(tiles, sms) * self._phases, self._k_tiles * kernel.unmasked_share
         data_rows, steps = k_tiles * sum(map(loader.copied_rows, loader.groups)), k_tiles * len(loader.window.taps)
         weight_rows = steps * self.block_n / (turns if self.keeps_weights else 1)
-        loading = data_rows * (3.1 + 1 / self._columns[1]) * 0.83 ** (self.multicast[1] > 1)
-        loading += weight_rows * 3.1 * 0.73 ** (self.multicast[0] > 1)
+        loading = data_rows * (2.3 + 0.8 / self._columns[1]) * 0.92 ** (self.multicast[1] > 1)
+        loading += weight_rows * 2.75 * 0.83 ** (self.multicast[0] > 1)
         # Narrow tiles wait for shared memory, which moves 128 bytes a cycle.
         shared_bytes = (steps * (loader.block_m + area / wgmma.M) + data_rows) * self._row_bytes
-        mainloop = 0.97 * max(self.mma_cycles(steps * area * loader.block_k), shared_bytes / 128)
+        mainloop = 0.91 * max(self.mma_cycles(steps * area * loader.block_k), shared_bytes / 128)
         loaded_bytes = sum(load.dtype.itemsize for load in epilogue.tile_loads(kernel))
         moved_bytes = loaded_bytes + sum(own.value.dtype.itemsize for own in kernel.stores)
+        is_short = wgmma.vector_width(kernel, self._stored_width) * kernel.store.value.dtype.itemsize < VECTOR_BYTES
         for_each = set(kernel.nodes).difference(epilogue.row_statistics([kernel.store.value], kernel.n))
-        work = 2.7 * sum(isinstance(node, Apply) for node in for_each) + 2.4 * moved_bytes
+        work = 2.7 * sum(isinstance(node, Apply) for node in for_each) + 2.4 * moved_bytes * (1 + is_short / 2)
         results = loader.block_m * self._stored_width
         ending = work * results / WARPGROUP_THREADS
-        exposed = ending * (0.39 if self.consumers > 1 else 0.9) + 0.2 * cost.activation_cycles(kernel) * results
+        exposed = ending * (0.6 if self.consumers > 1 else 1.1) + 0.15 * cost.activation_cycles(kernel) * results
         wanted_registers = loaded_bytes * self._accumulators * self._stored_width / 8
         late_share = max(1 - self._spare_registers / wanted_registers, 0) if loaded_bytes else 0
         return self.roofline_us(
-            turns * max(mainloop + 8 * steps, 215 * steps) + (turns - 1) * exposed,
+            turns * max(mainloop, 160 * steps) + (turns - 1) * exposed,
             turns * min(tiles / self.arch.sms, 1) * loading,
-            turns * k_tiles * len(loader.groups) * 1240 / (self._pipelines[0].stages - 1),
+            turns * k_tiles * len(loader.groups) * 1050 / (self._pipelines[0].stages - 1),
             turns * ending,
-            setup=self._fixed_cycles + ending * (0.89 + 0.07 / self.warpgroups),
-            memory_factor=1.07 + 0.22 * late_share,
+            setup=self._fixed_cycles + ending * (0.58 + 0.05 / self.warpgroups),
+            memory_factor=0.88 + 0.15 * late_share + 0.08 * is_short,
             sharpness=6,
         )
 
     @property
     def _fixed_cycles(self) -> float:
         """In half of an SM, most of the start is hidden behind the kernel before."""
-        start = (680 + 630 * self.loader.descriptor_count) * (0.2 if self.ctas_per_sm > 1 else 1)
-        adding = 850 + 0.1 * self._exchange.remote_bytes if self._exchange else self.adding_cycles(self.split_k)
-        return start + adding + 820 * (self._sharing > 1)
+        start = 150 * (self.ctas_per_sm == 1) + self._step_cycles / 2
+        adding = 440 + 0.095 * self._exchange.remote_bytes if self._exchange else self.adding_cycles(self.split_k)
+        return start + adding + 440 * (self._sharing > 1)
 
     def implement(self) -> Implementation:
         loader, tiles, (data, weights) = self.loader, self._tiles, self._pipelines
@@ -364,26 +389,37 @@ class WarpSpecialisedGemm(cost.TileTactic[Contraction]):
     def _stages(self, printer: GluonPrinter, work: _Work, taps: Sequence[Tap]) -> Iterator[tuple[int, Size, Size]]:
         """A producer's loop over k and the batch's taps. Gives the tap's place, k's tile and the stage's position."""
         present = [self.kernel.has_tap(work.batch, tap.number) if self._phases > 1 else 1 for tap in taps]
-        with printer.loop(self._k_tiles) as k_tile:
-            start = self._stages_before(work.turn, self._k_tiles * len(taps)) + k_tile * sizes.total(present)
-            for number, is_present in enumerate(present):
-                with printer.loop(is_present):
-                    yield number, work.part * self._k_tiles + k_tile, start + sizes.total(present[:number])
+        first, unrolled = (
+            self._stages_before(work.turn, self._k_tiles * len(taps)),
+            self._unrolled if len(taps) == 1 else 1,
+        )
+        with printer.loop(self._k_tiles // unrolled) as lap:
+            for inside, number in itertools.product(range(unrolled), range(len(taps))):
+                k_tile = lap * unrolled + inside
+                position = first + k_tile * sizes.total(present) + sizes.total(present[:number])
+                with printer.loop(present[number]):
+                    yield number, work.part * self._k_tiles + k_tile, position
 
     @contextlib.contextmanager
     def _producer(self, printer: GluonPrinter, name: str, ring: Pipeline) -> Iterator[None]:
-        with printer.producer(name, of_weights=name == "weights"):
+        with printer.producer(name):
             if ring.ctas > 1:
                 cluster.await_peers(printer)
             yield
             if ring.ctas > 1:
                 ring.producer_tail(printer, self._stages_before(self._tiles.own_turns(printer), self._released[ring]))
 
+    def _acquire(self, printer: GluonPrinter, ring: Pipeline, position: Size, rows: int, steps: int) -> str:
+        """A stage of that many rows, for that many steps."""
+        loading = rows * self._row_bytes / _PEAK_BYTES_PER_CYCLE
+        ring.pace(printer, position, int(max(_PACE * steps * self._step_cycles, loading)))
+        return ring.producer_acquire(printer, position, rows * self._row_bytes)
+
     def _load_data(self, printer: GluonPrinter, work: _Work) -> None:
         loader, ring = self.loader, self._pipelines[0]
         for number, k_tile, position in self._stages(printer, work, [group[0] for group in loader.groups]):
             group = loader.groups[number]
-            barrier = ring.producer_acquire(printer, position, loader.copied_rows(group) * self._row_bytes)
+            barrier = self._acquire(printer, ring, position, loader.copied_rows(group), len(group))
             with cluster.in_turn(printer, self._rank(printer), self.multicast[1], 1, position):
                 loader.load(printer, group, work.batch, work.m_tile, k_tile, position % ring.stages, barrier)
 
@@ -391,7 +427,7 @@ class WarpSpecialisedGemm(cost.TileTactic[Contraction]):
         ring, taps = self._pipelines[1], [tap for group in self.loader.groups for tap in group.values()]
         n_tile = sizes.flatten_index((work.batch, work.n_tile), self._columns)
         for number, k_tile, position in self._stages(printer, work, taps):
-            barrier = ring.producer_acquire(printer, position, self.block_n * self._row_bytes)
+            barrier = self._acquire(printer, ring, position, self.block_n, 1)
             step = taps[number].number * self._k_tiles * self.split_k + k_tile
             with cluster.in_turn(printer, self._rank(printer), *self.multicast, position):
                 for place, right in enumerate(self._weights):
@@ -439,7 +475,8 @@ class WarpSpecialisedGemm(cost.TileTactic[Contraction]):
         self, printer: GluonPrinter, turn: Size, batch: Size, parts: Sequence[Size], totals: Sequence[Operand]
     ) -> None:
         """One tap's wgmmas are issued before the stages of the tap before are released."""
-        loader, (data, weights), pattern = self.loader, self._pipelines, _repeating(self.loader.groups)
+        loader, (data, weights) = self.loader, self._pipelines
+        pattern = [*_repeating(loader.groups)] * self._unrolled
         laps, taps = self._k_tiles * len(loader.groups) // len(pattern), sum(map(len, pattern))
         b_shape = self.block_n, loader.block_k
         first = self._stages_before(turn, laps)

@@ -140,7 +140,9 @@ class GluonPrinter(TritonPrinter):
             self.most_registers = launch_registers(count, ctas_per_sm) * (ctas_per_sm > 1)
         else:
             self.instruction(f"consumers {count}, {launch_registers(count, ctas_per_sm)};")
-        with self._role("consume", waits=True):
+        with self._role("consume"):
+            self._wait_late()
+            self.write("gdc_launch_dependents()")
             number: Size = 0
             if count > 1:
                 start = side_effect(f"start_consumer $0, {consumer_registers(count, ctas_per_sm)};")
@@ -149,20 +151,46 @@ class GluonPrinter(TritonPrinter):
             yield number
         self._consumer = None
 
-    def producer(self, name: str, *, of_weights: bool = False) -> contextlib.AbstractContextManager[None]:
-        """What a single warp does, with few registers. One that loads only weights does not wait."""
-        return self._role(f"load_{name}", waits=not of_weights)
+    @contextlib.contextmanager
+    def producer(self, name: str) -> Iterator[None]:
+        """What a single warp does, with few registers. If TMA is all that reads inputs, it waits as late as it can."""
+        with self._role(f"load_{name}"):
+            self._has_read_inputs = False
+            yield
+            if self._has_read_inputs:
+                body, self._scopes[1].lines = self._scopes[1].lines, []
+                self._wait_late()
+                self.write(*body)
 
     @contextlib.contextmanager
-    def _role(self, name: str, *, waits: bool) -> Iterator[None]:
-        """What is hoisted to its outer scope comes before the wait."""
+    def _role(self, name: str) -> Iterator[None]:
+        """What is hoisted to its outer scope reads no inputs, and comes before any wait."""
         outer, self._scopes, self._input_level = self._scopes, [Scope(), Scope()], 1
-        if waits:
-            self._wait_if(f"waits // {LATE}")
-            self.write("gdc_launch_dependents()")
         yield
         after = self.close_scope()
         self._functions[name], self._scopes, self._input_level = [*self.close_scope(), *after], outer, 0
+
+    def _wait_late(self) -> None:
+        self._wait_if(f"waits // {LATE}")
+
+    def wait_to_read(self, slot: int) -> None:
+        """Before each of a producer's TMA loads. By the first, it has worked out its coordinates."""
+        if not self._slots[slot].constant:
+            self._wait_late()
+
+    def clock(self) -> Operand:
+        """The SM's cycles as the role starts."""
+        if "clock" not in (outermost := self._scopes[0]).known:
+            outermost.known["clock"] = Operand(self.fresh_name("clock"), DType.INT32)
+            outermost.lines.append(f"{outermost.known['clock']} = {side_effect('mov.u32 $0, %clock;')}")
+        return outermost.known["clock"]
+
+    def _index_instruction(self, operation: str, left: Operand, right: Operand) -> Operand:
+        """LLVM can't tell that a position in a pipeline is never negative, and would correct for its sign."""
+        if operation not in ("div", "mod") or left.shape or right.shape or left.dtype is not DType.INT32:
+            return super()._index_instruction(operation, left, right)
+        unsigned = (self.bitcast(own, DType.UINT32) for own in (left, right))
+        return self.bitcast(super()._index_instruction(operation, *unsigned), left.dtype)
 
     # Shared memory
 

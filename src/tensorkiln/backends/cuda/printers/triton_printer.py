@@ -135,6 +135,7 @@ class TritonPrinter(Printer):
         self._may_wait_late = False
         self._input_level = 0
         """The outermost that anything but constants may be read at."""
+        self._has_read_inputs = False
 
     def finish(self, grid: Size, warps: int, stages: int = 1, packings: Mapping[int, Packing] = {}) -> Implementation:
         """Triton passes two scratch pointers after a kernel's own parameters. It makes descriptors in the first."""
@@ -307,6 +308,7 @@ class TritonPrinter(Printer):
         self, start: scalars.Load, extents: Shape, strides: Shape, box: Sequence[int], *, may_overrun: bool = False
     ) -> str:
         """Made after the PDL wait, as the kernel before may still be using the workspace that holds it."""
+        self._has_read_inputs = True
         listed = "".join(f"{self.size32(stride)}, " for stride in strides)
         pointer, _ = self._access(start)
         text = self._made_descriptor(f"{pointer}, {self.sizes32(extents)}, [{listed}1]", start.dtype, box)
@@ -496,6 +498,7 @@ class TritonPrinter(Printer):
             return self._pair_member(found)
         pointer, mask = self._access(load)
         if not self._slots[load.buffer].constant:
+            self._has_read_inputs = True
             pointer = dataclasses.replace(pointer, level=max(pointer.level, self._input_level))
         if pointer.shape[:1] == (1,) and pointer.shape[1] > 1:
             pointer = self.spread(pointer, (self.loaded_rows, pointer.shape[1]))

@@ -5,13 +5,19 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from tensorkiln.backends.cuda.arch import Arch
-from tensorkiln.backends.cuda.printers.gluon_printer import GluonPrinter, consumer_registers
+from tensorkiln.backends.cuda.printers.gluon_printer import (
+    WARPGROUP_WARPS,
+    GluonPrinter,
+    consumer_registers,
+    launch_registers,
+)
 from tensorkiln.backends.cuda.tile import wgmma
 from tensorkiln.backends.cuda.tile.cost import WORKING_REGISTERS, K, TileTactic
 from tensorkiln.dtypes import DType
 from tensorkiln.ir import sizes
 from tensorkiln.ir.sizes import Size
 
+LEAST_WORKING_REGISTERS = 32
 _SYSTEM_BYTES = 1024
 """That the driver keeps in each CTA."""
 _RESERVED_BYTES = 2048
@@ -26,6 +32,11 @@ def stage_room(arch: Arch, ctas_per_sm: int = 1) -> int:
 def spare_registers(consumers: int, columns: int, working: int = WORKING_REGISTERS, ctas_per_sm: int = 1) -> int:
     """Of each thread of that many warpgroups. It holds one value for every two columns of a 64-row accumulator."""
     return consumer_registers(consumers, ctas_per_sm) - columns // 2 - working
+
+
+def can_start(consumers: int, columns: int, ctas_per_sm: int) -> bool:
+    """ptxas wants a wgmma of that many columns to fit in the registers that a thread starts with."""
+    return launch_registers(consumers, ctas_per_sm) - columns // 2 >= LEAST_WORKING_REGISTERS
 
 
 @dataclass(frozen=True)
@@ -53,6 +64,7 @@ class Pipeline:
     stages: int
     ctas: int = 1
     """Of a cluster, if they fill each other's stages. One is then free only once all are done with it."""
+    only_wgmma_reads: bool = True
 
     def allocate(self, printer: GluonPrinter, producers: int, consumers: int) -> None:
         _allocate(printer, f"{self.name}_full", self.stages, producers)
@@ -64,6 +76,16 @@ class Pipeline:
         printer.write(f"mbarrier.expect({self._barrier(printer, 'full', position)}, {size_bytes})")
         return self._barrier(printer, "full", position)
 
+    def pace(self, printer: GluonPrinter, position: Size, cycles: int) -> None:
+        """In the first lap, keep a producer to one stage in that time.
+
+        TMA serves its requests in order. A producer that filled all its stages at once would hold up the other's first.
+        """
+        with printer.if_negative(position - self.stages):
+            spin = "again: mov.u32 $0, %clock; sub.u32 $0, $0, $1; setp.lt.u32 early, $0, $2; @early bra again;"
+            due = printer.size32(sizes.minimum(position, self.stages) * cycles)
+            printer.instruction(f"{{ .reg .pred early; {spin} }}", printer.clock(), due)
+
     def producer_tail(self, printer: GluonPrinter, position: Size) -> None:
         """Wait for all the stages before that position, as a CTA must outlive the others' arrivals."""
         with printer.loop(self.stages) as stage:
@@ -73,12 +95,19 @@ class Pipeline:
         _wait(printer, self._barrier(printer, "empty", position), 1 - position // self.stages % 2)
 
     def consumer_wait(self, printer: GluonPrinter, position: Size) -> None:
+        self._skip_barrier(printer)
         _wait(printer, self._barrier(printer, "full", position), position // self.stages % 2)
 
     def consumer_release(self, printer: GluonPrinter, position: Size, condition: str = "True") -> None:
+        self._skip_barrier(printer)
         if self.ctas > 1:
             printer.instruction("in_every_cta;")
         printer.write(f"mbarrier.arrive({self._barrier(printer, 'empty', position)}, pred={condition})")
+
+    def _skip_barrier(self, printer: GluonPrinter) -> None:
+        """A wgmma starts and ends in all four warps together, so one thread can speak for them."""
+        if self.only_wgmma_reads:
+            printer.instruction("no_barrier;")
 
     def _barrier(self, printer: GluonPrinter, event: str, position: Size) -> str:
         return printer.at(f"{self.name}_{event}", position % self.stages)
@@ -105,8 +134,10 @@ class OrderedBarrier:
 
 
 def _allocate(printer: GluonPrinter, name: str, count: int, arrivals: int) -> None:
-    printer.allocate(name, DType.INT64, (count, 1), "mbarrier.MBarrierLayout()")
-    printer.write(f"for place in gl.static_range({count}):", f"    mbarrier.init({name}.index(place), {arrivals})")
+    printer.allocate(name, DType.INT64, (sizes.round_up(count, WARPGROUP_WARPS), 1), "mbarrier.MBarrierLayout()")
+    for first in range(0, count, WARPGROUP_WARPS):
+        printer.instruction("no_barrier; in_every_warp;")
+        printer.write(f"mbarrier.init({name}.index({first}), {arrivals})")
 
 
 def _wait(printer: GluonPrinter, barrier: str, parity: Size) -> None:

@@ -37,6 +37,7 @@ class TmaTensor:
         """Start to copy a box to shared memory, from that row of the buffer on."""
         source = f"{self.descriptor(printer, box)}, {printer.sizes32(self._kept(corner))}"
         target = printer.shared_tile(buffer, row, self._whole(box))
+        printer.wait_to_read(self.start.buffer)
         if printer.multicast is not None:
             printer.instruction("multicast $1;", printer.multicast)
         printer.write(f"tma.async_load({source}, {barrier}, {target})")

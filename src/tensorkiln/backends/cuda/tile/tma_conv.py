@@ -60,10 +60,6 @@ class ConvLoader:
     def stage_rows(self) -> int:
         return max(map(self.copied_rows, self.groups))
 
-    @property
-    def descriptor_count(self) -> int:
-        return len({(group[0].view, max(group)) for group in self.groups})
-
     def copied_rows(self, group: TapGroup) -> int:
         return self.block_m + self._boxes * max(group) * self._line_rows
 

@@ -10,6 +10,8 @@ any that is missed. A kernel's cluster size is in its cubin, so the runtime laun
 | `cluster_of CTAS, BYTES` | Sets the cluster's size and, as the CTA's mbarriers are now ready, arrives at its barrier |
 | `multicast MASK` | Makes the next TMA load write to the CTAs whose bits are set |
 | `in_every_cta` | Makes the next mbarrier arrival in every CTA of the cluster |
+| `in_every_warp` | Has four warps initialise an mbarrier each: the next one, and the three after it |
+| `no_barrier` | Keeps the warps from meeting before the next mbarrier operation |
 | `wgmma_shape N, STEPS` | Cuts the next group of wgmmas down to their first N columns and their first STEPS along k |
 | `box_side AXIS, N` | Shortens one side of the next TMA descriptor's box. Axes count from the innermost. |
 
@@ -38,6 +40,8 @@ _MULTICAST = re.compile(
     rf"multicast (\S+);({_UNTIL})((?:@%p\d+ )?cp\.async\.bulk\.tensor\.\dd)\.shared::\w+(\S+)([^;]*);"
 )
 _ARRIVAL = re.compile(rf"in_every_cta;({_UNTIL})(@%p\d+ )?mbarrier\.arrive\.shared\S* _, \[([^]]*)\];")
+_INIT = re.compile(rf"in_every_warp;({_UNTIL})@%p\d+ (mbarrier\.init\S*) \[([^]]*)\]([^;]*;)")
+_MEETING = re.compile(rf"no_barrier;({_UNTIL}mbarrier\.)?")
 _SHAPE = re.compile(rf"wgmma_shape (\d+), (\d+);({_UNTIL}wgmma\.commit_group)")
 _WGMMA = re.compile(r"(wgmma\.mma_async\S*m64n)\d+(\S+) \{([^}]*)\}([^;]*;)")
 _BOX_SIDE = re.compile(rf"box_side (\d), (\d+);({_UNTIL}tensormap\.replace\.tile\.box_dim[^]]*\], 0x\1,)[^;]*;")
@@ -60,7 +64,9 @@ def expanded(ptx: str, shared_bytes: int) -> tuple[str, int]:
     forking_threads = _WARPGROUP_THREADS * (
         int(found[1]) if (found := _CONSUMERS.search(ptx)) else 1
     )  # They set a CTA up. Others wait for their roles.
-    ptx = _with_shared_role(_BETWEEN_INITS.sub(r"\1", _with_descriptors_in_words(ptx, forking_threads)))
+    ptx = _MEETING.sub(lambda found: re.sub(r"bar(rier)?\.sync[^;]*;", "", found[1] or ""), ptx)
+    ptx = _with_spread_inits(_BETWEEN_INITS.sub(r"\1", ptx))
+    ptx = _with_shared_role(_with_descriptors_in_words(ptx, forking_threads))
     ptx = _DESCRIPTOR.sub(r"\g<0> \1prefetch.tensormap \2;", ptx)
     ptx = _BOX_SIDE.sub(r"\3 \2;", ptx)
     ptx = _SHAPE.sub(_cut_down, ptx)
@@ -112,6 +118,17 @@ def _with_descriptors_in_words(ptx: str, fetching_thread: int) -> str:
     return _ENTRY.sub(
         rf"\g<0>\n{{ .reg .b32 thread; .reg .b64 map; .reg .pred first; {first} {fetches} }}", ptx, count=1
     )
+
+
+def _with_spread_inits(ptx: str) -> str:
+    """An SM initialises one mbarrier at a time for each warp, and a deep pipeline has dozens."""
+    start = (
+        ".reg .b32 own_place, own_mbarrier; .reg .pred is_first_lane; mov.u32 own_place, %tid.x; "
+        "and.b32 own_mbarrier, own_place, 0x39F; setp.eq.u32 is_first_lane, own_mbarrier, 0; "
+        "shr.u32 own_place, own_place, 5; shfl.sync.idx.b32 own_place, own_place, 0, 31, -1;"
+    )
+    ptx, count = _INIT.subn(r"\1mad.lo.u32 own_mbarrier, own_place, 8, \3; @is_first_lane \2 [own_mbarrier]\4", ptx)
+    return _ENTRY.sub(rf"\g<0>\n{start}", ptx, count=1) if count else ptx
 
 
 def _cut_down(group: re.Match[str]) -> str:
