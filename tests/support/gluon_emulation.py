@@ -311,6 +311,7 @@ def gluon_names(partitions, as_float):
         return allocations[-1]
 
     def init(barrier, arrivals):
+        """As after `in_every_warp`."""
         for own in barrier.with_next_three(partitions.cta.allocations[barrier.number]):
             own.arrivals = own.waiting = arrivals
 

@@ -4,6 +4,7 @@ import pytest
 
 import tensorkiln as tk
 from tensorkiln.backends.cuda.backend import CudaBackend
+from tensorkiln.tuning.candidates import Candidate
 from tests.support import targets
 from tests.support.onnx_models import Net, assert_matches, reference
 
@@ -55,7 +56,8 @@ def test_the_usual_tactic_gets_no_room_for_the_sizes_that_the_max_end_runs(targe
         assert_matches(targets.run_guarded(engine, inputs), reference(model)(inputs), 1e-2)
 
 
-def test_a_chain_is_weighed_against_members_that_fit():
+def test_a_chain_is_weighed_against_members_that_fit(monkeypatch):
+    monkeypatch.setattr(Candidate, "workspace_bytes", lambda own: int(own.tactic.family == "specialised"))
     net = Net()
     x = net.conv(net.input(128, 8, 56, 56), 8, 256, 1, 1)
     for _ in range(2):

@@ -54,9 +54,8 @@ def test_roles_that_misuse_a_barrier_are_caught(reading, fault):
     kernel = Kernel(f"""
 def kernel(unused: "i32"):
     tile = gl.allocate_shared_memory(tl.float32, [2, 2], None)
-    barriers = gl.allocate_shared_memory(tl.int64, [2, 1], None)
-    for place in range(2):
-        mbarrier.init(barriers.index(place), 1)
+    barriers = gl.allocate_shared_memory(tl.int64, [4, 1], None)
+    mbarrier.init(barriers.index(0), 1)
     def read():
         {"; ".join(map(steps.get, reading.split()))}
     def write():

@@ -12,6 +12,8 @@ from tensorkiln.backends.code import Source
 from tensorkiln.backends.cuda.arch import ARCHITECTURES
 from tensorkiln.backends.cuda.backend import CudaBackend
 from tensorkiln.backends.cuda.gemm.warp_specialised import WarpSpecialisedGemm
+from tensorkiln.backends.cuda.printers.gluon_printer import GluonPrinter
+from tensorkiln.backends.cuda.printers.triton_printer import TritonPrinter
 from tensorkiln.backends.cuda.tile.conv_geometry import window_of
 from tensorkiln.backends.cuda.tile.tma_conv import best_loaders
 from tensorkiln.backends.cuda.toolchain import installation
@@ -147,9 +149,32 @@ def test_made_up_instructions_become_real_ones(options, wanted, worker):
     (kernel,) = real_sizes.kernels_of(gemm, backend)
     (loader,) = best_loaders(kernel, window_of(kernel), 64, 64)
     ptx = checked_ptx(worker, WarpSpecialisedGemm(kernel, backend.arch, loader, 96, 1, 1, **options), 90)
-    for pattern in (*wanted, r"m64n96k16", r"box_dim.*0x1, 96;", r"prefetch\.tensormap"):
+    for pattern in (*wanted, r"m64n96k16", r"prefetch\.tensormap"):
         assert re.search(pattern, ptx), pattern
-    assert ptx.count("bar.sync") < ptx.count("mbarrier.init")
+    assert "bar.sync" not in ptx
+    assert "tensormap.replace" not in ptx
+
+
+def test_a_descriptor_that_the_host_cannot_know_is_made_after_the_wait(worker, monkeypatch):
+    monkeypatch.setattr(GluonPrinter, "tma_descriptor", TritonPrinter.tma_descriptor)
+    backend = CudaBackend(ARCHITECTURES[90])
+    (kernel,) = real_sizes.kernels_of(gemm, backend)
+    (loader,) = best_loaders(kernel, window_of(kernel), 64, 64)
+    tactic = WarpSpecialisedGemm(kernel, backend.arch, loader, 96, 1, 1)
+    assert re.search(r"box_dim.*0x1, 96;", checked_ptx(worker, tactic, 90))
+    for role in tactic.implement().invocations[0].source.text.split("def load_")[1:]:
+        assert role.index("griddepcontrol.wait") < role.index("make_tensor_descriptor")
+
+
+@pytest.mark.parametrize(("block_m", "warpgroups", "consumers"), [(64, 1, 2), (192, 3, 1)])
+def test_consumers_share_one_copy_of_their_code(block_m, warpgroups, consumers, worker):
+    backend = CudaBackend(ARCHITECTURES[90])
+    (kernel,) = real_sizes.kernels_of(gemm, backend)
+    (loader,) = best_loaders(kernel, window_of(kernel), block_m, 64)
+    ptx = checked_ptx(worker, WarpSpecialisedGemm(kernel, backend.arch, loader, 128, warpgroups, consumers), 90)
+    assert f".reqntid {128 * (warpgroups * consumers + 1)}" in ptx
+    assert len(re.findall(r"setmaxnreg\.inc", ptx)) == 1
+    assert not re.search(r"(?m)bar(rier)?\.sync\s+0\b|^\s*mov\.u32\s+%r\d+, %tid", ptx), "each has its own"
 
 
 def gated_layer(net):

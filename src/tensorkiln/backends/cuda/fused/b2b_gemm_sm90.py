@@ -156,7 +156,7 @@ class WarpSpecialisedChain(pipeline.WarpgroupRows[Chain]):
         moving = self._stage_bytes / 90 * reads + 3 * self.block_n
         chunk = max(multiplying + 1.6 * ending + 700, self.consumers * max(multiplying, ending, moving))
         turns = max(sizes.typical(self._tiles.turns), 1)
-        return self.roofline_us(turns * (self._chunks * chunk + 3000 / self._stages.rows), setup=3200)
+        return self.roofline_us(turns * (self._chunks * chunk + 3000 / self._stages.rows), setup=1600)
 
     def _pipeline(self, member: Contraction) -> Pipeline:
         return Pipeline(f"weights{[own is member for own in self.kernel.gemms].index(True)}", self._stages.weights)
@@ -221,6 +221,7 @@ class WarpSpecialisedChain(pipeline.WarpgroupRows[Chain]):
                 down = printer.lanes(wgmma.M, down=True)
                 rows = [self._rows(printer, consumer, turn, down)]
                 stores = epilogue.VectorEpilogue(printer, tail, down, rows, 0, n, self._spare_registers + 32)
+                stores.take_statistics()
                 stores.finish(stores.cut(totals)[0])
         printer.cp_async_wait(0)
 

@@ -116,7 +116,7 @@ class MixedInputGemm(cost.TileTactic[GemvKernel]):
         step = cost.soft_maximum(_CONSUMERS * multiplying, multiplying + decoding, sharpness=6)
         ending = self.block_m * (14 + _BLOCK_N * cost.activation_cycles(self.kernel))
         turns = max(sizes.typical(self._tiles.turns), 1)
-        return self.roofline_us(turns * (self._steps * step + ending), setup=4600 + self.adding_cycles(self.split_k))
+        return self.roofline_us(turns * (self._steps * step + ending), setup=3000 + self.adding_cycles(self.split_k))
 
     def implement(self) -> Implementation:
         part = Axis("part", self.split_k)

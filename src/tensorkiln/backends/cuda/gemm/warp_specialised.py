@@ -35,6 +35,7 @@ _PACE = 0.95
 """Of the time that a stage's MMAs take."""
 _PEAK_BYTES_PER_CYCLE = 64
 """That an SM takes in."""
+_LEAST_STEP_CYCLES, _LOAD_CYCLES = 160, 800
 _LAP_CYCLES = 768
 """The MMAs of a loop's body should take about this long, as finding a stage takes 200 cycles."""
 
@@ -301,7 +302,7 @@ class WarpSpecialisedGemm(cost.TileTactic[Contraction]):
         wanted_registers = loaded_bytes * self._accumulators * self._stored_width / 8
         late_share = max(1 - self._spare_registers / wanted_registers, 0) if loaded_bytes else 0
         return self.roofline_us(
-            turns * max(mainloop, 160 * steps) + (turns - 1) * exposed,
+            turns * max(mainloop, _LEAST_STEP_CYCLES * steps) + (turns - 1) * exposed,
             turns * min(tiles / self.arch.sms, 1) * loading,
             turns * k_tiles * len(loader.groups) * 1050 / (self._pipelines[0].stages - 1),
             turns * ending,
@@ -459,11 +460,17 @@ class WarpSpecialisedGemm(cost.TileTactic[Contraction]):
             fixed = {kernel.batch: batch, self._part: share}
             rows = [self.loader.row(m_tile, part, down) for part in parts]
             stores = epilogue.VectorEpilogue(printer, kernel, down, rows, first_n, width, self._spare_registers, fixed)
-            totals = [
-                wgmma.accumulator(printer, kernel.arithmetic, sizes.next_power_of_two(self.block_n)) for _ in parts
-            ]
+            laps = self._laps if self._phases == 1 else self._k_tiles * self._tap_count(batch)
+            if not (early := self._early_laps if stores.has_statistics else 0):
+                stores.take_statistics()
+            columns = sizes.next_power_of_two(self.block_n)
+            totals = [wgmma.accumulator(printer, kernel.arithmetic, columns) for _ in parts]
             order.wait(printer, turn, consumer)
-            self._mainloop(printer, turn, batch, parts, totals)
+            if early:
+                self._mainloop(printer, turn, 0, early, parts, totals)
+                stores.take_statistics()
+            if laps != early:
+                self._mainloop(printer, turn, early, laps, parts, totals)
             order.arrive(printer, consumer)
             wgmma.wait(printer, totals)
             for own, count in self._released.items():
@@ -471,16 +478,38 @@ class WarpSpecialisedGemm(cost.TileTactic[Contraction]):
             slices = stores.cut(totals, self.block_n // width)
             stores.finish(*([self._exchange.run(printer, warpgroup, slices)] if self._exchange else slices))
 
+    @property
+    def _pattern(self) -> list[TapGroup]:
+        """What a lap of the mainloop takes."""
+        return [*_repeating(self.loader.groups)] * self._unrolled
+
+    @property
+    def _laps(self) -> int:
+        return self._k_tiles * len(self.loader.groups) // len(self._pattern)
+
+    @property
+    def _early_laps(self) -> int:
+        """Those that run while a folded norm's sums arrive. Ping-pong consumers mostly have that time to spare."""
+        if self._phases > 1 or (self.consumers > 1 and sizes.typical(self._tiles.turns) > self.consumers):
+            return 0
+        lap_cycles = self.steps // self._laps * max(self._step_cycles, _LEAST_STEP_CYCLES)
+        return min(math.ceil(_LOAD_CYCLES / lap_cycles), self._laps)
+
     def _mainloop(
-        self, printer: GluonPrinter, turn: Size, batch: Size, parts: Sequence[Size], totals: Sequence[Operand]
+        self,
+        printer: GluonPrinter,
+        turn: Size,
+        start: int,
+        stop: Size,
+        parts: Sequence[Size],
+        totals: Sequence[Operand],
     ) -> None:
-        """One tap's wgmmas are issued before the stages of the tap before are released."""
-        loader, (data, weights) = self.loader, self._pipelines
-        pattern = [*_repeating(loader.groups)] * self._unrolled
-        laps, taps = self._k_tiles * len(loader.groups) // len(pattern), sum(map(len, pattern))
-        b_shape = self.block_n, loader.block_k
-        first = self._stages_before(turn, laps)
-        with printer.loop(laps if self._phases == 1 else self._k_tiles * self._tap_count(batch)) as lap:
+        """Some of a tile's laps. One tap's wgmmas are issued before the stages of the tap before are released."""
+        loader, (data, weights), pattern = self.loader, self._pipelines, self._pattern
+        taps, b_shape = sum(map(len, pattern)), (self.block_n, loader.block_k)
+        first = self._stages_before(turn, self._laps)
+        with printer.loop(stop - start) as count:
+            lap = start + count
             step, is_in_flight = (lap if self.keeps_weights else first + lap) * taps, f"{printer.size(lap)} > 0"
             for number, group in enumerate(pattern):
                 position = (first + lap) * len(pattern) + number

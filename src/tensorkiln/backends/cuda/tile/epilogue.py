@@ -6,13 +6,14 @@ import collections
 import math
 from collections.abc import Mapping, Sequence
 
-from tensorkiln.backends.cuda.printers.gluon_printer import GluonPrinter
+from tensorkiln.backends.cuda.printers.gluon_printer import WARPGROUP_THREADS, GluonPrinter
 from tensorkiln.backends.cuda.printers.triton_printer import TritonPrinter
 from tensorkiln.backends.cuda.tile import mma, wgmma
 from tensorkiln.backends.cuda.tile.operands import NOWHERE, Places, is_vectorised, tile_at
 from tensorkiln.backends.printer import Operand
 from tensorkiln.dtypes import DType
 from tensorkiln.ir import scalars, sizes
+from tensorkiln.ir.functions import Function
 from tensorkiln.ir.kernels import AttentionKernel, Chain, Contraction
 from tensorkiln.ir.scalars import Accumulator, Apply, Literal, Load, Scalar, SideAccumulator, Store
 from tensorkiln.ir.sizes import Axis, Size
@@ -139,9 +140,25 @@ class VectorEpilogue:
         values = [place.scalar(kernel.store.value) for place in places]
         self._last_use = {load: at for at, own in enumerate(values) for load in scalars.loads_outside_reductions(own)}
         self._waiting = collections.deque(self._last_use)
+        self._statistics = row_statistics(values[: len(rows)], self._across)
+        sums = (own for own in self._statistics if isinstance(own, scalars.Reduction))
+        self._terms = {own: printer.short_sums_terms(own) for own in sums}
+        self._term_registers = sum(math.prod(own.shape) for own in self._terms.values()) // WARPGROUP_THREADS
+        self._spare -= self._term_registers
         self._start_loads()
-        for statistic in row_statistics(values[: len(rows)], self._across):
-            printer.scalar(statistic)
+
+    @property
+    def has_statistics(self) -> bool:
+        return bool(self._terms)
+
+    def take_statistics(self) -> None:
+        """Wait for a folded norm's sums, whose loads came first. It must come before `finish`."""
+        for total, terms in self._terms.items():
+            self._printer.bind(total, self._printer.reduce_rows(Function.ADD, terms))
+        for statistic in self._statistics:
+            self._printer.scalar(statistic)
+        self._spare += self._term_registers
+        self._start_loads()
 
     def cut(self, totals: Sequence[Operand], count: int = 1) -> list[list[Operand]]:
         """The subtiles of each of that many tiles of `block_n`, which lie side by side in the accumulators."""
