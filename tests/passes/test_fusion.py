@@ -313,7 +313,7 @@ def test_a_scan_and_a_sort_take_in_the_work_around_them(net):
 @pytest.mark.parametrize(("channels", "points", "count"), [(32, 20, 2), (3, 20, 1), (32, 2, 1)])
 def test_a_sampler_is_one_kernel_after_any_copy_that_brings_channels_together(net, channels, points, count):
     sampled = net.GridSample(net.input(2, channels, 20, 20), net.input(2, points, points, 2))
-    assert len(calls_of(net, sampled, target_info=TargetInfo(coalesces_gathers=True))) == count
+    assert len(calls_of(net, sampled)) == count
 
 
 def test_multiscale_deformable_attention_is_one_kernel(net):
@@ -326,9 +326,7 @@ def test_multiscale_deformable_attention_is_one_kernel(net):
     terms = net.Mul(
         net.Reshape(net.Concat(*samples, axis=3), [16, 32, 50, 8]), net.input(16, 1, 50, 8, dtype=np.float16)
     )
-    assert kinds(calls_of(net, net.ReduceSum(terms, [-1]), target_info=TargetInfo(coalesces_gathers=True))) == [
-        "reduce"
-    ]
+    assert kinds(calls_of(net, net.ReduceSum(terms, [-1]))) == ["reduce"]
 
 
 @pytest.mark.parametrize(

@@ -41,8 +41,8 @@ class TargetInfo:
     """Whether a GEMM can do elementwise work on its data as it loads them."""
     has_winograd: bool = False
     """Whether a plain 3x3 convolution may take as little as a quarter of its multiplications."""
-    coalesces_gathers: bool = False
-    """Whether a tile can gather along one axis and store along another, so that samplers gain by channels last."""
+    transposes_apart: bool = False
+    """Whether an epilogue that stores in another order than its own is slower than a second kernel that transposes."""
     fuses_cells: bool = False
     """Whether it has tactics for a whole step of a recurrent layer."""
     decodes_to_halves: bool = True

@@ -85,6 +85,7 @@ class CpuBackend(Backend):
             half_types=half_types,
             needs_contiguous_columns=True,
             has_winograd=True,
+            transposes_apart=True,
             decodes_to_halves=False,
             panel_rows=PANEL_ROWS,
             rates=rates,

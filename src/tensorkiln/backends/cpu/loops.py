@@ -16,11 +16,12 @@ from tensorkiln.backends.printer import Operand
 from tensorkiln.ir import scalars, sizes
 from tensorkiln.ir.graph import binding
 from tensorkiln.ir.kernels import LoopKernel
-from tensorkiln.ir.scalars import Reduction, Store, Substitution
-from tensorkiln.ir.sizes import Axis
+from tensorkiln.ir.scalars import Load, Reduction, Store, Substitution
+from tensorkiln.ir.sizes import Axis, Size
 
 _MOST_UNROLLED_TERMS = 9
 _VECTORS_PER_PIECE = 256
+_SQUARES_PER_PIECE = 16
 _FEW_CHANNELS = 4
 _CYCLES_PER_US, _PIECE_CYCLES = 3000, 10
 
@@ -28,7 +29,10 @@ _CYCLES_PER_US, _PIECE_CYCLES = 3000, 10
 def loop_tactics(kernel: LoopKernel, isa: InstructionSet) -> Choices:
     kernel = kernel.coalesced()
     scalar = AcrossResults(kernel, isa, lanes=1)  # Where vectors would gather and scatter, it can be the fastest.
-    return Choices(scalar, [scalar, *_vector_tactics(kernel, isa), *_pixel_tactics(kernel, isa)])
+    return Choices(
+        scalar,
+        [scalar, *_vector_tactics(kernel, isa), *_pixel_tactics(kernel, isa), *_transposing_tactics(kernel, isa)],
+    )
 
 
 def _pixel_tactics(kernel: LoopKernel, isa: InstructionSet) -> Iterator[Tactic]:
@@ -38,6 +42,19 @@ def _pixel_tactics(kernel: LoopKernel, isa: InstructionSet) -> Iterator[Tactic]:
         if isinstance(channels.extent, int) and channels.extent <= _FEW_CHANNELS:
             pixels = dataclasses.replace(kernel, axes=tuple(outer), row=(channels,))
             yield from (AcrossResults(pixels, isa, lanes, is_by_pixels=True) for lanes in (1, isa.lanes))
+
+
+def _transposing_tactics(kernel: LoopKernel, isa: InstructionSet) -> Iterator[Tactic]:
+    """For a map that would gather along its result's rows, and whose operands lie along another axis."""
+    if len(kernel.axes) < 2 or kernel.reductions or kernel.row or kernel.steps:
+        return
+    *outer, inner = kernel.axes
+    gathered = [load for load in kernel.loads if sizes.stride_along(load.offset, inner) not in (0, 1)]
+    for axis in outer if sizes.stride_along(kernel.store.offset, inner) == 1 else ():
+        if any(sizes.stride_along(load.offset, axis) == 1 for load in gathered):
+            side = min(sizes.high(axis.extent), sizes.high(inner.extent))
+            fitting = [lanes for lanes in (4, 8, 16) if lanes <= isa.lanes and lanes < 2 * side]
+            yield from (Transposing(kernel, isa, lanes, axis) for lanes in fitting[-1:])
 
 
 def _vector_tactics(kernel: LoopKernel, isa: InstructionSet) -> Iterator[Tactic]:
@@ -102,6 +119,64 @@ class AcrossResults(Tactic):
 
         with printer.pieces(piece):
             sweep(printer, inner, Step({}, {}), [], results, part=None if counts[-1] == 1 else (part, run))
+        return Implementation((printer.finish(piece.extent),))
+
+
+@dataclass(frozen=True)
+class Transposing(Tactic):
+    """Results are computed in vectors along the axis that is `read`, and transposed in squares to be stored."""
+
+    family = "loops"
+    kernel: LoopKernel
+    isa: InstructionSet
+    lanes: int
+    read: Axis
+
+    @property
+    def settings(self) -> str:
+        return f"transposing-{self.kernel.axes.index(self.read)}x{self.lanes}"
+
+    def estimate_us(self) -> float:
+        *outer, inner = self.kernel.axes
+        others = math.prod(sizes.typical(axis.extent) for axis in outer if axis != self.read)
+        squares = math.prod(sizes.ceil_divide(sizes.typical(own.extent), self.lanes) for own in (self.read, inner))
+        shuffling = others * squares * (self.lanes * (self.lanes.bit_length() + 1) + _PIECE_CYCLES)
+        staging = dataclasses.replace(self.kernel, store=dataclasses.replace(self.kernel.store, offset=self.read))
+        return _estimate_us(staging, self.lanes, None, self.read) + shuffling / _CYCLES_PER_US
+
+    def implement(self) -> Implementation:
+        kernel, read, lanes = self.kernel, self.read, self.lanes
+        printer = LlvmPrinter(lanes, has_bf16=self.isa.has_bf16)
+        *outer, inner = (axis for axis in kernel.axes if axis != read)
+        length, dtype = _SQUARES_PER_PIECE * lanes, kernel.store.value.dtype
+        counts = [axis.extent for axis in outer]
+        counts += [sizes.ceil_divide(inner.extent, length), sizes.ceil_divide(read.extent, lanes)]
+        piece, staged = Axis("piece", sizes.product(counts)), printer.stack_buffer(dtype, length * lanes)
+        *index, run, vector = sizes.split_index(piece, counts)
+
+        def cell(position: Size) -> Load:
+            return Load(dtype, staged, (position - run * length) * lanes + printer.lane)
+
+        def strip(column: Step, _: list[Operand]) -> list[Operand]:
+            def square(row: Step, _: list[Operand]) -> list[Operand]:
+                first = row.values[inner] - printer.lane
+                vectors = printer.transposed([printer.load(cell(first + lane)) for lane in range(lanes)])
+                for lane, results in enumerate(vectors):
+                    place = column.values[read] - printer.lane + lane
+                    stored = dataclasses.replace(kernel.store, value=printer.held(results))
+                    # A store that is wholly masked is very slow where no memory is mapped.
+                    with printer.unless_negative(read.extent - 1 - place):
+                        printer.run(Substitution(row.values | {read: place}, row.limits).store(stored))
+                return []
+
+            position = Axis("position", inner.extent)
+            with printer.loop(position, start=run * length, stop=sizes.minimum((run + 1) * length, inner.extent)):
+                here = Substitution(column.values | {inner: position}, column.limits)
+                printer.store(cell(position), printer.scalar(here.scalar(kernel.store.value)))
+            return sweep(printer, inner, Step(column.values, {}), [], square, part=(run, _SQUARES_PER_PIECE))
+
+        with printer.pieces(piece):
+            sweep(printer, read, Step(binding(outer, index), {}), [], strip, part=(vector, 1))
         return Implementation((printer.finish(piece.extent),))
 
 

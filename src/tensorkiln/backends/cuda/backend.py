@@ -86,7 +86,6 @@ class CudaBackend(Backend):
             load_bytes=VECTOR_BYTES,
             least_tile=MIN_TILE,
             has_prologues=True,
-            coalesces_gathers=True,
             fuses_cells=True,
             fuses_gemvs=True,
             has_device_sizes=True,

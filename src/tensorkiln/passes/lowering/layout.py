@@ -31,6 +31,7 @@ _MOST_SELECTED_PARTS = 8
 _MOST_SELECTED_HEAVY_PARTS = 4
 _LONGEST_NARROW_SUM = 256
 _FEWEST_GATHERED_CHANNELS = 8
+_FEWEST_TRANSPOSED, _SHORTEST_TRANSPOSED = 1 << 14, 8
 _Read = Callable[[Value, Shape], Scalar]
 _LEADERS = (primitives.Anchor, primitives.Reduce, primitives.RowWise)
 
@@ -173,11 +174,24 @@ class _Planner:
         return self._readable(value, [value.rank - 1], min(dtype, self.layout.types[value], key=lambda own: own.bits))
 
     def output(self, value: Value) -> Value:
-        copy = self._note(_copy_of(value, value))
+        order = orders.row_major(value.rank)
+        first = self.layout.orders[value] if self._is_transposed_apart(value, order) else order
         assembled = isinstance(value.primitive, primitives.Concat) and value in self.layout.stored
-        for stored in (copy, value) if assembled and value not in self._settled else (copy,):
-            self._settle(stored, orders.row_major(value.rank), value.dtype)
+        if assembled and value not in self._settled:
+            self._settle(value, first, value.dtype)
+        copy = self._note(_copy_of(value if first == order else self._copy(value, first, value.dtype, value), value))
+        self._settle(copy, order, value.dtype)
         return copy
+
+    def _is_transposed_apart(self, value: Value, order: Order) -> bool:
+        """Whether it is first stored in its own order, so that no epilogue scatters it."""
+        if not self._target_info.transposes_apart or value not in self._written:
+            return False
+        innermost = {
+            at for own in (order, self.layout.orders[value]) for at in orders.significant(own, value.shape)[-1:]
+        }
+        is_large = sizes.typical(sizes.product(value.shape)) >= _FEWEST_TRANSPOSED
+        return is_large and sum(sizes.typical(value.shape[at]) >= _SHORTEST_TRANSPOSED for at in innermost) == 2
 
     def _with_dense_operands(self, value: Value) -> Value:
         operands, primitive = list(value.operands), value.primitive
@@ -280,7 +294,7 @@ class _Planner:
         ]
         innermost = orders.significant(self.layout.orders[source], source.shape)[-1:]
         read, stored = (sizes.typical(sizes.product(own.shape)) for own in (gather, source))
-        if not (channels and self._target_info.coalesces_gathers) or innermost[0] in channels or 4 * read < stored:
+        if not channels or innermost[0] in channels or 4 * read < stored:
             return gather
         order = orders.with_innermost(source.rank, channels[-1])
         return gather.with_operands([self._copy(source, order, self.layout.types[source], gather), *positions])
@@ -346,6 +360,8 @@ class _Planner:
     def _copy(self, source: Value, order: Order, dtype: DType, reader: Value) -> Value:
         key = (source, order, dtype)
         if key not in self._copies:
+            if self._is_transposed_apart(source, order):
+                source = self._copy(source, self.layout.orders[source], dtype, reader)
             self._copies[key] = self._note(_copy_of(source, reader))
             self._settle(self._copies[key], order, dtype)
         return self._copies[key]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -119,8 +118,7 @@ class RegisterTile(Tactic):
         spilled = printer.stack_buffer(kernel.arithmetic.accumulator, self.rows * self.width)
         with printer.pieces(piece):
             rows = (Substitution({kernel.batch: batch, kernel.m: row}) for row in self._rows_of(tile))
-            demand = sizes.minimum(sizes.total(row.size(kernel.demand) for row in rows), 1)
-            with contextlib.nullcontext() if demand == 1 else printer.loop(Axis("needed", 1), stop=demand):
+            with printer.unless_negative(sizes.total(row.size(kernel.demand) for row in rows) - 1):
                 self._multiply(printer, spilled, batch, tile, panel)
             self._epilogue(printer, spilled, batch, tile, panel)
         return printer.finish(piece.extent)

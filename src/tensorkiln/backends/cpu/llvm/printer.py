@@ -136,6 +136,12 @@ class LlvmPrinter(Printer):
     ) -> contextlib.AbstractContextManager[Loop]:
         return self._loop(axis, self.size(start), self.size(axis.extent if stop is None else stop), carried)
 
+    def unless_negative(self, margin: Size) -> contextlib.AbstractContextManager[object]:
+        """A loop of one step or none."""
+        if sizes.is_nonnegative(margin):
+            return contextlib.nullcontext()
+        return self.loop(Axis(self.fresh_name("once"), 1), stop=sizes.minimum(margin + 1, 1))
+
     @contextlib.contextmanager
     def _loop(self, axis: Axis, start: Operand, stop: Operand, carried: Sequence[Operand]) -> Iterator[Loop]:
         name = self.fresh_name("loop")
@@ -421,12 +427,20 @@ class LlvmPrinter(Printer):
     def lane_sums(self, vectors: Sequence[Operand]) -> Operand:
         """The sum of each vector's lanes, side by side. It takes as many vectors as they have lanes."""
         while len(vectors) > 1:
-            pairs = zip(vectors[::2], vectors[1::2], strict=True)
-            halves = (
-                [self.shuffled(one, range(odd, 2 * self.lanes, 2), other) for odd in (0, 1)] for one, other in pairs
-            )
-            vectors = [self.apply(Function.ADD, *own) for own in halves]
+            vectors = [self.apply(Function.ADD, *own) for own in self._deinterleaved(vectors)]
         return vectors[0]
+
+    def transposed(self, vectors: Sequence[Operand]) -> Sequence[Operand]:
+        """It takes as many vectors as they have lanes."""
+        for _ in range(self.lanes.bit_length() - 1):
+            evens, odds = zip(*self._deinterleaved(vectors), strict=True)
+            vectors = evens + odds
+        return vectors
+
+    def _deinterleaved(self, vectors: Sequence[Operand]) -> list[list[Operand]]:
+        """Of each two vectors, the even lanes and the odd."""
+        pairs = zip(vectors[::2], vectors[1::2], strict=True)
+        return [[self.shuffled(one, range(odd, 2 * self.lanes, 2), other) for odd in (0, 1)] for one, other in pairs]
 
     def any_lane(self, mask: Operand) -> Operand:
         if not mask.shape:
