@@ -34,6 +34,7 @@ def regions_of_interest(net):
     return [
         net.RoiAlign(image, regions, owners, spatial_scale=0.8, **settings),
         net.RoiAlign(image, huge, owners, **settings),
+        net.RoiAlign(image, huge, owners, mode="max", **settings),
         net.RoiAlign(image, regions, owners, sampling_ratio=2, mode="max", **settings),
         net.MaxRoiPool(image, net.Pad(regions, [0, 1, 0, 0], 1.0), pooled_shape=[2, 3]),
     ]

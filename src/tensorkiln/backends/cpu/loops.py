@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -14,9 +15,10 @@ from tensorkiln.backends.cpu.llvm.printer import LlvmPrinter
 from tensorkiln.backends.cpu.vector_loops import Step, nest, sweep
 from tensorkiln.backends.printer import Operand
 from tensorkiln.ir import scalars, sizes
+from tensorkiln.ir.functions import Function
 from tensorkiln.ir.graph import binding
 from tensorkiln.ir.kernels import LoopKernel
-from tensorkiln.ir.scalars import Load, Reduction, Store, Substitution
+from tensorkiln.ir.scalars import Apply, Load, Lookup, Reduction, Store, Substitution, Within
 from tensorkiln.ir.sizes import Axis, Size
 
 _MOST_UNROLLED_TERMS = 9
@@ -269,9 +271,26 @@ def _reduce_together(printer: LlvmPrinter, reductions: Sequence[Reduction], *, v
         )
         for reduction, identity in zip(reductions, identities, strict=True)
     ]
-    results = nest(printer, reductions[0].axes, starts, accumulate, vectors=vectors, merge=merge)
+    axes = reductions[0].axes
+    stops = {
+        axis: functools.reduce(sizes.maximum, (_stop(own, axis, printer.lane) for own in reductions)) for axis in axes
+    }
+    results = nest(printer, axes, starts, accumulate, vectors=vectors, merge=merge, stops=stops)
     for reduction, result in zip(reductions, results, strict=True):
         printer.bind(reduction, printer.combine_lanes(reduction.function, result) if vectors else result)
+
+
+def _stop(reduction: Reduction, axis: Axis, lane: Size) -> Size:
+    """From where on along the axis the data mask every term, as they do the samples that a small region lacks."""
+    stop, term = axis.extent, reduction.body
+    identity = scalars.literal(reduction.function.identity(reduction.dtype), reduction.dtype)
+    while isinstance(term, Apply) and term.function is Function.WHERE and term.arguments[2] == identity:
+        mask, term, _ = term.arguments
+        for margin in mask.conditions if isinstance(mask, Within) else ():
+            variables = sizes.variables(margin + axis)
+            if variables.isdisjoint((*reduction.axes, lane)) and any(isinstance(own, Lookup) for own in variables):
+                stop = sizes.minimum(stop, margin + axis + 1)
+    return stop
 
 
 def _work_per_result(kernel: LoopKernel) -> int:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from tensorkiln.backends.base import LONGEST_SERIAL_SUM
@@ -60,11 +60,13 @@ def nest(
     *,
     vectors: bool,
     merge: Merge | None = None,
+    stops: Mapping[Axis, Size] | None = None,
 ) -> list[Operand]:
     """Run `body` for all values of `axes`; with `vectors`, the last goes a vector at a time.
 
     With `merge`, a long loop goes in runs that each start from `carried` again, and their results are merged in
-    a tree. That keeps a sum from growing so large that its terms are rounded away.
+    a tree. That keeps a sum from growing so large that its terms are rounded away. An axis that is not in vectors
+    ends early at its place in `stops`.
     """
     steps = [sizes.ceil_divide(axis.extent, printer.lanes if vectors and axis is axes[-1] else 1) for axis in axes]
     most = [max(sizes.high(count), 1) for count in steps]
@@ -100,7 +102,8 @@ def nest(
             return sweep(printer, axis, step, values, body, part=part)
         start, stop = (0, axis.extent) if part is None else (part[0] * part[1], (part[0] + 1) * part[1])
         counter = Axis(printer.fresh_name("counter"), axis.extent)
-        with printer.loop(counter, values, start=start, stop=sizes.minimum(stop, axis.extent)) as loop:
+        stop = sizes.minimum(stop, (stops or {}).get(axis, axis.extent))
+        with printer.loop(counter, values, start=start, stop=stop) as loop:
             loop.values = descend(depth + 1, step.at(axis, counter), loop.values)
         return loop.values
 

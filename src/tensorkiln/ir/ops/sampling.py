@@ -154,7 +154,7 @@ def align_regions(
     taps: list[list[_Tap]] = []
     shape = [owners.shape[0], image.shape[1], *(item.count for item in bins)]
     counts: list[Value] = []
-    counted: list[Value] = []
+    needed: list[Value] = []
     for axis, item in enumerate(bins, 2):
         size, extents = op.divide(views.reshape(item.length, spread), item.count), [own.shape[axis] for own in images]
         count = core.constant(samples, size.dtype) if samples else op.maximum(op.ceil(size), 0)
@@ -170,16 +170,14 @@ def align_regions(
         sample = op.cast(core.positions(views.replaced(spread, axis + len(bins), most), axis + len(bins)), size.dtype)
         if not samples:
             before = op.floor(op.divide(op.multiply(op.subtract(-1, start), count), size))
-            sample = op.add(
-                sample, op.where(op.less(2, before), op.minimum(op.subtract(before, 2), op.subtract(count, 1)), 0)
-            )
+            skipped = op.where(op.less(2, before), op.minimum(op.subtract(before, 2), op.subtract(count, 1)), 0)
+            sample = op.add(sample, skipped)
+            needed.append(op.subtract(count, skipped))
         position = op.add(start, op.divide(op.multiply(op.add(sample, 0.5), size), count))
-        counted.append(op.less(sample, count))
         inside = op.both(op.less_equal(-1, position), op.less_equal(position, _by_level(extents, levels, position)))
         last = _by_level([extent - 1 for extent in extents], levels, position)
         own = _taps(op.clip(position, 0, last), Interpolation.LINEAR)
-        used = op.both(inside, counted[-1])
-        taps.append([_Tap(tap.place, op.where(used, tap.weight, 0), used) for tap in own])
+        taps.append([_Tap(tap.place, op.where(inside, tap.weight, 0), inside) for tap in own])
         counts.append(count)
     if levels is not None:
         image, taps = _in_pyramid(images, levels, *taps)
@@ -188,11 +186,24 @@ def align_regions(
     total, reduced = functools.reduce(op.multiply, counts), range(2 + len(bins), len(shape))
     if pooling is not Pooling.MEAN:
         best = functools.reduce(op.maximum, terms) if pooling is Pooling.LARGEST_TERM else _sum(terms)
-        best = _where_all(counted, best, -math.inf)
-        result = op.where(op.less(0, total), reductions.largest(best, reduced), 0)
+        result = op.where(op.less(0, total), reductions.largest(_first(needed, best, -math.inf), reduced), 0)
     else:
-        result = op.divide(reductions.total(_sum(terms), reduced), op.maximum(total, 1))
+        result = op.divide(reductions.total(_first(needed, _sum(terms), 0), reduced), op.maximum(total, 1))
     return op.cast(views.squeeze(result, reduced), image.dtype)
+
+
+def _first(counts: Sequence[Value], samples: Value, fill: float) -> Value:
+    """That many along each of the last dimensions, as conditions on indices, at which a loop can stop.
+
+    What is looked up is how many are left out, as tactics are rated and timed on small lookups.
+    """
+    for place, count in enumerate(counts, samples.rank - len(counts)):
+        most = samples.shape[place]
+        unused = sizes.Axis("lookup0", most + 1)
+        shortfall = op.cast(op.subtract(op.size_like(most, count), count), _PLACE)
+        mask = views.where_all_hold(samples, [most - 1 - unused - samples.axes[place]], {unused: shortfall})
+        samples = op.where(mask, samples, fill)
+    return samples
 
 
 def _by_level(numbers: Sequence[Size], levels: Value | None, like: Value) -> Value:
