@@ -123,6 +123,7 @@ def few_channels(net):
     patches = net.conv(x, 3, 8, 4, 4, strides=[4, 4])
     return [
         patches,
+        net.conv(x, 3, 24, 3, 7, strides=[3, 7], pads=[0, 1, 0, 1]),
         net.conv(x, 3, 1, 3, 3, dilations=[2, 2]),
         net.conv(x, 3, 9, 2, 5, strides=[1, 3], pads=[0, 1, 1, 0]),
     ]

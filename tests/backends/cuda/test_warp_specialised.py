@@ -169,3 +169,12 @@ def test_an_epilogue_that_would_take_minutes_to_compile_is_left_to_other_tactics
     product = net.MatMul(net.input(32768, 512, dtype="float16"), net.weights(512, 512, dtype="float16"))
     with pytest.raises(tk.BuildError, match=str(is_offered)):
         tk.build(net.model(getattr(net, function)(product)), device="sm_90", selector=Watcher())
+
+
+@pytest.mark.parametrize("patch", [14, 16])
+def test_a_patch_embedding_is_a_gemm_that_tma_loads(patch):
+    net = Net()
+    model = net.model(net.conv(net.input(8, 3, 224, 224), 3, 768, patch, patch, strides=[patch] * 2))
+    copy, gemm = tk.build(model, device="sm_90", precision="fp16").inspect()["kernels"][:2]
+    assert copy["result"].startswith(f"float16[8, {-(-3 * patch**2 // 8) * 8}, ")
+    assert gemm["tactic"].startswith("specialised/")

@@ -16,11 +16,13 @@ from tensorkiln.passes.target_info import TargetInfo
 FEW_CHANNELS = 16
 _SHORTEST_SHARE, _LONGEST_DEPTH = 1 << 10, 1 << 15
 _DEEPEST_WINDOW = 1 << 18
+_NARROWEST_PATCH = 7
 
 
 def decompose(graph: Graph, target_info: TargetInfo) -> Graph:
     graph = rewrite(graph, (mask_missing_taps,), target_info)
-    return rewrite(graph, (convolution_as_sum, matmul_as_sum, split_long_matmul, join_window_rows), target_info)
+    rules = convolution_as_sum, matmul_as_sum, split_long_matmul, join_patches, join_window_rows
+    return rewrite(graph, rules, target_info)
 
 
 def mask_missing_taps(value: Value, _: RewriteContext) -> Value | None:
@@ -116,6 +118,31 @@ def split_long_matmul(value: Value, _: RewriteContext) -> Value | None:
     # After a cast, they are stored in FP32 whatever the build's precision.
     partials = core.make(primitives.Elementwise(Function.CAST), [matmul], DType.FLOAT32, shape)
     return arithmetic.cast(views.squeeze(reductions.total(partials, [-3]), [-3]), value.dtype)
+
+
+def join_patches(value: Value, context: RewriteContext) -> Value | None:
+    """On a GPU, a patch embedding stores its patches as the rows of a plain GEMM. Exact.
+
+    That copy is no larger than the one that `join_window_rows` makes, whose many strided taps TMA can't load.
+    """
+    convolution = value.primitive
+    if not isinstance(convolution, primitives.Convolution) or not context.target_info.coalesces_gathers:
+        return None
+    data, weights = value.operands
+    maps, channels, *window = core.static(weights.shape, "the weights' shape")
+    is_tiled = convolution.strides == tuple(window) and set(convolution.dilations) == {1}
+    if not is_tiled or convolution.groups > 1 or channels >= FEW_CHANNELS or window[-1] < _NARROWEST_PATCH:
+        return None
+    depth, ones = channels * math.prod(window), (1,) * len(window)
+    padded = sizes.round_up(depth, max(context.target_info.load_bytes // convolution.arithmetic.operands.itemsize, 1))
+    shape = (value.shape[0], padded, *value.shape[2:])
+    image, term, *places = axes_of(shape)
+    channel, *taps = sizes.split_index(term, (channels, *window))
+    pixel = [place * side + tap for place, side, tap in zip(places, window, taps, strict=True)]
+    patches = views.reindex(data, shape, [image, channel, *pixel], conditions=[depth - 1 - term])
+    stored = Value(primitives.Copy(), (patches,), patches.dtype, shape, value.layers)
+    rows = views.resized(views.reshape(weights, (maps, depth, *ones)), 1, padded, 0)
+    return dataclasses.replace(value, primitive=dataclasses.replace(convolution, strides=ones), operands=(stored, rows))
 
 
 def join_window_rows(value: Value, context: RewriteContext) -> Value | None:

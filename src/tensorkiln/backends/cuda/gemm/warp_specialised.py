@@ -293,7 +293,9 @@ class WarpSpecialisedGemm(cost.TileTactic[Contraction]):
         mainloop = 0.91 * max(self.mma_cycles(steps * area * loader.block_k), shared_bytes / 128)
         loaded_bytes = sum(load.dtype.itemsize for load in epilogue.tile_loads(kernel))
         moved_bytes = loaded_bytes + sum(own.value.dtype.itemsize for own in kernel.stores)
-        is_short = wgmma.vector_width(kernel, self._stored_width) * kernel.store.value.dtype.itemsize < VECTOR_BYTES
+        itemsize = kernel.store.value.dtype.itemsize
+        is_short = wgmma.vector_width(kernel, self._stored_width) * itemsize < VECTOR_BYTES
+        run_bytes = self._stored_width * itemsize
         for_each = set(kernel.nodes).difference(epilogue.row_statistics([kernel.store.value], kernel.n))
         work = 2.7 * sum(isinstance(node, Apply) for node in for_each) + 2.4 * moved_bytes * (1 + is_short / 2)
         results = loader.block_m * self._stored_width
@@ -307,7 +309,7 @@ class WarpSpecialisedGemm(cost.TileTactic[Contraction]):
             turns * k_tiles * len(loader.groups) * 1050 / (self._pipelines[0].stages - 1),
             turns * ending,
             setup=self._fixed_cycles + ending * (0.58 + 0.05 / self.warpgroups),
-            memory_factor=0.88 + 0.15 * late_share + 0.08 * is_short,
+            memory_factor=0.84 + 0.15 * late_share + 0.08 * is_short + 16 / run_bytes * (self._columns[1] > 1),
             sharpness=6,
         )
 
