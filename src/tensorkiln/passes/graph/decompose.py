@@ -126,7 +126,7 @@ def join_patches(value: Value, context: RewriteContext) -> Value | None:
     That copy is no larger than the one that `join_window_rows` makes, whose many strided taps TMA can't load.
     """
     convolution = value.primitive
-    if not isinstance(convolution, primitives.Convolution) or not context.target_info.coalesces_gathers:
+    if not isinstance(convolution, primitives.Convolution) or context.target_info.load_bytes == 1:
         return None
     data, weights = value.operands
     maps, channels, *window = core.static(weights.shape, "the weights' shape")
