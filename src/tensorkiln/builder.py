@@ -32,6 +32,7 @@ from tensorkiln.network.bounds import parse_bounds
 from tensorkiln.network.missing_bounds import lower_profiles
 from tensorkiln.network.network import Network
 from tensorkiln.network.profile import input_shapes
+from tensorkiln.network.reach import warn_of_unreachable_maxes
 from tensorkiln.network.stacking import with_cross_profile_proof
 from tensorkiln.network.versions import TOO_LARGE_NOTE, Versions, versions_of
 from tensorkiln.overwrites import check_outputs
@@ -254,6 +255,9 @@ def build_network(
     shapes = [with_the_masks_sizes(input_shapes(network, profile), config.padding_mask) for profile in profiles]
     graphs = lower_profiles(network, shapes, bounds)
     versions = [versions_of(graph, network, bounds) for graph in graphs]
+    for found in versions:
+        if not any(fallback.changes_ranks for fallback in found.fallbacks):
+            warn_of_unreachable_maxes(found.main)
     fallback_frames = [own for own, found in zip(frames, versions, strict=True) for _ in found.fallbacks]
     types = port_types(graphs[0], config.port_types, frames[0].ranges)
     types = {name: dtype for name, dtype in types.items() if name not in {*pairs, *pairs.values()}}

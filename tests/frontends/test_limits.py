@@ -214,3 +214,14 @@ def test_a_build_holds_few_of_its_weights_at_once(tmp_path, monkeypatch):
         tracemalloc.stop()
     assert peak_bytes < count * width**2 * 2 / 3
     assert max(most) <= packing.MOST_THREADS
+
+
+@pytest.mark.parametrize(
+    ("longest", "advice"), [(12, None), (40, "length=40, the profile's max. Lower that in `shapes` to 12")]
+)
+def test_a_max_beyond_the_models_positions_is_warned_of(longest, advice, caplog):
+    net = Net()
+    tokens = net.input(("length", 2, 5, longest), 4)
+    positions = net.Slice(net.weights(12, 4), [0], net.Shape(tokens, end=1), [0])
+    targets.build_on("cpu", net.model(net.Add(tokens, positions)), shapes=net.profile)
+    assert advice in caplog.text if advice else not caplog.text
