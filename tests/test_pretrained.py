@@ -1,5 +1,8 @@
 """The pretrained ResNet-50 from the model hub. `benchmarks/accuracy.py` covers models that have to be supplied."""
 
+import functools
+import types
+
 import numpy as np
 import onnx
 import pytest
@@ -9,6 +12,7 @@ from examples import resnet50, shapes
 from tests.cpp.support import check_identical
 from tests.support import targets
 from tests.support.onnx_models import reference, relative_error
+from tests.test_docs import blocks
 
 pytestmark = pytest.mark.usefixtures("lasting_compilers")
 
@@ -48,3 +52,15 @@ def test_the_bundled_model_names_shapes(target):
     engine = targets.build_on(target, shapes.MODEL_PATH, shapes={name: images.shape})
     (scores,) = engine.run({name: images}).values()
     assert scores.argmax(1).tolist() == labels.tolist()
+
+
+@pytest.mark.models
+def test_the_manuals_model_from_the_hub():
+    (code,) = (own for own in blocks("pytorch.md", "python") if "from_pretrained" in own)
+    names = {"tk": types.SimpleNamespace(build=functools.partial(targets.build_on, "cpu"))}
+    try:
+        exec(code, names)
+    except OSError as error:
+        pytest.skip(f"the hub can't be reached: {error}")
+    wanted = names["AutoModel"].from_pretrained(names["name"])(**names["inputs"]).last_hidden_state
+    assert relative_error(names["embeddings"], wanted.detach().numpy()) < 1e-5

@@ -182,7 +182,11 @@ def test_wrong_models_and_engines_are_explained(built, tmp_path, monkeypatch):
         tk.build(built.folder, context=65)
     with pytest.raises(tk.BuildError, match="takes no `shapes`"):
         tk.build(built.folder, shapes=(1, 2))
-    (tmp_path / "config.json").write_text('{"model_type": "resnet"}')
+    for family, kind in (("resnet", "type 'resnet'"), ("bert", "type 'bert'"), ("whisper", "encoder-decoder model")):
+        (tmp_path / "config.json").write_text(f'{{"model_type": "{family}"}}')
+        with pytest.raises(tk.ModelError, match=f"{kind}, not a causal language model.*example_inputs"):
+            tk.build(tmp_path)
+    (tmp_path / "config.json").write_text('{"model_type": "llama"}')
     with pytest.raises(tk.ModelError, match="as a causal language model"):
         tk.build(tmp_path)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)

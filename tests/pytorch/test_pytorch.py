@@ -551,7 +551,8 @@ def test_the_manual(tmp_path, monkeypatch, said):
     monkeypatch.chdir(tmp_path)
     names = {}
     for code in re.findall(r"```python\n(.*?)```", (ROOT / "docs/pytorch.md").read_text(), re.DOTALL):
-        exec(code, names)
+        if "from_pretrained" not in code:  # That is among the tests of pretrained models.
+            exec(code, names)
     wanted = names["model"](names["x"])
     for got in (names["y"], torch.from_dlpack(names["outputs"]["output"])):
         torch.testing.assert_close(got, wanted, rtol=1e-2, atol=1e-2)

@@ -25,22 +25,39 @@ from tensorkiln.network.network import Network
 _DTYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
 _EXAMPLE_BATCH, _EXAMPLE_LENGTH, _EXAMPLE_PAST = 2, 3, 7
 _OLDEST_TRANSFORMERS = (5, 27)
+_AS_MODULE = (
+    "Any other model is built from an ONNX or .pt2 file, or in Python from its module, as by "
+    "tk.build(AutoModel.from_pretrained(name), example_inputs=inputs)."
+)
 _ROUNDING = 0.1
 """More than half precision accounts for."""
 
 
 def load_model(source: str) -> Any:
     """In the checkpoint's own type, so that the weights are not copied."""
+    config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
+    is_encoder = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", True)
+    _check_causal(
+        repr(source), config, is_decoder=type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and not is_encoder
+    )
     model, report = transformers.AutoModelForCausalLM.from_pretrained(
         source, dtype="auto", trust_remote_code=False, output_loading_info=True
     )
     if missing := sorted(report["missing_keys"]):
-        raise ModelError(f"{source!r} is incomplete or no causal language model: it lacks {missing[0]!r}.")
+        raise ModelError(f"{source!r} is incomplete or no causal language model: it lacks {missing[0]!r}. {_AS_MODULE}")
     return model
+
+
+def _check_causal(name: str, config: Any, *, is_decoder: bool) -> None:
+    """transformers would load BERT, or the decoder alone of Whisper or BART, as if it were one."""
+    if config.is_encoder_decoder or not is_decoder:
+        kind = "an encoder-decoder model" if config.is_encoder_decoder else f"of the type {config.model_type!r}"
+        raise ModelError(f"{name} is {kind}, not a causal language model. {_AS_MODULE}")
 
 
 def export_decoder(model: Any, precision: str, *, is_padded: bool) -> Decoder:
     """The model is left as it was. Its weights are shared, and converted only as they are packed."""
+    _check_causal(type(model).__name__, model.config, is_decoder=True)
     try:
         # Where a trace fails, torch prints all of it.
         with contextlib.redirect_stderr(io.StringIO()):

@@ -131,7 +131,8 @@ def _loading(source: str) -> Iterator[None]:
         if isinstance(error, OSError) and not Path(source).is_dir():
             raise ModelError(
                 f"{source!r} is neither a path here nor a model that the hub gives: {reason}. "
-                "Check the name and the network, and for a gated model run `hf auth login`."
+                "Check the name and the network, and for a gated model run `hf auth login`. If it has ONNX files, "
+                "get one with `hf download` and give its path."
             ) from error
         raise ModelError(f"transformers can't load {source!r} as a causal language model: {reason}.") from error
 
