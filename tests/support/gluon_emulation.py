@@ -191,6 +191,10 @@ class Partitions:
             owner.awaited_bytes -= tile.handle.data.nbytes * (owner is not self.cta)
         elif "%clock" in text:
             return tl.full((), 0, tl.int32)
+        elif found := re.search(r"setp.gtu.or.f32 any, \$4, ([\d.]+)", text):
+            self._own.vote = not (operands[0].handle.data <= float(found[1])).all()
+        elif "any; }" in text:
+            return tl.full((), int(self._own.vote), tl.int32)
         elif "try_wait" in text:
             self.pause(lambda cta=self.cta: cta.awaited_bytes == 0)
         elif "MAILBOX" in text:

@@ -159,6 +159,28 @@ def test_attention(tokens, depth, is_masked, target, monkeypatch):
     assert picked
 
 
+@GPUS
+@pytest.mark.parametrize("overlaps", [False, True])
+def test_attention_whose_scores_outgrow_those_of_earlier_keys(overlaps, target, monkeypatch):
+    def pick(tactics):
+        kernel, gpu = tactics[0].kernel, dataclasses.replace(tactics[0].arch, sms=3)
+        if not isinstance(kernel, AttentionKernel):
+            return tactics[0]
+        return WarpSpecialisedAttention(kernel, gpu, consumers=2, block_n=64, overlaps=overlaps)
+
+    targets.pick_tactics(monkeypatch, pick)
+    net, places = Net(), np.arange(270)
+    shapes = {"q": (6, 70, 16), "k": (6, 16, 270), "v": (6, 270, 16)}
+    q, k, v = (net.input(*shape, name=name) for name, shape in shapes.items())
+    model = net.model(net.MatMul(net.Softmax(net.Add(net.MatMul(q, k), net.input(6, 1, 270, name="bias"))), v))
+    inputs = {name: net.rng.integers(-4, 5, shape).astype(np.float32) / 4 for name, shape in shapes.items()}
+    inputs["q"][5, 20] *= 64  # Only one warp has to start again.
+    masked = (np.where(places < 130, fill, -50) for fill in (-np.inf, -3e38))
+    inputs["bias"] = np.float32([places // 64 * 4, places // 64 * 12, places // 64 * -12, *masked, 0 * places])[:, None]
+    (got,) = targets.run_guarded(targets.build_on(target, model, precision="fp16"), inputs).values()
+    np.testing.assert_allclose(got, *reference(model)(inputs).values(), atol=2e-3)
+
+
 @pytest.mark.parametrize(("function", "is_offered"), [("Tanh", True), ("Sin", False)])
 def test_an_epilogue_that_would_take_minutes_to_compile_is_left_to_other_tactics(function, is_offered):
     class Watcher(tk.Selector):

@@ -15,7 +15,8 @@ from tensorkiln.backends.base import Implementation
 from tensorkiln.backends.cuda.arch import Arch
 from tensorkiln.backends.cuda.printers.gluon_printer import GluonPrinter
 from tensorkiln.backends.cuda.tile import epilogue, mma, operands, pipeline, scheduler, tma, wgmma
-from tensorkiln.backends.cuda.tile.online_softmax import OnlineSoftmax, Run, head_sizes, score_loads
+from tensorkiln.backends.cuda.tile.lazy_softmax import FRAGMENT_COLUMNS, LazySoftmax
+from tensorkiln.backends.cuda.tile.online_softmax import Run, Tiles, head_sizes, score_loads
 from tensorkiln.backends.cuda.tile.pipeline import OrderedBarrier, Pipeline
 from tensorkiln.backends.printer import Operand
 from tensorkiln.dtypes import DType
@@ -145,14 +146,17 @@ class WarpSpecialisedAttention(pipeline.WarpgroupRows[AttentionKernel]):
         return {"queries": Pipeline("queries", tiles)} | {name: Pipeline(name, steps) for name in ("keys", "values")}
 
     def fits(self) -> bool:
-        """A bias takes half as many registers as the scores, and so do the weights of the step before.
+        """After the first step the scores outlast their weights, which take half as many registers. With overlap the
+        weights of the step before are still in use, and the new ones wait unrounded.
 
-        Without overlap it fits in the working registers, unless its loads are masked in every step. A gather
-        with an index for each score takes as many again as the scores.
+        A bias takes half as many too. Without overlap it fits in the working registers, unless its loads are masked
+        in every step. A gather with an index for each score takes as many again as the scores.
         """
         keys, has_bias = self.kernel.key.extent, bool(score_loads(self.kernel))
         scores = min(self.block_n, sizes.round_up(sizes.high(keys), mma.MIN_TILE))
-        halves = self.overlaps + has_bias * (self.overlaps if isinstance(keys, int) else 1.5)
+        halves = (self._most_steps != 1) * (1 + 2 * self.overlaps) + has_bias * (
+            self.overlaps if isinstance(keys, int) else 1.5
+        )
         lookups = (own for load in score_loads(self.kernel) for own in load.variables if isinstance(own, Lookup))
         halves += 2 * sum({self.kernel.m, self.kernel.key} <= own.variables for own in lookups)
         columns = int(scores * (1 + halves / 2)) + head_sizes(self.kernel)[1]
@@ -175,12 +179,12 @@ class WarpSpecialisedAttention(pipeline.WarpgroupRows[AttentionKernel]):
         keys = (steps - 1) * self.block_n + (sum(width for _, width in self._last_pieces) or self.block_n)
         products = self.mma_cycles(wgmma.M * keys * sum(kernel.typical_extents[3:]))
         dense = sum(kernel.m in own.variables and sizes.stride_along(own.offset, kernel.key) == 1 for own in loads)
-        alone = keys * (9.5 + 10 * dense + 2 * len(loads)) + steps * 220
+        alone = keys * (8.5 + 10 * dense + 2 * len(loads)) + steps * 220
         if self.overlaps:
             alone = 0.92 * alone + 0.75 * products + 2000 + 500 * bool(loads)
         else:
             alone += products + steps * 700 * bool(loads) + 700
-        shared = 0.93 * products + keys * (2.3 + 2.3 * dense + 0.5 * len(loads)) + steps * 140 + 480
+        shared = max(1.08 * products, 0.6 * products + keys * (3.4 + 2.3 * dense + 0.5 * len(loads)) + steps * 40) + 600
         per_sm = ceil_divide(sizes.typical(self._tiles.tiles), self.arch.sms) * (1 + self._pairs_tiles)
         busy = shared * (per_sm if self.ctas_per_sm > 1 else tiles * self.consumers)
         staggered = 0.6 * (self.consumers - 1) * min(shared, 2500)
@@ -264,56 +268,59 @@ class Consumer:
         self._kernel, self._rings = kernel, tactic._pipelines
         self._depth, self._columns = head_sizes(kernel)
         # Accumulators of every width have this layout, under names of their own.
-        printer.use_layout(wgmma.accumulator_layout(mma.MIN_TILE, tactic.dtype))
+        printer.use_layout(wgmma.accumulator_layout(FRAGMENT_COLUMNS, tactic.dtype))
         self._rows = Run.of(printer, work.first_query, wgmma.M, down=True)
-        self._softmax = OnlineSoftmax(printer, kernel, work.batch, self._rows, self._columns)
+        self._softmax = LazySoftmax(printer, kernel, work.batch, self._rows, self._columns)
         self._queries = printer.shared_tile("queries", slot * wgmma.M, (wgmma.M, self._depth))
         self._whole = [(0, tactic.block_n)]
 
-    def run(self) -> None:
-        printer, work, last = self._printer, self._work, self._tactic._last_pieces
-        self._rings["queries"].consumer_wait(printer, work.turn)
+    def run(self, lead: Size = 0) -> None:
+        """The first block of keys starts with `lead` empty places."""
+        self._rings["queries"].consumer_wait(self._printer, self._work.turn)
         if self._tactic.overlaps:
             self._overlapped_steps()
         else:
-            if (whole_steps := work.steps - bool(last)) != 0:
-                with printer.loop(whole_steps) as step:
-                    self._step(step, self._whole)
-            if last:
-                self._step(whole_steps, last)
-            self._rings["queries"].consumer_release(printer, work.turn)
+            self._steps(lead)
         self._store()
 
-    def _step(self, step: Size, pieces: _Pieces) -> None:
-        weights, decay = self._weigh(step, self._start_scores(step, pieces))
-        halves, before = (
-            [self._printer.cast(tile, self._tactic.dtype) for tile in weights],
-            self._softmax.decayed(decay),
-        )
+    def _steps(self, lead: Size) -> None:
+        printer, work, last, half = self._printer, self._work, self._tactic._last_pieces, self._tactic.block_n // 2
+        whole_steps = work.steps - bool(last)
+        if whole_steps != 0:
+            for margin, pieces in ((lead - half, self._whole), (half - 1 - lead, [(half, half)]))[: 1 + (lead != 0)]:
+                with printer.if_negative(margin):
+                    self._step(0, pieces, is_first=True)
+        if whole_steps not in (0, 1):
+            with printer.loop(whole_steps - 1) as step:
+                self._step(step + 1, self._whole)
+        if last:
+            self._step(whole_steps, last, is_first=whole_steps == 0)
+        self._rings["queries"].consumer_release(printer, work.turn)
+
+    def _step(self, step: Size, pieces: _Pieces, *, is_first: bool = False) -> None:
+        tiles = self._finish_scores(step, self._start_scores(step, pieces))
+        weights = self._softmax.weigh_first(tiles) if is_first else self._softmax.weigh_next(tiles)
         if not self._tactic._joins:
             self._await("values", step)
-        self._finish_values(step, self._start_values(step, pieces, halves, before))
+        self._finish_values(step, self._start_values(step, pieces, weights, adds=not is_first))
 
     def _overlapped_steps(self) -> None:
-        printer, softmax, dtype, last = self._printer, self._softmax, self._tactic.dtype, self._work.steps - 1
-
-        def start_values(step: Size) -> Operand:
-            halves = printer.unpaired(printer.current(weights), dtype)
-            return self._start_values(step, self._whole, [halves], printer.current(softmax.accumulator))
-
-        (first,), _ = self._weigh(0, self._start_scores(0, self._whole))
-        weights = printer.current(printer.paired(printer.cast(first, dtype)))
+        printer, softmax, last = self._printer, self._softmax, self._work.steps - 1
+        weights = printer.current(*softmax.weigh_first(self._finish_scores(0, self._start_scores(0, self._whole))))
         self._await("values", 0)
         with printer.loop(last) as step:
-            scores, total = self._start_scores(step + 1, self._whole), start_values(step)
-            (following,), decay = self._weigh(step + 1, scores, running=1)
-            # This wait is a branch, which keeps ptxas from moving the wait for the wgmma above the softmax.
-            self._await("values", step + 1)
-            self._finish_values(step, total)
-            printer.write(f"{weights} = {printer.paired(printer.cast(following, dtype))}")
-            printer.write(f"{softmax.accumulator} = {softmax.decayed(decay)}")
+            scores = self._start_scores(step + 1, self._whole)
+            total = self._start_values(step, self._whole, [weights])
+
+            def finish() -> None:
+                # This wait is a branch, which keeps ptxas from moving the wait for the wgmma above the softmax.
+                self._await("values", step + 1)
+                self._finish_values(step, total)
+
+            (following,) = softmax.weigh_next(self._finish_scores(step + 1, scores, running=1), finish)
+            printer.write(f"{weights} = {following}")
         self._rings["queries"].consumer_release(printer, self._work.turn)
-        self._finish_values(last, start_values(last))
+        self._finish_values(last, self._start_values(last, self._whole, [weights]))
 
     def _await(self, name: str, step: Size) -> None:
         self._rings[name].consumer_wait(self._printer, self._work.position + step)
@@ -336,23 +343,22 @@ class Consumer:
             wgmma.issue(printer, self._queries, f"{stage}.slice{piece}", total, adds=False)
         return list(zip(dots, keys, strict=True))
 
-    def _weigh(
-        self, step: Size, scores: Sequence[tuple[Operand, Run]], running: int = 0
-    ) -> tuple[list[Operand], Operand]:
+    def _finish_scores(self, step: Size, scores: Tiles, running: int = 0) -> Tiles:
         printer = self._printer
         wgmma.wait(printer, [dots for dots, _ in scores], running=running)
         self._tactic._order.arrive(printer, self._number)
         if not self._tactic._joins:
             self._rings["keys"].consumer_release(printer, self._work.position + step)
-        return self._softmax.weigh([(printer.laid_out(dots), keys) for dots, keys in scores])
+        return [(printer.laid_out(dots), keys) for dots, keys in scores]
 
-    def _start_values(self, step: Size, pieces: _Pieces, weights: Sequence[Operand], before: Operand) -> Operand:
-        stage = self._stage("values", step, self._columns)
-        total = wgmma.accumulator(self._printer, self._kernel.arithmetic, self._columns, before)
-        for tile, piece in zip(weights, pieces, strict=True):
+    def _start_values(self, step: Size, pieces: _Pieces, weights: Sequence[Operand], *, adds: bool = True) -> Operand:
+        printer, dtype, stage = self._printer, self._tactic.dtype, self._stage("values", step, self._columns)
+        halves = [printer.unpaired(printer.current(own), dtype) for own in weights]
+        total = wgmma.accumulator(printer, self._kernel.arithmetic, self._columns, self._softmax.accumulator)
+        for tile, piece in zip(halves, pieces, strict=True):
             a = wgmma.as_a(tile, self._columns, from_vectors=False)
-            wgmma.narrow_next(self._printer, self._tactic.dtype, sizes.high(self._kernel.n.extent), piece[1])
-            wgmma.issue(self._printer, a, f"{stage}.slice{piece}", total, b_is_kn=True)
+            wgmma.narrow_next(printer, dtype, sizes.high(self._kernel.n.extent), piece[1])
+            wgmma.issue(printer, a, f"{stage}.slice{piece}", total, adds=adds or piece != pieces[0], b_is_kn=True)
         return total
 
     def _finish_values(self, step: Size, total: Operand) -> None:

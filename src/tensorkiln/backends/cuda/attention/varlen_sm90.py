@@ -141,7 +141,9 @@ class VarlenAttention(WarpSpecialisedAttention):
                 own = own._replace(
                     first_key=work.first_key + before * self.block_n, steps=steps, position=work.position + before
                 )
-            Consumer(self, kernel, printer, consumer, own, own.turn % self._pipelines["queries"].stages).run()
+            Consumer(self, kernel, printer, consumer, own, own.turn % self._pipelines["queries"].stages).run(
+                hand.sequence.keys.lead if kernel.key_range is None else 0
+            )
             if is_banded:
                 pass_over(before + steps, work.steps)
 
@@ -153,6 +155,9 @@ class VarlenAttention(WarpSpecialisedAttention):
         with self._each_share(printer) as (share, number, batch):
             own = varlen.one_sequence(self.kernel, number, (wgmma.M, self.block_n))
             with printer.loop(varlen.turns(own.kernel, self._block_m, share, shares)) as turn:
+                # It is looked up again, or LLVM would hoist a mask's predicates out of a loop that seldom repeats.
+                again = printer.index(printer.size32(number), self._tiles.counts[1])
+                own = varlen.one_sequence(self.kernel, again, (wgmma.M, self.block_n))
                 hand = _known(printer, sizes.minimum(share + turn * shares, sizes.high(self._m_tiles)))
                 first, steps = scheduler.key_blocks(own.kernel, batch, hand, self._block_m, self.block_n)
                 steps = 1 + _known(printer, steps - 1)

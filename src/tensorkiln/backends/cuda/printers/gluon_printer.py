@@ -42,6 +42,13 @@ def _swizzled(dtype: DType, shape: Sequence[int]) -> str:
     return f"NVMMASharedLayout({tensor_maps.swizzle_bytes(dtype, shape)}, {dtype.bits}, {len(shape)})"
 
 
+def _byte_staging(width: int) -> str:
+    """For 64 rows of 8-bit results. A thread's four of a fragment, two in each of two rows, make one word."""
+    columns = [[0, 1 << bit] for bit in range(width.bit_length() - 1)]
+    rows = [[row, 8 * row % width] for row in (1, 2, 4)]
+    return f"gl.SharedLinearLayout({[columns[0], [8, 0], *columns[1:], *rows, [16, 0], [32, 0]]})"
+
+
 def _declared(shape: Sequence[int]) -> list[int]:
     """Triton knows only powers of two. TMA and wgmma are told to leave the rest alone."""
     return list(map(next_power_of_two, shape))
@@ -313,8 +320,9 @@ class GluonPrinter(TritonPrinter):
         if (key := (tile.dtype, tile.shape)) not in self._staging:
             vectors = min(max(tile.shape[1] * tile.dtype.itemsize // VECTOR_BYTES, 1), SWIZZLE_ROWS)
             swizzle = VECTOR_BYTES // tile.dtype.itemsize, SWIZZLE_ROWS // vectors, vectors, [1, 0]
+            layout = _byte_staging(tile.shape[1]) if tile.dtype.bits == 8 else f"gl.SwizzledSharedLayout{swizzle}"
             self._staging[key] = self.fresh_name("staging")
-            self.allocate(self._staging[key], tile.dtype, (count, *tile.shape), f"gl.SwizzledSharedLayout{swizzle}")
+            self.allocate(self._staging[key], tile.dtype, (count, *tile.shape), layout)
         self.write(f"{self.at(self._staging[key], consumer)}.store({tile})")
         return self.load_shared(self.at(self._staging[key], consumer), tile.dtype, (tile.shape[0], tile.shape[1]))
 

@@ -63,6 +63,10 @@ class Run(NamedTuple):
         return self.first + self.lanes
 
 
+Tiles = Sequence[tuple[Operand, Run]]
+"""Of dot products, each with its keys."""
+
+
 class OnlineSoftmax:
     """For each query: the `largest` score so far, and the `total` weight and the `accumulator` relative to that."""
 
@@ -83,19 +87,32 @@ class OnlineSoftmax:
         for load in scalars.loads(self._score_of(keys, Dot(_FLOAT))):
             self._printer.scalar(load)
 
-    def weigh(self, tiles: Sequence[tuple[Operand, Run]]) -> tuple[list[Operand], Operand]:
+    def weigh(self, tiles: Tiles) -> tuple[list[Operand], Operand]:
         """Takes dot products with their keys. Gives their weights, and the factor by which earlier ones decay."""
+        scores = self._scores(tiles)
+        shift, decay = self._raise_largest(scores)
+        weights = [self._exponential(own, shift) for own in scores]
+        added = " + ".join(str(self._printer.reduce_rows(Function.ADD, tile)) for tile in weights)
+        self._printer.write(f"{self.total} = {self.total} * {decay} + {added}")
+        return weights, decay
+
+    def _scores(self, tiles: Tiles) -> list[Operand]:
+        printer = self._printer
+        return [self._masked(printer.scalar(self._score_of(keys, printer.held(dots))), keys) for dots, keys in tiles]
+
+    def _raise_largest(self, scores: Sequence[Operand]) -> tuple[Operand, Operand]:
+        """Gives what to take off the scores, and the decay."""
         printer, apply = self._printer, self._printer.apply
-        scores = [self._masked(printer.scalar(self._score_of(keys, printer.held(dots))), keys) for dots, keys in tiles]
-        before, peaks = printer.current(self.largest), (printer.reduce_rows(Function.MAXIMUM, own) for own in scores)
+        before, peaks = printer.current(self.largest), [printer.reduce_rows(Function.MAXIMUM, own) for own in scores]
         after = functools.reduce(functools.partial(apply, Function.MAXIMUM), peaks, before)
         shift = apply(Function.WHERE, apply(Function.EQUAL, after, printer.scalar(_MASKED)), self._number(0), after)
-        factor = math.log2(math.e) * self.scale
-        decay = printer.emit(f"tl.exp2(({before} - {shift}) * {factor})", _FLOAT, before, shift)
-        weights = [self._exponential(own, shift, factor) for own in scores]
-        added = " + ".join(str(printer.reduce_rows(Function.ADD, tile)) for tile in weights)
-        printer.write(f"{self.largest} = {after}", f"{self.total} = {self.total} * {decay} + {added}")
-        return weights, decay
+        decay = printer.emit(f"tl.exp2(({before} - {shift}) * {self._factor})", _FLOAT, before, shift)
+        printer.write(f"{self.largest} = {after}")
+        return shift, decay
+
+    @property
+    def _factor(self) -> float:
+        return math.log2(math.e) * self.scale
 
     def decayed(self, decay: Operand) -> Operand:
         return self._printer.apply(Function.MULTIPLY, self._printer.current(self.accumulator), decay)
@@ -144,18 +161,23 @@ class OnlineSoftmax:
                     printer.write(f"{masked} = tl.where({is_seen}, {masked}, {printer.scalar(_MASKED)})")
         return masked
 
-    def _exponential(self, scores: Operand, shift: Operand, factor: float) -> Operand:
-        """For half precision, the exponent is one FMA. Huge scores would not cancel in it, but for a power of two."""
-        printer = self._printer
+    def _exponential(self, scores: Operand, shift: Operand) -> Operand:
         if not self._kernel.arithmetic.operands.is_half:
-            return printer.emit(f"tl.exp2(({scores} - {shift}) * {factor})", _FLOAT, scores, shift)
+            return self._printer.emit(f"tl.exp2(({scores} - {shift}) * {self._factor})", _FLOAT, scores, shift)
+        return self._power(scores, *self._line(shift))
+
+    def _line(self, shift: Operand) -> tuple[Operand, Operand]:
+        """For half precision, the exponent is one FMA. Huge scores would not cancel in it, but for a power of two."""
+        printer, factor = self._printer, self._factor
         is_usual = printer.apply(
             Function.LESS, printer.apply(Function.ABSOLUTE, shift), self._number(_HUGE_EXPONENT / factor)
         )
         exact = min(2.0 ** round(math.log2(factor)), 1)
         slope = printer.apply(Function.WHERE, is_usual, self._number(factor), self._number(exact))
-        offset = printer.apply(Function.NEGATE, printer.apply(Function.MULTIPLY, shift, slope))
-        return printer.emit(f"tl.exp2({scores} * {slope} + {offset})", _FLOAT, scores, offset)
+        return slope, printer.apply(Function.NEGATE, printer.apply(Function.MULTIPLY, shift, slope))
+
+    def _power(self, scores: Operand, slope: Operand, offset: Operand) -> Operand:
+        return self._printer.emit(f"tl.exp2({scores} * {slope} + {offset})", _FLOAT, scores, offset)
 
 
 def normalised(kernel: AttentionKernel, sums: Scalar, total: Scalar) -> Scalar:

@@ -143,10 +143,10 @@ def mean_key_blocks(kernel: AttentionKernel, block_m: int, block_n: int) -> floa
     """Of some tiles from the first to the last, for cost models."""
     _, queries, keys, _, _ = kernel.typical_extents
     if kernel.sequences:
-        length = (
-            kernel.typical_extents[2] if kernel.sequences.is_whole else queries / sizes.typical(kernel.sequences.count)
-        )
-        return max(min(length, block_m + keys) / block_n + 0.5, 1)
+        if not kernel.sequences.is_whole:  # Where a query may see as many keys as there are, they are causal.
+            length = queries // sizes.typical(kernel.sequences.count)
+            keys = min(block_m + keys, length) if keys < length else (length + block_m) // 2
+        return max(keys / block_n + 0.5, 1)
     last = sizes.ceil_divide(queries, block_m) - 1
     tiles = {last * quarter // 4 for quarter in range(5)} if kernel.key_range else {0}
     counts = [sizes.typical(key_blocks(kernel, 0, tile, block_m, block_n)[1]) for tile in tiles]
