@@ -8,7 +8,9 @@ namespace {
 // In steps, beyond the program's own number.
 constexpr size_t longest_segment = 4096;
 
-int64_t as_argument(const char* address) { return reinterpret_cast<intptr_t>(address); }
+int64_t as_argument(const char* address, size_t offset) {
+    return static_cast<int64_t>(reinterpret_cast<uintptr_t>(address) + offset);
+}
 
 }  // namespace
 
@@ -37,7 +39,7 @@ bool Execution::resize(const RunSizes& given) {
         const Launch& launch = *segment.launches[step];
         if (sizes[launch.grid] != segment.sizes[launch.grid]) segment.launch_list->set_grid(step, sizes[launch.grid]);
         for (size_t place = 0; place < launch.arguments.size(); ++place) {
-            const auto& [type, value] = launch.arguments[place];
+            const auto& [type, value, offset] = launch.arguments[place];
             if (type != Argument::Type::buffer && type != Argument::Type::null &&
                 sizes[value] != segment.sizes[value]) {
                 segment.launch_list->set_argument(step, place, sizes[value]);
@@ -74,8 +76,9 @@ void Execution::run(const std::vector<char*>& ports, Stream stream, std::vector<
     std::shared_ptr<Segment> segment = first_;
     while (true) {
         for (const auto& [port, launch, place] : segment->uses) {
-            if (ports[port] != segment->ports[port])
-                segment->launch_list->set_argument(launch, place, as_argument(ports[port]));
+            if (ports[port] == segment->ports[port]) continue;
+            const size_t offset = segment->launches[launch]->arguments[place].offset;
+            segment->launch_list->set_argument(launch, place, as_argument(ports[port], offset));
         }
         segment->ports = ports;
         if (times_ms == nullptr) {
@@ -153,9 +156,9 @@ std::shared_ptr<Execution::Segment> Execution::make_segment(size_t place, Number
 Dispatch Execution::dispatch_of(const Launch& launch, Segment& segment) const {
     Numbers values(launch.arguments.size());
     for (size_t place = 0; place < values.size(); ++place) {
-        const auto& [type, value] = launch.arguments[place];
+        const auto& [type, value, offset] = launch.arguments[place];
         if (type == Argument::Type::buffer) {
-            values[place] = as_argument(address(value, segment.ports));
+            values[place] = as_argument(address(value, segment.ports), offset);
             if (value < segment.ports.size()) segment.uses.push_back({value, segment.launches.size(), place});
         } else if (type != Argument::Type::null) {
             values[place] = segment.sizes[value];

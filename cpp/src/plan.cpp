@@ -165,7 +165,7 @@ Entry entry(const Json& item) {
 
 Argument argument(const Json& item) {
     return {one_of<Argument::Type>(at(item, "type"), {"buffer", "null", "int32", "int64", "waits"}),
-            natural(at(item, "value"))};
+            natural(at(item, "value")), item.contains("offset") ? natural(at(item, "offset")) : 0};
 }
 
 Operand operand(const Json& item) {

@@ -94,7 +94,7 @@ struct Entry {
 
 struct Argument {
     enum class Type { buffer, null, int32, int64, waits } type;
-    size_t value;
+    size_t value, offset;
 };
 
 struct Check {

@@ -156,9 +156,10 @@ struct StepValidator {
         require_in(launch.entry, program.entries.size(), "an entry");
         require_in(launch.kernel, program.kernel_names.size(), "a kernel");
         require_in(launch.grid, program.sizes.size(), "a size");
-        for (const auto& [type, value] : launch.arguments) {
+        for (const auto& [type, value, offset] : launch.arguments) {
             if (type == Argument::Type::buffer) {
                 require_in(value, program.regions.size(), "a buffer");
+                require(offset <= program.regions[value].bytes && offset % 16 == 0, "a pointer is outside its buffer");
             } else if (type != Argument::Type::null) {
                 require_in(value, program.sizes.size(), "a size");
             }

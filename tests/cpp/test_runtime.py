@@ -12,6 +12,7 @@ import pytest
 import tensorkiln as tk
 from tensorkiln.plan.schema import FORMAT_VERSION
 from tensorkiln.runtime import plugins
+from tests.backends.cuda.test_warp_specialised import strided_convolutions
 from tests.backends.test_regressions import FOLDERS
 from tests.cpp import support
 from tests.cpp.building import ROOT, call, program
@@ -81,6 +82,11 @@ def test_gpu_engines_on_a_fake_card(name, fake_driver, tmp_path):
     engine = targets.build_on("interpreter", model, shapes=net.profile, bounds=net.bounds)
     check_identical(engine, net.feeds()[-1:], tmp_path, on_fake_card(fake_driver, calls))
     assert calls["cuGraphLaunch"] == 2 * calls["cuGraphInstantiateWithFlags"] > 0
+
+
+def test_tma_descriptors_follow_their_buffers(fake_driver, monkeypatch, tmp_path):
+    net, model = strided_convolutions(monkeypatch)
+    check_identical(targets.build_on("interpreter", model), net.feeds()[:1], tmp_path, on_fake_card(fake_driver))
 
 
 @pytest.mark.parametrize(("version", "has_pdl"), [(12020, False), (12030, True)])

@@ -19,6 +19,7 @@ from tensorkiln.backends.cuda.backend import CudaBackend
 from tensorkiln.backends.cuda.toolchain.compiler import compile_triton
 from tensorkiln.ir.kernels import FusedKernel
 from tensorkiln.plan.schema import Target
+from tensorkiln.plan.validation import validate
 from tensorkiln.runtime import cpu
 from tensorkiln.runtime.cuda import driver
 from tensorkiln.tuning import tuner
@@ -80,7 +81,9 @@ def build_on(target, model, **options):
     """
     options = {"optimization_level": 0, "tf32": False, "max_error": math.inf} | options
     if not target.startswith("ptx:"):
-        return tk.build(model, device="sm_90" if target == "interpreter" else target, **options)
+        engine = tk.build(model, device="sm_90" if target == "interpreter" else target, **options)
+        validate(engine._bundle)  # As loading it would.
+        return engine
     backend = PtxBackend(ARCHITECTURES[int(target[4:])], driver.find_card(0))
     with mock.patch.object(builder, "select_backends", return_value=[backend]):
         return tk.build(model, **options)

@@ -347,7 +347,7 @@ class _ProgramLinker:
             return Argument("null")
         call, slot = self._calls[launch.kernel], item.slot
         skipped_bytes = call.starts[slot] * call.kernel.slots[slot].dtype.itemsize if slot < len(call.starts) else 0
-        return Argument("buffer", self._region(launch.slots[slot], skipped_bytes + item.offset_bytes))
+        return Argument("buffer", self._region(launch.slots[slot], skipped_bytes), item.offset_bytes)
 
     def _input_checks(self) -> Iterator[schema.Check]:
         first_seen: dict[sizes.Size, str] = {}

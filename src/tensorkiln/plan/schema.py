@@ -12,6 +12,7 @@ from tensorkiln.dtypes import Array, DType
 FORMAT_VERSION = 2
 BUFFER_ALIGNMENT = 256
 POINTER_ALIGNMENT = 64
+OFFSET_ALIGNMENT = 16
 """Of a region of the arena, which may be the rest of a buffer."""
 STATE_BYTES = 16
 """Of the state of random numbers, which comes before a context's other state."""
@@ -137,6 +138,8 @@ class Argument:
 
     type: Literal["buffer", "null", "int32", "int64", "waits"]
     value: int = 0
+    offset: int = 0
+    """Of a pointer into its region, in bytes."""
 
 
 @dataclass(frozen=True)

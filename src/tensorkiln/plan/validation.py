@@ -10,6 +10,7 @@ from collections.abc import Iterable, Sized
 from tensorkiln.plan.schema import (
     BUFFER_ALIGNMENT,
     ERROR_WORD_BYTES,
+    OFFSET_ALIGNMENT,
     POINTER_ALIGNMENT,
     STATE_BYTES,
     Assign,
@@ -172,7 +173,10 @@ def _validate_step(program: Program, step: Step) -> list[int]:
         case Launch():
             _require_in([step.entry], program.entries, "an entry")
             _require_in([step.kernel], program.kernels, "a kernel")
-            _require_in((item.value for item in step.arguments if item.type == "buffer"), program.regions, "a buffer")
+            for item in (own for own in step.arguments if own.type == "buffer"):
+                _require_in([item.value], program.regions, "a buffer")
+                is_inside = 0 <= item.offset <= program.regions[item.value].bytes
+                _require(is_inside and item.offset % OFFSET_ALIGNMENT == 0, "a pointer is outside its buffer")
             return [step.grid, *(item.value for item in step.arguments if item.type not in ("buffer", "null"))]
 
 

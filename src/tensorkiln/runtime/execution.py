@@ -13,12 +13,12 @@ from __future__ import annotations
 import collections
 import functools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 
 from tensorkiln.errors import InputError
-from tensorkiln.plan.schema import Assign, Check, Launch, Plugin, Read, Region
+from tensorkiln.plan.schema import Argument, Assign, Check, Launch, Plugin, Read, Region
 from tensorkiln.plan.sizes import RunSizes
 from tensorkiln.runtime import shapes as checks
 from tensorkiln.runtime.device import ArgumentSet, Dispatch, Event, LaunchList, Replay
@@ -39,18 +39,18 @@ class Segment:
     """As they are at its end."""
     end: int
     """The first step that it has not taken."""
-    uses: dict[int, ArgumentSet]
-    """For each port, the arguments that point at it."""
+    uses: dict[Argument, ArgumentSet]
+    """The arguments that point into a port."""
     turns: set[int]
     """The sizes that decided, by being positive or not, which launches it has."""
     checks: list[Check]
-    addresses: dict[int, int] = field(default_factory=dict)
+    addresses: Sequence[int] = ()
 
     def point_at(self, addresses: Sequence[int]) -> None:
-        for port, uses in self.uses.items():
-            if addresses[port] != self.addresses.get(port):
-                self.addresses[port] = addresses[port]
-                self.launch_list.set_arguments(uses, addresses[port])
+        for pointer, uses in self.uses.items():
+            if not self.addresses or addresses[pointer.value] != self.addresses[pointer.value]:
+                self.launch_list.set_arguments(uses, addresses[pointer.value] + pointer.offset)
+        self.addresses = tuple(addresses)
 
     def resize(self, sizes: list[int], changed: Sequence[int]) -> None:
         """It must assign no variable, and take the same turns."""
@@ -203,7 +203,7 @@ class Execution:
         program, functions = self.program, self._loaded.functions[self.number]
         launches: list[Launch] = []
         dispatches: list[Dispatch] = []
-        uses: dict[int, list[tuple[int, int]]] = {}
+        uses: dict[Argument, list[tuple[int, int]]] = {}
         turns, passed = set[int](), list[Check]()
         for _ in range(len(program.steps) + _LONGEST_SEGMENT):
             if place == len(program.steps) or isinstance(step := program.steps[place], _HOST_STEPS):
@@ -224,19 +224,19 @@ class Execution:
                 turns.add(step.unless)
                 place = place if sizes[step.unless] > 0 else step.to
         launch_list = self._loaded.device.launch_list(dispatches)
-        ports = {port: launch_list.argument_set(own) for port, own in uses.items()}
+        ports = {pointer: launch_list.argument_set(own) for pointer, own in uses.items()}
         return Segment(launch_list, launches, sizes, place, ports, turns, passed)
 
     def _arguments(
-        self, launch: Launch, sizes: Sequence[int], uses: dict[int, list[tuple[int, int]]], number: int
+        self, launch: Launch, sizes: Sequence[int], uses: dict[Argument, list[tuple[int, int]]], number: int
     ) -> list[int]:
         values = [0] * len(launch.arguments)
         for place, argument in enumerate(launch.arguments):
             if argument.type == "buffer":
                 if argument.value < self._port_count:
-                    uses.setdefault(argument.value, []).append((number, place))
+                    uses.setdefault(argument, []).append((number, place))
                 else:
-                    values[place] = self._starts[argument.value]
+                    values[place] = self._starts[argument.value] + argument.offset
             elif argument.type != "null":
                 values[place] = sizes[argument.value]
         return values

@@ -44,6 +44,27 @@ def check(target, net, result):
         assert_matches(targets.run_guarded(engine, inputs), reference(model)(inputs), 5e-3)
 
 
+def strided_convolutions(monkeypatch):
+    """Their views start at pixels of 48 bytes, in an input and in the arena."""
+    force(monkeypatch, 64, 32, 1, 1)
+    net = Net()
+    x = net.Transpose(net.input(2, 17, 17, 24, dtype=np.float16), perm=[0, 3, 1, 2])
+    for _ in range(2):
+        x = net.Conv(x, net.weights(24, 24, 3, 3, dtype=np.float16), strides=[2, 2], pads=[1] * 4)
+    return net, net.model(net.Transpose(x, perm=[0, 2, 3, 1]))
+
+
+@GPUS
+def test_descriptors_that_start_inside_a_buffer_follow_it_and_are_stored(target, monkeypatch, tmp_path):
+    net, model = strided_convolutions(monkeypatch)
+    targets.build_on(target, model).save(tmp_path / "engine")
+    (program,) = (engine := tk.load(tmp_path / "engine"))._bundle.plan.programs
+    inside = (own.value for step in program.steps for own in step.arguments if own.offset % 64)
+    assert {program.regions[own].space for own in inside} == {"input", "arena"}
+    for inputs in (net.feeds()[0] for _ in range(3)):
+        assert_matches(targets.run_guarded(engine, inputs), reference(model)(inputs), 5e-3)
+
+
 @GPUS
 @pytest.mark.parametrize(
     ("groups", "teams", "columns", "options"), [(1, 2, 77, {}), (2, 1, 76, {"kept": True}), (2, 1, 76, {"parts": 5})]

@@ -259,7 +259,7 @@ class GluonPrinter(TritonPrinter):
         """
         exact = strides if may_overrun else (*extents, *strides)
         is_known = not any(map(variables, (*extents, *strides))) and not any(map(is_on_device, exact))
-        if not (is_known and isinstance(start.offset, int)):
+        if not (is_known and isinstance(start.offset, int) and start.offset >= 0):
             return super().tma_descriptor(start, extents, strides, box)
         kind = f"tensordesc<{signature_type(start.dtype)}{_declared(box)},{_swizzled(start.dtype, box)}>"
         words = tensor_maps.arguments_for(start, extents, strides, box)
