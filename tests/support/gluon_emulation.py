@@ -199,7 +199,7 @@ class Partitions:
             self.pause(lambda cta=self.cta: cta.awaited_bytes == 0)
         elif "MAILBOX" in text:
             return self.cta.mailbox.pop(_number(operands[1]))
-        elif not text.startswith(("cluster_of", "in_every_warp", "no_barrier")):
+        elif not text.startswith(("cluster_of", "in_every_warp", "no_barrier", "exit")):
             return NotImplemented
         return None
 

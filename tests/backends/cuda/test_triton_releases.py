@@ -12,7 +12,7 @@ from tensorkiln.backends.code import Source
 from tensorkiln.backends.cuda.arch import ARCHITECTURES
 from tensorkiln.backends.cuda.backend import CudaBackend
 from tensorkiln.backends.cuda.gemm.warp_specialised import WarpSpecialisedGemm
-from tensorkiln.backends.cuda.printers.gluon_printer import GluonPrinter
+from tensorkiln.backends.cuda.printers.role_printer import RolePrinter
 from tensorkiln.backends.cuda.printers.triton_printer import TritonPrinter
 from tensorkiln.backends.cuda.tile.conv_geometry import window_of
 from tensorkiln.backends.cuda.tile.tma_conv import best_loaders
@@ -156,7 +156,7 @@ def test_made_up_instructions_become_real_ones(options, wanted, worker):
 
 
 def test_a_descriptor_that_the_host_cannot_know_is_made_after_the_wait(worker, monkeypatch):
-    monkeypatch.setattr(GluonPrinter, "tma_descriptor", TritonPrinter.tma_descriptor)
+    monkeypatch.setattr(RolePrinter, "tma_descriptor", TritonPrinter.tma_descriptor)
     backend = CudaBackend(ARCHITECTURES[90])
     (kernel,) = real_sizes.kernels_of(gemm, backend)
     (loader,) = best_loaders(kernel, window_of(kernel), 64, 64)

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from tensorkiln.backends.base import Implementation
 from tensorkiln.backends.cuda.arch import Arch
-from tensorkiln.backends.cuda.printers.gluon_printer import GluonPrinter
+from tensorkiln.backends.cuda.printers.role_printer import RolePrinter
 from tensorkiln.backends.cuda.tile import epilogue, mma, operands, pipeline, scheduler, tma, wgmma
 from tensorkiln.backends.cuda.tile.lazy_softmax import FRAGMENT_COLUMNS, LazySoftmax
 from tensorkiln.backends.cuda.tile.online_softmax import Run, Tiles, head_sizes, score_loads
@@ -191,7 +191,7 @@ class WarpSpecialisedAttention(pipeline.WarpgroupRows[AttentionKernel]):
         return self.roofline_us(tiles * alone, busy, setup=400 + staggered)
 
     def implement(self) -> Implementation:
-        printer, rings = GluonPrinter(self.kernel, self.arch), self._pipelines
+        printer, rings = RolePrinter(self.kernel, self.arch), self._pipelines
         depth, queries, tensors = head_sizes(self.kernel)[0], rings["queries"], tensors_of(self.kernel)
         printer.allocate_operand("queries", self.dtype, queries.stages * self._block_m, depth)
         queries.allocate(printer, 1, consumers=self.consumers)
@@ -213,14 +213,14 @@ class WarpSpecialisedAttention(pipeline.WarpgroupRows[AttentionKernel]):
                 self._load_steps(printer, name, tensors[name], outer(tensors[name], work.batch), work)
         return printer.finish(self._tiles.grid)
 
-    def _allocate_steps(self, printer: GluonPrinter) -> None:
+    def _allocate_steps(self, printer: RolePrinter) -> None:
         rings = [self._pipelines[name] for name in ("keys", "values")]
         for name, ring, width in zip(("keys", "values"), rings, head_sizes(self.kernel), strict=True):
             printer.allocate_operand(name, self.dtype, ring.stages * self.block_n, width)
         for ring, producers in collections.Counter(rings).items():
             ring.allocate(printer, producers, consumers=self.consumers)
 
-    def _load_steps(self, printer: GluonPrinter, name: str, tensor: tma.TmaTensor, matrix: Shape, work: Work) -> None:
+    def _load_steps(self, printer: RolePrinter, name: str, tensor: tma.TmaTensor, matrix: Shape, work: Work) -> None:
         ring, box = self._pipelines[name], (self.block_n, head_sizes(self.kernel)[name == "values"])
         with printer.loop(work.steps) as step:
             barrier = ring.producer_acquire(printer, work.position + step, math.prod(box) * self.dtype.itemsize)
@@ -233,7 +233,7 @@ class WarpSpecialisedAttention(pipeline.WarpgroupRows[AttentionKernel]):
         return OrderedBarrier(1 if self.overlaps else self.consumers)
 
     @contextlib.contextmanager
-    def _each_tile(self, printer: GluonPrinter) -> Iterator[Work]:
+    def _each_tile(self, printer: RolePrinter) -> Iterator[Work]:
         """With a key range, tiles differ in their steps, so each role counts the tiles and steps that it has taken."""
         kernel, most_tiles = self.kernel, 2 * self._tiles.turns
         if kernel.key_range is None:
@@ -259,7 +259,7 @@ class Consumer:
         self,
         tactic: WarpSpecialisedAttention,
         kernel: AttentionKernel,
-        printer: GluonPrinter,
+        printer: RolePrinter,
         number: Size,
         work: Work,
         slot: Size,

@@ -16,7 +16,7 @@ from typing import NamedTuple
 from tensorkiln.backends import varlen
 from tensorkiln.backends.base import Implementation
 from tensorkiln.backends.cuda.attention.flash_sm90 import Consumer, WarpSpecialisedAttention, Work, outer, tensors_of
-from tensorkiln.backends.cuda.printers.gluon_printer import GluonPrinter
+from tensorkiln.backends.cuda.printers.role_printer import RolePrinter
 from tensorkiln.backends.cuda.tile import scheduler, tma, wgmma
 from tensorkiln.backends.cuda.tile.online_softmax import head_sizes
 from tensorkiln.backends.cuda.tile.pipeline import OrderedBarrier, Pipeline
@@ -86,7 +86,7 @@ class VarlenAttention(WarpSpecialisedAttention):
 
     def implement(self) -> Implementation:
         printer, ring, tensors = (
-            GluonPrinter(self.kernel, self.arch),
+            RolePrinter(self.kernel, self.arch),
             self._pipelines["queries"],
             tensors_of(self.kernel),
         )
@@ -110,7 +110,7 @@ class VarlenAttention(WarpSpecialisedAttention):
                 self._load_steps(printer, name, _ragged(tensors[name]), matrix, work._replace(first_key=first))
         return printer.finish(self._tiles.grid)
 
-    def _consume(self, printer: GluonPrinter, consumer: Size, hand: _Hand) -> None:
+    def _consume(self, printer: RolePrinter, consumer: Size, hand: _Hand) -> None:
         """It passes over the blocks of keys that only the others' queries see: all of them, if it is dealt no tile."""
         kernel, work = hand.sequence.kernel, hand.work
 
@@ -148,7 +148,7 @@ class VarlenAttention(WarpSpecialisedAttention):
                 pass_over(before + steps, work.steps)
 
     @contextlib.contextmanager
-    def _each_hand(self, printer: GluonPrinter) -> Iterator[_Hand]:
+    def _each_hand(self, printer: RolePrinter) -> Iterator[_Hand]:
         """Each role counts the tiles and the steps that have been taken, as far as two laps of their pipelines."""
         laps = [2 * self._pipelines[name].stages for name in ("queries", "keys")]
         counters, shares = [printer.variable(0, DType.INT32, ()) for _ in laps], self._tiles.counts[0]
@@ -170,7 +170,7 @@ class VarlenAttention(WarpSpecialisedAttention):
                     printer.write(f"{counter} = {printer.size32(taken % lap)}")
 
     @contextlib.contextmanager
-    def _each_share(self, printer: GluonPrinter) -> Iterator[sizes.Shape]:
+    def _each_share(self, printer: RolePrinter) -> Iterator[sizes.Shape]:
         """The longest sequences come first, so the CTAs take them to and fro."""
         tiles, cta = self._tiles, self._tiles.cta(printer)
         with printer.loop(tiles.turns) as turn:
@@ -180,7 +180,7 @@ class VarlenAttention(WarpSpecialisedAttention):
                 yield sizes.split_index(printer.index(printer.size32(number), tiles.tiles, "tile"), tiles.counts)
 
 
-def _known(printer: GluonPrinter, size: Size) -> Size:
+def _known(printer: RolePrinter, size: Size) -> Size:
     """Computed here, once, and no less than 0."""
     size = sizes.maximum(size, 0)
     return size if isinstance(size, int) else printer.index(printer.size32(size), sizes.high(size) + 1)

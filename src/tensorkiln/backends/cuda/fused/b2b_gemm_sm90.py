@@ -16,7 +16,7 @@ from typing import NamedTuple
 from tensorkiln.backends.base import Implementation, Packing
 from tensorkiln.backends.cuda.arch import VECTOR_BYTES, Arch
 from tensorkiln.backends.cuda.gemm.specialised_tiles import block_k_of
-from tensorkiln.backends.cuda.printers.gluon_printer import GluonPrinter
+from tensorkiln.backends.cuda.printers.role_printer import RolePrinter
 from tensorkiln.backends.cuda.tile import cost, epilogue, mma, operands, pipeline, scheduler, tma, wgmma
 from tensorkiln.backends.cuda.tile.pipeline import Pipeline
 from tensorkiln.backends.printer import Operand
@@ -162,7 +162,7 @@ class WarpSpecialisedChain(pipeline.WarpgroupRows[Chain]):
         return Pipeline(f"weights{[own is member for own in self.kernel.gemms].index(True)}", self._stages.weights)
 
     def implement(self) -> Implementation:
-        kernel, stages, printer = self.kernel, self._stages, GluonPrinter(self.kernel, self.arch)
+        kernel, stages, printer = self.kernel, self._stages, RolePrinter(self.kernel, self.arch)
         for member in kernel.gemms:
             ring, (tiles, n, k) = self._pipeline(member), self._weights(member)
             printer.allocate_operand(ring.name, self.dtype, ring.stages * tiles * n, k)
@@ -186,7 +186,7 @@ class WarpSpecialisedChain(pipeline.WarpgroupRows[Chain]):
             return wgmma.packing(1, n, wgmma.vector_width(member, n), 1, self._chunks * tiles, k, self.dtype)
         return wgmma.packing(self._chunks, n, self._vector, 1, tiles, k, None)
 
-    def _produce(self, printer: GluonPrinter, member: Contraction) -> None:
+    def _produce(self, printer: RolePrinter, member: Contraction) -> None:
         ring, (tiles, n, k) = self._pipeline(member), self._weights(member)
         weights = tma.packed_tiles(member.right, self._chunks * tiles * n, k)
         turns = self._tiles.loop(printer, once=ring.stages == self._chunks)
@@ -197,7 +197,7 @@ class WarpSpecialisedChain(pipeline.WarpgroupRows[Chain]):
                 row = (position % ring.stages * tiles + tile) * n
                 weights.load(printer, ((chunk * tiles + tile) * n, 0), (n, k), ring.name, row, barrier)
 
-    def _consume(self, printer: GluonPrinter, consumer: Size) -> None:
+    def _consume(self, printer: RolePrinter, consumer: Size) -> None:
         """Its cp.async groups are one for each chunk, and land in order."""
         tail, stages = self.kernel.tail, self._stages
         self._load_rows(printer, consumer, 0)
@@ -225,18 +225,18 @@ class WarpSpecialisedChain(pipeline.WarpgroupRows[Chain]):
                 stores.finish(stores.cut(totals)[0])
         printer.cp_async_wait(0)
 
-    def _rows(self, printer: GluonPrinter, consumer: Size, turn: Size, down: Axis | None = None) -> tuple[Size, Size]:
+    def _rows(self, printer: RolePrinter, consumer: Size, turn: Size, down: Axis | None = None) -> tuple[Size, Size]:
         """Its `m` in some turn, and a margin that is negative if there is no such row."""
         tile, margin = self._tiles.tile_in(printer, turn)
         m = (tile * self.consumers + consumer) * wgmma.M + (down or printer.lanes(wgmma.M, down=True))
         return m, operands.joint_margin(margin, self.kernel.body.m.extent - 1 - m)
 
-    def _a_tiles(self, printer: GluonPrinter, member: Contraction, consumer: Size, turn: Size) -> list[str]:
+    def _a_tiles(self, printer: RolePrinter, member: Contraction, consumer: Size, turn: Size) -> list[str]:
         (tiles, _, k), stages, name = self._weights(member), self._stages.rows, f"{self._pipeline(member).name}_a"
         first = (consumer * stages + turn % stages) * tiles
         return [printer.shared_tile(name, (first + tile) * wgmma.M, (wgmma.M, k)) for tile in range(tiles)]
 
-    def _load_rows(self, printer: GluonPrinter, consumer: Size, turn: Size) -> None:
+    def _load_rows(self, printer: RolePrinter, consumer: Size, turn: Size) -> None:
         for member in self.kernel.middle:
             printer.use_coalesced_layout(self.dtype, k := self._weights(member).k)
             (m, margin), lanes = self._rows(printer, consumer, turn), printer.lanes(k, down=False)
@@ -245,7 +245,7 @@ class WarpSpecialisedChain(pipeline.WarpgroupRows[Chain]):
                 printer.cp_async(here.load(member.left), target, (wgmma.M, k))
 
     def _subtiles(
-        self, printer: GluonPrinter, consumer: Size, turn: Size, chunk: Size
+        self, printer: RolePrinter, consumer: Size, turn: Size, chunk: Size
     ) -> Iterator[tuple[Size, dict[Load, str]]]:
         """Of a chunk, which may be one of the next turn's: each one's `n`, and where its streams are staged."""
         count, stages = self.block_n // self._width, self._stages.streams
@@ -255,7 +255,7 @@ class WarpSpecialisedChain(pipeline.WarpgroupRows[Chain]):
             staged = {load: printer.at(f"stream{place}", first + own) for place, load in enumerate(self._streams)}
             yield chunk % self._chunks * self.block_n + own * self._width + lanes, staged
 
-    def _load_streams(self, printer: GluonPrinter, consumer: Size, turn: Size, chunk: Size) -> None:
+    def _load_streams(self, printer: RolePrinter, consumer: Size, turn: Size, chunk: Size) -> None:
         wgmma.use_vector_layout(printer, self._vector)
         body, (m, margin) = self.kernel.body, self._rows(printer, consumer, turn + chunk // self._chunks)
         for n, staged in self._subtiles(printer, consumer, turn, chunk):
@@ -264,7 +264,7 @@ class WarpSpecialisedChain(pipeline.WarpgroupRows[Chain]):
                 printer.cp_async(here.load(load), target, (wgmma.M, self._width))
         printer.cp_async_commit()
 
-    def _chunk(self, printer: GluonPrinter, consumer: Size, turn: Size, chunk: Size, tails: Sequence[Operand]) -> None:
+    def _chunk(self, printer: RolePrinter, consumer: Size, turn: Size, chunk: Size, tails: Sequence[Operand]) -> None:
         kernel, is_kept = self.kernel, self._stages.weights == self._chunks
         position = chunk if is_kept else turn * self._chunks + chunk
 

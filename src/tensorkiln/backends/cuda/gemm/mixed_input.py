@@ -15,7 +15,8 @@ from dataclasses import dataclass
 from tensorkiln.backends.base import Implementation, Packing
 from tensorkiln.backends.cuda.arch import Arch
 from tensorkiln.backends.cuda.gemm.multistage import then_adding
-from tensorkiln.backends.cuda.printers.gluon_printer import WARPGROUP_WARPS, Blocked, GluonPrinter
+from tensorkiln.backends.cuda.printers.gluon_printer import WARPGROUP_WARPS, Blocked
+from tensorkiln.backends.cuda.printers.role_printer import RolePrinter
 from tensorkiln.backends.cuda.tile import cost, epilogue, operands, pipeline, scheduler, tma, wgmma
 from tensorkiln.backends.cuda.tile.pipeline import Pipeline
 from tensorkiln.backends.cuda.tile.weight_tiles import WeightTile, WeightWindow, decoding_instructions
@@ -122,7 +123,7 @@ class MixedInputGemm(cost.TileTactic[GemvKernel]):
         part = Axis("part", self.split_k)
         split: tuple[Contraction, LoopKernel | None] = (self.kernel, None)
         gemm, adding = scheduler.split_k(self.kernel, part) if self.split_k > 1 else split
-        printer, ring = GluonPrinter(gemm, self.arch), self._ring
+        printer, ring = RolePrinter(gemm, self.arch), self._ring
         printer.allocate_operand("data", self.dtype, ring.stages * self.block_m * self.block_k // _BOX_K, _BOX_K)
         printer.allocate_operand("words", WORD, ring.stages * _BLOCK_N, self._words)
         ring.allocate(printer, producers=1, consumers=_CONSUMERS)
@@ -138,7 +139,7 @@ class MixedInputGemm(cost.TileTactic[GemvKernel]):
     def _data_row(self, position: Size, box: int) -> Size:
         return (position % self._ring.stages * (self.block_k // _BOX_K) + box) * self.block_m
 
-    def _load(self, printer: GluonPrinter, turn: Size, first_m: Size, first_n: Size, first_step: Size) -> None:
+    def _load(self, printer: RolePrinter, turn: Size, first_m: Size, first_n: Size, first_step: Size) -> None:
         kernel, ring = self.kernel, self._ring
         row = sizes.round_up(sizes.high(kernel.k.extent), ROW_GRAIN) * kernel.weight_bits // WORD.bits
         words = tma.TmaTensor(Load(WORD, kernel.right.buffer, 0), (kernel.n.extent, row), (row,))
@@ -151,7 +152,7 @@ class MixedInputGemm(cost.TileTactic[GemvKernel]):
                 corner = first_m, at * self.block_k + box * _BOX_K
                 self.data.load(printer, corner, [self.block_m, _BOX_K], "data", self._data_row(position, box), barrier)
 
-    def _mainloop(self, printer: GluonPrinter, turn: Size, consumer: Size, first_n: Size, first_step: Size) -> Operand:
+    def _mainloop(self, printer: RolePrinter, turn: Size, consumer: Size, first_n: Size, first_step: Size) -> Operand:
         """Scales and zero points are too narrow for TMA. Each step loads those of the next."""
         ring, layout = self._ring, wgmma.ALayout(self.block_k)
 
@@ -174,7 +175,7 @@ class MixedInputGemm(cost.TileTactic[GemvKernel]):
             ring.consumer_release(printer, position)
         return total
 
-    def _pairs(self, printer: GluonPrinter, row: Size) -> Operand:
+    def _pairs(self, printer: RolePrinter, row: Size) -> Operand:
         """A thread needs two neighbouring codes of a word. It moves them to where a word's first pair is."""
         layout, bits = wgmma.ALayout(self.block_k), self.kernel.weight_bits
         printer.use_layout(layout.narrowed(per_word := WORD.bits // bits))
@@ -187,7 +188,7 @@ class MixedInputGemm(cost.TileTactic[GemvKernel]):
 
     def _finish(
         self,
-        printer: GluonPrinter,
+        printer: RolePrinter,
         gemm: Contraction,
         total: Operand,
         first_m: Size,

@@ -17,8 +17,8 @@ from tensorkiln.backends.cuda.arch import VECTOR_BYTES
 from tensorkiln.backends.cuda.gemm.multistage import then_adding
 from tensorkiln.backends.cuda.printers.gluon_printer import (
     WARPGROUP_THREADS,
-    GluonPrinter,
 )
+from tensorkiln.backends.cuda.printers.role_printer import RolePrinter
 from tensorkiln.backends.cuda.tile import cluster, cost, epilogue, operands, pipeline, scheduler, tma, wgmma
 from tensorkiln.backends.cuda.tile.conv_geometry import Tap
 from tensorkiln.backends.cuda.tile.pipeline import OrderedBarrier, Pipeline
@@ -315,14 +315,14 @@ class WarpSpecialisedGemm(cost.TileTactic[Contraction]):
 
     @property
     def _fixed_cycles(self) -> float:
-        """In half of an SM, most of the start is hidden behind the kernel before."""
-        start = 150 * (self.ctas_per_sm == 1) + self._step_cycles / 2
+        """It starts sooner than other kernels. In half of an SM, all of that is hidden behind the kernel before."""
+        start = 150 * (self.ctas_per_sm == 1) + self._step_cycles / 2 - 600
         adding = 440 + 0.095 * self._exchange.remote_bytes if self._exchange else self.adding_cycles(self.split_k)
         return start + adding + 440 * (self._sharing > 1)
 
     def implement(self) -> Implementation:
         loader, tiles, (data, weights) = self.loader, self._tiles, self._pipelines
-        printer = GluonPrinter(self._gemm, self.arch)
+        printer = RolePrinter(self._gemm, self.arch)
         printer.allocate_operand("data", self.dtype, data.stages * loader.stage_rows, loader.block_k)
         printer.allocate_operand("weights", self.dtype, weights.stages * self.block_n, loader.block_k)
         for own in dict.fromkeys(self._pipelines):
@@ -363,7 +363,7 @@ class WarpSpecialisedGemm(cost.TileTactic[Contraction]):
         return dataclasses.replace(packing, padded=(batches, across * self._width, *packing.padded[2:]))
 
     @contextlib.contextmanager
-    def _turns(self, printer: GluonPrinter, first: Size = 0, stride: int = 1, once: bool = False) -> Iterator[_Work]:
+    def _turns(self, printer: RolePrinter, first: Size = 0, stride: int = 1, once: bool = False) -> Iterator[_Work]:
         """A loop over a CTA's tiles."""
         with self._tiles.loop(printer, first, stride, once=once, repeats=self._phases) as (turn, place):
             part, band, down, across, *inside = (self._rank(printer), *place[:-1]) if self.in_cluster else place
@@ -374,7 +374,7 @@ class WarpSpecialisedGemm(cost.TileTactic[Contraction]):
             )
             yield _Work(turn, batch, down, across, part)
 
-    def _rank(self, printer: GluonPrinter) -> Size:
+    def _rank(self, printer: RolePrinter) -> Size:
         """The CTA's, in its cluster."""
         return self._tiles.cta(printer) % (self.split_k if self.in_cluster else self._sharing)
 
@@ -389,7 +389,7 @@ class WarpSpecialisedGemm(cost.TileTactic[Contraction]):
         rounds = (sizes.ceil_divide(turn - phase, self._phases) for phase in range(self._phases))
         return self._k_tiles * sizes.total(map(operator.mul, counts, rounds))
 
-    def _stages(self, printer: GluonPrinter, work: _Work, taps: Sequence[Tap]) -> Iterator[tuple[int, Size, Size]]:
+    def _stages(self, printer: RolePrinter, work: _Work, taps: Sequence[Tap]) -> Iterator[tuple[int, Size, Size]]:
         """A producer's loop over k and the batch's taps. Gives the tap's place, k's tile and the stage's position."""
         present = [self.kernel.has_tap(work.batch, tap.number) if self._phases > 1 else 1 for tap in taps]
         first, unrolled = (
@@ -404,7 +404,7 @@ class WarpSpecialisedGemm(cost.TileTactic[Contraction]):
                     yield number, work.part * self._k_tiles + k_tile, position
 
     @contextlib.contextmanager
-    def _producer(self, printer: GluonPrinter, name: str, ring: Pipeline) -> Iterator[None]:
+    def _producer(self, printer: RolePrinter, name: str, ring: Pipeline) -> Iterator[None]:
         with printer.producer(name):
             if ring.ctas > 1:
                 cluster.await_peers(printer)
@@ -412,13 +412,13 @@ class WarpSpecialisedGemm(cost.TileTactic[Contraction]):
             if ring.ctas > 1:
                 ring.producer_tail(printer, self._stages_before(self._tiles.own_turns(printer), self._released[ring]))
 
-    def _acquire(self, printer: GluonPrinter, ring: Pipeline, position: Size, rows: int, steps: int) -> str:
+    def _acquire(self, printer: RolePrinter, ring: Pipeline, position: Size, rows: int, steps: int) -> str:
         """A stage of that many rows, for that many steps."""
         loading = rows * self._row_bytes / _PEAK_BYTES_PER_CYCLE
         ring.pace(printer, position, int(max(_PACE * steps * self._step_cycles, loading)))
         return ring.producer_acquire(printer, position, rows * self._row_bytes)
 
-    def _load_data(self, printer: GluonPrinter, work: _Work) -> None:
+    def _load_data(self, printer: RolePrinter, work: _Work) -> None:
         loader, ring = self.loader, self._pipelines[0]
         for number, k_tile, position in self._stages(printer, work, [group[0] for group in loader.groups]):
             group = loader.groups[number]
@@ -426,7 +426,7 @@ class WarpSpecialisedGemm(cost.TileTactic[Contraction]):
             with cluster.in_turn(printer, self._rank(printer), self.multicast[1], 1, position):
                 loader.load(printer, group, work.batch, work.m_tile, k_tile, position % ring.stages, barrier)
 
-    def _load_weights(self, printer: GluonPrinter, work: _Work) -> None:
+    def _load_weights(self, printer: RolePrinter, work: _Work) -> None:
         ring, taps = self._pipelines[1], [tap for group in self.loader.groups for tap in group.values()]
         n_tile = sizes.flatten_index((work.batch, work.n_tile), self._columns)
         for number, k_tile, position in self._stages(printer, work, taps):
@@ -451,7 +451,7 @@ class WarpSpecialisedGemm(cost.TileTactic[Contraction]):
         tensor = tma.TmaTensor(Load(right.dtype, right.buffer, 0), extents, strides)
         return tensor, [n_tile * box[0], 0, 0, 0, step * block_k], box
 
-    def _consume(self, printer: GluonPrinter, consumer: Size, warpgroup: Size) -> None:
+    def _consume(self, printer: RolePrinter, consumer: Size, warpgroup: Size) -> None:
         kernel, order, width = self._gemm, OrderedBarrier(self.consumers), self._stored_width
         epilogue.use_layout(printer, kernel, width)
         if self._sharing > 1:
@@ -499,7 +499,7 @@ class WarpSpecialisedGemm(cost.TileTactic[Contraction]):
 
     def _mainloop(
         self,
-        printer: GluonPrinter,
+        printer: RolePrinter,
         turn: Size,
         start: int,
         stop: Size,

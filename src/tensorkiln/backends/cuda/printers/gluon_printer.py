@@ -1,43 +1,30 @@
-"""Printing a kernel in Gluon, the dialect of Triton with warp specialisation, shared memory and explicit layouts."""
+"""Printing a kernel in Gluon, the dialect of Triton with shared memory and explicit layouts."""
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from tensorkiln.backends.base import LATE, Implementation, Packing
-from tensorkiln.backends.cuda.arch import SM_REGISTERS, VECTOR_BYTES, WARP_THREADS, Arch
+from tensorkiln.backends.base import Implementation, Packing
+from tensorkiln.backends.cuda.arch import VECTOR_BYTES, WARP_THREADS, Arch
 from tensorkiln.backends.cuda.printers import tensor_maps
-from tensorkiln.backends.cuda.printers.triton_printer import TritonPrinter, side_effect, signature_type, type_of
+from tensorkiln.backends.cuda.printers.triton_printer import TritonPrinter, type_of
 from tensorkiln.backends.cuda.toolchain.compiler import GLUON_OPTION
-from tensorkiln.backends.printer import Operand, Scope
+from tensorkiln.backends.printer import Operand
 from tensorkiln.dtypes import DType
 from tensorkiln.ir.kernels import Kernel
 from tensorkiln.ir.scalars import Load, unproved
-from tensorkiln.ir.sizes import Axis, Shape, Size, is_on_device, next_power_of_two, variables
+from tensorkiln.ir.sizes import Axis, Size, next_power_of_two
 
 WARPGROUP_WARPS, WARPGROUP_THREADS = 4, 128
 SWIZZLE_ROWS = 8
 """Shared memory is swizzled in runs of this many rows, so an operand may start at any multiple."""
-_MOST_REGISTERS, _PRODUCER_REGISTERS = 240, 24
 _UNSWIZZLED = "gl.SwizzledSharedLayout(1, 1, 1, [1, 0])"
 
 
-def launch_registers(consumers: int, ctas_per_sm: int) -> int:
-    """The consumers' warpgroups and the producers' start on even shares, in eights."""
-    return SM_REGISTERS // ctas_per_sm // WARPGROUP_THREADS // (consumers + 1) // 8 * 8
-
-
-def consumer_registers(count: int, ctas_per_sm: int = 1) -> int:
-    """For each thread of that many warpgroups."""
-    whole = launch_registers(count, ctas_per_sm) * (count + 1)
-    return min((whole - _PRODUCER_REGISTERS) // count // 8 * 8, _MOST_REGISTERS)
-
-
-def _swizzled(dtype: DType, shape: Sequence[int]) -> str:
+def swizzled(dtype: DType, shape: Sequence[int]) -> str:
     """The layout in shared memory that TMA writes and wgmma reads."""
     return f"NVMMASharedLayout({tensor_maps.swizzle_bytes(dtype, shape)}, {dtype.bits}, {len(shape)})"
 
@@ -49,7 +36,7 @@ def _byte_staging(width: int) -> str:
     return f"gl.SharedLinearLayout({[columns[0], [8, 0], *columns[1:], *rows, [16, 0], [32, 0]]})"
 
 
-def _declared(shape: Sequence[int]) -> list[int]:
+def declared(shape: Sequence[int]) -> list[int]:
     """Triton knows only powers of two. TMA and wgmma are told to leave the rest alone."""
     return list(map(next_power_of_two, shape))
 
@@ -103,101 +90,24 @@ class Blocked:
 
 
 class GluonPrinter(TritonPrinter):
-    """A CTA is one warpgroup. After setting up shared memory it may fork into roles, which see all that it set up."""
+    """A CTA is one warpgroup. `RolePrinter` has more."""
 
     def __init__(self, kernel: Kernel, arch: Arch) -> None:
         super().__init__(kernel, arch)
         self._shared: dict[str, DType] = {}
-        self._functions: dict[str, list[str]] = {}
         self._setup = self._scopes[0]
-        self._consumer: tuple[Size, int] | None = None
-        """Inside that role, if several warpgroups run its code: the number of one, and how many they are."""
-        self._staging: dict[tuple[DType, tuple[int, ...]], str] = {}
         self._layout = ""
         self.most_registers = 0
         """Of a thread, if that is limited."""
-        self.multicast: Operand | None = None
-        """A bit for each CTA of the cluster that TMA loads now write to."""
         self._tables: dict[int, tuple[str, int]] = {}
-        self._descriptor_names: dict[object, str] = {}
 
     def finish(
         self, grid: Size, warps: int = WARPGROUP_WARPS, stages: int = 1, packings: Mapping[int, Packing] = {}
     ) -> Implementation:
-        names = ", ".join((*map(str, self.arguments.values()), *self._descriptor_names.values(), *self._shared))
-        for name, lines in self._functions.items():
-            self._define_function(name, names, lines)
-        if self._functions:  # The first role gets the registers that the others leave.
-            calls, producers = ", ".join(f"({name}, ({names}))" for name in self._functions), len(self._functions) - 1
-            self.write(f"gl.warp_specialize([{calls}], {[1] * producers}, {[_PRODUCER_REGISTERS] * producers})")
         return super().finish(grid, warps, stages, packings)
 
     def _dialect_options(self, stages: int) -> dict[str, int]:
         return {GLUON_OPTION: 1} | ({"maxnreg": self.most_registers} if self.most_registers else {})
-
-    @contextlib.contextmanager
-    def consumers(self, count: int, ctas_per_sm: int = 1) -> Iterator[Size]:
-        """What each of that many warpgroups does. Gives its number. It must come before the producers.
-
-        Each role does the PDL wait itself, once it has read what constants it can.
-        """
-        self._may_wait_late = True
-        self._wait_unless_late()
-        if count == 1:
-            self.most_registers = launch_registers(count, ctas_per_sm) * (ctas_per_sm > 1)
-        else:
-            self.instruction(f"consumers {count}, {launch_registers(count, ctas_per_sm)};")
-        with self._role("consume"):
-            self._wait_late()
-            self.write("gdc_launch_dependents()")
-            number: Size = 0
-            if count > 1:
-                start = side_effect(f"start_consumer $0, {consumer_registers(count, ctas_per_sm)};")
-                self._scopes[0].lines.append(f"consumer = {start}")
-                self._consumer = (number := self.index("consumer", count, "number")), count
-            yield number
-        self._consumer = None
-
-    @contextlib.contextmanager
-    def producer(self, name: str) -> Iterator[None]:
-        """What a single warp does, with few registers. If TMA is all that reads inputs, it waits as late as it can."""
-        with self._role(f"load_{name}"):
-            self._has_read_inputs = False
-            yield
-            if self._has_read_inputs:
-                body, self._scopes[1].lines = self._scopes[1].lines, []
-                self._wait_late()
-                self.write(*body)
-
-    @contextlib.contextmanager
-    def _role(self, name: str) -> Iterator[None]:
-        """What is hoisted to its outer scope reads no inputs, and comes before any wait."""
-        outer, self._scopes, self._input_level = self._scopes, [Scope(), Scope()], 1
-        yield
-        after = self.close_scope()
-        self._functions[name], self._scopes, self._input_level = [*self.close_scope(), *after], outer, 0
-
-    def _wait_late(self) -> None:
-        self._wait_if(f"waits // {LATE}")
-
-    def wait_to_read(self, slot: int) -> None:
-        """Before each of a producer's TMA loads. By the first, it has worked out its coordinates."""
-        if not self._slots[slot].constant:
-            self._wait_late()
-
-    def clock(self) -> Operand:
-        """The SM's cycles as the role starts."""
-        if "clock" not in (outermost := self._scopes[0]).known:
-            outermost.known["clock"] = Operand(self.fresh_name("clock"), DType.INT32)
-            outermost.lines.append(f"{outermost.known['clock']} = {side_effect('mov.u32 $0, %clock;')}")
-        return outermost.known["clock"]
-
-    def _index_instruction(self, operation: str, left: Operand, right: Operand) -> Operand:
-        """LLVM can't tell that a position in a pipeline is never negative, and would correct for its sign."""
-        if operation not in ("div", "mod") or left.shape or right.shape or left.dtype is not DType.INT32:
-            return super()._index_instruction(operation, left, right)
-        unsigned = (self.bitcast(own, DType.UINT32) for own in (left, right))
-        return self.bitcast(super()._index_instruction(operation, *unsigned), left.dtype)
 
     # Shared memory
 
@@ -206,8 +116,8 @@ class GluonPrinter(TritonPrinter):
 
     def shared_tile(self, name: str, row: Size, shape: Sequence[int]) -> str:
         """Rows of an `allocate_operand` buffer, as a tile or a TMA box."""
-        layout = _swizzled(self._shared[name], shape)
-        return f"smem.rows({name}, {self.size32(row // SWIZZLE_ROWS)}, {_declared(shape)}, gl.{layout})"
+        layout = swizzled(self._shared[name], shape)
+        return f"smem.rows({name}, {self.size32(row // SWIZZLE_ROWS)}, {declared(shape)}, gl.{layout})"
 
     def allocate(self, name: str, dtype: DType, shape: Sequence[int], layout: str = _UNSWIZZLED) -> None:
         """`at` indexes its first axis."""
@@ -250,31 +160,6 @@ class GluonPrinter(TritonPrinter):
         row = f"{self.at(name, load.offset // width)}.load(gl.SliceLayout(0, {self._layout}))[None, :]"
         return self.current(Operand(row, load.dtype, (1, width)))
 
-    def tma_descriptor(
-        self, start: Load, extents: Shape, strides: Shape, box: Sequence[int], *, may_overrun: bool = False
-    ) -> str:
-        """A parameter, if the host knows it. The outermost side that is longer than 1 need not be a power of two.
-
-        It `may_overrun` if rows beyond an extent that only the device knows need not be zeros.
-        """
-        exact = strides if may_overrun else (*extents, *strides)
-        is_known = not any(map(variables, (*extents, *strides))) and not any(map(is_on_device, exact))
-        if not (is_known and isinstance(start.offset, int) and start.offset >= 0):
-            return super().tma_descriptor(start, extents, strides, box)
-        kind = f"tensordesc<{signature_type(start.dtype)}{_declared(box)},{_swizzled(start.dtype, box)}>"
-        words = tensor_maps.arguments_for(start, extents, strides, box)
-        if (key := (kind, words)) not in self._descriptor_names:
-            self._descriptor_names[key] = name = f"descriptor_{len(self._descriptor_names)}"
-            self._passed_descriptors[f'{name}: "{kind}"'] = words
-        return self._descriptor_names[key]
-
-    def _made_descriptor(self, geometry: str, dtype: DType, box: Sequence[int]) -> str:
-        made = f"tma.make_tensor_descriptor({geometry}, {_declared(box)}, gl.{_swizzled(dtype, box)})"
-        for axis, side in enumerate(reversed(box)):
-            if side != next_power_of_two(side):
-                return f"({side_effect(f'box_side {axis}, {side};')}, {made})[1]"
-        return made
-
     def cp_async(self, load: Load, target: str, shape: tuple[int, int]) -> None:
         pointer, mask = self._access(load)
         self.write(f"async_copy.async_load({target}, {self.spread(pointer, shape)}, {mask})")
@@ -311,20 +196,7 @@ class GluonPrinter(TritonPrinter):
 
     def laid_out(self, tile: Operand, *, moves: bool = False) -> Operand:
         """The tile in the layout in use. Unless it `moves` values, that must leave each where it is."""
-        if moves and self._consumer:
-            return self._staged(tile, *self._consumer)
         return self.emit(f"gl.convert_layout({tile}, {self._layout}, {not moves})", tile.dtype, tile)
-
-    def _staged(self, tile: Operand, consumer: Size, count: int) -> Operand:
-        """Consumers share their code, so they would all use Triton's scratch memory at once."""
-        if (key := (tile.dtype, tile.shape)) not in self._staging:
-            vectors = min(max(tile.shape[1] * tile.dtype.itemsize // VECTOR_BYTES, 1), SWIZZLE_ROWS)
-            swizzle = VECTOR_BYTES // tile.dtype.itemsize, SWIZZLE_ROWS // vectors, vectors, [1, 0]
-            layout = _byte_staging(tile.shape[1]) if tile.dtype.bits == 8 else f"gl.SwizzledSharedLayout{swizzle}"
-            self._staging[key] = self.fresh_name("staging")
-            self.allocate(self._staging[key], tile.dtype, (count, *tile.shape), layout)
-        self.write(f"{self.at(self._staging[key], consumer)}.store({tile})")
-        return self.load_shared(self.at(self._staging[key], consumer), tile.dtype, (tile.shape[0], tile.shape[1]))
 
     def lanes(self, count: int, *, down: bool) -> Axis:
         """What is computed from these stays in the loop that is open now, as registers are scarce."""

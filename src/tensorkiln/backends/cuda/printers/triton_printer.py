@@ -10,8 +10,6 @@ from collections.abc import Container, Iterator, Mapping, Sequence
 
 from tensorkiln.backends.base import (
     BACKWARDS,
-    LATE,
-    LEADS,
     WAITS,
     Address,
     Implementation,
@@ -22,6 +20,7 @@ from tensorkiln.backends.base import (
 )
 from tensorkiln.backends.code import Source
 from tensorkiln.backends.cuda.arch import Arch
+from tensorkiln.backends.cuda.printers import pdl
 from tensorkiln.backends.cuda.printers.byte_conversions import (
     FIRST_CAPABILITY,
     byte_conversion,
@@ -116,6 +115,8 @@ def signature_type(dtype: DType) -> str:
 
 
 class TritonPrinter(Printer):
+    _may_wait_late = False
+
     def __init__(self, kernel: Kernel, arch: Arch) -> None:
         super().__init__()
         self.arch, self._slots = arch, kernel.slots
@@ -132,15 +133,16 @@ class TritonPrinter(Printer):
         """The parameter of each of the others, and its words."""
         self.round_as(kernel)
         self._size_loads: list[str] = []
-        self._may_wait_late = False
         self._input_level = 0
         """The outermost that anything but constants may be read at."""
-        self._has_read_inputs = False
 
     def finish(self, grid: Size, warps: int, stages: int = 1, packings: Mapping[int, Packing] = {}) -> Implementation:
+        if WAITS in self.arguments:
+            self._wait_at_end(f"{self.cta_count(grid)} - 1")
+        return self._implementation(grid, warps, stages, packings)
+
+    def _implementation(self, grid: Size, warps: int, stages: int, packings: Mapping[int, Packing]) -> Implementation:
         """Triton passes two scratch pointers after a kernel's own parameters. It makes descriptors in the first."""
-        if WAITS in self.arguments:  # The next launch waits only for this one, which must not end before the last.
-            self._wait_if(f"(tl.program_id(0) == {self.cta_count(grid)} - 1).to(tl.int32)")
         body = self.close_scope()
         if sizes.is_on_device(grid):  # The CTAs that the host has launched in excess exit at once.
             self.open_scope()
@@ -236,20 +238,17 @@ class TritonPrinter(Printer):
     def wait_for_inputs(self) -> None:
         """The PDL wait: from here on the kernels that this one needs have finished, and the next may start."""
         if self.arch.has_pdl and WAITS not in self.arguments:
-            self._wait_unless_late()
+            self._wait_at_start("waits")
             self.write("gdc_launch_dependents()")
 
-    def _wait_unless_late(self) -> None:
+    def _wait_at_start(self, number: str) -> None:
         self.arguments[WAITS] = Operand("waits", DType.INT32)
         self._parameters.append('waits: "i32"')
-        leading = f"setp.eq.u32 waits, $1, {LEADS}; @waits griddepcontrol.launch_dependents; "
-        idle = "setp.eq.u32 waits, $2, 0; @waits fence.acquire.gpu; "
-        self._wait_if(f"waits % {LATE}" if self._may_wait_late else "waits", leading + idle, "waits")
+        self.instruction(pdl.START, number, "waits")
 
-    def _wait_if(self, number: str, first: str = "", *others: str) -> None:
-        """Wait for the launch before to end, unless `number` is 0."""
-        waiting = "setp.ne.u32 waits, $1, 0; @waits griddepcontrol.wait;"
-        self.instruction(f"{{ .reg .pred waits; {first}{waiting} }}", number, *others)
+    def _wait_at_end(self, cta: object) -> None:
+        """The next launch waits only for this one, which must not end before the last."""
+        self.instruction(pdl.WAIT, f"(tl.program_id(0) == {cta}).to(tl.int32)")
 
     def instruction(self, assembly: str, *numbers: object) -> None:
         self.write(side_effect(assembly, *numbers))
@@ -308,7 +307,6 @@ class TritonPrinter(Printer):
         self, start: scalars.Load, extents: Shape, strides: Shape, box: Sequence[int], *, may_overrun: bool = False
     ) -> str:
         """Made after the PDL wait, as the kernel before may still be using the workspace that holds it."""
-        self._has_read_inputs = True
         listed = "".join(f"{self.size32(stride)}, " for stride in strides)
         pointer, _ = self._access(start)
         text = self._made_descriptor(f"{pointer}, {self.sizes32(extents)}, [{listed}1]", start.dtype, box)
@@ -498,7 +496,6 @@ class TritonPrinter(Printer):
             return self._pair_member(found)
         pointer, mask = self._access(load)
         if not self._slots[load.buffer].constant:
-            self._has_read_inputs = True
             pointer = dataclasses.replace(pointer, level=max(pointer.level, self._input_level))
         if pointer.shape[:1] == (1,) and pointer.shape[1] > 1:
             pointer = self.spread(pointer, (self.loaded_rows, pointer.shape[1]))

@@ -12,7 +12,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from tensorkiln.backends.cuda.arch import VECTOR_BYTES, Arch
-from tensorkiln.backends.cuda.printers.gluon_printer import WARPGROUP_THREADS, GluonPrinter
+from tensorkiln.backends.cuda.printers.gluon_printer import WARPGROUP_THREADS
+from tensorkiln.backends.cuda.printers.role_printer import RolePrinter
 from tensorkiln.backends.cuda.printers.triton_printer import TritonPrinter, type_of
 from tensorkiln.backends.cuda.tile.wgmma import WORD_BYTES
 from tensorkiln.backends.printer import Operand
@@ -29,12 +30,12 @@ def usable_sms(arch: Arch, ctas: int) -> int:
     return arch.sms if ctas <= 2 else arch.sms * (10 if ctas <= 4 else 9) // 11
 
 
-def start(printer: GluonPrinter, ctas: int, mailbox_bytes: int = 0) -> None:
+def start(printer: RolePrinter, ctas: int, mailbox_bytes: int = 0) -> None:
     """After the CTA's mbarriers are initialised, and before it forks."""
     printer.instruction(f"cluster_of {ctas}, {mailbox_bytes};")
 
 
-def await_peers(printer: GluonPrinter) -> None:
+def await_peers(printer: RolePrinter) -> None:
     """Once in a role, before it first touches another CTA's shared memory."""
     printer.instruction("barrier.cluster.wait.aligned;")
 
@@ -45,7 +46,7 @@ def synchronise(printer: TritonPrinter, ctas: int) -> None:
 
 
 @contextlib.contextmanager
-def in_turn(printer: GluonPrinter, rank: Size, count: int, stride: int, position: Size) -> Iterator[None]:
+def in_turn(printer: RolePrinter, rank: Size, count: int, stride: int, position: Size) -> Iterator[None]:
     """TMA loads that `count` CTAs share, whose ranks are `stride` apart. For each position, one makes them for all."""
     if count == 1:
         yield
@@ -82,7 +83,7 @@ class ReduceScatter:
     def _slice_bytes(self) -> int:
         return self.tile_elements // self.ctas * WORD_BYTES
 
-    def start(self, printer: GluonPrinter) -> None:
+    def start(self, printer: RolePrinter) -> None:
         printer.instruction(
             "{ .reg .pred first; mov.u32 $0, %tid.x; setp.eq.u32 first, $0, 0; "
             "@first mbarrier.init.shared::cta.b64 [MAILBOX], 1; "
@@ -90,7 +91,7 @@ class ReduceScatter:
         )
         start(printer, self.ctas, self.shared_bytes)
 
-    def run(self, printer: GluonPrinter, warpgroup: Size, slices: Sequence[Sequence[Operand]]) -> list[Operand]:
+    def run(self, printer: RolePrinter, warpgroup: Size, slices: Sequence[Sequence[Operand]]) -> list[Operand]:
         """`slices` has this warpgroup's subtiles for each CTA. They are added in the CTAs' order, so runs agree."""
         like = slices[0][0]
         subtile_bytes = math.prod(like.shape) * WORD_BYTES
@@ -107,7 +108,7 @@ class ReduceScatter:
         starts = range(0, self.ctas * self._slice_bytes, self._slice_bytes)
         return [functools.reduce(add, [_received(printer, like, own + place) for own in starts]) for place in places]
 
-    def _send(self, printer: GluonPrinter, subtile: Operand, owner: int, place: Size) -> None:
+    def _send(self, printer: RolePrinter, subtile: Operand, owner: int, place: Size) -> None:
         count = math.prod(subtile.shape) // WARPGROUP_THREADS
         lines = [
             f"/* send to {owner}, {self._slice_bytes} bytes apart */ .reg .b32 rank, far, barrier; .reg .pred own",
@@ -124,7 +125,7 @@ class ReduceScatter:
         _at_mailbox(printer, lines, subtile, place)
 
 
-def _received(printer: GluonPrinter, like: Operand, place: Size) -> Operand:
+def _received(printer: RolePrinter, like: Operand, place: Size) -> Operand:
     vectors = _vectors(math.prod(like.shape) // WARPGROUP_THREADS, first=0)
     return _at_mailbox(printer, [f"ld.shared.v4.b32 {words}, [at+{offset}]" for offset, words in vectors], like, place)
 
@@ -137,7 +138,7 @@ def _vectors(count: int, first: int) -> list[tuple[int, str]]:
     ]
 
 
-def _at_mailbox(printer: GluonPrinter, lines: Sequence[str], tile: Operand, place: Size) -> Operand:
+def _at_mailbox(printer: RolePrinter, lines: Sequence[str], tile: Operand, place: Size) -> Operand:
     """Assembly on all of a thread's part of the tile at once, with `at` its first vector from that place on."""
     count, name = math.prod(tile.shape) // WARPGROUP_THREADS, printer.fresh_name()
     address = (

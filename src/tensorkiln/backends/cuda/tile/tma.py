@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from tensorkiln.backends.cuda.arch import VECTOR_BYTES
-from tensorkiln.backends.cuda.printers.gluon_printer import GluonPrinter
+from tensorkiln.backends.cuda.printers.role_printer import RolePrinter
 from tensorkiln.backends.cuda.printers.triton_printer import TritonPrinter
 from tensorkiln.dtypes import DType
 from tensorkiln.ir import sizes
@@ -32,7 +32,7 @@ class TmaTensor:
         return printer.tma_descriptor(self.start, extents, strides, self._whole(box), may_overrun=self.may_overrun)
 
     def load(
-        self, printer: GluonPrinter, corner: Sequence[Size], box: Sequence[int], buffer: str, row: Size, barrier: str
+        self, printer: RolePrinter, corner: Sequence[Size], box: Sequence[int], buffer: str, row: Size, barrier: str
     ) -> None:
         """Start to copy a box to shared memory, from that row of the buffer on."""
         source = f"{self.descriptor(printer, box)}, {printer.sizes32(self._kept(corner))}"

@@ -11,7 +11,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TypeVar
 
-from tensorkiln.backends.cuda.printers.gluon_printer import SWIZZLE_ROWS, GluonPrinter
+from tensorkiln.backends.cuda.printers.gluon_printer import SWIZZLE_ROWS
+from tensorkiln.backends.cuda.printers.role_printer import RolePrinter
 from tensorkiln.backends.cuda.tile import operands, tma, wgmma
 from tensorkiln.backends.cuda.tile.conv_geometry import Tap, Window
 from tensorkiln.ir import sizes
@@ -63,7 +64,7 @@ class ConvLoader:
     def copied_rows(self, group: TapGroup) -> int:
         return self.block_m + self._boxes * max(group) * self._line_rows
 
-    def operand(self, printer: GluonPrinter, group: TapGroup, stage: Size, part: Size, drop: int) -> str:
+    def operand(self, printer: RolePrinter, group: TapGroup, stage: Size, part: Size, drop: int) -> str:
         """What a part multiplies for one tap."""
         box, own = self._in_box(part)
         return printer.shared_tile("data", self._row(group, stage, box, drop) + own * wgmma.M, (wgmma.M, self.block_k))
@@ -77,7 +78,7 @@ class ConvLoader:
         return sizes.flatten_index(pixel, self.window.plane), operands.joint_margin(*margins)
 
     def load(
-        self, printer: GluonPrinter, group: TapGroup, batch: Size, tile: Size, k_tile: Size, stage: Size, barrier: str
+        self, printer: RolePrinter, group: TapGroup, batch: Size, tile: Size, k_tile: Size, stage: Size, barrier: str
     ) -> None:
         kernel, left, window, first = self.kernel, self.kernel.left, self.window, group[0]
         step = sizes.divisor(window.group_offset)
