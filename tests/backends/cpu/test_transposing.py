@@ -38,7 +38,12 @@ def enlarged(net, data):
     return net.Resize(convolved(net, data), "", np.array([1, 1, 2, 2], np.float32), mode="linear")
 
 
-@pytest.mark.parametrize("case", [convolved, concatenated, enlarged])
+def added_to_tokens(net, data):
+    tokens = net.Transpose(data, perm=[0, 2, 3, 1])
+    return net.Transpose(net.Add(tokens, net.MatMul(tokens, net.weights(24, 24))), perm=[0, 3, 1, 2])
+
+
+@pytest.mark.parametrize("case", [convolved, concatenated, enlarged, added_to_tokens])
 def test_large_feature_maps_are_not_scattered_or_gathered(case):
     net = Net()
     model = net.model(case(net, net.input((1, 2, 3), 24, (1, 30, 33), 31)))

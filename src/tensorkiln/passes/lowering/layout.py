@@ -16,6 +16,7 @@ from tensorkiln.ir.ops.views import resized
 from tensorkiln.ir.scalars import Lookup, Scalar
 from tensorkiln.ir.sizes import Axis, Shape
 from tensorkiln.ir.state import StateTensor
+from tensorkiln.passes.graph.attention import score_values
 from tensorkiln.passes.graph.positions import is_coordinate
 from tensorkiln.passes.graph.precision import overflows_float16
 from tensorkiln.passes.lowering import orders
@@ -118,6 +119,9 @@ class _Planner:
         self._vector = max(target_info.load_bytes // DType.FLOAT16.itemsize, 1)
         self._masks, self._biases = computed_terms(layout.graph), stored_terms(layout.graph, self._vector)
         self._in_state = values_in_state(layout.graph)
+        attentions = (value for value in layout.graph.values() if isinstance(value.primitive, primitives.Attention))
+        self._scores = {value for own in attentions for value in score_values(own.operands[0])}
+        self._epilogue_orders: dict[Value, Order] = {}
 
     def visit(self, value: Value, original: Value) -> Value:
         if original in self._in_state:
@@ -134,6 +138,8 @@ class _Planner:
         elif isinstance(value.primitive, primitives.Elementwise):
             pairs = zip(value.operands, original.operands, strict=True)
             value = value.with_operands([own if old in self._masks else self._table(own, value) for own, old in pairs])
+            if self._target_info.transposes_apart and original not in self._scores:
+                value = self._in_its_epilogues_order(value)
         if original in self._for_anchors:
             self._for_anchors.add(value)
         return self._bias(self._note(value), self._biases[original]) if original in self._biases else self._note(value)
@@ -158,6 +164,22 @@ class _Planner:
         if is_turned or isinstance(base.primitive, primitives.Concat):
             return self._copy(operand, order, layout.types[operand], operand)
         return operand
+
+    def _in_its_epilogues_order(self, value: Value) -> Value:
+        """An epilogue would gather an operand that lies in another order, or scatter its result in that one."""
+        lead = next((own for own in value.operands if own in self._written and own.shape == value.shape), None)
+        if lead is None:
+            return value
+        order = self.layout.orders[lead]
+
+        def turned(operand: Value) -> Value:
+            is_large = _is_worth_transposing(trace_views(operand, operand.axes).base)
+            is_needed = operand.array is None and is_large and self._is_across(operand, order)
+            return self._copy(operand, order, self.layout.types[operand], operand) if is_needed else operand
+
+        value = value.with_operands(list(map(turned, value.operands)))
+        self._epilogue_orders[value] = order
+        return value
 
     def _bias(self, value: Value, dtype: DType) -> Value:
         """Its rows are padded to whole vectors."""
@@ -185,13 +207,14 @@ class _Planner:
 
     def _is_transposed_apart(self, value: Value, order: Order) -> bool:
         """Whether it is first stored in its own order, so that no epilogue scatters it."""
-        if not self._target_info.transposes_apart or value not in self._written:
-            return False
-        innermost = {
-            at for own in (order, self.layout.orders[value]) for at in orders.significant(own, value.shape)[-1:]
-        }
-        is_large = sizes.typical(sizes.product(value.shape)) >= _FEWEST_TRANSPOSED
-        return is_large and sum(sizes.typical(value.shape[at]) >= _SHORTEST_TRANSPOSED for at in innermost) == 2
+        is_epilogue = self._target_info.transposes_apart and value in self._written
+        return is_epilogue and _is_worth_transposing(value) and self._is_across(value, order)
+
+    def _is_across(self, value: Value, order: Order) -> bool:
+        """Whether that order and its own have different dimensions innermost, and neither is short."""
+        both = order, self.layout.orders[value]
+        innermost = {at for own in both for at in orders.significant(own, value.shape)[-1:]}
+        return sum(sizes.typical(value.shape[at]) >= _SHORTEST_TRANSPOSED for at in innermost) == 2
 
     def _with_dense_operands(self, value: Value) -> Value:
         operands, primitive = list(value.operands), value.primitive
@@ -219,7 +242,7 @@ class _Planner:
         layout = self.layout
         if is_coordinate(value, self._coordinates):
             self._coordinates.add(value)
-        layout.orders[value] = orders.natural_order(value, layout.orders)
+        layout.orders[value] = self._epilogue_orders.get(value) or orders.natural_order(value, layout.orders)
         layout.types[value] = self._natural_type(value)
         if isinstance(value.primitive, primitives.Copy):
             layout.stored.add(value)
@@ -376,6 +399,10 @@ def has_target(update: Value) -> bool:
     """Whether its last operand is what it changes; a scatter that writes every element has none."""
     scatter = update.primitive
     return not isinstance(scatter, primitives.Scatter) or len(update.operands) > 1 + len(scatter.lookups)
+
+
+def _is_worth_transposing(value: Value) -> bool:
+    return sizes.typical(sizes.product(value.shape)) >= _FEWEST_TRANSPOSED
 
 
 def _joins_parts(value: Value) -> bool:
