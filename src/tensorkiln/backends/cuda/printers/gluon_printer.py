@@ -29,13 +29,6 @@ def swizzled(dtype: DType, shape: Sequence[int]) -> str:
     return f"NVMMASharedLayout({tensor_maps.swizzle_bytes(dtype, shape)}, {dtype.bits}, {len(shape)})"
 
 
-def _byte_staging(width: int) -> str:
-    """For 64 rows of 8-bit results. A thread's four of a fragment, two in each of two rows, make one word."""
-    columns = [[0, 1 << bit] for bit in range(width.bit_length() - 1)]
-    rows = [[row, 8 * row % width] for row in (1, 2, 4)]
-    return f"gl.SharedLinearLayout({[columns[0], [8, 0], *columns[1:], *rows, [16, 0], [32, 0]]})"
-
-
 def declared(shape: Sequence[int]) -> list[int]:
     """Triton knows only powers of two. TMA and wgmma are told to leave the rest alone."""
     return list(map(next_power_of_two, shape))

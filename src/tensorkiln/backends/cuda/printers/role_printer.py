@@ -37,6 +37,13 @@ def consumer_registers(count: int, ctas_per_sm: int = 1) -> int:
     return min((whole - _PRODUCER_REGISTERS) // count // 8 * 8, _MOST_REGISTERS)
 
 
+def _byte_staging(width: int) -> str:
+    """For 64 rows of 8-bit results. A thread's four of a fragment, two in each of two rows, make one word."""
+    columns = [[0, 1 << bit] for bit in range(width.bit_length() - 1)]
+    rows = [[row, 8 * row % width] for row in (1, 2, 4)]
+    return f"gl.SharedLinearLayout({[columns[0], [8, 0], *columns[1:], *rows, [16, 0], [32, 0]]})"
+
+
 class RolePrinter(GluonPrinter):
     """After setting up shared memory, a CTA forks into roles, which see all that it set up. Each waits for itself."""
 
@@ -161,8 +168,9 @@ class RolePrinter(GluonPrinter):
         if (key := (tile.dtype, tile.shape)) not in self._staging:
             vectors = min(max(columns * tile.dtype.itemsize // VECTOR_BYTES, 1), SWIZZLE_ROWS)
             swizzle = VECTOR_BYTES // tile.dtype.itemsize, SWIZZLE_ROWS // vectors, vectors, [1, 0]
+            layout = _byte_staging(columns) if tile.dtype.bits == 8 else f"gl.SwizzledSharedLayout{swizzle}"
             self._staging[key] = self.fresh_name("staging")
-            self.allocate(self._staging[key], tile.dtype, (count, rows, columns), f"gl.SwizzledSharedLayout{swizzle}")
+            self.allocate(self._staging[key], tile.dtype, (count, rows, columns), layout)
         self.write(f"{self.at(self._staging[key], number)}.store({tile})")
         return self.load_shared(self.at(self._staging[key], number), tile.dtype, (rows, columns))
 
