@@ -108,7 +108,7 @@ class _InFlight(threading.local):
     def __init__(self):
         self.wgmmas, self.copies = [], [[]]
         self.reached, self.has_awaited_peers = (), False
-        self.shape, self.box_sides = None, {}
+        self.shape, self.box_sides, self.rounds = None, {}, False
 
 
 class _Cta:
@@ -181,8 +181,9 @@ class Partitions:
             self._own.has_awaited_peers = True
         elif found := re.match(r"wgmma_shape (\d+), (\d+)", text):
             self._own.shape = int(found[1]), int(found[2])
-        elif found := re.match(r"box_side (\d), (\d+)", text):
-            self._own.box_sides = {int(found[1]): int(found[2])}
+        elif text.startswith(("box_side", "as_tf32")):
+            self._own.box_sides = {int(axis): int(side) for axis, side in re.findall(r"box_side (\d), (\d+)", text)}
+            self._own.rounds = "as_tf32" in text
         elif found := re.search(r"expect_tx.*MAILBOX], (\d+)", text):
             self.cta.awaited_bytes = int(found[1])
         elif found := re.search(r"send to (\d+), (\d+) bytes apart", text):
@@ -209,8 +210,9 @@ class Partitions:
         return shape or (None, None)
 
     def descriptor(self, start, extents, strides, box, _):
-        sides, self._own.box_sides = self._own.box_sides, {}
-        return _TmaDescriptor(start, extents, strides, [sides.get(at, own) for at, own in enumerate(box[::-1])][::-1])
+        sides, rounds, self._own.box_sides, self._own.rounds = self._own.box_sides, self._own.rounds, {}, False
+        box = [sides.get(at, own) for at, own in enumerate(box[::-1])][::-1]
+        return _TmaDescriptor(start, extents, strides, box, rounds)
 
     def _run(self, calls):
         self._turns = [threading.Semaphore(0) for _ in calls]
@@ -267,8 +269,8 @@ class Partitions:
 
 
 class _TmaDescriptor:
-    def __init__(self, start, extents, strides, box):
-        self.start, self.box = start, box
+    def __init__(self, start, extents, strides, box, rounds):
+        self.start, self.box, self.rounds = start, box, rounds
         self.extents, self.strides = list(map(_number, extents)), list(map(_number, strides))
         self.itemsize = start.dtype.element_ty.primitive_bitwidth // 8
         assert not any(stride * self.itemsize % _GRAIN_BYTES for stride in self.strides[:-1]), "misaligned stride"
@@ -287,20 +289,27 @@ class _TmaDescriptor:
         )
         pointers = _tile(np.pad(addresses.ravel(), (0, spare)).astype(np.uint64), self.start.dtype)
         loaded = tl.load(pointers, _tile(np.pad(inside.ravel(), (0, spare)), tl.int1), other=0.0)
-        return loaded.handle.data[: inside.size].reshape(self.box)
+        data = loaded.handle.data[: inside.size].reshape(self.box)
+        return np.where(np.isfinite(data), _truncated(data, 0x1000), data) if self.rounds else data
+
+
+def _truncated(floats, added=0):
+    """To TF32."""
+    return (floats.view(np.uint32) + np.uint32(added) & 0xFFFFE000).view(np.float32)
 
 
 def passed_descriptor(start, words, row_length, swizzle_bytes):
     """From the words after its address. Rows that are longer than the swizzle are copied in several strips."""
     fields, itemsize = np.array(words, np.int64).view(np.uint32).tolist(), start.dtype.element_ty.itemsize
-    rank, kind, swizzle = (fields[0] >> 4 & 7) + 1, fields[0] >> 7 & 15, fields[0] >> 13
+    rank, kind, swizzle = (fields[0] >> 4 & 7) + 1, fields[0] >> 7 & 15, fields[0] >> 13 & 3
     strip, *sides = (side + 1 for side in np.array(words, np.int64).tobytes()[47:52])
-    assert 1 << kind == itemsize
+    rounds = bool(fields[0] >> 16)
+    assert (kind, itemsize) == (7, 4) if rounds else 1 << kind == itemsize
     assert strip * itemsize == 16 << swizzle == swizzle_bytes
     assert not any(fields[13:])
     strides = [1, *(own * _GRAIN_BYTES // itemsize for own in fields[1:rank])]
     extents = [own + 1 for own in fields[6 : 6 + rank]]
-    return _TmaDescriptor(start, extents[::-1], strides[::-1], [row_length, *sides][:rank][::-1])
+    return _TmaDescriptor(start, extents[::-1], strides[::-1], [row_length, *sides][:rank][::-1], rounds)
 
 
 def gluon_names(partitions, as_float):
@@ -340,7 +349,8 @@ def gluon_names(partitions, as_float):
             interpreter.TensorHandle(operand.array, operand.dtype) if isinstance(operand, _Shared) else operand.handle
             for operand in (left, right)
         ]
-        first, second = (as_float(handle).astype(np.float64) for handle in handles)
+        numbers = (_truncated(own.data) if own.dtype == tl.float32 else as_float(own) for own in handles)
+        first, second = (own.astype(np.float64) for own in numbers)
         partitions.wgmmas.append(shared)
         assert is_async
         before = accumulator.handle.data

@@ -44,6 +44,28 @@ def check(target, net, result):
         assert_matches(targets.run_guarded(engine, inputs), reference(model)(inputs), 5e-3)
 
 
+@GPUS
+@pytest.mark.parametrize("width", [12, (11, 12, 13)], ids=["passed", "made"])
+@pytest.mark.parametrize(
+    ("tile", "options"), [((64, 48, 1, 2), {}), ((128, 64, 2, 1), {"multicast": (2, 1), "sms": 4})]
+)
+def test_tf32_is_rounded_as_it_loads(tile, options, width, target, monkeypatch):
+    """Left to truncate, tensor cores would make these sums 0.07% too small."""
+    force(monkeypatch, *tile, **options)
+    net = Net()
+    x = net.Transpose(net.input(2, 12, width, 40), perm=[0, 3, 1, 2])
+    y = net.Conv(x, 1 + net.rng.random((44, 40, 3, 3), np.float32), strides=[2, 2], pads=[1] * 4)
+    model = net.model(net.Transpose(y, perm=[0, 2, 3, 1]))
+    engine = targets.build_on(target, model, tf32=True, shapes=net.profile)
+    assert [(own["precision"], own["tactic"][:4]) for own in engine.inspect()["kernels"]] == [("tf32", "spec")]
+    inputs = {name: 1 + net.rng.random(own.shape, np.float32) for name, own in net.feeds()[-1].items()}
+    for is_finite in (True, False):
+        (got,), (wanted,) = targets.run_guarded(engine, inputs).values(), reference(model)(inputs).values()
+        np.testing.assert_allclose(got, wanted, 2e-4)
+        assert not is_finite or abs((got / wanted).mean() - 1) < 3e-5
+        inputs["x0"][0, 0, 0, 0], inputs["x0"][1, 5, 5, 7] = np.nan, np.inf
+
+
 def strided_convolutions(monkeypatch):
     """Their views start at pixels of 48 bytes, in an input and in the arena."""
     force(monkeypatch, 64, 32, 1, 1)

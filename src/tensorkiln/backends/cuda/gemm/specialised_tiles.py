@@ -41,7 +41,8 @@ def block_k_of(kernel: Contraction, most_padding: float = 1.2) -> int:
 def tactics(kernel: Contraction, arch: Arch, side_weights: Load | None = None) -> Iterator[WarpSpecialisedGemm]:
     """For weights by data that TMA can describe."""
     dtype, (batch, m, n, taps, k) = kernel.arithmetic.operands, kernel.typical_extents
-    is_plain = kernel.has_weights and not kernel.has_prologue and kernel.left.dtype is dtype and dtype.bits <= 16
+    is_plain = kernel.has_weights and not kernel.has_prologue and kernel.left.dtype is dtype
+    is_plain &= arch.has_tensor_cores_for(kernel.arithmetic)
     macs = batch * m * n * taps * k
     if not (is_plain and macs >= _FEWEST_MACS and wgmma.suits(kernel, arch) and (window := window_of(kernel))):
         return

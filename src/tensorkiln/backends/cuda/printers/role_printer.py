@@ -139,7 +139,7 @@ class RolePrinter(GluonPrinter):
     ) -> str:
         """A parameter, if the host knows it. The outermost side that is longer than 1 need not be a power of two.
 
-        It `may_overrun` if rows beyond an extent that only the device knows need not be zeros.
+        It `may_overrun` if rows beyond an extent that only the device knows need not be zeros. Floats load as TF32.
         """
         exact = strides if may_overrun else (*extents, *strides)
         is_known = not any(map(variables, (*extents, *strides))) and not any(map(is_on_device, exact))
@@ -155,10 +155,9 @@ class RolePrinter(GluonPrinter):
     def _made_descriptor(self, geometry: str, dtype: DType, box: Sequence[int]) -> str:
         self._has_read_inputs = True  # Or at least, it writes to the workspace.
         made = f"tma.make_tensor_descriptor({geometry}, {declared(box)}, gl.{swizzled(dtype, box)})"
-        for axis, side in enumerate(reversed(box)):
-            if side != next_power_of_two(side):
-                return f"({side_effect(f'box_side {axis}, {side};')}, {made})[1]"
-        return made
+        uneven = ((axis, side) for axis, side in enumerate(reversed(box)) if side != next_power_of_two(side))
+        changes = "".join(f"box_side {axis}, {side};" for axis, side in uneven) + "as_tf32;" * (dtype is DType.FLOAT32)
+        return f"({side_effect(changes)}, {made})[1]" if changes else made
 
     def laid_out(self, tile: Operand, *, moves: bool = False) -> Operand:
         """Consumers share their code, so they would all move values through Triton's scratch memory at once."""

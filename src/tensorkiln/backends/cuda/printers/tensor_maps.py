@@ -6,7 +6,7 @@ arguments, and needs to know nothing of TMA. The fields are where sm_90's `tenso
 | Bytes | Hold |
 |---|---|
 | 0 to 7 | The address |
-| 8 to 11 | The rank less one from bit 4, the element type from bit 7, and the swizzle from bit 13 |
+| 8 to 11 | The rank less one from bit 4, the type from bit 7, the swizzle from bit 13, and rounding in bit 16 |
 | 12 to 27 | Four strides, in units of 16 bytes |
 | 32 to 51 | Five extents, less one |
 | 55 to 59 | Five sides of the box, less one |
@@ -30,6 +30,8 @@ from tensorkiln.ir.sizes import Shape, Size
 
 MOST_DIMENSIONS = 5
 _WIDEST_SWIZZLE_BYTES, _NO_SWIZZLE_BYTES = 128, 16
+_AS_TF32 = 7 | 1 << 9
+"""The type of floats that are rounded as they load. Tensor cores would truncate them."""
 
 
 def swizzle_bytes(dtype: DType, box: Sequence[int]) -> int:
@@ -41,7 +43,8 @@ def arguments_for(start: Load, extents: Shape, strides: Shape, box: Sequence[int
     """`start` has a fixed offset, and `strides` leaves out the last axis."""
     assert isinstance(start.offset, int)
     itemsize, row_bytes = start.dtype.itemsize, swizzle_bytes(start.dtype, box)
-    kind, swizzle = int(math.log2(itemsize)), int(math.log2(row_bytes // _NO_SWIZZLE_BYTES))
+    kind = _AS_TF32 if start.dtype is DType.FLOAT32 else int(math.log2(itemsize))
+    swizzle = int(math.log2(row_bytes // _NO_SWIZZLE_BYTES))
     first_side, *sides = _inside_out([side - 1 for side in (*box[:-1], row_bytes // itemsize)])
     fields = (
         (len(box) - 1) << 4 | kind << 7 | swizzle << 13,

@@ -13,6 +13,7 @@ any that is missed. A kernel's cluster size is in its cubin, so the runtime laun
 | `in_every_warp` | Has four warps initialise an mbarrier each: the next one, and the three after it |
 | `no_barrier` | Keeps the warps from meeting before the next mbarrier operation |
 | `wgmma_shape N, STEPS` | Cuts the next group of wgmmas down to their first N columns and their first STEPS along k |
+| `as_tf32` | Has the next TMA descriptor round its floats to TF32 |
 | `box_side AXIS, N` | Shortens one side of the next TMA descriptor's box. Axes count from the innermost. |
 
 `MAILBOX` is the address of those BYTES of shared memory, which lie after Triton's own.
@@ -45,6 +46,7 @@ _MEETING = re.compile(rf"no_barrier;({_UNTIL}mbarrier\.)?")
 _SHAPE = re.compile(rf"wgmma_shape (\d+), (\d+);({_UNTIL}wgmma\.commit_group)")
 _WGMMA = re.compile(r"(wgmma\.mma_async\S*m64n)\d+(\S+) \{([^}]*)\}([^;]*;)")
 _BOX_SIDE = re.compile(rf"box_side (\d), (\d+);({_UNTIL}tensormap\.replace\.tile\.box_dim[^]]*\], 0x\1,)[^;]*;")
+_AS_TF32 = re.compile(rf"as_tf32;({_UNTIL}tensormap\.replace\.tile\.elemtype[^]]*\],)[^;]*;")
 _DESCRIPTOR = re.compile(r"((?:@%p\d+ )?)fence\.proxy\.tensormap::generic\.acquire\.gpu (\[[^]]*\])[^;]*;")
 _ADDRESSING = r"(?:\s|//.*\n|(?:add|mov)\.[^;]*;)*"
 _BETWEEN_INITS = re.compile(
@@ -68,7 +70,7 @@ def expanded(ptx: str, shared_bytes: int) -> tuple[str, int]:
     ptx = _with_spread_inits(_BETWEEN_INITS.sub(r"\1", ptx))
     ptx = _with_shared_role(_with_descriptors_in_words(ptx, forking_threads))
     ptx = _DESCRIPTOR.sub(r"\g<0> \1prefetch.tensormap \2;", ptx)
-    ptx = _BOX_SIDE.sub(r"\3 \2;", ptx)
+    ptx = _AS_TF32.sub(r"\1 11;", _BOX_SIDE.sub(r"\3 \2;", ptx))
     ptx = _SHAPE.sub(_cut_down, ptx)
     if not (cluster := _CLUSTER.search(ptx)):
         return ptx, shared_bytes
