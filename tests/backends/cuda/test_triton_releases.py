@@ -177,6 +177,18 @@ def test_consumers_share_one_copy_of_their_code(block_m, warpgroups, consumers, 
     assert not re.search(r"(?m)bar(rier)?\.sync\s+0\b|^\s*mov\.u32\s+%r\d+, %tid", ptx), "each has its own"
 
 
+@pytest.mark.parametrize("multicast", [(1, 1), (2, 1)])
+def test_a_mainloop_of_one_lap_makes_no_arrival_that_triton_could_delete(multicast, worker):
+    def shallow(net):
+        return net.MatMul(net.input(8192, 128, dtype=np.float16), net.weights(128, 64, dtype=np.float16))
+
+    backend = CudaBackend(ARCHITECTURES[90])
+    (kernel,) = real_sizes.kernels_of(shallow, backend)
+    (loader,) = best_loaders(kernel, window_of(kernel), 64, 64)
+    ptx = checked_ptx(worker, WarpSpecialisedGemm(kernel, backend.arch, loader, 64, 1, 1, multicast=multicast), 90)
+    assert ptx.count("mbarrier.arrive.shared") == 2 * multicast[0], "one for each step, in each CTA"
+
+
 def gated_layer(net):
     x, scales = net.RMSNormalization(net.input(16, 1024), net.weights(1024)), np.ones((32, 2304), np.float32)
     codes = (np.full((1024, 2304), own, np.uint8) for own in (1, 2))

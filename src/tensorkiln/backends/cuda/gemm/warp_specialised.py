@@ -512,7 +512,7 @@ class WarpSpecialisedGemm(cost.TileTactic[Contraction]):
         first = self._stages_before(turn, self._laps)
         with printer.loop(stop - start) as count:
             lap = start + count
-            step, is_in_flight = (lap if self.keeps_weights else first + lap) * taps, f"{printer.size(lap)} > 0"
+            step, in_flight = (lap if self.keeps_weights else first + lap) * taps, lap
             for number, group in enumerate(pattern):
                 position = (first + lap) * len(pattern) + number
                 data.consumer_wait(printer, position)
@@ -528,8 +528,8 @@ class WarpSpecialisedGemm(cost.TileTactic[Contraction]):
                     if done:
                         wgmma.wait(printer, totals, but_last=True)
                     for own, before in done.items():
-                        own.consumer_release(printer, before, is_in_flight)
-                    step, is_in_flight = step + 1, "True"
+                        own.consumer_release(printer, before, if_positive=in_flight)
+                    step, in_flight = step + 1, 1
 
 
 def _repeating(groups: Sequence[TapGroup]) -> Sequence[TapGroup]:

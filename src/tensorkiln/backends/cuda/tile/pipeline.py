@@ -96,7 +96,10 @@ class Pipeline:
         self._skip_barrier(printer)
         _wait(printer, self._barrier(printer, "full", position), position // self.stages % 2)
 
-    def consumer_release(self, printer: RolePrinter, position: Size, condition: str = "True") -> None:
+    def consumer_release(self, printer: RolePrinter, position: Size, if_positive: Size = 1) -> None:
+        if if_positive == 0:  # Triton 3.9 would delete the arrival, and its requests would fall to the next.
+            return
+        condition = isinstance(if_positive, int) or f"{printer.size(if_positive)} > 0"
         self._skip_barrier(printer)
         if self.ctas > 1:
             printer.instruction("in_every_cta;")
