@@ -29,7 +29,21 @@ def convolution(net, size):
     return net.Relu((net.deconv if rng.random() < 0.2 else net.conv)(x, channels, maps, *taps, **options))
 
 
-def check(seed, target, monkeypatch, scale):
+def block(net, size):
+    """GEMMs that start beside each other and wait late, with a folded norm and a last one of an odd width."""
+    rows, width, hidden = size(17, 100), 64 * size(1, 4), 32 * size(2, 8)
+    x = net.input(("rows", 1, rows, rows + 70) if net.rng.random() < 0.4 else rows, width)
+
+    def dense(data, depth, columns):
+        return net.MatMul(data, net.weights(columns, depth).T)
+
+    x = net.Add(dense(x, width, width), x)
+    normal = net.LayerNormalization(x, net.weights(width), net.weights(width))
+    branches = (net.Relu(dense(normal, width, hidden)), net.Tanh(dense(x, width, hidden + 32)))
+    return dense(net.Concat(*branches, axis=1), 2 * hidden + 32, 2 * size(10, 60) + 1)
+
+
+def check(seed, target, monkeypatch, scale, layers=(matmul, convolution), runs=1, tolerance=5e-3):
     net, picked = Net(seed=seed), []
 
     def pick(tactics):
@@ -38,7 +52,7 @@ def check(seed, target, monkeypatch, scale):
         gpu = tactics[0].arch if scale > 1 else dataclasses.replace(tactics[0].arch, sms=6)
         offered = [own for own in specialised_tiles.tactics(kernel, gpu) if own.fits()]
         kinds = sorted({own.group for own in offered})
-        kind = kinds[seed // 2 % len(kinds)] if kinds else None
+        kind = kinds[seed // len(layers) % len(kinds)] if kinds else None
         picked.extend(net.rng.permutation([own for own in offered if own.group == kind])[:1])
         return picked[-1] if kinds else tactics[0]
 
@@ -47,13 +61,17 @@ def check(seed, target, monkeypatch, scale):
 
     monkeypatch.setattr(specialised_tiles, "_FEWEST_MACS", 1)
     targets.pick_tactics(monkeypatch, pick)
-    model = net.model((matmul, convolution)[seed % 2](net, size))
+    model = net.model(layers[seed % len(layers)](net, size))
     engine = targets.build_on(target, model, precision="fp16", shapes=net.profile)
     if not picked:
         pytest.skip("TMA can't describe this layer")
     print(*(own.id for own in picked))
     for inputs in net.feeds():
-        assert_matches(targets.run_guarded(engine, inputs), reference(model)(inputs), 5e-3)
+        assert_matches(first := targets.run_guarded(engine, inputs), reference(model)(inputs), tolerance)
+        context = engine.context()
+        for _ in range(runs - 1):  # What a kernel read too early would be left from the other inputs.
+            context.run({name: -own for name, own in inputs.items()})
+            assert_matches(context.run(inputs), first, 0)
 
 
 @pytest.mark.parametrize("target", ["interpreter"], indirect=True)
@@ -66,3 +84,15 @@ def test_small_layers(seed, target, monkeypatch):
 @pytest.mark.parametrize("seed", range(60))
 def test_larger_layers(seed, target, monkeypatch):
     check(seed, target, monkeypatch, scale=3)
+
+
+@pytest.mark.parametrize("target", ["interpreter"], indirect=True)
+@pytest.mark.parametrize("seed", range(2))
+def test_small_blocks(seed, target, monkeypatch):
+    check(seed, target, monkeypatch, scale=1, layers=(block,), runs=2 - seed)
+
+
+@pytest.mark.parametrize("target", [targets.CARD], indirect=True)
+@pytest.mark.parametrize("seed", range(16))
+def test_overlapping_kernels_give_the_same_bits_in_every_run(seed, target, monkeypatch):
+    check(seed, target, monkeypatch, scale=(3, 8)[seed % 3 % 2], layers=(block,), runs=30, tolerance=1e-2)
