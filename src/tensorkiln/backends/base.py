@@ -202,6 +202,11 @@ class Backend(abc.ABC):
         return False
 
     @property
+    def stores_twice(self) -> bool:
+        """Whether a second store in a GEMM's epilogue costs less than a kernel of its own."""
+        return False
+
+    @property
     def support_code(self) -> tuple[Source, ...]:
         """Functions that every engine needs beside its kernels."""
         return ()

@@ -9,6 +9,7 @@ from tensorkiln.ir.kernels import Kernel
 from tensorkiln.ir.steps import Call, Routine
 from tensorkiln.passes.lowering.chaining import FusionCandidate, chained, fusion_candidates
 from tensorkiln.passes.lowering.norm_folding import fold_norms
+from tensorkiln.passes.lowering.second_stores import with_second_stores
 from tensorkiln.tuning.candidates import Candidate
 from tensorkiln.tuning.shares import quota, shares
 from tensorkiln.tuning.tuner import Tuner
@@ -21,9 +22,10 @@ _WORTHWHILE = 0.95
 
 
 def fused(tuner: Tuner, routine: Routine, chosen: Sequence[FusionCandidate]) -> Routine:
-    """With those chains. Norms are then folded into the GEMMs that are left."""
+    """With those chains. The GEMMs that are left then take in the norms and the maps beside them."""
     routine = chained(routine, chosen)
-    return fold_norms(routine) if tuner.backend.folds_norms else routine
+    routine = fold_norms(routine) if tuner.backend.folds_norms else routine
+    return with_second_stores(routine) if tuner.backend.stores_twice else routine
 
 
 def by_estimates(tuner: Tuner, routines: Sequence[Routine]) -> list[Routine]:

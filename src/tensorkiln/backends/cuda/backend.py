@@ -29,7 +29,7 @@ class CudaBackend(Backend):
     arch: Arch
     card: Card | None = None
     """The card to time on; None in a cross-build."""
-    tunes_shape_buckets = True
+    tunes_shape_buckets = stores_twice = True
     candidates_per_level = 4
 
     @functools.cached_property
