@@ -93,6 +93,17 @@ def test_tf32_does_not_shrink_values(target):
     assert abs((got / (x.astype(np.float64) @ weights)).mean() - 1) < 3e-5
 
 
+@GPUS
+@pytest.mark.parametrize("activate", [lambda net, x: net.Gelu(x), lambda net, x: net.Mul(x, net.Sigmoid(x))])
+def test_activations_after_tf32_lose_far_less_than_it_does(activate, target):
+    net, x = Net(opset=20), (np.arange(-1024, 1024, dtype=np.float32) / 128).reshape(64, 32)
+    model = net.model(activate(net, net.MatMul(net.input(64, 32), np.eye(32, dtype=np.float32))))
+    (got,), (wanted,) = (
+        own({"x0": x}).values() for own in (targets.build_on(target, model, tf32=True).run, reference(model))
+    )
+    np.testing.assert_allclose(got, wanted, 2e-6, 2e-6)
+
+
 def run_in_fp16(target, net, outputs, inputs, tolerance):
     model = net.model(*outputs)
     assert_matches(targets.build_on(target, model, precision="fp16").run(inputs), reference(model)(inputs), tolerance)

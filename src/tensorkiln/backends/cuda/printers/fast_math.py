@@ -33,15 +33,15 @@ class FloatPrinter(Protocol):
     def inline_ptx(self, text: str, constraints: str, dtype: DType, /, *operands: Operand) -> Operand: ...
 
 
-def approximated(printer: FloatPrinter, node: scalars.Scalar, *, stores_bytes: bool) -> Operand | None:
+def approximated(printer: FloatPrinter, node: scalars.Scalar, stored_bits: int) -> Operand | None:
     """An FP32 node in its short form, if it has one."""
     has_tanh = printer.arch.capability >= _FIRST_WITH_TANH
     match node:
         case Apply(function=Function.DIVIDE, arguments=(x, scalars.Literal(value=by))) if 1e-30 < abs(by) < 1e30:
             return printer.apply(Function.MULTIPLY, printer.scalar(x), printer.literal(1 / by, node.dtype))
         case Apply(function=Function.MULTIPLY) if gelu := as_gelu(node):
-            return _rough_gelu(printer, gelu) if stores_bytes and has_tanh else _gelu(printer, gelu)
-        case Apply(function=Function.MULTIPLY, arguments=factors) if has_tanh:
+            return _rough_gelu(printer, gelu) if stored_bits == 8 and has_tanh else _gelu(printer, gelu)
+        case Apply(function=Function.MULTIPLY, arguments=factors) if has_tanh and stored_bits <= 16:
             for x, gate in (factors, factors[::-1]):
                 if gate == _sigmoid(x):
                     return _silu(printer, printer.scalar(x))

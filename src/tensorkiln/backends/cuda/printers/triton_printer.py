@@ -35,7 +35,7 @@ from tensorkiln.backends.printer import Operand, Printer, broadcast_shape
 from tensorkiln.dtypes import DType
 from tensorkiln.ir import scalars, sizes
 from tensorkiln.ir.functions import COMPARISONS, TRANSCENDENTAL, Function
-from tensorkiln.ir.kernels import AttentionKernel, Kernel, Slot
+from tensorkiln.ir.kernels import AttentionKernel, Contraction, Kernel, Slot
 from tensorkiln.ir.scalars import Apply
 from tensorkiln.ir.sizes import Axis, Shape, Size
 
@@ -388,7 +388,7 @@ class TritonPrinter(Printer):
         functions = {node.function for node in kernel.nodes if isinstance(node, Apply)}
         is_inexact = isinstance(kernel, AttentionKernel) or not TRANSCENDENTAL.isdisjoint(functions)
         self._has_no_ties = self._may_approximate and is_inexact
-        self._stores_bytes = all(store.value.dtype.bits == 8 for store in kernel.stores)
+        self._stored_bits = max(store.value.dtype.bits for store in kernel.stores)
 
     def literal(self, value: float, dtype: DType) -> Operand:
         if repr(value) == "-0.0":
@@ -406,7 +406,7 @@ class TritonPrinter(Printer):
         if isinstance(node, scalars.Reduction):
             return self.reduce_rows(Function.ADD, self.short_sums_terms(node))
         may_approximate = self._may_approximate and node.dtype is DType.FLOAT32
-        if may_approximate and (result := approximated(self, node, stores_bytes=self._stores_bytes)) is not None:
+        if may_approximate and (result := approximated(self, node, self._stored_bits)) is not None:
             return result
         node = with_zero_added_first(node) if self._has_no_ties else node
         if self.arch.capability >= FIRST_CAPABILITY and (found := byte_conversion(node)):
@@ -543,11 +543,12 @@ def _is_coarse(result: scalars.Scalar) -> bool:
 def _may_approximate(kernel: Kernel) -> bool:
     """Whether fast division, square roots, erf and SiLU, which may be off in their last few places, can go unseen.
 
-    They can when the result is rounded to half precision or quantised, and they feed no step, such as a floor. A
-    model's own division by a scale is never approximated, as its ties are exact.
+    They can when the result is rounded to half precision or quantised, or comes from TF32, and they feed no step,
+    such as a floor. A model's own division by a scale is never approximated, as its ties are exact.
     """
     results = [store.value for store in (*kernel.extra_stores, kernel.store)]
-    if not all(map(_is_coarse, results)):
+    has_tf32 = isinstance(kernel, Contraction) and kernel.arithmetic.tf32
+    if not all(_is_coarse(own) or (has_tf32 and own.dtype is DType.FLOAT32) for own in results):
         return False
     applied = (node for node in kernel.nodes if isinstance(node, Apply) and node not in results)
     stepped = [node for node in applied if node.function in _STEPPED or node.dtype.bits == 8 or not node.dtype.is_float]
