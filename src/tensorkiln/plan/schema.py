@@ -12,8 +12,9 @@ from tensorkiln.dtypes import Array, DType
 FORMAT_VERSION = 2
 BUFFER_ALIGNMENT = 256
 POINTER_ALIGNMENT = 64
-OFFSET_ALIGNMENT = 16
 """Of a region of the arena, which may be the rest of a buffer."""
+OFFSET_ALIGNMENT = 16
+"""Of an argument's offset into its region."""
 STATE_BYTES = 16
 """Of the state of random numbers, which comes before a context's other state."""
 ERROR_WORD_BYTES = 16
