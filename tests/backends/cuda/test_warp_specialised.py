@@ -204,7 +204,10 @@ def test_attention(tokens, depth, is_masked, target, monkeypatch):
 
 @GPUS
 @pytest.mark.parametrize("overlaps", [False, True])
-def test_attention_whose_scores_outgrow_those_of_earlier_keys(overlaps, target, monkeypatch):
+@pytest.mark.parametrize("speculates", [True, False], ids=["lazy", "eager"])
+def test_attention_whose_scores_outgrow_those_of_earlier_keys(speculates, overlaps, target, monkeypatch):
+    monkeypatch.setattr(WarpSpecialisedAttention, "_speculates", speculates)
+
     def pick(tactics):
         kernel, gpu = tactics[0].kernel, dataclasses.replace(tactics[0].arch, sms=3)
         if not isinstance(kernel, AttentionKernel):

@@ -16,7 +16,7 @@ from tensorkiln.ir.ops import arithmetic as op
 from tensorkiln.ir.ops import core, indexing, linear, reductions, sorting, views
 from tensorkiln.ir.sizes import Axis, Size
 
-_FEWEST_SORTED_SEQUENCES, _FEWEST_SORTED_TOKENS = 8, 4096
+_FEWEST_SORTED_TOKENS, _SHORTEST_SORTED_SEQUENCES = 8192, 64
 
 
 class Tokens(NamedTuple):
@@ -73,7 +73,10 @@ def spans(ends: Sequence[Value], queries: Size) -> Value:
     Where there is much work, the longest come first, so that processors which take them in turn get even shares.
     """
     table = op.cast(views.stack(ends, 1), DType.INT32)
-    if sizes.typical(table.shape[0]) >= _FEWEST_SORTED_SEQUENCES and sizes.typical(queries) >= _FEWEST_SORTED_TOKENS:
+    if (
+        sizes.typical(queries) >= max(_FEWEST_SORTED_TOKENS, _SHORTEST_SORTED_SEQUENCES * sizes.typical(table.shape[0]))
+        and table.shape[0] != 1
+    ):
         order = sorting.sorted_places(op.subtract(ends[3], ends[2]), 0, table.shape[0], descending=True)
         table = views.take(table, order, 0)
     return core.stored(table)

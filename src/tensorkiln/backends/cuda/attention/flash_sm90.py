@@ -25,7 +25,7 @@ from tensorkiln.ir.kernels import AttentionKernel
 from tensorkiln.ir.scalars import Lookup
 from tensorkiln.ir.sizes import Shape, Size, ceil_divide
 
-_MOST_STAGES = 6
+_MOST_STAGES, _FEWEST_JOINT_STAGES = 6, 4
 _WIDEST_HEAD = 256
 _LONGEST_CONVERTED_ROW_BYTES = 128
 _LONG_KEYS = 384
@@ -99,7 +99,8 @@ class WarpSpecialisedAttention(pipeline.WarpgroupRows[AttentionKernel]):
     @property
     def _joins(self) -> bool:
         """Whether a step's keys and values share a stage, which halves its barriers."""
-        return False
+        room, query_bytes, step_bytes = self._stage_bytes
+        return not self.overlaps and room - 2 * query_bytes >= _FEWEST_JOINT_STAGES * step_bytes
 
     @property
     def _m_tiles(self) -> Size:
@@ -143,26 +144,38 @@ class WarpSpecialisedAttention(pipeline.WarpgroupRows[AttentionKernel]):
         tiles = min(max(room // (query_bytes + step_bytes * sizes.typical(self._most_steps)), 2), _MOST_STAGES)
         tiles = tiles if tiles * query_bytes + 2 * step_bytes <= room else 1
         steps = min((room - tiles * query_bytes) // step_bytes, _MOST_STAGES)
-        return {"queries": Pipeline("queries", tiles)} | {name: Pipeline(name, steps) for name in ("keys", "values")}
+        return {"queries": Pipeline("queries", tiles)} | self._step_pipelines(steps)
 
-    def fits(self) -> bool:
-        """After the first step the scores outlast their weights, which take half as many registers. With overlap the
-        weights of the step before are still in use, and the new ones wait unrounded.
+    def _step_pipelines(self, stages: int) -> dict[str, Pipeline]:
+        return {name: Pipeline("both" if self._joins else name, stages) for name in ("keys", "values")}
 
-        A bias takes half as many too. Without overlap it fits in the working registers, unless its loads are masked
-        in every step. A gather with an index for each score takes as many again as the scores.
+    def _spare_registers(self, *, speculates: bool) -> int:
+        """A bias takes half as many as the scores, and so do the weights of the step before.
+
+        Without overlap it fits in the working registers, unless its loads are masked in every step. A gather
+        with an index for each score takes as many again as the scores. A lazy softmax keeps the scores beside their
+        weights, which with overlap wait unrounded.
         """
         keys, has_bias = self.kernel.key.extent, bool(score_loads(self.kernel))
-        scores = min(self.block_n, sizes.round_up(sizes.high(keys), mma.MIN_TILE))
-        halves = (self._most_steps != 1) * (1 + 2 * self.overlaps) + has_bias * (
-            self.overlaps if isinstance(keys, int) else 1.5
-        )
+        halves = self.overlaps + has_bias * (self.overlaps if isinstance(keys, int) else 1.5)
+        halves += speculates * (1 + self.overlaps + has_bias * isinstance(keys, int) / 2)
         lookups = (own for load in score_loads(self.kernel) for own in load.variables if isinstance(own, Lookup))
         halves += 2 * sum({self.kernel.m, self.kernel.key} <= own.variables for own in lookups)
-        columns = int(scores * (1 + halves / 2)) + head_sizes(self.kernel)[1]
-        spare = pipeline.spare_registers(
+        columns = int(self._widest_step * (1 + halves / 2)) + head_sizes(self.kernel)[1]
+        return pipeline.spare_registers(
             self.consumers, columns, working=pipeline.LEAST_WORKING_REGISTERS, ctas_per_sm=self.ctas_per_sm
         )
+
+    @property
+    def _widest_step(self) -> int:
+        return min(self.block_n, sizes.round_up(sizes.high(self.kernel.key.extent), mma.MIN_TILE))
+
+    @functools.cached_property
+    def _speculates(self) -> bool:
+        return self._spare_registers(speculates=True) >= 0
+
+    def fits(self) -> bool:
+        spare, scores = self._spare_registers(speculates=False), self._widest_step
         widest = max(width for _, width in self._last_pieces) if self._most_steps == 1 and self._last_pieces else scores
         starts = pipeline.can_start(self.consumers, max(widest, head_sizes(self.kernel)[1]), self.ctas_per_sm)
         return spare >= 0 and starts and self._pipelines["keys"].stages > (self.ctas_per_sm == 1)
@@ -179,12 +192,20 @@ class WarpSpecialisedAttention(pipeline.WarpgroupRows[AttentionKernel]):
         keys = (steps - 1) * self.block_n + (sum(width for _, width in self._last_pieces) or self.block_n)
         products = self.mma_cycles(wgmma.M * keys * sum(kernel.typical_extents[3:]))
         dense = sum(kernel.m in own.variables and sizes.stride_along(own.offset, kernel.key) == 1 for own in loads)
-        alone = keys * (8.5 + 10 * dense + 2 * len(loads)) + steps * 220
+        eager = not self._speculates and self._most_steps != 1
+        alone = keys * (8.5 + eager + 10 * dense + 2 * len(loads)) + steps * 220
         if self.overlaps:
             alone = 0.92 * alone + 0.75 * products + 2000 + 500 * bool(loads)
         else:
             alone += products + steps * 700 * bool(loads) + 700
-        shared = max(1.08 * products, 0.6 * products + keys * (3.4 + 2.3 * dense + 0.5 * len(loads)) + steps * 40) + 600
+        shared = (
+            max(
+                (1.16 - 0.08 * self.overlaps) * products,
+                0.6 * products + keys * (3.4 + 2.3 * dense + 0.5 * len(loads)) + steps * 40,
+            )
+            + 600
+        )
+        shared += eager * keys * 1.3
         per_sm = ceil_divide(sizes.typical(self._tiles.tiles), self.arch.sms) * (1 + self._pairs_tiles)
         busy = shared * (per_sm if self.ctas_per_sm > 1 else tiles * self.consumers)
         staggered = 0.6 * (self.consumers - 1) * min(shared, 2500)
@@ -270,7 +291,9 @@ class Consumer:
         # Accumulators of every width have this layout, under names of their own.
         printer.use_layout(wgmma.accumulator_layout(FRAGMENT_COLUMNS, tactic.dtype))
         self._rows = Run.of(printer, work.first_query, wgmma.M, down=True)
-        self._softmax = LazySoftmax(printer, kernel, work.batch, self._rows, self._columns)
+        self._softmax = LazySoftmax(
+            printer, kernel, work.batch, self._rows, self._columns, speculates=tactic._speculates
+        )
         self._queries = printer.shared_tile("queries", slot * wgmma.M, (wgmma.M, self._depth))
         self._whole = [(0, tactic.block_n)]
 
@@ -346,6 +369,8 @@ class Consumer:
     def _finish_scores(self, step: Size, scores: Tiles, running: int = 0) -> Tiles:
         printer = self._printer
         wgmma.wait(printer, [dots for dots, _ in scores], running=running)
+        if self._tactic._order.consumers > 1:
+            printer.instruction("no_barrier;")  # A wgmma has just ended in all four warps.
         self._tactic._order.arrive(printer, self._number)
         if not self._tactic._joins:
             self._rings["keys"].consumer_release(printer, self._work.position + step)

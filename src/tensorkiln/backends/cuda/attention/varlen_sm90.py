@@ -50,10 +50,6 @@ class VarlenAttention(WarpSpecialisedAttention):
     """The deal goes on from one sequence to the next, so no consumer idles because a sequence is short."""
 
     @property
-    def _joins(self) -> bool:
-        return not self.overlaps
-
-    @property
     def _order(self) -> OrderedBarrier:
         return OrderedBarrier(1)
 
@@ -63,11 +59,11 @@ class VarlenAttention(WarpSpecialisedAttention):
 
     @property
     def _tiles(self) -> scheduler.Persistent:
-        """Of shares of a sequence's hands, sequences and heads. Most sequences are too short for a second share."""
-        counts = varlen.sequence_count(self.kernel), self.kernel.batch.extent
-        is_many = sizes.typical(sizes.product(counts)) >= _FEWEST_TURNS * self.arch.sms
+        """Of sequences, shares of each one's hands, and heads. A sequence's shares run together, and find it in L2."""
+        count, heads = varlen.sequence_count(self.kernel), self.kernel.batch.extent
+        is_many = sizes.typical(count * heads) >= _FEWEST_TURNS * self.arch.sms
         shares = varlen.expected_tiles(self.kernel, self._block_m * (1 + is_many))
-        return scheduler.Persistent((shares, *counts), self.arch.sms)
+        return scheduler.Persistent((count, shares, heads), self.arch.sms)
 
     @functools.cached_property
     def _pipelines(self) -> dict[str, Pipeline]:
@@ -75,8 +71,7 @@ class VarlenAttention(WarpSpecialisedAttention):
         room, query_bytes, step_bytes = self._stage_bytes
         hands = 2 if 2 * query_bytes + 3 * step_bytes <= room else 1
         steps = min((room - hands * query_bytes) // step_bytes, _MOST_STAGES)
-        rings = {name: Pipeline("both" if self._joins else name, steps) for name in ("keys", "values")}
-        return {"queries": Pipeline("queries", hands * self.consumers)} | rings
+        return {"queries": Pipeline("queries", hands * self.consumers)} | self._step_pipelines(steps)
 
     @property
     def _typical_work(self) -> tuple[float, float]:
@@ -151,12 +146,12 @@ class VarlenAttention(WarpSpecialisedAttention):
     def _each_hand(self, printer: RolePrinter) -> Iterator[_Hand]:
         """Each role counts the tiles and the steps that have been taken, as far as two laps of their pipelines."""
         laps = [2 * self._pipelines[name].stages for name in ("queries", "keys")]
-        counters, shares = [printer.variable(0, DType.INT32, ()) for _ in laps], self._tiles.counts[0]
-        with self._each_share(printer) as (share, number, batch):
+        counters, shares = [printer.variable(0, DType.INT32, ()) for _ in laps], self._tiles.counts[-2]
+        with self._each_share(printer) as (number, share, batch):
             own = varlen.one_sequence(self.kernel, number, (wgmma.M, self.block_n))
             with printer.loop(varlen.turns(own.kernel, self._block_m, share, shares)) as turn:
                 # It is looked up again, or LLVM would hoist a mask's predicates out of a loop that seldom repeats.
-                again = printer.index(printer.size32(number), self._tiles.counts[1])
+                again = printer.index(printer.size32(number), self._tiles.counts[0])
                 own = varlen.one_sequence(self.kernel, again, (wgmma.M, self.block_n))
                 hand = _known(printer, sizes.minimum(share + turn * shares, sizes.high(self._m_tiles)))
                 first, steps = scheduler.key_blocks(own.kernel, batch, hand, self._block_m, self.block_n)

@@ -31,8 +31,19 @@ class LazySoftmax(OnlineSoftmax):
 
     _printer: GluonPrinter
 
-    def __init__(self, printer: GluonPrinter, kernel: AttentionKernel, batch: Size, queries: Run, columns: int) -> None:
+    def __init__(
+        self,
+        printer: GluonPrinter,
+        kernel: AttentionKernel,
+        batch: Size,
+        queries: Run,
+        columns: int,
+        *,
+        speculates: bool,
+    ) -> None:
+        """Unless it `speculates`, which takes more registers, every block is weighed in the usual way."""
         super().__init__(printer, kernel, batch, queries, columns)
+        self._speculates = speculates
         self._parts = printer.variable(0, _FLOAT, (queries.length, FRAGMENT_COLUMNS))
         self._slope, self._offset = (printer.variable(0, _FLOAT, (queries.length, 1)) for _ in range(2))
 
@@ -45,18 +56,27 @@ class LazySoftmax(OnlineSoftmax):
     def weigh_next(self, tiles: Tiles, free_accumulator: Callable[[], None] = lambda: None) -> list[Operand]:
         """The accumulator may be in use until that is called. ptxas serialises a wgmma that runs across the branch."""
         printer, scores = self._printer, self._scores(tiles)
-        hoped, sums = self._weights(scores, printer.current(self._slope), printer.current(self._offset))
-        margin = self._warps_margin(sums)
-        free_accumulator()
-        kept = [printer.current(own) for own in (*self._paired(hoped), sums)]
-        with printer.if_negative(margin):
-            scores = list(map(printer.current, scores))  # The printer would hoist work on them out of the branch.
-            shift, decay = self._raise_largest(scores)
-            weights, sums = self._weights(scores, *self._new_line(shift))
-            printer.write(*(f"{old} = {new}" for old, new in zip(kept, (*self._paired(weights), sums), strict=True)))
-            printer.write(f"{self._parts} = {self._parts} * {decay}", f"{self.accumulator} = {self.decayed(decay)}")
+        if self._speculates:
+            hoped, sums = self._weights(scores, printer.current(self._slope), printer.current(self._offset))
+            margin = self._warps_margin(sums)
+            free_accumulator()
+            kept = [printer.current(own) for own in (*self._paired(hoped), sums)]
+            with printer.if_negative(margin):
+                # The printer would hoist work on the scores themselves out of the branch.
+                again = self._rescale(list(map(printer.current, scores)), lambda: None)
+                printer.write(*(f"{old} = {new}" for old, new in zip(kept, again, strict=True)))
+        else:
+            kept = self._rescale(scores, free_accumulator)
         printer.write(f"{self._parts} = {self._parts} + {kept.pop()}")
         return [printer.current(own) for own in kept]
+
+    def _rescale(self, scores: Sequence[Operand], free_accumulator: Callable[[], None]) -> list[Operand]:
+        """The usual way. Gives the weights, and then their sums."""
+        shift, decay = self._raise_largest(scores)
+        weights, sums = self._weights(scores, *self._new_line(shift))
+        free_accumulator()
+        self._printer.write(f"{self._parts} = {self._parts} * {decay}", f"{self.accumulator} = {self.decayed(decay)}")
+        return [*self._paired(weights), sums]
 
     def normalised(self) -> Operand:
         printer = self._printer

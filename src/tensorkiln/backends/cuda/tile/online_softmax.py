@@ -21,6 +21,7 @@ from tensorkiln.ir.sizes import Axis, Shape, Size
 _FLOAT = DType.FLOAT32
 _MASKED = scalars.literal(-math.inf, _FLOAT)
 _BIAS_VECTOR = 8
+_THREAD_COLUMN_BITS = 0b110
 _HUGE_EXPONENT = 2.0**24
 """From here on, rounding a score changes its weight by a factor of two or more."""
 
@@ -154,10 +155,13 @@ class OnlineSoftmax:
                 start = printer.size(keys.first)
                 row = at(self._queries.places, printer.index(start, sizes.high(keys.first) + 1, "first", start.dtype))
                 for edge in edges:
-                    # A column's part against a row's, so that no tile of indices is ever made.
-                    across, limit = (sizes.stride_along(edge, kernel.key) or 0) * keys.lanes, row.size(edge)
-                    less, more = (-limit, across) if sizes.high(across) > 0 else (-across, limit)
-                    is_seen = f"{printer.size(less)} <= {printer.size(more)}"
+                    # A column's part against a row's, so that no tile of indices is ever made. With a thread's own
+                    # bits of the column on the row's side, the rest is a constant that takes no register.
+                    stride, lanes = sizes.stride_along(edge, kernel.key) or 0, printer.size(keys.lanes)
+                    own = f"{stride} * ({lanes} & {_THREAD_COLUMN_BITS})"
+                    is_seen = (
+                        f"{-stride} * ({lanes} & {~_THREAD_COLUMN_BITS}) <= {printer.size(row.size(edge))} + {own}"
+                    )
                     printer.write(f"{masked} = tl.where({is_seen}, {masked}, {printer.scalar(_MASKED)})")
         return masked
 
