@@ -230,6 +230,7 @@ class WarpSpecialisedGemm(cost.TileTactic[Contraction]):
         """For data and for weights, as far ahead as shared memory lets both be. Where they keep pace, they are one."""
         scratch_bytes = self.warpgroups * self.consumers * epilogue.scratch_bytes(self._gemm, self._stored_width)
         scratch_bytes += self._exchange.shared_bytes if self._exchange else 0
+        scratch_bytes += self.keeps_weights * pipeline.unreserved_bytes(self.steps)
         loader, room = (
             self.loader,
             (pipeline.stage_room(self.arch, self.ctas_per_sm) - scratch_bytes) // self._row_bytes,

@@ -18,13 +18,18 @@ from tensorkiln.ir.sizes import Size
 LEAST_WORKING_REGISTERS = 32
 _SYSTEM_BYTES = 1024
 """That the driver keeps in each CTA."""
-_RESERVED_BYTES = 2048
+_RESERVED_BYTES, _RESERVED_STAGES = 2048, 36
 """For mbarriers, and for making TMA descriptors."""
 
 
 def stage_room(arch: Arch, ctas_per_sm: int = 1) -> int:
     """The bytes of shared memory that stages may take."""
     return (arch.shared_bytes + _SYSTEM_BYTES) // ctas_per_sm - _SYSTEM_BYTES - _RESERVED_BYTES
+
+
+def unreserved_bytes(stages: int) -> int:
+    """For the mbarriers of a ring that is longer than `stage_room` allows for."""
+    return max(stages - _RESERVED_STAGES, 0) * 2 * DType.INT64.itemsize
 
 
 def spare_registers(consumers: int, columns: int, working: int = WORKING_REGISTERS, ctas_per_sm: int = 1) -> int:
