@@ -10,7 +10,9 @@ import pytest
 
 import tensorkiln.trt as trt
 from tensorkiln import trt8
+from tensorkiln.backends.cuda.attention.varlen_sm90 import VarlenAttention
 from tensorkiln.backends.cuda.backend import CudaBackend
+from tests.support import targets
 from tests.trt import support
 from tests.trt.sheet import Sheet, configured, wired
 
@@ -95,6 +97,23 @@ def test_packed_attention_on_a_gpu_goes_through_only_each_sequences_keys(fake_dr
     assert {kernel.typical_extents[2] for kernel in seen if getattr(kernel, "key_range", None)} == {40}
     parts = [attend(*(own[None, a:b, 0] for own in (q, k, v)), "UPPER_LEFT")[0] for a, b in itertools.pairwise(ends)]
     np.testing.assert_allclose(got[:, 0], np.concatenate([*parts, np.zeros((10, 16))]), atol=5e-3)
+
+
+def test_tma_reads_no_keys_for_the_tokens_after_the_last_packed_sequence(fake_driver, monkeypatch):
+    def pick(tactics):
+        kernel = tactics[0].kernel
+        return VarlenAttention(kernel, tactics[0].arch, 2, 64) if getattr(kernel, "sequences", None) else tactics[0]
+
+    monkeypatch.setenv("TENSORKILN_DEVICE", "sm_90")
+    targets.pick_tactics(monkeypatch, pick)
+    sheet, ends = Sheet(), np.int32([0, 70, 70, 75, 150])
+    q, k, v = (np.float16(sheet.random(160, 1, 64) / 4) for _ in range(3))
+    layer, lengths = sheet.network.add_attention(*map(sheet.input, (q, k, v)), SOFTMAX, False), sheet.input(ends)
+    configured(layer, query_form=PACKED, key_value_form=PACKED, query_lengths=lengths, key_value_lengths=lengths)
+    sheet.network.mark_output(layer.get_output(0))
+    (got,) = support.build(sheet.network, flags=[trt.BuilderFlag.FP16])._engine.run(sheet.feeds).values()
+    parts = [attend(*(np.float32(own[None, a:b, 0]) for own in (q, k, v)))[0] for a, b in itertools.pairwise(ends)]
+    np.testing.assert_allclose(got[:, 0], np.concatenate([*parts, np.zeros((10, 64))]), atol=2e-3)
 
 
 def test_a_decoder_step_is_one_attention_kernel_over_a_cache_that_is_updated_in_place():

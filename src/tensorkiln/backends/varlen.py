@@ -66,13 +66,17 @@ def one_sequence(whole: AttentionKernel, number: Size, grains: tuple[int, int] =
         return OneSequence(whole, Span(0, whole.m.extent, 0), Span(0, whole.key.extent, 0), Substitution({}))
     ends = [Substitution(dict.fromkeys(load.variables, number)).load(load) for load in whole.spans]
 
-    def span(axis: Axis, at: int, grain: int) -> tuple[Span, Axis]:
+    def span(axis: Axis, at: int, grain: int, least: int) -> tuple[Span, Axis]:
         start, stop = (Lookup(end, axis.extent + 1) for end in ends[at : at + 2])
         length = sizes.maximum(stop - start, 0)
-        own = Span(start, length, -length % grain)
+        own = Span(start, length, sizes.maximum(-length % grain, least - length))
         return own, Axis(axis.name, sizes.maximum(own.lead + length, 0))
 
-    (queries, m), (keys, key) = span(whole.m, 0, grains[0]), span(whole.key, 2, grains[1])
+    # With no keys there is still a block, all of it empty places.
+    (queries, m), (keys, key) = (
+        span(whole.m, 0, grains[0], 0),
+        span(whole.key, 2, grains[1], grains[1] * (grains[1] > 1)),
+    )
     places: dict[Atom, Size] = {whole.m: queries.place(m), whole.key: keys.place(key)}
     moved = Substitution(places, {whole.m: m - queries.lead, whole.key: key - keys.lead})
     stored = Substitution(places, {whole.m: m - queries.lead})

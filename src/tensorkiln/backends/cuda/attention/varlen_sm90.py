@@ -80,11 +80,8 @@ class VarlenAttention(WarpSpecialisedAttention):
         return math.ceil(tiles / busy), scheduler.mean_key_blocks(self.kernel, wgmma.M, self.block_n)
 
     def implement(self) -> Implementation:
-        printer, ring, tensors = (
-            RolePrinter(self.kernel, self.arch),
-            self._pipelines["queries"],
-            tensors_of(self.kernel),
-        )
+        printer, ring = RolePrinter(self.kernel, self.arch), self._pipelines["queries"]
+        tensors = tensors_of(self.kernel)
         box = wgmma.M, head_sizes(self.kernel)[0]
         printer.allocate_operand("queries", self.dtype, ring.stages * box[0], box[1])
         ring.allocate(printer, 1, consumers=1)
@@ -94,10 +91,8 @@ class VarlenAttention(WarpSpecialisedAttention):
         with printer.producer("queries"), self._each_hand(printer) as (own, work, tiles), printer.loop(tiles) as tile:
             barrier = ring.producer_acquire(printer, work.turn + tile, math.prod(box) * self.dtype.itemsize)
             row = work.first_query + tile * wgmma.M - own.queries.lead
-            corner, stage = (
-                (*outer(tensors["queries"], work.batch), own.queries.start, row, 0),
-                (work.turn + tile) % ring.stages,
-            )
+            corner = (*outer(tensors["queries"], work.batch), own.queries.start, row, 0)
+            stage = (work.turn + tile) % ring.stages
             _ragged(tensors["queries"]).load(printer, corner, box, "queries", stage * wgmma.M, barrier)
         for name in ("keys", "values"):
             with printer.producer(name), self._each_hand(printer) as (own, work, _):
@@ -124,21 +119,17 @@ class VarlenAttention(WarpSpecialisedAttention):
             pass_over(0, work.steps)
         with printer.if_negative(tile - hand.tiles):
             if is_banded := kernel.key_range is not None and self.consumers > 1:
-                seen = (
-                    sizes.maximum(end - work.first_key, 0)
-                    for end in kernel.keys_for(work.batch, own.first_query, wgmma.M)
-                )
-                before = _known(printer, sizes.minimum(next(seen) // self.block_n, work.steps - 1))
-                steps = 1 + _known(
-                    printer, sizes.clamp(ceil_divide(next(seen), self.block_n), 0, work.steps) - before - 1
-                )
+                seen = kernel.keys_for(work.batch, own.first_query, wgmma.M)
+                start, stop = (sizes.maximum(end - work.first_key, 0) for end in seen)
+                before = _known(printer, sizes.minimum(start // self.block_n, work.steps - 1))
+                through = sizes.clamp(ceil_divide(stop, self.block_n), 0, work.steps)
+                steps = 1 + _known(printer, through - before - 1)
                 pass_over(0, before)
                 own = own._replace(
                     first_key=work.first_key + before * self.block_n, steps=steps, position=work.position + before
                 )
-            Consumer(self, kernel, printer, consumer, own, own.turn % self._pipelines["queries"].stages).run(
-                hand.sequence.keys.lead if kernel.key_range is None else 0
-            )
+            slot = own.turn % self._pipelines["queries"].stages
+            Consumer(self, kernel, printer, consumer, own, slot).run(0 if kernel.key_range else hand.sequence.keys.lead)
             if is_banded:
                 pass_over(before + steps, work.steps)
 
@@ -156,9 +147,8 @@ class VarlenAttention(WarpSpecialisedAttention):
                 hand = _known(printer, sizes.minimum(share + turn * shares, sizes.high(self._m_tiles)))
                 first, steps = scheduler.key_blocks(own.kernel, batch, hand, self._block_m, self.block_n)
                 steps = 1 + _known(printer, steps - 1)
-                tiles = 1 + _known(
-                    printer, sizes.minimum(own.kernel.m.extent // wgmma.M - hand * self.consumers, self.consumers) - 1
-                )
+                left = own.kernel.m.extent // wgmma.M - hand * self.consumers
+                tiles = 1 + _known(printer, sizes.minimum(left, self.consumers) - 1)
                 dealt, position = (printer.index(*pair) for pair in zip(counters, laps, strict=True))
                 yield _Hand(own, Work(dealt, batch, hand * self._block_m, first, steps, position), tiles)
                 for counter, taken, lap in zip(counters, (dealt + tiles, position + steps), laps, strict=True):
