@@ -94,9 +94,8 @@ def test_the_workspace_limit_rules_out_split_k(caplog):
     caplog.set_level(logging.DEBUG, "tensorkiln")
     net = Net()
     model = net.model(net.conv(net.input(1, 1024, 7, 7), 1024, 64, 3, 3))
-    free, limited = (
-        tk.build(model, device="sm_90", precision="fp16", workspace=limit).inspect() for limit in (None, 0)
-    )
+    options = {"device": "sm_90", "precision": "fp16", "tactic_sources": "-specialised"}  # Clusters split with none.
+    free, limited = (tk.build(model, workspace=limit, **options).inspect() for limit in (None, 0))
     assert free["kernels"][-1]["workspace_bytes"] > 0
     assert limited["kernels"][-1]["workspace_bytes"] == 0
     assert any("over the limit of 0" in line for line in lines(caplog))
