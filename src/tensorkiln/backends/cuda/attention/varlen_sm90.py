@@ -73,6 +73,10 @@ class VarlenAttention(WarpSpecialisedAttention):
         steps = min((room - hands * query_bytes) // step_bytes, _MOST_STAGES)
         return {"queries": Pipeline("queries", hands * self.consumers)} | self._step_pipelines(steps)
 
+    def fits(self) -> bool:
+        """Wider blocks were slower on an H200, where three consumers of 128 keys also gave wrong values once."""
+        return self.block_n <= wgmma.M and super().fits()
+
     @property
     def _typical_work(self) -> tuple[float, float]:
         tiles = sizes.typical(self.kernel.batch.extent) * varlen.typical_tiles(self.kernel, wgmma.M)
