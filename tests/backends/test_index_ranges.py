@@ -64,11 +64,15 @@ class Recorder:
         self._spy(monkeypatch, Printer, "_size_argument", lambda _, size: self._of(size))
         self._spy(monkeypatch, Printer, "_atom", lambda _, atom: self._of(atom))
         for printer in (TritonPrinter, LlvmPrinter):
-            self._spy(monkeypatch, printer, "cast", lambda own, operand, _: self._values.get((own, operand.text)))
+            self._spy(monkeypatch, printer, "cast", self._same)
             self._spy(monkeypatch, printer, "_index_instruction", self._instruction)
+        self._spy(monkeypatch, TritonPrinter, "bitcast", self._same)
 
     def _of(self, size):
         return [int(evaluate_size(size, corner)) for corner in self._corners]
+
+    def _same(self, printer, operand, dtype):
+        return self._values.get((printer, operand.text))
 
     def _instruction(self, printer, operation, left, right):
         assert left.dtype is right.dtype
@@ -80,7 +84,7 @@ class Recorder:
 
         def spy(printer, *arguments):
             result = real(printer, *arguments)
-            if result.dtype in (DType.INT32, DType.INT64) and (values := meaning(printer, *arguments)):
+            if result.dtype in (DType.INT32, DType.UINT32, DType.INT64) and (values := meaning(printer, *arguments)):
                 self._values[printer, result.text] = values
                 if not result.dtype.lowest <= min(values) <= max(values) <= result.dtype.highest:
                     self.overflows.append((name, *map(str, arguments), max(values, key=abs)))
