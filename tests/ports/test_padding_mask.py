@@ -1,5 +1,6 @@
 """A padding mask: real tokens keep the model's results, padded ones give zeros, and their work is skipped."""
 
+import ast
 import dataclasses
 import functools
 import itertools
@@ -421,6 +422,20 @@ def test_a_nan_or_an_infinity_stays_in_its_own_sequence(target, attention, band,
     assert relative_error(got[[1, 2, 4]], (wanted * mask[..., None])[[1, 2, 4]]) <= 5e-3
     assert np.isnan(got[0, :9]).all()
     assert np.isnan(got[3, 19 if band else 0 : 20]).all()
+
+
+def test_a_tile_of_queries_takes_one_path_through_its_wgmmas(monkeypatch):
+    """Given two, ptxas 12.8 made the queries' descriptor on the first alone, and the second gave wrong values."""
+    offered, net = [], Encoder(("batch", 1, 256, 1024), 384, 128)
+    targets.pick_tactics(monkeypatch, lambda tactics: offered.extend(tactics) or tactics[0])
+    build(net, net.model(net.layer()), "sm_90", precision="fp16")
+    varlen = [tactic for tactic in offered if isinstance(tactic, VarlenAttention)]
+    assert varlen
+    for tactic in varlen:
+        (launch,) = tactic.implement().invocations
+        branches = (own for own in ast.walk(ast.parse(launch.source.text)) if isinstance(own, ast.If))
+        counts = {ast.unparse(own).count("warpgroup_mma(") for own in branches}
+        assert counts == {0, launch.source.text.count("warpgroup_mma(")}
 
 
 def test_it_is_one_graph_whose_first_reader_of_the_count_does_not_overlap(fake_driver):

@@ -297,22 +297,20 @@ class Consumer:
         self._queries = printer.shared_tile("queries", slot * wgmma.M, (wgmma.M, self._depth))
         self._whole = [(0, tactic.block_n)]
 
-    def run(self, lead: Size = 0) -> None:
-        """The first block of keys starts with `lead` empty places."""
+    def run(self) -> None:
         self._rings["queries"].consumer_wait(self._printer, self._work.turn)
         if self._tactic.overlaps:
             self._overlapped_steps()
         else:
-            self._steps(lead)
+            self._steps()
         self._store()
 
-    def _steps(self, lead: Size) -> None:
-        printer, work, last, half = self._printer, self._work, self._tactic._last_pieces, self._tactic.block_n // 2
+    def _steps(self) -> None:
+        """No step has two forms to choose from: ptxas 12.8 can leave the queries' descriptor unset in one of them."""
+        printer, work, last = self._printer, self._work, self._tactic._last_pieces
         whole_steps = work.steps - bool(last)
         if whole_steps != 0:
-            for margin, pieces in ((lead - half, self._whole), (half - 1 - lead, [(half, half)]))[: 1 + (lead != 0)]:
-                with printer.if_negative(margin):
-                    self._step(0, pieces, is_first=True)
+            self._step(0, self._whole, is_first=True)
         if whole_steps not in (0, 1):
             with printer.loop(whole_steps - 1) as step:
                 self._step(step + 1, self._whole)

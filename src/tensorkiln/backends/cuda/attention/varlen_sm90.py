@@ -74,7 +74,7 @@ class VarlenAttention(WarpSpecialisedAttention):
         return {"queries": Pipeline("queries", hands * self.consumers)} | self._step_pipelines(steps)
 
     def fits(self) -> bool:
-        """Wider blocks were slower on an H200, where three consumers of 128 keys also gave wrong values once."""
+        """Wider blocks hold more empty places, and were slower on an H200."""
         return self.block_n <= wgmma.M and super().fits()
 
     @property
@@ -133,7 +133,7 @@ class VarlenAttention(WarpSpecialisedAttention):
                     first_key=work.first_key + before * self.block_n, steps=steps, position=work.position + before
                 )
             slot = own.turn % self._pipelines["queries"].stages
-            Consumer(self, kernel, printer, consumer, own, slot).run(0 if kernel.key_range else hand.sequence.keys.lead)
+            Consumer(self, kernel, printer, consumer, own, slot).run()
             if is_banded:
                 pass_over(before + steps, work.steps)
 
