@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -162,3 +163,12 @@ class Routine:
     @property
     def calls(self) -> list[Call]:
         return [step for step in self.steps if isinstance(step, Call)]
+
+
+def users_in(routine: Routine) -> dict[Buffer, list[int]]:
+    """For each buffer, the places of the steps that read or write it, in order."""
+    users: dict[Buffer, list[int]] = collections.defaultdict(list)
+    for place, step in enumerate(routine.steps):
+        for buffer in dict.fromkeys(buffers_of(step)):
+            users[buffer].append(place)
+    return users

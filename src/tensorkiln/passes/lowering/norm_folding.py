@@ -11,7 +11,6 @@ sum of squares in FP32, which loses far less than storing x in half precision do
 
 from __future__ import annotations
 
-import collections
 import dataclasses
 import functools
 from collections.abc import Sequence
@@ -26,7 +25,7 @@ from tensorkiln.ir.graph import Guard
 from tensorkiln.ir.kernels import MOST_GEMV_ROWS, Contraction, Slot
 from tensorkiln.ir.scalars import RUN, Accumulator, Apply, Load, RunSum, Scalar, Store, Substitution, apply
 from tensorkiln.ir.sizes import Axis, Size
-from tensorkiln.ir.steps import Buffer, Call, Routine, Step, buffers_of
+from tensorkiln.ir.steps import Buffer, Call, Routine, Step, users_in
 from tensorkiln.passes.lowering.row_norms import Moment, RowNorm, column_vector, row_norm_of
 from tensorkiln.passes.lowering.slots import with_kernel
 
@@ -43,10 +42,7 @@ _add, _multiply = (functools.partial(apply, function) for function in (Function.
 
 def fold_norms(routine: Routine) -> Routine:
     steps: list[Step | None] = list(routine.steps)
-    users: dict[Buffer, list[int]] = collections.defaultdict(list)
-    for place, step in enumerate(routine.steps):
-        for buffer in dict.fromkeys(buffers_of(step)):
-            users[buffer].append(place)
+    users = users_in(routine)
     ports = {*routine.inputs.values(), *routine.outputs.values()}
     for place, call in enumerate(routine.steps):
         if not isinstance(call, Call) or call.starts or not (norm := row_norm_of(call.kernel)) or call.written in ports:

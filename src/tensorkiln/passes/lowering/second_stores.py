@@ -6,7 +6,6 @@ epilogue ends at the sum, as that is stored, so the activation would be a launch
 
 from __future__ import annotations
 
-import collections
 import dataclasses
 
 from tensorkiln.ir import scalars, sizes
@@ -14,7 +13,7 @@ from tensorkiln.ir.functions import TRANSCENDENTAL, Function
 from tensorkiln.ir.graph import Guard
 from tensorkiln.ir.kernels import MOST_GEMV_ROWS, Contraction, LoopKernel
 from tensorkiln.ir.scalars import Accumulator, Apply, Literal, Load, Substitution
-from tensorkiln.ir.steps import Buffer, Call, Routine, Step, buffers_of
+from tensorkiln.ir.steps import Buffer, Call, Routine, Step, users_in
 from tensorkiln.passes.lowering.slots import after, with_kernel
 
 _MOST_NODES = 24
@@ -23,10 +22,7 @@ _LONG_FUNCTIONS = TRANSCENDENTAL - {Function.EXP, Function.ERF, Function.TANH} |
 
 def with_second_stores(routine: Routine) -> Routine:
     steps: list[Step | None] = list(routine.steps)
-    users: dict[Buffer, list[int]] = collections.defaultdict(list)
-    for place, step in enumerate(routine.steps):
-        for buffer in dict.fromkeys(buffers_of(step)):
-            users[buffer].append(place)
+    users = users_in(routine)
     ports = {*routine.inputs.values(), *routine.outputs.values()}
     for place, call in enumerate(routine.steps):
         if not isinstance(call, Call) or (source := _source(call)) is None or not ports.isdisjoint(call.buffers):

@@ -143,16 +143,8 @@ def _sequence_patterns(kernel: Kernel) -> dict[int, Array]:
     filled = max(min(count, queries, keys), 1)
     room = min(sizes.typical(own.most_queries) / queries, most / keys if own.is_whole else 1) * filled
     spread = max(min(0.5, room - 1, min(queries, keys) / filled - 1), 0) * (filled > 1)
-    shares = (
-        np.cumsum(
-            [
-                0,
-                *np.linspace(1 + spread, 1 - spread, filled),
-                *[0] * (sizes.typical(varlen.sequence_count(kernel)) - filled),
-            ]
-        )
-        / filled
-    )
+    empty = sizes.typical(varlen.sequence_count(kernel)) - filled
+    shares = np.cumsum([0, *np.linspace(1 + spread, 1 - spread, filled), *[0] * empty]) / filled
     rows, seen = (np.floor(shares * whole + 0.501).astype(np.int32) for whole in (queries, keys))
     after = np.searchsorted(rows, np.arange(queries), side="right")
     ahead = 0 if own.is_whole else rows[after] - 1 - np.arange(queries)
