@@ -48,6 +48,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--replay", action="store_true", help="build from the baseline's tactic files, so that only the code differs")
     add("--builds-alone", action="store_true", help="build one engine at a time, so that no tuner is disturbed")
     add("--cold", action="store_true", help="give each build an empty cache; with --jobs 1, that measures build time")
+    add("--rebuilds", type=int, default=0, metavar="N", help="tune each engine N times more, and compare the results")
     add("--profile", action="store_true", help="also time each kernel in place, on a GPU")
     add("--threads", type=int, help="on the CPU, use only this many cores")
     add("--chart", type=Path, metavar="SVG", help="also draw the speed-ups")

@@ -82,6 +82,7 @@ class Settings:
     replay: bool = False
     builds_alone: bool = False
     cold: bool = False
+    rebuilds: int = 0
     profile: bool = False
 
     @property

@@ -5,6 +5,7 @@ Only timing and tuning take turns on the device. The rest uses it for moments, e
 
 import contextlib
 import functools
+import shutil
 import tempfile
 import traceback
 from collections.abc import Iterator
@@ -37,7 +38,7 @@ def measure(entry: Entry, settings: Settings) -> dict[str, Any]:
 
 
 class _Contest:
-    """A contestant is named after a peer or a precision, or is, say, "baseline int8" or "fixed fp16"."""
+    """A contestant is named after a peer or a precision, or is, say, "baseline int8" or "rebuild 1 fp16"."""
 
     def __init__(self, subject: Subject, settings: Settings, folder: Path, baseline: Process | None) -> None:
         self.subject, self.settings, self.folder, self.baseline = subject, settings, folder, baseline
@@ -120,14 +121,22 @@ class _Contest:
         builds[precision] = {"load_tactics": tactics} if settings.replay else {}
         if "fixed" in entry.peers and entry.dynamic:
             builds[f"fixed {precision}"] = {"shapes": fixed_shapes}
+        builds |= {f"rebuild {number + 1} {precision}": {} for number in range(settings.rebuilds)}
         for name, own in builds.items():
-            cache = {"cache_dir": self.folder / f"{name}.cache"} if settings.cold else {}
-            arguments = (self.folder / "model.onnx", self.folder / name, options | own | cache)
+            arguments = (self.folder / "model.onnx", self.folder / name, options | own | self._cache_for(name))
             with self._attempt(name):
                 is_remote = name.startswith("baseline")
                 self.notes[name] = (
                     self.baseline.call(engines.build, *arguments) if is_remote else engines.build(*arguments)
                 )
+
+    def _cache_for(self, name: str) -> dict[str, Path]:
+        """Rebuilds find the code that the builds before them compiled, but no timings."""
+        if self.settings.cold or (self.settings.rebuilds and name.startswith("baseline")):
+            return {"cache_dir": self.folder / f"{name}.cache"}
+        for timings in self.folder.glob("cache/timings-*"):
+            shutil.rmtree(timings)
+        return {"cache_dir": self.folder / "cache"} if self.settings.rebuilds else {}
 
     def _bind(self, name: str, inputs: dict[str, torch.Tensor], shapes: list[tuple[int, ...]]) -> timing.Contestant:
         if name.startswith("baseline"):

@@ -1,6 +1,7 @@
 """The results as text."""
 
 import collections
+import fnmatch
 import statistics
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -137,6 +138,16 @@ def _against(kind: str, results: Results) -> str:
     return _table(("Engine", "Latency", kind.capitalize(), "Speed-up"), lines)
 
 
+def _spreads(results: Results) -> str:
+    """How much longer the slowest build of each engine takes than the fastest."""
+    lines = []
+    for row in rows(results):
+        names = fnmatch.filter(row.timed, f"rebuild * {row.precision}")
+        if len(times := [row.timed[name]["ms"] for name in (row.precision, *names)]) > 1:
+            lines.append([row.title, len(times), _ms(min(times)), f"{max(times) / min(times) - 1:.1%}"])
+    return _table(("Engine", "Builds", "Fastest", "Spread"), lines)
+
+
 def _bandwidths(results: Results) -> str:
     """Each input and output counts once, however often the engine reads it."""
     bound = (row for row in rows(results) if "bandwidth" in row.ours)
@@ -194,6 +205,7 @@ def markdown(results: Results) -> str:
         "Against the card's memory bandwidth": _bandwidths(results),
         "Against engines for one shape": _against("fixed", results),
         "Against the baseline": _against("baseline", results),
+        "Rebuilds": _spreads(results),
         "Flags": _flagged(results),
         "Remarks": "\n".join(f"- {name}: {text}" for name, own in results.items() for text in _remarks(own)),
         "Faults": "\n".join(f"- {name}: {text}" for name, own in results.items() for text in faults(own)),
