@@ -1,4 +1,4 @@
-"""Variable-length attention for sm_90: a sequence's tiles of queries are dealt to consumers that share its keys.
+"""Variable-length attention for sm_90: a sequence's tiles of queries are assigned to consumers that share its keys.
 
 Tiles and blocks are aligned with a sequence's end. Only the first block is then masked, and TMA fills its empty places
 with zeros, where they would hold the values of the sequence before.
@@ -29,8 +29,8 @@ _FEWEST_TURNS = 4
 """With fewer for each CTA, the sequences are shared out as finely as they can be."""
 
 
-class _Hand(NamedTuple):
-    """Up to a tile of one sequence's queries for each consumer."""
+class _WorkTile(NamedTuple):
+    """What a CTA works on at once: up to a tile of one sequence's queries for each consumer."""
 
     sequence: varlen.OneSequence
     work: Work
@@ -47,7 +47,7 @@ def _ragged(tensor: tma.TmaTensor) -> tma.TmaTensor:
 
 @dataclass(frozen=True)
 class VarlenAttention(WarpSpecialisedAttention):
-    """The deal goes on from one sequence to the next, so no consumer idles because a sequence is short."""
+    """Tiles are assigned round-robin across sequences, so no consumer idles because a sequence is short."""
 
     @property
     def _order(self) -> OrderedBarrier:
@@ -59,7 +59,7 @@ class VarlenAttention(WarpSpecialisedAttention):
 
     @property
     def _tiles(self) -> scheduler.Persistent:
-        """Of sequences, shares of each one's hands, and heads. A sequence's shares run together, and find it in L2."""
+        """Of sequences, shares of their work tiles, and heads. A sequence's shares run together, and find it in L2."""
         count, heads = varlen.sequence_count(self.kernel), self.kernel.batch.extent
         is_many = sizes.typical(count * heads) >= _FEWEST_TURNS * self.arch.sms
         shares = varlen.expected_tiles(self.kernel, self._block_m * (1 + is_many))
@@ -69,9 +69,9 @@ class VarlenAttention(WarpSpecialisedAttention):
     def _pipelines(self) -> dict[str, Pipeline]:
         """Each stage of the queries belongs to one consumer."""
         room, query_bytes, step_bytes = self._stage_bytes
-        hands = 2 if 2 * query_bytes + 3 * step_bytes <= room else 1
-        steps = min((room - hands * query_bytes) // step_bytes, _MOST_STAGES)
-        return {"queries": Pipeline("queries", hands * self.consumers)} | self._step_pipelines(steps)
+        stages_each = 2 if 2 * query_bytes + 3 * step_bytes <= room else 1
+        steps = min((room - stages_each * query_bytes) // step_bytes, _MOST_STAGES)
+        return {"queries": Pipeline("queries", stages_each * self.consumers)} | self._step_pipelines(steps)
 
     def fits(self) -> bool:
         """Wider blocks hold more empty places, and were slower on an H200."""
@@ -90,23 +90,27 @@ class VarlenAttention(WarpSpecialisedAttention):
         printer.allocate_operand("queries", self.dtype, ring.stages * box[0], box[1])
         ring.allocate(printer, 1, consumers=1)
         self._allocate_steps(printer)
-        with printer.consumers(self.consumers) as consumer, self._each_hand(printer) as hand:
-            self._consume(printer, consumer, hand)
-        with printer.producer("queries"), self._each_hand(printer) as (own, work, tiles), printer.loop(tiles) as tile:
+        with printer.consumers(self.consumers) as consumer, self._each_work_tile(printer) as work_tile:
+            self._consume(printer, consumer, work_tile)
+        with (
+            printer.producer("queries"),
+            self._each_work_tile(printer) as (own, work, tiles),
+            printer.loop(tiles) as tile,
+        ):
             barrier = ring.producer_acquire(printer, work.turn + tile, math.prod(box) * self.dtype.itemsize)
             row = work.first_query + tile * wgmma.M - own.queries.lead
             corner = (*outer(tensors["queries"], work.batch), own.queries.start, row, 0)
             stage = (work.turn + tile) % ring.stages
             _ragged(tensors["queries"]).load(printer, corner, box, "queries", stage * wgmma.M, barrier)
         for name in ("keys", "values"):
-            with printer.producer(name), self._each_hand(printer) as (own, work, _):
+            with printer.producer(name), self._each_work_tile(printer) as (own, work, _):
                 matrix, first = (*outer(tensors[name], work.batch), own.keys.start), work.first_key - own.keys.lead
                 self._load_steps(printer, name, _ragged(tensors[name]), matrix, work._replace(first_key=first))
         return printer.finish(self._tiles.grid)
 
-    def _consume(self, printer: RolePrinter, consumer: Size, hand: _Hand) -> None:
-        """It passes over the blocks of keys that only the others' queries see: all of them, if it is dealt no tile."""
-        kernel, work = hand.sequence.kernel, hand.work
+    def _consume(self, printer: RolePrinter, consumer: Size, work_tile: _WorkTile) -> None:
+        """It passes over the blocks of keys that only the others' queries see: all, if it is assigned no tile."""
+        kernel, work = work_tile.sequence.kernel, work_tile.work
 
         def pass_over(first: Size, stop: Size) -> None:
             rings = dict.fromkeys(self._pipelines[name] for name in ("keys", "values"))
@@ -119,9 +123,9 @@ class VarlenAttention(WarpSpecialisedAttention):
 
         tile = _known(printer, (consumer - work.turn) % self.consumers)
         own = work._replace(turn=work.turn + tile, first_query=work.first_query + tile * wgmma.M)
-        with printer.if_negative(hand.tiles - 1 - tile):
+        with printer.if_negative(work_tile.tiles - 1 - tile):
             pass_over(0, work.steps)
-        with printer.if_negative(tile - hand.tiles):
+        with printer.if_negative(tile - work_tile.tiles):
             if is_banded := kernel.key_range is not None and self.consumers > 1:
                 seen = kernel.keys_for(work.batch, own.first_query, wgmma.M)
                 start, stop = (sizes.maximum(end - work.first_key, 0) for end in seen)
@@ -138,7 +142,7 @@ class VarlenAttention(WarpSpecialisedAttention):
                 pass_over(before + steps, work.steps)
 
     @contextlib.contextmanager
-    def _each_hand(self, printer: RolePrinter) -> Iterator[_Hand]:
+    def _each_work_tile(self, printer: RolePrinter) -> Iterator[_WorkTile]:
         """Each role counts the tiles and the steps that have been taken, as far as two laps of their pipelines."""
         laps = [2 * self._pipelines[name].stages for name in ("queries", "keys")]
         counters, shares = [printer.variable(0, DType.INT32, ()) for _ in laps], self._tiles.counts[-2]
@@ -148,14 +152,14 @@ class VarlenAttention(WarpSpecialisedAttention):
                 # It is looked up again, or LLVM would hoist a mask's predicates out of a loop that seldom repeats.
                 again = printer.index(printer.size32(number), self._tiles.counts[0])
                 own = varlen.one_sequence(self.kernel, again, (wgmma.M, self.block_n))
-                hand = _known(printer, sizes.minimum(share + turn * shares, sizes.high(self._m_tiles)))
-                first, steps = scheduler.key_blocks(own.kernel, batch, hand, self._block_m, self.block_n)
+                m_block = _known(printer, sizes.minimum(share + turn * shares, sizes.high(self._m_tiles)))
+                first, steps = scheduler.key_blocks(own.kernel, batch, m_block, self._block_m, self.block_n)
                 steps = 1 + _known(printer, steps - 1)
-                left = own.kernel.m.extent // wgmma.M - hand * self.consumers
+                left = own.kernel.m.extent // wgmma.M - m_block * self.consumers
                 tiles = 1 + _known(printer, sizes.minimum(left, self.consumers) - 1)
-                dealt, position = (printer.index(*pair) for pair in zip(counters, laps, strict=True))
-                yield _Hand(own, Work(dealt, batch, hand * self._block_m, first, steps, position), tiles)
-                for counter, taken, lap in zip(counters, (dealt + tiles, position + steps), laps, strict=True):
+                assigned, position = (printer.index(*pair) for pair in zip(counters, laps, strict=True))
+                yield _WorkTile(own, Work(assigned, batch, m_block * self._block_m, first, steps, position), tiles)
+                for counter, taken, lap in zip(counters, (assigned + tiles, position + steps), laps, strict=True):
                     printer.write(f"{counter} = {printer.size32(taken % lap)}")
 
     @contextlib.contextmanager
