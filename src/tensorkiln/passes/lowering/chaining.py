@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 import dataclasses
 import itertools
 from collections.abc import Iterator, Sequence
@@ -11,7 +10,7 @@ from dataclasses import dataclass
 from tensorkiln.ir import scalars, sizes
 from tensorkiln.ir.kernels import Chain, Contraction, FusedKernel, GemvKernel, Kernel, LoopKernel, Pooled, Slot
 from tensorkiln.ir.scalars import Load, Scalar, Store
-from tensorkiln.ir.steps import Buffer, Call, Routine, Step, buffers_of
+from tensorkiln.ir.steps import Buffer, Call, Routine, Step, users_in
 from tensorkiln.passes.lowering.pools import max_pool_of
 from tensorkiln.passes.lowering.rebasing import with_whole_offsets
 
@@ -67,11 +66,9 @@ class _Finder:
     def __init__(self, routine: Routine) -> None:
         self._steps = list(map(with_whole_offsets, routine.steps))
         self._ports = {*routine.inputs.values(), *routine.outputs.values()}
-        self._users: dict[Buffer, set[int]] = collections.defaultdict(set)
+        self._users = users_in(routine)
         self.gemms: dict[int, tuple[Call, Contraction]] = {}
         for place, step in enumerate(self._steps):
-            for buffer in buffers_of(step):
-                self._users[buffer].add(place)
             if isinstance(step, Call) and isinstance(step.kernel, Contraction) and _can_chain(step, step.kernel):
                 self.gemms[place] = step, step.kernel
 
@@ -117,7 +114,7 @@ class _Finder:
         places = [place for place in roles if place is not None]
         calls = [self.gemms[place][0] for place in places]
         written = [call.written for call in calls]
-        hidden = [own for own in written[:-1] if own not in self._ports and self._users[own] <= set(places)]
+        hidden = [own for own in written[:-1] if own not in self._ports and set(self._users[own]) <= set(places)]
         if (
             len(set(written)) < len(written)
             or any(buffer not in hidden for buffer in written[: places.index(body)])
@@ -132,7 +129,7 @@ class _Finder:
 
     def pooled(self, place: int) -> Iterator[FusionCandidate]:
         call, _ = self.gemms[place]
-        last = max(self._users[call.written])
+        last = self._users[call.written][-1]
         if call.written in self._ports or len(self._users[call.written]) != 2 or not 0 < last - place < _REACH:
             return
         consumer = self._steps[last]
