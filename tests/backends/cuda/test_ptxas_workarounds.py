@@ -28,6 +28,22 @@ def test_conversions_to_fp8_are_joined_by_an_instruction_of_their_own(use):
     assert repaired(other, NEWEST) == other
 
 
+@pytest.mark.parametrize(
+    "statement",
+    ["st.global.u8 [%rd1], %r1;", "@%p1 st.shared.v2.u32 [%r1], {%rd1, %rd2};", "@%p1 add.s16x2 %r3, %r1, %r2;"],
+)
+def test_an_unsafe_instruction_in_an_unknown_form_is_refused(statement):
+    with pytest.raises(RuntimeError, match=r"ptxas may assemble `.*` wrongly"):
+        repaired(statement, (12, 9))
+
+
+def test_stores_that_are_safe_or_mended_are_not_refused():
+    whole = "st.global.u8 [%rd1], %rs1;\nst.global.u32 [%rd1], %r1;\n"
+    assert repaired(whole, (12, 9)) == whole
+    assert "cvt.u16.u32" in repaired("st.global.b8 [%rd1], %r1;", (12, 9))
+    assert repaired("st.global.u8 [%rd1], %r1;", NEWEST) == "st.global.u8 [%rd1], %r1;"
+
+
 @pytest.mark.gpu
 def test_a_narrow_chain_in_fp8_pads_with_zeros(monkeypatch):
     monkeypatch.setattr("tensorkiln.tuning.chaining._estimate_us", lambda *_: 1)

@@ -22,7 +22,7 @@ from unittest import mock
 from tensorkiln.backends.code import Binary, Source, digest
 from tensorkiln.backends.cuda.toolchain.installation import find_ptxas, ptxas_release, triton_version
 from tensorkiln.backends.cuda.toolchain.pdl_hoist import hoisted
-from tensorkiln.backends.cuda.toolchain.ptx_extensions import expanded
+from tensorkiln.backends.cuda.toolchain.ptx_extensions import check_parameters, expanded
 from tensorkiln.backends.cuda.toolchain.ptxas_workarounds import repaired
 
 ENTRY = "kernel"
@@ -159,6 +159,7 @@ def compile_triton(source: Source, capability: int) -> Compiled:
     if (columns := metadata["tmem_size"] or 0) > _TMEM_COLUMNS:
         raise RuntimeError(f"it needs {columns} columns of tensor memory, of {_TMEM_COLUMNS}")
     ptx, shared_bytes = expanded(stages["ptx"](llvm_ir, metadata), metadata["shared"])
+    check_parameters(ptx, signature.values())
     ptx = repaired(ptx, ptxas_release(capability))
     if weight_bits is not None:
         pointers = {place for (place,) in aligned}

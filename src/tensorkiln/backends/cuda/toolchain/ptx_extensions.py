@@ -19,6 +19,9 @@ any that is missed. A kernel's cluster size is in its cubin, so the runtime laun
 `MAILBOX` is the address of those BYTES of shared memory, which lie after Triton's own.
 
 A parameter that is a TMA descriptor becomes one for each of its words, without the sizes that Triton passes beside it.
+
+Some expansions also rewrite Triton's own PTX, which stays valid if they miss it. Where the kernel would then be wrong,
+they raise RuntimeError.
 """
 
 from __future__ import annotations
@@ -26,6 +29,7 @@ from __future__ import annotations
 import functools
 import itertools
 import re
+from collections.abc import Collection
 
 DESCRIPTOR_WORDS = 16
 _PARAMETER = re.compile(r"\.param \.align 64 \.b8 (\w+)\[128\],((?:\s*\.param \.u32 \w+,)+(?:\s*\.param \.u64 \w+,)+)")
@@ -33,6 +37,9 @@ _CONSUMERS = re.compile(r"consumers (\d+), (\d+);")
 _START = re.compile(r"start_consumer (\S+), (\d+);")
 _REALLOCATION = re.compile(r"setmaxnreg\.(?!dec\S*\s+24;)[^;]*;")
 """All but the producers' giving up of their registers."""
+_LAUNCH_BOUNDS = re.compile(r"\.reqntid \d+\s+\.maxnreg \d+")
+_UNSHARED = re.compile(r"(?:%tid(?!\.x; [a-z])|\bbar(?:rier)?\.(?!warp\.|cluster\.|sync\s+(?:own_barrier,|1;)))[^;]*")
+"""What takes the consumers for one warpgroup. Only our inline assembly may read %tid, and barrier 1 is the fork's."""
 _CLUSTER = re.compile(r"cluster_of (\d+), (\d+);")
 _ENTRY = re.compile(r"(\.entry [^{]*)\{")
 _UNTIL = r"(?s:(?!\$L__BB).)*?"
@@ -40,6 +47,7 @@ _UNTIL = r"(?s:(?!\$L__BB).)*?"
 _MULTICAST = re.compile(
     rf"multicast (\S+);({_UNTIL})((?:@%p\d+ )?cp\.async\.bulk\.tensor\.\dd)\.shared::\w+(\S+)([^;]*);"
 )
+_PART_MULTICAST = re.compile(rf"\.multicast::cluster{_UNTIL}cp\.async\.bulk\.tensor(?!\S*\.multicast)")
 _ARRIVAL = re.compile(rf"in_every_cta;({_UNTIL})(@%p\d+ )?mbarrier\.arrive\.shared\S* _, \[([^]]*)\];")
 _INIT = re.compile(rf"in_every_warp;({_UNTIL})@%p\d+ (mbarrier\.init\S*) \[([^]]*)\]([^;]*;)")
 _MEETING = re.compile(rf"no_barrier;({_UNTIL}mbarrier\.)?")
@@ -59,6 +67,7 @@ Before the first they must, as some may still be reading what its memory held.
 _WARPGROUP_THREADS = 128
 _FIRST_FREE_BARRIER = 8
 _MAILBOX_ALIGNMENT = 16
+_SCRATCH_POINTERS = 2
 
 
 def expanded(ptx: str, shared_bytes: int) -> tuple[str, int]:
@@ -78,11 +87,30 @@ def expanded(ptx: str, shared_bytes: int) -> tuple[str, int]:
     arrival = "barrier.cluster.arrive.relaxed.aligned;"
     parked = f"mov.u32 thread, %tid.x; setp.ge.u32 parked, thread, {forking_threads}; @parked {arrival}"
     start = f".reg .b16 ctas; {{ .reg .b32 thread; .reg .pred parked; {parked} }}"
-    ptx = _ENTRY.sub(rf"\1.reqnctapercluster {ctas}\n{{\n{start}", ptx, count=1)
+    ptx = _replaced(_ENTRY, rf"\1.reqnctapercluster {ctas}\n{{\n{start}", ptx, "the kernel's entry")
     ptx = _CLUSTER.sub(f"fence.mbarrier_init.release.cluster; {arrival}", ptx)
     ptx = _MULTICAST.sub(r"cvt.u16.u32 ctas, \1;\2\3.shared::cluster\4.multicast::cluster\5, ctas;", ptx)
+    if _PART_MULTICAST.search(ptx):
+        raise RuntimeError("Triton made several TMA loads of one that is to be multicast")
     ptx = _ARRIVAL.sub(functools.partial(_in_every_cta, ctas), ptx)
     return ptx.replace("MAILBOX", f"global_smem+{mailbox}"), mailbox + int(cluster[2])
+
+
+def check_parameters(ptx: str, signature: Collection[str]) -> None:
+    """For expanded PTX, and the types in its source. A launch passes a descriptor's words, and two scratch pointers."""
+    if descriptors := sum(kind.startswith("tensordesc") for kind in signature):
+        found = re.findall(r"\.param\s[^,)]*", "".join(_ENTRY.findall(ptx)))
+        wanted = len(signature) + descriptors * (DESCRIPTOR_WORDS - 1) + _SCRATCH_POINTERS
+        if len(found) != wanted:
+            raise RuntimeError(f"with its TMA descriptors in words it has {len(found)} parameters, not {wanted}")
+
+
+def _replaced(pattern: re.Pattern[str], replacement: str, ptx: str, subject: str) -> str:
+    """Its first match, which must exist."""
+    ptx, count = pattern.subn(replacement, ptx, count=1)
+    if not count:
+        raise RuntimeError(f"Triton's PTX has {subject} in an unknown form")
+    return ptx
 
 
 def _with_shared_role(ptx: str) -> str:
@@ -104,7 +132,10 @@ def _with_shared_role(ptx: str) -> str:
     ptx = re.sub(r"(?m)^(\s*mov\.u32\s+%r\d+,) %tid\.x;$", r"\1 own_thread;", _CONSUMERS.sub("", ptx))
     ptx = re.sub(r"(bar(?:rier)?\.sync\s+)0,", r"\1own_barrier,", _REALLOCATION.sub("", ptx))
     ptx = _START.sub(r"setmaxnreg.inc.sync.aligned.u32 \2; mov.u32 \1, own_warpgroup;", ptx)
-    ptx = re.sub(r"\.reqntid \d+\s+\.maxnreg \d+", f".reqntid {(count + 1) * threads}\n.maxnreg {registers}", ptx)
+    if missed := _UNSHARED.search(ptx):
+        raise RuntimeError(f"its consumers can't share code that has `{missed[0]}`")
+    bounds = f".reqntid {(count + 1) * threads}\n.maxnreg {registers}"
+    ptx = _replaced(_LAUNCH_BOUNDS, bounds, ptx, "the counts of threads and registers")
     return _ENTRY.sub(rf"\g<0>\n{start}", ptx, count=1)
 
 
@@ -142,7 +173,10 @@ def _cut_down(group: re.Match[str]) -> str:
         kept = ",".join(registers.split(",")[: columns // 2])
         return f"{name}{columns}{depth} {{{kept}}}{rest}" * (next(steps) <= int(group[2]))
 
-    return _WGMMA.sub(narrowed, group[3])
+    ptx, count = _WGMMA.subn(narrowed, group[3])
+    if count != max(group[3].count("wgmma.mma"), 1):
+        raise RuntimeError("Triton's PTX has a wgmma in an unknown form")
+    return ptx
 
 
 def _in_every_cta(ctas: int, arrival: re.Match[str]) -> str:

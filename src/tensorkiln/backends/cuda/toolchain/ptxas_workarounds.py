@@ -9,19 +9,29 @@ _STORE = re.compile(r"^[ \t]*((?:@!?%p\d+ )?st\.[\w.:]*\.b(8|16|32)\s+\[[^]]*\],
 _PAIRED = re.compile(r"^[ \t]*((?:add|min|max)\.[su]16)x2\s+(%r\d+), ([^,;]+), ([^,;]+);", re.MULTILINE)
 _FLOAT8_PAIR = re.compile(r"cvt\.[\w.]*e4m3x2\.f\w+\s+(%rs\d+),")
 _JOINING = re.compile(r"^[ \t]*((?:@!?%p\d+ )?(?:mov|st)\.[^,;{]*, *)\{([^}]*)\};", re.MULTILINE)
+_STATEMENT = r"(?m)^[ \t]*(?:@!?%p\d+\s+)?"
+_MISSED_STORE = re.compile(rf"{_STATEMENT}st\.\S*\.[bsu](?:(?:8|16)\s[^];]*\],[^;]*%rd?|32\s[^];]*\],[^;]*%rd)\d+")
+_MISSED_PAIR = re.compile(rf"{_STATEMENT}(?:add|min|max)\.[su]16x2\s[^;]*")
+"""Looser than the patterns that are rewritten. What has been rewritten is in braces, and so is not matched."""
 _REGISTER_BITS = {"%r": 32, "%rd": 64}
 _FIRST_WITH_RIGHT_NARROW_STORES = (13, 1)
 
 
 def repaired(ptx: str, ptxas_release: tuple[int, int]) -> str:
-    """Only the narrow stores are known to be mended in any release."""
+    """Only the narrow stores are known to be mended in any release. Raises RuntimeError if a form is missed."""
     if codes := frozenset(_FLOAT8_PAIR.findall(ptx)):
         ptx = _JOINING.sub(functools.partial(_joined_apart, codes), ptx)
     if ptxas_release < _FIRST_WITH_RIGHT_NARROW_STORES:
-        ptx = _STORE.sub(_narrow_first, ptx)
+        ptx = _without(_MISSED_STORE, _STORE.sub(_narrow_first, ptx))
     if ".target sm_6" in ptx:  # Pascal's atomics are all relaxed, and may not say so.
         ptx = ptx.replace("atom.global.gpu.relaxed.", "atom.global.")
-    return _PAIRED.sub(_in_halves, ptx)
+    return _without(_MISSED_PAIR, _PAIRED.sub(_in_halves, ptx))
+
+
+def _without(unsafe: re.Pattern[str], ptx: str) -> str:
+    if missed := unsafe.search(ptx):
+        raise RuntimeError(f"ptxas may assemble `{' '.join(missed[0].split())}` wrongly")
+    return ptx
 
 
 def _joined_apart(codes: frozenset[str], statement: re.Match[str]) -> str:
