@@ -61,3 +61,10 @@ def test_pascal_gets_atomics_without_an_order():
     atomic = "atom.global.gpu.relaxed.add.f32 %r4, [ %rd4 + 0 ], %r5;"
     assert repaired(f".target sm_61\n{atomic}", NEWEST).endswith("atom.global.add.f32 %r4, [ %rd4 + 0 ], %r5;")
     assert repaired(f".target sm_70\n{atomic}", NEWEST).endswith(atomic)
+
+
+@pytest.mark.parametrize("kind", ["f16", "bf16"])
+def test_only_accumulators_and_their_copies_are_touched_before_they_are_rounded(kind):
+    start = "wgmma.mma_async.sync.aligned.m64n8k16.f32.f16.f16 {%r1,%r2}, %rd1, %rd2, %p1;\nmov.b32 %r3, %r2;\n"
+    ptx = repaired(start + "".join(f"cvt.rn.{kind}.f32 %rs1, %r{number};\n" for number in (1, 3, 4)), NEWEST)
+    assert ["awaited" in line for line in ptx.splitlines()[2:]] == [True, True, False]

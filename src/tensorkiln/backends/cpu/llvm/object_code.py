@@ -6,9 +6,9 @@ import functools
 from dataclasses import dataclass
 from typing import Any
 
+from tensorkiln.backends import elf
 from tensorkiln.backends.code import Binary, Source
 from tensorkiln.backends.cpu.isa import InstructionSet
-from tensorkiln.backends.cpu.llvm import elf
 from tensorkiln.backends.cpu.llvm.relocations import relocator
 
 ALIGNMENT = 64

@@ -24,6 +24,7 @@ from tensorkiln.backends.cuda.toolchain.installation import find_ptxas, ptxas_re
 from tensorkiln.backends.cuda.toolchain.pdl_hoist import hoisted
 from tensorkiln.backends.cuda.toolchain.ptx_extensions import check_parameters, expanded
 from tensorkiln.backends.cuda.toolchain.ptxas_workarounds import repaired
+from tensorkiln.backends.cuda.toolchain.wgmma_hazards import check_accumulators
 
 ENTRY = "kernel"
 SCRATCH_OPTION = "scratch_bytes"
@@ -176,4 +177,6 @@ def compile_triton(source: Source, capability: int) -> Compiled:
             if complaint[1] == "error":  # It is the code, not a full disk, so the failure may be cached.
                 error.__context__ = None
         raise
+    if "wgmma" in ptx:
+        check_accumulators(cubin)
     return Compiled(ptx, cubin, int(_THREADS.findall(ptx)[0]), shared_bytes)

@@ -9,6 +9,9 @@ _STORE = re.compile(r"^[ \t]*((?:@!?%p\d+ )?st\.[\w.:]*\.b(8|16|32)\s+\[[^]]*\],
 _PAIRED = re.compile(r"^[ \t]*((?:add|min|max)\.[su]16)x2\s+(%r\d+), ([^,;]+), ([^,;]+);", re.MULTILINE)
 _FLOAT8_PAIR = re.compile(r"cvt\.[\w.]*e4m3x2\.f\w+\s+(%rs\d+),")
 _JOINING = re.compile(r"^[ \t]*((?:@!?%p\d+ )?(?:mov|st)\.[^,;{]*, *)\{([^}]*)\};", re.MULTILINE)
+_ACCUMULATORS = re.compile(r"wgmma\.mma_async\S*\s+\{([^}]*)\}")
+_COPY = re.compile(r"mov\.[bf]32\s+(%r\d+), (%r\d+);")
+_ROUNDING = re.compile(r"(cvt\.rn\.b?f16\.f32\s+%rs\d+,) (%r\d+);")
 _STATEMENT = r"(?m)^[ \t]*(?:@!?%p\d+\s+)?"
 _MISSED_STORE = re.compile(rf"{_STATEMENT}st\.\S*\.[bsu](?:(?:8|16)\s[^];]*\],[^;]*%rd?|32\s[^];]*\],[^;]*%rd)\d+")
 _MISSED_PAIR = re.compile(rf"{_STATEMENT}(?:add|min|max)\.[su]16x2\s[^;]*")
@@ -21,6 +24,8 @@ def repaired(ptx: str, ptxas_release: tuple[int, int]) -> str:
     """Only the narrow stores are known to be mended in any release. Raises RuntimeError if a form is missed."""
     if codes := frozenset(_FLOAT8_PAIR.findall(ptx)):
         ptx = _JOINING.sub(functools.partial(_joined_apart, codes), ptx)
+    if accumulators := _accumulators(ptx):
+        ptx = _ROUNDING.sub(lambda own: _anchored(*own.groups()) if own[2] in accumulators else own[0], ptx)
     if ptxas_release < _FIRST_WITH_RIGHT_NARROW_STORES:
         ptx = _without(_MISSED_STORE, _STORE.sub(_narrow_first, ptx))
     if ".target sm_6" in ptx:  # Pascal's atomics are all relaxed, and may not say so.
@@ -32,6 +37,23 @@ def _without(unsafe: re.Pattern[str], ptx: str) -> str:
     if missed := unsafe.search(ptx):
         raise RuntimeError(f"ptxas may assemble `{' '.join(missed[0].split())}` wrongly")
     return ptx
+
+
+def _accumulators(ptx: str) -> set[str]:
+    """The registers that wgmmas write, and their copies."""
+    registers = {name.strip() for own in set(_ACCUMULATORS.findall(ptx)) for name in own.split(",")}
+    for copy, original in _COPY.findall(ptx) if registers else ():
+        if original in registers:
+            registers.add(copy)
+    return registers
+
+
+def _anchored(conversion: str, operand: str) -> str:
+    """ptxas merges two conversions to 16 bits into one, which it may put above the wait for their wgmma.
+
+    An addition of -0 changes no value, and stays below the wait.
+    """
+    return f"{{ .reg .f32 awaited; add.rn.f32 awaited, {operand}, 0f80000000; {conversion} awaited; }}"
 
 
 def _joined_apart(codes: frozenset[str], statement: re.Match[str]) -> str:

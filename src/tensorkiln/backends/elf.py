@@ -1,4 +1,4 @@
-"""Reading the sections and relocations of the little-endian ELF64 objects that LLVM has just emitted."""
+"""Reading the sections and relocations of the little-endian ELF64 files that LLVM and ptxas have just emitted."""
 
 from __future__ import annotations
 
