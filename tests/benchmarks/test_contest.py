@@ -44,6 +44,12 @@ def test_a_speed_up_is_over_the_fastest_right_peer_and_a_loss_shows():
     assert [own.text for own in ET.fromstring(chart.svg(results)) if own.get("class") == "loss"] == ["0.50x"]
 
 
+def test_the_spread_of_rebuilds_is_from_the_fastest_to_the_slowest_of_one_precision():
+    timed = {"fp16": figures(2.1), "rebuild 1 fp16": figures(2), "rebuild 2 fp16": figures(2.2), "int8": figures(1)}
+    text = report.markdown({"net": result(timed)})
+    assert text.partition("### Rebuilds")[2].splitlines()[4:] == ["| net FP16 | 3 | 2.00 ms | 10.0% |"]
+
+
 @pytest.mark.parametrize(
     ("measured", "is_fault"),
     [
