@@ -225,3 +225,42 @@ def test_a_max_beyond_the_models_positions_is_warned_of(longest, advice, caplog)
     positions = net.Slice(net.weights(12, 4), [0], net.Shape(tokens, end=1), [0])
     targets.build_on("cpu", net.model(net.Add(tokens, positions)), shapes=net.profile)
     assert advice in caplog.text if advice else not caplog.text
+
+
+def attention_over_frames(net, samples):
+    """As in a speech encoder: strided windows make frames, which a Reshape with a -1 splits into heads."""
+    frames = net.conv(net.conv(samples, 1, 8, 10, strides=[5]), 8, 8, 3, strides=[2])
+    shape = net.Concat(net.Shape(frames, end=1), net.Shape(frames, start=2), [-1, 4], axis=0)
+    heads = net.Transpose(net.Reshape(net.Transpose(frames, perm=[0, 2, 1]), shape), perm=[0, 2, 1, 3])
+    return net.model(net.MatMul(net.Softmax(net.MatMul(heads, net.Transpose(heads, perm=[0, 1, 3, 2]))), heads))
+
+
+@pytest.mark.parametrize("longest", [2000, 400_000])
+def test_a_min_that_no_window_fits_is_raised(longest, caplog):
+    def built(shortest):
+        net = Net()
+        model = attention_over_frames(net, net.input(("batch", 1, 2, 2), 1, ("samples", shortest, 100, longest)))
+        return model, tk.build(model, device="cpu", optimization_level=0, shapes=net.profile)
+
+    _, exact = built(20)
+    assert not caplog.text
+    model, raised = built(1)
+    assert "needs samples to be at least 20, so that is the profile's min" in caplog.text
+    assert raised._bundle.plan.programs == exact._bundle.plan.programs
+    if longest < 10_000:
+        for length in (20, 333):
+            feeds = {raised.inputs[0].name: np.random.default_rng(0).standard_normal((2, 1, length), np.float32)}
+            assert_matches(raised.run(feeds), reference(model)(feeds), 1e-4)
+        with pytest.raises(tk.ShapeError, match="accepts 20 to 2000"):
+            raised.run({raised.inputs[0].name: np.zeros((1, 1, 19), np.float32)})
+
+
+def test_a_min_stays_if_it_broadcasts_to_a_size_that_the_window_fits(caplog):
+    net = Net()
+    one, other = net.input(1, 2, ("one", 1, 6, 9)), net.input(1, 2, ("other", 1, 6, 9))
+    model = net.model(net.conv(net.Add(one, other), 2, 2, 3))
+    engine = targets.build_on("cpu", model, shapes=net.profile)
+    assert not caplog.text
+    for lengths in ((1, 5), (5, 1)):
+        feeds = {own.name: np.ones((1, 2, size), np.float32) for own, size in zip(engine.inputs, lengths, strict=True)}
+        assert_matches(engine.run(feeds), reference(model)(feeds), 1e-4)

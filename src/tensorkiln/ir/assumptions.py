@@ -31,3 +31,7 @@ class Assumptions:
         """1 where they all hold, and else 0."""
         tests = [1, *self.equalities, *(test if outcome else 1 - test for test, outcome in self.outcomes.items())]
         return functools.reduce(sizes.minimum, tests)
+
+    def may_affect(self, size: Size) -> bool:
+        """Whether another version may have another size in its place, or none, going by what is assumed so far."""
+        return bool(self.outcomes) or not sizes.symbols(size).isdisjoint(sizes.symbols(*self.equalities))

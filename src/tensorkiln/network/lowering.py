@@ -7,7 +7,7 @@ import functools
 import graphlib
 import itertools
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
@@ -16,11 +16,12 @@ from tensorkiln.errors import ModelError
 from tensorkiln.ir import induction, limits, primitives, sizes
 from tensorkiln.ir.assumptions import Assumptions
 from tensorkiln.ir.fold import size_tensor, sketching
-from tensorkiln.ir.graph import ModelGraph, Value, ordered
+from tensorkiln.ir.graph import Guard, ModelGraph, Value, ordered
 from tensorkiln.ir.ops import core, data_dependent_sizes, loops
 from tensorkiln.ir.sizes import Shape
 from tensorkiln.network.bounds import Bound, MissingBound, is_input, missing_bound
 from tensorkiln.network.network import Layer, Network, Tensor
+from tensorkiln.network.reach import with_reachable_mins
 
 log = logging.getLogger(__name__)
 
@@ -39,19 +40,48 @@ class LoweringError(ModelError):
 def lower(network: Network, shapes: Mapping[str, Shape], bounds: Mapping[str, Bound] | None = None) -> ModelGraph:
     """The graph for inputs of these shapes. Raises ModelError, naming each layer that can't be lowered."""
     graph, used = lower_with_bounds(network, shapes, bounds or {})
-    for name in (bounds or {}).keys() - used:
-        log.warning("The bound for %r has no effect. To bound a count, such as NonZero's, name that layer.", name)
+    _warn_of_unused((bounds or {}).keys() - used)
     return graph
 
 
+def lower_reachable(network: Network, shapes: Mapping[str, Shape], bounds: Mapping[str, Bound]) -> ModelGraph:
+    """As `lower`, but without the smallest sizes of the profile where the model refuses those.
+
+    Bounds on sizes don't know of guards. Left in, a length that no window fits would make later sizes seem to reach 0,
+    so they would not cancel in a Reshape, and would be planned for far more memory than any run needs.
+    """
+    minimums: list[Guard] = []
+    try:
+        graph, used = lower_with_bounds(network, shapes, bounds, minimums=minimums)
+    except ModelError:
+        if (raised := with_reachable_mins(network, shapes, minimums)) == shapes:
+            raise
+        return lower_reachable(network, raised, bounds)
+    if (raised := with_reachable_mins(network, shapes, minimums)) != shapes:
+        return lower_reachable(network, raised, bounds)
+    _warn_of_unused(bounds.keys() - used)
+    return graph
+
+
+def _warn_of_unused(bounds: Iterable[str]) -> None:
+    for name in bounds:
+        log.warning("The bound for %r has no effect. To bound a count, such as NonZero's, name that layer.", name)
+
+
 def lower_with_bounds(
-    network: Network, shapes: Mapping[str, Shape], bounds: Mapping[str, Bound], assumptions: Assumptions | None = None
+    network: Network,
+    shapes: Mapping[str, Shape],
+    bounds: Mapping[str, Bound],
+    assumptions: Assumptions | None = None,
+    *,
+    minimums: list[Guard] | None = None,
 ) -> tuple[ModelGraph, set[str]]:
-    """With the names of those that had an effect."""
+    """With the names of those that had an effect. `minimums` gets the scope's, also if the lowering fails."""
     taken = [symbol.number for shape in shapes.values() for symbol in sizes.symbols(*shape)]
     layer_bounds = {name: bound.extent for name, bound in bounds.items()}
     numbers, assumptions = itertools.count(max(taken, default=-1) + 1), assumptions or Assumptions()
     scope = core.Scope(numbers, layer_bounds, assumptions=assumptions, may_be_skipped=bool(assumptions.forced))
+    scope.minimums = [] if minimums is None else minimums
     lowering = _Lowering(bounds)
     inputs: dict[str, Value] = {}
     input_sizes: dict[str, tuple[sizes.Symbol, ...]] = {}

@@ -18,7 +18,7 @@ from tensorkiln.ir.graph import ModelGraph
 from tensorkiln.ir.row_independence import graphs_within
 from tensorkiln.ir.sizes import Shape
 from tensorkiln.network.bounds import Bound, MissingBound, bound_text
-from tensorkiln.network.lowering import LoweringError, lower, lower_with_bounds
+from tensorkiln.network.lowering import LoweringError, lower_reachable, lower_with_bounds
 from tensorkiln.network.network import Network
 
 _USUAL_MOST = 1000
@@ -37,7 +37,7 @@ def lower_profiles(
 ) -> list[ModelGraph]:
     """A graph for each profile. Raises ModelError, which names every bound that is missing."""
     try:
-        return [lower(network, shapes, bounds) for shapes in profiles]
+        return [lower_reachable(network, shapes, bounds) for shapes in profiles]
     except LoweringError as error:
         if not error.missing:
             raise

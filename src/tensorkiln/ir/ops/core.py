@@ -66,6 +66,8 @@ class Scope:
     """Of the loops around it."""
     may_be_skipped: bool = False
     guards: dict[object, Guard] = field(default_factory=dict)
+    minimums: list[Guard] = field(default_factory=list)
+    """The guards that a size is at least another, and that every version of the graph has."""
     effects: list[Value] = field(default_factory=list)
     reads: dict[Value, Value] = field(default_factory=dict)
     """For each tensor that has been read, the sizes that it holds."""
@@ -255,4 +257,6 @@ def _guard(left: Size, relation: str, right: Size, message: str) -> None:
                 "{right}", str(sizes.typical(right))
             )
             raise MismatchError(complaint + " at the profile's middle (opt) shape" * isinstance(excess, sizes.Expr))
-    scope().guards.setdefault((relation, excess), guard)
+    is_new = scope().guards.setdefault((relation, excess), guard) is guard
+    if is_new and relation == ">=" and not assumptions().may_affect(excess):
+        scope().minimums.append(guard)
