@@ -122,6 +122,55 @@ def test_a_module_that_would_give_other_answers_is_refused(function, message):
         build(Function(function), torch.ones(3, 2), shapes={"x": [(1, 2), (3, 2), (9, 2)]})
 
 
+def test_a_branch_on_data_is_refused_in_one_message_whose_way_out_works(compiled, capfd):
+    def function(x):
+        return x + 1 if x.sum() > 0 else x - 1
+
+    with pytest.raises(tk.ModelError, match=r"depends on a tensor's values.*torch\.compile"):
+        build(Function(function), torch.ones(3, 2))
+    assert not capfd.readouterr().err
+    for x in (torch.ones(3, 2), -torch.ones(3, 2)):
+        close(compiled(function)(x), function(x))
+
+
+@pytest.mark.parametrize(("example", "cause"), [(([[1.0, 2.0]],), "not list"), (torch.ones(3, 5), "3x5 and 2x2")])
+def test_examples_that_the_module_fails_on_are_blamed(example, cause):
+    module = nn.Sequential(nn.Linear(2, 2))
+    with pytest.raises(tk.BuildError, match=f"fails on its example_inputs in PyTorch too.*{cause}"):
+        build(module, example)
+
+
+def test_a_failed_trace_leaves_the_module_as_it_was():
+    module = nn.Sequential(nn.BatchNorm1d(2), Function(lambda x: x if x.sum() > 0 else -x))
+    with pytest.raises(tk.ModelError, match="depends on a tensor's values"):
+        build(module, torch.randn(3, 2))
+    assert (module[0].num_batches_tracked.item(), module[0].running_mean.tolist()) == (0, [0, 0])
+
+
+class PaddedToStride(nn.Module):
+    def __init__(self, *, persistent=False, step=0):
+        super().__init__()
+        self.conv, self.step = nn.Conv1d(1, 2, 4, 4), step
+        self.register_buffer("stride", torch.tensor(4), persistent=persistent)
+
+    def forward(self, x):
+        padding = -x.shape[-1] % self.stride
+        if self.step:
+            self.stride += self.step
+        return self.conv(nn.functional.pad(x, (0, padding), mode="reflect") if padding > 0 else x)
+
+
+def test_sizes_may_follow_from_a_buffer_that_never_changes():
+    module, x = PaddedToStride(), torch.randn(2, 1, 9)
+    engine = build(module, x, shapes={"x": [(1, 1, 9), (2, 1, 9), (4, 1, 9)]})
+    x = torch.randn(3, 1, 9)
+    close(torch.from_numpy(engine.run({"x": x})["output"]), module(x))
+    for changing in (PaddedToStride(persistent=True), PaddedToStride(step=4)):
+        with pytest.raises(tk.ModelError, match="depends on a tensor's values"):
+            build(changing, x)
+        assert changing.stride.item() == 4
+
+
 class Counting(nn.Module):
     def __init__(self, count):
         super().__init__()

@@ -39,9 +39,14 @@ _NOISY_LOGGERS = (
     "onnxscript",
     "onnx_ir",
 )
+_ON_DATA = "data-dependent expression"
 _ADVICE = {
     "_transformer_encoder_layer_fwd": "Call torch.backends.mha.set_fastpath_enabled(False) first.",
     "_native_multi_head_attention": "Call torch.backends.mha.set_fastpath_enabled(False) first.",
+    _ON_DATA: (
+        "The Python code there depends on a tensor's values. Branch with torch.cond or torch.where, or use "
+        'torch.compile(module, backend="tensorkiln"), which leaves such code to torch.'
+    ),
     "returns only tensors": "Leave it out of the result, as use_cache=False does for a transformer's cache.",
 }
 _TOOLS = ("torch", "sympy", "onnx", "onnx_ir", "onnxscript", "tensorkiln")
@@ -51,6 +56,15 @@ _TERMINAL_COLOURS = re.compile(r"\x1b\[[\d;]*m")
 
 class FixedSizeError(ModelError):
     """A trace holds for only one value of a size that must vary."""
+
+
+class TraceError(ModelError):
+    """The model's code raised an error as it was traced."""
+
+    @property
+    def needs_values(self) -> bool:
+        """Whether Python asked for a tensor's contents, which a trace does not have."""
+        return _ON_DATA in str(self)
 
 
 class _Flat(torch.nn.Module):
@@ -91,7 +105,7 @@ def trace(
     # A tensor that is given twice would be traced as one input.
     copies = tuple(tensor.detach().clone() for tensor in examples)
     shapes = (tuple(dict.fromkeys(axes, Dim.AUTO) for axes in dynamic_axes),) if any(dynamic_axes) else None
-    with in_torch("torch.export can't trace it"):
+    with in_torch("torch.export can't trace it", kind=TraceError):
         return torch.export.export(_Flat(module, function), copies, dynamic_shapes=shapes, strict=strict)
 
 
@@ -296,7 +310,7 @@ def _name_ports(graph: Any, inputs: Sequence[str], outputs: Sequence[str]) -> No
 
 
 @contextlib.contextmanager
-def in_torch(failure: str, way_out: str = REWRITE_ADVICE) -> Iterator[None]:
+def in_torch(failure: str, way_out: str = REWRITE_ADVICE, *, kind: type[ModelError] = ModelError) -> Iterator[None]:
     """Without the exporters' chatter, and with the root of their errors in place of pages of advice."""
     levels = {logger: logger.level for logger in map(logging.getLogger, _NOISY_LOGGERS)}
     try:
@@ -313,15 +327,20 @@ def in_torch(failure: str, way_out: str = REWRITE_ADVICE) -> Iterator[None]:
                 logger.setLevel(logging.ERROR)
             yield
     except Exception as error:
-        root: BaseException = error
-        while root.__cause__ is not None:
-            root = root.__cause__
-        summary = _TERMINAL_COLOURS.sub("", str(root)).strip().partition("\n")[0].rstrip(".")
+        summary = cause_of(error)
         advice = next((text for word, text in _ADVICE.items() if word in summary), way_out)
-        raise ModelError(f"{failure}: {type(root).__name__}: {summary}{_in_the_model(root)}. {advice}") from error
+        raise kind(f"{failure}: {summary}. {advice}") from error
     finally:
         for logger, level in levels.items():
             logger.setLevel(level)
+
+
+def cause_of(error: BaseException) -> str:
+    """The first line of the error at its root, and where in the model that came up."""
+    while error.__cause__ is not None:
+        error = error.__cause__
+    summary = _TERMINAL_COLOURS.sub("", str(error)).strip().partition("\n")[0].rstrip(".")
+    return f"{type(error).__name__}: {summary}{_in_the_model(error)}"
 
 
 def _in_the_model(error: BaseException) -> str:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import inspect
+import io
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -41,12 +42,21 @@ class Call:
         self._leaves, self._structure = pytree.tree_flatten((args, kwargs))
         self.examples = _tensors(named, taken=())
         self.output_names: list[str] = []
+        self.fixed_buffers: Mapping[str, tuple[int, torch.dtype]] = {}
+        """By name, scalars that a trace takes as numbers, so that sizes and branches may follow from them."""
 
-    def __call__(self, *tensors: torch.Tensor) -> list[torch.Tensor]:
+    def result(self, tensors: Iterable[torch.Tensor], buffers: dict[str, torch.Tensor]) -> Any:
+        """The module's own. The `buffers` stand in for those of their names, and are left as the module leaves them."""
         given = iter(tensors)
         leaves = [next(given) if isinstance(leaf, torch.Tensor) else leaf for leaf in self._leaves]
         args, kwargs = pytree.tree_unflatten(leaves, self._structure)
-        result = self.module(*args, **kwargs)
+        if buffers:
+            return torch.func.functional_call(self.module, buffers, args, kwargs)
+        return self.module(*args, **kwargs)
+
+    def __call__(self, *tensors: torch.Tensor) -> list[torch.Tensor]:
+        buffers = {name: torch.tensor(number, dtype=dtype) for name, (number, dtype) in self.fixed_buffers.items()}
+        result = self.result(tensors, buffers)
         named = _leaves(result, "" if isinstance(result, Mapping) or hasattr(result, "_fields") else "output")
         for name, leaf in named:
             if not isinstance(leaf, torch.Tensor | None):
@@ -99,7 +109,38 @@ def import_module(
     named: list[Profile] = [
         shape_names.resolve(own, dict.fromkeys(call.examples), BuildError).by_input for own in profiles
     ]
+    try:
+        return import_call(call, named), named
+    except exporting.TraceError as error:
+        call.fixed_buffers = _steady_integers(module, _buffers_after_a_run(call))
+        if not (error.needs_values and call.fixed_buffers):
+            raise
     return import_call(call, named), named
+
+
+def _buffers_after_a_run(call: Call) -> dict[str, torch.Tensor]:
+    """Copies of them, after an eager run. If that fails too, the examples are at fault and not the trace."""
+    buffers = {name: own.clone() for name, own in call.module.named_buffers()}
+    try:
+        with torch.no_grad():
+            call.result([own.clone() for own in call.examples.values()], buffers)
+    except Exception as error:
+        raise BuildError(
+            f"The module fails on its example_inputs in PyTorch too: {exporting.cause_of(error)}. "
+            "Give arguments that its forward() runs with, as tensors on its device."
+        ) from error
+    return buffers
+
+
+def _steady_integers(module: torch.nn.Module, after: Mapping[str, torch.Tensor]) -> dict[str, tuple[int, torch.dtype]]:
+    """The buffers that hold one whole number, such as a stride, which neither a run nor a refit changes."""
+    saved = module.state_dict().keys()
+    scalars = {name: own for name, own in module.named_buffers() if own.ndim == 0 and name not in saved}
+    return {
+        name: (int(own), own.dtype)
+        for name, own in scalars.items()
+        if not (own.is_floating_point() or own.is_complex()) and own.equal(after[name])
+    }
 
 
 def import_call(call: Call, profiles: Sequence[Profile]) -> Network:
@@ -113,7 +154,8 @@ def import_call(call: Call, profiles: Sequence[Profile]) -> Network:
     examples = _fitted(list(call.examples.values()), ranges[0], varying)
 
     def traced(*, strict: bool) -> Network:
-        program = exporting.trace(call.module, call, examples, varying, strict=strict)
+        with contextlib.redirect_stderr(io.StringIO()):  # Where a trace fails, torch prints all of it.
+            program = exporting.trace(call.module, call, examples, varying, strict=strict)
         exported, converted = exporting.in_memory(program, dict(zip(names, varying, strict=True)), call.output_names)
         conditions: dict[Any, str] = {}
         for extents in ranges:
