@@ -157,7 +157,10 @@ def test_external_data(tmp_path):
     (tmp_path / "weights.bin").write_bytes(b"short")
     assert "'weights.bin' must be whole" in refusal(tk.ModelError, tmp_path / "model.onnx", shapes=SHAPES)
     (tmp_path / "weights.bin").unlink()
-    assert "'weights.bin' must be whole" in refusal(tk.ModelError, tmp_path / "model.onnx", shapes=SHAPES)
+    assert refusal(tk.ModelError, tmp_path / "model.onnx", shapes=SHAPES) == (
+        "Can't read the model's weights: the data file 'weights.bin' must be whole, and inside the model's folder. "
+        "Copy or download it there, under that name."
+    )
 
 
 def test_a_dynamic_dimension_without_a_shape_shows_the_flag():

@@ -18,7 +18,7 @@ from tensorkiln.dtypes import Array, DType
 from tensorkiln.errors import ModelError
 from tensorkiln.frontends.onnx import composites, custom, registry
 from tensorkiln.frontends.onnx.prescan import check_model
-from tensorkiln.frontends.onnx.tensors import read_array, reader
+from tensorkiln.frontends.onnx.tensors import DataFileError, read_array, reader
 from tensorkiln.ir.graph import Value
 from tensorkiln.network.lowering import inline
 from tensorkiln.network.names import Names
@@ -36,6 +36,8 @@ def import_model(model: onnx.ModelProto, path: Path | None, weights: Mapping[str
     check_model(model)
     importer = _Importer(model.functions, path, takes_custom=True, weights=weights or {})
     network = importer.graph(graph, _Frame(model_opsets(model)), is_body=False)
+    if importer.file_errors:
+        raise ModelError(f"Can't read the model's weights: {importer.file_errors[0]}.")
     if importer.problems:
         commonest = sorted(importer.problems.items(), key=lambda item: -len(item[1]))
         lines = [f"  {len(names)} x {problem} ({first_few(names)})" for problem, names in commonest]
@@ -105,6 +107,12 @@ class _Importer:
         self._path = path
         self._layer_names = Names()
         self.problems: dict[str, list[str]] = {}
+        self.file_errors: list[DataFileError] = []
+
+    def _note(self, kind: str, name: str, error: ModelError) -> None:
+        self.problems.setdefault(f"{kind}: {error}", []).append(name)
+        if isinstance(error, DataFileError):
+            self.file_errors.append(error)
 
     def graph(self, graph: onnx.GraphProto, outer: _Frame, *, is_body: bool) -> Network:
         stored = initializers(graph)
@@ -118,7 +126,7 @@ class _Importer:
             try:
                 frame.output(name).weights = self._initializer(name, stored[name])
             except ModelError as error:
-                self.problems.setdefault(f"Weights: {error}", []).append(name)
+                self._note("Weights", name, error)
         # Before IR version 4, every initializer is also listed as an input.
         for declared in (item for item in graph.input if item.name not in stored):
             try:
@@ -127,7 +135,7 @@ class _Importer:
                 else:
                     network.inputs.append(NetworkInput(frame.output(declared.name), *declaration_of(declared)))
             except ModelError as error:
-                self.problems.setdefault(f"Input: {error}", []).append(declared.name)
+                self._note("Input", declared.name, error)
         network.layers = list(self._layers(nodes, frame))
         return network
 
@@ -168,7 +176,7 @@ class _Importer:
                     yield Layer(name, Operator(node.op_type, lower), [*inputs, *map(frame.tensor, captured)], outputs)
             except ModelError as error:
                 kind = repr(full_name(domain, node.op_type))[1:-1]
-                self.problems.setdefault(f"{kind}: {error}", []).append(name)
+                self._note(kind, name, error)
 
     def call(
         self,

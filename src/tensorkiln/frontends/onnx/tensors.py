@@ -19,6 +19,10 @@ from tensorkiln.frontends.onnx.registry import element_type
 _FEWEST_MAPPED_ELEMENTS = 1 << 14
 
 
+class DataFileError(ModelError):
+    """A tensor's external data can't be read, which no change to the model mends."""
+
+
 def read_array(
     tensor: onnx.TensorProto | onnx.SparseTensorProto, model_path: Path | None, *, mapped: bool = False
 ) -> Array:
@@ -35,7 +39,7 @@ def read_array(
     dtype = element_type(tensor.data_type, quantised=True)
     if external_data_helper.uses_external_data(tensor):
         if model_path is None:
-            raise ModelError("the data is in a file beside the model, so give the model's path, not its bytes")
+            raise DataFileError("the data is in a file beside the model, so give the model's path, not its bytes")
         return _read_external(tensor, dtype, model_path, mapped=mapped)
     try:
         return numpy_helper.to_array(tensor)
@@ -63,7 +67,7 @@ def _read_external(tensor: onnx.TensorProto, dtype: DType, model_path: Path, *, 
         size_bytes = math.ceil(count / 2) if dtype.bits == 4 else count * dtype.itemsize
         whole = int(entries.get("length", size_bytes)) == size_bytes and min(offset, *tensor.dims, 0) == 0
         if inside and files.stand_in_at(path) == files.LFS_POINTER:  # Weights may start as a web page does.
-            raise ModelError(f"the data file {location!r} is {files.LFS_POINTER}")
+            raise DataFileError(f"the data file {location!r} is {files.LFS_POINTER}")
         if inside and whole and path.is_file() and offset + size_bytes <= path.stat().st_size:
             if dtype.bits == 4:
                 pairs = np.fromfile(path, np.uint8, size_bytes, offset=offset)
@@ -73,4 +77,7 @@ def _read_external(tensor: onnx.TensorProto, dtype: DType, model_path: Path, *, 
             return np.fromfile(path, dtype.numpy, count, offset=offset).reshape(tuple(tensor.dims))
     except (OSError, ValueError, TypeError, RuntimeError):
         pass
-    raise ModelError(f"the data file {location!r} must be whole, and inside the model's folder")
+    raise DataFileError(
+        f"the data file {location!r} must be whole, and inside the model's folder. Copy or download it there, under "
+        "that name"
+    )
