@@ -157,3 +157,13 @@ def test_much_data_are_thinned_evenly(monkeypatch):
     engine = build(net, model, calibration=batches(net, 12) + loud * 4)
     assert "The error over 4 of the 16 calibration batches" in notes(engine)
     assert precisions(engine)["fragile"] == "fp32"
+
+
+def test_a_search_for_layers_to_promote_shows_its_progress(capsys, monkeypatch):
+    monkeypatch.setattr(pipeline, "_TRIALS_A_LINE", 2)
+    net, model, data = loud_tokens()
+    build(net, model, calibration=data, max_error=10, progress=True)
+    assert "promote" not in capsys.readouterr().err
+    build(net, model, calibration=data, max_error=1e-3, progress=True)
+    said = capsys.readouterr().err
+    assert said.count("It is over the budget") == said.count("Finding the layers to promote: trial 2\n") == 1

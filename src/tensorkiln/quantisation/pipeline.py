@@ -42,6 +42,7 @@ from tensorkiln.tuning.progress import Progress
 
 log = logging.getLogger(__name__)
 
+_TRIALS_A_LINE = 4
 _MOST_KEPT_BYTES = 512 << 20
 """Of data that nobody has asked to have a budget measured on."""
 
@@ -261,6 +262,7 @@ class _TargetResolver:
             target_info = _in_float32(asked, widened)
             key = frozenset(target_info.layer_types.items()), frozenset(quantised), tuple(among or ())
             if key not in scores:
+                self._tell_of_trial(len(scores))
                 scores[key] = scorer.score(
                     lambda profile: self._probed(profile, quantised, target_info), target_info, among
                 )
@@ -308,6 +310,16 @@ class _TargetResolver:
                 + (f", or build with {option('precision_constraints', 'prefer')}." if config.obeys else ".")
             )
         return check(error, widened, promoted)
+
+    def _tell_of_trial(self, number: int) -> None:
+        """The first, 0, measures the engine that was asked for. The search that may follow can take minutes."""
+        if number == 1:
+            self._shared.progress.say(
+                f"It is over the budget, so trials will find the layers to promote. A larger {option('max_error')} "
+                "takes fewer, and an infinite one none."
+            )
+        elif number and number % _TRIALS_A_LINE == 0:
+            self._shared.progress.say(f"Finding the layers to promote: trial {number}")
 
     def follow(self, check: BudgetCheck) -> None:
         self._promote(check.widened, check.promoted)
