@@ -54,6 +54,8 @@ def resolve(given: Mapping[str, Any], inputs: Mapping[str, Dimensions], error: t
             by_input |= dict.fromkeys([name for name in matched if is_dynamic(inputs[name])] or matched, shapes)
         else:
             named = f" Their named dimensions: {', '.join(map(repr, labels))}." if labels else ""
+            if any(inputs.values()) and not any(map(is_dynamic, inputs.values())):
+                named = " Their shapes are fixed, so give none, or build from an export with dynamic dimensions."
             raise error(
                 f"A shape is given for {key!r}, which is not an input. "
                 f"The model's inputs: {', '.join(map(repr, inputs)) or 'none'}.{named}"
@@ -71,6 +73,7 @@ def _min_opt_max(label: str, given: Any, error: type[Error]) -> tuple[int, int, 
         low, typical, high = numbers * 3 if len(numbers) == 1 else numbers
         if 0 <= low <= typical <= high:
             return low, typical, high
+        given = numbers[0] if len(numbers) == 1 else tuple(numbers)
     except (TypeError, ValueError):
         pass
     raise error(

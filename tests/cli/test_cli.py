@@ -182,6 +182,7 @@ def test_inspect_needs_no_device(folder):
         ("run net.onnx -i in.npz", "not a tensorkiln engine"),
         ("bench net.engine --shape image=9x3x12x12", "accepts 1 to 4"),
         ("inspect absent", "no such file"),
+        ("inspect absent.onnx", "Can't read the model 'absent.onnx'"),
     ],
 )
 @pytest.mark.usefixtures("cpu_engine")

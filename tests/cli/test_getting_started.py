@@ -164,3 +164,11 @@ def test_metadata_stays_with_the_engine(tensorkiln):
         assert json.loads(tensorkiln(f"inspect {path} --json"))["metadata"] == metadata
     damaged = model.SerializeToString().replace("é".encode(), b"\xff\xff")
     assert "v\ufffd\ufffdlo" in targets.build_on("cpu", damaged).metadata["names"]
+
+
+def test_a_size_for_a_model_that_has_none_to_choose_is_explained():
+    net = Net()
+    with pytest.raises(tk.BuildError, match="Their shapes are fixed, so give none, or build from an export"):
+        tk.build(net.model(net.Relu(net.input(1, 4))), shapes={"batch": (1, 8, 32)})
+    with pytest.raises(tk.BuildError, match=r"'batch' is \(8, 1, 32\)\. Give one number"):
+        tk.build(decoder(), shapes={"batch": [(8,), (1,), (32,)]})

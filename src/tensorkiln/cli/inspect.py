@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import json
+import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -32,7 +33,7 @@ def inspect(*, path: str, as_json: bool, html: str | None, plugins: Sequence[str
     For an ONNX model or a .pt2 file, show its inputs, outputs and operators, what is not supported, and a command that
     builds it.
     """
-    is_model = is_onnx(path) or files.is_pt2(path)
+    is_model = is_onnx(path) or (path.endswith(".onnx") and not os.path.lexists(path)) or files.is_pt2(path)
     if is_model and html is not None:
         raise click.UsageError("--html is for an engine. Build one from the model first.")
     report = tensorkiln.inspect(path) if is_model else load(path, lazy=True).inspect()

@@ -111,7 +111,10 @@ def read_engine(path: files.PathLike) -> Bundle:
         with Path(path).open("rb") as stream:
             return read_from(stream, subject)
     except OSError as error:
-        raise EngineError(f"Can't read the engine {subject}: {files.explain(error)}. Check the path.") from None
+        hint = " If that is a model's hub name or folder, build an engine from it first, with `tensorkiln build`."
+        raise EngineError(
+            f"Can't read the engine {subject}: {files.explain(error)}. Check the path.{hint * (not Path(path).suffix)}"
+        ) from None
 
 
 def read_from(stream: BinaryIO, subject: str, *, may_be_stripped: bool = False) -> Bundle:

@@ -13,6 +13,7 @@ import torch
 import transformers
 from transformers.cache_utils import DynamicCache, DynamicLayer
 
+from tensorkiln import extras
 from tensorkiln.errors import ModelError
 from tensorkiln.frontends.language import substitutes
 from tensorkiln.frontends.language.decoder import ATTENTION_MASK, PAST, POSITION_IDS, PRESENT, Decoder, token_list
@@ -27,7 +28,8 @@ _EXAMPLE_BATCH, _EXAMPLE_LENGTH, _EXAMPLE_PAST = 2, 3, 7
 _OLDEST_TRANSFORMERS = (5, 27)
 _AS_MODULE = (
     "Any other model is built from an ONNX or .pt2 file, or in Python from its module, as by "
-    "tk.build(AutoModel.from_pretrained(name), example_inputs=inputs)."
+    "tk.build(AutoModel.from_pretrained(name), example_inputs=inputs). If the hub has ONNX files of it, get one with "
+    "`hf download`."
 )
 _ROUNDING = 0.1
 """More than half precision accounts for."""
@@ -67,7 +69,7 @@ def export_decoder(model: Any, precision: str, *, is_padded: bool) -> Decoder:
         reason = str(error).removesuffix(exporting.REWRITE_ADVICE).rstrip()
         advice = f"Choose another model, or export this one to ONNX yourself and build that with {option('state')}."
         if tuple(map(int, transformers.__version__.split(".")[:2])) < _OLDEST_TRANSFORMERS:
-            advice = f"transformers {transformers.__version__} is too old. Install tensorkiln's `transformers` extra."
+            advice = f"transformers {transformers.__version__} is too old. {extras.advice('transformers')}"
         raise ModelError(f"{type(model).__name__} can't be exported. {reason} {advice}") from error
     return Decoder(network, vocabulary_size, token_list(model.generation_config.eos_token_id), longest_context(model))
 

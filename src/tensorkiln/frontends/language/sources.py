@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from tensorkiln import extras
-from tensorkiln.config import DEFAULT_CONTEXT, BuildConfig
+from tensorkiln.config import DEFAULT_CONTEXT, PRECISIONS, BuildConfig
 from tensorkiln.errors import BuildError, Error, ModelError
 from tensorkiln.frontends.language import genai, steps
 from tensorkiln.frontends.language.calibration import text_batches
@@ -80,6 +80,12 @@ def _decoder(source: Any, config: BuildConfig, *, is_padded: bool) -> Decoder:
                 f"Leave out {option('max_batch')}, or build from the model's hub name."
             )
         return genai.read_decoder(Path(source))
+    has_ranges = config.calibration is not None or config.calibration_cache is not None or config.ranges
+    if PRECISIONS[config.precision].bits == 8 and not has_ranges:
+        raise BuildError(
+            f"{option('precision', config.precision)} quantises activations too, so it needs a file of text as "
+            f"{option('calibration')}. In its place, choose {option('weights', config.precision)}, which needs no data."
+        )
     extras.require("torch", "onnxscript", extra="transformers", purpose="Exporting a language model", kind=BuildError)
     from tensorkiln.frontends.language import exporting
 
