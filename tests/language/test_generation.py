@@ -182,6 +182,8 @@ def test_wrong_models_and_engines_are_explained(built, tmp_path, monkeypatch):
         tk.build(built.folder, context=65)
     with pytest.raises(tk.BuildError, match="takes no `shapes`"):
         tk.build(built.folder, shapes=(1, 2))
+    with pytest.raises(tk.BuildError, match="choose weights='int8', which needs no data"):
+        tk.build(built.folder, precision="int8")
     for family, kind in (("resnet", "type 'resnet'"), ("bert", "type 'bert'"), ("whisper", "encoder-decoder model")):
         (tmp_path / "config.json").write_text(f'{{"model_type": "{family}"}}')
         with pytest.raises(tk.ModelError, match=f"{kind}, not a causal language model.*example_inputs"):
@@ -189,11 +191,17 @@ def test_wrong_models_and_engines_are_explained(built, tmp_path, monkeypatch):
     (tmp_path / "config.json").write_text('{"model_type": "llama"}')
     with pytest.raises(tk.ModelError, match="as a causal language model"):
         tk.build(tmp_path)
+    with pytest.raises(tk.ModelError, match="has a reference only for an ONNX"):
+        tk.verify(built.folder, tk.load(built.path))
+    with pytest.raises(tk.EngineError, match="build an engine from it first, with `tensorkiln build`"):
+        tk.generate("nobody/nothing", "x")
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     with pytest.raises(tk.ModelError, match="'nobody/nothing' is neither a path here nor a model that the hub gives"):
         tk.build("nobody/nothing")
     monkeypatch.setattr(importlib.util, "find_spec", lambda _: None)
-    with pytest.raises(tk.BuildError, match=r"needs the package transformers.*`transformers` extra"):
+    with pytest.raises(
+        tk.BuildError, match=r'needs the package transformers.*`transformers` extra.*install "\.\[transformers]"'
+    ):
         tk.build(built.folder)
     with pytest.raises(tk.Error, match=r"needs the package tokenizers.*`text` extra"):
         tk.generate(built.path, "x")

@@ -36,6 +36,20 @@ def test_a_right_engine_passes_with_either_reference(monkeypatch):
     assert result.reference.startswith("onnx.reference")
 
 
+def test_random_inputs_outside_the_calibrated_range_are_not_taken_for_proof():
+    net = Net()
+    model = net.model(net.MatMul(net.input(64, 128, name="x"), net.weights(128, 128)))
+    quiet = {"x": net.sample((64, 128)) / 100}
+    engine = build_int8(net, model, calibration=[quiet])
+    assert tk.verify(model, engine, quiet).passed
+    random = tk.verify(model, engine)
+    assert (random.passed, random.needs_real_inputs) == (False, True)
+    assert "Give real ones with `inputs`" in str(random)
+    given = tk.verify(model, engine, {"x": quiet["x"] * 100})
+    assert (given.passed, given.needs_real_inputs) == (False, False)
+    assert not tk.verify(layers(), targets.build_on("cpu", layers(fault=0.01))).needs_real_inputs
+
+
 def test_the_first_wrong_layer_is_named():
     result = tk.verify(layers(), targets.build_on("cpu", layers(fault=0.01)))
     assert not result.passed

@@ -8,13 +8,15 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from tensorkiln import interfaces
 from tensorkiln.builder import build
 from tensorkiln.config import BuildConfig
 from tensorkiln.dtypes import Array, DType
-from tensorkiln.errors import BuildError, EngineError, InputError
+from tensorkiln.errors import BuildError, EngineError, InputError, ModelError
+from tensorkiln.frontends.language.sources import is_language_model
 from tensorkiln.frontends.onnx import ModelSource, import_model, read_model
 from tensorkiln.frontends.torch.sources import exported_program
-from tensorkiln.interfaces import option
+from tensorkiln.interfaces import Interface, option
 from tensorkiln.network.network import Network
 from tensorkiln.plan.schema import Program
 from tensorkiln.ports.detections import count_name
@@ -50,6 +52,8 @@ class Verification:
     """Which of the engine's devices was run."""
     unchecked: tuple[str, ...]
     """The others."""
+    needs_real_inputs: bool = False
+    """Whether it fails on made-up inputs in a reduced precision, which a right engine may do too."""
 
     @property
     def passed(self) -> bool:
@@ -62,6 +66,12 @@ class Verification:
             for name, error in self.errors.items()
         ]
         lines.append("The engine matches." if self.passed else "The engine does not match.")
+        if self.needs_real_inputs:
+            given = "--input" if interfaces.current() is Interface.COMMAND_LINE else "`inputs`"
+            lines.append(
+                "The inputs were random, and may lie outside the ranges that its precision was chosen or calibrated "
+                f"for. Give real ones with {given} before you change the engine."
+            )
         if self.unchecked:
             lines.append(f"That is its code for {self.device}. It was not run for {', '.join(self.unchecked)}.")
         return "\n".join(lines + ([] if self.finding is None else [str(self.finding)]))
@@ -96,6 +106,11 @@ def verify(
         isinstance(inputs, Mapping) and all(isinstance(item, np.ndarray | np.generic) for item in inputs.values())
     ):
         raise InputError("The inputs to verify with must be a dict of NumPy arrays by name.")
+    if is_language_model(model):
+        raise ModelError(
+            "The model seems to be a language model's name or folder, and `verify` has a reference only for an ONNX or "
+            ".pt2 file. Check the path, or compare what `generate` gives with transformers' own."
+        )
     if (exported := exported_program(model)) is None:
         proto, path = read_model(model)  # type: ignore[arg-type]
         network, reference = import_model(proto, path), Reference(proto, path)
@@ -134,12 +149,14 @@ def verify(
         wanted |= {name: ports.zero_padded(wanted[name], array.shape) for name, array in got.items()}
     wanted |= {own.output: prepared[own.input] for own in loaded.programs[0].state if not wanted[own.output].size}
     wanted = ports.with_padded_tokens_zeroed(wanted, got, arrays, loaded)
-    tolerance = _tolerance(loaded.programs, wanted, plan.weights) if tolerance is None else tolerance
+    usual_tolerance = _tolerance(loaded.programs, wanted, plan.weights)
+    tolerance = usual_tolerance if tolerance is None else tolerance
     errors = {name: relative_error(array, wanted[name]) for name, array in got.items()}
     passed = all(error <= tolerance for error in errors.values())
     finding = None if reference is None else diagnose(loaded, network, arrays, wanted, None if passed else tolerance)
     unchecked = tuple(device for device in engine.devices if device != engine.device)
-    return Verification(source, tolerance, errors, finding, engine.device, unchecked)
+    needs_real_inputs = not passed and inputs is None and usual_tolerance > _STRICT_TOLERANCE
+    return Verification(source, tolerance, errors, finding, engine.device, unchecked, needs_real_inputs)
 
 
 def _check_is_of_model(engine: Engine, network: Network, *, is_padded: bool) -> None:
