@@ -665,6 +665,41 @@ def test_a_change_in_place_counts_as_a_write_and_reaches_overlapping_arguments(c
     assert "shares memory with another" in warning
 
 
+def with_cpu_numbers(x, length, scale):
+    moved = length.to(x.device)
+    return (x + moved.add_(2)) * scale, moved
+
+
+@pytest.mark.gpu
+def test_numbers_on_the_cpu_are_inputs_of_an_engine_on_a_gpu(compiled, said):
+    function, x = compiled(with_cpu_numbers), torch.randn(3, 5, device="cuda")
+    for length, scale in ((0, 0.5), (7, -3.0)):
+        numbers = torch.tensor(length), torch.tensor(scale)
+        close(function(x, *numbers), with_cpu_numbers(x, *numbers))
+        assert numbers[0] == length
+    assert said() == (1, 0, [])
+
+
+def graph_on_a_fake_gpu(function, *numbers):
+    found = []
+
+    def backend(module, _):
+        found.append(compiling.Graph(module))
+        return module.forward
+
+    with torch._subclasses.FakeTensorMode() as fake:
+        torch.compile(function, backend=backend)(torch.empty(3, 5, device="cuda"), *map(fake.from_tensor, numbers))
+    return found[0]
+
+
+def test_only_numbers_that_are_just_read_may_be_on_the_cpu():
+    graph = graph_on_a_fake_gpu(with_cpu_numbers, torch.tensor(0), torch.tensor(0.5))
+    assert (graph.device.type, sorted(graph.names[at] for at in graph.host_scalars)) == ("cuda", ["length", "scale"])
+    for function in (lambda x, length: x + length.add_(1), lambda x, length: (x + 1, length + 1)):
+        with pytest.raises(RuntimeError, match="tensors are on cpu and cuda"):
+            graph_on_a_fake_gpu(function, torch.tensor(0))
+
+
 @pytest.mark.parametrize("cache", ["static", "dynamic"])
 def test_generation_takes_one_engine_for_the_prompt_and_one_for_the_tokens(cache, device, compiled, said, monkeypatch):
     pytest.importorskip("transformers")

@@ -52,7 +52,11 @@ class Graph:
         exporting.check_strides(module.graph.nodes)
         _fix_floats(module, nodes)
         tensors = {at: value for at, value in enumerate(values) if isinstance(value, torch.Tensor) and nodes[at].users}
-        self.device = _device([*tensors.values(), *(value for value in results if isinstance(value, torch.Tensor))])
+        self.changed = [at for at, value in tensors.items() if not value.is_inference() and value._version]
+        """The arguments that it changes in place. Their new contents are the engine's last outputs."""
+        self.host_scalars = _host_scalars(tensors, self.changed)
+        placed = [*(value for at, value in tensors.items() if at not in self.host_scalars), *results]
+        self.device = _device([value for value in placed if isinstance(value, torch.Tensor)])
         count, wholes = len(results), _shared_wholes(module, results)
         results += [node.meta["example_value"] for node in wholes]
         self._module = _also_returning(module, wholes) if wholes else module
@@ -63,9 +67,9 @@ class Graph:
         }
         self.tensors = {at: Layout.of(value) for at, value in tensors.items()}
         self._bounds = {at: list(map(_bounds, value.shape)) for at, value in tensors.items()}
-        self.changed = [at for at, value in tensors.items() if not value.is_inference() and value._version]
-        """The arguments that it changes in place. Their new contents are the engine's last outputs."""
-        constant = (at for at in tensors if at not in self.changed and not self._dynamic_axes(at))
+        constant = (
+            at for at in tensors if at not in (*self.changed, *self.host_scalars) and not self._dynamic_axes(at)
+        )
         self.weights = [at for at in constant if _is_weight(nodes[at])]
         self._caches = growing_caches(module, results)
         self.computed = _computed(results, tensors)
@@ -179,11 +183,21 @@ def _fix_numbers(
     return {at: axes[size] for at, size in sizes.items() if not isinstance(size, int)}
 
 
+def _host_scalars(arguments: Mapping[int, torch.Tensor], changed: Sequence[int]) -> list[int]:
+    """torch lets a GPU's tensors meet single numbers on the CPU, such as the length of a cache that is still empty."""
+    if not any(value.is_cuda for value in arguments.values()):
+        return []
+    return [at for at, own in arguments.items() if own.is_cpu and not own.ndim and at not in changed and _is_plain(own)]
+
+
+def _is_plain(tensor: torch.Tensor) -> bool:
+    is_dense = isinstance(tensor, torch._subclasses.FakeTensor) and tensor.layout is torch.strided
+    return is_dense and not tensor.is_neg() and not tensor.is_complex()
+
+
 def _device(tensors: Sequence[torch.Tensor]) -> torch.device:
-    for tensor in tensors:
-        is_plain = isinstance(tensor, torch._subclasses.FakeTensor) and tensor.layout is torch.strided
-        if not is_plain or tensor.is_neg() or tensor.is_complex():
-            raise ModelError("It has a sparse, complex or subclassed tensor. Engines take plain, real ones.")
+    if not all(map(_is_plain, tensors)):
+        raise ModelError("It has a sparse, complex or subclassed tensor. Engines take plain, real ones.")
     devices = {tensor.device for tensor in tensors}
     if len(devices) != 1 or next(iter(devices)).type not in ("cpu", "cuda"):
         found = " and ".join(sorted(map(str, devices))) or "no device"

@@ -36,7 +36,7 @@ class Run:
     def __init__(self, graph: Graph, contexts: Contexts, inputs: Sequence[int], args: Sequence[Any]) -> None:
         self._contexts, self._inputs, self._device = contexts, inputs, graph.device
         self._gpu = graph.device.index if graph.device.type == "cuda" else None
-        self._changed, sizes = graph.changed, graph.sizes_in(args)
+        self._changed, self._host_scalars, sizes = graph.changed, graph.host_scalars, graph.sizes_in(args)
         outputs = [_dense(_settled(layout, sizes)) for layout in graph.computed.values()]
         self._outputs = [(tuple(tensor.shape), tensor.stride(), tensor.dtype) for tensor in outputs]
         self._results = [_settled(result, sizes) for result in graph.results]
@@ -56,6 +56,9 @@ class Run:
         outputs = [
             torch.empty_strided(shape, steps, dtype=dtype, device=device) for shape, steps, dtype in self._outputs
         ]
+        if self._host_scalars:  # A fill does not wait for the device, as a copy would.
+            filled = {at: torch.full_like(args[at], args[at].item(), device=device) for at in self._host_scalars}
+            args = [filled.get(at, own) for at, own in enumerate(args)]
         # Asking for these addresses counts as a write, which may move a tensor that is copy-on-write.
         written = [args[at].data_ptr() for at in self._changed]
         addresses = [*(address(args[at]) for at in self._inputs), *map(address, outputs), *written]
