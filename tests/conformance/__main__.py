@@ -66,8 +66,9 @@ def main():
         judge = functools.partial(cases.judge, device=options.device, optimization_level=0)
         outcomes = dict(zip(chosen, workers.map(judge, chosen.values(), chunksize=8), strict=True))
     failed = {name: result for name, result in outcomes.items() if result[0] in (Outcome.WRONG, Outcome.CRASHED)}
-    for name, (outcome, detail) in failed.items():
-        print(f"{name}: {outcome.value}: {detail}")
+    for name, (outcome, detail) in outcomes.items():
+        if outcome not in (Outcome.PASSED, Outcome.REFUSED):
+            print(f"{name}: {outcome.value}: {detail}")
     for is_plain, title in ((True, "Plain"), (False, "Other")):
         counts = collections.Counter(
             outcomes[name][0].value for name in chosen if cases.is_plain(chosen[name]) == is_plain
