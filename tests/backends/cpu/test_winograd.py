@@ -5,6 +5,7 @@ import itertools
 import numpy as np
 import pytest
 
+from tensorkiln.backends.cpu.gemm import winograd
 from tests.support import targets
 from tests.support.onnx_models import Net, assert_matches, reference
 
@@ -97,3 +98,21 @@ def test_an_outlier_reaches_only_its_own_windows(side, target, monkeypatch):
         inputs["x0"][1, 19, y, x] = outlier
         (got,), (right,) = targets.run_guarded(engine, inputs).values(), expected(inputs).values()
         np.testing.assert_allclose(got, right, rtol=1e-4, atol=1e-4, err_msg=f"{outlier} at {y}, {x}")
+
+
+@pytest.mark.parametrize("case", [residual_of_odd_sizes, dynamic_down_to_nothing])
+@pytest.mark.parametrize("side", [2, 4])
+def test_values_in_bands_that_end_within_rows_and_images(case, side, monkeypatch):
+    monkeypatch.setattr(winograd, "_BAND_BYTES", 0)
+    monkeypatch.setattr(winograd, "_SHORTEST_BAND", 12)
+    test_values(case, side, "cpu", monkeypatch)
+
+
+def test_a_large_image_needs_little_more_memory_than_its_tensors():
+    net, side = Net(), (1, 96, 1024)
+    model = net.model(net.conv(net.conv(stem(net, 1, side, side), 32, 32, 3, 3, **SAME), 32, 1, 1, 1))
+    engine = targets.build_on("cpu", model, shapes=net.profile)
+    assert "winograd" in str(tactics_of(engine))
+    assert engine.inspect()["memory"]["arena_bytes"] < 2.1 * 32 * 1024 * 1024 * 4
+    inputs = {"x0": net.sample((1, 4, 150, 131))}
+    assert_matches(engine.run(inputs), reference(model)(inputs), 2e-5)

@@ -6,6 +6,8 @@ over channels, the elementwise product is a GEMM for each of its places.
 The transforms mix all of d, so an infinity, a NaN or an outlier would spoil results whose windows don't hold it. The
 input transform flags such squares, and the output transform convolves those directly.
 
+The transformed data take several times the room of the tensors, so a large image goes through in bands of squares.
+
 In BF16, only F(2x2, 3x3) multiplies in that type, as its results mix only their own windows' data and its factors are
 small. F(4x4, 3x3) would magnify the rounding a hundredfold, so it works in FP32 between its loads and stores.
 """
@@ -15,12 +17,12 @@ from __future__ import annotations
 import dataclasses
 import functools
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from tensorkiln.backends.base import Implementation, Invocation, Packing, Tactic
+from tensorkiln.backends.base import Implementation, Invocation, Packing, SizeArgument, Tactic
 from tensorkiln.backends.cpu.gemm.bf16 import float_tiles, multiplies_pairs
 from tensorkiln.backends.cpu.gemm.tiled import CYCLES_PER_US, LINE_BYTES, RegisterTile
 from tensorkiln.backends.cpu.isa import InstructionSet
@@ -33,7 +35,7 @@ from tensorkiln.ir.functions import Function
 from tensorkiln.ir.kernels import Contraction, Slot
 from tensorkiln.ir.primitives import Arithmetic
 from tensorkiln.ir.scalars import Accumulator, Load, Store, Substitution
-from tensorkiln.ir.sizes import Axis, Shape, Size
+from tensorkiln.ir.sizes import Axis, Shape, Size, Symbol
 
 Matrix = tuple[tuple[int, ...], ...]
 
@@ -43,6 +45,12 @@ _FEWEST_CHANNELS = 32
 _FEWEST_SQUARES = 12
 """With fewer, reading the larger weights takes longer than the multiplications that they save."""
 _MEMORY_BYTES_PER_CYCLE = 8
+_BAND_BYTES = 4 << 20
+"""Of workspace. A band that stays in the cache is also faster: by a quarter in a U-Net at 1024x1024."""
+_SHORTEST_BAND = 512
+"""In squares. Each band reads all the weights, and must have work for many threads."""
+_MOST_BANDS = 128
+"""Each has its own launches."""
 _WIDEST_RANGE = 64
 """Of a square's largest magnitude over that of any window in it. Rounding errors grow in proportion."""
 _LARGEST_DATA = 2.0**64
@@ -119,7 +127,7 @@ class _Transformed(Packing):
 
 @dataclass(frozen=True)
 class _Squares:
-    """A convolution's output in squares, with the GEMM's input and output in workspace, by [square, place, channel]."""
+    """A convolution's output in squares. One band's GEMM has its ends in workspace, by [square, place, channel]."""
 
     kernel: Contraction
     side: int
@@ -147,11 +155,42 @@ class _Squares:
         _, _, maps, taps, depth = self.kernel.typical_extents
         return taps * depth // _WINDOW**2, sizes.round_up(maps, self.lanes)
 
+    @functools.cached_property
+    def bands(self) -> list[tuple[Size, Size]]:
+        """The first square and the length of each. Those that a run does not reach have none."""
+        total = sizes.product(self.counts)
+        most, square_bytes = sizes.high(total), self.places * sum(self.widths) * _FLOAT.itemsize
+        count = min(most // max(_BAND_BYTES // square_bytes, _SHORTEST_BAND), _MOST_BANDS)
+        if count < 2:
+            return [(0, total)]
+        length = sizes.ceil_divide(most, count)
+        return [(first, sizes.clamp(total - first, 0, length)) for first in range(0, most, length)]
+
+    @functools.cached_property
+    def _band(self) -> tuple[Size, Size]:
+        """The same for the band that a launch is given. They are symbols, so that all bands share their code."""
+        if len(self.bands) == 1:
+            return self.bands[0]
+        (_, length), (last, _) = self.bands[0], self.bands[-1]
+        most = sizes.high(length)
+        return Symbol(-3, "first square", 0, 0, sizes.high(last)), Symbol(-4, "squares", 0, sizes.typical(length), most)
+
+    def in_bands(self, launches: Sequence[Invocation]) -> tuple[Invocation, ...]:
+        if len(self.bands) == 1:
+            return tuple(launches)
+        symbols = [own for own in self._band if isinstance(own, Symbol)]
+        bindings = [dict(zip(symbols, band, strict=True)) for band in self.bands]
+        return tuple(_with_symbols(launch, values) for values in bindings for launch in launches)
+
+    def _position(self, square: Size) -> Shape:
+        """The image, row and column of one of the band's squares."""
+        return sizes.split_index(self._band[0] + square, self.counts)
+
     @property
     def workspace(self) -> tuple[Slot, ...]:
         """There is a line between squares, so that a tile's rows don't share a set of the cache."""
         return tuple(
-            Slot(dtype, (sizes.product(self.counts), self.places * width + LINE_BYTES // dtype.itemsize))
+            Slot(dtype, (self.bands[0][1], self.places * width + LINE_BYTES // dtype.itemsize))
             for dtype, width in zip((self.dtype, _FLOAT), self.widths, strict=True)
         )
 
@@ -167,7 +206,7 @@ class _Squares:
     @functools.cached_property
     def gemm(self) -> Contraction:
         kernel = self.kernel
-        place, square = Axis("place", self.places), Axis("square", sizes.product(self.counts))
+        place, square = Axis("place", self.places), Axis("square", self._band[1])
         channel, accumulator = Axis("channel", self.widths[0]), self.element(1, square, place, kernel.n)
         return dataclasses.replace(
             kernel,
@@ -206,7 +245,7 @@ class _Squares:
 
     def transform_results(self, packing: Packing) -> Invocation:
         printer, kernel, square = self._printer(), self.kernel, self.gemm.m
-        image, *corner = sizes.split_index(square, self.counts)
+        image, *corner = self._position(square)
         down, across = Axis("down", self.side), Axis("across", self.side)
         spilled = printer.stack_buffer(_FLOAT, self.side**2 * self.lanes)
 
@@ -274,7 +313,7 @@ class _Squares:
 
     def _result(self, square: Size, *offsets: Size) -> Shape:
         """The image, line and column of a square's result, or of the nearest where the square overhangs."""
-        image, *corner = sizes.split_index(square, self.counts)
+        image, *corner = self._position(square)
         sides = zip(corner, offsets, self.plane[1:], strict=True)
         return image, *(sizes.minimum(first * self.side + offset, extent - 1) for first, offset, extent in sides)
 
@@ -289,7 +328,7 @@ class _Squares:
 
     def _pixel(self, square: Size, *offsets: int) -> Load:
         """Its first channel, as a tap of the nearest result. Past the last window it is the last pixel again."""
-        _, *corner = sizes.split_index(square, self.counts)
+        _, *corner = self._position(square)
         result = self._result(square, *(min(offset, self.side - 1) for offset in offsets))
         sides = zip(corner, offsets, result[1:], strict=True)
         down, across = (sizes.minimum(first * self.side + offset - own, _WINDOW - 1) for first, offset, own in sides)
@@ -301,6 +340,14 @@ class _Squares:
 
     def _read(self, printer: LlvmPrinter, start: Load, channel: Size) -> Operand:
         return printer.cast(printer.read(self._pointer(printer, start, channel), (self.lanes,)), _FLOAT)
+
+
+def _with_symbols(launch: Invocation, values: Mapping[Symbol, Size]) -> Invocation:
+    arguments = (
+        dataclasses.replace(own, size=sizes.with_symbols(own.size, values)) if isinstance(own, SizeArgument) else own
+        for own in launch.arguments
+    )
+    return dataclasses.replace(launch, grid=sizes.with_symbols(launch.grid, values), arguments=tuple(arguments))
 
 
 def _raised(printer: LlvmPrinter, peak: Operand, values: Iterable[Operand]) -> Operand:
@@ -343,7 +390,7 @@ def _sandwich(printer: LlvmPrinter, matrix: Matrix, tile: Sequence[Sequence[Oper
 
 @dataclass(frozen=True)
 class Winograd(Tactic):
-    """Three launches: B on the data, the GEMMs in register tiles, and A with the epilogue."""
+    """Three launches for each band: B on the data, the GEMMs in register tiles, and A with the epilogue."""
 
     family = "winograd"
     squares: _Squares
@@ -357,7 +404,8 @@ class Winograd(Tactic):
         places, count, maps, _, channels = self.tile.kernel.typical_extents
         moving = 10 * places * count * (channels + maps) / self.squares.lanes
         reading = places * maps * channels * self.squares.dtype.itemsize / _MEMORY_BYTES_PER_CYCLE
-        return self.tile.estimate_us() + (moving + reading) / CYCLES_PER_US
+        bands = sizes.typical(sizes.product(self.squares.counts)) / count
+        return bands * (self.tile.estimate_us() + (moving + reading) / CYCLES_PER_US)
 
     @property
     def packings(self) -> dict[int, Packing]:
@@ -369,4 +417,4 @@ class Winograd(Tactic):
     def implement(self) -> Implementation:
         squares, (packing,) = self.squares, self.packings.values()
         launches = (squares.transform_data(), *self.tile.implement().invocations, squares.transform_results(packing))
-        return Implementation(launches, self.packings, squares.workspace)
+        return Implementation(squares.in_bands(launches), self.packings, squares.workspace)
