@@ -349,3 +349,42 @@ def test_positions_that_all_heads_gather_at_are_computed_once(target):
     engine = targets.build_on(target, model, precision="fp16", shapes=net.profile)
     for inputs in net.feeds():
         assert_matches(targets.run_guarded(engine, inputs), reference(model)(inputs), 5e-3)
+
+
+def masked_twice(net, fill=LOWEST, *, by_pairs=True, same_mask=True, merges_heads=False):
+    """As in DeBERTa and Conformer. The second sequence is half padding, and the third is nothing else."""
+    length = ("length", 1, 6, 9)
+    q, k, v = (net.input(3, 2, length, 16) for _ in range(3))
+    padded = net.input(3, length, dtype=bool, sample=lambda shape: np.arange(shape[1]) >= np.array([[9], [3], [0]]))
+    hidden = net.Unsqueeze(padded, [1, 2])
+    hidden = net.Or(hidden, net.Unsqueeze(padded, [1, 3])) if by_pairs else hidden
+    weights = net.Softmax(net.Where(hidden, fill, net.MatMul(q, net.Transpose(k, perm=[0, 1, 3, 2]))))
+    weights = net.Where(hidden if same_mask else net.input(3, 1, 1, length, dtype=bool), 0.0, weights)
+    if merges_heads:
+        weights = net.Reshape(weights, net.Concat([6], net.Shape(weights, start=2), axis=0))
+        v = net.Reshape(v, [6, -1, 16])
+    return net.MatMul(weights, v)
+
+
+@pytest.mark.parametrize(
+    ("spelling", "is_fused"),
+    [
+        ({"merges_heads": True}, True),
+        ({"fill": -10000.0, "by_pairs": False}, True),
+        ({"fill": -np.inf}, True),
+        ({"fill": -1.0}, False),
+        ({"same_mask": False}, False),
+    ],
+)
+def test_a_mask_may_zero_the_weights_that_it_has_hidden(spelling, is_fused):
+    net = Net()
+    assert ("attention" in kinds(checked_on_cpu(net, masked_twice(net, **spelling)))) == is_fused
+
+
+@targets.on_each_backend
+def test_rows_that_such_a_mask_hides_wholly_are_zeros_in_half_precision(target):
+    net = Net()
+    model = net.model(masked_twice(net, merges_heads=True))
+    engine = targets.build_on(target, model, precision="fp16", shapes=net.profile)
+    for inputs in net.feeds():
+        assert_matches(targets.run_guarded(engine, inputs), reference(model)(inputs), 5e-3)

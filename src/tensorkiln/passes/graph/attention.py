@@ -14,11 +14,13 @@ from tensorkiln.dtypes import DType
 from tensorkiln.ir import primitives, sizes
 from tensorkiln.ir.functions import Function
 from tensorkiln.ir.graph import Graph, Value, binding, ordered
-from tensorkiln.ir.ops import arithmetic, packed_sequences, views
+from tensorkiln.ir.ops import arithmetic, packed_sequences, reductions, views
 from tensorkiln.ir.ops.packing import packed_source
 from tensorkiln.passes.graph.rewriting import RewriteContext, rewrite
 from tensorkiln.passes.target_info import TargetInfo
 
+MILDEST_FILL = -9000
+"""Models mask with -10000 or less, which bfloat16 rounds up."""
 _LARGEST_HEAD = 512
 _LONGEST_SCORE = 32
 
@@ -130,14 +132,38 @@ def _as_weights(value: Value, context: RewriteContext) -> _Weights | None:
             if _tests_for_nan(condition, value.operands[2]) and context.is_exclusive(condition):
                 found.zeroes_undefined_rows, expected_uses = True, 2
                 found.layers[:0] = condition.layers
-            elif condition.shape[-1] == 1 and not found.views:
-                found.dropped_rows.append(condition)
+            elif condition.shape[-1] == 1 or _masks_scores(condition, value.operands[2]):
+                rows = reductions.reduce(Function.MINIMUM, condition, [-1])
+                found.dropped_rows.append(functools.reduce(_rows_through, reversed(found.views), rows))
             else:
                 return None
         elif not (_is(value, Function.CAST) and value.operands[0].dtype.computed_as is DType.FLOAT32):
             return None
         value = value.operands[-1]
     return None
+
+
+def _masks_scores(condition: Value, weights: Value) -> bool:
+    """Whether they are a softmax whose scores it has masked, so that zeroing them changes only wholly masked rows.
+
+    As for any mask of finite numbers, a row's dot products are taken not to differ by thousands.
+    """
+    weights = _uncast(weights)
+    scores = _softmax_operand(weights) if _is(weights, Function.DIVIDE) else None
+    if scores is None or not _is(scores := _uncast(scores), Function.WHERE) or scores.operands[0] is not condition:
+        return False
+    fill = scores.operands[1].array
+    return fill is not None and fill.size == 1 and fill.item() <= MILDEST_FILL
+
+
+def _uncast(value: Value) -> Value:
+    return _uncast(value.operands[0]) if _is(value, Function.CAST) and value.operands[0].dtype.is_float else value
+
+
+def _rows_through(rows: Value, view: Value) -> Value:
+    """One element for each row of a view that keeps matrices, from one for each row of its source."""
+    assert isinstance(view.primitive, primitives.Reindex)
+    return views.reindex(rows, (*view.shape[:-1], 1), views.broadcast_index(rows.shape, view.primitive.index))
 
 
 def _tests_for_nan(condition: Value, source: Value) -> bool:

@@ -15,14 +15,12 @@ from tensorkiln.ir.ops import arithmetic as op
 from tensorkiln.ir.ops import reductions, views
 from tensorkiln.ir.ranges import constant_range, value_range
 from tensorkiln.ir.sizes import Axis, Size
-from tensorkiln.passes.graph.attention import score_values
+from tensorkiln.passes.graph.attention import MILDEST_FILL, score_values
 from tensorkiln.passes.graph.rewriting import RewriteContext, rewrite
 from tensorkiln.passes.graph.score_regions import Region, number_in
 from tensorkiln.passes.graph.simplify import share_equal_values
 from tensorkiln.passes.target_info import TargetInfo
 
-MILDEST_FILL = -9000
-"""Models mask with -10000 or less, which bfloat16 rounds up."""
 _NEGLIGIBLE_BY = 5000
 _FEWEST_MEASURED_KEYS = 256
 """With fewer, skipping some saves less than it costs to find out which."""

@@ -16,8 +16,8 @@ from tensorkiln.ir.graph import ModelGraph, Value, ordered
 from tensorkiln.ir.ops import views
 from tensorkiln.ir.sizes import Shape, Size
 from tensorkiln.ir.tokens import Role, TokenAxes, Tokens, operand_indices
-from tensorkiln.passes.graph.attention import score_values
-from tensorkiln.passes.graph.attention_masks import MILDEST_FILL, Band, band_of, is_masked
+from tensorkiln.passes.graph.attention import MILDEST_FILL, score_values
+from tensorkiln.passes.graph.attention_masks import Band, band_of, is_masked
 from tensorkiln.passes.graph.score_regions import Region, number_in
 
 _MOST_STEPS_TO_ZERO = 10
