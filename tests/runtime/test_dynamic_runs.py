@@ -25,6 +25,23 @@ def floats(*numbers):
 
 
 @targets.on_each_backend
+def test_a_mask_that_indexes_several_tensors_is_counted_once(target):
+    net, length = Net(), ("length", 1, 9, 40)
+    x, y = net.input(2, length), net.input(2, length)
+
+    def picked(source, mask):
+        return net.GatherND(source, net.Transpose(net.NonZero(mask)))
+
+    mask = net.Less(x, y)
+    product = net.Mul(picked(x, mask), picked(y, net.Expand(net.Less(x, y), net.Shape(y))))
+    model = net.model(product, picked(x, net.Less(y, x)), picked(x, net.Less(x, 0.5)), picked(x, net.Less(x, -0.5)))
+    engine = targets.build_on(target, model, shapes=net.profile)
+    assert len(engine.inspect()["host_waits"]) == 4
+    for inputs in net.feeds():
+        assert_matches(targets.run_guarded(engine, inputs), reference(model)(inputs), 1e-6)
+
+
+@targets.on_each_backend
 def test_an_output_whose_shape_depends_on_data(target):
     net = Net()
     x = net.input(4)

@@ -7,6 +7,7 @@ import itertools
 import math
 from collections.abc import Mapping, Sequence
 
+from tensorkiln.constants.tracing import node_of
 from tensorkiln.dtypes import DType
 from tensorkiln.errors import ModelError
 from tensorkiln.ir import control, primitives, sizes
@@ -21,6 +22,8 @@ from tensorkiln.ir.sizes import Shape, Size
 MOST_READ_ELEMENTS = 64
 WIDER_BOUND = "Rebuild with a wider bound for that name. One with a min, opt and max can be negative."
 _LARGEST_SIZE = 2**30
+_MOST_COMPARED_READS = 32
+_MOST_COMPARED_STEPS = 64
 
 
 def known_sizes(value: Value, role: str, *, signed: bool = False) -> Shape:
@@ -56,7 +59,35 @@ def clamped_sizes(value: Value, role: str, limits: Sequence[Extent]) -> Shape:
         spans = zip(value.operands, itertools.pairwise(starts), strict=True)
         return tuple(size for part, (start, stop) in spans for size in clamped_sizes(part, role, limits[start:stop]))
     least, most = (core.constant([limit[end] for limit in limits], DType.INT64) for end in (0, 2))
-    return size_elements(read(arithmetic.clip(flat, least, most), limits, core.layer_name()))
+    clipped = arithmetic.clip(flat, least, most)
+    # Exporters count a mask's elements again for each tensor that it indexes.
+    for earlier, found in itertools.islice(reversed(core.scope().reads.items()), _MOST_COMPARED_READS):
+        if _is_same_work(earlier, clipped):
+            return size_elements(found)
+    return size_elements(read(clipped, limits, core.layer_name()))
+
+
+def _is_same_work(one: Value, other: Value) -> bool:
+    """Whether a few equal steps make both from the same values."""
+    pending = [(one, other)]
+    for left, right in itertools.islice(pending, _MOST_COMPARED_STEPS):
+        if left is not right:
+            if (step := _step_of(left)) is None or step != _step_of(right):
+                return False
+            pending += zip(left.operands, right.operands, strict=True)
+    return len(pending) <= _MOST_COMPARED_STEPS
+
+
+def _step_of(value: Value) -> object:
+    """None for what the runtime does, and for a constant that is large or that a refit may change."""
+    match value.primitive:
+        case primitives.Constant(array) if array.size <= MOST_READ_ELEMENTS and node_of(array) is None:
+            return array.tobytes(), value.dtype, value.shape
+        case primitives.Reindex(fill=fill):  # 0.0 equals -0.0, but they are different fills.
+            return value.primitive, repr(fill), value.dtype, value.shape, len(value.operands)
+        case primitives.Elementwise() | primitives.Reduce() | primitives.SizeTensor() | primitives.Iota():
+            return value.primitive, value.dtype, value.shape, len(value.operands)
+    return None
 
 
 def trip_count(value: Value, typical: int, unlimited: int) -> Size:
