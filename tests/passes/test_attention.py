@@ -11,6 +11,7 @@ from tensorkiln.backends.cuda.arch import ARCHITECTURES
 from tensorkiln.backends.cuda.backend import CudaBackend
 from tensorkiln.backends.cuda.tile.online_softmax import readable_keys
 from tensorkiln.dtypes import DType
+from tensorkiln.errors import ShapeError
 from tensorkiln.frontends.onnx import import_model
 from tensorkiln.ir import scalars, sizes
 from tensorkiln.ir.functions import Function
@@ -388,3 +389,21 @@ def test_rows_that_such_a_mask_hides_wholly_are_zeros_in_half_precision(target):
     engine = targets.build_on(target, model, precision="fp16", shapes=net.profile)
     for inputs in net.feeds():
         assert_matches(targets.run_guarded(engine, inputs), reference(model)(inputs), 5e-3)
+
+
+@pytest.mark.parametrize("splits_heads_by_the_queries_batch", [False, True])
+def test_dimensions_with_no_names_that_must_be_equal_do_not_have_the_scores_stored(splits_heads_by_the_queries_batch):
+    net, batch, length = Net(), (1, 2, 3), (1, 5, 7)
+    q, keys, mask = net.input(batch, 2, 4, 16), net.input(batch, length, 32), net.input(batch, 1, 1, length)
+    leading = net.Shape(q if splits_heads_by_the_queries_batch else keys, end=1)
+    k = net.Transpose(net.Reshape(keys, net.Concat(leading, [-1, 2, 16], axis=0)), perm=[0, 2, 1, 3])
+    scores = net.Add(mask, net.MatMul(q, net.Transpose(k, perm=[0, 1, 3, 2])))
+    model = net.model(net.MatMul(net.Softmax(scores), k), net.Mul(keys, net.Reshape(mask, [0, -1, 1])))
+    engine = targets.build_on("cpu", model, shapes=net.profile)
+    first = next(own["kind"] for own in engine.inspect()["kernels"] if own["kind"] in ("attention", "matmul"))
+    assert first == "attention"
+    usual = net.feeds()[1]
+    for inputs in (*net.feeds(), usual | {"x2": usual["x2"][:1]}, usual | {"x2": usual["x2"][..., :1]}):
+        assert_matches(targets.run_guarded(engine, inputs), reference(model)(inputs), 2e-5)
+    with pytest.raises(ShapeError, match=r"4 and 5|5 and 4"):
+        engine.run(usual | {"x2": usual["x2"][..., :4]})

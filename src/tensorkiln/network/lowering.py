@@ -17,8 +17,9 @@ from tensorkiln.ir import induction, limits, primitives, sizes
 from tensorkiln.ir.assumptions import Assumptions
 from tensorkiln.ir.fold import size_tensor, sketching
 from tensorkiln.ir.graph import Guard, ModelGraph, Value, ordered
-from tensorkiln.ir.ops import core, data_dependent_sizes, loops
+from tensorkiln.ir.ops import core, data_dependent_sizes, loops, views
 from tensorkiln.ir.sizes import Shape
+from tensorkiln.network import equal_dimensions
 from tensorkiln.network.bounds import Bound, MissingBound, is_input, missing_bound
 from tensorkiln.network.network import Layer, Network, Tensor
 from tensorkiln.network.reach import with_reachable_mins
@@ -60,7 +61,22 @@ def lower_reachable(network: Network, shapes: Mapping[str, Shape], bounds: Mappi
     if (raised := with_reachable_mins(network, shapes, minimums)) != shapes:
         return lower_reachable(network, raised, bounds)
     _warn_of_unused(bounds.keys() - used)
-    return graph
+    return _with_equal_dimensions(graph, network, shapes, bounds)
+
+
+def _with_equal_dimensions(
+    graph: ModelGraph, network: Network, shapes: Mapping[str, Shape], bounds: Mapping[str, Bound]
+) -> ModelGraph:
+    """For the same runs, but with one symbol for dimensions that it takes to be equal, if that helps."""
+    guards = equal_dimensions.equalities(graph)
+    same = equal_dimensions.representatives(guards)
+    if not same or not equal_dimensions.would_gain(graph, same):
+        return graph
+    try:
+        simpler, _ = lower_with_bounds(network, shapes, bounds, same=same)
+    except ModelError:
+        return graph
+    return dataclasses.replace(simpler, guards=(*guards, *simpler.guards), assumptions=graph.assumptions)
 
 
 def _warn_of_unused(bounds: Iterable[str]) -> None:
@@ -75,8 +91,12 @@ def lower_with_bounds(
     assumptions: Assumptions | None = None,
     *,
     minimums: list[Guard] | None = None,
+    same: Mapping[sizes.Symbol, sizes.Symbol] | None = None,
 ) -> tuple[ModelGraph, set[str]]:
-    """With the names of those that had an effect. `minimums` gets the scope's, also if the lowering fails."""
+    """With the names of those that had an effect. `minimums` gets the scope's, also if the lowering fails.
+
+    Layers see the inputs' symbols as `same` replaces them. The caller guards that they are equal.
+    """
     taken = [symbol.number for shape in shapes.values() for symbol in sizes.symbols(*shape)]
     layer_bounds = {name: bound.extent for name, bound in bounds.items()}
     numbers, assumptions = itertools.count(max(taken, default=-1) + 1), assumptions or Assumptions()
@@ -92,6 +112,8 @@ def lower_with_bounds(
         source = primitives.StateInput(name) if entry.is_state else primitives.Input(name)
         value = inputs[name] = values[entry.tensor] = Value(source, (), entry.dtype, shapes[name])
         lowering.names[value] = name
+        if same:
+            values[entry.tensor] = views.relabel(value, equal_dimensions.respelled(value.shape, same))
         if name in bounds:
             ranges = enumerate(bounds[name].limits(name, value))
             symbols = [sizes.Symbol(next(scope.numbers), f"{name}({place})", *limit) for place, limit in ranges]
