@@ -260,3 +260,8 @@ class Attention(Anchor):
     sequences: Sequences | None = None
     """With these, operand 2 has a row for each: the start and stop of its queries, and of its keys. Its queries never
     meet another's values, so a NaN stays in its own sequence."""
+
+
+def value_number_key(primitive: Primitive) -> object:
+    """Equal for primitives that compute the same. 0.0 equals -0.0, but they are different fills."""
+    return (primitive, repr(primitive.fill)) if isinstance(primitive, Reindex) else primitive

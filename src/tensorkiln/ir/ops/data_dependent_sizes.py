@@ -24,6 +24,7 @@ WIDER_BOUND = "Rebuild with a wider bound for that name. One with a min, opt and
 _LARGEST_SIZE = 2**30
 _MOST_COMPARED_READS = 32
 _MOST_COMPARED_STEPS = 64
+_PURE = primitives.Reindex, primitives.Elementwise, primitives.Reduce, primitives.SizeTensor, primitives.Iota
 
 
 def known_sizes(value: Value, role: str, *, signed: bool = False) -> Shape:
@@ -83,10 +84,8 @@ def _step_of(value: Value) -> object:
     match value.primitive:
         case primitives.Constant(array) if array.size <= MOST_READ_ELEMENTS and node_of(array) is None:
             return array.tobytes(), value.dtype, value.shape
-        case primitives.Reindex(fill=fill):  # 0.0 equals -0.0, but they are different fills.
-            return value.primitive, repr(fill), value.dtype, value.shape, len(value.operands)
-        case primitives.Elementwise() | primitives.Reduce() | primitives.SizeTensor() | primitives.Iota():
-            return value.primitive, value.dtype, value.shape, len(value.operands)
+        case own if isinstance(own, _PURE):
+            return primitives.value_number_key(own), value.dtype, value.shape, len(value.operands)
     return None
 
 

@@ -41,10 +41,9 @@ def share_equal_values(graph: AnyGraph) -> AnyGraph:
     def change(value: Value, _: Value) -> Value:
         array = value.array
         is_compared = array is not None and array.size <= _MOST_COMPARED_ELEMENTS and not is_weight(value)
-        identity = peek(array).tobytes() if array is not None and is_compared else node_of(array) or value.primitive
-        # 0.0 equals -0.0, but they are different fills.
-        fill = repr(value.primitive.fill) if isinstance(value.primitive, primitives.Reindex) else None
-        first = seen.setdefault((identity, fill, value.operands, value.dtype, value.shape), value)
+        key = primitives.value_number_key(value.primitive)
+        identity = peek(array).tobytes() if array is not None and is_compared else node_of(array) or key
+        first = seen.setdefault((identity, value.operands, value.dtype, value.shape), value)
         if array is not None and first.array is not None and node_of(array) is not node_of(first.array):
             assume(same_bits(array, first.array), "are equal, and so stored once")
         return first
