@@ -134,9 +134,11 @@ class _Contest:
         """Rebuilds find the code that the builds before them compiled, but no timings."""
         if self.settings.cold or (self.settings.rebuilds and name.startswith("baseline")):
             return {"cache_dir": self.folder / f"{name}.cache"}
+        if not self.settings.rebuilds:
+            return {}
         for timings in self.folder.glob("cache/timings-*"):
             shutil.rmtree(timings)
-        return {"cache_dir": self.folder / "cache"} if self.settings.rebuilds else {}
+        return {"cache_dir": self.folder / "cache"}
 
     def _bind(self, name: str, inputs: dict[str, torch.Tensor], shapes: list[tuple[int, ...]]) -> timing.Contestant:
         if name.startswith("baseline"):
